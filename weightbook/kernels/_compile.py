@@ -1,0 +1,49 @@
+"""Runs a kernel through XLA where that repays the compilation."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from weightbook.kernels._layout import Layout
+
+# Each new size costs XLA a few tenths of a second, more than fusing a smaller tensor wins back.
+MIN_COMPILED_SIZE = 2**14
+
+
+def is_compiled(layout: Layout) -> bool:
+    """Whether a tensor of this layout goes through XLA."""
+    return _is_static(layout) and layout[0] * layout[1] * layout[2] >= MIN_COMPILED_SIZE
+
+
+def launch(kernel: Callable[..., Any], layout: Layout, *tensors: tf.Tensor, **options: Any) -> Any:
+    """Calls `kernel(*tensors, layout, **options)`, hidden from gradient tapes.
+
+    Reshape large tensors before the call. That is free outside XLA, while inside
+    it can cost a copy.
+    """
+    # A watched input would make TensorFlow build a second version that keeps its temporaries.
+    inputs = [tf.stop_gradient(t) if t.dtype.is_floating else t for t in tensors]
+    if not _is_static(layout):
+        return kernel(*inputs, layout, **options)
+    specs = tuple(tf.TensorSpec(t.shape, t.dtype) for t in inputs)
+    return _traced(kernel, layout, specs, **options)(*inputs)
+
+
+def _is_static(layout: Layout) -> bool:
+    return all(isinstance(size, int) for size in layout)
+
+
+@functools.lru_cache(maxsize=1024)
+def _traced(
+    kernel: Callable[..., Any], layout: Layout, specs: tuple[tf.TensorSpec, ...], **options: Any
+) -> Callable[..., Any]:
+    def run(*tensors: tf.Tensor) -> Any:
+        return kernel(*tensors, layout, **options)
+
+    run.__name__ = kernel.__name__.lstrip("_")
+    # None rather than False, which would forbid compiling it as part of a larger function.
+    function = tf.function(run, jit_compile=is_compiled(layout) or None, autograph=False)
+    with tf.init_scope():
+        return function.get_concrete_function(*specs)

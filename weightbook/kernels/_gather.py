@@ -1,0 +1,71 @@
+"""From indices to centroids, and the gradient back."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from weightbook.kernels import _compile, _layout
+from weightbook.kernels._layout import Axis, Layout
+
+
+@tf.autograph.experimental.do_not_convert
+def gather_centroids(indices: Any, centroids: Any, axis: Axis = None) -> tf.Tensor:
+    """Replaces each index by its centroid. No gradient flows through the result.
+
+    Args:
+        indices: Integers from 0 to k - 1.
+        centroids: Shape `[k]`, or `[channels, k]` with `axis`.
+        axis: As in `nearest_centroid`.
+    """
+    indices = _as_indices(indices)
+    layout = _layout.layout_of(indices, axis)
+    table = _layout.as_table(tf.convert_to_tensor(centroids), layout, axis)
+    compact = tf.reshape(indices, _layout.compact_shape(layout))
+    values = _compile.launch(_gather, layout, compact, table)
+    return tf.reshape(values, _layout.shape_of(indices))
+
+
+@tf.autograph.experimental.do_not_convert
+def centroid_gradient(
+    gradient: Any, indices: Any, number_of_clusters: int, axis: Axis = None
+) -> tf.Tensor:
+    """Sums `gradient` over the members of each cluster.
+
+    Args:
+        gradient: The gradient of the gathered values. Integer ones give the clusters' sizes.
+        indices: Integers from 0 to `number_of_clusters - 1`, shaped as `gradient`.
+        number_of_clusters: The length k of a codebook.
+        axis: As in `nearest_centroid`.
+
+    Returns:
+        Shape `[k]`, or `[channels, k]` with `axis`, in the type of `gradient`.
+    """
+    gradient, indices = tf.convert_to_tensor(gradient), _as_indices(indices)
+    if not gradient.shape.is_compatible_with(indices.shape):
+        raise ValueError(
+            f"gradient and indices must have one shape; got {gradient.shape} and {indices.shape}."
+        )
+    layout = _layout.layout_of(indices, axis)
+    vectors = tf.reshape(gradient, [-1]), tf.reshape(indices, [-1])
+    sums = _compile.launch(_sum_by_cluster, layout, *vectors, k=number_of_clusters)
+    return sums if axis is None else tf.reshape(sums, [layout[1], number_of_clusters])
+
+
+def _as_indices(indices: Any) -> tf.Tensor:
+    indices = tf.convert_to_tensor(indices)
+    if not indices.dtype.is_integer:
+        raise ValueError(f"indices must be integers; got {indices.dtype.name}. Cast them.")
+    return indices
+
+
+def _gather(indices: tf.Tensor, table: tf.Tensor, layout: Layout) -> tf.Tensor:
+    positions = _layout.table_positions(indices, layout, table.shape[-1])
+    return tf.gather(tf.reshape(table, [-1]), positions)
+
+
+def _sum_by_cluster(gradient: tf.Tensor, indices: tf.Tensor, layout: Layout, k: int) -> tf.Tensor:
+    dtype = gradient.dtype
+    if dtype.is_floating:
+        gradient = tf.cast(gradient, _layout.working_dtype(dtype))
+    positions = _layout.table_positions(indices, layout, k)
+    return tf.cast(tf.math.unsorted_segment_sum(gradient, positions, layout[1] * k), dtype)

@@ -1,0 +1,189 @@
+"""Nearest-centroid search, with no temporary of size N x k.
+
+In one dimension the nearest centroid is settled by where a value falls among
+the midpoints of the sorted centroids. The three searches here find that place
+at different speeds, with identical results.
+"""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from weightbook.kernels import _compile, _gather, _layout
+from weightbook.kernels._layout import Axis, Layout
+
+# A comparison with every midpoint vectorises, and beats any lookup up to this k.
+_MAX_SCANNED_CLUSTERS = 32
+# With more clusters than this, two midpoints share a cell too often for cells to pay.
+_MAX_CELL_CLUSTERS = 512
+_CELLS = 2**16
+_MIN_CELL_SIZE = 4 * _CELLS
+
+
+@tf.autograph.experimental.do_not_convert
+def nearest_centroid(values: Any, centroids: Any, axis: Axis = None) -> tf.Tensor:
+    """Finds the index of the centroid nearest to each value.
+
+    A tie goes to the lowest index, as in `np.argmin`. A NaN value gets the
+    smallest centroid. A NaN centroid is chosen only if there is no other.
+
+    Args:
+        values: A floating-point tensor.
+        centroids: Shape `[k]`, or `[channels, k]` with `axis`, in any order.
+        axis: The axis of `values`, or consecutive axes, along which each channel
+            has its own centroids.
+
+    Returns:
+        Indices in the shape of `values`: uint8 up to 256 centroids, else uint16.
+    """
+    values = tf.convert_to_tensor(values)
+    if not values.dtype.is_floating:
+        raise ValueError(f"values must be floating-point; got {values.dtype.name}. Cast them.")
+    layout = _layout.layout_of(values, axis)
+    centroids = tf.convert_to_tensor(centroids, dtype_hint=values.dtype)
+    table = _layout.as_table(centroids, layout, axis)
+    compact = tf.reshape(values, _layout.compact_shape(layout))
+    indices = _compile.launch(_nearest, layout, compact, table)
+    return tf.reshape(indices, _layout.shape_of(values))
+
+
+@tf.autograph.experimental.do_not_convert
+def snap_to_centroids(
+    values: Any, centroids: Any, axis: Axis = None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Gives the result of `nearest_centroid`, and the centroids that it points to."""
+    # Two XLA programs: in one, XLA repeats the search for each of the two results.
+    indices = nearest_centroid(values, centroids, axis)
+    return indices, _gather.gather_centroids(indices, centroids, axis)
+
+
+def _nearest(values: tf.Tensor, table: tf.Tensor, layout: Layout) -> tf.Tensor:
+    k = table.shape[-1]
+    values = tf.cast(values, _layout.working_dtype(values.dtype))
+    order, bounds = _sorted_bounds(table, values.dtype)
+    dtype = _layout.index_dtype(k)
+    if not _compile.is_compiled(layout):
+        return tf.cast(_bisect(values, order, bounds, layout), dtype)
+    if k <= _MAX_SCANNED_CLUSTERS:
+        return tf.cast(_scan(values, order, bounds, layout), dtype)
+    order, bounds = _stored(order), _stored(bounds)
+
+    def bisect() -> tf.Tensor:
+        return tf.cast(_bisect(values, order, bounds, layout), dtype)
+
+    one_large_codebook = layout[1] == 1 and values.shape[0] >= _MIN_CELL_SIZE
+    if one_large_codebook and k <= _MAX_CELL_CLUSTERS and values.dtype == tf.float32:
+        cells = _Cells(order[0], bounds[0])
+        return tf.cond(cells.usable, lambda: tf.cast(cells.look_up(values), dtype), bisect)
+    return bisect()
+
+
+def _sorted_bounds(table: tf.Tensor, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
+    """Sorts each row of centroids.
+
+    Returns:
+        `order` and `bounds`, both shaped as `table`. Centroid `order[j]` is nearest
+        to the values in `(bounds[j - 1], bounds[j]]`. The last bound is infinite.
+    """
+    exact = tf.cast(table, tf.float64)
+    infinity = tf.constant(np.inf, tf.float64)
+    exact, order = _sort(tf.where(tf.math.is_nan(exact), infinity, exact))
+    # A repeated centroid never wins against its first copy, so it moves to the end.
+    repeated = tf.pad(exact[:, 1:] == exact[:, :-1], [[0, 0], [1, 0]])
+    exact, reorder = _sort(tf.where(repeated, infinity, exact))
+    order = tf.gather(order, reorder, batch_dims=1)
+
+    midpoints = exact[:, :-1] / 2 + exact[:, 1:] / 2
+    bounds = tf.cast(midpoints, dtype)
+    rounded = tf.cast(bounds, tf.float64)
+    # A value equal to the bound goes down. Lower the bound where such a value should go up.
+    tie_goes_up = (rounded == midpoints) & (order[:, 1:] < order[:, :-1]) & (midpoints < infinity)
+    below = tf.math.nextafter(bounds, tf.fill(tf.shape(bounds), tf.constant(-np.inf, dtype)))
+    # TensorFlow flushes denormals to zero.
+    below = tf.where(bounds == 0, -np.finfo(dtype.as_numpy_dtype).tiny, below)
+    bounds = tf.where((rounded > midpoints) | tie_goes_up, below, bounds)
+    return order, tf.pad(bounds, [[0, 0], [0, 1]], constant_values=np.inf)
+
+
+def _sort(rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    # XLA orders -0.0 before 0.0, which would put the higher index of two zeros first.
+    rows = tf.where(rows == 0, tf.zeros_like(rows), rows)
+    negated, order = tf.math.top_k(-rows, rows.shape[-1])
+    return -negated, order
+
+
+def _stored(table: tf.Tensor) -> tf.Tensor:
+    """Makes XLA compute a small table once.
+
+    XLA folds elementwise work and gathers into the loop that reads their result, here
+    the loop over all values, which is then ten times slower. It never folds a scatter.
+    """
+    size = table.shape.num_elements()
+    stored = tf.scatter_nd(tf.range(size)[:, None], tf.reshape(table, [size]), [size])
+    return tf.reshape(stored, table.shape)
+
+
+def _scan(values: tf.Tensor, order: tf.Tensor, bounds: tf.Tensor, layout: Layout) -> tf.Tensor:
+    order, bounds = (
+        _layout.along_channels(_stored(tf.transpose(table)), layout) for table in (order, bounds)
+    )
+    indices = tf.broadcast_to(order[0], values.shape)
+    for j in range(1, order.shape[0]):
+        indices = tf.where(values > bounds[j - 1], order[j], indices)
+    return indices
+
+
+def _bisect(values: tf.Tensor, order: tf.Tensor, bounds: tf.Tensor, layout: Layout) -> tf.Tensor:
+    remaining = order.shape[-1]
+    bounds = tf.reshape(bounds, [-1])
+    place = _layout.along_channels(tf.range(layout[1]) * remaining, layout)
+    while remaining > 1:
+        step = remaining // 2
+        place = tf.where(values > tf.gather(bounds, place + (step - 1)), place + step, place)
+        remaining -= step
+    return tf.broadcast_to(tf.gather(tf.reshape(order, [-1]), place), _layout.shape_of(values))
+
+
+class _Cells:
+    """Equal cells over the range of the bounds.
+
+    While no cell holds two bounds, a value's cell leaves only one comparison to make.
+    """
+
+    def __init__(self, order: tf.Tensor, bounds: tf.Tensor) -> None:
+        self._order, self._bounds = order, bounds
+        finite = tf.math.is_finite(bounds)
+        reach = tf.reduce_max(tf.where(finite, tf.abs(bounds), 0.0))
+        exponent = tf.bitwise.bitwise_and(tf.bitcast(reach, tf.int32), 0x7F800000)
+        self._limit = 2 * tf.bitcast(exponent, tf.float32)
+        # Adding this rounds a number in [-limit, limit] to a whole cell and leaves the cell
+        # in the low bits of the sum, which is quicker than converting a float to an integer.
+        self._offset = self._limit * (1.5 * 2**24 / _CELLS)
+        self._cell_of_bound = tf.where(finite, self._cell(bounds), _CELLS + 1)
+        shared = (self._cell_of_bound[1:] == self._cell_of_bound[:-1]) & finite[1:]
+        in_range = (reach > 1e-30) & (reach < 1e30) & (bounds[0] > -np.inf)
+        self.usable = in_range & ~tf.reduce_any(shared)
+
+    def look_up(self, values: tf.Tensor) -> tf.Tensor:
+        bounds_below = _bisect(
+            tf.range(_CELLS + 1),
+            tf.range(self._order.shape[0])[None],
+            self._cell_of_bound,
+            (1, 1, _CELLS + 1),
+        )
+        both = self._order + tf.bitwise.left_shift(tf.roll(self._order, -1, 0), 16)
+        next_bound = _stored(tf.gather(self._bounds, bounds_below))
+        candidates = _stored(tf.gather(both, bounds_below))
+
+        cell = self._cell(values)
+        pair = tf.gather(candidates, cell)
+        upper, lower = tf.bitwise.right_shift(pair, 16), tf.bitwise.bitwise_and(pair, 0xFFFF)
+        return tf.where(values > tf.gather(next_bound, cell), upper, lower)
+
+    def _cell(self, values: tf.Tensor) -> tf.Tensor:
+        # Comparisons rather than a clip, so that NaN lands in the first cell.
+        values = tf.where(values > -self._limit, values, -self._limit)
+        values = tf.where(values < self._limit, values, self._limit)
+        first = tf.bitcast(self._offset - self._limit, tf.int32)
+        return tf.bitcast(values + self._offset, tf.int32) - first
