@@ -55,7 +55,12 @@ LAYOUTS = (
     ("bisect_last_axis", (129, 131), 40, -1),
     ("cells", (600, 500), 64, None),
 )
-SEARCHES = (("small", 500, 12), ("scan", 20_000, 12), ("bisect", 20_000, 64), ("cells", 300_000, 64))
+SEARCHES = (
+    ("small", 500, 12),
+    ("scan", 20_000, 12),
+    ("bisect", 20_000, 64),
+    ("cells", 300_000, 64),
+)
 
 
 class NearestCentroidTest(tf.test.TestCase, parameterized.TestCase):

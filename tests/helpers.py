@@ -1,0 +1,51 @@
+"""What several tests need."""
+
+import os
+import pathlib
+import subprocess
+import sys
+
+import numpy as np
+
+from weightbook.clustering import _walk
+
+ROOT = pathlib.Path(__file__).absolute().parent.parent
+
+
+def by_key(model):
+    """The model's own variables. In a clustered model they hold the latent values."""
+    return {weight.key: weight.variable for weight in _walk.weights(model)}
+
+
+def named(model, suffix):
+    """The wrappers' variables of one sort: "centroids" or "indices"."""
+    return [v for v in model.weights if v.name.endswith(f"_{suffix}")]
+
+
+def snapped(values, codebook):
+    """Each value's nearest centroid, by brute force."""
+    values, axis = np.asarray(values), codebook.axis or ()
+    shape = [n if a in axis else 1 for a, n in enumerate(values.shape)]
+    table = codebook.centroids.reshape(*shape, -1)
+    table = np.broadcast_to(table, values.shape + table.shape[-1:])
+    nearest = np.abs(values[..., None].astype("f8") - table).argmin(-1)
+    return np.take_along_axis(table, nearest[..., None], -1)[..., 0]
+
+
+def python(*arguments, cwd=ROOT, env=None, check=True):
+    """Runs Python in a process of its own, which can import the checkout."""
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, "PYTHONPATH": _python_path(), **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    if check and result.returncode:
+        raise AssertionError(f"{arguments} failed:\n{result.stdout}\n{result.stderr[-6000:]}")
+    return result
+
+
+def _python_path():
+    return os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))

@@ -1,0 +1,65 @@
+"""Refuses what cannot be clustered, before anything is changed."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from weightbook.clustering import _substitution, _walk
+
+
+def check_layer(layer: Any, argument: str) -> None:
+    """Checks that `layer` is a Keras 3 layer or model on TensorFlow."""
+    if keras.config.backend() != "tensorflow":
+        raise ValueError(
+            f"Keras is running on {keras.config.backend()}, and weightbook needs TensorFlow. "
+            "Set KERAS_BACKEND=tensorflow before importing Keras."
+        )
+    if isinstance(layer, keras.Layer):
+        return
+    if any(cls.__module__.startswith("tf_keras") for cls in type(layer).__mro__):
+        raise ValueError(
+            f"{argument} was made with Keras 2 (tf_keras), and weightbook needs Keras 3. Save it "
+            "as .h5 and open that with keras.saving.load_model, or build it with `import keras` "
+            "and copy the weights. Importing tfmot turns tf.keras into Keras 2."
+        )
+    raise ValueError(f"{argument} must be a Keras model or layer; got {type(layer).__name__}.")
+
+
+def is_built(layer: keras.Layer) -> bool:
+    # A model with a train_step and no call, as many GANs are, is never marked as built.
+    return layer.built or (type(layer).call is keras.Model.call and bool(layer.weights))
+
+
+def check_unclustered(root: keras.Layer) -> None:
+    for layer in _walk.layers(root):
+        if isinstance(layer, _walk.Transparent):
+            raise ValueError(
+                f"{layer.name} is already clustered. Call strip_clustering first to cluster it "
+                "again."
+            )
+        if layer.quantization_mode is not None:
+            raise ValueError(
+                f"{layer.name} is already quantized ({layer.quantization_mode}). Cluster the float "
+                "model that it came from."
+            )
+
+
+def check_weights(weights: list[_walk.Weight], chosen: set[str]) -> None:
+    for weight in weights:
+        clustered = weight.key in chosen
+        if clustered and _substitution.source_of(weight.variable) is not None:
+            raise ValueError(
+                f"{weight.key} of {weight.ancestors[0].name} is already clustered. Cluster a copy, "
+                "with in_place=False, and cluster layers that share a weight as one model."
+            )
+        # Untrained state may hold infinities on purpose, as an attention mask does.
+        if clustered or (weight.variable.trainable and "float" in weight.variable.dtype):
+            with tf.init_scope():
+                values = np.asarray(_substitution.latent(weight.variable))
+            if not np.isfinite(values).all():
+                raise ValueError(
+                    f"{weight.key} holds NaN or infinite values. Training has probably diverged: "
+                    "cluster an earlier checkpoint."
+                )

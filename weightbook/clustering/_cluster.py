@@ -1,0 +1,134 @@
+"""`cluster_weights`."""
+
+import inspect
+import warnings
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from weightbook.clustering import _checks, _copy, _options, _plan, _wrapper
+from weightbook.clustering._model import ClusteredModel
+from weightbook.clustering._options import CentroidInitialization, GradientAggregation, Settings
+from weightbook.clustering._wrapper import ClusterWeights
+from weightbook.distribute import _replica_local
+
+
+def cluster_weights(
+    to_cluster: Any,
+    number_of_clusters: int,
+    cluster_centroids_init: CentroidInitialization | str = CentroidInitialization.OPTIMAL,
+    *,
+    preserve_sparsity: bool = False,
+    cluster_per_channel: bool = False,
+    cluster_gradient_aggregation: GradientAggregation | str = GradientAggregation.SUM,
+    overrides: _plan.Overrides | None = None,
+    min_size: int = 0,
+    in_place: bool = False,
+    name: str | None = None,
+    **unknown: Any,
+) -> Any:
+    """Gives each kernel of a model a few shared values, which go on training.
+
+    Biases, normalization, depthwise kernels and LoRA adapters are left alone unless
+    `overrides` asks for them. `report` lists what was done to each weight.
+
+    Args:
+        to_cluster: A built model, a layer, or a list of layers.
+        number_of_clusters: How many values a weight may have, from 2 to 65536.
+        cluster_centroids_init: Where those values start.
+        preserve_sparsity: Keep exactly the zeros that are there. They take one cluster.
+        cluster_per_channel: Give each output channel, or embedding row, its own values.
+        cluster_gradient_aggregation: Whether a centroid's gradient is the sum or the mean
+            of its members'.
+        overrides: Other settings for some weights. Each key is a pattern such as
+            `"block*/kernel"`, a layer's name, or a layer type. Its value is a dict of
+            the arguments above and `min_size`, or None to leave those weights alone.
+            Later entries win.
+        min_size: Leave alone the weights that have fewer values than this.
+        in_place: Cluster `to_cluster` itself, and not a copy of it.
+        name: The name of the result, if not that of `to_cluster`.
+
+    Returns:
+        A model to compile, a `ClusterWeights` layer, or a list of them.
+
+    Raises:
+        ValueError: For a bad argument, or a model that cannot be clustered or copied.
+    """
+    _options.reject_unknown(unknown, inspect.signature(cluster_weights).parameters)
+    options = {
+        "number_of_clusters": number_of_clusters,
+        "cluster_centroids_init": cluster_centroids_init,
+        "preserve_sparsity": preserve_sparsity,
+        "cluster_per_channel": cluster_per_channel,
+        "cluster_gradient_aggregation": cluster_gradient_aggregation,
+        "min_size": min_size,
+    }
+    settings, rules = Settings(**_options.parse(options)), _plan.parse_overrides(overrides)
+    in_place = _options.flag("in_place", in_place)
+    is_list = isinstance(to_cluster, list | tuple)
+    if is_list and (rules or name):
+        raise ValueError(
+            "overrides and name do not apply to a list. Make a model of the layers, or cluster "
+            "each one by itself."
+        )
+    # An input is a tensor or an InputLayer, which a list for Sequential may start with.
+    inputs = (keras.KerasTensor, keras.layers.InputLayer)
+    given = list(to_cluster) if is_list else [to_cluster]
+    layers = {id(x): x for x in given if not isinstance(x, inputs)}
+    for layer in layers.values():
+        _check(layer, in_place)
+
+    with _replica_local.scope_of(v for layer in layers.values() for v in layer.weights):
+        if not in_place:
+            # An unbuilt layer has nothing to keep, and its owner may want to reach it later.
+            built = {key: layer for key, layer in layers.items() if _checks.is_built(layer)}
+            layers |= zip(built, _copies(list(built.values())), strict=True)
+        wrappers = {key: _wrap(layer, settings, rules, name) for key, layer in layers.items()}
+    results = [wrappers.get(id(x), x) for x in given]
+    return results if is_list else results[0]
+
+
+def cluster_scope() -> Any:
+    """A scope in which Keras can load clustered models. `import weightbook` is enough, too."""
+    return keras.saving.custom_object_scope({"ClusterWeights": ClusterWeights})
+
+
+def _check(layer: Any, in_place: bool) -> None:
+    _checks.check_layer(layer, "to_cluster")
+    _checks.check_unclustered(layer)
+    if isinstance(layer, keras.Model) and not _checks.is_built(layer):
+        raise ValueError(
+            f"to_cluster ({layer.name}) is not built, so it has no weights yet. Call it on a "
+            "batch or give it a keras.Input, and load or train its weights."
+        )
+    if in_place and layer.weights and tf.distribute.has_strategy():
+        strategy = tf.distribute.get_strategy()
+        if not strategy.extended.variable_created_in_scope(layer.weights[0].value):
+            raise ValueError(
+                f"With in_place=True, {layer.name} must be created in the strategy's scope. "
+                "Build or load it there, or pass in_place=False."
+            )
+
+
+def _copies(layers: list[keras.Layer]) -> list[keras.Layer]:
+    try:
+        return _copy.copy_layers(layers)
+    except Exception as error:  # Copying runs the user's code, which may raise anything.
+        raise ValueError(
+            f"to_cluster cannot be copied ({error}). Pass in_place=True to cluster it directly."
+        ) from error
+
+
+def _wrap(
+    layer: keras.Layer, settings: Settings, rules: list[_plan.Rule], name: str | None
+) -> ClusterWeights:
+    is_model = isinstance(layer, keras.Model)
+    cls = ClusteredModel if is_model else ClusterWeights
+    wrapper = _wrapper.wrap(cls, layer, settings, rules, name)
+    if is_model and not _wrapper.weights_of(wrapper):
+        warnings.warn(
+            f"No weight of {layer.name} was clustered. weightbook.clustering.report says why.",
+            stacklevel=4,
+        )
+    return wrapper

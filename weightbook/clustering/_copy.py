@@ -1,0 +1,205 @@
+"""Copies a model, leaving out any clustering wrappers.
+
+A copy made from `get_config` needs every subclass to have one, and loses tied weights
+and unmerged LoRA adapters. This one follows attributes instead. Whatever leads to one
+of the model's layers or variables is copied, and everything else is shared.
+"""
+
+import collections
+import contextlib
+import copy
+import functools
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from weightbook.clustering import _keras_private, _references, _sublayers, _substitution, _walk
+
+
+class CopyError(ValueError):
+    """A model holds something that a copy would go on sharing with it."""
+
+
+def copy_layers(layers: Sequence[keras.Layer]) -> list[keras.Layer]:
+    """Copies the layers, in the current strategy's scope. What they share, the copies share."""
+    copier = _Copier(layers)
+    return [copier.copy(layer) for layer in layers]
+
+
+def copy_with_values(layer: keras.Layer) -> keras.Layer:
+    """Copies a layer, and gives each clustered variable's copy the clustered values."""
+    return _Copier([layer], clustered_values=True).copy(layer)
+
+
+class _Copier:
+    def __init__(self, roots: Sequence[keras.Layer], clustered_values: bool = False) -> None:
+        self._clustered_values = clustered_values
+        self._copies: dict[int, tuple[Any, Any]] = {}
+        self._state = {id(layer) for root in roots for layer in _walk.layers(root)}
+        for variable in (v for root in roots for v in root.variables):
+            self._state |= {id(variable), id(_substitution.latent(variable))}
+
+    def copy(self, value: Any) -> Any:
+        if id(value) in self._copies:
+            return self._copies[id(value)][1]
+        return self._remember(value, self._make(value))
+
+    def _remember(self, source: Any, copied: Any) -> Any:
+        self._copies[id(source)] = source, copied  # The source too, to keep its id in use.
+        return copied
+
+    def _make(self, value: Any) -> Any:
+        if isinstance(value, keras.Metric | keras.Optimizer):
+            return type(value).from_config(value.get_config())
+        if isinstance(value, dict):
+            items = {key: self.copy(item) for key, item in value.items()}
+            ordered = isinstance(value, collections.OrderedDict)
+            return collections.OrderedDict(items) if ordered else items
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return value._make(map(self.copy, value))  # type: ignore[attr-defined]
+        for container in list, tuple, set:
+            if isinstance(value, container):
+                return container(map(self.copy, value))
+        if isinstance(value, tf.Variable):
+            return _copy_tf_variable(value)
+        if not _references.reaches(value, self._state):
+            return value
+        if isinstance(value, _walk.Transparent):
+            return self.copy(value.layer)
+        if isinstance(value, keras.Variable):
+            return self._variable(value)
+        if isinstance(value, keras.Operation):
+            return self._operation(value)
+        if isinstance(value, keras.KerasTensor):
+            return self._symbolic_tensor(value)
+        if isinstance(value, types.FunctionType):
+            return self._function(value)
+        if isinstance(value, types.MethodType):
+            return types.MethodType(value.__func__, self.copy(value.__self__))
+        if isinstance(value, functools.partial):
+            function, args, keywords = self.copy((value.func, value.args, value.keywords))
+            return functools.partial(function, *args, **keywords)
+        if isinstance(value, _references.TfFunction):
+            return _keras_private.like_function(value, self.copy(value.python_function))
+        if isinstance(value, tf.types.experimental.ConcreteFunction):
+            raise CopyError("it holds a traced TensorFlow graph that reads its variables")
+        holder = self._remember(value, copy.copy(value))
+        for name, member in vars(value).items():
+            if name.startswith("_self_"):
+                del vars(holder)[name]
+            else:
+                vars(holder)[name] = self.copy(member)
+        return holder
+
+    def _variable(self, source: keras.Variable) -> keras.Variable:
+        latent, clustered = _substitution.latent(source), _substitution.source_of(source)
+        values = clustered.values() if clustered and self._clustered_values else latent
+        copied = keras.Variable(
+            tf.convert_to_tensor(values),
+            # As it was created: TensorFlow would never watch one that is frozen only for now.
+            trainable=latent.trainable,
+            aggregation=source.aggregation,
+            synchronization=source.synchronization,
+            name=source.name,
+        )
+        copied.__class__ = _substitution.plain_class(source)
+        _keras_private.take_variable_settings(copied, source)
+        return copied
+
+    def _operation(self, source: keras.Operation) -> keras.Operation:
+        """Copies a layer, or a `keras.ops` call in a functional model."""
+        cls = type(source)
+        self._check_methods(cls)
+        base = next(c for c in (keras.Model, keras.Layer, keras.Operation) if issubclass(cls, c))
+        copied = self._remember(source, base.__new__(cls))
+        if _walk.is_functional(source):
+            functional = next(
+                c for c in cls.__mro__ if _walk.is_stock(c) and issubclass(c, keras.Function)
+            )
+            functional.__init__(copied, *self._graph(source), name=source.name)
+        elif isinstance(source, keras.Sequential):
+            keras.Sequential.__init__(copied, name=source.name)
+        elif type(source) is keras.layers.InputLayer:
+            copied.__init__(**source.get_config())
+        else:
+            base.__init__(copied, name=source.name)
+
+        # What the constructor made is the copy's own. The rest is what the subclass added.
+        own = set(vars(copied))
+        for name, value in _sublayers.plain_attributes(source).items():
+            if name not in own and not _keras_private.is_bookkeeping(name):
+                try:
+                    base.__setattr__(copied, name, self.copy(value))
+                except CopyError as error:
+                    raise CopyError(f"{source.name}.{name}: {error}") from None
+        if isinstance(source, keras.Sequential):
+            self._fill_sequential(copied, source)
+        _keras_private.take_layer_settings(copied, source)
+        if isinstance(source, keras.Layer):
+            _keras_private.take_members(copied, source, self.copy)
+        return copied
+
+    def _check_methods(self, cls: type) -> None:
+        """The copy shares its class, so a method must reach the model through `self` alone."""
+        for owner in (c for c in cls.__mro__ if not _walk.is_stock(c)):
+            for name, method in vars(owner).items():
+                runs_again = name not in ("__init__", "build")
+                if runs_again and callable(method) and _references.reaches(method, self._state):
+                    raise CopyError(f"{owner.__name__}.{name} uses a layer from an outer scope")
+
+    def _graph(self, source: keras.Model) -> tuple[Any, Any]:
+        """The inputs and outputs of a copy of a functional model."""
+        inputs = keras.tree.map_structure(self._symbolic_tensor, source.input)
+        graph = keras.models.clone_model(
+            keras.Model(source.input, source.output, name=source.name),
+            input_tensors=inputs,
+            clone_function=self._node,
+        )
+        return graph.input, graph.output
+
+    def _node(self, operation: keras.Operation) -> keras.Operation:
+        self._state.add(id(operation))
+        return self.copy(operation)
+
+    def _fill_sequential(self, copied: keras.Sequential, source: keras.Sequential) -> None:
+        layers = [self.copy(layer) for layer in _keras_private.sublayers(source)]
+        for layer in layers:
+            keras.Sequential.add(copied, layer, rebuild=layer is layers[-1] and source.built)
+
+    def _symbolic_tensor(self, tensor: keras.KerasTensor) -> keras.KerasTensor:
+        operation, call, position = _keras_private.source_of(tensor)
+        with contextlib.suppress(IndexError):
+            return _keras_private.outputs_of_call(self._node(operation), call)[position]
+        return tensor  # It belongs to another model that shares this layer.
+
+    def _function(self, source: types.FunctionType) -> types.FunctionType:
+        for name, value in _references.used_globals(source).items():
+            if _references.reaches(value, self._state):
+                raise CopyError(f"a function reaches the model through the global `{name}`")
+        cells = tuple(types.CellType() for _ in source.__closure__ or ())
+        copied = types.FunctionType(source.__code__, source.__globals__, closure=cells)
+        self._remember(source, copied)
+        for cell, source_cell in zip(cells, source.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The cell is empty.
+                contents = source_cell.cell_contents
+                cell.cell_contents = contents
+            if _references.reaches(source_cell, self._state):
+                cell.cell_contents = self.copy(contents)
+        copied.__defaults__ = self.copy(source.__defaults__)
+        copied.__kwdefaults__ = self.copy(source.__kwdefaults__)
+        copied.__name__, copied.__qualname__ = source.__name__, source.__qualname__
+        vars(copied).update(self.copy(vars(source)))
+        return copied
+
+
+def _copy_tf_variable(source: tf.Variable) -> tf.Variable:
+    return tf.Variable(
+        tf.convert_to_tensor(source),
+        shape=source.shape,
+        trainable=source.trainable,
+        aggregation=source.aggregation,
+        synchronization=source.synchronization,
+    )

@@ -1,0 +1,120 @@
+"""Every private name of Keras or TensorFlow that clustering relies on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers directly below `layer`. Only a model has a public list of them."""
+    return list(layer._layers)
+
+
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """The weights that `layer` holds itself."""
+    return layer._trainable_variables + layer._non_trainable_variables
+
+
+def is_state(layer: keras.Layer, variable: keras.Variable) -> bool:
+    """Whether `variable` was created untrainable, as opposed to frozen later."""
+    return any(v is variable for v in layer._non_trainable_variables)
+
+
+def own_metrics(layer: keras.Layer) -> list[keras.Metric]:
+    """The metrics that `layer` holds itself, without those given to `compile`."""
+    return list(layer._metrics)
+
+
+def is_rematerialized(layer: keras.Layer) -> bool:
+    """Whether the layer was created in a `keras.RematScope`."""
+    return bool(layer._remat_mode)
+
+
+def source_of(tensor: keras.KerasTensor) -> tuple[keras.Operation, int, int]:
+    """The operation that made a symbolic tensor, in which call, and as which output."""
+    return tensor._keras_history
+
+
+def outputs_of_call(operation: keras.Operation, call: int) -> list[keras.KerasTensor]:
+    return operation._inbound_nodes[call].outputs
+
+
+def is_control_flow(graph: tf.Graph) -> bool:
+    """Whether `graph` is a loop's body or a branch, which may use the tensors around it."""
+    return getattr(graph, "is_control_flow_graph", False)
+
+
+def like_function(function: Any, python_function: Callable[..., Any]) -> Any:
+    """A new `tf.function` with the options of `function`, and none of its traces."""
+    return function._clone(python_function)
+
+
+class ManualAutocast:
+    """A mixin that leaves the mixed-precision cast of a variable's `value` to `autocast`."""
+
+    def _maybe_autocast(self, value: Any) -> Any:
+        return value
+
+    def autocast(self, value: Any) -> Any:
+        return super()._maybe_autocast(value)  # type: ignore[misc]
+
+
+def take_call_conventions(wrapper: keras.Layer, layer: keras.Layer) -> None:
+    """Makes `wrapper` accept the arguments that `layer` accepts."""
+    _take(wrapper, layer, "_convert_input_args", "_allow_non_tensor_positional_args")
+    _take(wrapper, layer, "_input_shape_arg")
+
+
+def take_input_shapes(wrapper: keras.Layer, layer: keras.Layer, shape: Any = None) -> None:
+    """Tells Keras's exporters that `wrapper` takes inputs of this shape, or as `layer` does."""
+    wrapper._called = True
+    wrapper._build_shapes_dict = {"input_shape": shape} if shape else layer._build_shapes_dict
+
+
+def take_layer_settings(copy: keras.Operation, source: keras.Operation) -> None:
+    """Gives `copy` what Keras's base classes store about `source`, apart from its members."""
+    take_call_conventions(copy, source)
+    _take(copy, source, "activity_regularizer", "autocast", "built", "supports_jit")
+    _take(copy, source, "_dtype_policy", "_is_quantized", "quantization_config", "_remat_mode")
+    _take(copy, source, "_trainable", "_input_spec", "_supports_masking", "_called")
+    _take(copy, source, "_auto_config", "_build_shapes_dict", "_path", "_parent_path")
+    _take(copy, source, "_call_context_args", "_call_has_context_arg")
+
+
+def take_variable_settings(copy: keras.Variable, source: keras.Variable) -> None:
+    _take(copy, source, "_path", "_autocast", "_trainable", "_overwrite_with_gradient")
+    _take(copy, source, "_regularizer", "_constraint")
+
+
+def take_members(copy: keras.Layer, source: keras.Layer, copy_of: Callable[[Any], Any]) -> None:
+    """Makes `copy` track the copies of what `source` tracks, in the order that files rely on."""
+    tracker = copy._tracker
+    tracker.unlock()
+    for _, members in tracker.config.values():
+        for member in list(members):
+            tracker.untrack(member)
+    for store, (_, members) in source._tracker.config.items():
+        for member in map(copy_of, members):
+            if not tracker.is_in_store(store, member):
+                tracker.add_to_store(store, member)
+    if source._tracker.locked:
+        copy._lock_state()
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether `compile`, `fit` or TensorFlow's checkpoints put this attribute on a layer."""
+    return name.startswith("_self_") or name in (
+        *("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting"),
+        *("_compile_config", "_compiled_trainable_state", "_eval_epoch_iterator"),
+    )
+
+
+def _take(target: Any, source: Any, *names: str) -> None:
+    for name in names:
+        if name in vars(source):
+            value = vars(source)[name]
+            # Keras's containers refer to the layer that holds them.
+            value = dict(value) if isinstance(value, dict) else value
+            setattr(target, name, set(value) if isinstance(value, set) else value)

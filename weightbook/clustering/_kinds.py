@@ -1,0 +1,109 @@
+"""What sort of weight a variable is, and which of its axes counts the channels."""
+
+import enum
+import re
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+from weightbook.clustering import _keras_private
+from weightbook.clustering._walk import Weight
+from weightbook.clustering.clusterable_layer import ClusterableLayer
+
+_DEPTHWISE = layers.DepthwiseConv1D, layers.DepthwiseConv2D
+_TRANSPOSED = layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose
+
+
+class Tier(enum.IntEnum):
+    """How much a weight is like a kernel. Only the first tier is clustered unasked."""
+
+    KERNEL = 0
+    DELICATE = 1
+    VECTOR = 2
+    STATE = 3
+    IMPOSSIBLE = 4
+
+
+def classify(weight: Weight) -> tuple[Tier, str]:
+    """The weight's tier and, below the first, why it is left alone."""
+    variable, layer = weight.variable, weight.layer
+    words = set(re.split(r"[\W_\d]+", weight.name.lower()))
+    if not tf.as_dtype(variable.dtype).is_floating:
+        return Tier.IMPOSSIBLE, "not floating-point"
+    if 0 in variable.shape:
+        return Tier.IMPOSSIBLE, "empty"
+    if isinstance(layer, layers.TFSMLayer):
+        return Tier.IMPOSSIBLE, "read by a saved TensorFlow graph"
+    for ancestor in weight.ancestors:
+        if isinstance(ancestor, layers.SpectralNormalization) and variable is ancestor.kernel:
+            return Tier.IMPOSSIBLE, "rewritten by SpectralNormalization"
+    if listing(weight):
+        return Tier.KERNEL, ""
+
+    if _keras_private.is_state(layer, variable) and not _named_as_kernel(words):
+        return Tier.STATE, "not a trained weight"
+    if "norm" in type(layer).__name__.lower() and not _named_as_kernel(words):
+        return Tier.VECTOR, "normalization"
+    if words & {"bias", "biases"} and not _named_as_kernel(words):
+        return Tier.VECTOR, "bias"
+    is_vector = words & {"gamma", "beta", "alpha"} or sum(n > 1 for n in variable.shape) < 2
+    # A kernel with one input or one output is still a kernel.
+    if is_vector and not (_named_as_kernel(words) and len(variable.shape) > 1):
+        return Tier.VECTOR, "not a kernel"
+    if "lora" in words:
+        return Tier.DELICATE, "LoRA adapter"
+    if _is_depthwise(weight):
+        return Tier.DELICATE, "depthwise kernel"
+    if isinstance(layer, ClusterableLayer):
+        return Tier.DELICATE, "not in get_clusterable_weights()"
+    return Tier.KERNEL, ""
+
+
+def listing(weight: Weight) -> tuple[ClusterableLayer, str] | None:
+    """The `ClusterableLayer` that asks for this weight, and the name that it uses."""
+    for layer in reversed(weight.ancestors):
+        if isinstance(layer, ClusterableLayer):
+            for name, variable in layer.get_clusterable_weights():
+                if variable is weight.variable:
+                    return layer, name
+    return None
+
+
+def channel_axes(weight: Weight) -> tuple[int, ...] | None:
+    """The axes that count the layer's outputs, or an embedding's rows. A vector has none."""
+    layer, rank = weight.layer, len(weight.variable.shape)
+    if rank < 2:
+        return None
+    if isinstance(layer, layers.Embedding) and weight.name == "embeddings":
+        return (0,)
+    if isinstance(layer, layers.EinsumDense) and weight.name == "kernel":
+        return _einsum_output_axes(layer.equation) or (rank - 1,)
+    if isinstance(layer, _TRANSPOSED) and weight.name == "kernel":
+        return (rank - 2,)
+    if _is_depthwise(weight) and rank > 2:
+        return (rank - 2, rank - 1)
+    return (rank - 1,)
+
+
+def is_looked_up(weight: Weight) -> bool:
+    """Whether the layer reads only some rows of this weight in a call."""
+    return isinstance(weight.layer, keras.layers.Embedding) and weight.name == "embeddings"
+
+
+def _named_as_kernel(words: set[str]) -> bool:
+    return bool(words & {"kernel", "embedding", "embeddings"})
+
+
+def _is_depthwise(weight: Weight) -> bool:
+    return isinstance(weight.layer, _DEPTHWISE) or "depthwise" in weight.name
+
+
+def _einsum_output_axes(equation: str) -> tuple[int, ...]:
+    """The last run of the kernel's axes that reach the output."""
+    _, kernel, output = re.split(",|->", equation.replace(" ", ""))
+    axes: list[int] = []
+    for axis, letter in enumerate(kernel):
+        if letter in output:
+            axes = [*axes, axis] if axis - 1 in axes else [axis]
+    return tuple(axes)

@@ -1,0 +1,228 @@
+"""Optimal k-means in one dimension, for many rows at once.
+
+Clusters of sorted values are intervals, so a solution is a list of cuts
+`0 = c[0] <= ... <= c[k] = n`. Dynamic programming finds the best one, but over
+all positions it costs k n log n. Here cut m may only move between its current
+neighbours c[m - 1] and c[m + 1], which costs n log n, and that step is repeated.
+
+A solution `c` that this step cannot improve is the global optimum. An interval's
+squared error obeys the quadrangle inequality, so for a better solution `b`,
+which may be taken to lie on one side of `c` (say above),
+
+    p[m] = min(b[m], c[m + 1])    and    q[m] = max(b[m - 1], c[m])
+
+together cost no more than `b` and `c`. The step could reach `p`, so `p` is no
+better than `c`; then `q` is as good as `b`, and one cluster closer to `c`.
+Repeating this ends at a better solution that the step could reach.
+
+The first steps try only a grid of positions, and long rows stop there.
+"""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+MAX_EXACT_SIZE = 200_000
+
+_COARSE_GRID = 12  # positions tried in each cluster
+_BATCH_SIZE = 2**18  # values solved at once
+
+
+def optimal_centroids(rows: np.ndarray, lengths: np.ndarray, k: int) -> np.ndarray:
+    """Finds the k centroids of least squared error for each row.
+
+    Args:
+        rows: Shape `[rows, n]`. The first `lengths[r]` values of row r count, and are sorted.
+        lengths: Shape `[rows]`, each at least 1.
+        k: The number of centroids.
+
+    Returns:
+        Sorted float64 centroids, `[rows, k]`.
+    """
+    step = max(1, _BATCH_SIZE // rows.shape[1])
+    batches = (slice(start, start + step) for start in range(0, len(rows), step))
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        solved = pool.map(lambda b: _Rows(rows[b], lengths[b], k).solve(), batches)
+        return np.concatenate(list(solved))
+
+
+class _Rows:
+    """Running sums over sorted rows.
+
+    A cut is a position in the flattened `[rows, n + 1]` arrays, so that one NumPy
+    call serves every row.
+    """
+
+    def __init__(self, rows: np.ndarray, lengths: np.ndarray, k: int) -> None:
+        count, n = rows.shape
+        self.k = k
+        self.start = np.arange(count) * (n + 1)
+        self.end = self.start + lengths
+        # Fill the unused end of each row with its last value, so that it stays sorted.
+        values = np.empty((count, n + 1), rows.dtype)
+        values[:] = rows[np.arange(count), lengths - 1, None]
+        np.copyto(values[:, :n], rows, where=np.arange(n) < lengths[:, None])
+        self.values = values.ravel()
+
+        # Sums run outwards from the median, so that an outlier costs the others no precision.
+        self.median = values[np.arange(count), lengths // 2, None].astype(np.float64)
+        centred = values[:, :n] - self.median
+        below = centred < 0
+        self.sums = _sums_from_middle(centred, below)
+        self.squares = _sums_from_middle(np.square(centred, out=centred), below)
+
+        # Optimal clusters span about equal amounts of density^(1/3), which this accumulates.
+        gaps = np.cbrt(np.diff(values, prepend=values[:, :1]), dtype=np.float64)
+        np.square(gaps, out=gaps)
+        # However wide, one gap is worth only one cut.
+        for _ in range(4):
+            np.minimum(gaps, gaps.sum(axis=1, keepdims=True) / k, out=gaps)
+        self.spread = np.cumsum(gaps)
+
+    def solve(self) -> np.ndarray:
+        k = self.k
+        cuts = np.column_stack([self._divide(self.start, self.end, k), self.end])
+        lengths = self.end - self.start
+        self._descend(cuts, lengths > 2 * _COARSE_GRID * k, _COARSE_GRID, 1e-4)
+        # A step costs k x grid^2, so few clusters can afford a finer grid.
+        fine_grid = int(np.clip(1024 / np.sqrt(k), 64, 256))
+        self._descend(cuts, lengths > MAX_EXACT_SIZE, fine_grid, 1e-5)
+        self._descend(cuts, lengths <= MAX_EXACT_SIZE, None, 1e-13)
+        return self._means(cuts, np.arange(len(cuts)))
+
+    def _descend(
+        self, cuts: np.ndarray, chosen: np.ndarray, grid: int | None, tolerance: float
+    ) -> None:
+        """Improves the chosen rows of `cuts` in place, until a step gains too little."""
+        active = np.flatnonzero(chosen)
+        while active.size:
+            old = cuts[active]
+            if grid is None:
+                new = self._exact_step(old)
+            else:
+                new = self._lloyd_step(self._grid_step(old, grid), active)
+            before, after = self._total_error(old), self._total_error(new)
+            cuts[active] = np.where((after < before)[:, None], new, old)
+            active = active[before - after > tolerance * np.abs(before)]
+
+    def _divide(self, first: np.ndarray, end: np.ndarray, parts: int) -> np.ndarray:
+        """The starts of `parts` pieces of equal spread in each interval, on a new last axis."""
+        low, high = self.spread[first, None], self.spread[np.maximum(end - 1, first), None]
+        positions = np.searchsorted(self.spread, low + (high - low) * np.arange(parts) / parts)
+        return np.clip(positions, first[..., None], end[..., None])
+
+    def _error(self, first: np.ndarray, end: np.ndarray) -> np.ndarray:
+        total = self.sums[end] - self.sums[first]
+        return self.squares[end] - self.squares[first] - total**2 / np.maximum(end - first, 1)
+
+    def _total_error(self, cuts: np.ndarray) -> np.ndarray:
+        return self._error(cuts[:, :-1], cuts[:, 1:]).sum(axis=1)
+
+    def _means(self, cuts: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        first, end = cuts[:, :-1], cuts[:, 1:]
+        means = (self.sums[end] - self.sums[first]) / np.maximum(end - first, 1)
+        # Clipping makes a cluster of equal values exact, and puts an empty one in order.
+        last = np.maximum(end - 1, first)
+        return np.clip(means + self.median[rows], self.values[first], self.values[last])
+
+    def _lloyd_step(self, cuts: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Moves each cut to the midpoint of its centroids, which a grid may have missed."""
+        means = self._means(cuts, rows)
+        midpoints = (means[:, :-1] + means[:, 1:]) / 2
+        low, high = cuts[:, :-2], cuts[:, 2:]
+        while (open_ := low < high).any():
+            middle = (low + high) // 2
+            up = open_ & (self.values[middle] <= midpoints)
+            low, high = np.where(up, middle + 1, low), np.where(up, high, middle)
+        return np.column_stack([cuts[:, 0], low, cuts[:, -1]])
+
+    def _grid_step(self, cuts: np.ndarray, grid: int) -> np.ndarray:
+        k = cuts.shape[1] - 1
+        inside = self._divide(cuts[:, :-1], cuts[:, 1:], grid)
+        options = [cuts[:, :1]]
+        for m in range(1, k):
+            options.append(np.hstack([inside[:, m - 1], inside[:, m], cuts[:, m + 1, None]]))
+        options.append(cuts[:, -1:])
+
+        least = np.zeros((len(cuts), 1))
+        choices = []
+        for m in range(k):
+            first, end = options[m][:, None, :], options[m + 1][:, :, None]
+            totals = np.where(first <= end, self._error(first, end), np.inf) + least[:, None, :]
+            choices.append(totals.argmin(axis=2))
+            least = totals.min(axis=2)
+
+        best, rows = cuts.copy(), np.arange(len(cuts))
+        choice = np.zeros_like(rows)
+        for m in range(k - 1, 0, -1):
+            choice = choices[m][rows, choice]
+            best[:, m] = options[m][rows, choice]
+        return best
+
+    def _exact_step(self, cuts: np.ndarray) -> np.ndarray:
+        k = cuts.shape[1] - 1
+        low = np.hstack([cuts[:, :1], cuts[:, :-2], cuts[:, -1:]])
+        high = np.hstack([cuts[:, :1], cuts[:, 2:], cuts[:, -1:]])
+        # least[m % 2, i] is the least error of m clusters that end at i, minus squares[i].
+        least = np.empty((2, len(self.sums)))
+        least[0, cuts[:, 0]] = -self.squares[cuts[:, 0]]
+        choices = []
+        for m in range(1, k + 1):
+            ranges = low[:, m], high[:, m], low[:, m - 1], high[:, m - 1]
+            choices.append(self._add_cluster(least[(m - 1) % 2], least[m % 2], *ranges))
+
+        best = cuts.copy()
+        for m in range(k, 1, -1):
+            starts, shift = choices[m - 1]
+            best[:, m - 1] = starts[best[:, m] + shift]
+        return best
+
+    def _add_cluster(
+        self,
+        before: np.ndarray,
+        after: np.ndarray,
+        end_low: np.ndarray,
+        end_high: np.ndarray,
+        first_low: np.ndarray,
+        first_high: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Fills `after` by finding the best start of one more cluster, for each of its ends.
+
+        The best start never falls as the end rises. So each round solves the middle
+        end of every open range, which splits the starts between the two halves.
+
+        Returns:
+            `starts` and `shift`: the best start for end i of row r is `starts[i + shift[r]]`.
+        """
+        widths = end_high - end_low + 1
+        row_shift = shift = np.cumsum(widths) - widths - end_low
+        starts = np.empty(widths.sum(), np.intp)
+        while end_low.size:
+            end = (end_low + end_high) // 2
+            counts = np.minimum(first_high, end) - first_low + 1
+            offsets = np.cumsum(counts) - counts
+            owner = np.repeat(np.arange(end.size), counts)
+            first = np.arange(owner.size) + (first_low - offsets)[owner]
+            total = self.sums[end][owner] - self.sums[first]
+            errors = before[first] - total * total / np.maximum(end[owner] - first, 1)
+            least = np.minimum.reduceat(errors, offsets)
+            winners = np.flatnonzero(errors == least[owner])
+            best = first[winners[np.searchsorted(winners, offsets)]]
+            after[end], starts[end + shift] = least, best
+
+            left, right = end_low < end, end < end_high
+            end_low = np.concatenate([end_low[left], end[right] + 1])
+            end_high = np.concatenate([end[left] - 1, end_high[right]])
+            first_low = np.concatenate([first_low[left], best[right]])
+            first_high = np.concatenate([best[left], first_high[right]])
+            shift = np.concatenate([shift[left], shift[right]])
+        return starts, row_shift
+
+
+def _sums_from_middle(terms: np.ndarray, below: np.ndarray) -> np.ndarray:
+    """Flat prefix sums of each row, shifted to be zero where `below` ends."""
+    sums = np.zeros((len(terms), terms.shape[1] + 1))
+    np.cumsum(np.where(below, 0, terms), axis=1, out=sums[:, 1:])
+    sums[:, :-1] -= np.cumsum(np.where(below, terms, 0)[:, ::-1], axis=1)[:, ::-1]
+    return sums.ravel()

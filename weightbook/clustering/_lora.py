@@ -1,0 +1,34 @@
+"""Keeps LoRA adapters apart from a clustered kernel in Keras's files."""
+
+from typing import Any
+
+import keras
+
+from weightbook.clustering import _keras_private, _walk
+
+
+class UnmergedLora(keras.Layer):
+    """Saves and loads the true values of the layers that have adapters.
+
+    Keras saves `kernel + A @ B` as the kernel and loads zeros into the adapters, and
+    clustering that sum gives another model. This is loaded later, and overwrites both.
+    """
+
+    def __init__(self, root: keras.Layer) -> None:
+        super().__init__(name="unmerged_lora")
+        self._root = lambda: root  # Hidden from Keras's tracking.
+
+    def save_own_variables(self, store: Any) -> None:
+        for i, variable in enumerate(self._variables()):
+            store[str(i)] = variable
+
+    def load_own_variables(self, store: Any) -> None:
+        variables = self._variables()
+        # A file saved before the adapters were added has none, and needs none.
+        if len(store.keys()) == len(variables):
+            for i, variable in enumerate(variables):
+                variable.assign(store[str(i)])
+
+    def _variables(self) -> list[keras.Variable]:
+        adapted = (x for x in _walk.layers(self._root()) if getattr(x, "lora_enabled", False))
+        return [v for layer in adapted for v in _keras_private.own_variables(layer)]

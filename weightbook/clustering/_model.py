@@ -1,0 +1,96 @@
+"""The wrapper around a whole model."""
+
+import inspect
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from weightbook.clustering import (
+    _custom_steps,
+    _inspect,
+    _keras_private,
+    _sublayers,
+    _walk,
+    _wrapper,
+)
+
+
+@keras.saving.register_keras_serializable("weightbook")
+class ClusteredModel(_wrapper.ClusterWeights, keras.Model):
+    """A wrapper that compiles, fits and saves, and otherwise looks like the model inside it."""
+
+    def _set_up(self, layer: keras.Layer, *arguments: Any) -> None:
+        view = _custom_steps.view(layer, self)
+        # Before the base class, which reads the signature of compute_loss.
+        vars(self).update({m: getattr(view, m) for m in _custom_steps.custom_methods(layer)})
+        super()._set_up(layer, *arguments)
+        self._view = lambda: view  # Hidden from Keras's tracking.
+        # Keras does not look for metrics in a nested model.
+        self._source_metrics = _keras_private.own_metrics(layer)
+
+    def _add_codebooks(self) -> None:
+        super()._add_codebooks()
+        inputs = self._symbolic_inputs()
+        shape = None if inputs is None else keras.tree.map_structure(lambda x: x.shape, inputs)
+        _keras_private.take_input_shapes(self, self.layer, shape)
+
+    def __getattr__(self, name: str) -> Any:
+        """Finds `inputs`, `output_names` and a subclass's own members in the model inside."""
+        # While it is being set up, or Keras would take the source's state for the wrapper's.
+        if "_view" not in vars(self) or name.startswith("_") or _keras_private.is_bookkeeping(name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        member = getattr(self.layer, name)
+        if inspect.ismethod(member) and _custom_steps.defines(self.layer, name):
+            return _sublayers.with_substitutes(member, _wrapper.weights_of(self))
+        return member
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        return self.layer.layers
+
+    @property
+    def input(self) -> Any:
+        inputs = self._symbolic_inputs()
+        return keras.Model.input.fget(self) if inputs is None else inputs
+
+    @property
+    def output(self) -> Any:
+        # The source's own output would give a new model the latent weights and no centroids.
+        if (inputs := self._symbolic_inputs()) is None:
+            return keras.Model.output.fget(self)
+        if "_output" not in vars(self):
+            vars(self)["_output"] = self(inputs)
+        return self._output
+
+    @property
+    def outputs(self) -> list[Any]:
+        return keras.tree.flatten(self.output)
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        if _custom_steps.defines(self.layer, "metrics"):
+            return type(self.layer).metrics.fget(self._view())
+        return super().metrics
+
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        """Prints the source's summary, and then what is clustered."""
+        self.layer.summary(*args, **kwargs)
+        arguments = inspect.signature(super().summary).bind(*args, **kwargs).arguments
+        (arguments.get("print_fn") or print)(str(_inspect.report(self)))
+
+    def export(self, *args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(super().export).bind(*args, **kwargs)
+        inputs = self._symbolic_inputs()
+        if bound.arguments.get("input_signature") is None and inputs is not None:
+            specs = keras.tree.map_structure(
+                lambda x: tf.TensorSpec(x.shape, x.dtype, x.name), inputs
+            )
+            bound.arguments["input_signature"] = [specs]
+        return super().export(*bound.args, **bound.kwargs)
+
+    def _symbolic_inputs(self) -> Any:
+        if _walk.is_functional(self.layer):
+            return self.layer.input
+        inputs = getattr(self.layer, "inputs", None) if _walk.is_graph(self.layer) else None
+        return inputs[0] if inputs else None

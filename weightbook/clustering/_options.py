@@ -1,0 +1,113 @@
+"""The settings of one weight, and their validation."""
+
+import dataclasses
+import difflib
+import enum
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from weightbook.kernels._layout import MAX_CLUSTERS
+
+
+class CentroidInitialization(str, enum.Enum):
+    """Where the centroids start."""
+
+    OPTIMAL = "CentroidInitialization.OPTIMAL"
+    """At the least squared error: k-means, solved exactly up to 200,000 values."""
+    LINEAR = "CentroidInitialization.LINEAR"
+    """Evenly spaced from the smallest value to the largest."""
+    RANDOM = "CentroidInitialization.RANDOM"
+    """Drawn uniformly from that range."""
+    DENSITY_BASED = "CentroidInitialization.DENSITY_BASED"
+    """At evenly spaced quantiles, rounded to a grid of 30 points."""
+    KMEANS_PLUS_PLUS = "CentroidInitialization.KMEANS_PLUS_PLUS"
+    """At the seeds that k-means++ picks."""
+
+
+class GradientAggregation(str, enum.Enum):
+    """How a centroid's gradient is made from those of its members."""
+
+    SUM = "GradientAggregation.SUM"
+    AVG = "GradientAggregation.AVG"
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """How to cluster a weight. `cluster_weights` describes the fields."""
+
+    number_of_clusters: int
+    cluster_centroids_init: CentroidInitialization = CentroidInitialization.OPTIMAL
+    preserve_sparsity: bool = False
+    cluster_per_channel: bool = False
+    cluster_gradient_aggregation: GradientAggregation = GradientAggregation.SUM
+    min_size: int = 0
+
+    def __post_init__(self) -> None:
+        if self.preserve_sparsity and self.number_of_clusters < 3:
+            raise ValueError(
+                "With preserve_sparsity one cluster holds the zeros, so number_of_clusters must "
+                f"be at least 3; got {self.number_of_clusters}."
+            )
+
+    def to_config(self) -> dict[str, Any]:
+        return to_config(dataclasses.asdict(self))
+
+
+def parse(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks some fields of `Settings`, and gives each its exact type."""
+    reject_unknown(options, _PARSERS)
+    return {name: _PARSERS[name](name, value) for name, value in options.items()}
+
+
+def to_config(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Parsed options, as JSON values that `parse` accepts."""
+    return {name: v.name if isinstance(v, enum.Enum) else v for name, v in options.items()}
+
+
+def reject_unknown(names: Iterable[str], known: Iterable[str]) -> None:
+    """Raises for the first name that is not known, with the one that was probably meant."""
+    known = sorted(known)
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(known)}."
+            raise ValueError(f"Unknown option {name!r}. {hint}")
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False; got {value!r}.")
+    return bool(value)
+
+
+_Enum = TypeVar("_Enum", bound=enum.Enum)
+
+
+def member(kind: type[_Enum], name: str, value: Any) -> _Enum:
+    """Accepts a member, its value, or its name in any case."""
+    if isinstance(value, str):
+        short = value.removeprefix(f"{kind.__name__}.").upper()
+        if short in kind.__members__:
+            return kind[short]
+    raise ValueError(f"{name} must be one of {', '.join(kind.__members__)}; got {value!r}.")
+
+
+def _integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or value < low or (high is not None and value > high):
+        limits = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} must be an integer {limits}; got {value!r}.")
+    return int(value)
+
+
+_PARSERS = {
+    "number_of_clusters": lambda name, value: _integer(name, value, 2, MAX_CLUSTERS),
+    "cluster_centroids_init": lambda name, value: member(CentroidInitialization, name, value),
+    "preserve_sparsity": flag,
+    "cluster_per_channel": flag,
+    "cluster_gradient_aggregation": lambda name, value: member(GradientAggregation, name, value),
+    "min_size": lambda name, value: _integer(name, value, 0),
+}

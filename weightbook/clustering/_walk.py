@@ -1,0 +1,143 @@
+"""Finds the layers and weights of a model, and gives each weight its key.
+
+A key is the path to the weight. In a Sequential or functional model a step is a
+layer's name, and in any other layer it is the attribute that holds the next one.
+Names that Keras made up would not do there: they change whenever `__init__` runs.
+"""
+
+import collections
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from weightbook.clustering import _keras_private
+
+
+class Transparent:
+    """Marks a wrapper that adds no step to a key, and whose own weights have none."""
+
+    layer: keras.Layer
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Weight:
+    """A variable, and the layers from the root down to the one that holds it."""
+
+    key: str
+    variable: keras.Variable
+    ancestors: tuple[keras.Layer, ...]
+
+    @property
+    def layer(self) -> keras.Layer:
+        return self.ancestors[-1]
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition("/")[2]
+
+
+def is_functional(layer: keras.Layer) -> bool:
+    return isinstance(layer, keras.Model) and isinstance(layer, keras.Function)
+
+
+def is_graph(layer: keras.Layer) -> bool:
+    """Whether `layer` is a Sequential or functional model."""
+    return isinstance(layer, keras.Sequential) or is_functional(layer)
+
+
+def is_stock(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in ("keras", "tensorflow", "builtins")
+
+
+def layers(root: keras.Layer) -> list[keras.Layer]:
+    """`root` and every layer below it, once each, wrappers included."""
+    found = {id(root): root}
+    queue = collections.deque([root])
+    while queue:
+        for layer in _keras_private.sublayers(queue.popleft()):
+            if id(layer) not in found:
+                found[id(layer)] = layer
+                queue.append(layer)
+    return list(found.values())
+
+
+def weights(root: keras.Layer) -> list[Weight]:
+    """Each weight of `root` once, in the model's order. A shared one takes its shortest path."""
+    root = _unwrapped(root)
+    found: dict[int, Weight] = {}
+    seen = {id(root)}
+    queue: collections.deque[tuple[str, tuple[keras.Layer, ...]]]
+    queue = collections.deque([("", (root,))])
+    while queue:
+        prefix, ancestors = queue.popleft()
+        for step, member in _steps(ancestors):
+            if id(member) in seen:
+                continue
+            seen.add(id(member))
+            if isinstance(member, keras.Variable):
+                found[id(member)] = Weight(prefix + step, member, ancestors)
+            else:
+                queue.append((f"{prefix}{step}/", (*ancestors, member)))
+    return [found[id(v)] for v in root.weights if id(v) in found]
+
+
+def _unwrapped(layer: keras.Layer) -> keras.Layer:
+    return layer.layer if isinstance(layer, Transparent) else layer
+
+
+def _steps(ancestors: tuple[keras.Layer, ...]) -> Iterator[tuple[str, Any]]:
+    """The variables and sublayers of the last layer, each with a step that is unique there."""
+    layer = ancestors[-1]
+    variables, below = _keras_private.own_variables(layer), _keras_private.sublayers(layer)
+    attributes = _attribute_paths(layer)
+    steps = []
+    for variable in variables:
+        chosen = not re.fullmatch(r"variable(_\d+)?", variable.name)
+        steps.append(variable.name if chosen else attributes.get(id(variable), "variable"))
+    names_last = all(is_graph(a) and is_stock(type(a)) for a in ancestors)
+    for sublayer in below:
+        name = sublayer.name if names_last else _without_number(_unwrapped(sublayer), sublayer.name)
+        steps.append(name if is_graph(layer) else attributes.get(id(sublayer), name))
+
+    taken = set()
+    for step, member in zip(steps, variables + [_unwrapped(s) for s in below], strict=True):
+        unique, copies = step, 0
+        while unique in taken:
+            copies += 1
+            unique = f"{step}_{copies}"
+        taken.add(unique)
+        yield unique, member
+
+
+def _without_number(layer: keras.Layer, name: str) -> str:
+    """Drops the counter from a name such as `dense_7`."""
+    stem = re.sub(r"_\d+$", "", name)
+    made_up = stem.replace("_", "") == type(layer).__name__.replace("_", "").lower()
+    return stem if made_up else name
+
+
+def _attribute_paths(layer: keras.Layer) -> dict[int, str]:
+    """The first attribute, such as `blocks/0`, that holds each variable or layer, by its id."""
+    paths: dict[int, str] = {}
+
+    def visit(path: str, value: Any) -> None:
+        if isinstance(value, keras.Layer | keras.Variable):
+            paths.setdefault(id(value), path)
+        elif isinstance(value, dict | list | tuple):
+            for step, item in value.items() if isinstance(value, dict) else enumerate(value):
+                visit(f"{path}/{step}", item)
+
+    for name, value in vars(layer).items():
+        if name not in base_attributes(keras.Layer) and not _keras_private.is_bookkeeping(name):
+            visit(name.lstrip("_"), value)
+    return paths
+
+
+@functools.cache
+def base_attributes(cls: type) -> frozenset[str]:
+    """The attributes that Keras gives every layer, or every model."""
+    return frozenset(vars(cls(name="blank")))

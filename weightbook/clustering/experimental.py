@@ -1,0 +1,27 @@
+"""The place where tfmot scripts find `preserve_sparsity` and `cluster_per_channel`."""
+
+from typing import Any
+
+from weightbook.clustering import _cluster
+from weightbook.clustering._options import CentroidInitialization
+
+__all__ = ["cluster_weights"]
+
+
+def cluster_weights(
+    to_cluster: Any,
+    number_of_clusters: int,
+    cluster_centroids_init: CentroidInitialization | str = CentroidInitialization.OPTIMAL,
+    preserve_sparsity: bool = False,
+    cluster_per_channel: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """`weightbook.cluster_weights`, with two more arguments allowed by position."""
+    return _cluster.cluster_weights(
+        to_cluster,
+        number_of_clusters,
+        cluster_centroids_init,
+        preserve_sparsity=preserve_sparsity,
+        cluster_per_channel=cluster_per_channel,
+        **kwargs,
+    )

@@ -1,0 +1,3 @@
+"""Replicas and workers."""
+
+__all__: list[str] = []

@@ -1,0 +1,48 @@
+"""State that each replica keeps for itself."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+def replica_local_variable(
+    initializer: Callable[..., Any], shape: tuple[int, ...], dtype: str, name: str
+) -> keras.Variable:
+    """A variable that a replica writes without telling the others.
+
+    Outside a replica, a read gives replica 0 and a write goes to all of them.
+    """
+    # Layer.add_weight has no way to ask for this synchronization.
+    return keras.Variable(
+        initializer,
+        shape=shape,
+        dtype=dtype,
+        name=name,
+        trainable=False,
+        synchronization="on_read",
+        aggregation="only_first_replica",
+    )
+
+
+def update_each_replica(variable: keras.Variable, update: Callable[[tf.Tensor], Any]) -> None:
+    """Replaces each replica's copy by `update(copy)`, computed on that replica's device."""
+    strategy = strategy_of([variable])
+    copies = strategy.experimental_local_results(variable.value) if strategy else [variable.value]
+    for copy in copies:
+        with tf.device(copy.device):
+            copy.assign(update(copy.read_value()))
+
+
+def strategy_of(variables: Iterable[keras.Variable]) -> tf.distribute.Strategy | None:
+    """The strategy that these variables were created under, if any."""
+    strategies = (getattr(v.value, "distribute_strategy", None) for v in variables)
+    return next((strategy for strategy in strategies if strategy is not None), None)
+
+
+def scope_of(variables: Iterable[keras.Variable]) -> contextlib.AbstractContextManager[Any]:
+    """Enters the strategy of these variables, unless the caller has entered one."""
+    strategy = None if tf.distribute.has_strategy() else strategy_of(variables)
+    return strategy.scope() if strategy else contextlib.nullcontext()
