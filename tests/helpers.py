@@ -5,11 +5,40 @@ import pathlib
 import subprocess
 import sys
 
+import keras
 import numpy as np
+import tensorflow as tf
+from absl.testing import parameterized
 
+from tests.conformance import models
 from weightbook.clustering import _walk
 
 ROOT = pathlib.Path(__file__).absolute().parent.parent
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype("float32")
+
+
+def sequential(shape, *stack, dtype="float32"):
+    return keras.Sequential([keras.Input(shape, dtype=dtype), *stack])
+
+
+def train(model, x, steps=5, optimizer=None):
+    y = models.targets(model, x)
+    models.compiled(model, x, optimizer or keras.optimizers.Adam(0.05))
+    return [model.train_on_batch(x, y) for _ in range(steps)]
+
+
+class TestCase(tf.test.TestCase, parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        keras.utils.set_random_seed(0)
+
+    def reloaded(self, model):
+        path = os.path.join(self.get_temp_dir(), "model.keras")
+        model.save(path)
+        return keras.saving.load_model(path)
 
 
 def by_key(model):

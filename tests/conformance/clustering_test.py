@@ -73,13 +73,9 @@ class ConformanceTest(tf.test.TestCase, parameterized.TestCase):
         stripped = wb.strip_clustering(clustered)
         self.assertSameOutputs(stripped, clustered, x)
         self.assertSameOutputs(stripped, reference(case, clustered), x)
-        self.assertEqual(stripped.to_json(), source.to_json())
         self.assertEqual([v.path for v in stripped.weights], [v.path for v in source.weights])
         self.assertEqual(list(map(type, stripped.weights)), list(map(type, source.weights)))
-        self.assertEqual(
-            [(type(x), x.name) for x in _walk.layers(stripped) if x.weights],
-            [(type(x), x.name) for x in _walk.layers(source) if x.weights],
-        )
+        self.assertEqual(architecture(stripped), architecture(source))
         for key, book in after.items():
             values = helpers.by_key(stripped)[key].numpy()
             self.assertAllEqual(values, book.dense())
@@ -131,6 +127,15 @@ class ConformanceTest(tf.test.TestCase, parameterized.TestCase):
         clustered.export(path, verbose=False, input_signature=signature)
         loaded = tf.saved_model.load(path)
         self.assertAllClose(loaded.serve(x), clustered(x), atol=1e-5)
+
+
+def architecture(model):
+    # A graph's config numbers the calls of a shared layer, in an order that may differ.
+    return [
+        (type(layer), layer.name, None if _walk.is_graph(layer) else layer.get_config())
+        for layer in _walk.layers(model)
+        if layer.weights
+    ]
 
 
 def source_supports_jit(model):

@@ -140,9 +140,10 @@ class Traced(layers.Layer):
 
     @tf.function
     def repeat(self, x):
-        for _ in tf.range(2):
-            x = tf.tanh(x @ self.kernel)
-        return x
+        def body(x):
+            return [tf.tanh(x @ self.kernel)]
+
+        return tf.while_loop(lambda _: True, body, [x], maximum_iterations=2)[0]
 
     def call(self, x):
         return self.repeat(x)

@@ -63,14 +63,14 @@ class _Copier:
         for container in list, tuple, set:
             if isinstance(value, container):
                 return container(map(self.copy, value))
+        if isinstance(value, keras.Variable):
+            return self._variable(value)
         if isinstance(value, tf.Variable):
             return _copy_tf_variable(value)
         if not _references.reaches(value, self._state):
             return value
         if isinstance(value, _walk.Transparent):
             return self.copy(value.layer)
-        if isinstance(value, keras.Variable):
-            return self._variable(value)
         if isinstance(value, keras.Operation):
             return self._operation(value)
         if isinstance(value, keras.KerasTensor):

@@ -1,5 +1,6 @@
 """Every private name of Keras or TensorFlow that clustering relies on."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +50,15 @@ def is_control_flow(graph: tf.Graph) -> bool:
 def like_function(function: Any, python_function: Callable[..., Any]) -> Any:
     """A new `tf.function` with the options of `function`, and none of its traces."""
     return function._clone(python_function)
+
+
+def allow_dispatch(cls: type) -> None:
+    """Lets `tf.experimental.dispatch_for_api` act on `cls`, which is not an extension type."""
+    # Only speed depends on this, so a TensorFlow without it must not stop the import.
+    with contextlib.suppress(ImportError):
+        from tensorflow.python.util.dispatch import register_dispatchable_type  # noqa: TID251
+
+        register_dispatchable_type(cls)
 
 
 class ManualAutocast:

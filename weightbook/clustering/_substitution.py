@@ -127,6 +127,9 @@ class _Hook(_keras_private.ManualAutocast):
         return super().assign(value)  # type: ignore[misc]
 
 
+_keras_private.allow_dispatch(_Hook)
+
+
 # Keras asks for the shape of an embedding table before a lookup, which would decode all of it.
 @tf.experimental.dispatch_for_api(tf.shape, {"input": _Hook})
 def _shape(input: Any, out_type: tf.DType | None = None, name: str | None = None) -> tf.Tensor:

@@ -188,7 +188,8 @@ class ClusteredWeight:
         indices = self._assign(self._latent(), centroids, self._kept())
         values = kernels.gather_centroids(indices, table, self.axis)
         allowed = self.variable.constraint(values) if self.variable.constraint else values
-        moves = tf.cast(allowed - values, _layout.working_dtype(values.dtype))
+        # In float64, the mean of equal moves is exact.
+        moves = tf.cast(allowed - values, tf.float64)
         sums = kernels.centroid_gradient(moves, indices, self._k, self.axis)
         sizes = _algorithm.cluster_sizes(indices, self._k, self.axis)
         table += tf.cast(sums / tf.cast(tf.maximum(sizes, 1), sums.dtype), table.dtype)

@@ -32,7 +32,8 @@ def update_each_replica(variable: keras.Variable, update: Callable[[tf.Tensor], 
     strategy = strategy_of([variable])
     copies = strategy.experimental_local_results(variable.value) if strategy else [variable.value]
     for copy in copies:
-        with tf.device(copy.device):
+        # In the scope, a mirrored variable is read on the current device.
+        with scope_of([variable]), tf.device(copy.device):
             copy.assign(update(copy.read_value()))
 
 

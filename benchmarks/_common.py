@@ -1,0 +1,79 @@
+"""What the benchmarks share. Each measurement runs in a fresh process.
+
+That gives it a peak memory of its own, and importing tfmot changes Keras for the process.
+"""
+
+import importlib.metadata
+import json
+import os
+import pathlib
+import platform
+import re
+import subprocess
+import sys
+
+
+def in_process(function, *arguments):
+    """Calls a function of the running script in a new process, and returns its JSON result."""
+    script = pathlib.Path(sys.modules["__main__"].__file__)
+    program = (
+        "import json, runpy, sys; sys.path.insert(0, sys.argv[1]);"
+        "print(json.dumps(runpy.run_path(sys.argv[2])[sys.argv[3]](*json.loads(sys.argv[4]))))"
+    )
+    call = [str(script.parent), str(script), function.__name__, json.dumps(arguments)]
+    result = subprocess.run(
+        [sys.executable, "-c", program, *call],
+        env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"},
+        capture_output=True,
+        text=True,
+    )
+    if result.returncode:
+        sys.exit(f"{function.__name__}{arguments} failed:\n{result.stderr[-3000:]}")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def library(name):
+    """Keras, `cluster_weights` and `strip_clustering` for "plain", "weightbook" or "tfmot"."""
+    if name == "tfmot":
+        import tensorflow_model_optimization as tfmot
+        import tf_keras
+
+        api = tfmot.clustering.keras
+        return tf_keras, api.cluster_weights, api.strip_clustering
+    import keras
+
+    if name == "plain":
+        return keras, lambda model, k: model, lambda model: model
+    import weightbook
+
+    return keras, weightbook.cluster_weights, weightbook.strip_clustering
+
+
+def mlp(keras, width=2048):
+    dense = keras.layers.Dense
+    return keras.Sequential(
+        [keras.Input((784,)), dense(width, "relu"), dense(width, "relu"), dense(10)]
+    )
+
+
+def memory_mb(field="VmHWM"):
+    """The peak resident memory of this process, or the current one for "VmRSS". Linux only."""
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(re.search(rf"{field}:\s+(\d+)", status)[1]) * 1024 / 1e6
+
+
+def print_machine():
+    cpus = pathlib.Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else None
+    versions = (f"{name} {importlib.metadata.version(name)}" for name in ("tensorflow", "keras"))
+    print(f"{found[1] if found else platform.machine()}, {os.cpu_count()} cores,", *versions)
+
+
+def print_row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*cells):
+    print()
+    print_row(*cells)
+    print("|" + "---|" * len(cells))

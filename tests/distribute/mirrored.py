@@ -1,0 +1,175 @@
+"""Clustering under MirroredStrategy. `mirrored_test.py` runs this in a process for each size."""
+
+import os
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import parameterized
+
+import weightbook as wb
+from tests import helpers
+from tests.conformance import models
+from weightbook.clustering import codebooks
+
+REPLICAS = int(os.environ["REPLICAS"])
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * REPLICAS
+)
+STRATEGY = tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(REPLICAS)])
+
+
+def copies(variable):
+    return STRATEGY.experimental_local_results(variable.value)
+
+
+def fitted(clustered, x, y):
+    models.compiled(clustered, x, keras.optimizers.SGD(0.05, momentum=0.5))
+    clustered.fit(x, y, batch_size=6, epochs=3, shuffle=False, verbose=0)
+    return clustered
+
+
+def distributed_mlp(**options):
+    source, x = models.BY_NAME["mlp"].build()
+    with STRATEGY.scope():
+        return wb.cluster_weights(source, 16, **options), x, models.targets(source, x)
+
+
+class MirroredTest(helpers.TestCase):
+    @parameterized.named_parameters(
+        ("mlp", "mlp", {"cluster_gradient_aggregation": "avg"}),
+        ("two_heads", "two_heads", {}),
+        ("subclassed", "subclassed", {"cluster_per_channel": True}),
+        ("tied", "tied", {"preserve_sparsity": True}),
+        ("attention", "attention", {"overrides": {"einsum": None}}),
+    )
+    def test_training_equals_one_device(self, name, options):
+        source, x = models.BY_NAME[name].build()
+        x = x + (x == 0) if name == "attention" else x  # A masked mean depends on the split.
+        y = models.targets(source, x)
+        single = fitted(wb.cluster_weights(source, 4, **options), x, y)
+        with STRATEGY.scope():
+            clustered = fitted(wb.cluster_weights(source, 4, **options), x, y)
+            inside = wb.strip_clustering(clustered)
+        outside = wb.strip_clustering(clustered)
+        for key, book in codebooks(single).items():
+            self.assertAllEqual(codebooks(clustered)[key].indices, book.indices)
+        self.assertLen(copies(inside.weights[0]), REPLICAS)
+        self.assertLen(copies(outside.weights[0]), 1)
+        self.assertAllClose(clustered.predict(x, verbose=0), single(x), atol=1e-4)
+        for model in clustered, inside, outside:
+            self.assertAllClose(model(x), single(x), atol=1e-4)
+
+    def test_indices_move_and_the_replicas_agree(self):
+        clustered, x, y = distributed_mlp()
+        indices = helpers.named(clustered, "indices")
+        before = [variable.numpy() for variable in indices]
+        with STRATEGY.scope():
+            fitted(clustered, x, y)
+        for variable, old in zip(indices, before, strict=True):
+            self.assertEqual(variable.value.synchronization, tf.VariableSynchronization.ON_READ)
+            self.assertEqual(variable.value.aggregation, tf.VariableAggregation.ONLY_FIRST_REPLICA)
+            self.assertLen({copy.device for copy in copies(variable)}, REPLICAS)
+            for copy in copies(variable):
+                self.assertNotAllEqual(copy, old)
+                self.assertAllEqual(copy, copies(variable)[0])
+
+    def test_each_replica_computes_its_own_and_a_read_gives_replica_0(self):
+        clustered, x, _ = distributed_mlp()
+        centroids = codebooks(clustered)["hidden/kernel"].centroids
+        for i, copy in enumerate(copies(helpers.by_key(clustered)["hidden/kernel"])):
+            copy.assign(np.full(copy.shape, centroids[i + 1]))
+        indices = helpers.named(clustered, "indices")[0]
+
+        def check():
+            for i, copy in enumerate(copies(indices)):
+                self.assertAllEqual(copy.numpy().view("uint8"), np.full(96, i + 1))
+            with STRATEGY.scope():
+                self.assertAllEqual(indices.numpy().view("uint8"), np.ones(96))
+
+        tf.function(lambda: STRATEGY.run(lambda: clustered(x, training=True)))()
+        check()
+        indices.assign(np.zeros(indices.shape, "int64"))
+        self.assertAllEqual(codebooks(clustered)["hidden/kernel"].indices, np.ones((6, 16)))
+        check()
+        stripped = wb.strip_clustering(clustered)
+        self.assertAllEqual(stripped.weights[0], np.full((6, 16), centroids[1]))
+
+    def test_no_index_crosses_between_replicas(self):
+        clustered, x, y = distributed_mlp(preserve_sparsity=True)
+        with STRATEGY.scope():
+            optimizer = keras.optimizers.SGD()
+            optimizer.build(clustered.trainable_variables)
+
+        def step():
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(clustered(x, training=True) - y))
+            variables = clustered.trainable_variables
+            optimizer.apply(tape.gradient(loss, variables), variables)
+
+        graph = tf.function(lambda: STRATEGY.run(step)).get_concrete_function().graph
+        operations = graph.get_operations()
+        sent = [op.inputs[0] for op in operations if op.type.startswith("Collective")]
+        copied = [
+            tensor
+            for op in operations
+            for tensor in op.inputs
+            if op.device and tensor.device and op.device != tensor.device
+            if tensor.shape.rank  # Not the optimizer's count of steps.
+        ]
+        # Exactly the gradients: one float for each trainable value, from each replica.
+        self.assertEqual({tensor.dtype for tensor in sent + copied}, {tf.float32})
+        self.assertEqual(
+            sum(tensor.shape.num_elements() for tensor in sent + copied),
+            REPLICAS * sum(v.shape.num_elements() for v in clustered.trainable_variables),
+        )
+
+    def test_a_distributed_source_is_clustered_in_its_own_scope(self):
+        with STRATEGY.scope():
+            source = models.mlp()
+        for in_place in False, True:
+            clustered = wb.cluster_weights(source, 4, in_place=in_place)
+            self.assertIs(clustered.distribute_strategy, STRATEGY)
+            self.assertEqual({len(copies(v)) for v in clustered.weights}, {REPLICAS})
+
+    def test_in_place_needs_a_distributed_source(self):
+        source = models.mlp()
+        with STRATEGY.scope(), self.assertRaisesRegex(ValueError, "in the strategy's scope"):
+            wb.cluster_weights(source, 4, in_place=True)
+
+    def test_files_open_under_any_number_of_replicas(self):
+        clustered, x, y = distributed_mlp(preserve_sparsity=True)
+        with STRATEGY.scope():
+            fitted(clustered, x, y)
+        single = self.reloaded(clustered)
+        self.assertAllClose(single(x), clustered(x))
+        with STRATEGY.scope():
+            again = self.reloaded(single)
+        restored = distributed_mlp(preserve_sparsity=True)[0]
+        prefix = tf.train.Checkpoint(clustered).save(os.path.join(self.get_temp_dir(), "c"))
+        tf.train.Checkpoint(restored).restore(prefix).expect_partial()
+        for model in again, restored:
+            pairs = zip(*(helpers.named(m, "indices") for m in (model, clustered)), strict=True)
+            for variable, saved in pairs:
+                self.assertAllEqual(copies(variable), [saved.numpy()] * REPLICAS)
+            self.assertAllClose(model.predict(x, verbose=0), clustered(x), atol=1e-6)
+        for model in single, again:
+            model.fit(x, y, shuffle=False, verbose=0)
+        self.assertAllClose(again(x), single(x), atol=1e-5)
+
+    def test_synchronized_batch_norm_constraints_and_unbuilt_layers(self):
+        def build():
+            keras.utils.set_random_seed(0)
+            dense = keras.layers.Dense(5, kernel_constraint="non_neg", kernel_regularizer="l2")
+            norm = keras.layers.BatchNormalization(synchronized=True)
+            return helpers.sequential((6,), wb.cluster_weights(dense, 4), norm)
+
+        x, y = helpers.normal(12, 6), helpers.normal(12, 5)
+        single = fitted(build(), x, y)
+        with STRATEGY.scope():
+            clustered = fitted(build(), x, y)
+        self.assertAllClose(clustered(x), single(x), atol=1e-4)
+
+
+if __name__ == "__main__":
+    tf.test.main()

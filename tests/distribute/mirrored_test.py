@@ -1,0 +1,16 @@
+"""Runs `mirrored.py`. A process can set up its devices, and a MirroredStrategy, only once."""
+
+from absl.testing import absltest, parameterized
+
+from tests import helpers
+
+
+class MirroredTest(parameterized.TestCase):
+    @parameterized.parameters(2, 3)
+    def test_replicas(self, replicas):
+        result = helpers.python("-m", "tests.distribute.mirrored", env={"REPLICAS": str(replicas)})
+        self.assertRegex(result.stderr, r"Ran [1-9]\d+ tests")
+
+
+if __name__ == "__main__":
+    absltest.main()
