@@ -5,7 +5,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from weightbook import kernels
-from weightbook.kernels import _words
+from weightbook.kernels import _compile, _words
 
 
 def spread(centroids, values, axis):
@@ -47,17 +47,17 @@ LAYOUTS = (
     ("two_channel_axes", (3, 3, 4, 2), 4, (-2, -1)),
     ("one_channel", (6, 1), 4, -1),
     ("wide_indices", (900,), 300, None),
-    ("scan", (129, 131), 16, None),
-    ("scan_last_axis", (129, 131), 16, -1),
-    ("scan_first_axis", (129, 131), 16, 0),
-    ("scan_middle_axis", (33, 17, 31), 7, 1),
+    ("select", (129, 131), 16, None),
+    ("select_last_axis", (129, 131), 16, -1),
+    ("select_first_axis", (129, 131), 16, 0),
+    ("select_middle_axis", (33, 17, 31), 7, 1),
     ("bisect", (129, 131), 100, None),
     ("bisect_last_axis", (129, 131), 40, -1),
     ("cells", (600, 500), 64, None),
 )
 SEARCHES = (
     ("small", 500, 12),
-    ("scan", 20_000, 12),
+    ("select", 20_000, 12),
     ("bisect", 20_000, 64),
     ("cells", 300_000, 64),
 )
@@ -72,6 +72,15 @@ class NearestCentroidTest(tf.test.TestCase, parameterized.TestCase):
         self.assertEqual(indices.dtype, tf.uint8 if k <= 256 else tf.uint16)
         self.assertAllEqual(indices, expected)
         self.assertAllEqual(snapped, reference_gather(expected, centroids, axis))
+        with _compile.uncompiled():
+            self.assertAllEqual(kernels.nearest_centroid(values, centroids, axis), expected)
+
+    @parameterized.parameters(1, 2, 3, 5, 6, 11, 17, 31, 32)
+    def test_selecting_with_any_number_of_centroids(self, k):
+        values, centroids = problem((20_000,), k, None, seed=k)
+        self.assertAllEqual(
+            kernels.nearest_centroid(values * 3, centroids), reference_indices(values * 3, centroids)
+        )
 
     @parameterized.named_parameters(*SEARCHES)
     def test_ties_and_repeated_centroids_go_to_the_lowest_index(self, size, k):

@@ -96,7 +96,7 @@ class _Copier:
 
     def _variable(self, source: keras.Variable) -> keras.Variable:
         latent, clustered = _substitution.latent(source), _substitution.source_of(source)
-        values = clustered.values() if clustered and self._clustered_values else latent
+        values = clustered.final_values() if clustered and self._clustered_values else latent
         copied = keras.Variable(
             tf.convert_to_tensor(values),
             # As it was created: TensorFlow would never watch one that is frozen only for now.

@@ -33,7 +33,7 @@ def strip_clustering(model: Any) -> Any:
 def _strip_in_place(wrapper: _wrapper.ClusterWeights) -> keras.Layer:
     for weight in _wrapper.weights_of(wrapper):
         if _substitution.source_of(weight.variable) is weight:
-            values = weight.values()
+            values = weight.final_values()
             _substitution.unhook(weight.variable)
             weight.variable.assign(values)
     _sublayers.restore_methods(wrapper.layer)

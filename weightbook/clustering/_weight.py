@@ -15,7 +15,7 @@ from weightbook.clustering._codebook import Codebook
 from weightbook.clustering._options import CentroidInitialization, GradientAggregation, Settings
 from weightbook.clustering._walk import Weight
 from weightbook.distribute import _replica_local
-from weightbook.kernels import _layout, _words
+from weightbook.kernels import _compile, _layout, _words
 
 
 class Centroids(keras.Variable):
@@ -61,6 +61,7 @@ class ClusteredWeight:
             return tf.constant(_initialisers.initial_centroids(values, self.axis, settings))
 
         @tf.init_scope()
+        @_compile.uncompiled()
         def first_indices(shape: Any, dtype: Any) -> tf.Tensor:
             latent = self._latent()
             kept = tf.not_equal(latent, 0) if settings.preserve_sparsity else None
@@ -127,6 +128,12 @@ class ClusteredWeight:
         """Brings the indices of the calling replica up to date."""
         self.indices.assign(_words.to_words(self._current_indices()))
 
+    @_compile.uncompiled()
+    def final_values(self) -> tf.Tensor:
+        """`values`, for a caller that needs them only once."""
+        return self.values()
+
+    @_compile.uncompiled()
     def codebook(self) -> Codebook:
         """Brings each replica's indices up to date, and reads those of replica 0."""
         _replica_local.update_each_replica(

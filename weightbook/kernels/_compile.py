@@ -1,7 +1,9 @@
 """Runs a kernel through XLA where that repays the compilation."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -12,9 +14,22 @@ from weightbook.kernels._layout import Layout
 MIN_COMPILED_SIZE = 2**14
 
 
+_uncompiled = contextvars.ContextVar("uncompiled", default=False)
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Runs kernels op by op, for work that is done once and would not repay any compilation."""
+    token = _uncompiled.set(True)
+    try:
+        yield
+    finally:
+        _uncompiled.reset(token)
+
+
 def is_compiled(layout: Layout) -> bool:
     """Whether a tensor of this layout goes through XLA."""
-    return _is_static(layout) and layout[0] * layout[1] * layout[2] >= MIN_COMPILED_SIZE
+    return _is_traced(layout) and layout[0] * layout[1] * layout[2] >= MIN_COMPILED_SIZE
 
 
 def launch(kernel: Callable[..., Any], layout: Layout, *tensors: tf.Tensor, **options: Any) -> Any:
@@ -25,14 +40,14 @@ def launch(kernel: Callable[..., Any], layout: Layout, *tensors: tf.Tensor, **op
     """
     # A watched input would make TensorFlow build a second version that keeps its temporaries.
     inputs = [tf.stop_gradient(t) if t.dtype.is_floating else t for t in tensors]
-    if not _is_static(layout):
+    if not _is_traced(layout):
         return kernel(*inputs, layout, **options)
     specs = tuple(tf.TensorSpec(t.shape, t.dtype) for t in inputs)
     return _traced(kernel, layout, specs, **options)(*inputs)
 
 
-def _is_static(layout: Layout) -> bool:
-    return all(isinstance(size, int) for size in layout)
+def _is_traced(layout: Layout) -> bool:
+    return not _uncompiled.get() and all(isinstance(size, int) for size in layout)
 
 
 @functools.lru_cache(maxsize=1024)

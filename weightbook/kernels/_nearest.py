@@ -13,8 +13,8 @@ import tensorflow as tf
 from weightbook.kernels import _compile, _gather, _layout
 from weightbook.kernels._layout import Axis, Layout
 
-# A comparison with every midpoint vectorises, and beats any lookup up to this k.
-_MAX_SCANNED_CLUSTERS = 32
+# Selecting costs about 2k vector operations, and beats any lookup up to this k.
+_MAX_SELECTED_CLUSTERS = 32
 # With more clusters than this, two midpoints share a cell too often for cells to pay.
 _MAX_CELL_CLUSTERS = 512
 _CELLS = 2**16
@@ -65,8 +65,8 @@ def _nearest(values: tf.Tensor, table: tf.Tensor, layout: Layout) -> tf.Tensor:
     dtype = _layout.index_dtype(k)
     if not _compile.is_compiled(layout):
         return tf.cast(_bisect(values, order, bounds, layout), dtype)
-    if k <= _MAX_SCANNED_CLUSTERS:
-        return tf.cast(_scan(values, order, bounds, layout), dtype)
+    if k <= _MAX_SELECTED_CLUSTERS:
+        return tf.cast(_select(values, order, bounds, layout), dtype)
     order, bounds = _stored(order), _stored(bounds)
 
     def bisect() -> tf.Tensor:
@@ -124,14 +124,26 @@ def _stored(table: tf.Tensor) -> tf.Tensor:
     return tf.reshape(stored, table.shape)
 
 
-def _scan(values: tf.Tensor, order: tf.Tensor, bounds: tf.Tensor, layout: Layout) -> tf.Tensor:
-    order, bounds = (
-        _layout.along_channels(_stored(tf.transpose(table)), layout) for table in (order, bounds)
+def _select(values: tf.Tensor, order: tf.Tensor, bounds: tf.Tensor, layout: Layout) -> tf.Tensor:
+    """Bisects with selects in place of lookups, which vectorises."""
+    k = order.shape[-1]
+    orders, limits = (
+        tf.unstack(_layout.along_channels(_stored(tf.transpose(table)), layout))
+        for table in (order, bounds)
     )
-    indices = tf.broadcast_to(order[0], values.shape)
-    for j in range(1, order.shape[0]):
-        indices = tf.where(values > bounds[j - 1], order[j], indices)
-    return indices
+    went_up: list[tf.Tensor] = []
+
+    def reached(options: list[tf.Tensor]) -> tf.Tensor:
+        """The option that the comparisons so far lead to."""
+        for up in reversed(went_up):
+            pairs = [options[j : j + 2] for j in range(0, len(options), 2)]
+            options = [tf.where(up, *pair[::-1]) if len(pair) == 2 else pair[0] for pair in pairs]
+        return options[0]
+
+    for level in reversed(range((k - 1).bit_length())):
+        middles = range(2**level - 1, k + 2**level - 1, 2 ** (level + 1))
+        went_up.append(values > reached([limits[min(j, k - 1)] for j in middles]))
+    return tf.broadcast_to(reached(orders), values.shape)
 
 
 def _bisect(values: tf.Tensor, order: tf.Tensor, bounds: tf.Tensor, layout: Layout) -> tf.Tensor:

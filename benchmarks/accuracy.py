@@ -1,0 +1,70 @@
+"""Accuracy of a Fashion-MNIST CNN when clustered, and after one more epoch, beside tfmot."""
+
+import argparse
+import pathlib
+import statistics
+import tempfile
+
+import _common
+import numpy as np
+
+WEIGHTS = pathlib.Path(__file__).parent / "data" / "fashion_cnn_weights.npz"
+
+
+def measure(name, clusters, data, seeds):
+    keras, cluster, strip = _common.library(name)
+    layers, data = keras.layers, np.load(data)
+    train, test = (data["x"], data["y"]), (data["test_x"], data["test_y"])
+
+    def trained_model():
+        model = keras.Sequential([keras.Input((28, 28, 1))])
+        for filters in 16, 32:
+            model.add(layers.Conv2D(filters, 3, activation="relu"))
+            model.add(layers.MaxPooling2D())
+        for layer in layers.Flatten(), layers.Dense(128, "relu"), layers.Dense(10):
+            model.add(layer)
+        model.set_weights(list(np.load(WEIGHTS).values()))
+        return model
+
+    def accuracy(model):
+        return 100 * np.mean(model.predict(test[0], 500, verbose=0).argmax(-1) == test[1])
+
+    results = []
+    for k in clusters:
+        before, after = accuracy(cluster(trained_model(), k)), []
+        for seed in range(seeds):
+            model = cluster(trained_model(), k)
+            loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+            model.compile(keras.optimizers.Adam(1e-4), loss, jit_compile=False)
+            # Both libraries see the same batches.
+            order = np.random.default_rng(seed).permutation(len(train[0]))
+            model.fit(train[0][order], train[1][order], 128, shuffle=False, verbose=0)
+            after.append(accuracy(strip(model)))
+        results.append((before, after))
+    return results
+
+
+def main():
+    from weightbook.cli import _fashion
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=pathlib.Path, help="the folder of Fashion-MNIST's IDX files")
+    parser.add_argument("--clusters", type=int, nargs="+", default=[2, 4, 16])
+    parser.add_argument("--seeds", type=int, default=3, help="orders of the training set")
+    arguments = parser.parse_args()
+
+    (x, y), (test_x, test_y) = _fashion.load(arguments.data)
+    with tempfile.NamedTemporaryFile(suffix=".npz") as data:
+        np.savez(data.name, x=x, y=y, test_x=test_x, test_y=test_y)
+        _common.print_machine()
+        _common.print_header("", "k", "at once", "after an epoch", "lowest to highest")
+        for name in "plain", "weightbook", "tfmot":
+            clusters = [""] if name == "plain" else arguments.clusters
+            results = _common.in_process(measure, name, clusters, data.name, arguments.seeds)
+            for k, (before, after) in zip(clusters, results, strict=True):
+                spread = f"{min(after):.2f} to {max(after):.2f}"
+                _common.print_row(name, k, f"{before:.2f}%", f"{statistics.mean(after):.2f}%", spread)
+
+
+if __name__ == "__main__":
+    main()

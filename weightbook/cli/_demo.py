@@ -1,0 +1,111 @@
+"""`weightbook demo`."""
+
+import contextlib
+import itertools
+import tempfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from weightbook import clustering
+from weightbook.cli import _fashion
+
+_CLUSTERS = 8
+_REPLICAS = 2
+# Counted in images, so that the full set takes about as long as the sample.
+_TRAINING_IMAGES, _TUNING_IMAGES = 100_000, 15_000
+
+
+def run(data: Path | None, output: Path | None) -> None:
+    train, test = _fashion.load(data or _fashion.SAMPLE)
+    output = output or _unused(Path("weightbook-demo"))
+    with _filled_at_once(output) as folder:
+        strategy = _two_replicas()
+        keras.utils.set_random_seed(0)
+        print(f"Fashion-MNIST (Zalando): {len(train[0]):,} training images, {len(test[0]):,} test")
+
+        print("\n1. Training a small CNN")
+        model = _fashion.cnn()
+        _fit(model, train, 2e-3, _TRAINING_IMAGES)
+        # Stripping drops the optimizer, which would make the original look three times larger.
+        clustering.strip_clustering(model).save(folder / "original.keras")
+
+        print(f"\n2. Clustering each kernel to {_CLUSTERS} values")
+        with strategy.scope():
+            clustered = clustering.cluster_weights(model, _CLUSTERS)
+        print(clustering.report(clustered))
+        untuned = _accuracy(clustered, test)
+
+        print(f"\n3. Fine-tuning on {strategy.num_replicas_in_sync} replicas")
+        with strategy.scope():
+            _fit(clustered, train, 1e-4, _TUNING_IMAGES)
+
+        print("\n4. Stripping and saving")
+        clustering.strip_clustering(clustered).save(folder / "stripped.keras")
+        print(f"\n{'':<28}{'accuracy':>10}{'size':>10}{'zipped':>10}")
+        original = _print_file(folder / "original.keras", test)
+        print(f"{'clustered, not fine-tuned':<28}{untuned:>10.1%}")
+        stripped = _print_file(folder / "stripped.keras", test)
+    print(f"\nZipped, the model is {original / stripped:.1f} times smaller. Saved in {output}")
+
+
+def _unused(path: Path) -> Path:
+    numbered = (path.with_name(f"{path.name}-{n}") for n in itertools.count(2))
+    return next(p for p in itertools.chain([path], numbered) if not p.exists())
+
+
+@contextlib.contextmanager
+def _filled_at_once(output: Path) -> Iterator[Path]:
+    """A folder whose files move to `output` when all are written."""
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise FileExistsError(f"{output} is in use. Give --output a new or empty folder.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    home = output if output.exists() else output.parent
+    with tempfile.TemporaryDirectory(prefix=".weightbook-", dir=home) as folder:
+        yield Path(folder)
+        output.mkdir(exist_ok=True)
+        for file in Path(folder).iterdir():
+            file.replace(output / file.name)
+
+
+def _two_replicas() -> tf.distribute.Strategy:
+    """Two GPUs if there are two, and otherwise the CPU twice."""
+    kind = "GPU"
+    if len(tf.config.list_physical_devices(kind)) < _REPLICAS:
+        kind = "CPU"
+        tf.config.set_visible_devices([], "GPU")
+        halves = [tf.config.LogicalDeviceConfiguration()] * _REPLICAS
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices(kind)[0], halves)
+    return tf.distribute.MirroredStrategy([f"{kind}:{i}" for i in range(_REPLICAS)])
+
+
+def _fit(model: keras.Model, train: _fashion.Split, learning_rate: float, images: int) -> None:
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(learning_rate), loss, jit_compile=False)
+    # Whole batches, so that each replica gets an equal share.
+    batches = tf.data.Dataset.from_tensor_slices(train).shuffle(len(train[0])).repeat().batch(128)
+    epochs = max(1, images // 10_000)
+
+    def progress(epoch: int, logs: dict[str, float]) -> None:
+        done = round(20 * (epoch + 1) / epochs)
+        print(f"  [{'#' * done:<20}] loss {logs['loss']:.3f}", flush=True)
+
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=progress)]
+    steps = images // epochs // 128
+    model.fit(batches, epochs=epochs, steps_per_epoch=steps, verbose=0, callbacks=callbacks)
+
+
+def _accuracy(model: keras.Model, test: _fashion.Split) -> float:
+    return float(np.mean(model.predict(test[0], 250, verbose=0).argmax(-1) == test[1]))
+
+
+def _print_file(path: Path, test: _fashion.Split) -> int:
+    """Prints what the file gives when it is loaded again, and returns its zipped size."""
+    accuracy, data = _accuracy(keras.saving.load_model(path), test), path.read_bytes()
+    zipped = len(zlib.compress(data, 9))
+    print(f"{path.name:<28}{accuracy:>10.1%}{len(data) / 1e3:>7.0f} kB{zipped / 1e3:>7.0f} kB")
+    return zipped
