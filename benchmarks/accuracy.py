@@ -63,7 +63,9 @@ def main():
             results = _common.in_process(measure, name, clusters, data.name, arguments.seeds)
             for k, (before, after) in zip(clusters, results, strict=True):
                 spread = f"{min(after):.2f} to {max(after):.2f}"
-                _common.print_row(name, k, f"{before:.2f}%", f"{statistics.mean(after):.2f}%", spread)
+                _common.print_row(
+                    name, k, f"{before:.2f}%", f"{statistics.mean(after):.2f}%", spread
+                )
 
 
 if __name__ == "__main__":

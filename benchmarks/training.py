@@ -25,7 +25,9 @@ def measure(name, k, width, steps):
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     clustered.compile(keras.optimizers.Adam(), loss, jit_compile=False)
     ends = []
-    timer = keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: ends.append(time.perf_counter()))
+    timer = keras.callbacks.LambdaCallback(
+        on_batch_end=lambda batch, logs: ends.append(time.perf_counter())
+    )
     clustered.fit(x, y, BATCH, verbose=0, callbacks=[timer])
     step = np.median(np.diff(ends[WARM_UP - 1 :])) * 1e3
     return {"weights": weights, "step": step, "memory": _common.memory_mb(), "time": clustering}

@@ -4,6 +4,7 @@ import os
 import pathlib
 import subprocess
 import sys
+import tempfile
 
 import keras
 import numpy as np
@@ -74,6 +75,16 @@ def python(*arguments, cwd=ROOT, env=None, check=True):
     if check and result.returncode:
         raise AssertionError(f"{arguments} failed:\n{result.stdout}\n{result.stderr[-6000:]}")
     return result
+
+
+def weightbook(*arguments, **kwargs):
+    return python("-m", "_weightbook_main", *arguments, **kwargs)
+
+
+def temp_dir(test):
+    directory = tempfile.TemporaryDirectory()
+    test.addCleanup(directory.cleanup)
+    return pathlib.Path(directory.name).resolve()
 
 
 def _python_path():

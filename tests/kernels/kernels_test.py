@@ -79,7 +79,8 @@ class NearestCentroidTest(tf.test.TestCase, parameterized.TestCase):
     def test_selecting_with_any_number_of_centroids(self, k):
         values, centroids = problem((20_000,), k, None, seed=k)
         self.assertAllEqual(
-            kernels.nearest_centroid(values * 3, centroids), reference_indices(values * 3, centroids)
+            kernels.nearest_centroid(values * 3, centroids),
+            reference_indices(values * 3, centroids),
         )
 
     @parameterized.named_parameters(*SEARCHES)

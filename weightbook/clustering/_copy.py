@@ -123,7 +123,7 @@ class _Copier:
         elif isinstance(source, keras.Sequential):
             keras.Sequential.__init__(copied, name=source.name)
         elif type(source) is keras.layers.InputLayer:
-            copied.__init__(**source.get_config())
+            keras.layers.InputLayer.__init__(copied, **source.get_config())  # type: ignore[misc]
         else:
             base.__init__(copied, name=source.name)
 

@@ -7,6 +7,20 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+_CALL_CONVENTIONS = "_convert_input_args", "_allow_non_tensor_positional_args", "_input_shape_arg"
+LAYER_SETTINGS = (
+    *_CALL_CONVENTIONS,
+    *("activity_regularizer", "autocast", "built", "supports_jit"),
+    *("_dtype_policy", "_is_quantized", "quantization_config", "_remat_mode"),
+    *("_trainable", "_input_spec", "_supports_masking", "_called"),
+    *("_auto_config", "_build_shapes_dict", "_path", "_parent_path"),
+    *("_call_context_args", "_call_has_context_arg"),
+)
+VARIABLE_SETTINGS = (
+    *("_path", "_autocast", "_trainable"),
+    *("_regularizer", "_constraint", "_overwrite_with_gradient"),
+)
+
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     """The layers directly below `layer`. Only a model has a public list of them."""
@@ -73,8 +87,7 @@ class ManualAutocast:
 
 def take_call_conventions(wrapper: keras.Layer, layer: keras.Layer) -> None:
     """Makes `wrapper` accept the arguments that `layer` accepts."""
-    _take(wrapper, layer, "_convert_input_args", "_allow_non_tensor_positional_args")
-    _take(wrapper, layer, "_input_shape_arg")
+    _take(wrapper, layer, _CALL_CONVENTIONS)
 
 
 def take_input_shapes(wrapper: keras.Layer, layer: keras.Layer, shape: Any = None) -> None:
@@ -85,17 +98,11 @@ def take_input_shapes(wrapper: keras.Layer, layer: keras.Layer, shape: Any = Non
 
 def take_layer_settings(copy: keras.Operation, source: keras.Operation) -> None:
     """Gives `copy` what Keras's base classes store about `source`, apart from its members."""
-    take_call_conventions(copy, source)
-    _take(copy, source, "activity_regularizer", "autocast", "built", "supports_jit")
-    _take(copy, source, "_dtype_policy", "_is_quantized", "quantization_config", "_remat_mode")
-    _take(copy, source, "_trainable", "_input_spec", "_supports_masking", "_called")
-    _take(copy, source, "_auto_config", "_build_shapes_dict", "_path", "_parent_path")
-    _take(copy, source, "_call_context_args", "_call_has_context_arg")
+    _take(copy, source, LAYER_SETTINGS)
 
 
 def take_variable_settings(copy: keras.Variable, source: keras.Variable) -> None:
-    _take(copy, source, "_path", "_autocast", "_trainable", "_overwrite_with_gradient")
-    _take(copy, source, "_regularizer", "_constraint")
+    _take(copy, source, VARIABLE_SETTINGS)
 
 
 def take_members(copy: keras.Layer, source: keras.Layer, copy_of: Callable[[Any], Any]) -> None:
@@ -121,7 +128,7 @@ def is_bookkeeping(name: str) -> bool:
     )
 
 
-def _take(target: Any, source: Any, *names: str) -> None:
+def _take(target: Any, source: Any, names: tuple[str, ...]) -> None:
     for name in names:
         if name in vars(source):
             value = vars(source)[name]

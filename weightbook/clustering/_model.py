@@ -23,7 +23,7 @@ class ClusteredModel(_wrapper.ClusterWeights, keras.Model):
     def _set_up(self, layer: keras.Layer, *arguments: Any) -> None:
         view = _custom_steps.view(layer, self)
         # Before the base class, which reads the signature of compute_loss.
-        vars(self).update({m: getattr(view, m) for m in _custom_steps.custom_methods(layer)})
+        self.__dict__.update({m: getattr(view, m) for m in _custom_steps.custom_methods(layer)})
         super()._set_up(layer, *arguments)
         self._view = lambda: view  # Hidden from Keras's tracking.
         # Keras does not look for metrics in a nested model.
@@ -60,7 +60,7 @@ class ClusteredModel(_wrapper.ClusterWeights, keras.Model):
         if (inputs := self._symbolic_inputs()) is None:
             return keras.Model.output.fget(self)
         if "_output" not in vars(self):
-            vars(self)["_output"] = self(inputs)
+            self.__dict__["_output"] = self(inputs)
         return self._output
 
     @property

@@ -142,7 +142,8 @@ def _hooked(cls: type) -> type:
 
 
 def hook(variable: keras.Variable, source: Source) -> None:
-    variable.__class__ = _hooked(type(variable))
+    plain: type = type(variable)
+    variable.__class__ = _hooked(plain)
     variable.source = source
 
 

@@ -21,6 +21,7 @@ class Transparent:
     """Marks a wrapper that adds no step to a key, and whose own weights have none."""
 
     layer: keras.Layer
+    name: str
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

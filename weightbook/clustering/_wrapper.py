@@ -93,7 +93,7 @@ class ClusterWeights(keras.Layer, _walk.Transparent):
         _checks.check_layer(layer, "layer")
         _checks.check_unclustered(layer)
         # Keras reads the signature of `call` to decide who gets masks and `training`.
-        vars(self)["call"] = call = functools.partial(type(self).call, self)
+        self.__dict__["call"] = call = functools.partial(type(self).call, self)
         vars(call).update(__signature__=_with_training(layer.call), __name__="call")
         super().__init__(name=name or layer.name, dtype=layer.dtype_policy, autocast=False)
         _keras_private.take_call_conventions(self, layer)
@@ -148,7 +148,8 @@ class ClusterWeights(keras.Layer, _walk.Transparent):
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         training = inspect.signature(self.call).bind(*args, **kwargs).arguments.get("training")
-        with _substitution.substituted(self._state.weights, tf.is_tensor(training) or training):
+        may_train = tf.is_tensor(training) or bool(training)
+        with _substitution.substituted(self._state.weights, may_train):
             return self.layer(*args, **kwargs)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:

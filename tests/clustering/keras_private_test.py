@@ -1,0 +1,89 @@
+"""Fails when a private name that we rely on moves."""
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+from tests import helpers
+from tests.conformance import models
+from weightbook.clustering import _keras_private as private
+from weightbook.clustering import _walk
+
+
+class KerasPrivateTest(helpers.TestCase):
+    def test_members(self):
+        norm = layers.BatchNormalization()
+        model = helpers.sequential((3,), norm)
+        model.tracker = keras.metrics.Mean()
+        model.compile("sgd", "mse", metrics=["mae"])
+        norm.trainable = False
+        self.assertIs(private.sublayers(model)[1], norm)
+        self.assertEmpty(private.own_variables(model))
+        states = [private.is_state(norm, v) for v in private.own_variables(norm)]
+        self.assertEqual(states, [False, False, True, True])
+        self.assertEqual(private.own_metrics(model), [model.tracker])
+
+    def test_the_settings_that_a_copy_takes(self):
+        with self.assertWarns(UserWarning):
+            layer = layers.Dense(2, input_shape=(3,))
+        layer.build((None, 3))
+        layer.quantize("int8")
+        self.assertContainsSubset(private.LAYER_SETTINGS, vars(layer))
+        self.assertContainsSubset(private.VARIABLE_SETTINGS, vars(layer.bias))
+
+    def test_everything_that_training_leaves_behind_is_bookkeeping(self):
+        model, x = models.BY_NAME["mlp"].build()
+        before = set(vars(model)) | _walk.base_attributes(keras.Model)
+        models.compiled(model, x).fit(x, models.targets(model, x), validation_split=0.5, verbose=0)
+        model.predict(x, verbose=0)
+        added = set(vars(model)) - before
+        self.assertIn("optimizer", added)
+        self.assertEmpty([name for name in added if not private.is_bookkeeping(name)])
+
+    def test_symbolic_tensors(self):
+        dense, x = layers.Dense(2), keras.Input((3,))
+        _, second = dense(x), dense(x)
+        self.assertEqual(tuple(private.source_of(second)), (dense, 1, 0))
+        self.assertIs(private.outputs_of_call(dense, 1)[0], second)
+
+    def test_rematerialization(self):
+        with keras.RematScope("full"):
+            self.assertTrue(private.is_rematerialized(layers.Dense(2)))
+        self.assertFalse(private.is_rematerialized(layers.Dense(2)))
+
+    def test_graphs(self):
+        seen = []
+
+        def look():
+            seen.append(private.is_control_flow(tf.compat.v1.get_default_graph()))
+
+        original = tf.function(lambda: None, jit_compile=True)
+        clone = private.like_function(original, lambda x: (look(), tf.cond(x, look, look)))
+        function = clone.get_concrete_function(tf.TensorSpec([], tf.bool))
+        self.assertEqual(seen, [False, True, True])
+        self.assertTrue(function.function_def.attr["_XlaMustCompile"].b)
+
+    def test_manual_autocast(self):
+        class Manual(private.ManualAutocast, keras.Variable):
+            pass
+
+        class Reader(keras.Layer):
+            def call(self, x):
+                return variable.value + 0, variable.autocast(variable.value)
+
+        variable = Manual([1.0])
+        raw, cast = Reader(dtype="mixed_float16")(tf.ones(1))
+        self.assertEqual((raw.dtype, cast.dtype), (tf.float32, tf.float16))
+
+    def test_dispatch(self):
+        class Plain:
+            pass
+
+        private.allow_dispatch(Plain)
+        handler = tf.experimental.dispatch_for_api(tf.rank, {"input": Plain})
+        handler(lambda input, name=None: 7)
+        self.assertEqual(tf.rank(Plain()), 7)
+
+
+if __name__ == "__main__":
+    tf.test.main()

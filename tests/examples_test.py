@@ -1,0 +1,20 @@
+"""The examples run as they stand."""
+
+from absl.testing import absltest, parameterized
+
+from tests import helpers
+
+LAST_WORDS = {"fine_tune.py": "The values of hidden/kernel", "mirrored.py": "4 bits a weight"}
+
+
+class ExamplesTest(parameterized.TestCase):
+    @parameterized.parameters(
+        path.name for path in sorted((helpers.ROOT / "examples").glob("*.py"))
+    )
+    def test_runs(self, name):
+        result = helpers.python(helpers.ROOT / "examples" / name, cwd=helpers.temp_dir(self))
+        self.assertIn(LAST_WORDS[name], result.stdout.splitlines()[-1])
+
+
+if __name__ == "__main__":
+    absltest.main()

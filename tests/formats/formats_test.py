@@ -1,0 +1,61 @@
+"""Files that earlier releases wrote still open. Add a folder for a new version; never edit one."""
+
+import pathlib
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+import weightbook as wb
+from tests import helpers
+
+HERE = pathlib.Path(__file__).parent
+IDS = np.array([[1, 5, 2], [7, 0, 3]], "int32")
+
+
+def source():
+    stack = (
+        layers.Embedding(8, 6, name="embed"),
+        layers.Flatten(name="flatten"),
+        layers.Dense(5, "tanh", name="sparse"),
+        layers.Dense(3, name="wide"),
+    )
+    return keras.Sequential([keras.Input((3,), dtype="int32", name="ids"), *stack], name="stored")
+
+
+def clustered(model):
+    overrides = {
+        "embed": {"cluster_per_channel": True},
+        "sparse": {"preserve_sparsity": True, "cluster_gradient_aggregation": "avg"},
+        "wide": {"number_of_clusters": 300},
+    }
+    return wb.cluster_weights(model, 4, overrides=overrides)
+
+
+class ClusteredV1Test(helpers.TestCase):
+    directory = HERE / "clustered_v1"
+
+    def check(self, model):
+        self.assertAllClose(model(IDS), np.load(self.directory / "outputs.npy"), atol=1e-6)
+        self.assertEqual(wb.clustering.report(model), wb.clustering.report(clustered(source())))
+        losses = helpers.train(model, IDS)
+        self.assertLess(losses[-1], losses[0])
+        self.assertEqual(np.sum(wb.clustering.codebooks(model)["sparse/kernel"].dense() == 0), 30)
+
+    def test_keras_file(self):
+        self.check(keras.saving.load_model(self.directory / "model.keras"))
+
+    def test_weights_file(self):
+        model = clustered(source())
+        model.load_weights(self.directory / "model.weights.h5")
+        self.check(model)
+
+    def test_tensorflow_checkpoint(self):
+        model = clustered(source())
+        tf.train.Checkpoint(model).read(str(self.directory / "checkpoint")).expect_partial()
+        self.check(model)
+
+
+if __name__ == "__main__":
+    tf.test.main()
