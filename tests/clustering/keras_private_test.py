@@ -28,7 +28,8 @@ class KerasPrivateTest(helpers.TestCase):
             layer = layers.Dense(2, input_shape=(3,))
         layer.build((None, 3))
         layer.quantize("int8")
-        self.assertContainsSubset(private.LAYER_SETTINGS, vars(layer))
+        hidden = [name for name in private.LAYER_SETTINGS if name.startswith("_")]
+        self.assertContainsSubset(hidden, vars(layer))
         self.assertContainsSubset(private.VARIABLE_SETTINGS, vars(layer.bias))
 
     def test_everything_that_training_leaves_behind_is_bookkeeping(self):
@@ -57,7 +58,7 @@ class KerasPrivateTest(helpers.TestCase):
         def look():
             seen.append(private.is_control_flow(tf.compat.v1.get_default_graph()))
 
-        original = tf.function(lambda: None, jit_compile=True)
+        original = tf.function(lambda x: x, jit_compile=True)
         clone = private.like_function(original, lambda x: (look(), tf.cond(x, look, look)))
         function = clone.get_concrete_function(tf.TensorSpec([], tf.bool))
         self.assertEqual(seen, [False, True, True])

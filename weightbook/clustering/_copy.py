@@ -116,14 +116,14 @@ class _Copier:
         base = next(c for c in (keras.Model, keras.Layer, keras.Operation) if issubclass(cls, c))
         copied = self._remember(source, base.__new__(cls))
         if _walk.is_functional(source):
-            functional = next(
+            functional: Any = next(
                 c for c in cls.__mro__ if _walk.is_stock(c) and issubclass(c, keras.Function)
             )
             functional.__init__(copied, *self._graph(source), name=source.name)
         elif isinstance(source, keras.Sequential):
             keras.Sequential.__init__(copied, name=source.name)
         elif type(source) is keras.layers.InputLayer:
-            keras.layers.InputLayer.__init__(copied, **source.get_config())  # type: ignore[misc]
+            keras.layers.InputLayer.__init__(copied, **source.get_config())
         else:
             base.__init__(copied, name=source.name)
 

@@ -32,6 +32,16 @@ class Centroids(keras.Variable):
         pass
 
 
+@dataclasses.dataclass
+class _Projection(keras.constraints.Constraint):
+    """A function as a constraint. In Keras 3.12 a variable accepts no other kind."""
+
+    project: Callable[[Any], tf.Tensor]
+
+    def __call__(self, centroids: Any) -> tf.Tensor:
+        return self.project(centroids)
+
+
 class ClusteredWeight:
     """The state that clustering adds to a variable.
 
@@ -86,7 +96,7 @@ class ClusteredWeight:
         """Ties the centroids to the variable, which until now was only read."""
         self.centroids.follows = self.variable
         if self.variable.constraint is not None:
-            self.centroids.constraint = self._constrained
+            self.centroids.constraint = _Projection(self._constrained)
         _substitution.hook(self.variable, self)
 
     @property
