@@ -25,12 +25,22 @@ py_library(
 )
 
 py_library(
+    name = "export",
+    srcs = glob(["weightbook/export/*.py"]),
+    deps = [
+        ":clustering",
+        ":kernels",
+    ],
+)
+
+py_library(
     name = "weightbook",
     srcs = glob(["weightbook/*.py"]),
     data = ["weightbook/py.typed"],
     imports = ["."],
     deps = [
         ":clustering",
+        ":export",
         ":kernels",
     ],
 )

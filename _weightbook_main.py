@@ -11,10 +11,14 @@ import importlib
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 VERSION = "0.1.0"
+
+_FORMATS = "packed", "litert", "litert-dense", "litert-int8", "saved-model", "checkpoint", "keras"
+_EXPECTED_ERRORS = ValueError, OSError, ImportError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,15 +27,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     try:
         with contextlib.nullcontext() if verbose else _without_log_noise():
-            importlib.import_module(f"weightbook.cli._{command}").run(**arguments)
-    except (ValueError, OSError) as error:
+            module = importlib.import_module(f"weightbook.cli._{command}")
+            with warnings.catch_warnings(record=not verbose) as caught:
+                module.run(**arguments)
+        for warning in caught or []:
+            if _is_ours(warning.filename):
+                _complain(f"warning: {warning.message}")
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except _EXPECTED_ERRORS as error:
         if verbose:
             raise
-        print(f"weightbook {command}: {error}", file=sys.stderr)
+        _complain(f"weightbook {command}: {error}")
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _is_ours(filename: str) -> bool:
+    return Path(sys.modules["weightbook"].__path__[0]) in Path(filename).parents
+
+
+def _complain(message: str) -> None:
+    # A message may quote a file, which must not be able to drive the terminal.
+    print("".join(c if c.isprintable() else " " for c in message), file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -60,7 +80,72 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="a new or empty folder for the models (default: weightbook-demo, numbered if taken)",
     )
+
+    compress = command("compress", "cluster a model without training, and write it packed")
+    _add_input(compress)
+    compress.add_argument(
+        "--bits",
+        type=int,
+        choices=range(1, 17),
+        default=4,
+        metavar="N",
+        help="bits for each weight, from 1 to 16 (default: 4)",
+    )
+    compress.add_argument("--per-channel", action="store_true", help="a codebook for each channel")
+    compress.add_argument("--preserve-sparsity", action="store_true", help="keep the zeros")
+    compress.add_argument(
+        "--min-size", type=int, default=0, metavar="N", help="skip weights with fewer values"
+    )
+    compress.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="leave alone the weights whose keys match; may be repeated",
+    )
+    _add_output(compress)
+
+    export = command("export", "write a clustered, stripped or packed model in another format")
+    _add_input(export)
+    _add_output(export)
+
+    inspect = command("inspect", "list a model's weights with their bits, bytes and error")
+    _add_input(inspect)
+    inspect.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+    inspect.add_argument("--html", metavar="FILE", help="also write a page with charts")
+    inspect.add_argument("--force", action="store_true", help="replace an existing page")
     return parser
+
+
+def _add_input(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a .keras, Keras 2 .h5 or packed .safetensors file")
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module or .py file that defines the model's custom layers; may be repeated",
+    )
+
+
+def _add_output(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("output")
+    group.add_argument("-o", "--output", dest="path", required=True, help="where to write")
+    group.add_argument(
+        "--format",
+        choices=_FORMATS,
+        metavar="FORMAT",
+        help=f"{', '.join(_FORMATS)} (default: packed for .safetensors, litert for .tflite)",
+    )
+    group.add_argument("--force", action="store_true", help="replace an existing output")
+    group.add_argument(
+        "--codebook-dtype", choices=["float32", "float16", "int8"], help="packed: centroids' type"
+    )
+    group.add_argument("--entropy-coding", action="store_true", help="packed: code the indices")
+    group.add_argument(
+        "--calibration", metavar="FILE", help="litert-int8: typical inputs, as .npy or .npz"
+    )
 
 
 @contextlib.contextmanager
@@ -75,7 +160,7 @@ def _without_log_noise() -> Iterator[None]:
         os.dup2(log.fileno(), 2)
         try:
             yield
-        except (ValueError, OSError):
+        except _EXPECTED_ERRORS:
             raise
         except Exception:
             log.seek(0)

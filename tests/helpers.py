@@ -5,6 +5,7 @@ import pathlib
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import keras
 import numpy as np
@@ -36,6 +37,10 @@ class TestCase(tf.test.TestCase, parameterized.TestCase):
         super().setUp()
         keras.utils.set_random_seed(0)
 
+    def assertSameBits(self, first, second):
+        for a, b in zip(first.get_weights(), second.get_weights(), strict=True):
+            self.assertEqual((a.dtype, a.shape, a.tobytes()), (b.dtype, b.shape, b.tobytes()))
+
     def reloaded(self, model):
         path = os.path.join(self.get_temp_dir(), "model.keras")
         model.save(path)
@@ -60,6 +65,11 @@ def snapped(values, codebook):
     table = np.broadcast_to(table, values.shape + table.shape[-1:])
     nearest = np.abs(values[..., None].astype("f8") - table).argmin(-1)
     return np.take_along_axis(table, nearest[..., None], -1)[..., 0]
+
+
+def packing_everything():
+    """Makes `save_litert` pack even the weights that are too small for it to pay."""
+    return mock.patch("weightbook.export._litert_packing._OVERHEAD_BYTES", 0)
 
 
 def python(*arguments, cwd=ROOT, env=None, check=True):

@@ -54,6 +54,9 @@ LAYOUTS = (
     ("bisect", (129, 131), 100, None),
     ("bisect_last_axis", (129, 131), 40, -1),
     ("cells", (600, 500), 64, None),
+    ("blocks_of_rows", (600, 500), 3, -1),
+    ("blocks_of_channels", (600, 500), 3, 0),
+    ("blocks_of_one_channel", (3, 140_000), 3, 0),
 )
 SEARCHES = (
     ("small", 500, 12),

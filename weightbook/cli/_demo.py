@@ -1,9 +1,9 @@
 """`weightbook demo`."""
 
 import contextlib
+import importlib.util
 import itertools
 import tempfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import clustering
+from weightbook import clustering, export
 from weightbook.cli import _fashion
 
 _CLUSTERS = 8
@@ -38,19 +38,23 @@ def run(data: Path | None, output: Path | None) -> None:
         with strategy.scope():
             clustered = clustering.cluster_weights(model, _CLUSTERS)
         print(clustering.report(clustered))
-        untuned = _accuracy(clustered, test)
+        print(f"Accuracy before fine-tuning: {_accuracy(_predict(clustered, test[0]), test):.1%}")
 
         print(f"\n3. Fine-tuning on {strategy.num_replicas_in_sync} replicas")
         with strategy.scope():
             _fit(clustered, train, 1e-4, _TUNING_IMAGES)
 
-        print("\n4. Stripping and saving")
+        print("\n4. Stripping, and exporting")
         clustering.strip_clustering(clustered).save(folder / "stripped.keras")
-        print(f"\n{'':<28}{'accuracy':>10}{'size':>10}{'zipped':>10}")
-        original = _print_file(folder / "original.keras", test)
-        print(f"{'clustered, not fine-tuned':<28}{untuned:>10.1%}")
-        stripped = _print_file(folder / "stripped.keras", test)
-    print(f"\nZipped, the model is {original / stripped:.1f} times smaller. Saved in {output}")
+        export.save_packed(clustered, folder / "packed.safetensors")
+        files = ["original.keras", "stripped.keras", "packed.safetensors"]
+        if importlib.util.find_spec("ai_edge_litert"):
+            files.append("packed.tflite")
+            export.save_litert(clustered, folder / files[-1])
+        else:
+            print("  No LiteRT file: that needs the extra `litert` (pip install ai-edge-litert).")
+        _print_files([folder / name for name in files], test)
+    print(f"\nEach file was opened again and measured. They are in {output}")
 
 
 def _unused(path: Path) -> Path:
@@ -99,13 +103,29 @@ def _fit(model: keras.Model, train: _fashion.Split, learning_rate: float, images
     model.fit(batches, epochs=epochs, steps_per_epoch=steps, verbose=0, callbacks=callbacks)
 
 
-def _accuracy(model: keras.Model, test: _fashion.Split) -> float:
-    return float(np.mean(model.predict(test[0], 250, verbose=0).argmax(-1) == test[1]))
+def _predict(model: keras.Model, images: np.ndarray) -> np.ndarray:
+    return model.predict(images, 250, verbose=0)
 
 
-def _print_file(path: Path, test: _fashion.Split) -> int:
-    """Prints what the file gives when it is loaded again, and returns its zipped size."""
-    accuracy, data = _accuracy(keras.saving.load_model(path), test), path.read_bytes()
-    zipped = len(zlib.compress(data, 9))
-    print(f"{path.name:<28}{accuracy:>10.1%}{len(data) / 1e3:>7.0f} kB{zipped / 1e3:>7.0f} kB")
-    return zipped
+def _accuracy(logits: np.ndarray, test: _fashion.Split) -> float:
+    return float(np.mean(logits.argmax(-1) == test[1]))
+
+
+def _predict_with_file(path: Path, images: np.ndarray) -> np.ndarray:
+    if path.suffix == ".keras":
+        return _predict(keras.saving.load_model(path), images)
+    if path.suffix == ".safetensors":
+        return _predict(export.load_packed(path), images)
+    from ai_edge_litert.interpreter import Interpreter
+
+    serve = Interpreter(model_content=path.read_bytes()).get_signature_runner()
+    batches = (images[start : start + 250] for start in range(0, len(images), 250))
+    return np.concatenate([serve(image=batch)["output_0"] for batch in batches])
+
+
+def _print_files(paths: list[Path], test: _fashion.Split) -> None:
+    print(f"\n{'':<20}{'accuracy':>10}{'size':>10}{'smaller':>10}")
+    for path in paths:
+        accuracy, size = _accuracy(_predict_with_file(path, test[0]), test), path.stat().st_size
+        ratio = paths[0].stat().st_size / size
+        print(f"{path.name:<20}{accuracy:>10.1%}{size / 1e3:>7.0f} kB{ratio:>9.1f}x")

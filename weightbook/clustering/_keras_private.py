@@ -1,6 +1,7 @@
-"""Every private name of Keras or TensorFlow that clustering relies on."""
+"""Every private name of Keras or TensorFlow that weightbook relies on."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -64,6 +65,11 @@ def is_control_flow(graph: tf.Graph) -> bool:
 def like_function(function: Any, python_function: Callable[..., Any]) -> Any:
     """A new `tf.function` with the options of `function`, and none of its traces."""
     return function._clone(python_function)
+
+
+def object_sharing_scope() -> Any:
+    """A scope in which a config keeps a layer that two nested models share as one layer."""
+    return sys.modules[keras.saving.serialize_keras_object.__module__].ObjectSharingScope()
 
 
 def allow_dispatch(cls: type) -> None:

@@ -5,8 +5,9 @@ that is a `tf.function` would replay a trace made from the latent values. Each s
 method is shadowed by an attribute of the layer; its class is not touched.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -14,16 +15,14 @@ import tensorflow as tf
 
 from weightbook.clustering import _keras_private, _substitution, _walk
 
-_TfFunction = tf.types.experimental.PolymorphicFunction
-
 
 def shadow_methods(root: keras.Layer) -> None:
     for layer in _walk.layers(root):
         sources = [s for s in map(_substitution.source_of, layer.weights) if s is not None]
         if not sources:
             continue
-        for name in _traced_methods(layer):
-            _shadow(layer, name, _traced_twice(getattr(layer, name)))
+        for name, function in _traced_methods(layer).items():
+            _shadow(layer, name, _traced_twice(function))
         # Keras differentiates a rematerialized call only by the variables read inside it.
         afresh = _keras_private.is_rematerialized(layer)
         _shadow(layer, "call", with_substitutes(layer.call, sources, afresh))
@@ -34,6 +33,21 @@ def restore_methods(root: keras.Layer) -> None:
         plain = plain_attributes(layer)
         vars(layer).clear()
         vars(layer).update(plain)
+
+
+@contextlib.contextmanager
+def fresh_traces(root: keras.Layer) -> Iterator[None]:
+    """Sets the layers' traces aside for a while, and then drops those made meanwhile."""
+    with contextlib.ExitStack() as stack:
+        for layer in _walk.layers(root):
+            attributes = vars(layer)
+            for name, function in _traced_methods(layer).items():
+                if name in attributes:
+                    stack.callback(attributes.update, {name: attributes[name]})
+                else:
+                    stack.callback(attributes.pop, name)
+                attributes[name] = _keras_private.like_function(function, function.python_function)
+        yield
 
 
 def plain_attributes(layer: keras.Operation) -> dict[str, Any]:
@@ -71,11 +85,17 @@ def _shadow(layer: keras.Layer, name: str, function: Callable[..., Any]) -> None
     vars(layer)[name] = shadow
 
 
-def _traced_methods(layer: keras.Layer) -> list[str]:
+def _traced_methods(layer: keras.Layer) -> dict[str, Any]:
+    """The layer's own `tf.function`s, and those of its class bound to it."""
     members: dict[str, Any] = {}
-    for owner in (*reversed(type(layer).__mro__), layer):
+    for owner in reversed(type(layer).__mro__):
         members.update(vars(owner))
-    return [name for name, member in members.items() if isinstance(member, _TfFunction)]
+    bound = {n: m.__get__(layer, type(layer)) for n, m in members.items() if _is_traced(m)}
+    return {n: m for n, m in (bound | plain_attributes(layer)).items() if _is_traced(m)}
+
+
+def _is_traced(member: Any) -> bool:
+    return isinstance(member, tf.types.experimental.PolymorphicFunction)
 
 
 def _traced_twice(function: Any) -> Callable[..., Any]:

@@ -36,7 +36,7 @@ class _Substitute:
     """The clustered values of one variable, for the length of one call."""
 
     def __init__(self, source: Source, training: bool) -> None:
-        self._source, self._graph, self._values = source, _current_graph(), None
+        self.source, self._graph, self._values = source, _current_graph(), None
         if not source.decodes_rows:
             # Now rather than at the first read, which may be in the body of a loop.
             self._values = source.values(store_indices=training)
@@ -49,7 +49,7 @@ class _Substitute:
             graph = graph.outer_graph
         # An inner tf.function outlives this call, so it must read the variables itself.
         if self._values is None or graph is not self._graph:
-            return self._source.values()
+            return self.source.values()
         return self._values
 
 
@@ -104,8 +104,9 @@ class _Hook(_keras_private.ManualAutocast):
 
     def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
         """What `tf.gather` calls for the rows of a variable."""
-        if id(self) in _table.substitutes and self.source.decodes_rows:
-            return self.autocast(self.source.rows(tf.convert_to_tensor(indices)))
+        substitute = _table.substitutes.get(id(self))
+        if substitute is not None and substitute.source.decodes_rows:
+            return self.autocast(substitute.source.rows(tf.convert_to_tensor(indices)))
         return tf.gather(self.value, indices, name=name)
 
     @property
@@ -150,6 +151,17 @@ def hook(variable: keras.Variable, source: Source) -> None:
 def unhook(variable: keras.Variable) -> None:
     variable.__class__ = plain_class(variable)
     del variable.source
+
+
+@contextlib.contextmanager
+def hooked(sources: Iterable[Source]) -> Iterator[None]:
+    """Lets these variables be substituted for a while, whether or not they are clustered."""
+    with contextlib.ExitStack() as stack:
+        for source in sources:
+            if not isinstance(source.variable, _Hook):
+                hook(source.variable, source)
+                stack.callback(unhook, source.variable)
+        yield
 
 
 def plain_class(variable: keras.Variable) -> type:

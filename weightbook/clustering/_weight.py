@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from weightbook import kernels
@@ -57,7 +58,7 @@ class ClusteredWeight:
         self.key, self.variable, self.settings = weight.key, weight.variable, settings
         self.shape = tuple(weight.variable.shape)
         self.axis = _kinds.channel_axes(weight) if settings.cluster_per_channel else None
-        self.is_looked_up = _kinds.is_looked_up(weight)
+        self._is_looked_up = _kinds.is_looked_up(weight)
         self._k = settings.number_of_clusters
         self._index_dtype = _layout.index_dtype(self._k)
         if placeholder:
@@ -100,9 +101,14 @@ class ClusteredWeight:
         _substitution.hook(self.variable, self)
 
     @property
+    def is_custom(self) -> bool:
+        """Whether a layer's own algorithm makes the values, which may then not be centroids."""
+        return self._algorithm is not None
+
+    @property
     def decodes_rows(self) -> bool:
         """Whether to wait for a lookup, and then decode only its rows."""
-        return self.is_looked_up and self._algorithm is None
+        return self._is_looked_up and not self.is_custom
 
     def values(self, store_indices: bool = False) -> tf.Tensor:
         """The clustered values. Gradients reach the latent values and the centroids."""
@@ -150,7 +156,20 @@ class ClusteredWeight:
             self.indices, lambda words: _words.to_words(self._current_indices(words))
         )
         indices = self._unpack(self.indices)
-        return Codebook(self._table(self.centroids).numpy(), indices.numpy(), self.axis)
+        return Codebook(self.all_centroids(), np.asarray(indices), self.axis)
+
+    def all_centroids(self) -> np.ndarray:
+        """Replica 0's k centroids."""
+        return self._table(self.centroids).numpy()
+
+    def assign(self, codebook: Codebook) -> None:
+        """Sets every replica's centroids and indices. The caller sets the latent values."""
+        self.assign_centroids(codebook.centroids)
+        self.indices.assign(_words.to_words(tf.constant(codebook.indices, self._index_dtype)))
+
+    def assign_centroids(self, centroids: Any) -> None:
+        """Takes all k centroids, as a `Codebook` has them."""
+        self.centroids.assign(centroids[..., int(self.settings.preserve_sparsity) :])
 
     def _latent(self) -> tf.Tensor:
         return tf.convert_to_tensor(_substitution.latent(self.variable))

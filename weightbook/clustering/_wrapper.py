@@ -1,8 +1,10 @@
 """The layer that runs another with clustered weights."""
 
+import contextvars
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -22,6 +24,10 @@ from weightbook.clustering._options import CentroidInitialization, GradientAggre
 from weightbook.clustering._weight import ClusteredWeight
 
 FORMAT_VERSION = 1
+
+# Passes on the keys that are about to be clustered. A command sets one that also prints them.
+progress: contextvars.ContextVar[Callable[[list[str]], Iterable[str]]]
+progress = contextvars.ContextVar("progress", default=iter)
 
 
 @dataclasses.dataclass
@@ -118,7 +124,8 @@ class ClusterWeights(keras.Layer, _walk.Transparent):
             )
         _checks.check_weights(weights, set(chosen))
         with keras.name_scope(self.name):
-            state.weights = [ClusteredWeight(by_key[k], s, restored) for k, s in chosen.items()]
+            keys = progress.get()(list(chosen))
+            state.weights = [ClusteredWeight(by_key[key], chosen[key], restored) for key in keys]
 
         # Nothing above has changed the layer, so that an error leaves it as it was.
         state.plan = plan
@@ -224,9 +231,10 @@ def wrap(
     settings: Settings,
     rules: list[_plan.Rule],
     name: str | None,
+    plan: _plan.Plan | None = None,
 ) -> ClusterWeights:
-    """Makes a wrapper from options that are already parsed."""
-    return cls._around(layer, settings, rules, None, name)
+    """Makes a wrapper from parsed options, or from the plan of state about to be loaded."""
+    return cls._around(layer, settings, rules, plan, name)
 
 
 def wrappers(root: keras.Layer) -> list[ClusterWeights]:

@@ -19,6 +19,7 @@ _MAX_SELECTED_CLUSTERS = 32
 _MAX_CELL_CLUSTERS = 512
 _CELLS = 2**16
 _MIN_CELL_SIZE = 4 * _CELLS
+_BLOCK_SIZE = 2**17
 
 
 @tf.autograph.experimental.do_not_convert
@@ -64,7 +65,7 @@ def _nearest(values: tf.Tensor, table: tf.Tensor, layout: Layout) -> tf.Tensor:
     order, bounds = _sorted_bounds(table, values.dtype)
     dtype = _layout.index_dtype(k)
     if not _compile.is_compiled(layout):
-        return tf.cast(_bisect(values, order, bounds, layout), dtype)
+        return _bisect_in_blocks(values, order, bounds, layout, dtype)
     if k <= _MAX_SELECTED_CLUSTERS:
         return tf.cast(_select(values, order, bounds, layout), dtype)
     order, bounds = _stored(order), _stored(bounds)
@@ -155,6 +156,28 @@ def _bisect(values: tf.Tensor, order: tf.Tensor, bounds: tf.Tensor, layout: Layo
         place = tf.where(values > tf.gather(bounds, place + (step - 1)), place + step, place)
         remaining -= step
     return tf.broadcast_to(tf.gather(tf.reshape(order, [-1]), place), _layout.shape_of(values))
+
+
+def _bisect_in_blocks(
+    values: tf.Tensor, order: tf.Tensor, bounds: tf.Tensor, layout: Layout, dtype: tf.DType
+) -> tf.Tensor:
+    """Without XLA, each step of the search makes temporaries. This keeps them small."""
+    size = values.shape.num_elements()
+    if not tf.executing_eagerly() or size <= _BLOCK_SIZE:
+        return tf.cast(_bisect(values, order, bounds, layout), dtype)
+    outer, channels, inner = layout
+    by_channel = outer == 1 and channels > 1 and inner > 1
+    rows = tf.reshape(values, [channels, inner]) if by_channel else values
+    step = max(1, _BLOCK_SIZE * rows.shape[0] // size)
+    blocks = []
+    for start in range(0, rows.shape[0], step):
+        part = slice(start, start + step)
+        if by_channel:
+            arguments = order[part], bounds[part], (1, order[part].shape[0], inner)
+        else:
+            arguments = order, bounds, layout
+        blocks.append(tf.cast(_bisect(rows[part], *arguments), dtype))
+    return tf.reshape(tf.concat(blocks, 0), values.shape)
 
 
 class _Cells:

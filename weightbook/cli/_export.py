@@ -1,0 +1,12 @@
+"""`weightbook export`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from weightbook.cli import _models
+
+
+def run(model: str, imports: Sequence[str], **output_options: Any) -> None:
+    output = _models.Output(**output_options)
+    print(f"Opening {model}", flush=True)
+    output.write(_models.load(model, imports))

@@ -1,0 +1,161 @@
+"""A model's architecture as JSON, and back, without running anything that the JSON chooses."""
+
+import collections
+import contextlib
+import json
+import math
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from weightbook.clustering import _copy, _keras_private, _walk, _wrapper
+from weightbook.export import _blocks, _fill
+
+# Keras would also look up its utilities, some of which touch files or the network.
+_KERAS_MODULES = frozenset(
+    "activations applications constraints dtype_policies initializers layers legacy losses "
+    "metrics models ops quantizers random regularizers".split()
+)
+_PLAIN_VALUES = frozenset(
+    f"__{name}__" for name in "bytes ellipsis keras_tensor numpy slice tensor tuple".split()
+)
+_LOAD_PROGRAMS = frozenset({"__lambda__", "TFSMLayer", "TorchModuleWrapper"})
+# Room for state that is not a weight, such as a stateful RNN's.
+_SPARE_VALUES = 2**24
+
+
+class Unsafe(Exception):
+    """Something in a config that loading must not act on."""
+
+
+def to_json(model: keras.Layer) -> str | None:
+    """The source architecture, or None with a warning if it could not be loaded."""
+    try:
+        if isinstance(model, _wrapper.ClusterWeights):
+            model = model.layer
+        elif _wrapper.wrappers(model):
+            model = _copy.copy_layers([model])[0]
+        with _keras_private.object_sharing_scope(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Keras's own about lambdas, which are refused below.
+            config = json.loads(json.dumps(keras.saving.serialize_keras_object(model)))
+        shared: dict[int, int] = {}
+        for node in _objects(config):
+            _check_safe(node, saving=True)
+            node.pop("compile_config", None)
+            if "shared_object_id" in node:  # An address, which would differ from run to run.
+                node["shared_object_id"] = shared.setdefault(
+                    node["shared_object_id"], len(shared) + 1
+                )
+        return json.dumps(config, separators=(",", ":"))
+    except Exception as error:  # get_config is the user's code, which may raise anything.
+        cause = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
+        warnings.warn(
+            f"The architecture of {model.name} cannot be stored ({cause}), so the file has only "
+            "its weights. To load it, build the model and pass it to load_packed.",
+            stacklevel=3,
+        )
+        return None
+
+
+def build(
+    config: Any,
+    stored: Sequence[_fill.StoredWeight],
+    custom_objects: Mapping[str, Any] | None,
+    path: str,
+) -> keras.Layer:
+    """Builds the model. Its large weights hold garbage until they are filled."""
+    try:
+        with keras.saving.custom_object_scope(dict(custom_objects or {})):
+            for node in _objects(config):
+                _check_safe(node, saving=False)
+            with _keras_private.object_sharing_scope(), _unfilled_variables(stored) as unfilled:
+                model = keras.saving.deserialize_keras_object(config, safe_mode=True)
+        if not isinstance(model, keras.Layer):
+            raise Unsafe("it is not a model")
+    except Exception as error:  # So is from_config.
+        while error.__context__ is not None and not isinstance(error, Unsafe):
+            error = error.__context__  # type: ignore[assignment]
+        raise ValueError(
+            f"The architecture in {path} cannot be built: {str(error)[:400].rstrip('.')}. You can "
+            "also build the model yourself, and pass it to load_packed."
+        ) from error
+    weights = {id(weight.variable.value) for weight in _walk.weights(model)}
+    for variable, initial_value in unfilled:
+        if id(variable) not in weights:
+            variable.assign(initial_value())
+    return model
+
+
+def _objects(config: Any) -> Iterator[dict[str, Any]]:
+    """Each dict that Keras would turn into an object."""
+    stack = [config]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, dict):
+            if "class_name" in node and "config" in node:
+                yield node
+            stack.extend(reversed(node.values()))
+        elif isinstance(node, list):
+            stack.extend(reversed(node))
+
+
+def _check_safe(node: dict[str, Any], saving: bool) -> None:
+    """Keras's safe mode does much of this, but a global setting can turn that off."""
+    name, config, module = node["class_name"], node["config"], node.get("module") or ""
+    if name in _LOAD_PROGRAMS:
+        what = "a Python lambda" if name == "__lambda__" else f"a {name}"
+        raise Unsafe(f"it holds {what}, which would run code from a file")
+    if isinstance(config, dict) and isinstance(config.get("vocabulary"), str):
+        raise Unsafe("it names a vocabulary file")
+    if name in _PLAIN_VALUES or saving:
+        return
+    if "module" not in node or "compile_config" in node:
+        raise Unsafe(f"its {name} is not in the form that save_packed writes")
+
+    wanted = config if name == "function" else node.get("registered_name") or name
+    if keras.saving.get_registered_object(wanted) is not None:
+        return
+    package, *parts = (part for part in module.split(".") if part != "src")
+    if package == "keras" and parts:
+        known = parts[0] in _KERAS_MODULES
+    elif package == "keras":
+        known = isinstance(getattr(keras, str(wanted), None), type)
+    elif package == "builtins":  # Keras looks these up among its activations and the like.
+        known = name == "function" and hasattr(keras.activations, wanted)
+    else:
+        known = package == "keras_hub" and module in sys.modules
+    if not known:
+        raise Unsafe(
+            f"{wanted} is unknown. Import the code that registers it, or give it in custom_objects"
+        )
+
+
+@contextlib.contextmanager
+def _unfilled_variables(stored: Sequence[_fill.StoredWeight]) -> Iterator[list[Any]]:
+    """Skips the initialisers of large weights, and refuses any that the file cannot fill."""
+    expected = collections.Counter(item.shape for item in stored)
+    unfilled, spare = [], _SPARE_VALUES
+
+    def create(next_creator: Any, **kwargs: Any) -> Any:
+        nonlocal spare
+        initial_value = kwargs["initial_value"]
+        if kwargs.get("shape") is None or not callable(initial_value):
+            return next_creator(**kwargs)
+        shape = tuple(kwargs["shape"])
+        expected[shape] -= 1
+        if expected[shape] < 0:
+            if (spare := spare - math.prod(shape)) < 0:
+                raise Unsafe(f"it claims a weight of shape {shape}, which the file does not hold")
+        elif math.prod(shape) > _blocks.BLOCK_SIZE:
+            # Memory that is never touched is never really taken.
+            empty = tf.raw_ops.Empty(shape=shape, dtype=tf.as_dtype(kwargs["dtype"]))
+            unfilled.append((next_creator(**kwargs | {"initial_value": empty}), initial_value))
+            return unfilled[-1][0]
+        return next_creator(**kwargs)
+
+    with tf.variable_creator_scope(create):
+        yield unfilled

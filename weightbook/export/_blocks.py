@@ -1,0 +1,47 @@
+"""Works through a weight a block at a time, so that no temporary is as large as the weight."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from weightbook.clustering import Codebook
+
+BLOCK_SIZE = 2**17
+
+
+def layout(shape: tuple[int, ...], axis: tuple[int, ...] | None) -> tuple[int, int, int]:
+    """The sizes before, of and after the channel axes."""
+    first, end = (axis[0], axis[-1] + 1) if axis else (0, 0)
+    return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
+
+
+def slices(count: int, item_size: int = 1) -> Iterator[slice]:
+    """Splits `count` items of `item_size` values each."""
+    step = max(1, BLOCK_SIZE // item_size)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def decode(codebook: Codebook, part: slice) -> np.ndarray:
+    """`codebook.dense().ravel()[part]`."""
+    indices = codebook.indices.reshape(-1)[part]
+    if codebook.axis is None:
+        return codebook.centroids[indices]
+    _, channels, inner = layout(codebook.indices.shape, codebook.axis)
+    return codebook.centroids[np.arange(part.start, part.stop) // inner % channels, indices]
+
+
+def dense_tensor(codebook: Codebook) -> tf.Tensor:
+    """`codebook.dense()` as a tensor, without the second copy that converting it would make."""
+    shape = codebook.indices.shape
+    if codebook.indices.size <= BLOCK_SIZE:
+        return tf.constant(codebook.dense())
+    width = shape[-1] if shape[-1] <= BLOCK_SIZE else 1
+    height = codebook.indices.size // width
+    # Assigning to slices of a variable instead would make each later read of it a copy.
+    rows = tf.raw_ops.Empty(shape=[height, width], dtype=tf.as_dtype(codebook.centroids.dtype))
+    for part in slices(height, width):
+        block = decode(codebook, slice(part.start * width, part.stop * width)).reshape(-1, width)
+        rows = tf.raw_ops.InplaceUpdate(x=rows, i=tf.range(part.start, part.stop), v=block)
+    return tf.reshape(rows, shape)

@@ -1,0 +1,151 @@
+"""TensorFlow checkpoints that hold codebooks in place of kernels."""
+
+import functools
+import itertools
+import json
+import os
+import re
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from weightbook.clustering import Codebook
+from weightbook.export import _files, _fill, _manifest, _read
+
+FORMAT_VERSION = 1
+_MANIFEST = "weightbook.manifest"
+
+
+def save_checkpoint(model: keras.Layer, prefix: _files.Path) -> str:
+    """Writes a TensorFlow checkpoint with replica 0's centroids, indices and other weights.
+
+    A clustered weight becomes `KEY/centroids` and `KEY/indices`, and any other is stored
+    under its key. Latent values and the optimizer are left out.
+
+    Returns:
+        The prefix, as a string.
+    """
+    _read.check_model(model)
+    prefix = _as_prefix(prefix)
+    entries, tensors = [], {}
+    for item in _read.read(model):
+        key, variable = item.weight.key, item.weight.variable
+        entry = {"key": key, "shape": list(variable.shape), "dtype": variable.dtype}
+        if isinstance(book := item.content, Codebook):
+            entries.append(entry | {"encoding": "codebook", "axis": book.axis})
+            tensors[f"{key}/centroids"] = tf.constant(book.centroids)
+            tensors[f"{key}/indices"] = tf.constant(book.indices)
+        else:
+            entries.append(entry | {"encoding": "raw"})
+            tensors[key] = tf.constant(item.content)
+    tensors[_MANIFEST] = tf.constant(json.dumps({"version": FORMAT_VERSION, "weights": entries}))
+    _write(tensors, prefix)
+    return prefix
+
+
+def restore_checkpoint(model: keras.Layer, prefix: _files.Path) -> None:
+    """Fills a clustered model, under any number of replicas, or the original architecture.
+
+    Raises:
+        ValueError: If the checkpoint is damaged or fits another model, which is then unchanged.
+    """
+    _read.check_model(model)
+    prefix = _as_prefix(prefix).removesuffix(".index")
+    if not tf.io.gfile.exists(f"{prefix}.index"):
+        raise FileNotFoundError(f"{prefix}.index does not exist. Give the prefix that was saved.")
+    with _reading(prefix):
+        reader = _Reader(prefix)
+        ours = reader.has(_MANIFEST)
+        manifest = json.loads(reader.get(_MANIFEST, (), "string")) if ours else None
+    if manifest is None:
+        raise ValueError(
+            f"{prefix} was not written by save_checkpoint. Restore it with tf.train.Checkpoint."
+        )
+    with _manifest.reading(prefix):
+        _manifest.check_version(prefix, manifest["version"], FORMAT_VERSION)
+        stored = [
+            _fill.StoredWeight(*_manifest.header(entry), functools.partial(reader.load, entry))
+            for entry in manifest["weights"]
+        ]
+    _fill.check(model, stored, prefix)
+    _fill.fill(model, stored, prefix)
+
+
+def _as_prefix(prefix: _files.Path) -> str:
+    prefix = _files.as_path(prefix, "prefix")
+    if not os.path.basename(prefix):
+        raise ValueError(f"prefix must end in a name, such as {prefix}model; got {prefix}.")
+    return prefix
+
+
+def _reading(prefix: str) -> Any:
+    # The reader raises plain RuntimeError and ValueError as well.
+    return _manifest.reading(prefix, tf.errors.OpError, RuntimeError, ValueError)
+
+
+class _Reader:
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._reader = tf.compat.v1.train.NewCheckpointReader(prefix)
+        self._shapes = self._reader.get_variable_to_shape_map()
+        self._dtypes = self._reader.get_variable_to_dtype_map()
+
+    def has(self, name: str) -> bool:
+        return name in self._shapes
+
+    def get(self, name: str, shape: tuple[int, ...], *dtypes: str) -> Any:
+        """Reads a tensor, once its header is known to be as expected."""
+        _manifest.require(self.has(name), f"{name} is missing")
+        expected = tuple(self._shapes[name]) == shape and self._dtypes[name].name in dtypes
+        _manifest.require(expected, f"{name} claims the shape {self._shapes[name]}")
+        return self._reader.get_tensor(name)
+
+    def load(self, entry: dict[str, Any]) -> _read.Content:
+        with _reading(self._prefix):
+            key, shape, dtype = _manifest.header(entry)
+            if entry["encoding"] == "raw":
+                return np.asarray(self.get(key, shape, dtype))
+            _manifest.require(entry["encoding"] == "codebook", f"{key} has an unknown encoding")
+            indices = np.asarray(self.get(f"{key}/indices", shape, "uint8", "uint16"))
+            table = tuple(self._shapes.get(f"{key}/centroids", ()))
+            plausible = len(table) in (1, 2) and table[-1] <= 2**16
+            plausible &= len(table) < 2 or table[0] <= indices.size
+            _manifest.require(plausible, f"{key}/centroids claims the shape {table}")
+            return _manifest.codebook(entry, self.get(f"{key}/centroids", table, dtype), indices)
+
+
+def _write(tensors: dict[str, tf.Tensor], prefix: str) -> None:
+    """Replaces a checkpoint, though it is several files, in one step.
+
+    The index names the data files by their count. With a count that is not in use, the new
+    data can sit beside the old until the new index takes the old one's place.
+    """
+    old = data_files(prefix)
+    count = next(n for n in itertools.count(1) if not any(f.endswith(f"{n:05}") for f in old))
+    with _files.staging(prefix) as staged:
+        parts = [f"{staged}-part{i}" for i in range(count)]
+        for i, part in enumerate(parts):
+            # Files are counted only if they hold something.
+            share = {f"weightbook.shard_{i}": tf.constant(i)} if i else tensors
+            tf.raw_ops.SaveV2(
+                prefix=part,
+                tensor_names=list(share),
+                shape_and_slices=[""] * len(share),
+                tensors=list(share.values()),
+            )
+        tf.raw_ops.MergeV2Checkpoints(
+            checkpoint_prefixes=parts, destination_prefix=staged, delete_old_dirs=False
+        )
+        for file in [*data_files(staged), f"{staged}.index"]:
+            _files.move_file(file, prefix + file.removeprefix(staged))
+    for file in old:
+        tf.io.gfile.remove(file)
+
+
+def data_files(prefix: str) -> list[str]:
+    folder, name = os.path.split(prefix)
+    names = tf.io.gfile.listdir(folder or ".") if tf.io.gfile.isdir(folder or ".") else []
+    pattern = re.compile(re.escape(name) + r"(\.data-\d{5}-of-\d{5})")
+    return [prefix + found[1] for found in map(pattern.fullmatch, names) if found]

@@ -1,0 +1,89 @@
+"""Finds the codebook of an array that has few distinct values, bit for bit."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from weightbook.clustering import Codebook
+from weightbook.clustering._codebook import index_bits
+from weightbook.export import _blocks
+from weightbook.kernels._layout import MAX_CLUSTERS
+
+# Half floats always repeat, and that alone should not count as being clustered.
+_MAX_RELATIVE_SIZE = 2 / 3
+
+
+def find_codebook(values: np.ndarray, axes: Iterable[tuple[int, ...]]) -> Codebook | None:
+    """The smallest codebook for the whole array or along one of `axes`, if one is worth having."""
+    best, size = None, values.nbytes * _MAX_RELATIVE_SIZE
+    for axis in dict.fromkeys([None, *axes]):
+        channels = _blocks.layout(values.shape, axis)[1]
+        k = _most_clusters(values, channels, size)
+        if k >= 2 and (found := exact_codebook(values, axis, k)) is not None:
+            best, size = found, found.nbytes - 1
+    return best
+
+
+def exact_codebook(values: np.ndarray, axis: tuple[int, ...] | None, k: int) -> Codebook | None:
+    """A codebook of from 2 to k centroids that gives `values`, if there is one."""
+    # As integers, so that 0.0 and -0.0 stay apart and a NaN equals itself.
+    patterns = values.view(f"u{values.itemsize}")
+    found = _for_all(patterns.reshape(-1), k) if axis is None else _by_channel(patterns, axis, k)
+    if found is None:
+        return None
+    table, indices = found
+    narrowest = np.uint8 if table.shape[-1] <= 256 else np.uint16
+    indices = indices.astype(narrowest, copy=False).reshape(values.shape)
+    return Codebook(padded(table.view(values.dtype), 2), indices, axis)
+
+
+def padded(centroids: np.ndarray, k: int) -> np.ndarray:
+    """At least k centroids, by repeating the last."""
+    length = centroids.shape[-1]
+    return np.take(centroids, np.minimum(np.arange(max(k, length)), length - 1), -1)
+
+
+def _most_clusters(values: np.ndarray, channels: int, size: float) -> int:
+    """The largest k whose codebook takes at most `size` bytes."""
+    fitting = (
+        min(2**bits, int((size - values.size * bits / 8) / (channels * values.itemsize)))
+        for bits in range(1, index_bits(MAX_CLUSTERS) + 1)
+    )
+    return max(fitting)
+
+
+def _for_all(patterns: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray] | None:
+    table = patterns[:0]
+    for part in _blocks.slices(patterns.size):
+        ordered = np.sort(np.concatenate([table, patterns[part]]))
+        table = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+        if table.size > k:
+            return None
+    indices = np.empty(patterns.size, np.uint8 if table.size <= 256 else np.uint16)
+    for part in _blocks.slices(patterns.size):
+        indices[part] = np.searchsorted(table, patterns[part])
+    return table, indices
+
+
+def _by_channel(
+    patterns: np.ndarray, axis: tuple[int, ...], k: int
+) -> tuple[np.ndarray, np.ndarray] | None:
+    outer, channels, inner = layout = _blocks.layout(patterns.shape, axis)
+    patterns, tables = patterns.reshape(layout), []
+    indices = np.empty(layout, np.uint8)
+    for part in _blocks.slices(channels, outer * inner):
+        rows = patterns[:, part].transpose(1, 0, 2).reshape(-1, outer * inner)
+        order = np.argsort(rows, axis=1)
+        ordered = np.take_along_axis(rows, order, 1)
+        ranks = np.cumsum(np.diff(ordered, prepend=ordered[:, :1]) != 0, axis=1)
+        if (count := ranks.max() + 1) > k:
+            return None
+        if count > 256:
+            indices = indices.astype(np.uint16, copy=False)
+        tables.append(np.repeat(ordered[:, -1:], count, 1))
+        np.put_along_axis(tables[-1], ranks, ordered, 1)
+        block = np.empty(rows.shape, indices.dtype)
+        np.put_along_axis(block, order, ranks, 1)
+        indices[:, part] = block.reshape(-1, outer, inner).transpose(1, 0, 2)
+    longest = max(table.shape[1] for table in tables)
+    return np.concatenate([padded(table, longest) for table in tables]), indices

@@ -1,0 +1,156 @@
+"""`save_litert`."""
+
+import importlib.util
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from weightbook.clustering import Codebook, _options
+from weightbook.export import _files, _read, _serving
+
+_ENCODINGS = ("packed", "dense", "int8")
+
+
+def save_litert(
+    model: keras.Layer,
+    path: _files.Path,
+    *,
+    encoding: str = "packed",
+    calibration_data: Any = None,
+    int8_io: bool = False,
+    input_signature: Sequence[Any] | None = None,
+) -> None:
+    """Writes a `.tflite` file that runs on the stock LiteRT interpreter, with built-in ops only.
+
+    Args:
+        model: A clustered model, or a stripped one.
+        path: The file.
+        encoding: `"packed"` is the smallest, and decodes its weights in the first inference.
+            `"dense"` stores floats, and `"int8"` computes in integers throughout. All three
+            keep the clusters and the zeros.
+        calibration_data: For `"int8"`, typical inputs, about a hundred: an array, or a list
+            or dict of arrays for a model with several inputs.
+        int8_io: For `"int8"`, make the inputs and outputs int8 too, rather than float32.
+        input_signature: As for `save_saved_model`.
+    """
+    _read.check_model(model)
+    path, int8_io = _files.as_path(path), _options.flag("int8_io", int8_io)
+    if encoding not in _ENCODINGS:
+        raise ValueError(f"encoding must be one of {', '.join(_ENCODINGS)}; got {encoding!r}.")
+    if encoding == "int8" and calibration_data is None:
+        raise ValueError("encoding='int8' needs calibration_data: about a hundred typical inputs.")
+    if encoding != "int8" and (calibration_data is not None or int8_io):
+        raise ValueError("calibration_data and int8_io apply only with encoding='int8'.")
+    if encoding == "packed" and importlib.util.find_spec("ai_edge_litert") is None:
+        raise ImportError(
+            "A packed LiteRT file needs the extra `litert`: pip install ai-edge-litert"
+        )
+
+    signature = _named(_serving.signature_of(model, input_signature))
+    samples = _samples(calibration_data, signature) if encoding == "int8" else None
+    items = list(_read.read(model))
+    constants = [_serving.constant(item) for item in items if _serving.is_read_only(item)]
+
+    def convert(signature: list[Any]) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            _serving.save(model, constants, signature, folder)
+            return _convert(folder, samples, int8_io)
+
+    try:
+        data = convert(signature)
+    except _ConversionError as error:
+        # A recurrent layer converts only with a fixed batch size.
+        single = keras.tree.map_structure(_with_batch_of_one, signature)
+        if input_signature is not None or single == signature:
+            raise ValueError(f"{model.name} {error}") from error
+        try:
+            data = convert(single)
+        except _ConversionError:
+            raise ValueError(f"{model.name} {error}") from error
+        warnings.warn(
+            f"LiteRT needs a fixed batch size for {model.name}, so {path} takes batches of 1. "
+            "Pass input_signature for another size.",
+            stacklevel=2,
+        )
+    if encoding == "packed":
+        from weightbook.export import _litert_packing
+
+        codebooks = [item.content for item in items if isinstance(item.content, Codebook)]
+        data = _litert_packing.pack(data, codebooks)
+    _files.write_bytes(path, data)
+
+
+class _ConversionError(Exception):
+    pass
+
+
+def _convert(folder: str, samples: list[dict[str, np.ndarray]] | None, int8_io: bool) -> bytes:
+    converter = tf.lite.TFLiteConverter.from_saved_model(folder, ["serving_default"])
+    if samples is not None:
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
+        converter.representative_dataset = lambda: iter(samples)
+        if int8_io:
+            converter.inference_input_type = converter.inference_output_type = tf.int8
+    try:
+        return converter.convert()
+    except Exception as error:  # The converter's own class of error is not public.
+        lines = [line.split("error: ")[-1] for line in str(error).splitlines() if "error: " in line]
+        raise _ConversionError(
+            f"cannot be converted to LiteRT's built-in ops: {(lines or [str(error)])[0][:300]}. An "
+            "input_signature with fixed sizes may help."
+        ) from error
+
+
+def _named(signature: list[Any]) -> list[Any]:
+    """Gives each input a name, which is how the interpreter and calibration refer to it."""
+    specs = []
+    for i, (path, spec) in enumerate(keras.tree.flatten_with_path(signature)):
+        if not isinstance(spec, tf.TensorSpec):
+            raise ValueError(f"LiteRT takes only dense inputs; input_signature has {spec}.")
+        name = spec.name or (path[-1] if isinstance(path[-1], str) else f"input_{i}")
+        specs.append(tf.TensorSpec(spec.shape, spec.dtype, name))
+    return keras.tree.pack_sequence_as(signature, specs)
+
+
+def _with_batch_of_one(spec: tf.TensorSpec) -> tf.TensorSpec:
+    shape = spec.shape.as_list()
+    return tf.TensorSpec([shape[0] or 1, *shape[1:]] if shape else [], spec.dtype, spec.name)
+
+
+def _samples(data: Any, signature: list[Any]) -> list[dict[str, np.ndarray]]:
+    """Calibration data as batches of the size that the model takes."""
+    specs = keras.tree.flatten(signature)
+    if isinstance(data, tf.data.Dataset):
+        raise ValueError(
+            "calibration_data must be arrays. Take a batch of inputs from the dataset."
+        )
+    if isinstance(data, dict) and set(data) == {spec.name for spec in specs}:
+        data = [data[spec.name] for spec in specs]
+    arrays = [np.asarray(array) for array in keras.tree.flatten(data)]
+    size = specs[0].shape[0] or 1
+    fits = len(arrays) == len(specs) and all(
+        array.ndim
+        and len(array) == len(arrays[0]) >= size
+        and spec.shape[1:].is_compatible_with(array.shape[1:])
+        for array, spec in zip(arrays, specs, strict=True)
+    )
+    if not fits:
+        wanted = ", ".join(f"{spec.name} {spec.shape}" for spec in specs)
+        raise ValueError(
+            f"calibration_data must be a batch for each input ({wanted}); got "
+            f"{[array.shape for array in arrays[:5]]}."
+        )
+    if not all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f"):
+        raise ValueError("calibration_data holds NaN or infinite values. Leave those inputs out.")
+
+    def batch(start: int) -> Iterator[tuple[str, np.ndarray]]:
+        for array, spec in zip(arrays, specs, strict=True):
+            yield spec.name, array[start : start + size].astype(spec.dtype.as_numpy_dtype)
+
+    return [dict(batch(start)) for start in range(0, len(arrays[0]) - size + 1, size)]

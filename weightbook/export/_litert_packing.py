@@ -1,0 +1,157 @@
+"""Replaces the float constants of a converted LiteRT model by packed ones.
+
+The converter would fold any decoding back into floats, so this runs after it. The first
+inference decodes each weight into a variable, and later ones only read those.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.tools import flatbuffer_utils
+
+from weightbook.clustering import Codebook
+from weightbook.export import _litert_matching
+from weightbook.export._litert_graph import Graph, Model, Op, Type, make
+from weightbook.kernels import _bits
+
+# About what the operators and tensors that decode a weight add to the file.
+_OVERHEAD_BYTES = 2048
+
+
+def pack(data: bytes, codebooks: Sequence[Codebook]) -> bytes:
+    """Packs each constant that has a codebook. `codebooks` are those of the Keras model."""
+    model = Model(flatbuffer_utils.read_model_from_bytearray(bytearray(data)))
+    graphs = model.graphs()
+    decoder, decoder_index = model.add_graph("weightbook_decode")
+    variables: dict[tuple[Any, ...], str | None] = {}
+    for graph in graphs:
+        packed, matrices = {}, _matrices(graph)
+        for index, tensor in enumerate(list(graph.tensors)):
+            values = graph.float_constant(index)
+            if values is None or index in graph.subgraph.outputs:
+                continue
+            values = values.reshape(len(values), -1) if index in matrices else values
+            constant = tensor.buffer, values.shape  # Several tensors may share a buffer.
+            if constant not in variables:
+                name = f"weightbook_{len(variables)}"
+                smaller = _decode_into(decoder, name, values, codebooks)
+                variables[constant] = name if smaller else None
+            if variable := variables[constant]:
+                packed[index] = variable
+                tensor.buffer, tensor.shape, tensor.shapeSignature = 0, list(values.shape), None
+        _read_variables(graph, packed, matrices & set(packed))
+    if not any(variables.values()):
+        return data
+    once = make(schema.CallOnceOptionsT, initSubgraphIndex=decoder_index)
+    graphs[0].subgraph.operators.insert(0, model.operator(Op.CALL_ONCE, [], [], once))
+    model.drop_unused_buffers()
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model.flatbuffer))
+
+
+def _decode_into(graph: Graph, name: str, values: np.ndarray, known: Sequence[Codebook]) -> bool:
+    """Adds the operators that put `values` into a variable, if that makes the file smaller."""
+    factored = _litert_matching.factor(values, known) if values.nbytes > _OVERHEAD_BYTES else None
+    if factored is None or _litert_matching.nbytes(factored) + _OVERHEAD_BYTES >= values.nbytes:
+        return False
+    (codebook, scales), shape = factored, values.shape
+    terms = [
+        _field(graph, *field, shape)
+        for field in _bits.split_fields(codebook.indices, codebook.bits)
+    ]
+    if codebook.axis is not None:
+        starts = np.arange(0, codebook.centroids.size, codebook.centroids.shape[-1], np.int32)
+        along = [n if a in codebook.axis else 1 for a, n in enumerate(shape)]
+        terms.append(graph.constant(starts.reshape(along)))
+    positions = terms[0]
+    for term in terms[1:]:
+        positions = graph.apply(Op.ADD, [positions, term], shape, Type.INT32, schema.AddOptionsT())
+    table = graph.constant(codebook.centroids.reshape(-1))
+    weight = graph.apply(
+        Op.GATHER, [table, positions], shape, Type.FLOAT32, schema.GatherOptionsT()
+    )
+    if scales is not None:
+        factors = [weight, graph.constant(scales)]
+        weight = graph.apply(Op.MUL, factors, shape, Type.FLOAT32, schema.MulOptionsT())
+    assign = graph.model.operator(Op.ASSIGN_VARIABLE, [_handle(graph, name), weight], [])
+    graph.subgraph.operators.append(assign)
+    return True
+
+
+def _field(graph: Graph, shift: int, width: int, packed: np.ndarray, shape: Sequence[int]) -> int:
+    """Unpacks some bits of each index, by looking each byte up in a table of its contents."""
+    size = int(np.prod(shape))
+    contents = (np.arange(256)[:, None] >> np.arange(0, 8, width)) % 2**width << shift
+    rows = graph.apply(Op.CAST, [graph.constant(packed)], packed.shape, Type.INT32)
+    inputs = [graph.constant(contents.astype(np.int32)), rows]
+    unpacked = [packed.size, 8 // width]
+    field = graph.apply(Op.GATHER, inputs, unpacked, Type.INT32, schema.GatherOptionsT())
+
+    def integers(*values: int) -> int:
+        return graph.constant(np.array(values, np.int32))
+
+    if (padded := packed.size * 8 // width) != size:
+        field = graph.apply(Op.RESHAPE, [field, integers(padded)], [padded], Type.INT32)
+        field = graph.apply(Op.SLICE, [field, integers(0), integers(size)], [size], Type.INT32)
+    return graph.apply(Op.RESHAPE, [field, integers(*shape)], shape, Type.INT32)
+
+
+def _handle(graph: Graph, name: str) -> int:
+    options = make(schema.VarHandleOptionsT, container="", sharedName=name)
+    return graph.apply(Op.VAR_HANDLE, [], [], Type.RESOURCE, options)
+
+
+def _read_variables(graph: Graph, packed: dict[int, str], matrices: set[int]) -> None:
+    """Reads each packed weight just before its first use, so that they can share memory."""
+    operators, unread = graph.subgraph.operators or [], dict(packed)
+    graph.subgraph.operators = []
+    for operator in operators:
+        for index in operator.inputs or []:
+            if index in unread:
+                handle = _handle(graph, unread.pop(index))
+                read = graph.model.operator(Op.READ_VARIABLE, [handle], [index])
+                graph.subgraph.operators.append(read)
+        if matrices.intersection(operator.inputs or []):
+            _append_as_matmul(graph, operator)
+        else:
+            graph.subgraph.operators.append(operator)
+
+
+def _matrices(graph: Graph) -> set[int]:
+    """The tensors that are used only as the weight of a product."""
+    weights: set[int] = set()
+    others: set[int] = set()
+    for operator in graph.subgraph.operators or []:
+        for position, index in enumerate(operator.inputs or []):
+            (weights if position == 1 and _is_product(graph, operator) else others).add(index)
+    return weights - others
+
+
+def _is_product(graph: Graph, operator: Any) -> bool:
+    """Whether the operator multiplies the last axis of its input by a matrix."""
+    code, options = graph.model.code_of(operator), operator.builtinOptions
+    if code not in (Op.FULLY_CONNECTED, Op.CONV_2D):
+        return False
+    shape, weight = (graph.tensors[index].shape for index in operator.inputs[:2])
+    if not 2 <= len(shape or ()) <= 5 or shape[-1] != weight[-1]:
+        return False
+    if code == Op.FULLY_CONNECTED:
+        return options.keepNumDims or len(shape) == 2
+    return weight[1:3] == [1, 1] and options.strideH == options.strideW == 1
+
+
+def _append_as_matmul(graph: Graph, operator: Any) -> None:
+    """XNNPACK, the fast CPU backend, takes a weight that is not constant only in BATCH_MATMUL."""
+    inputs, weight, bias = [*operator.inputs, -1][:3]
+    units = graph.tensors[weight].shape[0]
+    product, model = graph.tensor_like(operator.outputs[0]), graph.model
+    matmul = make(schema.BatchMatMulOptionsT, adjY=True)
+    add = make(
+        schema.AddOptionsT, fusedActivationFunction=operator.builtinOptions.fusedActivationFunction
+    )
+    bias = bias if bias >= 0 else graph.constant(np.zeros(units, np.float32))
+    graph.subgraph.operators += [
+        model.operator(Op.BATCH_MATMUL, [inputs, weight], [product], matmul),
+        model.operator(Op.ADD, [product, bias], operator.outputs, add),
+    ]

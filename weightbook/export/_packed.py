@@ -1,0 +1,172 @@
+"""`save_packed` and `load_packed`."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+
+from weightbook.clustering import Codebook, _inspect, _kinds, _options, _plan, _wrapper
+from weightbook.clustering._model import ClusteredModel
+from weightbook.export import (
+    _architecture,
+    _assets,
+    _container,
+    _encoding,
+    _files,
+    _fill,
+    _manifest,
+    _read,
+    _rounding,
+    _statistics,
+)
+
+_TRAINING_SETTINGS = "preserve_sparsity", "cluster_gradient_aggregation"
+
+
+def save_packed(
+    model: keras.Layer,
+    path: _files.Path,
+    *,
+    codebook_dtype: str | None = None,
+    entropy_coding: bool = False,
+) -> None:
+    """Writes a safetensors file with the architecture, and each index at its true width.
+
+    Args:
+        model: A clustered model, or a stripped one.
+        path: The file, usually ending in `.safetensors`.
+        codebook_dtype: `"float32"`, `"float16"` or `"int8"`; by default the weights' own type.
+            This rounds the centroids of `model` itself, so that it computes what is saved.
+        entropy_coding: Compress the indices further, which helps most with sparse weights.
+    """
+    _read.check_model(model)
+    path, entropy_coding = _files.as_path(path), _options.flag("entropy_coding", entropy_coding)
+    if codebook_dtype not in (None, *_rounding.CODEBOOK_TYPES):
+        choices = ", ".join(_rounding.CODEBOOK_TYPES)
+        raise ValueError(f"codebook_dtype must be one of {choices}; got {codebook_dtype!r}.")
+
+    writer, stripped_weights = _container.Writer(), []
+    with _centroids_rounded(model, codebook_dtype) as rounded:
+        for item in _read.read(model):
+            entry, tensors = _encode(item, rounded, codebook_dtype, entropy_coding)
+            writer.add_weight(entry, tensors)
+            if codebook_dtype and item.clustered is None and entry["encoding"] != "raw":
+                stripped_weights.append((item.weight.variable, entry, tensors))
+        for asset in _assets.collect(model):
+            writer.add_asset(asset)
+        if architecture := _architecture.to_json(model):
+            writer.add_architecture(architecture)
+        writer.write(path)
+    for variable, entry, tensors in stripped_weights:
+        _fill.assign(variable, _encoding.decode(entry, tensors))
+
+
+def load_packed(
+    path: _files.Path,
+    model: keras.Layer | None = None,
+    *,
+    clustered: bool = False,
+    custom_objects: Mapping[str, Any] | None = None,
+) -> Any:
+    """Loads a packed file. Nothing in a file can make this run code.
+
+    Args:
+        path: A file from `save_packed`.
+        model: A built model to fill, plain or clustered. By default the stored architecture
+            is built, and equals the stripped model bit for bit.
+        clustered: Return a clustered model with the stored codebooks, to train on.
+        custom_objects: Classes and functions that are not registered with Keras, by name.
+
+    Raises:
+        ValueError: If the file is damaged, newer, or fits another model, which is then unchanged.
+    """
+    path, clustered = _files.as_path(path), _options.flag("clustered", clustered)
+    if model is not None:
+        _read.check_model(model)
+    with _container.opened(path) as file:
+        assets, config = file.assets(), file.architecture()
+        if model is not None:
+            _fill.check(model, file.weights, path)
+        elif config is None:
+            raise ValueError(f"{path} has no architecture. Build the model and pass it as model.")
+        else:
+            for weight in file.weights:
+                weight.load()  # Before anything is built to the sizes that the file claims.
+            model = _architecture.build(config, file.weights, custom_objects, path)
+            _fill.match(model, file.weights, path)
+        if any(asset.layer >= len(_assets.layers_with_assets(model)) for asset in assets):
+            raise ValueError(f"{path} fits another model: it has a vocabulary that has no layer.")
+        plan = _plan_of(file, model) if clustered and not _wrapper.wrappers(model) else None
+
+        _assets.restore(model, assets)
+        _fill.fill(model, file.weights, path)
+        if plan is not None:
+            cls = ClusteredModel if isinstance(model, keras.Model) else _wrapper.ClusterWeights
+            model = _wrapper.wrap(cls, model, _options.Settings(2), [], None, plan)
+            _fill.fill(model, file.weights, path)
+    return model
+
+
+@contextlib.contextmanager
+def _centroids_rounded(
+    model: keras.Layer, dtype: str | None
+) -> Iterator[dict[str, _rounding.Rounded]]:
+    """Rounds the wrappers' centroids, and puts them back if saving fails.
+
+    This comes first because it can move a value to another cluster.
+    """
+    weights = _inspect.clustered_weights(model) if dtype else {}
+    rounded = {}
+    with contextlib.ExitStack() as undo:
+        for key, weight in weights.items():
+            if weight.is_custom:
+                raise ValueError(f"{key} has its own ClusteringAlgorithm. Strip the model first.")
+            centroids = weight.all_centroids()
+            rounded[key] = _rounding.round_centroids(key, centroids, dtype)
+            undo.callback(functools.partial(weight.assign_centroids, centroids))
+            weight.assign_centroids(rounded[key].values().astype(centroids.dtype))
+        yield rounded
+        undo.pop_all()
+
+
+def _encode(
+    item: _read.ModelWeight,
+    rounded: dict[str, _rounding.Rounded],
+    codebook_dtype: str | None,
+    entropy_coding: bool,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    key, variable, content = item.weight.key, item.weight.variable, item.content
+    entry = {"key": key, "shape": list(variable.shape), "dtype": variable.dtype}
+    if not isinstance(content, Codebook):
+        return entry | {"encoding": "raw"}, {"values": content}
+    centroids = rounded.get(key) or _rounding.round_centroids(
+        key, content.centroids, codebook_dtype
+    )
+    content = dataclasses.replace(content, centroids=centroids.values().astype(variable.dtype))
+    fields, tensors = _encoding.encode_codebook(content, centroids, entropy_coding)
+    entry |= fields | _statistics.statistics(item.latent, content, bool(item.clustered))
+    if item.clustered and not item.clustered.is_custom:
+        settings = item.clustered.settings.to_config()
+        entry["training"] = {name: settings[name] for name in _TRAINING_SETTINGS}
+    return entry, tensors
+
+
+def _plan_of(file: _container.Reader, model: keras.Layer) -> _plan.Plan:
+    """The settings under which the stored codebooks can go on training."""
+    plan: _plan.Plan = {}
+    weights = _fill.match(model, file.weights, file.path)
+    for entry, stored, weight in zip(file.entries, file.weights, weights, strict=True):
+        book, (tier, reason) = stored.load(), _kinds.classify(weight)
+        if not isinstance(book, Codebook) or tier is _kinds.Tier.IMPOSSIBLE:
+            plan[weight.key] = reason or "not clustered in the file"
+        elif book.axis not in (None, _kinds.channel_axes(weight)):
+            plan[weight.key] = "clustered along another axis in the file"
+        else:
+            with _manifest.reading(file.path, ValueError):
+                options = dict(entry.get("training", {}), cluster_per_channel=bool(book.axis))
+                options["number_of_clusters"] = book.centroids.shape[-1]
+                plan[weight.key] = _options.Settings(**_options.parse(options))
+    return plan

@@ -1,0 +1,125 @@
+"""A SavedModel with packed weights, which TensorFlow decodes once when it loads them."""
+
+import collections
+import functools
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from weightbook.clustering import Codebook
+from weightbook.export import _blocks, _files, _read, _serving
+from weightbook.kernels import _bits
+
+_OWN_FILES = frozenset({"saved_model.pb", "fingerprint.pb", "variables", "assets"})
+# TensorFlow slices without copying where the slice starts on a multiple of 64 bytes.
+_ALIGNMENT = 32
+
+
+def save_saved_model(
+    model: keras.Layer, directory: _files.Path, *, input_signature: Sequence[Any] | None = None
+) -> None:
+    """Writes a SavedModel for inference, with the endpoint `serve`, as Keras's export does.
+
+    It runs on stock TensorFlow, at the speed and with the memory of the dense model.
+
+    Args:
+        model: A clustered model, or a stripped one.
+        directory: A new folder, or an earlier SavedModel to replace.
+        input_signature: A `tf.TensorSpec`, or a structure of them, for each argument of the
+            model. By default, the model's own inputs with any batch size.
+    """
+    _read.check_model(model)
+    directory = _files.as_path(directory, "directory").rstrip("/") or "/"
+    check_replaceable(directory)
+    signature = _serving.signature_of(model, input_signature)
+
+    replacements, packed = [], collections.defaultdict(list)
+    for item in _read.read(model):
+        if isinstance(item.content, Codebook):
+            packed[item.weight.variable.dtype].append(item)
+        # A small variable costs more in bookkeeping than it holds.
+        elif item.clustered or (
+            item.content.size <= _blocks.BLOCK_SIZE and _serving.is_read_only(item)
+        ):
+            replacements.append(_serving.constant(item))
+    resources = [_DecodedWeights([item.content for item in items]) for items in packed.values()]
+    for resource, items in zip(resources, packed.values(), strict=True):
+        for i, item in enumerate(items):
+            replacements.append(
+                _serving.Replacement(item.weight, functools.partial(resource.read, i))
+            )
+    with _files.staging(directory) as staged:
+        _serving.save(model, replacements, signature, staged, resources)
+        _files.move_folder(staged, directory)
+
+
+def check_replaceable(directory: str) -> None:
+    gfile = tf.io.gfile
+    if gfile.exists(directory):
+        names = gfile.listdir(directory) if gfile.isdir(directory) else [directory]
+        if others := sorted({name.rstrip("/") for name in names} - _OWN_FILES):
+            raise FileExistsError(
+                f"{directory} is not just a SavedModel, and replacing it would lose {others[0]}. "
+                "Give a new folder."
+            )
+
+
+class _DecodedWeights(tf.saved_model.experimental.TrackableResource):
+    """Weights of one type, end to end in a variable that is in no checkpoint.
+
+    TensorFlow and TensorFlow Serving run `_initialize` when they load the model, as they do
+    for a lookup table. The underscored methods are the ones that a subclass must override.
+    """
+
+    def __init__(self, codebooks: list[Codebook]) -> None:
+        super().__init__()
+        self._codebooks = lambda: codebooks  # Hidden from TensorFlow's tracking.
+        self._dtype = tf.as_dtype(codebooks[0].centroids.dtype)
+        sizes = [book.indices.size + -book.indices.size % _ALIGNMENT for book in codebooks]
+        self._starts = np.cumsum([0, *sizes])
+        self._name = f"weightbook_{uuid.uuid4().hex}"
+        self._resource_handle = self._create_resource()
+
+    def read(self, i: int) -> tf.Tensor:
+        indices, start = self._codebooks()[i].indices, self._starts[i]
+        values = tf.raw_ops.ReadVariableOp(resource=self.resource_handle, dtype=self._dtype)
+        return tf.reshape(tf.slice(values, [start], [np.int64(indices.size)]), indices.shape)
+
+    def _create_resource(self) -> tf.Tensor:
+        shape = [self._starts[-1]]
+        return tf.raw_ops.VarHandleOp(dtype=self._dtype, shape=shape, shared_name=self._name)
+
+    def _initialize(self) -> Any:
+        parts: list[tf.Tensor] = []
+        for codebook in self._codebooks():
+            # One at a time, so that the temporaries of all do not add up.
+            with tf.control_dependencies(parts[-1:]):
+                parts.append(_decode(codebook))
+                if spare := -codebook.indices.size % _ALIGNMENT:
+                    parts[-1] = tf.pad(parts[-1], [[0, spare]])
+        values = tf.concat(parts, 0)
+        return tf.raw_ops.AssignVariableOp(resource=self.resource_handle, value=values)
+
+    def _destroy_resource(self) -> Any:
+        return tf.raw_ops.DestroyResourceOp(resource=self.resource_handle)
+
+
+def _decode(codebook: Codebook) -> tf.Tensor:
+    """The weight's values as a vector, from constants that hold it packed."""
+    size, terms = codebook.indices.size, []
+    for shift, width, packed in _bits.split_fields(codebook.indices, codebook.bits):
+        shifts = np.arange(0, 8, width, dtype=np.uint8)
+        field = tf.bitwise.right_shift(tf.constant(packed[:, None]), shifts) & (2**width - 1)
+        field = tf.reshape(field, [-1])
+        field = tf.cast(field if field.shape[0] == size else field[:size], tf.int32)
+        terms.append(field * 2**shift if shift else field)
+    positions = sum(terms[1:], terms[0])
+    if codebook.axis is not None:
+        layout = _blocks.layout(codebook.indices.shape, codebook.axis)
+        starts = tf.range(layout[1])[:, None] * codebook.centroids.shape[-1]
+        positions = tf.reshape(tf.reshape(positions, layout) + starts, [-1])
+    return tf.gather(tf.constant(codebook.centroids.reshape(-1)), positions)
