@@ -3,6 +3,7 @@
 That gives it a peak memory of its own, and importing tfmot changes Keras for the process.
 """
 
+import ctypes
 import importlib.metadata
 import json
 import os
@@ -60,6 +61,11 @@ def memory_mb(field="VmHWM"):
     """The peak resident memory of this process, or the current one for "VmRSS". Linux only."""
     status = pathlib.Path("/proc/self/status").read_text()
     return int(re.search(rf"{field}:\s+(\d+)", status)[1]) * 1024 / 1e6
+
+
+def release_free_memory():
+    """Hands freed memory back to the system, so that using it again shows as a rise."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def print_machine():

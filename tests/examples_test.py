@@ -4,7 +4,11 @@ from absl.testing import absltest, parameterized
 
 from tests import helpers
 
-LAST_WORDS = {"fine_tune.py": "The values of hidden/kernel", "mirrored.py": "4 bits a weight"}
+LAST_WORDS = {
+    "export.py": "LiteRT agrees",
+    "fine_tune.py": "The values of hidden/kernel",
+    "mirrored.py": "4 bits a weight",
+}
 
 
 class ExamplesTest(parameterized.TestCase):

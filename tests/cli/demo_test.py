@@ -26,8 +26,12 @@ class DemoTest(parameterized.TestCase):
         stripped = keras.saving.load_model(directory / "weightbook-demo-2" / "stripped.keras")
         _, (x, y) = _fashion.load()
         accuracy = np.mean(stripped.predict(x, verbose=0).argmax(-1) == y)
-        printed = float(re.search(r"stripped.keras +([\d.]+)%", result.stdout)[1])
-        self.assertAlmostEqual(printed, 100 * accuracy, delta=0.11)
+        for name in "stripped.keras", "packed.safetensors", "packed.tflite":
+            printed = re.search(rf"{name} +([\d.]+)% +(\d+) kB", result.stdout)
+            size = (directory / "weightbook-demo-2" / name).stat().st_size
+            self.assertAlmostEqual(float(printed[1]), 100 * accuracy, delta=0.11)
+            self.assertEqual(int(printed[2]), round(size / 1e3))
+        self.assertLess(size, 4 * stripped.count_params() / 7)
         self.assertGreater(accuracy, 0.8)
         self.assertLen(np.unique(stripped.get_layer("hidden").kernel), 8)
 

@@ -76,6 +76,12 @@ class KerasPrivateTest(helpers.TestCase):
         raw, cast = Reader(dtype="mixed_float16")(tf.ones(1))
         self.assertEqual((raw.dtype, cast.dtype), (tf.float32, tf.float16))
 
+    def test_object_sharing(self):
+        layer = layers.Dense(2)
+        with private.object_sharing_scope():
+            config = keras.saving.serialize_keras_object([layer, layer])
+            self.assertIs(*keras.saving.deserialize_keras_object(config))
+
     def test_dispatch(self):
         class Plain:
             pass

@@ -1,5 +1,6 @@
 """Clustering under MirroredStrategy. `mirrored_test.py` runs this in a process for each size."""
 
+import contextlib
 import os
 
 import keras
@@ -10,6 +11,7 @@ from absl.testing import parameterized
 import weightbook as wb
 from tests import helpers
 from tests.conformance import models
+from tests.export import runtimes
 from weightbook.clustering import codebooks
 
 REPLICAS = int(os.environ["REPLICAS"])
@@ -156,6 +158,51 @@ class MirroredTest(helpers.TestCase):
         for model in single, again:
             model.fit(x, y, shuffle=False, verbose=0)
         self.assertAllClose(again(x), single(x), atol=1e-5)
+
+    def test_exporters_read_replica_0_alone(self):
+        source, x = models.BY_NAME["convolutional"].build()
+        with STRATEGY.scope():
+            clustered = wb.cluster_weights(source, 4)
+        # Replica 0's indices go out of date, and everything of the others goes wrong.
+        latent = helpers.by_key(clustered)["conv/kernel"]
+        latent.assign(-latent)
+        expected, directory = clustered(x), helpers.temp_dir(self)
+        for variable in clustered.weights:
+            for copy in copies(variable)[1:]:
+                copy.assign(-copy - 1)
+        for scope in contextlib.nullcontext(), STRATEGY.scope():
+            with scope, helpers.packing_everything():
+                wb.export.save_checkpoint(clustered, directory / "checkpoint")
+                wb.export.save_packed(clustered, directory / "packed")
+                wb.export.save_saved_model(clustered, directory / "saved")
+                wb.export.save_litert(clustered, directory / "litert")
+            restored, served = source, tf.saved_model.load(str(directory / "saved"))
+            wb.export.restore_checkpoint(restored, directory / "checkpoint")
+            for model in restored, wb.export.load_packed(directory / "packed"), served.serve:
+                self.assertAllClose(model(x), expected, atol=1e-5)
+            self.assertAllClose(
+                runtimes.run_litert(directory / "litert", x)[0], expected, atol=1e-5
+            )
+
+    def test_exported_files_fill_every_replica(self):
+        def build():
+            stack = keras.layers.Dense(400, name="plain"), keras.layers.Dense(400)
+            source = helpers.sequential((400,), *stack)
+            return wb.cluster_weights(source, 4, "linear", overrides={"plain": None})
+
+        single, directory, x = build(), helpers.temp_dir(self), helpers.normal(6, 400)
+        wb.export.save_checkpoint(single, directory / "checkpoint")
+        wb.export.save_packed(single, directory / "packed")
+        with STRATEGY.scope():
+            restored, loaded = build(), wb.export.load_packed(directory / "packed", clustered=True)
+        wb.export.restore_checkpoint(restored, directory / "checkpoint")
+        for model in restored, loaded:
+            for variable in model.weights:
+                self.assertAllEqual(copies(variable), [variable.numpy()] * REPLICAS)
+            self.assertAllClose(model.predict(x, verbose=0), single(x), atol=1e-5)
+        wb.export.save_saved_model(loaded, directory / "saved")
+        served = tf.saved_model.load(str(directory / "saved"))
+        self.assertAllClose(served.serve(x), single(x), atol=1e-5)
 
     def test_synchronized_batch_norm_constraints_and_unbuilt_layers(self):
         def build():

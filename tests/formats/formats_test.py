@@ -57,5 +57,27 @@ class ClusteredV1Test(helpers.TestCase):
         self.check(model)
 
 
+class ExportedV1Test(helpers.TestCase):
+    directory = HERE / "exported_v1"
+
+    def check(self, model, name):
+        expected = np.load(self.directory / f"{name}.npz")
+        self.assertAllClose(wb.strip_clustering(model).get_weights(), list(expected.values()), 0, 0)
+
+    def test_packed_files(self):
+        # Between them: each encoding, each type of codebook, and an asset.
+        for name in "float32", "float16", "int8", "text":
+            path = self.directory / f"{name}.safetensors"
+            self.check(wb.export.load_packed(path), name)
+            self.check(wb.export.load_packed(path, clustered=True), name)
+        vocabulary = wb.export.load_packed(path).layers[0].get_vocabulary()
+        self.assertEqual(vocabulary, ["", "[UNK]", "b", "a"])
+
+    def test_checkpoint(self):
+        for model in source(), clustered(source()):
+            wb.export.restore_checkpoint(model, self.directory / "checkpoint")
+            self.check(model, "float32")
+
+
 if __name__ == "__main__":
     tf.test.main()

@@ -1,5 +1,6 @@
 """`weightbook compress`."""
 
+import contextvars
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -25,8 +26,10 @@ def run(
     source = _models.load(model, imports)
     if _wrapper.wrappers(source):
         raise ValueError(f"{model} is already clustered. Use `weightbook export` to pack it.")
-    _wrapper.progress.set(_printed)
-    clustered = clustering.cluster_weights(
+    context = contextvars.copy_context()
+    context.run(_wrapper.progress.set, _printed)
+    clustered = context.run(
+        clustering.cluster_weights,
         source,
         2**bits,
         cluster_per_channel=per_channel,

@@ -16,12 +16,14 @@ from weightbook.clustering import _copy, _keras_private, _walk, _wrapper
 from weightbook.export import _blocks, _fill
 
 # Keras would also look up its utilities, some of which touch files or the network.
-_KERAS_MODULES = frozenset(
-    "activations applications constraints dtype_policies initializers layers legacy losses "
-    "metrics models ops quantizers random regularizers".split()
+_KERAS_MODULES = (
+    *("activations", "applications", "constraints", "dtype_policies", "initializers", "layers"),
+    *("legacy.layers", "losses", "metrics", "models.functional", "ops", "quantizers", "random"),
+    "regularizers",
 )
-_PLAIN_VALUES = frozenset(
-    f"__{name}__" for name in "bytes ellipsis keras_tensor numpy slice tensor tuple".split()
+_PLAIN_VALUES = (
+    *("__bytes__", "__ellipsis__", "__keras_tensor__", "__numpy__", "__slice__", "__tensor__"),
+    "__tuple__",
 )
 _LOAD_PROGRAMS = frozenset({"__lambda__", "TFSMLayer", "TorchModuleWrapper"})
 # Room for state that is not a weight, such as a stateful RNN's.
@@ -42,14 +44,10 @@ def to_json(model: keras.Layer) -> str | None:
         with _keras_private.object_sharing_scope(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Keras's own about lambdas, which are refused below.
             config = json.loads(json.dumps(keras.saving.serialize_keras_object(model)))
-        shared: dict[int, int] = {}
         for node in _objects(config):
             _check_safe(node, saving=True)
             node.pop("compile_config", None)
-            if "shared_object_id" in node:  # An address, which would differ from run to run.
-                node["shared_object_id"] = shared.setdefault(
-                    node["shared_object_id"], len(shared) + 1
-                )
+        _number_shared_objects(config, model)
         return json.dumps(config, separators=(",", ":"))
     except Exception as error:  # get_config is the user's code, which may raise anything.
         cause = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
@@ -103,6 +101,19 @@ def _objects(config: Any) -> Iterator[dict[str, Any]]:
             stack.extend(reversed(node))
 
 
+def _number_shared_objects(config: Any, model: keras.Layer) -> None:
+    """Replaces Keras's ids, which are addresses and so differ from run to run."""
+    names = collections.Counter((type(x).__name__, x.name) for x in _walk.layers(model))
+    numbers: dict[Any, int] = {}
+    for node in _objects(config):
+        name = node["config"].get("name") if isinstance(node["config"], dict) else None
+        # A Sequential model loses the id of a layer that another uses later, so go by its name.
+        unique = isinstance(name, str) and names[node["class_name"], name] == 1
+        identity = (node["class_name"], name) if unique else node.get("shared_object_id")
+        if identity is not None:
+            node["shared_object_id"] = numbers.setdefault(identity, len(numbers) + 1)
+
+
 def _check_safe(node: dict[str, Any], saving: bool) -> None:
     """Keras's safe mode does much of this, but a global setting can turn that off."""
     name, config, module = node["class_name"], node["config"], node.get("module") or ""
@@ -121,7 +132,7 @@ def _check_safe(node: dict[str, Any], saving: bool) -> None:
         return
     package, *parts = (part for part in module.split(".") if part != "src")
     if package == "keras" and parts:
-        known = parts[0] in _KERAS_MODULES
+        known = any(".".join(parts[:length]) in _KERAS_MODULES for length in (1, 2))
     elif package == "keras":
         known = isinstance(getattr(keras, str(wanted), None), type)
     elif package == "builtins":  # Keras looks these up among its activations and the like.
@@ -130,7 +141,8 @@ def _check_safe(node: dict[str, Any], saving: bool) -> None:
         known = package == "keras_hub" and module in sys.modules
     if not known:
         raise Unsafe(
-            f"{wanted} is unknown. Import the code that registers it, or give it in custom_objects"
+            f"{wanted} is unknown. Register it with Keras, or give it in custom_objects (--import "
+            "on the command line)"
         )
 
 

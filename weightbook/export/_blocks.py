@@ -1,12 +1,15 @@
 """Works through a weight a block at a time, so that no temporary is as large as the weight."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from weightbook.clustering import Codebook
+from weightbook.kernels import _bits
 
 BLOCK_SIZE = 2**17
 
@@ -23,9 +26,39 @@ def slices(count: int, item_size: int = 1) -> Iterator[slice]:
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
+@dataclasses.dataclass(frozen=True)
+class PackedIndices:
+    """Stands in for a codebook's indices on their way from a file, and unpacks them in parts."""
+
+    packed: np.ndarray
+    bits: int
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        """A part of the flattened indices."""
+        skipped = part.start % 8  # Only every eighth index is sure to start a byte.
+        packed = self.packed[(part.start - skipped) * self.bits // 8 :]
+        return _bits.unpack(packed, self.bits, part.stop - part.start + skipped)[skipped:]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self[0 : self.size].reshape(self.shape), dtype)
+
+    def max(self) -> int:
+        return max(int(self[part].max()) for part in slices(self.size))
+
+
+def unpacked(codebook: Codebook) -> Codebook:
+    return dataclasses.replace(codebook, indices=np.asarray(codebook.indices))
+
+
 def decode(codebook: Codebook, part: slice) -> np.ndarray:
     """`codebook.dense().ravel()[part]`."""
-    indices = codebook.indices.reshape(-1)[part]
+    is_packed = isinstance(codebook.indices, PackedIndices)
+    indices = (codebook.indices if is_packed else codebook.indices.reshape(-1))[part]
     if codebook.axis is None:
         return codebook.centroids[indices]
     _, channels, inner = layout(codebook.indices.shape, codebook.axis)
@@ -36,7 +69,7 @@ def dense_tensor(codebook: Codebook) -> tf.Tensor:
     """`codebook.dense()` as a tensor, without the second copy that converting it would make."""
     shape = codebook.indices.shape
     if codebook.indices.size <= BLOCK_SIZE:
-        return tf.constant(codebook.dense())
+        return tf.constant(unpacked(codebook).dense())
     width = shape[-1] if shape[-1] <= BLOCK_SIZE else 1
     height = codebook.indices.size // width
     # Assigning to slices of a variable instead would make each later read of it a copy.

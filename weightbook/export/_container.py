@@ -63,11 +63,11 @@ class Reader:
 
     def __init__(self, path: str, file: Any) -> None:
         self.path, self._file = path, file
-        text = (file.metadata() or {}).get(_METADATA_KEY)
-        if text is None and "manifest.crc32" not in file.keys():  # noqa: SIM118
+        text = (file.metadata() or {}).get(_METADATA_KEY, "")
+        if not text and "manifest.crc32" not in file.keys():  # noqa: SIM118
             raise ValueError(f"{path} is a safetensors file, but not one that weightbook packed.")
         with self._reading():
-            require(text is not None, "its manifest is missing")
+            require(text, "its manifest is missing")
             stored = file.get_tensor("manifest.crc32")
             intact = stored.dtype == np.uint32 and stored.tolist() == [zlib.crc32(text.encode())]
             require(intact, "its manifest fails its checksum")

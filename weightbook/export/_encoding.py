@@ -57,9 +57,7 @@ def decode(entry: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> _read
     if centroids.numbers.dtype == np.int8:
         centroids = Rounded(centroids.numbers, scales := tensors["scales"])
         require(scales.shape == centroids.numbers.shape[:-1], f"the scales of {key} do not fit it")
-    return _manifest.codebook(
-        entry, centroids.values(), _bits.unpack(data, bits, count).reshape(shape)
-    )
+    return _manifest.codebook(entry, centroids.values(), _blocks.PackedIndices(data, bits, shape))
 
 
 def _deflate(data: np.ndarray, strategy: int) -> bytes:

@@ -64,7 +64,7 @@ def assign(variable: keras.Variable, content: _read.Content) -> None:
     if isinstance(content, Codebook):
         variable.assign(_blocks.dense_tensor(content))
         if clustered := _substitution.source_of(variable):
-            clustered.assign(content)
+            clustered.assign(_blocks.unpacked(content))
     else:
         variable.assign(content)
 

@@ -1,7 +1,6 @@
 """`save_litert`."""
 
 import importlib.util
-import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -57,7 +56,7 @@ def save_litert(
     constants = [_serving.constant(item) for item in items if _serving.is_read_only(item)]
 
     def convert(signature: list[Any]) -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
+        with _files.staging(path) as folder:
             _serving.save(model, constants, signature, folder)
             return _convert(folder, samples, int8_io)
 

@@ -4,6 +4,7 @@ The converter would fold any decoding back into floats, so this runs after it. T
 inference decodes each weight into a variable, and later ones only read those.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,7 +62,7 @@ def _decode_into(graph: Graph, name: str, values: np.ndarray, known: Sequence[Co
         for field in _bits.split_fields(codebook.indices, codebook.bits)
     ]
     if codebook.axis is not None:
-        starts = np.arange(0, codebook.centroids.size, codebook.centroids.shape[-1], np.int32)
+        starts = np.arange(0, codebook.centroids.size, codebook.centroids.shape[-1], dtype=np.int32)
         along = [n if a in codebook.axis else 1 for a, n in enumerate(shape)]
         terms.append(graph.constant(starts.reshape(along)))
     positions = terms[0]
@@ -81,20 +82,24 @@ def _decode_into(graph: Graph, name: str, values: np.ndarray, known: Sequence[Co
 
 def _field(graph: Graph, shift: int, width: int, packed: np.ndarray, shape: Sequence[int]) -> int:
     """Unpacks some bits of each index, by looking each byte up in a table of its contents."""
-    size = int(np.prod(shape))
-    contents = (np.arange(256)[:, None] >> np.arange(0, 8, width)) % 2**width << shift
-    rows = graph.apply(Op.CAST, [graph.constant(packed)], packed.shape, Type.INT32)
-    inputs = [graph.constant(contents.astype(np.int32)), rows]
-    unpacked = [packed.size, 8 // width]
-    field = graph.apply(Op.GATHER, inputs, unpacked, Type.INT32, schema.GatherOptionsT())
 
     def integers(*values: int) -> int:
         return graph.constant(np.array(values, np.int32))
 
-    if (padded := packed.size * 8 // width) != size:
+    size, unpacked = math.prod(shape), [packed.size, 8 // width]
+    field = graph.apply(Op.CAST, [graph.constant(packed)], packed.shape, Type.INT32)
+    if width < 8:
+        contents = (np.arange(256)[:, None] >> np.arange(0, 8, width)) % 2**width
+        inputs = [graph.constant(contents.astype(np.uint8)), field]
+        field = graph.apply(Op.GATHER, inputs, unpacked, Type.UINT8, schema.GatherOptionsT())
+        field = graph.apply(Op.CAST, [field], unpacked, Type.INT32)
+    if (padded := math.prod(unpacked)) != size:
         field = graph.apply(Op.RESHAPE, [field, integers(padded)], [padded], Type.INT32)
         field = graph.apply(Op.SLICE, [field, integers(0), integers(size)], [size], Type.INT32)
-    return graph.apply(Op.RESHAPE, [field, integers(*shape)], shape, Type.INT32)
+    field = graph.apply(Op.RESHAPE, [field, integers(*shape)], shape, Type.INT32)
+    if not shift:
+        return field
+    return graph.apply(Op.MUL, [field, integers(2**shift)], shape, Type.INT32, schema.MulOptionsT())
 
 
 def _handle(graph: Graph, name: str) -> int:

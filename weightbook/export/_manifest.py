@@ -28,9 +28,10 @@ def require(condition: Any, cause: str) -> None:
 def reading(path: str, *library_errors: type[Exception]) -> Iterator[None]:
     """Reports any failure to make sense of a file as damage to it."""
     malformed = KeyError, IndexError, TypeError, AttributeError, OverflowError, RecursionError
+    caught: tuple[type[Exception], ...] = (Damaged, zlib.error, *library_errors, *malformed)
     try:
         yield
-    except (Damaged, zlib.error, *library_errors, *malformed) as error:
+    except caught as error:
         cause = str(getattr(error, "message", error))[:300]
         if isinstance(error, malformed):
             cause = f"its manifest is malformed ({type(error).__name__}: {cause})"
@@ -55,7 +56,7 @@ def header(entry: Mapping[str, Any]) -> tuple[str, tuple[int, ...], str]:
     return key, shape, dtype
 
 
-def codebook(entry: Mapping[str, Any], centroids: np.ndarray, indices: np.ndarray) -> Codebook:
+def codebook(entry: Mapping[str, Any], centroids: np.ndarray, indices: Any) -> Codebook:
     """Joins the parts of a codebook, if they fit each other and the entry."""
     key, shape, dtype = header(entry)
     axis = None if entry["axis"] is None else tuple(entry["axis"])
@@ -68,6 +69,5 @@ def codebook(entry: Mapping[str, Any], centroids: np.ndarray, indices: np.ndarra
     require(fits and dtype in FLOAT_TYPES, f"the centroids of {key} do not fit it")
     k = centroids.shape[-1]
     require(indices.shape == shape and indices.size, f"the indices of {key} do not fit it")
-    require(indices.dtype.kind == "u", f"the indices of {key} are not unsigned integers")
     require(indices.max() < k <= MAX_CLUSTERS, f"an index of {key} is beyond its centroids")
     return Codebook(centroids.astype(dtype, copy=False), indices, axis)

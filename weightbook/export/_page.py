@@ -90,10 +90,10 @@ def _layers(rows: list[Row]) -> str:
     for layer, size in packed.most_common():
         inner = f'<div style="width:{min(1, size / (dense[layer] or 1)):.2%}"></div>'
         bar = f'<td class="bars"><div style="width:{dense[layer] / largest:.2%}">{inner}</div></td>'
-        lines.append(
-            f"<tr>{_cells([layer, readable_size(size), readable_size(dense[layer])])}{bar}</tr>\n"
-        )
-    return f"<table><tr>{_cells(['layer', 'packed', 'dense', ''], 'th')}</tr>\n{''.join(lines)}</table>"
+        cells = _cells([layer, readable_size(size), readable_size(dense[layer])])
+        lines.append(f"<tr>{cells}{bar}</tr>\n")
+    head = _cells(["layer", "packed", "dense", ""], "th")
+    return f"<table><tr>{head}</tr>\n{''.join(lines)}</table>"
 
 
 def _plot(row: Row) -> str:
@@ -115,10 +115,12 @@ def _plot(row: Row) -> str:
     key, bottom = html.escape(row.key), _HEIGHT + _STRIP + 14
     each = f" in each of {row.codebooks:,} channels" * (row.codebooks > 1)
     error = "" if row.error is None else f", error {row.error:.1%}"
-    return f"""<figure><figcaption>{key}<br><small>{row.clusters} clusters{each}{error}</small></figcaption>
+    return f"""<figure>
+<figcaption>{key}<br><small>{row.clusters} clusters{each}{error}</small></figcaption>
 <svg viewBox="0 0 {_WIDTH} {bottom + 2}" role="img" aria-label="Histogram of {key}">
 <path class="bins" d="M{edges[0]:.1f} {_HEIGHT}{steps}V{_HEIGHT}Z"/>
 <path class="centroids" d="{"".join(marks)}"/>
-<text y="{bottom}">{left:.3g}</text><text x="{_WIDTH}" y="{bottom}" text-anchor="end">{right:.3g}</text>
+<text y="{bottom}">{left:.3g}</text>
+<text x="{_WIDTH}" y="{bottom}" text-anchor="end">{right:.3g}</text>
 </svg></figure>
 """

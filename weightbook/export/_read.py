@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from weightbook.clustering import Codebook, _checks, _kinds, _substitution, _walk
 from weightbook.clustering._weight import ClusteredWeight
-from weightbook.export import _discover
+from weightbook.export import _blocks, _discover
 
 Content = Codebook | np.ndarray
 
@@ -62,7 +62,7 @@ def values_of(variable: keras.Variable) -> np.ndarray:
 
 
 def dense(content: Content) -> np.ndarray:
-    return content.dense() if isinstance(content, Codebook) else content
+    return _blocks.unpacked(content).dense() if isinstance(content, Codebook) else content
 
 
 def _content(weight: _walk.Weight, values: np.ndarray) -> Content:

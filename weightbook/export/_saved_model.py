@@ -24,7 +24,7 @@ def save_saved_model(
 ) -> None:
     """Writes a SavedModel for inference, with the endpoint `serve`, as Keras's export does.
 
-    It runs on stock TensorFlow, at the speed and with the memory of the dense model.
+    It runs on stock TensorFlow, which decodes the weights once, when it loads them.
 
     Args:
         model: A clustered model, or a stripped one.
@@ -40,20 +40,22 @@ def save_saved_model(
     replacements, packed = [], collections.defaultdict(list)
     for item in _read.read(model):
         if isinstance(item.content, Codebook):
-            packed[item.weight.variable.dtype].append(item)
+            packed[item.weight.variable.dtype].append((item.weight, item.content))
         # A small variable costs more in bookkeeping than it holds.
         elif item.clustered or (
             item.content.size <= _blocks.BLOCK_SIZE and _serving.is_read_only(item)
         ):
             replacements.append(_serving.constant(item))
-    resources = [_DecodedWeights([item.content for item in items]) for items in packed.values()]
-    for resource, items in zip(resources, packed.values(), strict=True):
-        for i, item in enumerate(items):
-            replacements.append(
-                _serving.Replacement(item.weight, functools.partial(resource.read, i))
-            )
+    resources = []
+    for pairs in packed.values():
+        resources.append(_DecodedWeights([codebook for _, codebook in pairs]))
+        for i, (weight, _) in enumerate(pairs):
+            read = functools.partial(resources[-1].read, i)
+            replacements.append(_serving.Replacement(weight, read))
+    # TensorFlow exports in this order, and a resource needs its variable to be there already.
+    tracked = [*(resource.packed for resource in resources), *resources]
     with _files.staging(directory) as staged:
-        _serving.save(model, replacements, signature, staged, resources)
+        _serving.save(model, replacements, signature, staged, tracked)
         _files.move_folder(staged, directory)
 
 
@@ -83,6 +85,13 @@ class _DecodedWeights(tf.saved_model.experimental.TrackableResource):
         self._starts = np.cumsum([0, *sizes])
         self._name = f"weightbook_{uuid.uuid4().hex}"
         self._resource_handle = self._create_resource()
+        fields = [_bits.split_fields(book.indices, book.bits) for book in codebooks]
+        # In a variable: from constants, TensorFlow would fold every step and keep each result.
+        self.packed = tf.Variable(
+            np.concatenate([packed for each in fields for _, _, packed in each]), trainable=False
+        )
+        layouts = [[(shift, width, len(packed)) for shift, width, packed in f] for f in fields]
+        self._fields = lambda: layouts
 
     def read(self, i: int) -> tf.Tensor:
         indices, start = self._codebooks()[i].indices, self._starts[i]
@@ -95,10 +104,17 @@ class _DecodedWeights(tf.saved_model.experimental.TrackableResource):
 
     def _initialize(self) -> Any:
         parts: list[tf.Tensor] = []
-        for codebook in self._codebooks():
+        packed, start = self.packed.read_value(), 0
+        for codebook, layout in zip(self._codebooks(), self._fields(), strict=True):
             # One at a time, so that the temporaries of all do not add up.
             with tf.control_dependencies(parts[-1:]):
-                parts.append(_decode(codebook))
+                fields = []
+                for shift, width, size in layout:
+                    fields.append(
+                        (shift, width, tf.slice(packed, *np.array([[start], [size]], np.int64)))
+                    )
+                    start += size
+                parts.append(_decode(codebook, fields))
                 if spare := -codebook.indices.size % _ALIGNMENT:
                     parts[-1] = tf.pad(parts[-1], [[0, spare]])
         values = tf.concat(parts, 0)
@@ -108,12 +124,12 @@ class _DecodedWeights(tf.saved_model.experimental.TrackableResource):
         return tf.raw_ops.DestroyResourceOp(resource=self.resource_handle)
 
 
-def _decode(codebook: Codebook) -> tf.Tensor:
-    """The weight's values as a vector, from constants that hold it packed."""
+def _decode(codebook: Codebook, fields: list[tuple[int, int, tf.Tensor]]) -> tf.Tensor:
+    """The weight's values as a vector, from the fields of its indices."""
     size, terms = codebook.indices.size, []
-    for shift, width, packed in _bits.split_fields(codebook.indices, codebook.bits):
+    for shift, width, packed in fields:
         shifts = np.arange(0, 8, width, dtype=np.uint8)
-        field = tf.bitwise.right_shift(tf.constant(packed[:, None]), shifts) & (2**width - 1)
+        field = tf.bitwise.right_shift(tf.reshape(packed, [-1, 1]), shifts) & (2**width - 1)
         field = tf.reshape(field, [-1])
         field = tf.cast(field if field.shape[0] == size else field[:size], tf.int32)
         terms.append(field * 2**shift if shift else field)

@@ -28,7 +28,7 @@ def pack(indices: np.ndarray, bits: int) -> np.ndarray:
 
 def unpack(packed: np.ndarray, bits: int, count: int) -> np.ndarray:
     """The first `count` indices, as uint8 up to 8 bits and uint16 above."""
-    indices = np.zeros(count, np.uint8 if bits <= 8 else np.uint16)
+    indices: np.ndarray = np.zeros(count, np.uint8 if bits <= 8 else np.uint16)
     for start in range(0, count, _BLOCK_SIZE):
         block = indices[start : start + _BLOCK_SIZE]
         data = packed[start * bits // 8 :][: packed_size(block.size, bits)]

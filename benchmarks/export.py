@@ -1,0 +1,158 @@
+"""Size, latency and memory of exported files at k=16, beside the dense and int8 ones."""
+
+import argparse
+import gc
+import pathlib
+import statistics
+import tempfile
+import time
+import timeit
+import zlib
+
+import _common
+import numpy as np
+
+SHAPES = {"MLP": (784,), "MobileNetV2": (224, 224, 3)}
+RUNNABLE = ["dense.tflite", "int8.tflite", "packed.tflite", "dense_saved", "packed_saved"]
+
+
+def build(keras, name):
+    keras.utils.set_random_seed(0)
+    if name == "MLP":
+        return _common.mlp(keras)
+    model, rng = keras.applications.MobileNetV2(weights=None), np.random.default_rng(0)
+    # As after training, each channel has its own scale for the converter to fold in.
+    for variable in model.weights:
+        if variable.name in ("gamma", "beta", "moving_mean", "moving_variance"):
+            variable.assign_add(rng.uniform(0, 0.5, variable.shape))
+    return model
+
+
+def write(name, folder):
+    import keras
+
+    import weightbook as wb
+
+    folder, model = pathlib.Path(folder), build(keras, name)
+    clustered = wb.cluster_weights(model, 16)
+    stripped = wb.strip_clustering(clustered)
+    stripped.save(folder / "stripped.keras")
+    # What a tfmot user ships.
+    (folder / "stripped.keras.zip").write_bytes(
+        zlib.compress((folder / "stripped.keras").read_bytes())
+    )
+    stripped.export(folder / "dense_saved", verbose=False)
+    wb.export.save_checkpoint(clustered, folder / "checkpoint" / "model")
+    wb.export.save_packed(clustered, folder / "packed.safetensors")
+    wb.export.save_packed(clustered, folder / "entropy_coded.safetensors", entropy_coding=True)
+    wb.export.save_saved_model(clustered, folder / "packed_saved")
+    wb.export.save_litert(clustered, folder / "packed.tflite")
+    wb.export.save_litert(clustered, folder / "dense.tflite", encoding="dense")
+    x = np.random.default_rng(0).random((8, *SHAPES[name]))
+    wb.export.save_litert(clustered, folder / "int8.tflite", encoding="int8", calibration_data=x)
+    return 4 * model.count_params()
+
+
+def run(path, shape, repeats):
+    """Times loading with the first inference, and then later ones. LiteRT has one thread."""
+    x = np.random.default_rng(0).random(shape, "float32")
+    if path.endswith(".tflite"):
+        from ai_edge_litert.interpreter import Interpreter
+
+        def load():
+            serve = Interpreter(model_path=path, num_threads=1).get_signature_runner()
+            (name,) = serve.get_input_details()
+            return lambda: serve(**{name: x})
+    else:
+        import tensorflow as tf
+
+        x = tf.constant(x)
+
+        def load():
+            loaded = tf.saved_model.load(path)
+            return lambda: loaded.serve(x)
+
+    before, start = _common.memory_mb("VmRSS"), time.perf_counter()
+    infer = load()
+    infer()
+    first = time.perf_counter() - start
+    latency = statistics.median(timeit.repeat(infer, number=1, repeat=repeats))
+    memory = [_common.memory_mb(field) - before for field in ("VmRSS", "VmHWM")]
+    return [1e3 * first, 1e3 * latency, *memory]
+
+
+def packing_memory(action, width, folder):
+    """The rise in peak memory during one call, over the size of the dense model."""
+    import keras
+
+    import weightbook as wb
+
+    def job(width):
+        path = f"{folder}/{width}"
+        if action == "load_packed":
+            return lambda: wb.export.load_packed(f"{path}.safetensors")
+        if action == "keras.saving.load_model":
+            return lambda: keras.saving.load_model(f"{path}.keras")
+        model = wb.cluster_weights(_common.mlp(keras, width), 16, "linear", in_place=True)
+        if action == "save_packed":
+            return lambda: wb.export.save_packed(model, f"{path}.safetensors")
+        stripped = wb.strip_clustering(model)
+        if action == "Model.save":
+            return lambda: stripped.save(f"{path}.keras")
+        return lambda: wb.export.save_packed(stripped, f"{path}.safetensors")
+
+    job(400)()  # Pays for the code that any first call loads.
+    call = job(width)
+    gc.collect()
+    _common.release_free_memory()
+    pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = _common.memory_mb("VmRSS")
+    call()
+    return (_common.memory_mb() - before) / (4e-6 * (width * (width + 796) + 10))
+
+
+def size_of(path):
+    return sum(p.stat().st_size for p in [path, *path.rglob("*")] if p.is_file())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="*", choices=list(SHAPES), default=list(SHAPES))
+    parser.add_argument("--widths", nargs="*", type=int, default=[2048, 7250], help="for memory")
+    parser.add_argument("--rounds", type=int, default=3, help="processes for each timing")
+    parser.add_argument("--repeats", type=int, default=50, help="inferences in each process")
+    arguments = parser.parse_args()
+
+    _common.print_machine()
+    for name in arguments.models:
+        with tempfile.TemporaryDirectory() as folder:
+            dense = _common.in_process(write, name, folder)
+            _common.print_header(f"{name}: {dense / 1e6:.2f} MB in float32", "size", "smaller")
+            for path in sorted(pathlib.Path(folder).iterdir(), key=size_of):
+                size = size_of(path)
+                _common.print_row(path.name, f"{size / 1e6:.2f} MB", f"{dense / size:.2f}x")
+            _common.print_header(name, "batch", "load", "latency", "x dense", "memory", "peak")
+            for batch in [1, 32] if name == "MLP" else [1]:
+                call = [batch, *SHAPES[name]], arguments.repeats
+                rounds = [
+                    [_common.in_process(run, f"{folder}/{file}", *call) for file in RUNNABLE]
+                    for _ in range(arguments.rounds)
+                ]
+                results = dict(zip(RUNNABLE, np.median(rounds, axis=0), strict=True))
+                for file, (first, latency, memory, peak) in results.items():
+                    peer = results["dense.tflite" if file.endswith(".tflite") else "dense_saved"][1]
+                    times = f"{first:.0f} ms", f"{latency:.2f} ms", f"{latency / peer:.2f}"
+                    _common.print_row(file, batch, *times, f"{memory:.0f} MB", f"{peak:.0f} MB")
+
+    _common.print_header("extra memory, x dense", *(f"MLP of width {w}" for w in arguments.widths))
+    with tempfile.TemporaryDirectory() as folder:
+        saving = "save_packed, stripped", "save_packed", "Model.save"
+        for action in *saving, "load_packed", "keras.saving.load_model":
+            ratios = [
+                _common.in_process(packing_memory, action, w, folder) for w in arguments.widths
+            ]
+            _common.print_row(action, *(f"{ratio:.2f}" for ratio in ratios))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,188 @@
+"""`weightbook compress`, `export` and `inspect`."""
+
+import contextlib
+import html.parser
+import io
+import json
+import os
+import sys
+import warnings
+from unittest import mock
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import parameterized
+from keras import layers
+
+import _weightbook_main
+import weightbook as wb
+from tests import helpers
+from tests.export import runtimes
+
+_CUSTOM_LAYER = """
+import keras
+
+class Doubled(keras.layers.Dense):
+    def call(self, x):
+        return 2 * super().call(x)
+"""
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], set(), ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        self.attributes |= {name for name, _ in attrs}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+class CommandsTest(helpers.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.directory = helpers.temp_dir(self)
+        self.addCleanup(os.chdir, os.getcwd())
+        os.chdir(self.directory)
+        stack = layers.Dense(50, "relu", name="hidden"), layers.Dense(30, name="out")
+        self.model, self.x = helpers.sequential((40,), *stack), helpers.normal(20, 40)
+        self.model.save("model.keras")
+
+    def run_command(self, line, status=0):
+        """Runs it in this process, which spares loading TensorFlow again."""
+        out, err = io.StringIO(), io.StringIO()
+        warnings.simplefilter("always")
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            self.assertEqual(_weightbook_main.main(line.split()), status, err.getvalue())
+        return err.getvalue() if status else out.getvalue() + err.getvalue()
+
+    def test_compress(self):
+        printed = self.run_command("compress model.keras --bits 3 -o model.safetensors")
+        self.assertIn("Clustering 2/2: out/kernel", printed)
+        expected = wb.strip_clustering(wb.cluster_weights(self.model, 8))
+        self.assertSameBits(wb.export.load_packed("model.safetensors"), expected)
+
+    def test_compress_with_options(self):
+        self.run_command(
+            "compress model.keras --bits 2 --per-channel --preserve-sparsity --skip out "
+            "--codebook-dtype float16 --entropy-coding -o model.safetensors"
+        )
+        report = wb.clustering.report(wb.export.load_packed("model.safetensors", clustered=True))
+        expected = "4 clusters (2-bit) in each of 50 channels, zeros kept"
+        self.assertEqual(report.clustered, {"hidden/kernel": expected})
+
+    def test_an_output_is_replaced_only_on_request(self):
+        for line in "compress model.keras -o taken.safetensors", "inspect model.keras --html taken":
+            path = self.directory / line.split()[-1]
+            path.write_text("mine")
+            self.assertIn("exists. Pass --force", self.run_command(line, 1))
+            self.assertEqual(path.read_text(), "mine")
+            self.run_command(f"{line} --force")
+            self.assertGreater(path.stat().st_size, 1000)
+
+    def test_export_to_each_format(self):
+        clustered = wb.cluster_weights(self.model, 4)
+        clustered.save("clustered.keras")
+        np.save("x.npy", self.x)
+        self.run_command("export clustered.keras -o model.safetensors")
+        for arguments in [
+            "packed.tflite",
+            "dense.tflite --format litert-dense",
+            "int8.tflite --format litert-int8 --calibration x.npy",
+            "saved --format saved-model",
+            "checkpoint --format checkpoint",
+            "stripped.keras",
+        ]:
+            self.assertIn("Wrote", self.run_command(f"export model.safetensors -o {arguments}"))
+        expected, served = clustered(self.x), tf.saved_model.load("saved")
+        wb.export.restore_checkpoint(self.model, "checkpoint")
+        for model in self.model, served.serve, keras.saving.load_model("stripped.keras"):
+            self.assertAllClose(model(self.x), expected, atol=1e-5)
+        for name, tolerance in ("packed", 1e-5), ("dense", 1e-5), ("int8", 0.1):
+            outputs = runtimes.run_litert(f"{name}.tflite", self.x)[0]
+            self.assertAllClose(outputs, expected, atol=tolerance)
+
+    def test_inspect(self):
+        clustered = wb.cluster_weights(self.model, 16)
+        clustered.save("clustered.keras")
+        wb.export.save_packed(clustered, "model.safetensors")
+        kernel = self.model.weights[0].numpy()
+        rounded = wb.clustering.codebooks(clustered)["hidden/kernel"].dense()
+        error = np.linalg.norm(kernel - rounded) / np.linalg.norm(kernel)
+        for name in "model.safetensors", "clustered.keras":
+            summary = json.loads(self.run_command(f"inspect {name} --json"))
+            first, second = summary["weights"][:2]
+            self.assertAllClose(first["error"], error, rtol=1e-3)
+            self.assertEqual((first["bits"], first["bytes"]), (4, 40 * 50 // 2 + 16 * 4))
+            self.assertEqual((second["bits"], second["bytes"], second["error"]), (32, 200, None))
+            self.assertEqual(summary["dense_bytes"], 4 * self.model.count_params())
+            self.assertEqual(summary["file_bytes"], os.path.getsize(name))
+            row = rf"hidden/kernel +40x50 +16 +4 +1,064 +{error:.1%}\n"
+            self.assertRegex(self.run_command(f"inspect {name}"), row)
+
+    def test_names_stay_text_on_the_page_and_the_terminal(self):
+        name = '"><img src=x onerror=alert(1)>\x1b[2J'
+        self.model.get_layer("out").name = name
+        wb.export.save_packed(wb.cluster_weights(self.model, 4), "<b>.safetensors")
+        self.assertNotIn("\x1b", self.run_command("inspect <b>.safetensors --html page.html"))
+        page = Page((self.directory / "page.html").read_text())
+        self.assertIn(f"{name}/kernel", page.text)
+        self.assertIn("<b>.safetensors", page.text)
+        self.assertEqual(page.tags.count("svg"), 2)
+        self.assertNoCommonElements(page.tags, ["img", "script", "link"])
+        self.assertNoCommonElements(page.attributes, ["src", "href", "onerror"])
+
+    def test_custom_layers(self):
+        (self.directory / "my_layers.py").write_text(_CUSTOM_LAYER)
+        scope = {"__name__": "__main__"}
+        exec(_CUSTOM_LAYER, scope)
+        helpers.sequential((40,), scope["Doubled"](30)).save("custom.keras")
+        error = self.run_command("compress custom.keras -o custom.safetensors", 1)
+        self.assertIn("Doubled is unknown. Pass --import", error)
+        with mock.patch("sys.path", list(sys.path)):
+            self.run_command("compress custom.keras --import my_layers.py -o custom.safetensors")
+            self.assertIn("--import", self.run_command("export custom.safetensors -o a.tflite", 1))
+            self.run_command("export custom.safetensors --import my_layers -o a.tflite")
+
+    def test_a_keras_2_file_in_a_process_of_its_own(self):
+        script = (
+            "import tf_keras as k; m = k.Sequential([k.layers.Dense(30, input_shape=(40,))]);"
+            "m.compile('adam', 'mse'); m.save('old.h5')"
+        )
+        helpers.python("-c", script, cwd=self.directory)
+        result = helpers.weightbook("compress", "old.h5", "-o", "a.safetensors", cwd=self.directory)
+        self.assertEqual(result.stderr, "")
+        self.assertLen(np.unique(wb.export.load_packed("a.safetensors").weights[0]), 16)
+
+    def test_a_warning_reaches_the_user(self):
+        printed = self.run_command("export model.keras -o model.safetensors")
+        self.assertRegex(printed, "warning: .* has no clustered weight")
+
+    @parameterized.parameters(
+        ("compress missing.keras -o a.tflite", "missing.keras does not exist"),
+        ("compress junk.keras -o a.tflite", "Keras cannot open junk.keras"),
+        ("compress model.keras -o a.onnx", "a.onnx does not tell the format"),
+        ("compress model.keras -o a.tflite --skip head", "'head' matches no weight"),
+        ("compress model.keras -o a.tflite --entropy-coding", "only to a packed file"),
+        ("compress model.keras -o a.tflite --bits 1 --preserve-sparsity", "--bits 2 or more"),
+        ("compress model.keras -o a.tflite --import absent", "--import absent failed"),
+        ("export model.keras -o a --format litert-int8", "--calibration"),
+        ("export model.keras -o a --format litert-int8 --calibration junk.keras", "not a .npy"),
+        ("inspect model.keras --html model.keras --force", "would replace the model"),
+        ("inspect .", "is a folder"),
+    )
+    def test_errors_take_one_line(self, line, message):
+        (self.directory / "junk.keras").write_text("junk")
+        error = self.run_command(line, 1)
+        self.assertIn(message, error)
+        self.assertLen(error.splitlines(), 1)
+        self.assertCountEqual(os.listdir(), ["model.keras", "junk.keras"])
+
+
+if __name__ == "__main__":
+    tf.test.main()
