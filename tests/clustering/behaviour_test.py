@@ -117,6 +117,17 @@ class CallTest(helpers.TestCase):
             run()
         self.assertAllClose(clustered(x), fitted(x), atol=1e-5)
 
+    @parameterized.parameters("mlp", "nested", "each_layer")
+    def test_the_h5_files_that_tfmot_scripts_write(self, name):
+        source, x = models.BY_NAME.get(name, models.BY_NAME["mlp"]).build()
+        clustered, path = wb.cluster_weights(source, 4), helpers.temp_dir(self) / "model.h5"
+        if name == "each_layer":
+            clustered = sequential((6,), *wb.cluster_weights(source.layers, 4))
+        train(clustered, x)
+        clustered.save(path)
+        with wb.clustering.cluster_scope():
+            self.assertAllClose(keras.saving.load_model(path, compile=False)(x), clustered(x))
+
     def test_rematerialized_layers(self):
         def trained(mode):
             keras.utils.set_random_seed(0)

@@ -93,6 +93,10 @@ class ErrorsTest(helpers.TestCase):
         with self.assertRaisesRegex(ValueError, r"out is already quantized \(int8\)"):
             wb.cluster_weights(model, 4)
 
+    def test_quantizing_a_clustered_model(self):
+        with self.assertRaisesRegex(ValueError, "Call strip_clustering first"):
+            wb.cluster_weights(models.mlp(), 4).quantize("int8")
+
     def test_a_weight_that_cannot_be_clustered(self):
         layer = layers.Layer()
         layer.add_weight(shape=(2, 2), dtype="int32", name="table")

@@ -39,7 +39,10 @@ class KerasPrivateTest(helpers.TestCase):
         model.predict(x, verbose=0)
         added = set(vars(model)) - before
         self.assertIn("optimizer", added)
-        self.assertEmpty([name for name in added if not private.is_bookkeeping(name)])
+        self.assertEmpty([name for name in added if not private.is_bookkeeping(model, name)])
+        tracked = [name for name in vars(model) if name.startswith("_self_")]
+        self.assertNotEmpty(tracked)
+        self.assertEmpty([name for name in tracked if not private.is_bookkeeping(model, name)])
 
     def test_symbolic_tensors(self):
         dense, x = layers.Dense(2), keras.Input((3,))

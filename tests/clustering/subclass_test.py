@@ -74,6 +74,20 @@ class CopyTest(helpers.TestCase):
         self.assertAllClose(clustered(x), expected, atol=1e-4)
         self.assertAllClose(wb.strip_clustering(clustered)(x), expected, atol=1e-4)
 
+    def test_attributes_that_look_like_those_of_keras(self):
+        class Decoder(keras.Layer):
+            def build(self, input_shape):
+                self._self_attention, self.history = layers.Dense(6), 2.0
+                self._self_attention.build(input_shape)
+
+            def call(self, x):
+                return self._self_attention(x) * self.history
+
+        source, x = sequential((6,), Decoder(name="decoder")), normal(4, 6)
+        clustered = wb.cluster_weights(source, 36)
+        self.assertEqual(list(codebooks(clustered)), ["decoder/self_attention/kernel"])
+        self.assertAllClose(clustered(x), source(x))
+
     def test_a_functional_subclass(self):
         stripped, x = wb.strip_clustering(wb.cluster_weights(Backbone(), 3)), normal(4, 6)
         self.assertIs(type(stripped), Backbone)

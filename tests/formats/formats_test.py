@@ -71,7 +71,7 @@ class ExportedV1Test(helpers.TestCase):
             self.check(wb.export.load_packed(path), name)
             self.check(wb.export.load_packed(path, clustered=True), name)
         vocabulary = wb.export.load_packed(path).layers[0].get_vocabulary()
-        self.assertEqual(vocabulary, ["", "[UNK]", "b", "a"])
+        self.assertEqual(vocabulary, ["[UNK]", "b", "a"])
 
     def test_checkpoint(self):
         for model in source(), clustered(source()):

@@ -90,8 +90,10 @@ def cluster_weights(
 
 
 def cluster_scope() -> Any:
-    """A scope in which Keras can load clustered models. `import weightbook` is enough, too."""
-    return keras.saving.custom_object_scope({"ClusterWeights": ClusterWeights})
+    """A scope in which Keras can load clustered models. Only .h5 files need it."""
+    return keras.saving.custom_object_scope(
+        {"ClusterWeights": ClusterWeights, "ClusteredModel": ClusteredModel}
+    )
 
 
 def _check(layer: Any, in_place: bool) -> None:

@@ -88,7 +88,7 @@ class _Copier:
             raise CopyError("it holds a traced TensorFlow graph that reads its variables")
         holder = self._remember(value, copy.copy(value))
         for name, member in vars(value).items():
-            if name.startswith("_self_"):
+            if _keras_private.is_bookkeeping(value, name):
                 del vars(holder)[name]
             else:
                 vars(holder)[name] = self.copy(member)
@@ -130,7 +130,7 @@ class _Copier:
         # What the constructor made is the copy's own. The rest is what the subclass added.
         own = set(vars(copied))
         for name, value in _sublayers.plain_attributes(source).items():
-            if name not in own and not _keras_private.is_bookkeeping(name):
+            if name not in own and not _keras_private.is_bookkeeping(source, name):
                 try:
                     base.__setattr__(copied, name, self.copy(value))
                 except CopyError as error:

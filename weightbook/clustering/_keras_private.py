@@ -11,11 +11,20 @@ import tensorflow as tf
 _CALL_CONVENTIONS = "_convert_input_args", "_allow_non_tensor_positional_args", "_input_shape_arg"
 LAYER_SETTINGS = (
     *_CALL_CONVENTIONS,
-    *("activity_regularizer", "autocast", "built", "supports_jit"),
+    *("activity_regularizer", "autocast", "built", "supports_jit", "output_names"),
     *("_dtype_policy", "_is_quantized", "quantization_config", "_remat_mode"),
     *("_trainable", "_input_spec", "_supports_masking", "_called"),
     *("_auto_config", "_build_shapes_dict", "_path", "_parent_path"),
     *("_call_context_args", "_call_has_context_arg"),
+)
+_CHECKPOINT_STATE = (
+    *("_self_setattr_tracking", "_self_update_uid", "_self_name_based_restores"),
+    *("_self_unconditional_checkpoint_dependencies", "_self_unconditional_dependency_names"),
+    *("_self_unconditional_deferred_dependencies", "_self_saveable_object_factories"),
+)
+_TRAINING_STATE = (
+    *("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting"),
+    *("_compile_config", "_compiled_trainable_state", "_eval_epoch_iterator"),
 )
 VARIABLE_SETTINGS = (
     *("_path", "_autocast", "_trainable"),
@@ -126,12 +135,9 @@ def take_members(copy: keras.Layer, source: keras.Layer, copy_of: Callable[[Any]
         copy._lock_state()
 
 
-def is_bookkeeping(name: str) -> bool:
-    """Whether `compile`, `fit` or TensorFlow's checkpoints put this attribute on a layer."""
-    return name.startswith("_self_") or name in (
-        *("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting"),
-        *("_compile_config", "_compiled_trainable_state", "_eval_epoch_iterator"),
-    )
+def is_bookkeeping(owner: Any, name: str) -> bool:
+    """Whether TensorFlow's checkpoints, `compile` or `fit` put this attribute on `owner`."""
+    return name in _CHECKPOINT_STATE or (isinstance(owner, keras.Model) and name in _TRAINING_STATE)
 
 
 def _take(target: Any, source: Any, names: tuple[str, ...]) -> None:

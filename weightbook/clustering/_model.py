@@ -38,7 +38,11 @@ class ClusteredModel(_wrapper.ClusterWeights, keras.Model):
     def __getattr__(self, name: str) -> Any:
         """Finds `inputs`, `output_names` and a subclass's own members in the model inside."""
         # While it is being set up, or Keras would take the source's state for the wrapper's.
-        if "_view" not in vars(self) or name.startswith("_") or _keras_private.is_bookkeeping(name):
+        if (
+            "_view" not in vars(self)
+            or name.startswith("_")
+            or _keras_private.is_bookkeeping(self, name)
+        ):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         member = getattr(self.layer, name)
         if inspect.ismethod(member) and _custom_steps.defines(self.layer, name):

@@ -133,7 +133,9 @@ def _attribute_paths(layer: keras.Layer) -> dict[int, str]:
                 visit(f"{path}/{step}", item)
 
     for name, value in vars(layer).items():
-        if name not in base_attributes(keras.Layer) and not _keras_private.is_bookkeeping(name):
+        if name not in base_attributes(keras.Layer) and not _keras_private.is_bookkeeping(
+            layer, name
+        ):
             visit(name.lstrip("_"), value)
     return paths
 

@@ -19,7 +19,14 @@ from weightbook.distribute import _replica_local
 from weightbook.kernels import _compile, _layout, _words
 
 
-class Centroids(keras.Variable):
+class _OwnVariable(keras.Variable):
+    """Equals another variable only if it is that one. Keras's .h5 writer looks for it in a list."""
+
+    def __eq__(self, other: object) -> Any:
+        return self is other if isinstance(other, _OwnVariable) else super().__eq__(other)
+
+
+class Centroids(_OwnVariable):
     """A variable that is frozen whenever the weight that it stands for is."""
 
     follows: keras.Variable | None = None
@@ -90,7 +97,7 @@ class ClusteredWeight:
         self._algorithm = _custom_algorithm(weight, self.centroids, settings)
         words = _words.word_count(math.prod(self.shape), self._index_dtype)
         self.indices = _replica_local.replica_local_variable(
-            first_indices, (words,), "int64", f"{name}_indices"
+            _OwnVariable, first_indices, (words,), "int64", f"{name}_indices"
         )
 
     def attach(self) -> None:

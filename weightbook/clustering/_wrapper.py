@@ -171,6 +171,11 @@ class ClusterWeights(keras.Layer, _walk.Transparent):
         masks = self.layer.supports_masking
         return self.layer.compute_mask(inputs, previous_mask) if masks else None
 
+    def quantize(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError(
+            f"Quantizing {self.name} would lose its clusters. Call strip_clustering first."
+        )
+
     @property
     def input_dtype(self) -> Any:
         return self.layer.input_dtype

@@ -9,14 +9,18 @@ import tensorflow as tf
 
 
 def replica_local_variable(
-    initializer: Callable[..., Any], shape: tuple[int, ...], dtype: str, name: str
+    cls: type[keras.Variable],
+    initializer: Callable[..., Any],
+    shape: tuple[int, ...],
+    dtype: str,
+    name: str,
 ) -> keras.Variable:
     """A variable that a replica writes without telling the others.
 
     Outside a replica, a read gives replica 0 and a write goes to all of them.
     """
     # Layer.add_weight has no way to ask for this synchronization.
-    return keras.Variable(
+    return cls(
         initializer,
         shape=shape,
         dtype=dtype,
