@@ -64,8 +64,6 @@ py_library(
     testonly = True,
     srcs = glob(["tests/**/*.py"]),
     data = glob([
-        "benchmarks/*.py",
-        "benchmarks/data/*",
         "docs/*.md",
         "examples/*.py",
         "tests/formats/*_v*/*",

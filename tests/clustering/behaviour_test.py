@@ -117,7 +117,7 @@ class CallTest(helpers.TestCase):
             run()
         self.assertAllClose(clustered(x), fitted(x), atol=1e-5)
 
-    @parameterized.parameters("mlp", "nested", "each_layer")
+    @parameterized.parameters("mlp", "convolutional", "each_layer")
     def test_the_h5_files_that_tfmot_scripts_write(self, name):
         source, x = models.BY_NAME.get(name, models.BY_NAME["mlp"]).build()
         clustered, path = wb.cluster_weights(source, 4), helpers.temp_dir(self) / "model.h5"

@@ -211,6 +211,7 @@ class PackedTest(Base):
             (calling("os", "system"), "system is unknown"),
             (calling("builtins", "exec"), "exec is unknown"),
             (calling("keras.utils", "get_file"), "get_file is unknown"),
+            (calling("keras.applications", "ResNet50"), "ResNet50 is unknown"),
             (calling("keras.models", "load_model"), "load_model is unknown"),
             (entry("keras.src.legacy.preprocessing.image", "Iterator", {}), "Iterator is unknown"),
         ]:

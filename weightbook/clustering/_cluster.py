@@ -56,15 +56,15 @@ def cluster_weights(
         ValueError: For a bad argument, or a model that cannot be clustered or copied.
     """
     _options.reject_unknown(unknown, inspect.signature(cluster_weights).parameters)
-    options = {
-        "number_of_clusters": number_of_clusters,
-        "cluster_centroids_init": cluster_centroids_init,
-        "preserve_sparsity": preserve_sparsity,
-        "cluster_per_channel": cluster_per_channel,
-        "cluster_gradient_aggregation": cluster_gradient_aggregation,
-        "min_size": min_size,
-    }
-    settings, rules = Settings(**_options.parse(options)), _plan.parse_overrides(overrides)
+    settings = Settings(
+        number_of_clusters,
+        cluster_centroids_init,
+        preserve_sparsity,
+        cluster_per_channel,
+        cluster_gradient_aggregation,
+        min_size,
+    )
+    rules = _plan.parse_overrides(overrides)
     in_place = _options.flag("in_place", in_place)
     is_list = isinstance(to_cluster, list | tuple)
     if is_list and (rules or name):

@@ -97,7 +97,7 @@ def _kmeans_plus_plus(row: np.ndarray, k: int, margin: float) -> np.ndarray:
     return seeds.numpy()[:, 0]
 
 
-_PLACEMENTS: dict[CentroidInitialization, _Placement] = {
+_PLACEMENTS: dict[str, _Placement] = {
     CentroidInitialization.LINEAR: _linear,
     CentroidInitialization.RANDOM: _random,
     CentroidInitialization.DENSITY_BASED: _density_based,

@@ -65,13 +65,6 @@ class _Rows:
         np.copyto(values[:, :n], rows, where=np.arange(n) < lengths[:, None])
         self.values = values.ravel()
 
-        # Sums run outwards from the median, so that an outlier costs the others no precision.
-        self.median = values[np.arange(count), lengths // 2, None].astype(np.float64)
-        centred = values[:, :n] - self.median
-        below = centred < 0
-        self.sums = _sums_from_middle(centred, below)
-        self.squares = _sums_from_middle(np.square(centred, out=centred), below)
-
         # Optimal clusters span about equal amounts of density^(1/3), which this accumulates.
         gaps = np.cbrt(np.diff(values, prepend=values[:, :1]), dtype=np.float64)
         np.square(gaps, out=gaps)
@@ -79,6 +72,12 @@ class _Rows:
         for _ in range(4):
             np.minimum(gaps, gaps.sum(axis=1, keepdims=True) / k, out=gaps)
         self.spread = np.cumsum(gaps)
+        del gaps
+
+        # Sums run outwards from the median, so that an outlier costs the others no precision.
+        self.median = values[np.arange(count), lengths // 2, None].astype(np.float64)
+        self.sums = _sums_from_median(values[:, :n], self.median, power=1)
+        self.squares = _sums_from_median(values[:, :n], self.median, power=2)
 
     def solve(self) -> np.ndarray:
         k = self.k
@@ -220,9 +219,20 @@ class _Rows:
         return starts, row_shift
 
 
-def _sums_from_middle(terms: np.ndarray, below: np.ndarray) -> np.ndarray:
-    """Flat prefix sums of each row, shifted to be zero where `below` ends."""
-    sums = np.zeros((len(terms), terms.shape[1] + 1))
-    np.cumsum(np.where(below, 0, terms), axis=1, out=sums[:, 1:])
-    sums[:, :-1] -= np.cumsum(np.where(below, terms, 0)[:, ::-1], axis=1)[:, ::-1]
+def _sums_from_median(values: np.ndarray, median: np.ndarray, power: int) -> np.ndarray:
+    """Flat prefix sums of `(values - median) ** power`, zero where a row reaches its median."""
+    count, n = values.shape
+    sums = np.zeros((count, n + 1))
+    # In blocks, as the temporaries of one long row would be ten times the size of its weight.
+    blocks = [slice(start, start + _BATCH_SIZE) for start in range(0, n, _BATCH_SIZE)]
+    total = np.zeros((count, 1))
+    for block in blocks:
+        above = total + np.cumsum(np.maximum(values[:, block] - median, 0) ** power, axis=1)
+        sums[:, 1:][:, block], total = above, above[:, -1:]
+    total = np.zeros((count, 1))
+    for block in reversed(blocks):
+        terms = np.minimum(values[:, block] - median, 0) ** power
+        below = total + np.cumsum(terms[:, ::-1], axis=1)[:, ::-1]
+        sums[:, :-1][:, block] -= below
+        total = below[:, :1]
     return sums.ravel()

@@ -36,16 +36,18 @@ class GradientAggregation(str, enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """How to cluster a weight. `cluster_weights` describes the fields."""
+    """How to cluster a weight. It checks its fields, which `cluster_weights` describes."""
 
     number_of_clusters: int
-    cluster_centroids_init: CentroidInitialization = CentroidInitialization.OPTIMAL
+    cluster_centroids_init: CentroidInitialization | str = CentroidInitialization.OPTIMAL
     preserve_sparsity: bool = False
     cluster_per_channel: bool = False
-    cluster_gradient_aggregation: GradientAggregation = GradientAggregation.SUM
+    cluster_gradient_aggregation: GradientAggregation | str = GradientAggregation.SUM
     min_size: int = 0
 
     def __post_init__(self) -> None:
+        for name, value in parse(vars(self)).items():
+            object.__setattr__(self, name, value)
         if self.preserve_sparsity and self.number_of_clusters < 3:
             raise ValueError(
                 "With preserve_sparsity one cluster holds the zeros, so number_of_clusters must "

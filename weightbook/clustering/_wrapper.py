@@ -71,15 +71,14 @@ class ClusterWeights(keras.Layer, _walk.Transparent):
         **unknown: Any,
     ) -> None:
         _options.reject_unknown(unknown, inspect.signature(ClusterWeights).parameters)
-        options = {
-            "number_of_clusters": number_of_clusters,
-            "cluster_centroids_init": cluster_centroids_init,
-            "preserve_sparsity": preserve_sparsity,
-            "cluster_per_channel": cluster_per_channel,
-            "cluster_gradient_aggregation": cluster_gradient_aggregation,
-            "min_size": min_size,
-        }
-        settings = Settings(**_options.parse(options))
+        settings = Settings(
+            number_of_clusters,
+            cluster_centroids_init,
+            preserve_sparsity,
+            cluster_per_channel,
+            cluster_gradient_aggregation,
+            min_size,
+        )
         self._set_up(layer, settings, _plan.parse_overrides(overrides), None, name)
 
     @classmethod

@@ -17,7 +17,7 @@ from weightbook.export import _blocks, _fill
 
 # Keras would also look up its utilities, some of which touch files or the network.
 _KERAS_MODULES = (
-    *("activations", "applications", "constraints", "dtype_policies", "initializers", "layers"),
+    *("activations", "constraints", "dtype_policies", "initializers", "layers"),
     *("legacy.layers", "losses", "metrics", "models.functional", "ops", "quantizers", "random"),
     "regularizers",
 )
@@ -133,8 +133,11 @@ def _check_safe(node: dict[str, Any], saving: bool) -> None:
     package, *parts = (part for part in module.split(".") if part != "src")
     if package == "keras" and parts:
         known = any(".".join(parts[:length]) in _KERAS_MODULES for length in (1, 2))
+        if parts[0] == "applications":
+            # Its public functions download files. Under the other names Keras finds only layers.
+            known = "src" in module.split(".") or config == "preprocess_input"
     elif package == "keras":
-        known = isinstance(getattr(keras, str(wanted), None), type)
+        known = isinstance(getattr(keras, name, None), type)
     elif package == "builtins":  # Keras looks these up among its activations and the like.
         known = name == "function" and hasattr(keras.activations, wanted)
     else:

@@ -34,17 +34,14 @@ def save_saved_model(
     """
     _read.check_model(model)
     directory = _files.as_path(directory, "directory").rstrip("/") or "/"
-    check_replaceable(directory)
+    _check_replaceable(directory)
     signature = _serving.signature_of(model, input_signature)
 
     replacements, packed = [], collections.defaultdict(list)
     for item in _read.read(model):
         if isinstance(item.content, Codebook):
             packed[item.weight.variable.dtype].append((item.weight, item.content))
-        # A small variable costs more in bookkeeping than it holds.
-        elif item.clustered or (
-            item.content.size <= _blocks.BLOCK_SIZE and _serving.is_read_only(item)
-        ):
+        elif item.clustered or _is_small_constant(item):
             replacements.append(_serving.constant(item))
     resources = []
     for pairs in packed.values():
@@ -59,7 +56,12 @@ def save_saved_model(
         _files.move_folder(staged, directory)
 
 
-def check_replaceable(directory: str) -> None:
+def _is_small_constant(item: _read.ModelWeight) -> bool:
+    """As a variable, a small weight would cost more in bookkeeping than it holds."""
+    return item.latent.size <= _blocks.BLOCK_SIZE and _serving.is_read_only(item)
+
+
+def _check_replaceable(directory: str) -> None:
     gfile = tf.io.gfile
     if gfile.exists(directory):
         names = gfile.listdir(directory) if gfile.isdir(directory) else [directory]
@@ -96,7 +98,7 @@ class _DecodedWeights(tf.saved_model.experimental.TrackableResource):
     def read(self, i: int) -> tf.Tensor:
         indices, start = self._codebooks()[i].indices, self._starts[i]
         values = tf.raw_ops.ReadVariableOp(resource=self.resource_handle, dtype=self._dtype)
-        return tf.reshape(tf.slice(values, [start], [np.int64(indices.size)]), indices.shape)
+        return tf.reshape(_part(values, start, indices.size), indices.shape)
 
     def _create_resource(self) -> tf.Tensor:
         shape = [self._starts[-1]]
@@ -110,9 +112,7 @@ class _DecodedWeights(tf.saved_model.experimental.TrackableResource):
             with tf.control_dependencies(parts[-1:]):
                 fields = []
                 for shift, width, size in layout:
-                    fields.append(
-                        (shift, width, tf.slice(packed, *np.array([[start], [size]], np.int64)))
-                    )
+                    fields.append((shift, width, _part(packed, start, size)))
                     start += size
                 parts.append(_decode(codebook, fields))
                 if spare := -codebook.indices.size % _ALIGNMENT:
@@ -122,6 +122,10 @@ class _DecodedWeights(tf.saved_model.experimental.TrackableResource):
 
     def _destroy_resource(self) -> Any:
         return tf.raw_ops.DestroyResourceOp(resource=self.resource_handle)
+
+
+def _part(vector: tf.Tensor, start: int, size: int) -> tf.Tensor:
+    return tf.slice(vector, np.array([start], np.int64), np.array([size], np.int64))
 
 
 def _decode(codebook: Codebook, fields: list[tuple[int, int, tf.Tensor]]) -> tf.Tensor:
