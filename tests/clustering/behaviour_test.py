@@ -129,15 +129,18 @@ class CallTest(helpers.TestCase):
             self.assertAllClose(keras.saving.load_model(path, compile=False)(x), clustered(x))
 
     def test_rematerialized_layers(self):
-        def trained(mode):
+        def gradients(mode):
             keras.utils.set_random_seed(0)
             with keras.RematScope(mode):
                 stack = models.Bilinear(), models.Bilinear()
             clustered = wb.cluster_weights(sequential((6,), *stack), 4)
-            train(clustered, normal(8, 6))
-            return clustered.get_weights()
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.sin(clustered(tf.constant(normal(8, 6)), training=True)))
+            return tape.gradient(loss, clustered.trainable_weights)
 
-        self.assertAllClose(trained("full"), trained(None), atol=1e-5)
+        # Not a whole step: with any rematerialized model, TensorFlow's graph optimizer
+        # sometimes lets a weight be updated before the backward pass has read it.
+        self.assertAllClose(gradients("full"), gradients(None), atol=1e-5)
 
     def test_a_weight_that_is_written_in_a_call(self):
         class Decaying(layers.Dense):

@@ -169,7 +169,8 @@ class CentroidGradientTest(tf.test.TestCase, parameterized.TestCase):
         )
         expected = np.bincount(positions.ravel(), gradient.ravel(), centroids.size)
         sums = kernels.centroid_gradient(gradient, indices, k, axis)
-        self.assertAllClose(sums, expected.reshape(centroids.shape), atol=1e-3)
+        rounding = 1e-5 + 1e-7 * gradient.size  # Of a sum in float32.
+        self.assertAllClose(sums, expected.reshape(centroids.shape), atol=rounding)
 
     def test_half_floats_are_summed_in_float32(self):
         sums = kernels.centroid_gradient(tf.ones([4096], tf.float16), tf.zeros([4096], tf.uint8), 2)
