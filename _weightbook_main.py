@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             with warnings.catch_warnings(record=not verbose) as caught:
                 module.run(**arguments)
         for warning in caught or []:
-            if _is_ours(warning.filename):
+            if warning.category is UserWarning and _is_ours(warning.filename):
                 _complain(f"warning: {warning.message}")
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -158,14 +158,17 @@ def _unfilled_variables(stored: Sequence[_fill.StoredWeight]) -> Iterator[list[A
     def create(next_creator: Any, **kwargs: Any) -> Any:
         nonlocal spare
         initial_value = kwargs["initial_value"]
-        if kwargs.get("shape") is None or not callable(initial_value):
+        if not callable(initial_value):
             return next_creator(**kwargs)
-        shape = tuple(kwargs["shape"])
+        if (shape := kwargs.get("shape")) is None:  # As with Keras 3.12.
+            with tf.Graph().as_default():
+                shape = tf.convert_to_tensor(initial_value()).shape
+        shape = tuple(shape)
         expected[shape] -= 1
         if expected[shape] < 0:
             if (spare := spare - math.prod(shape)) < 0:
                 raise Unsafe(f"it claims a weight of shape {shape}, which the file does not hold")
-        elif math.prod(shape) > _blocks.BLOCK_SIZE:
+        elif math.prod(shape) > _blocks.BLOCK_SIZE and kwargs.get("dtype"):
             # Memory that is never touched is never really taken.
             empty = tf.raw_ops.Empty(shape=shape, dtype=tf.as_dtype(kwargs["dtype"]))
             unfilled.append((next_creator(**kwargs | {"initial_value": empty}), initial_value))
