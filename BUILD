@@ -25,10 +25,18 @@ py_library(
 )
 
 py_library(
+    name = "embeddings",
+    srcs = glob(["weightbook/embeddings/*.py"]),
+    data = glob(["weightbook/embeddings/*.txt"]),
+    deps = [":clustering"],
+)
+
+py_library(
     name = "export",
     srcs = glob(["weightbook/export/*.py"]),
     deps = [
         ":clustering",
+        ":embeddings",
         ":kernels",
     ],
 )
@@ -66,7 +74,8 @@ py_library(
     data = glob([
         "docs/*.md",
         "examples/*.py",
-        "tests/formats/*_v*/*",
+        "tests/embeddings/tfra/**",
+        "tests/formats/*_v*/**",
         "tests/kernels/stand_in/*.c",
     ]) + [
         "LICENSE",

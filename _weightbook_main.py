@@ -113,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_output(export)
 
     inspect = command("inspect", "list a model's weights with their bits, bytes and error")
-    _add_input(inspect)
+    _add_input(inspect, ", or a checkpoint or SavedModel with dynamic tables")
     inspect.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
     inspect.add_argument("--html", metavar="FILE", help="also write a page with charts")
     inspect.add_argument("--force", action="store_true", help="replace an existing page")
@@ -138,6 +138,21 @@ def _parser() -> argparse.ArgumentParser:
     )
     launch.add_argument("script", help="a Python file")
     launch.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's arguments")
+
+    reshard = command("reshard", "copy a checkpoint, with another number of shards in its tables")
+    reshard.add_argument("checkpoint", help="its prefix, or a folder for the latest in it")
+    reshard.add_argument("-n", "--shards", type=_positive, required=True, help="how many")
+    reshard.add_argument(
+        "-o", "--output", dest="path", required=True, metavar="DIR", help="a new or empty folder"
+    )
+    reshard.add_argument(
+        "--table",
+        dest="tables",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="change only this table; may be repeated",
+    )
     return parser
 
 
@@ -147,8 +162,8 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _add_input(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a .keras, Keras 2 .h5 or packed .safetensors file")
+def _add_input(parser: argparse.ArgumentParser, more: str = "") -> None:
+    parser.add_argument("model", help=f"a .keras, Keras 2 .h5 or packed .safetensors file{more}")
     parser.add_argument(
         "--import",
         dest="imports",

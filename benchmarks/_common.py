@@ -14,7 +14,7 @@ import subprocess
 import sys
 
 
-def in_process(function, *arguments):
+def in_process(function, *arguments, python=sys.executable, **environment):
     """Calls a function of the running script in a new process, and returns its JSON result."""
     script = pathlib.Path(sys.modules["__main__"].__file__)
     program = (
@@ -24,8 +24,8 @@ def in_process(function, *arguments):
     )
     call = [str(script.parent), str(script), function.__name__, json.dumps(arguments)]
     result = subprocess.run(
-        [sys.executable, "-c", program, *call],
-        env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"},
+        [python, "-c", program, *call],
+        env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", **environment},
         capture_output=True,
         text=True,
     )
@@ -62,6 +62,10 @@ def memory_mb(field="VmHWM"):
     """The peak resident memory of this process, or the current one for "VmRSS". Linux only."""
     status = pathlib.Path("/proc/self/status").read_text()
     return int(re.search(rf"{field}:\s+(\d+)", status)[1]) * 1024 / 1e6
+
+
+def reset_peak_memory():
+    pathlib.Path("/proc/self/clear_refs").write_text("5")
 
 
 def release_free_memory():

@@ -105,7 +105,7 @@ def packing_memory(action, width, folder):
     call = job(width)
     gc.collect()
     _common.release_free_memory()
-    pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    _common.reset_peak_memory()
     before = _common.memory_mb("VmRSS")
     call()
     return (_common.memory_mb() - before) / (4e-6 * (width * (width + 796) + 10))

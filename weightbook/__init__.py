@@ -4,10 +4,18 @@ import importlib.util
 
 from weightbook import kernels
 
-__all__ = ["cluster_weights", "clustering", "distribute", "export", "kernels", "strip_clustering"]
+__all__ = [
+    "cluster_weights",
+    "clustering",
+    "distribute",
+    "embeddings",
+    "export",
+    "kernels",
+    "strip_clustering",
+]
 
 if importlib.util.find_spec("tensorflow"):
-    from weightbook import clustering, distribute, export
+    from weightbook import clustering, distribute, embeddings, export
     from weightbook.clustering import cluster_weights, strip_clustering
 else:  # `weightbook kernels` runs without it.
 

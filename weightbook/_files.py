@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import sys
 import tempfile
 import uuid
@@ -111,6 +112,14 @@ def readable(path: str) -> Iterator[str]:
         except tf.errors.OpError as error:
             raise OSError(f"Could not read {path}: {error.message}") from error
         yield copy
+
+
+def data_files(prefix: str) -> list[str]:
+    """Those of a TensorFlow checkpoint."""
+    folder, name = os.path.split(prefix)
+    names = gfile.listdir(folder or ".") if gfile.isdir(folder or ".") else []
+    pattern = re.compile(re.escape(name) + r"(\.data-\d{5}-of-\d{5})")
+    return [prefix + found[1] for found in map(pattern.fullmatch, names) if found]
 
 
 def _beside(path: str) -> str:

@@ -5,11 +5,15 @@ import os
 from collections.abc import Sequence
 
 from weightbook import _files
-from weightbook.cli import _models
+from weightbook.cli import _models, _tables
+from weightbook.embeddings import _summary as _table_summary
 from weightbook.export import _page, _summary
 
 
 def run(model: str, imports: Sequence[str], as_json: bool, html: str | None, force: bool) -> None:
+    if prefix := _tables.checkpoint_at(model):
+        return _describe_checkpoint(prefix, as_json, html)
+    tables = []
     if html is not None:
         _models.check_unused(html, force)
         if os.path.realpath(html) == os.path.realpath(model):
@@ -17,13 +21,14 @@ def run(model: str, imports: Sequence[str], as_json: bool, html: str | None, for
     if _models.is_keras_file(model):
         loaded = _models.load(model, imports)
         summary = _summary.of_model(loaded, os.path.basename(model), _models.size_of(model))
+        tables = _table_summary.of_model(loaded)
     else:
         summary = _summary.of_packed_file(model, _models.size_of(model))
 
     if html is not None:
         _files.write_bytes(html, _page.render(summary).encode(errors="replace"))
     if as_json:
-        print(json.dumps(summary.as_json(), indent=2))
+        print(json.dumps(summary.as_json() | ({"tables": tables} if tables else {}), indent=2))
         return
     table = [[_models.printable(cell) for cell in row] for row in summary.table()]
     first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
@@ -34,5 +39,20 @@ def run(model: str, imports: Sequence[str], as_json: bool, html: str | None, for
         f"\nDense, the weights take {summary.dense_bytes:,} bytes: {summary.ratio:.1f} times as "
         f"much. The file has {summary.file_bytes:,}."
     )
+    _tables.print_tables(tables)
     if html is not None:
         print(f"Wrote {html}")
+
+
+def _describe_checkpoint(prefix: str, as_json: bool, html: str | None) -> None:
+    tables = _table_summary.of_checkpoint(prefix)
+    if html is not None or not tables:
+        raise ValueError(
+            f"Of a checkpoint or a SavedModel, such as {prefix}, inspect only lists the dynamic "
+            f"tables, and this has {len(tables)}. For the weights or a page, give a .keras or "
+            "packed file."
+        )
+    if as_json:
+        print(json.dumps({"tables": tables}, indent=2))
+    else:
+        _tables.print_tables(tables)

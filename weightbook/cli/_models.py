@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from weightbook import _files, clustering, export
 from weightbook.clustering import _walk
-from weightbook.export import _checkpoint, _page
+from weightbook.export import _page
 
 gfile = tf.io.gfile
 
@@ -89,7 +89,7 @@ class Output:
             export.save_saved_model(model, self.path)
         elif self.kind == "checkpoint":
             export.save_checkpoint(model, self.path)
-            paths = [f"{self.path}.index", *_checkpoint.data_files(self.path)]
+            paths = [f"{self.path}.index", *_files.data_files(self.path)]
         elif self.kind == "keras":
             with _files.replacing(self.path) as staged:
                 clustering.strip_clustering(model).save(f"{staged}.keras")

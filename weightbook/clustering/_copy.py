@@ -17,6 +17,7 @@ import keras
 import tensorflow as tf
 
 from weightbook.clustering import _keras_private, _references, _sublayers, _substitution, _walk
+from weightbook.distribute import _external
 
 
 class CopyError(ValueError):
@@ -29,9 +30,17 @@ def copy_layers(layers: Sequence[keras.Layer]) -> list[keras.Layer]:
     return [copier.copy(layer) for layer in layers]
 
 
-def copy_with_values(layer: keras.Layer) -> keras.Layer:
-    """Copies a layer, and gives each clustered variable's copy the clustered values."""
-    return _Copier([layer], clustered_values=True).copy(layer)
+def copy_with_values(
+    layer: keras.Layer, replacements: Sequence[tuple[keras.Layer, keras.Layer]] = ()
+) -> keras.Layer:
+    """Copies a layer, and gives each clustered variable's copy the clustered values.
+
+    `replacements` pairs layers inside it with those that take their places.
+    """
+    copier = _Copier([layer], clustered_values=True)
+    for source, replacement in replacements:
+        copier.remember(source, replacement)
+    return copier.copy(layer)
 
 
 class _Copier:
@@ -45,9 +54,9 @@ class _Copier:
     def copy(self, value: Any) -> Any:
         if id(value) in self._copies:
             return self._copies[id(value)][1]
-        return self._remember(value, self._make(value))
+        return self.remember(value, self._make(value))
 
-    def _remember(self, source: Any, copied: Any) -> Any:
+    def remember(self, source: Any, copied: Any) -> Any:
         self._copies[id(source)] = source, copied  # The source too, to keep its id in use.
         return copied
 
@@ -65,6 +74,8 @@ class _Copier:
                 return container(map(self.copy, value))
         if isinstance(value, keras.Variable):
             return self._variable(value)
+        if isinstance(value, _external.State):
+            return value.copy()
         if isinstance(value, tf.Variable):
             return _copy_tf_variable(value)
         if not _references.reaches(value, self._state):
@@ -86,7 +97,7 @@ class _Copier:
             return _keras_private.like_function(value, self.copy(value.python_function))
         if isinstance(value, tf.types.experimental.ConcreteFunction):
             raise CopyError("it holds a traced TensorFlow graph that reads its variables")
-        holder = self._remember(value, copy.copy(value))
+        holder = self.remember(value, copy.copy(value))
         for name, member in vars(value).items():
             if _keras_private.is_bookkeeping(value, name):
                 del vars(holder)[name]
@@ -107,6 +118,8 @@ class _Copier:
         )
         copied.__class__ = _substitution.plain_class(source)
         _keras_private.take_variable_settings(copied, source)
+        if isinstance(source, _external.StandIn):
+            copied.state = self.copy(source.state)
         return copied
 
     def _operation(self, source: keras.Operation) -> keras.Operation:
@@ -114,7 +127,7 @@ class _Copier:
         cls = type(source)
         self._check_methods(cls)
         base = next(c for c in (keras.Model, keras.Layer, keras.Operation) if issubclass(cls, c))
-        copied = self._remember(source, base.__new__(cls))
+        copied = self.remember(source, base.__new__(cls))
         if _walk.is_functional(source):
             functional: Any = next(
                 c for c in cls.__mro__ if _walk.is_stock(c) and issubclass(c, keras.Function)
@@ -181,7 +194,7 @@ class _Copier:
                 raise CopyError(f"a function reaches the model through the global `{name}`")
         cells = tuple(types.CellType() for _ in source.__closure__ or ())
         copied = types.FunctionType(source.__code__, source.__globals__, closure=cells)
-        self._remember(source, copied)
+        self.remember(source, copied)
         for cell, source_cell in zip(cells, source.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # The cell is empty.
                 contents = source_cell.cell_contents

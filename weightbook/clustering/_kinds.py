@@ -10,6 +10,7 @@ from keras import layers
 from weightbook.clustering import _keras_private
 from weightbook.clustering._walk import Weight
 from weightbook.clustering.clusterable_layer import ClusterableLayer
+from weightbook.distribute import _external
 
 _DEPTHWISE = layers.DepthwiseConv1D, layers.DepthwiseConv2D
 _TRANSPOSED = layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose
@@ -31,6 +32,8 @@ def classify(weight: Weight) -> tuple[Tier, str]:
     words = set(re.split(r"[\W_\d]+", weight.name.lower()))
     if not tf.as_dtype(variable.dtype).is_floating:
         return Tier.IMPOSSIBLE, "not floating-point"
+    if isinstance(variable, _external.StandIn):
+        return Tier.IMPOSSIBLE, "a dynamic table: see cluster_table"
     if 0 in variable.shape:
         return Tier.IMPOSSIBLE, "empty"
     if isinstance(layer, layers.TFSMLayer):

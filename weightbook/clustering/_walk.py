@@ -94,7 +94,7 @@ def _steps(ancestors: tuple[keras.Layer, ...]) -> Iterator[tuple[str, Any]]:
     """The variables and sublayers of the last layer, each with a step that is unique there."""
     layer = ancestors[-1]
     variables, below = _keras_private.own_variables(layer), _keras_private.sublayers(layer)
-    attributes = _attribute_paths(layer)
+    attributes = attribute_paths(layer)
     steps = []
     for variable in variables:
         chosen = not re.fullmatch(r"variable(_\d+)?", variable.name)
@@ -121,7 +121,7 @@ def _without_number(layer: keras.Layer, name: str) -> str:
     return stem if made_up else name
 
 
-def _attribute_paths(layer: keras.Layer) -> dict[int, str]:
+def attribute_paths(layer: keras.Layer) -> dict[int, str]:
     """The first attribute, such as `blocks/0`, that holds each variable or layer, by its id."""
     paths: dict[int, str] = {}
 

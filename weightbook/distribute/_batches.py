@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.distribute import _collectives, _world
+from weightbook.distribute import _collectives
 from weightbook.distribute._world import World
 
 
@@ -80,8 +80,7 @@ def joined(world: World, step: Callable[[Any], Any], data: Any, dealt_out: bool 
     if world.workers == 1:
         return local
     # These are the worker's rows. They must not stand for each of its replicas.
-    workers = _world.World(None, world.devices[:1], world.workers, world.worker)
-    return _map(lambda x: _gathered(workers, x), local)
+    return _map(lambda x: _gathered(world.of_workers, x), local)
 
 
 def _map(function: Callable[..., Any], *structures: Any) -> Any:

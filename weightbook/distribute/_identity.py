@@ -11,6 +11,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from weightbook.distribute import _external
+
 
 def of_weights(model: keras.Model) -> str:
     return _digest([_weight(variable) for variable in model.weights if not _is_derived(variable)])
@@ -36,6 +38,8 @@ def _is_derived(variable: keras.Variable) -> bool:
 
 
 def _weight(variable: keras.Variable) -> list[Any]:
+    if isinstance(variable, _external.StandIn):
+        return [variable.state.checksum()]
     values = np.asarray(tf.convert_to_tensor(variable))
     if values.dtype == object:
         values = tf.fingerprint(values.reshape(1, -1)).numpy()

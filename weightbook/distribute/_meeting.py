@@ -59,14 +59,19 @@ def meet(world: World, part: Part, combine: Callable[[Meeting], Sequence[Any]]) 
             with tf.control_dependencies([counts]):
                 return combine(Meeting(world, [part.payload for part in parts], counts, workers))
 
+    return on_worker(world, part, held)
+
+
+def on_worker(world: World, part: Any, combine: Callable[[list[Any]], Sequence[Any]]) -> Any:
+    """Calls `combine` with the parts of this worker's replicas, for a result for each."""
     if len(world.devices) == 1 or not world.in_replica:
-        return held([part] * len(world.devices))[0]
+        return combine([part] * len(world.devices))[0]
 
+    # Functions, because merge_call would take structures apart and collapse what is identical.
     def merged(strategy: tf.distribute.Strategy, parts: Any) -> Callable[[int], Any]:
-        # A function, because a list would be taken apart and dealt out to the replicas.
-        return held(strategy.experimental_local_results(parts)).__getitem__
+        return combine([get() for get in strategy.experimental_local_results(parts)]).__getitem__
 
-    result_of = tf.distribute.get_replica_context().merge_call(merged, (part,))
+    result_of = tf.distribute.get_replica_context().merge_call(merged, (lambda: part,))
     result = result_of(world.rank - world.first_rank)
     return tf.nest.map_structure(lambda x: None if x is None else tf.identity(x), result)
 

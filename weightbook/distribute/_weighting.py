@@ -14,7 +14,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.distribute import _private
+from weightbook.distribute import _external, _private
 from weightbook.distribute._batches import Share
 
 
@@ -40,7 +40,7 @@ def hooks(model: keras.Model) -> Iterator[None]:
             update = functools.partial(_update_by_examples, metric.update_state)
             stack.enter_context(_private.overriding(metric, "update_state", update))
         for optimizer in outermost:
-            apply = functools.partial(_apply_summed, optimizer.apply)
+            apply = functools.partial(_apply_summed, optimizer, optimizer.apply)
             stack.enter_context(_private.overriding(optimizer, "apply", apply))
         while outermost:
             stack.enter_context(_private.without_reduction(outermost[-1]))
@@ -95,7 +95,12 @@ def _update_by_examples(update: Callable[..., Any], loss: tf.Tensor, sample_weig
     update(loss, _replica.step.count)
 
 
-def _apply_summed(apply: Callable[..., Any], grads: Any, trainable_variables: Any = None) -> Any:
+def _apply_summed(
+    optimizer: keras.Optimizer,
+    apply: Callable[..., Any],
+    grads: Any,
+    trainable_variables: Any = None,
+) -> Any:
     """Sums first, so that clipping and loss scaling see one gradient on every replica."""
     state = _replica.step
 
@@ -105,9 +110,15 @@ def _apply_summed(apply: Callable[..., Any], grads: Any, trainable_variables: An
             return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
         return gradient * tf.cast(state.weight, gradient.dtype)
 
-    given = [g if state.is_weighted else weighted(g) for g in grads if g is not None]
-    sums = iter(tf.distribute.get_replica_context().all_reduce("sum", given) if given else [])
-    return apply([None if g is None else next(sums) for g in grads], trainable_variables)
+    grads = [g if g is None or state.is_weighted else weighted(g) for g in grads]
+    variables = list(trainable_variables or _private.built_with(optimizer))
+    own = {i for i, variable in enumerate(variables) if isinstance(variable, _external.StandIn)}
+    places = [i for i, g in enumerate(grads) if g is not None and i not in own]
+    if places:
+        sums = tf.distribute.get_replica_context().all_reduce("sum", [grads[i] for i in places])
+        for place, total in zip(places, sums, strict=True):
+            grads[place] = total
+    return apply(grads, variables or None)
 
 
 @dataclasses.dataclass

@@ -32,6 +32,11 @@ class World:
         return self.worker * len(self.devices)
 
     @property
+    def of_workers(self) -> "World":
+        """The world in which each worker counts once, however many replicas it has."""
+        return World(None, self.devices[:1], self.workers, self.worker)
+
+    @property
     def in_replica(self) -> bool:
         return tf.distribute.has_strategy() and tf.distribute.get_replica_context() is not None
 

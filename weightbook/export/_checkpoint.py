@@ -4,7 +4,6 @@ import functools
 import itertools
 import json
 import os
-import re
 from typing import Any
 
 import keras
@@ -32,6 +31,7 @@ def save_checkpoint(model: keras.Layer, prefix: _files.Path) -> str:
         The prefix, as a string.
     """
     _read.check_model(model)
+    _read.check_no_table(model, "A checkpoint of codebooks")
     prefix = _as_prefix(prefix)
     entries, tensors = [], {}
     for item in _read.read(model):
@@ -126,7 +126,7 @@ def _write(tensors: dict[str, tf.Tensor], prefix: str) -> None:
     The index names the data files by their count. With a count that is not in use, the new
     data can sit beside the old until the new index takes the old one's place.
     """
-    old = data_files(prefix)
+    old = _files.data_files(prefix)
     count = next(n for n in itertools.count(1) if not any(f.endswith(f"{n:05}") for f in old))
     with _files.staging(prefix) as staged:
         parts = [f"{staged}-part{i}" for i in range(count)]
@@ -142,14 +142,7 @@ def _write(tensors: dict[str, tf.Tensor], prefix: str) -> None:
         tf.raw_ops.MergeV2Checkpoints(
             checkpoint_prefixes=parts, destination_prefix=staged, delete_old_dirs=False
         )
-        for file in [*data_files(staged), f"{staged}.index"]:
+        for file in [*_files.data_files(staged), f"{staged}.index"]:
             _files.move_file(file, prefix + file.removeprefix(staged))
     for file in old:
         tf.io.gfile.remove(file)
-
-
-def data_files(prefix: str) -> list[str]:
-    folder, name = os.path.split(prefix)
-    names = tf.io.gfile.listdir(folder or ".") if tf.io.gfile.isdir(folder or ".") else []
-    pattern = re.compile(re.escape(name) + r"(\.data-\d{5}-of-\d{5})")
-    return [prefix + found[1] for found in map(pattern.fullmatch, names) if found]

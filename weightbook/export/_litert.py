@@ -41,6 +41,7 @@ def save_litert(
         input_signature: As for `save_saved_model`.
     """
     _read.check_model(model)
+    _read.check_no_lookup(model)
     path, int8_io = _files.as_path(path), _options.flag("int8_io", int8_io)
     if encoding not in _ENCODINGS:
         raise ValueError(f"encoding must be one of {', '.join(_ENCODINGS)}; got {encoding!r}.")

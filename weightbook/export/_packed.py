@@ -45,6 +45,7 @@ def save_packed(
         entropy_coding: Compress the indices further, which helps most with sparse weights.
     """
     _read.check_model(model)
+    _read.check_no_table(model, "A packed file")
     path, entropy_coding = _files.as_path(path), _options.flag("entropy_coding", entropy_coding)
     if codebook_dtype not in (None, *_rounding.CODEBOOK_TYPES):
         choices = ", ".join(_rounding.CODEBOOK_TYPES)

@@ -11,6 +11,8 @@ import tensorflow as tf
 
 from weightbook.clustering import Codebook, _checks, _kinds, _substitution, _walk
 from weightbook.clustering._weight import ClusteredWeight
+from weightbook.distribute import _external
+from weightbook.embeddings import ClusteredEmbedding, DynamicEmbedding
 from weightbook.export import _blocks, _discover
 
 Content = Codebook | np.ndarray
@@ -35,9 +37,26 @@ def check_model(model: Any) -> None:
         raise ValueError(f"model ({model.name}) is not built. Call it on a batch first.")
 
 
+def check_no_table(model: keras.Layer, what: str) -> None:
+    for state in _external.states(model.weights):
+        raise ValueError(
+            f"{what} cannot hold {state.name}, a dynamic table. Freeze it first, with "
+            "weightbook.embeddings.cluster_table(model), or use save_saved_model."
+        )
+
+
+def check_no_lookup(model: keras.Layer) -> None:
+    for layer in _walk.layers(model):
+        if isinstance(layer, DynamicEmbedding | ClusteredEmbedding):
+            raise ValueError(
+                f"LiteRT has no ops to look up the keys of {layer.name}. Use save_saved_model, or "
+                "export the part of the model that follows the tables."
+            )
+
+
 def read(model: keras.Layer, warn: bool = True) -> Iterator[ModelWeight]:
     """Each weight in turn, so that an exporter need hold only one."""
-    any_codebook = False
+    any_codebook = any(isinstance(layer, ClusteredEmbedding) for layer in _walk.layers(model))
     for weight in _walk.weights(model):
         clustered = _substitution.source_of(weight.variable)
         if clustered is None:

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from weightbook.clustering import _kinds, _sublayers, _substitution, _walk
+from weightbook.distribute import _external
 from weightbook.export import _read
 from weightbook.kernels import _door
 
@@ -84,6 +85,7 @@ def save(
     root = tf.Module()
     root.serve = tf.function(serve, input_signature=signature, autograph=False)
     root.resources = [*resources, *_lookup_tables(model)]
+    root.tables = [state.served() for state in _external.states(model.weights)]
     with _substitution.hooked(replacements), _sublayers.fresh_traces(model), _door.portable():
         root.state = list(root.serve.get_concrete_function().variables)
         signatures = {"serve": root.serve, "serving_default": root.serve}

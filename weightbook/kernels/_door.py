@@ -24,6 +24,24 @@ _INTEGERS = {tf.uint8, tf.uint16, tf.int32, tf.int64}
 _portable = contextvars.ContextVar("portable", default=False)
 
 
+class BareVariable:
+    """A variable's resource without a `tf.Variable`, which strategies and exporters would find."""
+
+    handle: tf.Tensor
+    dtype: tf.DType
+    shape: tf.TensorShape
+
+    def sparse_read(self, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
+        """What `tf.gather` calls."""
+        rows = tf.raw_ops.ResourceGather(resource=self.handle, indices=indices, dtype=self.dtype)
+        rows.set_shape(indices.shape.concatenate(self.shape[1:]))
+        return rows
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, tf.Variable | BareVariable)
+
+
 @contextlib.contextmanager
 def portable() -> Iterator[None]:
     """Keeps PTX out of what is traced here, which is to run on other machines."""
@@ -45,9 +63,9 @@ def run(job: Job, fallback: Job, *operands: Any, **options: Any) -> Sequence[tf.
     """
     if not (uses_triton() and _suits(job, operands)):
         return fallback(*operands, **options)
-    specs = tuple((tf.TensorSpec(x.shape, x.dtype), isinstance(x, tf.Variable)) for x in operands)
+    specs = tuple((tf.TensorSpec(x.shape, x.dtype), is_variable(x)) for x in operands)
     # A variable goes by its handle. Once rows of it have been updated, each read is a copy.
-    inputs = [x.handle if isinstance(x, tf.Variable) else tf.stop_gradient(x) for x in operands]
+    inputs = [x.handle if is_variable(x) else tf.stop_gradient(x) for x in operands]
     function = _traced(job, fallback, specs, _backend.setting() == "auto", **options)
     return function(*inputs)
 
@@ -107,8 +125,8 @@ def _traced(
 
     def both(*inputs: tf.Tensor) -> Sequence[tf.Tensor]:
         operands = [
-            tf.raw_ops.ReadVariableOp(resource=x, dtype=spec.dtype) if is_variable else x
-            for x, (spec, is_variable) in zip(inputs, specs, strict=True)
+            tf.raw_ops.ReadVariableOp(resource=x, dtype=spec.dtype) if by_handle else x
+            for x, (spec, by_handle) in zip(inputs, specs, strict=True)
         ]
         for operand, (spec, _) in zip(operands, specs, strict=True):
             operand.set_shape(spec.shape)

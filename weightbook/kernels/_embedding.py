@@ -40,9 +40,13 @@ def embedding_gather(table: Any, ids: Any) -> tf.Tensor:
 
         return _door.run(jobs.gather_rows, _xla_rows, table, flat)[0], backward
 
-    if isinstance(table, tf.Variable):
+    if isinstance(table, _door.BareVariable):  # No tape can watch it.
+        rows = _door.run(jobs.gather_rows, _xla_rows, table, flat)[0]
+    elif isinstance(table, tf.Variable):
         tf.gather(table, flat[:0])  # Makes gradient tapes watch it.
-    rows = gather(table.handle if isinstance(table, tf.Variable) else table)
+        rows = gather(table.handle)
+    else:
+        rows = gather(table)
     return tf.reshape(rows, [*_layout.shape_of(ids), table.shape[1]])
 
 
@@ -94,7 +98,7 @@ def packed_embedding_gather(
 
 
 def _as_matrix(table: Any, name: str) -> Any:
-    if not isinstance(table, tf.Variable) or isinstance(table, tf.distribute.DistributedValues):
+    if not _door.is_variable(table) or isinstance(table, tf.distribute.DistributedValues):
         table = tf.convert_to_tensor(table)
     if table.shape.rank != 2 or table.shape[1] is None:
         raise ValueError(
@@ -110,7 +114,7 @@ def _as_vector(ids: tf.Tensor) -> tf.Tensor:
 def _row_count(table: Any) -> tf.Tensor:
     if table.shape[0] is not None:
         return tf.constant(table.shape[0], tf.int64)
-    if isinstance(table, tf.Variable):  # tf.shape would copy it.
+    if _door.is_variable(table):  # tf.shape would copy it.
         return tf.raw_ops.VariableShape(input=table.handle, out_type=tf.int64)[0]
     return tf.shape(table, tf.int64)[0]
 

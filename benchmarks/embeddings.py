@@ -1,0 +1,180 @@
+"""Dynamic embeddings beside TFRA's, and how ours scale.
+
+    python benchmarks/embeddings.py --tfra PYTHON
+
+TFRA 0.8.1 needs an environment of its own, whose Python that is. docs/benchmarks.md says how to
+make it. Without --tfra, only weightbook is measured.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+
+import _common
+import numpy as np
+
+BATCH = 8192
+
+
+def make_keys(count, kind="random"):
+    if kind == "multiples":
+        return np.random.default_rng(0).permutation(count) * 2**32
+    return np.random.default_rng(0).integers(-(2**63), 2**63 - 1, count)
+
+
+def zipf_batches(keys, count):
+    """Batches in which the key of rank r comes with a probability that falls as r^-1.05."""
+    weights = np.arange(1, len(keys) + 1) ** -1.05
+    return keys[
+        np.random.default_rng(1).choice(len(keys), (count, BATCH), p=weights / weights.sum())
+    ]
+
+
+def functions(library, width, shards=1):
+    """A layer, and compiled functions that train it with Adam and that look ids up in it."""
+    import tensorflow as tf
+
+    if library == "tfra":
+        from tensorflow_recommenders_addons import dynamic_embedding as de
+
+        initializer = tf.keras.initializers.RandomUniform(-0.05, 0.05)
+        layer = de.keras.layers.Embedding(width, initializer=initializer, name="table")
+        optimizer = de.DynamicEmbeddingOptimizer(tf.keras.optimizers.legacy.Adam(1e-2))
+    else:
+        import keras
+
+        import weightbook as wb
+
+        layer = wb.embeddings.DynamicEmbedding(width, shards=shards, name="table")
+        optimizer = wb.embeddings.DynamicEmbeddingOptimizer(keras.optimizers.Adam(1e-2))
+    compiled = tf.function(input_signature=[tf.TensorSpec([None], tf.int64)])
+
+    @compiled
+    def step(ids):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(tf.reduce_sum(layer(ids), 1) - 1))
+        variables = layer.trainable_variables
+        optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
+        return loss
+
+    return layer, step, compiled(lambda ids: layer(ids))
+
+
+def size_of(layer):
+    return int(layer.params.size()) if hasattr(layer, "params") else layer.size()
+
+
+def grow(step, keys):
+    start = time.perf_counter()
+    for i in range(0, len(keys), BATCH):
+        step(keys[i : i + BATCH])
+    return time.perf_counter() - start
+
+
+def median_ms(function, batches):
+    times = []
+    for batch in batches:
+        start = time.perf_counter()
+        function(batch)
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times[len(times) // 10 :])
+
+
+def resident():
+    _common.release_free_memory()
+    return _common.memory_mb("VmRSS")
+
+
+def compare(library, width, count, kind):
+    import tensorflow as tf
+
+    keys = make_keys(count, kind)
+    batches = [tf.constant(batch) for batch in zipf_batches(keys, 300)]
+    layer, step, lookup = functions(library, width)
+    for _ in range(3):
+        step(keys[:BATCH]), lookup(keys[:BATCH])
+    before = resident()
+    _common.reset_peak_memory()
+    seconds = grow(step, keys)
+    added = count - BATCH
+    peak, held = (1e6 * (mb - before) / added for mb in (_common.memory_mb(), resident()))
+    first = float(step(batches[0]))
+    step_ms, lookup_ms = median_ms(step, batches), median_ms(lookup, batches)
+    if size_of(layer) != count or not float(step(batches[0])) < first:
+        raise RuntimeError("The table did not take every key, or did not learn.")
+    return {"step": step_ms, "lookup": lookup_ms, "held": held, "peak": peak, "grow": seconds}
+
+
+def scale(count):
+    """Microseconds for each key to grow a table, save it, restore it and reshard it."""
+    import tensorflow as tf
+
+    from weightbook.embeddings import _reshard
+
+    def timed(function, *arguments):
+        start = time.perf_counter()
+        function(*arguments)
+        return time.perf_counter() - start
+
+    keys = make_keys(count)
+    layer, step, _ = functions("weightbook", 32, shards=4)
+    step(keys[:8])
+    seconds = [grow(step, keys)]
+    with tempfile.TemporaryDirectory() as folder:
+        prefix = os.path.join(folder, "saved", "ckpt")
+        seconds.append(timed(tf.train.Checkpoint(table=layer).write, prefix))
+        other = functions("weightbook", 32, shards=3)[0]
+        seconds.append(timed(tf.train.Checkpoint(table=other).read, prefix))
+        if other.size() != count:
+            raise RuntimeError("The restored table lacks keys.")
+        del layer, step, other
+        seconds.append(timed(_reshard.reshard, prefix, os.path.join(folder, "resharded"), 7))
+    return [1e6 * each / count for each in seconds]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--tfra", metavar="PYTHON", help="a Python that has TFRA")
+    parser.add_argument("--keys", type=int, default=10**6)
+    parser.add_argument("--rounds", type=int, default=3, help="processes for each median")
+    parser.add_argument("--scale", type=int, nargs="*", default=[10**6, 3 * 10**6, 10**7])
+    arguments = parser.parse_args()
+    _common.print_machine()
+
+    os.environ.pop("TF_USE_LEGACY_KERAS", None)
+    runs = [("weightbook", "random"), ("weightbook", "multiples")]
+    runs += [("tfra", "random")] if arguments.tfra else []
+    fields = {"step": ".2f", "lookup": ".2f", "grow": ".1f", "held": ".0f", "peak": ".0f"}
+    _common.print_header(
+        *("Width", "Table", "Step, ms", "Lookup, ms", "Growth, s", "Bytes a key", "At the peak")
+    )
+    for width in (32, 64) if arguments.rounds else ():
+        results = {run: [] for run in runs}
+        for _ in range(arguments.rounds):  # In turns, so that a slow spell hits them all.
+            for library, kind in runs:
+                peer = {"python": arguments.tfra, "TF_USE_LEGACY_KERAS": "1"}
+                call = compare, library, width, arguments.keys, kind
+                results[library, kind].append(
+                    _common.in_process(*call, **(peer if library == "tfra" else {}))
+                )
+        medians = [
+            {f: statistics.median(r[f] for r in results[run]) for f in fields} for run in runs
+        ]
+        labels = "weightbook", "weightbook, keys that are multiples of 2^32", "TFRA"
+        for label, median in zip(labels, medians, strict=False):
+            _common.print_row(
+                width, label, *(format(median[f], spec) for f, spec in fields.items())
+            )
+        if arguments.tfra:
+            ratios = (f"{medians[0][f] / medians[2][f]:.2f}" for f in fields)
+            _common.print_row(width, "weightbook / TFRA", *ratios)
+
+    _common.print_header("Keys", "Grow, µs a key", "Save", "Restore, 4 to 3", "Reshard, 4 to 7")
+    for count in arguments.scale:
+        _common.print_row(f"{count:,}", *(f"{x:.2f}" for x in _common.in_process(scale, count)))
+
+
+if __name__ == "__main__":
+    main()

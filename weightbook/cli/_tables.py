@@ -1,0 +1,37 @@
+"""Finds a checkpoint, and prints its dynamic tables."""
+
+import re
+from typing import Any
+
+import tensorflow as tf
+
+from weightbook.cli import _models
+
+gfile = tf.io.gfile
+
+
+def checkpoint_at(path: str) -> str | None:
+    """The prefix, given itself, one of its files, a manager's folder or a SavedModel."""
+    if not gfile.isdir(path):
+        prefixes = [path, re.sub(r"\.(index|data-\d{5}-of-\d{5})$", "", path)]
+    else:
+        prefixes = [gfile.join(path, "variables", "variables")]
+        if state := tf.train.get_checkpoint_state(path):
+            prefixes.append(state.model_checkpoint_path)
+    return next((prefix for prefix in prefixes if gfile.exists(f"{prefix}.index")), None)
+
+
+def print_tables(tables: list[dict[str, Any]]) -> None:
+    for table in tables:
+        lines = [
+            "{name}: {keys:,} {kind}keys of {width} {dtype} values, {bytes:,} bytes, after "
+            "{steps:,} steps".format(**table, kind=f"{table['key_dtype'] or ''} ".lstrip())
+        ]
+        if table["slots"]:
+            of = f" of {table['optimizer']}" if table["optimizer"] else ""
+            lines.append(f"  slots{of}: {', '.join(table['slots'])}")
+        if table["waiting"]:
+            lines.append(f"  waiting for admission: {table['waiting']:,} keys")
+        for i, shard in enumerate(table.get("files", ())):
+            lines.append(f"  shard {i}: {shard['keys']:,} keys in {shard['file']}")
+        print(*map(_models.printable, lines), sep="\n")
