@@ -31,7 +31,8 @@ class PackageTest(absltest.TestCase):
         (wheel,) = directory.glob("weightbook-*-py3-none-any.whl")
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(site)
-        self.assertTrue((site / "weightbook" / "py.typed").exists())
+        for name in "py.typed", "embeddings/dynamic_tables.txt":
+            self.assertTrue((site / "weightbook" / name).exists())
         result = helpers.python("-c", _USE, cwd=site, env={"PYTHONPATH": str(site)})
         self.assertEqual(
             result.stdout.splitlines(),

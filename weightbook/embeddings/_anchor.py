@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook.distribute import _external
-from weightbook.embeddings import _arrays, _transfer
+from weightbook.embeddings import _arrays, _private, _transfer
 from weightbook.embeddings._resources import HOST, at_once
 from weightbook.embeddings._table import Table
 from weightbook.kernels import _tensorflow_private
@@ -20,7 +20,7 @@ from weightbook.kernels import _tensorflow_private
 _SCRAMBLE = 0x5DEECE66D1B54A33
 
 
-class Anchor(_external.StandIn, keras.Variable):
+class Anchor(_external.StandIn, _private.NeverRestored, keras.Variable):
     @property
     def table(self) -> Table:
         return self.state.table
@@ -62,10 +62,11 @@ class Anchor(_external.StandIn, keras.Variable):
         @tf.custom_gradient
         def link(anchor: tf.Tensor, rows: tf.Tensor) -> Any:
             def backward(gradient: Any) -> Any:
-                if ids.dtype == tf.string and not _tensorflow_private.is_saving():
-                    with tf.device(HOST):
-                        table.spellings.insert(keys, ids)
-                indices, shape = keys ^ _SCRAMBLE, tf.constant([1, rows.shape[1]], tf.int64)
+                is_spelled = ids.dtype == tf.string and not _tensorflow_private.is_saving()
+                with tf.device(HOST):
+                    noted = [table.spellings.insert(keys, ids)] if is_spelled else []
+                with tf.control_dependencies(noted):
+                    indices, shape = keys ^ _SCRAMBLE, tf.constant([1, rows.shape[1]])
                 return tf.IndexedSlices(tf.convert_to_tensor(gradient), indices, shape), None
 
             return tf.identity(rows), backward

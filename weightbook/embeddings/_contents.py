@@ -110,11 +110,12 @@ def parse_header(text: bytes) -> tuple[Header, dict[str, Any]]:
 @contextlib.contextmanager
 def reading(source: str, *errors: type[Exception]) -> Iterator[None]:
     """Reports whatever is wrong with a stored table as a ValueError that names `source`."""
+    faults = ValueError, LookupError, TypeError, AttributeError
     try:
         yield
     except NewerError as error:
         raise ValueError(f"{source} {error}") from None
-    except (ValueError, LookupError, TypeError, AttributeError, *errors) as error:
+    except faults + errors as error:
         cause = getattr(error, "message", None) or str(error)
         raise ValueError(
             f"{source} is cut short, damaged or from another save ({cause}). No table was changed; "

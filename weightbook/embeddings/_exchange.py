@@ -53,19 +53,35 @@ class Partition:
     def gather_text(self, text: str) -> list[str]:
         return [each.decode() for each in self.gather([text]).numpy()]
 
-    def send(self, keys: tf.Tensor, *columns: tf.Tensor) -> list[tf.Tensor]:
-        """The keys that any worker has for this one, and their rows of each column."""
-        if not self.is_split:
-            return [keys, *columns]
+    def send(
+        self, keys: tf.Tensor, rows: tf.Tensor, texts: tf.Tensor | None
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
+        """The keys that any worker has for this one, each with its row and its string."""
         order, counts = self._route(keys)
-        return [self._deal(tf.gather(column, order), counts) for column in (keys, *columns)]
+        numbers = [tf.gather(keys, order)]
+        if texts is not None:
+            data, lengths = _bytes(tf.gather(texts, order))
+            numbers.append(lengths)
+        # Keys and rows travel as one matrix of words, since each collective is a round trip.
+        rows = tf.gather(rows, order)
+        parts = [tf.stack(numbers, 1), rows]
+        widths = [part.shape[1] * part.dtype.size // 4 for part in parts]
+        words = [
+            tf.reshape(tf.bitcast(x, tf.int32), [-1, n]) for x, n in zip(parts, widths, strict=True)
+        ]
+        arrived = tf.split(self._deal(tf.concat(words, 1), counts), widths, 1)
+        own, rows = (_from_words(x, part) for x, part in zip(arrived, parts, strict=True))
+        if texts is not None:
+            sizes = tf.stack(list(map(tf.reduce_sum, tf.split(lengths, counts, num=len(counts)))))
+            texts = _texts(self._deal(data, sizes), own[:, 1])
+        return own[:, 0], rows, texts
 
     def fetch(self, keys: tf.Tensor, read: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
         """`read(keys)`, with each key read by its owner."""
         keys, places = tf.unique(keys)
         order, counts = self._route(keys)
         asked, asked_counts = _collectives.exchange_rows(self.world, tf.gather(keys, order), counts)
-        rows, _ = _collectives.exchange_rows(self.world, read(asked), asked_counts)
+        rows = self._deal(read(asked), asked_counts)
         return tf.gather(rows, tf.gather(tf.math.invert_permutation(order), places))
 
     def _route(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -76,11 +92,13 @@ class Partition:
         return tf.concat(groups, 0), tf.stack([tf.size(group, tf.int64) for group in groups])
 
     def _deal(self, rows: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
-        if rows.dtype != tf.string:
-            return _collectives.exchange_rows(self.world, rows, counts)[0]
-        data, lengths = _bytes(rows)
-        sizes = [tf.reduce_sum(part) for part in tf.split(lengths, counts, num=self.world.workers)]
-        return _texts(self._deal(data, tf.stack(sizes)), self._deal(lengths, counts))
+        return _collectives.exchange_rows(self.world, rows, counts)[0]
+
+
+def _from_words(words: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    if like.dtype.size == 8:
+        words = tf.reshape(words, [-1, like.shape[1], 2])
+    return tf.bitcast(words, like.dtype)
 
 
 def _bytes(texts: tf.Tensor) -> list[tf.Tensor]:

@@ -44,7 +44,7 @@ def from_floats(ids: tf.Tensor, key_dtype: str | None, table: str) -> tf.Tensor:
     problem = f"These floats are no keys of {table}. Export with a signature of the keys' type."
     usable = is_exact & (key_dtype != "string") & (ids.dtype.size >= 4)
     with tf.control_dependencies([tf.debugging.Assert(usable, [problem])]):
-        return tf.as_string(ids) if key_dtype == "string" else tf.cast(ids, tf.int64)
+        return tf.cast(ids, tf.int64)
 
 
 def as_int64(ids: tf.Tensor) -> tf.Tensor:

@@ -1,8 +1,10 @@
 """Restores the Keras variables that are created after `tf.train.Checkpoint.restore`.
 
 TensorFlow tries that itself, and fails where Keras builds a model by a symbolic call. Keras hides
-the error and builds the layer again, with a fresh kernel. Only a restore that includes a table is
-mended, and only through the objects that it has matched.
+the error and builds the layer again, with a fresh kernel. And of a variable that is created inside
+a replica, such as an optimizer's slot, TensorFlow restores that replica's copy alone.
+
+Only a restore that includes a table is mended, and only through the objects that it has matched.
 """
 
 import collections
@@ -41,11 +43,13 @@ class _Follower:
                     self._fill(value, reader.get_tensor(key))
                     restoration.mark(node, value)
                 continue
-            if isinstance(value, keras.Layer) and not value.built:
+            if isinstance(value, keras.Layer | keras.Optimizer) and not value.built:
                 self._follow(node, value)
             own = tf.train.TrackableView.children(value)
             for name, child in restoration.children(node).items():
                 if name in own and child not in seen:
+                    if isinstance(own[name], list):
+                        restoration.mark(child, own[name])
                     seen.add(child)
                     queue.append((child, own[name]))
 
@@ -58,17 +62,17 @@ class _Follower:
         with tf.init_scope():
             _chief.outside_scope(_private.set_value, variable, value)
 
-    def _follow(self, node: int, layer: keras.Layer) -> None:
-        """Catches up after the `build` of this one layer. A later restore takes over."""
-        stock = getattr(layer.build, "stock", layer.build)
+    def _follow(self, node: int, owner: keras.Layer | keras.Optimizer) -> None:
+        """Catches up after the `build` of this one object. A later restore takes over."""
+        stock = getattr(owner.build, "stock", owner.build)
 
         @functools.wraps(stock)
         def build(*args: Any, **kwargs: Any) -> Any:
-            self._restoration.take_over_variables(layer)
+            self._restoration.take_over_variables(owner)
             result = stock(*args, **kwargs)
-            vars(layer)["build"] = stock
-            self.catch_up({node: layer})
+            vars(owner)["build"] = stock
+            self.catch_up({node: owner})
             return result
 
         vars(build)["stock"] = stock
-        vars(layer)["build"] = build
+        vars(owner)["build"] = build

@@ -98,7 +98,7 @@ class DynamicEmbedding(_lookup.Lookup):
             return int(table.partition.total(table.rows.size()))
 
     def items(self, slot: str | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The sorted keys and their rows, or their rows of an optimizer's slot. Strings are bytes."""
+        """The sorted keys, strings as bytes, and their rows or those of an optimizer's slot."""
         table = table_of(self)
         if slot is not None and slot not in table.slots:
             raise ValueError(

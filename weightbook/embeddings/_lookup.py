@@ -86,9 +86,10 @@ class Lookup(keras.Layer):
             weights: A number for each id, in a tensor of the same kind and shape.
         """
         values = _values(ids)
-        if values.dtype.is_floating and _private.is_default_signature():
+        if values.dtype.is_floating and _private.has_made_up_inputs():
             values = _keys.from_floats(values, self.key_dtype, self.name)
-        self._accept(values.dtype)
+        else:
+            self._accept(values.dtype)
         if ids.shape.rank is not None:
             self.compute_output_shape(ids.shape)
         rows = self._rows(tf.reshape(values, [-1]))

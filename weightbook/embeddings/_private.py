@@ -35,6 +35,13 @@ class Refreshed(Trackable):  # type: ignore[misc, valid-type]
         return super()._trackable_children(*args, **kwargs)
 
 
+class NeverRestored:
+    """A mixin for a variable that ignores its value in a checkpoint, whatever the shape."""
+
+    def _restore_from_tensors(self, restored_tensors: Any) -> None:
+        pass
+
+
 def register_saver(name: str, kinds: Any, save: Callable[..., Any], restore: Any) -> None:
     """Has `save` and `restore` handle all objects of these kinds. No other hook learns the path."""
     from tensorflow.python.saved_model import registration  # noqa: TID251
@@ -68,9 +75,10 @@ def callers(kind: type[Kind]) -> Iterator[Kind]:
             yield owner
 
 
-def is_default_signature() -> bool:
-    """Whether Keras is tracing a subclassed model with float inputs, as it does in any export."""
-    return any(frame.f_code.co_name.endswith("serving_default") for frame in _frames())
+def has_made_up_inputs() -> bool:
+    """Whether Keras is tracing a subclassed model on floats, to build it or in any export."""
+    names = (frame.f_code.co_name for frame in _frames())
+    return any("serving_default" in name or "_build_by_run" in name for name in names)
 
 
 def _frames() -> Iterator[FrameType]:
@@ -137,12 +145,17 @@ class Restoration:
         """The name of a variable's value in the checkpoint."""
         return next((attribute.checkpoint_key for attribute in self._nodes[node].attributes), None)
 
-    def take_over_variables(self, layer: keras.Layer) -> None:
-        """Keeps TensorFlow from restoring the variables that `layer` is yet to create."""
-        layer._maybe_initialize_trackable()
-        for name, positions in list(layer._deferred_dependencies.items()):
-            if any(p.checkpoint is self._coordinator and self.key(p.proto_id) for p in positions):
-                del layer._deferred_dependencies[name]
+    def take_over_variables(self, owner: Any) -> None:
+        """Keeps TensorFlow from restoring the variables that `owner` is yet to create."""
+        # An optimizer creates nothing else, and keeps them in lists.
+        is_optimizer = isinstance(owner, keras.Optimizer)
+        members = tf.train.TrackableView.children(owner).values() if is_optimizer else ()
+        holders: list[Any] = [owner, *(member for member in members if isinstance(member, list))]
+        for holder in holders:
+            for name, positions in list(holder._deferred_dependencies.items()):
+                own = (p.proto_id for p in positions if p.checkpoint is self._coordinator)
+                if any(is_optimizer or self.key(node) for node in own):
+                    del holder._deferred_dependencies[name]
 
     def has_restored(self, variable: keras.Variable) -> bool:
         """Whether TensorFlow has given it a value from this checkpoint or a later one."""

@@ -52,7 +52,8 @@ def _dealt(contents: Contents, shards: int, spill: str) -> Iterator[Iterator[Chu
     """The chunks of each new shard. They wait on disk, so that the table is read only once."""
     pieces: list[list[tuple[str, str]]] = [[] for _ in range(shards)]
     for i, (part, columns) in enumerate(contents.chunks()):
-        owners, tensors = _keys.shard_of(columns["keys"], shards).numpy(), {}
+        owners = _keys.shard_of(columns["keys"], shards).numpy()
+        tensors: dict[str, np.ndarray] = {}
         order = np.argsort(owners, kind="stable")
         present, starts = np.unique(owners[order], return_index=True)
         for shard, rows in zip(present, np.split(order, starts[1:]), strict=False):

@@ -4,6 +4,7 @@ No strategy mirrors a bare handle, and no checkpoint or export saves one by itse
 """
 
 import contextlib
+import sys
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -32,7 +33,9 @@ class _Resource(tf.saved_model.experimental.TrackableResource):
             self.handle = self.resource_handle
 
     def _destroy_resource(self) -> Any:
-        return tf.raw_ops.DestroyResourceOp(resource=self.resource_handle)
+        # Not in a loaded model, whose signatures may outlive it.
+        if not sys.is_finalizing() and tf.executing_eagerly():
+            tf.raw_ops.DestroyResourceOp(resource=self.resource_handle)
 
 
 class Map(_Resource):
@@ -58,8 +61,8 @@ class Map(_Resource):
         found.set_shape(keys.shape)
         return found
 
-    def insert(self, keys: tf.Tensor, values: tf.Tensor) -> None:
-        tf.raw_ops.LookupTableInsertV2(table_handle=self.handle, keys=keys, values=values)
+    def insert(self, keys: tf.Tensor, values: tf.Tensor) -> Any:
+        return tf.raw_ops.LookupTableInsertV2(table_handle=self.handle, keys=keys, values=values)
 
     def remove(self, keys: tf.Tensor) -> None:
         tf.raw_ops.LookupTableRemoveV2(table_handle=self.handle, keys=keys)
@@ -94,7 +97,7 @@ class Column(_Resource, _door.BareVariable):
 
     def __init__(self, dtype: Any, row_shape: tuple[int, ...] = (), fill: Any = 0) -> None:
         self.dtype, self.shape = tf.as_dtype(dtype), tf.TensorShape([None, *row_shape])
-        self.fill = b"" if self.dtype == tf.string else fill
+        self.fill: Any = b"" if self.dtype == tf.string else fill
         super().__init__()
         with at_once():
             self.create(1)

@@ -123,21 +123,20 @@ class Table:
     def collect(self, keys: tf.Tensor, gradients: tf.Tensor) -> dict[str, tf.Tensor]:
         """From this worker's row gradients, the sums over all workers for the keys that it owns."""
         keys, gradients = _summed(keys, gradients)
-        batch = {"keys": keys, "gradients": gradients}
+        texts = None
         if self.key_dtype == "string":
-            batch["texts"] = self.spellings.find(keys)
-            is_full = self.spellings.size() > _MAX_SPELLINGS
-            tf.cond(is_full, self.spellings.clear, lambda: None)
+            texts = self.spellings.find(keys)
+            tf.cond(self.spellings.size() > _MAX_SPELLINGS, self.spellings.clear, lambda: None)
         if self.partition.is_split:
-            batch = dict(zip(batch, self.partition.send(*batch.values()), strict=True))
-            if "texts" in batch:
-                places = tf.unique(batch["keys"]).idx
+            arrived, gradients, texts = self.partition.send(keys, gradients, texts)
+            keys, gradients = _summed(arrived, gradients)
+            if texts is not None:
+                places = tf.unique(arrived).idx
                 firsts = tf.math.unsorted_segment_min(
-                    tf.range(tf.size(places)), places, tf.reduce_max(tf.pad(places + 1, [[0, 1]]))
+                    tf.range(tf.size(places)), places, tf.size(keys)
                 )
-                batch["texts"] = tf.gather(batch["texts"], firsts)
-            batch["keys"], batch["gradients"] = _summed(batch["keys"], batch["gradients"])
-        return batch
+                texts = tf.gather(texts, firsts)
+        return {"keys": keys, "gradients": gradients} | ({} if texts is None else {"texts": texts})
 
     def learn(self, owner: int, batch: Columns, update: Callable[..., tf.Tensor]) -> None:
         """One training step on what `collect` gave. See `Rule.step` for `update`'s arguments."""

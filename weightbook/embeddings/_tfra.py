@@ -139,9 +139,9 @@ def _check(stem: str, width: int) -> None:
     keys, values = (gfile.stat(f"{stem}-{kind}").length for kind in ("keys", "values"))
     if keys % 8 or values != keys // 8 * width * 4:
         raise ValueError(
-            f"{stem}-values has {values} bytes, and {stem}-keys has {keys}, which are not int64 keys "
-            f"with {width} float32 values each. A file is cut short, or the table needs another "
-            "width. It is unchanged."
+            f"{stem}-values has {values} bytes, and {stem}-keys has {keys}, which are not int64 "
+            f"keys with {width} float32 values each. A file is cut short, or the table needs "
+            "another width. It is unchanged."
         )
 
 

@@ -53,7 +53,7 @@ def _held_by(owner: keras.Layer) -> _Held:
 
 def _unseen(owner: keras.Layer) -> dict[str, keras.Layer]:
     """The layers directly below `owner` that are not its attributes, by where they are kept."""
-    if _walk.is_graph(owner):
+    if _walk.is_graph(owner) and getattr(owner, "inputs", None):
         return {}
     paths, seen = _walk.attribute_paths(owner), {id(member) for member in vars(owner).values()}
     below = enumerate(_keras_private.sublayers(owner))

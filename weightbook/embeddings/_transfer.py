@@ -109,8 +109,8 @@ def replace(table: Table, contents: Contents, counts: dict[str, int] | None = No
     elif header.optimizer not in (None, table.optimizer):
         takes_slots = False
         warnings.warn(
-            f"{contents.source} has the slots of {header.optimizer}, and {table.name} is trained by "
-            f"{table.optimizer}, whose slots start afresh.",
+            f"{contents.source} has the slots of {header.optimizer}, and {table.name} is trained "
+            f"by {table.optimizer}, whose slots start afresh.",
             stacklevel=2,
         )
     table.step.assign(header.step)

@@ -124,7 +124,9 @@ class _DecodedWeights(tf.saved_model.experimental.TrackableResource):
         return tf.raw_ops.AssignVariableOp(resource=self.resource_handle, value=values)
 
     def _destroy_resource(self) -> Any:
-        return tf.raw_ops.DestroyResourceOp(resource=self.resource_handle)
+        # Not in a loaded model, whose signatures may outlive it.
+        if tf.executing_eagerly():
+            tf.raw_ops.DestroyResourceOp(resource=self.resource_handle)
 
 
 def _part(vector: tf.Tensor, start: int, size: int) -> tf.Tensor:

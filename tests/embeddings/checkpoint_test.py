@@ -1,0 +1,246 @@
+"""Tables in TensorFlow's checkpoints and in Keras's files."""
+
+import shutil
+import warnings
+from unittest import mock
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import absltest, parameterized
+
+import weightbook as wb
+from tests import helpers
+from tests.embeddings import support
+from weightbook.embeddings import DynamicEmbedding, _contents
+
+LIMITS = {"admit_after": 2, "max_size": 12, "eviction": "frequency"}
+
+_KILLED = """
+import os, sys, numpy as np, tensorflow as tf
+from weightbook.embeddings import DynamicEmbedding, _shards
+layer = DynamicEmbedding(2, shards=3)
+manager = tf.train.CheckpointManager(tf.train.Checkpoint(table=layer), sys.argv[1], 1)
+layer.assign(np.arange(50), np.ones((50, 2)))
+manager.save()
+layer.assign(np.arange(90), np.zeros((90, 2)))
+write = _shards.write
+_shards.write = lambda p, t: os.kill(os.getpid(), 9) if p.endswith("2") else write(p, t)
+manager.save()
+"""
+
+
+def filled(count, shards=None, width=2, seed=0):
+    layer = DynamicEmbedding(width, shards=shards)
+    layer.assign(np.arange(count) * 2**32, helpers.normal(count, width, seed=seed))
+    return layer
+
+
+def small_chunks():
+    return mock.patch.object(_contents.Header, "chunk_size", 64)
+
+
+class CheckpointTest(support.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.folder = helpers.temp_dir(self)
+
+    def save(self, name="ckpt", **objects):
+        return tf.train.Checkpoint(**objects).write(str(self.folder / name))
+
+    def test_any_number_of_shards_restores_into_any_other(self):
+        for before, after in (1, 1), (1, 4), (3, 2), (4, 6), (6, 1):
+            source, target = filled(700, before), filled(900, after, seed=1)
+            with small_chunks():
+                prefix = self.save(f"{before}-{after}", table=source)
+            self.assertLen(list(self.folder.glob(f"{before}-{after}.data-*")), before + 1)
+            tf.train.Checkpoint(table=target).read(prefix).assert_consumed()
+            self.assertSameTable(source, target)
+
+    @parameterized.parameters("unbuilt", "built", "in_use", "uncompiled")
+    def test_training_goes_on_as_if_it_had_never_stopped(self, state):
+        source = support.trained(shards=3, **LIMITS)
+        prefix = self.save(model=source)
+        target = support.recommender(shards=2, eager=state == "built", **LIMITS)
+        if state == "built":
+            target(support.batch()[0])
+        elif state == "in_use":
+            support.train(target, [7, 8])
+        elif state == "uncompiled":
+            target = support.Recommender(LIMITS)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            status = tf.train.Checkpoint(model=target).read(prefix)
+            if state == "uncompiled":
+                self.assertSameModel(source, target)
+                target.compile(
+                    wb.embeddings.DynamicEmbeddingOptimizer("adam"), "mse", run_eagerly=True
+                )
+            support.train(source, [3, 4, 5]), support.train(target, [3, 4, 5])
+        self.assertSameModel(source, target, tolerance=1e-5)
+        self.assertLen(target.weights, len(source.weights))
+        status.assert_consumed()
+
+    @parameterized.parameters("made_in_build", "given", "sequential")
+    def test_other_models_that_are_built_late(self, kind):
+        class Model(keras.Model):
+            def __init__(self, tables=None):
+                super().__init__()
+                self.dense, self.tables = keras.layers.Dense(2), tables
+
+            def build(self, shape):
+                self.tables = self.tables or [DynamicEmbedding(2)]
+                self.last = keras.layers.Dense(2)
+
+            def call(self, x):
+                return self.last(self.dense(self.tables[0](x)))
+
+        def make():
+            if kind == "sequential":
+                return keras.Sequential([DynamicEmbedding(2), keras.layers.Dense(2)])
+            return Model([DynamicEmbedding(2)] if kind == "given" else None)
+
+        source, target, x = make(), make(), np.arange(4)
+        source(x)
+        next(t for t in source.layers if isinstance(t, DynamicEmbedding)).assign(x, np.eye(4, 2))
+        tf.train.Checkpoint(model=target).read(self.save(model=source))
+        self.assertAllEqual(target(x), source(x))
+
+    def test_a_checkpoint_can_be_written_in_a_function(self):
+        source, target = filled(9, 2), filled(1)
+        checkpoint, prefix = tf.train.Checkpoint(table=source), str(self.folder / "ckpt")
+        tf.function(lambda: checkpoint.write(prefix))()
+        tf.train.Checkpoint(table=target).read(prefix)
+        self.assertSameTable(source, target)
+
+    def test_a_manager_keeps_whole_checkpoints_and_no_more(self):
+        layer = DynamicEmbedding(1, shards=3)
+        checkpoint = tf.train.Checkpoint(table=layer)
+        manager = tf.train.CheckpointManager(checkpoint, self.folder, max_to_keep=2)
+        for count in range(1, 5):
+            layer.assign(np.arange(count), np.full((count, 1), count))
+            manager.save()
+        names = [path.name.partition(".")[0] for path in self.folder.iterdir()]
+        self.assertCountEqual(names, ["checkpoint", *["ckpt-3", "ckpt-4"] * 5])
+        for count, prefix in enumerate(manager.checkpoints, 3):
+            checkpoint.restore(prefix)
+            self.assertAllEqual(layer.items()[1], np.full((count, 1), count))
+
+    @parameterized.product(fault=["missing", "cut", "flipped", "swapped"], number=[0, 4])
+    def test_a_bad_shard_is_named_and_changes_no_table(self, fault, number):
+        prefix = self.save(a=filled(300, 2), b=filled(300, 3))
+        self.save("other", a=filled(300, 2, seed=1), b=filled(300, 3, seed=1))
+        file = self.folder / f"ckpt.data-{number:05}-of-00006"
+        data = bytearray(file.read_bytes())
+        data[-100] ^= 1
+        {
+            "missing": file.unlink,
+            "cut": lambda: file.write_bytes(data[: len(data) // 2]),
+            "flipped": lambda: file.write_bytes(data),
+            "swapped": lambda: shutil.copy(self.folder / f"other{file.suffix}", file),
+        }[fault]()
+        tables = {"a": filled(5), "b": filled(5)}
+        with self.assertRaisesRegex((ValueError, OSError), f"^{file}"):
+            tf.train.Checkpoint(**tables).read(prefix).expect_partial()
+        for table in tables.values():
+            self.assertSameTable(table, filled(5))
+
+    def test_another_kind_of_table_is_refused(self):
+        prefix = self.save(table=filled(5))
+        for layer, message in (
+            (filled(2, width=3), "data-00000-of-00002 has rows of width 2"),
+            (DynamicEmbedding(2, key_dtype="string"), "keys of type int64"),
+        ):
+            before = layer.size()
+            with self.assertRaisesRegex(ValueError, message):
+                tf.train.Checkpoint(table=layer).read(prefix).expect_partial()
+            self.assertEqual(layer.size(), before)
+        with mock.patch.object(_contents, "FORMAT_VERSION", 2):
+            prefix = self.save("newer", table=filled(5))
+        with self.assertRaisesRegex(ValueError, "Upgrade weightbook"):
+            tf.train.Checkpoint(table=filled(1)).read(prefix).expect_partial()
+
+    def test_the_slots_of_another_optimizer_are_not_taken(self):
+        source, target = filled(3), filled(1)
+        for layer, inner in (source, "adam"), (target, keras.optimizers.SGD(momentum=0.9)):
+            support.step(layer, wb.embeddings.DynamicEmbeddingOptimizer(inner), [0])
+        with self.assertWarnsRegex(UserWarning, "slots of Adam"):
+            tf.train.Checkpoint(table=target).read(self.save(table=source))
+        self.assertSameTable(source, target)
+        self.assertAllEqual(target.items("momentum")[1], np.zeros((3, 2)))
+
+    def test_a_kill_during_a_save_leaves_the_last_checkpoint(self):
+        self.assertEqual(helpers.python("-c", _KILLED, self.folder, check=False).returncode, -9)
+        self.assertNotEmpty(list(self.folder.glob("ckpt-2_temp/shard-*")))
+        layer = DynamicEmbedding(2, shards=2)
+        manager = tf.train.CheckpointManager(tf.train.Checkpoint(table=layer), self.folder, 1)
+        manager.restore_or_initialize()
+        self.assertAllEqual(layer.items()[1], np.ones((50, 2)))
+        other = DynamicEmbedding(2)
+        tf.train.Checkpoint(table=other).restore(manager.save())
+        self.assertSameTable(layer, other)
+
+
+class KerasFilesTest(support.TestCase):
+    @parameterized.parameters("m.keras", "m.weights.h5", "m.weights.json")
+    def test_files_carry_rows_slots_and_counters(self, name):
+        source, path = support.trained(**LIMITS), helpers.temp_dir(self) / name
+        if name == "m.keras":
+            source.save(path)
+            target = keras.saving.load_model(path)
+        else:
+            source.save_weights(path, **({"max_shard_size": 1e-6} if "json" in name else {}))
+            target = support.train(support.recommender(shards=5, **LIMITS), [9])
+            target.load_weights(path)
+        self.assertSameModel(support.train(source, [3, 4]), support.train(target, [3, 4]))
+
+    def test_weights_are_a_snapshot(self):
+        model, twin = support.trained(), support.Recommender()
+        twin(support.batch()[0])
+        with small_chunks():
+            np.savez(path := helpers.temp_dir(self) / "w.npz", *model.get_weights())
+        slots = model.tables["user"].items("velocity")[1]
+        model.set_weights(model.get_weights())
+        self.assertAllEqual(model.tables["user"].items("velocity")[1], slots)
+        twin.set_weights(weights := list(np.load(path).values()))
+        support.train(model, range(3, 9)).set_weights(weights)
+        self.assertSameModel(model, twin, slots=())
+        for spoil, message in (lambda w: w / 2, "Arithmetic"), (lambda w: w[:-1], "cut short"):
+            with self.assertRaisesRegex(ValueError, message):
+                model.tables["user"].set_weights(
+                    list(map(spoil, twin.tables["user"].get_weights()))
+                )
+        self.assertSameModel(model, twin, slots=())
+
+    def test_callbacks(self):
+        folder, (x, y) = helpers.temp_dir(self), support.batch()
+
+        def fit(model, *callbacks):
+            model.fit(x, y, batch_size=24, epochs=4, shuffle=False, verbose=0, callbacks=callbacks)
+            return model
+
+        def built():
+            keras.utils.set_random_seed(0)
+            model = support.recommender()
+            model(x)
+            return model
+
+        crash = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: 1 / (epoch - 2))
+        with self.assertRaises(ZeroDivisionError):
+            fit(built(), keras.callbacks.BackupAndRestore(folder / "backup"), crash)
+        resumed = fit(built(), keras.callbacks.BackupAndRestore(folder / "backup"))
+        self.assertEqual(resumed.history.epoch, [2, 3])
+        self.assertSameModel(resumed, fit(built()))
+
+        worst = {"monitor": "loss", "mode": "max"}  # So that the first epoch is kept.
+        stopped = fit(
+            built(),
+            keras.callbacks.ModelCheckpoint(folder / "best.keras", save_best_only=True, **worst),
+            keras.callbacks.EarlyStopping(patience=2, restore_best_weights=True, **worst),
+        )
+        self.assertSameModel(stopped, keras.saving.load_model(folder / "best.keras"), slots=())
+        self.assertSameModel(stopped, support.train(built(), [0]), slots=())
+
+
+if __name__ == "__main__":
+    absltest.main()

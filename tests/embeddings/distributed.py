@@ -1,0 +1,120 @@
+"""Tables on replicas and on workers, against one device. `cluster_test.py` runs this."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import weightbook as wb
+from tests.distribute import cluster
+from tests.embeddings import support, tfra_test
+from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer
+from weightbook.embeddings._layer import table_of
+
+LIMITS = {"admit_after": 2, "max_size": 10}
+
+
+def pair(make_optimizer, **options):
+    """A distributed model, and its twin on one device."""
+    x, _ = support.batch()
+    alone = support.recommender(make_optimizer(), **options)
+    alone(x)
+    with cluster.STRATEGY.scope():
+        model = support.recommender(make_optimizer(), eager=False, shards=5, **options)
+        model(x)
+    model.set_weights(alone.get_weights())
+    return wb.distribute.prepare(model), alone
+
+
+class TablesTest(support.TestCase):
+    def folders(self):
+        """The chief's folder, and the one that this worker saves to."""
+        folder = cluster.shared_folder(self)
+        return folder / "0", folder / str(cluster.WORKER)
+
+    def test_fit_equals_one_device_and_everything_saves(self):
+        model, alone = pair(lambda: keras.optimizers.Adam(0.05, global_clipnorm=0.1), **LIMITS)
+        x, y = support.batch(37)  # The last batch has fewer examples than there are replicas.
+        chiefs, own = self.folders()
+        for each in model, alone:
+            each.fit(x, y, batch_size=12, epochs=2, shuffle=False, verbose=0)
+        self.assertSameModel(model, alone, tolerance=1e-4)
+        self.assertAllClose(model.predict(x, verbose=0), alone(x), atol=1e-4)
+        if cluster.WORKERS > 1:
+            table = table_of(model.tables["user"])
+            self.assertLess(table.rows.size(), 10)
+            with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "inside strategy.run"):
+                tf.function(model.tables["user"])(x["user"])
+
+        tf.train.Checkpoint(model=model).write(str(own / "ckpt"))
+        model.save(chiefs / "model.keras")
+        wb.export.save_saved_model(
+            wb.cluster_weights(model, 256), chiefs / "served", input_signature=support.SIGNATURE
+        )
+        wb.distribute.barrier()
+        self.assertLen(list(chiefs.glob("ckpt.data-*")), 11)
+        restored = support.recommender(**LIMITS)
+        tf.train.Checkpoint(model=restored).read(str(chiefs / "ckpt")).expect_partial()
+        for other in restored, keras.saving.load_model(chiefs / "model.keras"):
+            self.assertSameModel(model, other)
+        loaded = tf.saved_model.load(chiefs / "served")
+        self.assertAllClose(loaded.serve(x), model(x))
+        self.assertAllClose(wb.embeddings.cluster_table(model)(x), model(x))
+
+    def test_a_custom_loop_resumes_from_one_device(self):
+        def make():
+            inner = keras.optimizers.Adagrad(0.5, clipnorm=0.05)
+            optimizer = keras.optimizers.LossScaleOptimizer(DynamicEmbeddingOptimizer(inner))
+            table, dense = DynamicEmbedding(2, shards=4), keras.layers.Dense(1)
+            return tf.train.Checkpoint(table=table, dense=dense, optimizer=optimizer)
+
+        def step(state, ids, factors):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(state.dense(state.table(ids))[:, 0] * factors)
+                loss = state.optimizer.scale_loss(loss)
+            variables = state.table.weights + state.dense.weights
+            state.optimizer.apply(tape.gradient(loss, variables), variables)
+
+        @tf.function(autograph=False)
+        def on_replicas(ids, factors):
+            def replica():
+                rank = wb.distribute.rank()
+                step(state, ids[rank], factors[rank])
+
+            cluster.STRATEGY.run(tf.autograph.experimental.do_not_convert(replica))
+
+        rng, alone = np.random.default_rng(0), make()
+        step(alone, support.EXTREMES, 1.0)
+        prefix = alone.write(str(self.folders()[1] / "ckpt"))
+        with cluster.STRATEGY.scope():
+            state = make()
+            state.read(prefix)
+            state.dense.build((None, 2))
+        for overflows in False, True, False:
+            ids = rng.choice([*support.EXTREMES[:3], 5, 6, 7], (cluster.SIZE, 3))
+            factors = rng.normal(size=ids.shape).astype("float32")
+            factors[-1, 0] = np.inf if overflows else 1  # On the last replica alone.
+            on_replicas(ids, factors)
+            step(alone, ids.ravel(), factors.ravel())
+        for ours, theirs in zip(state.optimizer.variables, alone.optimizer.variables, strict=True):
+            for copy in cluster.STRATEGY.experimental_local_results(ours.value):
+                self.assertAllClose(copy, theirs, msg=ours.path)
+        self.assertSameTable(state.table, alone.table, ["accumulator"], 1e-5)
+        self.assertAllClose(state.dense.kernel, alone.dense.kernel)
+        self.assertEqual(state.optimizer.iterations.numpy(), 3)
+
+    def test_one_workers_bad_shard_changes_no_table(self):
+        with cluster.STRATEGY.scope():
+            layer = DynamicEmbedding(4, shards=cluster.WORKERS)
+        wb.embeddings.import_tfra(layer, tfra_test.SAMPLE / "TFRADynamicEmbedding")
+        checkpoint, (chiefs, own) = tf.train.Checkpoint(table=layer), self.folders()
+        if cluster.WORKERS > 1:
+            with self.assertRaisesRegex(ValueError, "temporary folder"):
+                checkpoint.write(str(chiefs / "ckpt"))
+        checkpoint.write(str(own / "ckpt"))
+        file = chiefs / f"ckpt.data-{cluster.WORKERS - 1:05}-of-{cluster.WORKERS + 1:05}"
+        if cluster.WORKER == 0:
+            file.unlink()
+        wb.distribute.barrier()
+        with self.assertRaisesRegex(OSError, f"{file} is missing"):
+            checkpoint.read(str(chiefs / "ckpt")).expect_partial()
+        tfra_test.check_imported(self, layer)

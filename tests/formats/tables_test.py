@@ -1,0 +1,67 @@
+"""Stored tables still open. Add a folder for a new version; never edit one."""
+
+import pathlib
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import absltest
+
+import weightbook as wb
+from tests.embeddings import support
+from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer
+
+FOLDER = pathlib.Path(__file__).with_name("tables_v1")
+# The last of each are keys that the tables have never seen.
+X = {
+    "ids": tf.constant([-(2**63), 0, 2**32, 0, 2**32, 7, 8], tf.int64),
+    "words": tf.constant(["a", "", "é", "a", "b", "waits", "unseen"]),
+}
+
+
+def model(shards):
+    inputs = {name: keras.Input((), dtype=x.dtype.name, name=name) for name, x in X.items()}
+    normal = keras.initializers.TruncatedNormal(seed=5)
+    ids = DynamicEmbedding(2, shards=shards, initializer=normal, name="by_id")
+    words = DynamicEmbedding(2, shards=shards, admit_after=2, max_size=4, name="by_word")
+    built = keras.Model(inputs, ids(inputs["ids"]) + words(inputs["words"]), name="stored")
+    built.compile(DynamicEmbeddingOptimizer(keras.optimizers.Adam(0.1)), "mse", run_eagerly=True)
+    return built
+
+
+def train(model, count):
+    model.train_on_batch({name: x[:count] for name, x in X.items()}, np.ones((count, 2)))
+    return model
+
+
+class TablesV1Test(support.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.expected = np.load(FOLDER / "expected.npz")
+
+    def check(self, loaded):
+        self.assertAllClose(loaded(X), self.expected["outputs"])
+        self.assertEqual(
+            loaded.get_layer("by_word").items()[0].tolist(), [b"", b"a", b"b", "é".encode()]
+        )
+        # This step needs the slots and all the counters.
+        self.assertAllClose(train(loaded, 6)(X), self.expected["after_a_step"])
+
+    def test_checkpoint(self):
+        tf.train.Checkpoint(model=(loaded := model(3))).read(str(FOLDER / "ckpt"))
+        self.check(loaded)
+
+    def test_keras_file(self):
+        self.check(keras.saving.load_model(FOLDER / "model.keras"))
+
+    def test_weights(self):
+        (loaded := model(1)).set_weights(list(np.load(FOLDER / "weights.npz").values()))
+        self.assertAllClose(loaded(X), self.expected["outputs"])
+
+    def test_clustered(self):
+        loaded = wb.export.load_packed(FOLDER / "clustered.safetensors")
+        self.assertAllClose(loaded(X), self.expected["outputs"])
+
+
+if __name__ == "__main__":
+    absltest.main()
