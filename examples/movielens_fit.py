@@ -46,7 +46,7 @@ def main():
     with strategy.scope():
         model = make(functools.partial(wb.embeddings.DynamicEmbedding, shards=4))
     train(model, batches, arguments.epochs // 2)
-    _movielens.save(tf.train.Checkpoint(model=model), folder)
+    tf.train.CheckpointManager(tf.train.Checkpoint(model=model), folder, max_to_keep=2).save()
 
     # This could be another run, on any number of workers.
     with strategy.scope():

@@ -62,7 +62,7 @@ def main():
     with strategy.scope():
         model = make(functools.partial(wb.embeddings.DynamicEmbedding, shards=3))
     train(model, batches, arguments.epochs // 2)
-    _movielens.save(tf.train.Checkpoint(model=model), folder)
+    tf.train.CheckpointManager(tf.train.Checkpoint(model=model), folder, max_to_keep=2).save()
 
     # This could be another run, on any number of workers. Its first step builds the model.
     with strategy.scope():

@@ -91,6 +91,12 @@ def weightbook(*arguments, **kwargs):
     return python("-m", "_weightbook_main", *arguments, **kwargs)
 
 
+def skip_unless_all(test):
+    """For a long test that repeats another at a different size. `make test-all` runs it."""
+    if not os.environ.get("TESTS_ALL"):
+        test.skipTest("It runs in `make test-all`.")
+
+
 def temp_dir(test):
     directory = tempfile.TemporaryDirectory()
     test.addCleanup(directory.cleanup)
@@ -98,4 +104,6 @@ def temp_dir(test):
 
 
 def _python_path():
-    return os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return os.pathsep.join(
+        filter(None, [str(ROOT), str(ROOT / "tests/startup"), os.environ.get("PYTHONPATH")])
+    )

@@ -8,6 +8,8 @@ from tests import helpers
 class MirroredTest(parameterized.TestCase):
     @parameterized.parameters(2, 3)
     def test_replicas(self, replicas):
+        if replicas == 2:
+            helpers.skip_unless_all(self)
         result = helpers.python("-m", "tests.distribute.mirrored", env={"REPLICAS": str(replicas)})
         self.assertRegex(result.stderr, r"Ran [1-9]\d+ tests")
 

@@ -61,7 +61,7 @@ class CheckpointTest(support.TestCase):
     def test_training_goes_on_as_if_it_had_never_stopped(self, state):
         source = support.trained(shards=3, **LIMITS)
         prefix = self.save(model=source)
-        target = support.recommender(shards=2, eager=state == "built", **LIMITS)
+        target = support.recommender(shards=2, eager=state != "in_use", **LIMITS)
         if state == "built":
             target(support.batch()[0])
         elif state == "in_use":
@@ -76,7 +76,8 @@ class CheckpointTest(support.TestCase):
                 target.compile(
                     wb.embeddings.DynamicEmbeddingOptimizer("adam"), "mse", run_eagerly=True
                 )
-            support.train(source, [3, 4, 5]), support.train(target, [3, 4, 5])
+            for model in source, target:
+                support.train(model, [3, 4, 5])
         self.assertSameModel(source, target, tolerance=1e-5)
         self.assertLen(target.weights, len(source.weights))
         status.assert_consumed()
@@ -112,6 +113,13 @@ class CheckpointTest(support.TestCase):
         tf.function(lambda: checkpoint.write(prefix))()
         tf.train.Checkpoint(table=target).read(prefix)
         self.assertSameTable(source, target)
+
+    def test_saving_in_the_background_is_refused(self):
+        checkpoint = tf.train.Checkpoint(table=filled(2))
+        with self.assertRaisesRegex(ValueError, "enable_async"):
+            options = tf.train.CheckpointOptions(enable_async=True)
+            checkpoint.write(str(self.folder / "ckpt"), options)
+            checkpoint.sync()
 
     def test_a_manager_keeps_whole_checkpoints_and_no_more(self):
         layer = DynamicEmbedding(1, shards=3)

@@ -50,7 +50,6 @@ class TablesTest(support.TestCase):
         wb.export.save_saved_model(
             wb.cluster_weights(model, 256), chiefs / "served", input_signature=support.SIGNATURE
         )
-        wb.distribute.barrier()
         self.assertLen(list(chiefs.glob("ckpt.data-*")), 11)
         restored = support.recommender(**LIMITS)
         tf.train.Checkpoint(model=restored).read(str(chiefs / "ckpt")).expect_partial()
@@ -102,19 +101,23 @@ class TablesTest(support.TestCase):
         self.assertAllClose(state.dense.kernel, alone.dense.kernel)
         self.assertEqual(state.optimizer.iterations.numpy(), 3)
 
-    def test_one_workers_bad_shard_changes_no_table(self):
+    def test_all_may_save_to_one_folder_and_one_bad_shard_stops_all(self):
         with cluster.STRATEGY.scope():
             layer = DynamicEmbedding(4, shards=cluster.WORKERS)
         wb.embeddings.import_tfra(layer, tfra_test.SAMPLE / "TFRADynamicEmbedding")
-        checkpoint, (chiefs, own) = tf.train.Checkpoint(table=layer), self.folders()
-        if cluster.WORKERS > 1:
-            with self.assertRaisesRegex(ValueError, "temporary folder"):
-                checkpoint.write(str(chiefs / "ckpt"))
-        checkpoint.write(str(own / "ckpt"))
-        file = chiefs / f"ckpt.data-{cluster.WORKERS - 1:05}-of-{cluster.WORKERS + 1:05}"
+        checkpoint, chiefs = tf.train.Checkpoint(table=layer), self.folders()[0]
+        manager = tf.train.CheckpointManager(checkpoint, chiefs, max_to_keep=1)
+        for _ in range(3):
+            checkpoint.restore(manager.save()).assert_consumed()
+        tf.function(lambda: checkpoint.write(str(chiefs / "traced")))()
+        checkpoint.read(str(chiefs / "traced"))
+        self.assertLen(list(chiefs.glob("ckpt-*")), cluster.WORKERS + 2)
+        wb.distribute.barrier()
+
+        file = chiefs / f"ckpt-3.data-{cluster.WORKERS - 1:05}-of-{cluster.WORKERS + 1:05}"
         if cluster.WORKER == 0:
             file.unlink()
         wb.distribute.barrier()
         with self.assertRaisesRegex(OSError, f"{file} is missing"):
-            checkpoint.read(str(chiefs / "ckpt")).expect_partial()
+            checkpoint.restore(tf.train.latest_checkpoint(chiefs)).expect_partial()
         tfra_test.check_imported(self, layer)

@@ -10,7 +10,7 @@ from keras import optimizers
 
 from tests import helpers
 from tests.embeddings import support
-from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer
+from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer, _sums
 
 KEYS = support.EXTREMES
 
@@ -110,6 +110,15 @@ class OptimizerTest(support.TestCase):
         }
         for slot, variable in slots.items():
             self.assertAllClose(table.items(slot)[1], variable, atol=1e-4, rtol=1e-4)
+
+    def test_a_large_batch_is_summed_too(self):
+        layer = DynamicEmbedding(64, initializer="zeros")
+        ids, gradient = np.random.default_rng(0).zipf(1.3, 2500) % 99, helpers.normal(2500, 64)
+        self.assertGreater(gradient.size, _sums.MIN_COMPILED_SIZE)
+        support.step(layer, DynamicEmbeddingOptimizer(optimizers.SGD(1.0)), ids, gradient)
+        expected = np.zeros((99, 64))
+        np.subtract.at(expected, ids, gradient)
+        self.assertAllClose(layer(np.arange(99)), expected, atol=1e-4)
 
     def test_tables_may_have_an_optimizer_and_a_schedule_of_their_own(self):
         (model, table), _, x, y = twin_models()

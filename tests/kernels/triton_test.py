@@ -36,7 +36,8 @@ def versions(every):
 class InterpreterTest(absltest.TestCase):
     def test_the_command_checks_and_times_without_tensorflow(self):
         flags = "--check", "--benchmark", "--size=4096"
-        output = helpers.python("-c", _WITHOUT_TENSORFLOW, "kernels", *flags).stdout
+        env = {"TESTS_IMPORT": "jax"}
+        output = helpers.python("-c", _WITHOUT_TENSORFLOW, "kernels", *flags, env=env).stdout
         self.assertStartsWith(output, "The kernels run in XLA on the CPU, because there is no GPU.")
         self.assertIn("in Triton's interpreter and not on a GPU", output)
         self.assertIn(f"All {len(list(problems.to_check()))} checks passed.", output)

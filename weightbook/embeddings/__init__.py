@@ -1,5 +1,6 @@
 """Embedding tables that grow with their keys, restore into any shard count, and ship clustered."""
 
+from weightbook.embeddings import _checkpoint
 from weightbook.embeddings._clustered import ClusteredEmbedding, cluster_table
 from weightbook.embeddings._layer import DynamicEmbedding
 from weightbook.embeddings._optimizer import DynamicEmbeddingOptimizer
@@ -12,3 +13,5 @@ __all__ = [
     "cluster_table",
     "import_tfra",
 ]
+
+_checkpoint.register()

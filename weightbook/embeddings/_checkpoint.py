@@ -1,69 +1,29 @@
 """Makes `tf.train.Checkpoint` and SavedModel write and read tables, each shard by its owner."""
 
 import dataclasses
+import functools
 import os
-import zlib
+import tempfile
+import time
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from weightbook.distribute import _external, _world
+from weightbook import _files
+from weightbook.distribute import _world
 from weightbook.embeddings import _late_restore, _private, _shards, _transfer
 from weightbook.embeddings._contents import ROWS, Contents
 from weightbook.embeddings._exchange import Partition
 from weightbook.embeddings._resources import at_once
 from weightbook.embeddings._serving import Served
+from weightbook.embeddings._state import TableState
 from weightbook.embeddings._table import Table
 from weightbook.kernels import _tensorflow_private
 
 _SAVER = "tables"
 # TensorFlow adds this to the checkpoint's prefix before it calls `_save`.
 _SUFFIX = f"-weightbook.{_SAVER}"
-
-
-class TableState(_external.State, _private.ExportsMore):
-    """A table, as checkpoints, exporters and copies of the model meet it."""
-
-    def __init__(self, table: Table) -> None:
-        self.table, self.name = table, table.name
-        self._served: Served | None = None
-
-    def exported(self) -> dict[str, Any]:
-        return {"served": self.served()}
-
-    def served(self) -> Served:
-        self._served = self._served or Served(self.table)
-        return self._served
-
-    def copy(self) -> "TableState":
-        source, world = self.table, _world.of(tf.distribute.get_strategy()).of_workers
-        partition = source.partition
-        if world.workers > partition.world.workers:
-            partition = Partition(world, max(partition.shards, world.workers))
-        table, header = (
-            Table(self.name, source.options, partition),
-            _transfer.header_of(source, False),
-        )
-
-        def chunks() -> Any:
-            for part in source.stores:
-                for _, columns in _transfer.own_chunks(source, header, part):
-                    yield part, {name: values.numpy() for name, values in columns.items()}
-
-        with at_once():
-            _transfer.replace(table, Contents(self.name, header, chunks))
-        return TableState(table)
-
-    def checksum(self) -> int:
-        table, total = self.table, zlib.crc32(repr(self.table.options.initial).encode())
-        own = np.zeros(1, np.int64)
-        with at_once():
-            for _, chunk in _transfer.own_chunks(table, _transfer.header_of(table, False), ROWS):
-                rows = [tf.bitcast(chunk["keys"], tf.uint8), tf.fingerprint(chunk["values"])]
-                own += tf.bitcast(tf.fingerprint(tf.concat(rows, 1)), tf.int64).numpy().sum()
-            return total + int(table.partition.gather(own).numpy().sum())
 
 
 @dataclasses.dataclass
@@ -93,42 +53,64 @@ def _save(trackables: Mapping[str, Any], file_prefix: tf.Tensor) -> list[tf.Tens
     """Gives the prefixes of the shards, which TensorFlow merges into the checkpoint."""
     if _tensorflow_private.is_saving():  # A SavedModel's own saver. `Served` does its restoring.
         return []
+    if _private.is_saving_in_background():
+        raise ValueError(
+            "A dynamic table cannot be saved while training goes on. Leave out enable_async."
+        )
     entries = _entries(trackables)
-    is_chief = _widest([entry.table for entry in entries.values()]).world.worker == 0
-    count = sum(entry.table.partition.shards for entry in entries.values()) if is_chief else 0
+    partition = _widest([entry.table for entry in entries.values()])
 
     def write(prefix: tf.Tensor) -> tf.Tensor:
         with at_once():
-            prefixes = _write(entries, prefix.numpy().decode().removesuffix(_SUFFIX))
-        return tf.constant(prefixes[:count], tf.string)
+            paths = _write(entries, partition, prefix.numpy().decode().removesuffix(_SUFFIX))
+        return tf.constant(paths)
 
-    if tf.executing_eagerly():
-        return tf.unstack(write(file_prefix), count)
-    return tf.unstack(tf.py_function(write, [file_prefix], tf.string), count)
+    is_eager = tf.executing_eagerly()
+    paths = write(file_prefix) if is_eager else tf.py_function(write, [file_prefix], tf.string)
+    if partition.world.worker == 0:
+        return tf.unstack(paths, sum(entry.table.partition.shards for entry in entries.values()))
+    _private.redirect_save(tf.reshape(paths, []))
+    return []
 
 
-def _write(entries: dict[str, _Entry], prefix: str) -> list[str]:
-    partition = _widest([entry.table for entry in entries.values()])
-    chiefs, *others = partition.gather_text(prefix if "://" in prefix else os.path.abspath(prefix))
-    if chiefs in others:
-        raise ValueError(
-            f"Several workers are saving to {prefix}, and TensorFlow would have them overwrite one "
-            "another. Give every worker but the chief a temporary folder: its shards still go to "
-            "the chief's."
-        )
+def _write(entries: dict[str, _Entry], partition: Partition, prefix: str) -> list[str]:
+    """Writes this worker's shards beside the chief's checkpoint, whatever its own prefix is.
+
+    Returns:
+        On the chief, the prefixes of all shards. Elsewhere, once the chief's checkpoint is whole,
+        a prefix at which TensorFlow can write this worker's copy of the rest and do no harm.
+    """
+    prefix = os.path.abspath(prefix) if _files.is_local(prefix) else prefix
+    chiefs = partition.gather_text(prefix)[0]
     shards = [(p, s) for p, entry in entries.items() for s in range(entry.table.partition.shards)]
     # The folder of TensorFlow's own parts, which it removes once they are merged.
     folder = f"{chiefs}." if chiefs.startswith("s3://") else f"{chiefs}_temp/"
     prefixes = [f"{folder}shard-{i:05}" for i in range(len(shards))]
+    # Workers that export to one folder each write their own graph there.
+    pointers = {p: partition.gather_text(e.pointer) for p, e in entries.items() if e.pointer}
 
     def write_own() -> None:
         for (path, shard), destination in zip(shards, prefixes, strict=True):
             own = entries[path].table.partition
             if shard in own.own_shards and (own.is_split or partition.world.worker == 0):
-                _shards.write(destination, _tensors(path, entries[path], shard))
+                more = dict.fromkeys(pointers.get(path, []) if shard == 0 else [], path)
+                _shards.write(destination, _tensors(path, entries[path], shard) | more)
 
     _transfer.on_all_workers(partition, write_own)
-    return prefixes
+    if partition.world.worker == 0:
+        return prefixes
+    deadline = time.monotonic() + _world.timeout()
+    while tf.io.gfile.exists(f"{prefixes[-1]}.index"):
+        if time.monotonic() > deadline:
+            raise ConnectionError(_world.lost_message())
+        time.sleep(0.02)
+    is_chiefs = os.path.realpath(prefix) == os.path.realpath(chiefs)
+    return [os.path.join(_spare_folder().name, "unused") if is_chiefs else prefix]
+
+
+@functools.cache
+def _spare_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="weightbook-")
 
 
 def _tensors(path: str, entry: _Entry, shard: int) -> dict[str, Any]:
@@ -138,8 +120,7 @@ def _tensors(path: str, entry: _Entry, shard: int) -> dict[str, Any]:
     parts = table.stores if entry.is_trained else [ROWS]
     chunks = (c for part in parts for c in _transfer.own_chunks(table, header, part, shard))
     name = _shards.shard_name(path, shard, table.partition.shards)
-    pointer = {entry.pointer: path} if entry.pointer and not shard else {}
-    return _shards.tensors_of(name, header, chunks) | pointer
+    return _shards.tensors_of(name, header, chunks)
 
 
 def _restore(trackables: Mapping[str, Any], merged_prefix: tf.Tensor) -> None:
@@ -174,10 +155,11 @@ def _read(tables: dict[str, Table], prefix: str) -> None:
     if len(set(partition.gather_text(repr([contents.header for _, contents, _ in checked])))) > 1:
         raise ValueError(
             f"The workers are restoring different checkpoints; this one has {prefix}. No table was "
-            "changed. Give all of them the chief's, after a barrier if it has just been saved."
+            "changed. Give all of them the chief's."
         )
     for arguments in checked:
         _transfer.replace(*arguments)
 
 
-_private.register_saver(_SAVER, (TableState, Served), _save, _restore)
+def register() -> None:
+    _private.register_saver(_SAVER, (TableState, Served), _save, _restore)

@@ -10,10 +10,10 @@ import tensorflow as tf
 from weightbook.distribute import _world
 from weightbook.embeddings import _arrays, _keys, _lookup, _tracking, _transfer, _usage
 from weightbook.embeddings._anchor import Anchor
-from weightbook.embeddings._checkpoint import TableState
 from weightbook.embeddings._contents import ROWS, SLOT
 from weightbook.embeddings._exchange import Partition
 from weightbook.embeddings._resources import at_once
+from weightbook.embeddings._state import TableState
 from weightbook.embeddings._table import Options, Table
 
 

@@ -56,6 +56,19 @@ def register_saver(name: str, kinds: Any, save: Callable[..., Any], restore: Any
     )
 
 
+def redirect_save(prefix: tf.Tensor) -> None:
+    """Makes the save that is calling write to `prefix`, and not to the one that it was given."""
+    save = next(f for f in _frames() if "tmp_checkpoint_prefix" in f.f_code.co_cellvars)
+    function = save.f_locals["save_fn"]
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+    cells["file_prefix"].cell_contents = prefix
+    cells["tmp_checkpoint_prefix"].cell_contents = prefix + "_temp/part"
+
+
+def is_saving_in_background() -> bool:
+    return any(frame.f_code.co_name == "_async_save" for frame in _frames())
+
+
 def track(owner: Any, child: Any, name: str) -> None:
     """Puts `child` into the checkpoints of `owner`."""
     if tracked(owner, name) is not child:

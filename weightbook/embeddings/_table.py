@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from weightbook import kernels
-from weightbook.embeddings import _usage
+from weightbook.embeddings import _sums, _usage
 from weightbook.embeddings._contents import ROWS, SLOT, WAITING
 from weightbook.embeddings._exchange import Partition
 from weightbook.embeddings._initial import Initial
@@ -122,14 +122,14 @@ class Table:
 
     def collect(self, keys: tf.Tensor, gradients: tf.Tensor) -> dict[str, tf.Tensor]:
         """From this worker's row gradients, the sums over all workers for the keys that it owns."""
-        keys, gradients = _summed(keys, gradients)
+        keys, gradients = _sums.by_key(keys, gradients)
         texts = None
         if self.key_dtype == "string":
             texts = self.spellings.find(keys)
             tf.cond(self.spellings.size() > _MAX_SPELLINGS, self.spellings.clear, lambda: None)
         if self.partition.is_split:
             arrived, gradients, texts = self.partition.send(keys, gradients, texts)
-            keys, gradients = _summed(arrived, gradients)
+            keys, gradients = _sums.by_key(arrived, gradients)
             if texts is not None:
                 places = tf.unique(arrived).idx
                 firsts = tf.math.unsorted_segment_min(
@@ -174,8 +174,3 @@ class Table:
         kept = tf.where(is_known | (counts >= self.options.admit_after))[:, 0]
         batch = {**batch, "usage": _usage.of(counts - 1, step)}
         return {name: tf.gather(values, kept) for name, values in batch.items()}
-
-
-def _summed(keys: tf.Tensor, gradients: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    keys, places = tf.unique(keys)
-    return keys, tf.math.unsorted_segment_sum(gradients, places, tf.size(keys))

@@ -43,6 +43,7 @@ def environment(directory, devices=1, capability=80):
         "STAND_IN_MEMORY": str(directory / "memory"),
         "XLA_FLAGS": " ".join(f"--xla_gpu_{flag}" for flag in flags),
         "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
+        "TESTS_IMPORT": "jax",
     }
 
 

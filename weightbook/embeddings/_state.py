@@ -1,0 +1,56 @@
+"""A table, as checkpoints, exporters and copies of a model meet it."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from weightbook.distribute import _external, _world
+from weightbook.embeddings import _private, _transfer
+from weightbook.embeddings._contents import ROWS, Contents
+from weightbook.embeddings._exchange import Partition
+from weightbook.embeddings._resources import at_once
+from weightbook.embeddings._serving import Served
+from weightbook.embeddings._table import Table
+
+
+class TableState(_external.State, _private.ExportsMore):
+    def __init__(self, table: Table) -> None:
+        self.table, self.name = table, table.name
+        self._served: Served | None = None
+
+    def exported(self) -> dict[str, Any]:
+        return {"served": self.served()}
+
+    def served(self) -> Served:
+        self._served = self._served or Served(self.table)
+        return self._served
+
+    def copy(self) -> "TableState":
+        source, world = self.table, _world.of(tf.distribute.get_strategy()).of_workers
+        partition = source.partition
+        if world.workers > partition.world.workers:
+            partition = Partition(world, max(partition.shards, world.workers))
+        table, header = (
+            Table(self.name, source.options, partition),
+            _transfer.header_of(source, False),
+        )
+
+        def chunks() -> Any:
+            for part in source.stores:
+                for _, columns in _transfer.own_chunks(source, header, part):
+                    yield part, {name: values.numpy() for name, values in columns.items()}
+
+        with at_once():
+            _transfer.replace(table, Contents(self.name, header, chunks))
+        return TableState(table)
+
+    def checksum(self) -> int:
+        table, total = self.table, zlib.crc32(repr(self.table.options.initial).encode())
+        own = np.zeros(1, np.int64)
+        with at_once():
+            for _, chunk in _transfer.own_chunks(table, _transfer.header_of(table, False), ROWS):
+                rows = [tf.bitcast(chunk["keys"], tf.uint8), tf.fingerprint(chunk["values"])]
+                own += tf.bitcast(tf.fingerprint(tf.concat(rows, 1)), tf.int64).numpy().sum()
+            return total + int(table.partition.gather(own).numpy().sum())
