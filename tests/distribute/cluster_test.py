@@ -36,7 +36,7 @@ class ClusterTest(parameterized.TestCase):
             result = helpers.weightbook(
                 "launch", "-n", workers, "--timeout=120", script, *only, env=env
             )
-        count = "3" if only == ["TablesTest"] else r"[2-9]\d"
+        count = "4" if only == ["TablesTest"] else r"[2-9]\d"
         self.assertLen(re.findall(rf"Ran {count} tests", result.stderr), workers)
 
 

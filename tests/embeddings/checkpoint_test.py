@@ -119,7 +119,6 @@ class CheckpointTest(support.TestCase):
         with self.assertRaisesRegex(ValueError, "enable_async"):
             options = tf.train.CheckpointOptions(enable_async=True)
             checkpoint.write(str(self.folder / "ckpt"), options)
-            checkpoint.sync()
 
     def test_a_manager_keeps_whole_checkpoints_and_no_more(self):
         layer = DynamicEmbedding(1, shards=3)

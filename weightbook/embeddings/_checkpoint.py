@@ -53,10 +53,6 @@ def _save(trackables: Mapping[str, Any], file_prefix: tf.Tensor) -> list[tf.Tens
     """Gives the prefixes of the shards, which TensorFlow merges into the checkpoint."""
     if _tensorflow_private.is_saving():  # A SavedModel's own saver. `Served` does its restoring.
         return []
-    if _private.is_saving_in_background():
-        raise ValueError(
-            "A dynamic table cannot be saved while training goes on. Leave out enable_async."
-        )
     entries = _entries(trackables)
     partition = _widest([entry.table for entry in entries.values()])
 

@@ -72,7 +72,8 @@ class Partition:
         arrived = tf.split(self._deal(tf.concat(words, 1), counts), widths, 1)
         own, rows = (_from_words(x, part) for x, part in zip(arrived, parts, strict=True))
         if texts is not None:
-            sizes = tf.stack(list(map(tf.reduce_sum, tf.split(lengths, counts, num=len(counts)))))
+            groups = tf.split(lengths, counts, num=self.world.workers)
+            sizes = tf.stack([tf.reduce_sum(group) for group in groups])
             texts = _texts(self._deal(data, sizes), own[:, 1])
         return own[:, 0], rows, texts
 

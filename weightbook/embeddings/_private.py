@@ -14,12 +14,15 @@ Trackable = tf.__internal__.tracking.Trackable
 
 
 class ExportsMore(Trackable):  # type: ignore[misc, valid-type]
-    """An object that has more children in a SavedModel than in a checkpoint."""
+    """Part of a table, which has more children in a SavedModel than in a checkpoint."""
 
     def exported(self) -> dict[str, Any]:
         raise NotImplementedError
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        # This is the last moment on the caller's thread. An error in the saver would be held back.
+        if any(f.f_code.co_filename.endswith("async_checkpoint_helper.py") for f in _frames()):
+            raise ValueError("A table cannot be saved while it trains on. Leave out enable_async.")
         children = super()._trackable_children(save_type, **kwargs)
         return children | self.exported() if save_type == "savedmodel" else children
 
@@ -63,10 +66,6 @@ def redirect_save(prefix: tf.Tensor) -> None:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
     cells["file_prefix"].cell_contents = prefix
     cells["tmp_checkpoint_prefix"].cell_contents = prefix + "_temp/part"
-
-
-def is_saving_in_background() -> bool:
-    return any(frame.f_code.co_name == "_async_save" for frame in _frames())
 
 
 def track(owner: Any, child: Any, name: str) -> None:
