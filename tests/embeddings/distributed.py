@@ -102,8 +102,11 @@ class TablesTest(support.TestCase):
         self.assertEqual(state.optimizer.iterations.numpy(), 3)
 
     def test_all_may_save_to_one_folder_and_one_bad_shard_stops_all(self):
+        for _ in range(cluster.WORKER):
+            DynamicEmbedding(1)  # So that the workers' made-up names differ.
         with cluster.STRATEGY.scope():
             layer = DynamicEmbedding(4, shards=cluster.WORKERS)
+        self.assertAllEqual(layer([cluster.WORKER]), DynamicEmbedding(4)([cluster.WORKER]))
         wb.embeddings.import_tfra(layer, tfra_test.SAMPLE / "TFRADynamicEmbedding")
         checkpoint, chiefs = tf.train.Checkpoint(table=layer), self.folders()[0]
         manager = tf.train.CheckpointManager(checkpoint, chiefs, max_to_keep=1)

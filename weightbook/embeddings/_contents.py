@@ -30,7 +30,7 @@ class Header:
     """What a stored table holds.
 
     Attributes:
-        name: The layer's name.
+        name: The layer's name, which may differ among workers if Keras made it up.
         width: The number of values in a row.
         dtype: Their type, and the slots'.
         key_dtype: "int64" or "string", or None if the table has never had a key.
@@ -40,7 +40,7 @@ class Header:
         slots: The first value of each slot.
     """
 
-    name: str
+    name: str = dataclasses.field(compare=False, repr=False)
     width: int
     dtype: str
     key_dtype: str | None

@@ -1,13 +1,14 @@
 """Sends keys to the workers that own them, and gathers what the workers hold."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from weightbook.distribute import _collectives, _wire
+from weightbook.distribute import _collectives, _meeting, _wire
 from weightbook.distribute._world import World
 from weightbook.embeddings import _keys
 
@@ -54,46 +55,70 @@ class Partition:
         return [each.decode() for each in self.gather([text]).numpy()]
 
     def send(
-        self, keys: tf.Tensor, rows: tf.Tensor, texts: tf.Tensor | None
+        self, keys: tf.Tensor, rows: tf.Tensor, texts: tf.Tensor | None, table: str
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
         """The keys that any worker has for this one, each with its row and its string."""
-        order, counts = self._route(keys)
-        numbers = [tf.gather(keys, order)]
+        owners, numbers = self.owner_of(keys), [keys]
         if texts is not None:
-            data, lengths = _bytes(tf.gather(texts, order))
+            data, lengths = _bytes(texts)
             numbers.append(lengths)
+            route = _Route(self.world, tf.repeat(owners, lengths), f"the strings of {table}")
+            data = route.real(route.out(tf.cast(data, tf.int32)))
         # Keys and rows travel as one matrix of words, since each collective is a round trip.
-        rows = tf.gather(rows, order)
         parts = [tf.stack(numbers, 1), rows]
         widths = [part.shape[1] * part.dtype.size // 4 for part in parts]
         words = [
-            tf.reshape(tf.bitcast(x, tf.int32), [-1, n]) for x, n in zip(parts, widths, strict=True)
+            tf.reshape(tf.bitcast(part, tf.int32), [-1, width])
+            for part, width in zip(parts, widths, strict=True)
         ]
-        arrived = tf.split(self._deal(tf.concat(words, 1), counts), widths, 1)
-        own, rows = (_from_words(x, part) for x, part in zip(arrived, parts, strict=True))
-        if texts is not None:
-            groups = tf.split(lengths, counts, num=self.world.workers)
-            sizes = tf.stack([tf.reduce_sum(group) for group in groups])
-            texts = _texts(self._deal(data, sizes), own[:, 1])
-        return own[:, 0], rows, texts
+        route = _Route(self.world, owners, f"a step of {table}")
+        arrived = tf.split(route.real(route.out(tf.concat(words, 1))), widths, 1)
+        own, rows = map(_from_words, arrived, parts)
+        return (
+            own[:, 0],
+            rows,
+            None if texts is None else _texts(tf.cast(data, tf.uint8), own[:, 1]),
+        )
 
-    def fetch(self, keys: tf.Tensor, read: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    def fetch(
+        self, keys: tf.Tensor, read: Callable[[tf.Tensor], tf.Tensor], table: str
+    ) -> tf.Tensor:
         """`read(keys)`, with each key read by its owner."""
         keys, places = tf.unique(keys)
-        order, counts = self._route(keys)
-        asked, asked_counts = _collectives.exchange_rows(self.world, tf.gather(keys, order), counts)
-        rows = self._deal(read(asked), asked_counts)
-        return tf.gather(rows, tf.gather(tf.math.invert_permutation(order), places))
+        route = _Route(self.world, self.owner_of(keys), f"a lookup in {table}")
+        return tf.gather(route.back(read(route.out(keys))), places)
 
-    def _route(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """An order that groups the keys by their owners, and how many each has."""
-        groups = tf.dynamic_partition(
-            tf.range(tf.size(keys)), self.owner_of(keys), self.world.workers
-        )
-        return tf.concat(groups, 0), tf.stack([tf.size(group, tf.int64) for group in groups])
 
-    def _deal(self, rows: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
-        return _collectives.exchange_rows(self.world, rows, counts)[0]
+class _Route:
+    """Takes each row to its owner and back, in a block of one length for each pair of workers."""
+
+    def __init__(self, world: World, owners: tf.Tensor, label: str) -> None:
+        chosen = tf.one_hot(owners, world.workers, dtype=tf.int64)
+        label = re.sub(r"_\d+$", "", label)  # Workers may number a made-up name differently.
+        part = _meeting.Part(label, [], None, tf.reduce_sum(chosen, 0))
+        meeting = _meeting.meet(world, part, lambda meeting: [meeting])
+        self._world, self._length = world, tf.maximum(tf.reduce_max(meeting.counts), 1)
+        self._arriving = tf.gather(meeting.counts[:, world.worker], meeting.workers)
+        starts = tf.math.invert_permutation(meeting.workers) * self._length
+        self._places = tf.reduce_sum(chosen * (starts + tf.cumsum(chosen, exclusive=True)), 1)
+
+    def out(self, rows: tf.Tensor) -> tf.Tensor:
+        """The rows for this worker, padded with zeros."""
+        shape = tf.stack([self._world.workers * self._length, *rows.shape[1:]])
+        return self._swap(tf.scatter_nd(self._places[:, None], rows, shape))
+
+    def real(self, rows: tf.Tensor) -> tf.Tensor:
+        """What `out` gave, without the padding."""
+        is_real = tf.range(self._length) < self._arriving[:, None]
+        return tf.gather(rows, tf.where(tf.reshape(is_real, [-1]))[:, 0])
+
+    def back(self, answers: tf.Tensor) -> tf.Tensor:
+        """From an answer to each row that `out` gave, the answers to this worker's rows."""
+        return tf.gather(self._swap(answers), self._places)
+
+    def _swap(self, rows: tf.Tensor) -> tf.Tensor:
+        blocks = tf.reshape(rows, [self._world.workers, -1, *rows.shape[1:]])
+        return tf.reshape(_wire.all_to_all(self._world, blocks), [-1, *rows.shape[1:]])
 
 
 def _from_words(words: tf.Tensor, like: tf.Tensor) -> tf.Tensor:

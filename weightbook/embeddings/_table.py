@@ -105,7 +105,7 @@ class Table:
             if not self.partition.is_split:
                 return self._read_own(keys)
             if tf.executing_eagerly() or self.partition.world.in_replica:
-                return self.partition.fetch(keys, self._read_own)
+                return self.partition.fetch(keys, self._read_own, self.name)
             # This may be an export, whose graph must hold no collective.
             problem = (
                 f"{self.name} is spread over the workers. Look keys up eagerly or inside "
@@ -128,7 +128,7 @@ class Table:
             texts = self.spellings.find(keys)
             tf.cond(self.spellings.size() > _MAX_SPELLINGS, self.spellings.clear, lambda: None)
         if self.partition.is_split:
-            arrived, gradients, texts = self.partition.send(keys, gradients, texts)
+            arrived, gradients, texts = self.partition.send(keys, gradients, texts, self.name)
             keys, gradients = _sums.by_key(arrived, gradients)
             if texts is not None:
                 places = tf.unique(arrived).idx

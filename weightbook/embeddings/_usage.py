@@ -44,7 +44,8 @@ def evict(store: Store, partition: Partition, limit: int, policy: str) -> None:
         scores = steps * 2**31 + counts if policy == "age" else counts * 2**32 + steps
         if partition.is_split:
             own = _lowest(scores, keys, tf.minimum(excess, store.size()))
-            scores, keys = (partition.gather(tf.gather(x, own)) for x in (scores, keys))
+            pairs = partition.gather(tf.gather(tf.stack([scores, keys], 1), own))
+            scores, keys = tf.unstack(pairs, 2, 1)
         store.remove(tf.gather(keys, _lowest(scores, keys, excess)))
         return True
 
