@@ -108,30 +108,33 @@ def compare(library, width, count, kind):
 
 
 def scale(count):
-    """Microseconds for each key to grow a table, save it, restore it and reshard it."""
+    """What it takes to grow a table, save it, restore it and reshard it, for each key."""
     import tensorflow as tf
 
     from weightbook.embeddings import _reshard
 
     def timed(function, *arguments):
+        before = resident()
+        _common.reset_peak_memory()
         start = time.perf_counter()
         function(*arguments)
-        return time.perf_counter() - start
+        seconds, rise = time.perf_counter() - start, _common.memory_mb() - before
+        return f"{1e6 * seconds / count:.2f} µs, {1e6 * rise / count:.0f} B"
 
     keys = make_keys(count)
     layer, step, _ = functions("weightbook", 32, shards=4)
     step(keys[:8])
-    seconds = [grow(step, keys)]
+    costs = [timed(grow, step, keys)]
     with tempfile.TemporaryDirectory() as folder:
         prefix = os.path.join(folder, "saved", "ckpt")
-        seconds.append(timed(tf.train.Checkpoint(table=layer).write, prefix))
+        costs.append(timed(tf.train.Checkpoint(table=layer).write, prefix))
         other = functions("weightbook", 32, shards=3)[0]
-        seconds.append(timed(tf.train.Checkpoint(table=other).read, prefix))
+        costs.append(timed(tf.train.Checkpoint(table=other).read, prefix))
         if other.size() != count:
             raise RuntimeError("The restored table lacks keys.")
         del layer, step, other
-        seconds.append(timed(_reshard.reshard, prefix, os.path.join(folder, "resharded"), 7))
-    return [1e6 * each / count for each in seconds]
+        costs.append(timed(_reshard.reshard, prefix, os.path.join(folder, "resharded"), 7))
+    return costs
 
 
 def main():
@@ -171,9 +174,9 @@ def main():
             ratios = (f"{medians[0][f] / medians[2][f]:.2f}" for f in fields)
             _common.print_row(width, "weightbook / TFRA", *ratios)
 
-    _common.print_header("Keys", "Grow, µs a key", "Save", "Restore, 4 to 3", "Reshard, 4 to 7")
+    _common.print_header("Keys", "Grow", "Save", "Restore, 4 to 3", "Reshard, 4 to 7")
     for count in arguments.scale:
-        _common.print_row(f"{count:,}", *(f"{x:.2f}" for x in _common.in_process(scale, count)))
+        _common.print_row(f"{count:,}", *_common.in_process(scale, count))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from absl.testing import parameterized
 import weightbook as wb
 from tests import helpers
 from tests.distribute import killed
-from weightbook.distribute import CheckpointedEvaluator, _scoring
+from weightbook.distribute import CheckpointedEvaluator, _records, _scoring
 
 X = helpers.normal(23, 4)
 Y = (X[:, :3] > 0).astype("float32")
@@ -157,7 +157,9 @@ class EvaluatorTest(helpers.TestCase):
         self.interrupt(lambda: evaluator.evaluate(self.model, 1))
         whole = path.read_bytes()
         edited = whole.replace(b'"batches": 4', b'"batches": 2')
-        for damaged in b"", whole[:-9], edited, b"[]", b"\xff" * 9, b'{"version": 1}':
+        _records.write(str(path), json.loads(whole)["record"] | {"state": []})
+        misfit = path.read_bytes()
+        for damaged in b"", whole[:-9], edited, misfit, b"[]", b"\xff" * 9, b'{"version": 1}':
             shutil.rmtree(path.parent)
             path.parent.mkdir()
             path.write_bytes(damaged)

@@ -168,8 +168,12 @@ class CheckpointedEvaluator:
     def _resume(self, scorer: Scorer, path: str, identity: Any) -> tuple[Progress, Iterator[Any]]:
         """Reads up to the saved position. An iterator's own checkpoint could not be verified."""
         passed, record = scorer.start(), _stored(path, identity)
-        if record is not None:
-            saved, batches = _records.decode(record, passed), iter(self._dataset)
+        try:
+            saved = None if record is None else _records.decode(record, passed)
+        except _records.DamagedError:
+            saved = _start_afresh(path, "is damaged")
+        if saved is not None:
+            batches = iter(self._dataset)
             for batch in itertools.islice(batches, saved.batches):
                 scorer.pass_over(passed, batch)
             same = (passed.batches, int(passed.digest)) == (saved.batches, int(saved.digest))

@@ -25,7 +25,10 @@ def write(table: Table, store: Any, slots: bool) -> None:
 
 def read(store: Any, source: str) -> Contents:
     if "header" not in store.keys():  # noqa: SIM118 - Keras's stores differ in `in`.
-        raise ValueError(f"{source} is not a dynamic table. Load what this model has saved.")
+        raise ValueError(
+            f"{source} is not a dynamic table. If it is a clustered one, this model's class cannot "
+            "hold it: export what cluster_table gives as a SavedModel."
+        )
     with _contents.reading(source, OSError):
         header, fields = _contents.parse_header(np.asarray(store["header"]).tobytes())
 
