@@ -153,6 +153,14 @@ class OptimizerTest(support.TestCase):
         loop(theirs, optimizers.SGD(), x, y)
         self.assertAllClose(ours(x), theirs(x))
 
+    def test_loss_scaling_may_be_added_to_an_optimizer_in_use(self):
+        (ours, _), (theirs, _), x, y = twin_models()
+        optimizer = DynamicEmbeddingOptimizer(optimizers.SGD(loss_scale_factor=8.0))
+        for wrap in lambda optimizer: optimizer, optimizers.LossScaleOptimizer:
+            loop(ours, wrap(optimizer), x, y)
+            loop(theirs, optimizers.SGD(), x, y)
+        self.assertAllClose(ours(x), theirs(x))
+
     @parameterized.parameters(
         (lambda: optimizers.SGD(),),
         (lambda: optimizers.Adam(),),

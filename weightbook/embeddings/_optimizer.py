@@ -78,12 +78,12 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
         return [self.optimizer, *filter(None, [self.table_optimizer])]
 
     def build(self, variables: Sequence[Any]) -> None:
-        if self.built:
-            return
+        # Keras adds loss scaling without telling the optimizer, except by building it.
         if (outer := next(_private.callers(_LossScale), None)) and outer.inner_optimizer is self:
             _private.let_through(outer, Anchor, _all_finite)
-        # The outer optimizer may have turned it off.
-        self.optimizer.loss_scale_factor = self.loss_scale_factor
+            self.optimizer.loss_scale_factor = None
+        if self.built:
+            return
         self.optimizer.build([v for v in variables if not isinstance(v, Anchor)])
         if self.table_optimizer:
             self.table_optimizer.build([])
@@ -107,7 +107,8 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
             raise ValueError(
                 f"Got {len(grads)} gradients for {len(variables)} variables. Pass the variables."
             )
-        self.build(variables)
+        if not self.built:
+            self.build(variables)
         pairs = [(g, v) for g, v in zip(grads, variables, strict=True) if g is not None]
         if not pairs:
             raise ValueError("No gradients provided for any variable.")
