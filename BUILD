@@ -34,12 +34,22 @@ py_library(
 )
 
 py_library(
+    name = "compression",
+    srcs = glob(["weightbook/compression/*.py"]),
+    deps = [
+        ":clustering",
+        ":export",
+    ],
+)
+
+py_library(
     name = "weightbook",
     srcs = glob(["weightbook/*.py"]),
     data = ["weightbook/py.typed"],
     imports = ["."],
     deps = [
         ":clustering",
+        ":compression",
         ":export",
         ":kernels",
     ],

@@ -7,8 +7,10 @@ turned down before it loads, without the package touching anyone's environment.
 
 import argparse
 import contextlib
+import decimal
 import importlib
 import os
+import re
 import sys
 import tempfile
 import warnings
@@ -86,14 +88,7 @@ def _parser() -> argparse.ArgumentParser:
 
     compress = command("compress", "cluster a model without training, and write it packed")
     _add_input(compress)
-    compress.add_argument(
-        "--bits",
-        type=int,
-        choices=range(1, 17),
-        default=4,
-        metavar="N",
-        help="bits for each weight, from 1 to 16 (default: 4)",
-    )
+    _add_goal(compress)
     compress.add_argument("--per-channel", action="store_true", help="a codebook for each channel")
     compress.add_argument("--preserve-sparsity", action="store_true", help="keep the zeros")
     compress.add_argument(
@@ -106,11 +101,19 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN",
         help="leave alone the weights whose keys match; may be repeated",
     )
-    _add_output(compress)
+    compress.add_argument(
+        "--outputs",
+        choices=["auto", "values", "logits", "probabilities"],
+        default="auto",
+        help="with --calibration: what the model's outputs are",
+    )
+    compress.add_argument("--save-plan", metavar="FILE", help="write each weight's bits as JSON")
+    compress.add_argument("--html", metavar="FILE", help="also write a page with charts")
+    _add_output(compress, "typical inputs, as .npy or .npz, whose outputs are to stay close")
 
     export = command("export", "write a clustered, stripped or packed model in another format")
     _add_input(export)
-    _add_output(export)
+    _add_output(export, "litert-int8: typical inputs, as .npy or .npz")
 
     inspect = command("inspect", "list a model's weights with their bits, bytes and error")
     _add_input(inspect)
@@ -147,6 +150,40 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _size(text: str) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(?:([kmg])(i?))?b?", text.strip().lower())
+    if found:
+        power = " kmg".index(found[2] or " ")
+        if size := int(decimal.Decimal(found[1]) * (1024 if found[3] else 1000) ** power):
+            return size
+    raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 40MB, 1.5MiB or 250000")
+
+
+def _share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (share := float(text.removesuffix("%")) / (100 if "%" in text else 1)) < 1:
+            return share
+    raise argparse.ArgumentTypeError(f"{text!r} is not a share such as 0.02 or 2%")
+
+
+def _add_goal(parser: argparse.ArgumentParser) -> None:
+    goal = parser.add_mutually_exclusive_group()
+    goal.add_argument(
+        "--bits",
+        type=int,
+        choices=range(1, 17),
+        metavar="N",
+        help="bits for each weight, from 1 to 16 (default: 4)",
+    )
+    goal.add_argument(
+        "--target-size", type=_size, metavar="SIZE", help="the most for the packed file, as 40MB"
+    )
+    goal.add_argument(
+        "--max-error", type=_share, metavar="SHARE", help="the most that outputs may change, as 2%%"
+    )
+    goal.add_argument("--plan", metavar="FILE", help="follow a file from --save-plan")
+
+
 def _add_input(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a .keras, Keras 2 .h5 or packed .safetensors file")
     parser.add_argument(
@@ -159,7 +196,7 @@ def _add_input(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_output(parser: argparse.ArgumentParser) -> None:
+def _add_output(parser: argparse.ArgumentParser, calibration: str) -> None:
     group = parser.add_argument_group("output")
     group.add_argument("-o", "--output", dest="path", required=True, help="where to write")
     group.add_argument(
@@ -173,9 +210,7 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
         "--codebook-dtype", choices=["float32", "float16", "int8"], help="packed: centroids' type"
     )
     group.add_argument("--entropy-coding", action="store_true", help="packed: code the indices")
-    group.add_argument(
-        "--calibration", metavar="FILE", help="litert-int8: typical inputs, as .npy or .npz"
-    )
+    group.add_argument("--calibration", metavar="FILE", help=calibration)
 
 
 @contextlib.contextmanager

@@ -4,11 +4,23 @@ import importlib.util
 
 from weightbook import kernels
 
-__all__ = ["cluster_weights", "clustering", "distribute", "export", "kernels", "strip_clustering"]
+__all__ = [
+    "cluster_weights",
+    "clustering",
+    "compare",
+    "compress",
+    "compression",
+    "distill",
+    "distribute",
+    "export",
+    "kernels",
+    "strip_clustering",
+]
 
 if importlib.util.find_spec("tensorflow"):
-    from weightbook import clustering, distribute, export
+    from weightbook import clustering, compression, distribute, export
     from weightbook.clustering import cluster_weights, strip_clustering
+    from weightbook.compression import compare, compress, distill
 else:  # `weightbook kernels` runs without it.
 
     def __getattr__(name: str) -> None:

@@ -8,5 +8,7 @@ from weightbook.cli import _models
 
 def run(model: str, imports: Sequence[str], **output_options: Any) -> None:
     output = _models.Output(**output_options)
+    if output.calibration is not None and output.kind != "litert-int8":
+        raise ValueError("--calibration applies only to --format litert-int8. Pass both.")
     print(f"Opening {model}", flush=True)
     output.write(_models.load(model, imports))

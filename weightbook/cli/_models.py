@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from weightbook import _files, clustering, export
 from weightbook.clustering import _walk
-from weightbook.export import _checkpoint, _page
+from weightbook.export import _checkpoint, _page, _serving, _size
 
 gfile = tf.io.gfile
 
@@ -67,8 +67,8 @@ class Output:
             raise ValueError(f"Keras needs a name that ends in .keras; got {self.path}.")
         if self.kind != "packed" and (self.codebook_dtype or self.entropy_coding):
             raise ValueError("--codebook-dtype and --entropy-coding apply only to a packed file.")
-        if (self.kind == "litert-int8") != (self.calibration is not None):
-            raise ValueError("--format litert-int8 and --calibration go together. Pass both.")
+        if self.kind == "litert-int8" and self.calibration is None:
+            raise ValueError("--format litert-int8 needs --calibration. Pass both.")
         check_unused(self.path + ".index" * (self.kind == "checkpoint"), self.force)
 
     @property
@@ -95,14 +95,11 @@ class Output:
                 clustering.strip_clustering(model).save(f"{staged}.keras")
                 os.replace(f"{staged}.keras", staged)
         else:
-            data = _arrays(self.calibration) if self.calibration else None
+            data = inputs(self.calibration, model) if self.kind == "litert-int8" else None
             encoding = _LITERT_ENCODINGS[str(self.kind)]
             export.save_litert(model, self.path, encoding=encoding, calibration_data=data)
         size = sum(map(size_of, paths))
-        dense = sum(
-            w.variable.shape.num_elements() * tf.as_dtype(w.variable.dtype).size
-            for w in _walk.weights(model)
-        )
+        dense = _size.dense_bytes(model)
         print(
             f"Wrote {_page.readable_size(size)}. Dense, the weights take "
             f"{_page.readable_size(dense)}: {dense / size:.1f} times as much."
@@ -161,6 +158,34 @@ def _cause(error: BaseException) -> str:
     if "lambda" in text.lower() and "safe" in text:
         return "it holds a Python lambda, which is code. Load it in Python, if you trust it."
     return text[:400]
+
+
+def inputs(path: Any, model: keras.Model) -> Any:
+    """The arrays of a .npy or .npz file, in the structure that the model takes."""
+    arrays = _arrays(path)
+    try:
+        (structure,) = _serving.signature_of(model, None)
+    except ValueError:  # A subclass that has not said what it takes.
+        structure = None
+    if isinstance(arrays, np.ndarray):
+        arrays = {"arr_0": arrays}
+    if structure is None:
+        return next(iter(arrays.values())) if len(arrays) == 1 else arrays
+    specs = keras.tree.flatten_with_path(structure)
+    names = [place[-1] if place and isinstance(place[-1], str) else s.name for place, s in specs]
+    if not set(names) <= set(arrays):
+        in_order = [f"arr_{i}" for i in range(len(specs))]
+        # The keys of a dict have no order that an unnamed array could follow.
+        if len(arrays) == len(specs) == 1 or (
+            list(arrays) == in_order and not isinstance(structure, dict)
+        ):
+            names = list(arrays)
+        else:
+            raise ValueError(
+                f"{path} must have an array for each input: {', '.join(map(str, names))}. It has "
+                f"{', '.join(arrays) or 'none'}. Write it with numpy.savez, and those names."
+            )
+    return keras.tree.pack_sequence_as(structure, [arrays[name] for name in names])
 
 
 def _arrays(path: str) -> Any:

@@ -4,7 +4,7 @@ from weightbook.clustering import clusterable_layer, experimental
 from weightbook.clustering._algorithm import ClusteringAlgorithm
 from weightbook.clustering._callbacks import ClusteringSummaries
 from weightbook.clustering._cluster import cluster_scope, cluster_weights
-from weightbook.clustering._codebook import Codebook
+from weightbook.clustering._codebook import Codebook, Grouping
 from weightbook.clustering._inspect import codebooks, report
 from weightbook.clustering._options import CentroidInitialization, GradientAggregation
 from weightbook.clustering._report import Report
@@ -20,6 +20,7 @@ __all__ = [
     "ClusteringSummaries",
     "Codebook",
     "GradientAggregation",
+    "Grouping",
     "Report",
     "cluster_scope",
     "cluster_weights",

@@ -83,7 +83,7 @@ def cluster_weights(
         if not in_place:
             # An unbuilt layer has nothing to keep, and its owner may want to reach it later.
             built = {key: layer for key, layer in layers.items() if _checks.is_built(layer)}
-            layers |= zip(built, _copies(list(built.values())), strict=True)
+            layers |= zip(built, copies(list(built.values()), "to_cluster"), strict=True)
         wrappers = {key: _wrap(layer, settings, rules, name) for key, layer in layers.items()}
     results = [wrappers.get(id(x), x) for x in given]
     return results if is_list else results[0]
@@ -113,12 +113,12 @@ def _check(layer: Any, in_place: bool) -> None:
             )
 
 
-def _copies(layers: list[keras.Layer]) -> list[keras.Layer]:
+def copies(layers: list[keras.Layer], argument: str) -> list[keras.Layer]:
     try:
         return _copy.copy_layers(layers)
     except Exception as error:  # Copying runs the user's code, which may raise anything.
         raise ValueError(
-            f"to_cluster cannot be copied ({error}). Pass in_place=True to cluster it directly."
+            f"{argument} cannot be copied ({error}). Pass in_place=True to cluster it directly."
         ) from error
 
 

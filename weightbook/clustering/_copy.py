@@ -16,7 +16,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.clustering import _keras_private, _references, _sublayers, _substitution, _walk
+from weightbook.clustering import (
+    _hints,
+    _keras_private,
+    _references,
+    _sublayers,
+    _substitution,
+    _walk,
+)
 
 
 class CopyError(ValueError):
@@ -107,6 +114,7 @@ class _Copier:
         )
         copied.__class__ = _substitution.plain_class(source)
         _keras_private.take_variable_settings(copied, source)
+        _hints.remember(copied, clustered.hint() if clustered else _hints.hint_of(source))
         return copied
 
     def _operation(self, source: keras.Operation) -> keras.Operation:

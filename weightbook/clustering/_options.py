@@ -46,7 +46,7 @@ class Settings:
     min_size: int = 0
 
     def __post_init__(self) -> None:
-        for name, value in parse(vars(self)).items():
+        for name, value in parse({name: getattr(self, name) for name in _PARSERS}).items():
             object.__setattr__(self, name, value)
         if self.preserve_sparsity and self.number_of_clusters < 3:
             raise ValueError(
@@ -56,6 +56,29 @@ class Settings:
 
     def to_config(self) -> dict[str, Any]:
         return to_config(dataclasses.asdict(self))
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupedSettings(Settings):
+    """The shape of a `Grouping`, which only `compress` chooses."""
+
+    group_bits: tuple[int, ...] = ()
+    column_factors: bool = False
+
+    @classmethod
+    def of(cls, group_bits: Iterable[int], column_factors: bool) -> "GroupedSettings":
+        bits = tuple(integer("group_bits", b, 1, 8) for b in group_bits)
+        columns = flag("column_factors", column_factors)
+        return cls(
+            2 ** max(bits), cluster_per_channel=True, group_bits=bits, column_factors=columns
+        )
+
+    def to_config(self) -> dict[str, Any]:
+        return {"group_bits": list(self.group_bits), "column_factors": self.column_factors}
+
+
+def from_config(config: Mapping[str, Any]) -> Settings:
+    return GroupedSettings.of(**config) if "group_bits" in config else Settings(**parse(config))
 
 
 def parse(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,7 +120,7 @@ def member(kind: type[_Enum], name: str, value: Any) -> _Enum:
     raise ValueError(f"{name} must be one of {', '.join(kind.__members__)}; got {value!r}.")
 
 
-def _integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not whole or value < low or (high is not None and value > high):
         limits = f"of at least {low}" if high is None else f"from {low} to {high}"
@@ -106,10 +129,10 @@ def _integer(name: str, value: Any, low: int, high: int | None = None) -> int:
 
 
 _PARSERS = {
-    "number_of_clusters": lambda name, value: _integer(name, value, 2, MAX_CLUSTERS),
+    "number_of_clusters": lambda name, value: integer(name, value, 2, MAX_CLUSTERS),
     "cluster_centroids_init": lambda name, value: member(CentroidInitialization, name, value),
     "preserve_sparsity": flag,
     "cluster_per_channel": flag,
     "cluster_gradient_aggregation": lambda name, value: member(GradientAggregation, name, value),
-    "min_size": lambda name, value: _integer(name, value, 0),
+    "min_size": lambda name, value: integer(name, value, 0),
 }

@@ -109,7 +109,7 @@ def plan_to_config(plan: Plan) -> list[list[Any]]:
 
 
 def plan_from_config(config: Sequence[Sequence[Any]]) -> Plan:
-    return {key: s if isinstance(s, str) else Settings(**_options.parse(s)) for key, s in config}
+    return {key: s if isinstance(s, str) else _options.from_config(s) for key, s in config}
 
 
 def _class_name(cls: type) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from weightbook.clustering._grouped import GroupedWeight
 from weightbook.clustering._weight import ClusteredWeight
 from weightbook.kernels import _bits
 
@@ -30,7 +31,11 @@ class Report:
 def describe(weight: ClusteredWeight) -> str:
     k = weight.settings.number_of_clusters
     words = f"{k} clusters ({_bits.index_bits(k)}-bit)"
-    if weight.axis is not None:
+    if isinstance(weight, GroupedWeight):
+        low, high, count = min(weight.group_bits), max(weight.group_bits), len(weight.group_bits)
+        words = words if low == high else f"{2**low} to {k} clusters ({low}- to {high}-bit)"
+        words += f" in each of {count} groups" * (count > 1) + ", scaled by channel"
+    elif weight.axis is not None:
         words += f" in each of {weight.centroids.shape[0]} channels"
     if weight.settings.preserve_sparsity:
         words += ", zeros kept"

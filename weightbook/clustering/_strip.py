@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from weightbook.clustering import _checks, _copy, _sublayers, _substitution, _wrapper
+from weightbook.clustering import _checks, _copy, _hints, _sublayers, _substitution, _wrapper
 
 
 def strip_clustering(model: Any) -> Any:
@@ -36,5 +36,6 @@ def _strip_in_place(wrapper: _wrapper.ClusterWeights) -> keras.Layer:
             values = weight.final_values()
             _substitution.unhook(weight.variable)
             weight.variable.assign(values)
+            _hints.remember(weight.variable, weight.hint())
     _sublayers.restore_methods(wrapper.layer)
     return wrapper.layer

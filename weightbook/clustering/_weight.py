@@ -19,14 +19,14 @@ from weightbook.distribute import _replica_local
 from weightbook.kernels import _compile, _embedding, _layout, _words
 
 
-class _OwnVariable(keras.Variable):
+class OwnVariable(keras.Variable):
     """Equals another variable only if it is that one. Keras's .h5 writer looks for it in a list."""
 
     def __eq__(self, other: object) -> Any:
-        return self is other if isinstance(other, _OwnVariable) else super().__eq__(other)
+        return self is other if isinstance(other, OwnVariable) else super().__eq__(other)
 
 
-class Centroids(_OwnVariable):
+class Centroids(OwnVariable):
     """A variable that is frozen whenever the weight that it stands for is."""
 
     follows: keras.Variable | None = None
@@ -60,14 +60,11 @@ class ClusteredWeight:
     `centroids`. No value enters or leaves that cluster, so the indices are also the mask.
     """
 
+    _algorithm: "_algorithm.ClusteringAlgorithm | None" = None
+
     def __init__(self, weight: Weight, settings: Settings, placeholder: bool = False) -> None:
         """Creates the variables. `placeholder` skips the search for ones about to be loaded."""
-        self.key, self.variable, self.settings = weight.key, weight.variable, settings
-        self.shape = tuple(weight.variable.shape)
-        self.axis = _kinds.channel_axes(weight) if settings.cluster_per_channel else None
-        self._is_looked_up = _kinds.is_looked_up(weight)
-        self._k = settings.number_of_clusters
-        self._index_dtype = _layout.index_dtype(self._k)
+        self._describe(weight, settings)
         if placeholder:
             linear = CentroidInitialization.LINEAR
             settings = dataclasses.replace(settings, cluster_centroids_init=linear)
@@ -97,8 +94,20 @@ class ClusteredWeight:
         self._algorithm = _custom_algorithm(weight, self.centroids, settings)
         words = _words.word_count(math.prod(self.shape), self._index_dtype)
         self.indices = _replica_local.replica_local_variable(
-            _OwnVariable, first_indices, (words,), "int64", f"{name}_indices"
+            OwnVariable, first_indices, (words,), "int64", f"{name}_indices"
         )
+
+    def _describe(self, weight: Weight, settings: Settings) -> None:
+        self.key, self.variable, self.settings = weight.key, weight.variable, settings
+        self.shape = tuple(weight.variable.shape)
+        self.axis = _kinds.channel_axes(weight) if settings.cluster_per_channel else None
+        self._is_looked_up = _kinds.is_looked_up(weight)
+        self._k = settings.number_of_clusters
+        self._index_dtype = _layout.index_dtype(self._k)
+
+    def state(self) -> dict[str, keras.Variable]:
+        """The variables for a wrapper to hold, by role."""
+        return {"centroids": self.centroids, "indices": self.indices}
 
     def attach(self) -> None:
         """Ties the centroids to the variable, which until now was only read."""
@@ -164,6 +173,10 @@ class ClusteredWeight:
         )
         indices = self._unpack(self.indices)
         return Codebook(self.all_centroids(), np.asarray(indices), self.axis)
+
+    def hint(self) -> Codebook | None:
+        """What an exporter could not find from the values alone. See `_hints`."""
+        return None
 
     def all_centroids(self) -> np.ndarray:
         """Replica 0's k centroids."""

@@ -4,6 +4,7 @@ import contextvars
 import dataclasses
 import functools
 import inspect
+import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ import tensorflow as tf
 
 from weightbook.clustering import (
     _checks,
+    _grouped,
     _keras_private,
     _lora,
     _options,
@@ -39,6 +41,7 @@ class _State:
     plan: _plan.Plan | None
     unmerged_lora: _lora.UnmergedLora
     weights: list[ClusteredWeight] = dataclasses.field(default_factory=list)
+    record: dict[str, Any] | None = None
 
 
 @keras.saving.register_keras_serializable("weightbook")
@@ -124,13 +127,13 @@ class ClusterWeights(keras.Layer, _walk.Transparent):
         _checks.check_weights(weights, set(chosen))
         with keras.name_scope(self.name):
             keys = progress.get()(list(chosen))
-            state.weights = [ClusteredWeight(by_key[key], chosen[key], restored) for key in keys]
+            state.weights = [_clustered(by_key[key], chosen[key], restored) for key in keys]
 
         # Nothing above has changed the layer, so that an error leaves it as it was.
         state.plan = plan
         for i, weight in enumerate(state.weights):
-            setattr(self, f"centroids_{i}", weight.centroids)
-            setattr(self, f"indices_{i}", weight.indices)
+            for role, variable in weight.state().items():
+                setattr(self, f"{role}_{i}", variable)
             weight.attach()
         _sublayers.shadow_methods(self.layer)
         self.built = True
@@ -202,7 +205,7 @@ class ClusterWeights(keras.Layer, _walk.Transparent):
             "overrides": [rule.to_config() for rule in state.rules],
             # Saved whole, so that a later change of the defaults cannot change this model.
             "plan": None if state.plan is None else _plan.plan_to_config(state.plan),
-        }
+        } | ({} if state.record is None else {"record": json.dumps(state.record)})
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "ClusterWeights":
@@ -212,13 +215,15 @@ class ClusterWeights(keras.Layer, _walk.Transparent):
                 f"{config.get('name')} was saved in clustering format {version}, and this "
                 f"weightbook reads format {FORMAT_VERSION}. {remedy}"
             )
-        return cls._around(
+        wrapper = cls._around(
             keras.saving.deserialize_keras_object(config["layer"], custom_objects),
             Settings(**_options.parse(config["settings"])),
             [_plan.Rule.from_config(rule) for rule in config["overrides"]],
             None if config["plan"] is None else _plan.plan_from_config(config["plan"]),
             config["name"],
         )
+        set_record(wrapper, json.loads(config.get("record", "null")))
+        return wrapper
 
     def get_build_config(self) -> dict[str, Any] | None:
         return {"built": True} if self.built else None
@@ -252,6 +257,21 @@ def plan_of(wrapper: ClusterWeights) -> _plan.Plan:
 
 def weights_of(wrapper: ClusterWeights) -> list[ClusteredWeight]:
     return wrapper._state.weights
+
+
+def record_of(layer: keras.Layer) -> dict[str, Any] | None:
+    """What `compress` chose and measured, as JSON values, if it made `layer`."""
+    return layer._state.record if isinstance(layer, ClusterWeights) else None
+
+
+def set_record(wrapper: ClusterWeights, record: dict[str, Any] | None) -> None:
+    wrapper._state.record = record
+
+
+def _clustered(weight: _walk.Weight, settings: Settings, placeholder: bool) -> ClusteredWeight:
+    if isinstance(settings, _options.GroupedSettings):
+        return _grouped.GroupedWeight(weight, settings)
+    return ClusteredWeight(weight, settings, placeholder)
 
 
 def _with_training(call: Any) -> inspect.Signature:

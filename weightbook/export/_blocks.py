@@ -62,7 +62,15 @@ def decode(codebook: Codebook, part: slice) -> np.ndarray:
     if codebook.axis is None:
         return codebook.centroids[indices]
     _, channels, inner = layout(codebook.indices.shape, codebook.axis)
-    return codebook.centroids[np.arange(part.start, part.stop) // inner % channels, indices]
+    places = np.arange(part.start, part.stop)
+    channel = places // inner % channels
+    if (grouping := codebook.grouping) is None:
+        return codebook.centroids[channel, indices]
+    values = codebook.centroids[grouping.groups[channel], indices] * grouping.scales[channel]
+    if grouping.columns is None:
+        return values
+    scales, offsets = grouping.columns[:, places // (channels * inner) * inner + places % inner]
+    return values * scales + offsets
 
 
 def dense_tensor(codebook: Codebook) -> tf.Tensor:

@@ -14,7 +14,7 @@ import tensorflow as tf
 from weightbook import _files
 from weightbook.clustering import Codebook
 from weightbook.distribute import _chief
-from weightbook.export import _fill, _manifest, _read
+from weightbook.export import _fill, _grouped, _manifest, _read
 from weightbook.kernels._bits import MAX_CLUSTERS
 
 FORMAT_VERSION = 1
@@ -41,6 +41,11 @@ def save_checkpoint(model: keras.Layer, prefix: _files.Path) -> str:
             entries.append(entry | {"encoding": "codebook", "axis": book.axis})
             tensors[f"{key}/centroids"] = tf.constant(book.centroids)
             tensors[f"{key}/indices"] = tf.constant(book.indices)
+            if grouping := book.grouping:
+                entries[-1] |= {"encoding": "grouped", "bits": grouping.bits}
+                for role in "groups", "scales", "columns":
+                    if (part := getattr(grouping, role)) is not None:
+                        tensors[f"{key}/{role}"] = tf.constant(part)
         else:
             entries.append(entry | {"encoding": "raw"})
             tensors[key] = tf.constant(item.content)
@@ -111,6 +116,8 @@ class _Reader:
             key, shape, dtype = _manifest.header(entry)
             if entry["encoding"] == "raw":
                 return np.asarray(self.get(key, shape, dtype))
+            if entry["encoding"] == "grouped":
+                return self._load_grouped(entry, key, shape)
             _manifest.require(entry["encoding"] == "codebook", f"{key} has an unknown encoding")
             indices = np.asarray(self.get(f"{key}/indices", shape, "uint8", "uint16"))
             table = tuple(self._shapes.get(f"{key}/centroids", ()))
@@ -118,6 +125,17 @@ class _Reader:
             plausible &= len(table) < 2 or table[0] <= indices.size
             _manifest.require(plausible, f"{key}/centroids claims the shape {table}")
             return _manifest.codebook(entry, self.get(f"{key}/centroids", table, dtype), indices)
+
+    def _load_grouped(self, entry: dict[str, Any], key: str, shape: tuple[int, ...]) -> Codebook:
+        outer, channels, inner = _grouped.layout(entry)
+        groups = self.get(f"{key}/groups", (channels,), "uint8")
+        scales = self.get(f"{key}/scales", (channels,), "float16")
+        name = f"{key}/columns"
+        columns = self.get(name, (2, outer * inner), "float32") if self.has(name) else None
+        grouping = _grouped.grouping(entry, groups, scales, columns)
+        centroids = self.get(f"{key}/centroids", grouping.used().shape, "float32")
+        indices = self.get(f"{key}/indices", shape, "uint8")
+        return _grouped.codebook(entry, centroids, indices, grouping)
 
 
 def _write(tensors: dict[str, tf.Tensor], prefix: str) -> None:

@@ -46,17 +46,31 @@ class Writer:
     def add_architecture(self, text: str) -> None:
         self._tensors["architecture"] = np.frombuffer(zlib.compress(text.encode(), 9), np.uint8)
 
+    def add_compression(self, summary: dict[str, Any]) -> None:
+        self._manifest["compression"] = summary
+
+    @property
+    def tensor_count(self) -> int:
+        return len(self._tensors)
+
+    def size(self) -> int:
+        return len(safetensors.numpy.save(*self._contents()))
+
     def write(self, path: str) -> None:
+        tensors, metadata = self._contents()
+        with _files.replacing(path) as staged:
+            try:
+                safetensors.numpy.save_file(tensors, staged, metadata)
+            except safetensors.SafetensorError as error:
+                raise OSError(str(error)) from error
+
+    def _contents(self) -> tuple[dict[str, np.ndarray], dict[str, str]]:
         tensors = {name: np.asarray(tensor, order="C") for name, tensor in self._tensors.items()}
         checksums = {name: _checksum(tensor) for name, tensor in tensors.items()}
         text = json.dumps(self._manifest | {"crc32": checksums}, separators=(",", ":"))
         tensors["manifest.crc32"] = np.array([zlib.crc32(text.encode())], np.uint32)
-        with _files.replacing(path) as staged:
-            try:
-                # One key, since the library writes several in an order of its own choosing.
-                safetensors.numpy.save_file(tensors, staged, {_METADATA_KEY: text})
-            except safetensors.SafetensorError as error:
-                raise OSError(str(error)) from error
+        # One key, since the library writes several in an order of its own choosing.
+        return tensors, {_METADATA_KEY: text}
 
 
 class Reader:
@@ -77,6 +91,7 @@ class Reader:
             _manifest.check_version(path, self._manifest["version"], FORMAT_VERSION)
             self.entries: list[dict[str, Any]] = self._manifest["weights"]
             self.weights = [self._stored(entry) for entry in self.entries]
+            self.compression: dict[str, Any] | None = self._manifest.get("compression")
             listed = {*self._manifest["crc32"], "manifest.crc32"}
             require(listed == set(file.keys()), "its tensors are not those of its manifest")
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import keras
 import numpy as np
 
-from weightbook.clustering import Codebook, _substitution, _walk
+from weightbook.clustering import Codebook, _hints, _substitution, _walk
+from weightbook.clustering._grouped import GroupedWeight
 from weightbook.clustering._weight import ClusteredWeight
 from weightbook.export import _blocks, _discover, _read
 
@@ -30,10 +31,10 @@ def match(model: keras.Layer, stored: Sequence[StoredWeight], path: str) -> list
     if sorted(keys) == sorted(by_key):
         weights = [by_key[key] for key in keys]
     # The same code, run again, makes `dense_3` where it made `dense`.
-    elif list(map(_unnumbered, keys)) != list(map(_unnumbered, by_key)):
-        ours, theirs = set(map(_unnumbered, by_key)), set(map(_unnumbered, keys))
-        causes = [f"the model has no {key}" for key in keys if _unnumbered(key) not in ours]
-        causes += [f"the file has no {key}" for key in by_key if _unnumbered(key) not in theirs]
+    elif list(map(unnumbered, keys)) != list(map(unnumbered, by_key)):
+        ours, theirs = set(map(unnumbered, by_key)), set(map(unnumbered, keys))
+        causes = [f"the model has no {key}" for key in keys if unnumbered(key) not in ours]
+        causes += [f"the file has no {key}" for key in by_key if unnumbered(key) not in theirs]
         causes.append(f"the file has {len(keys)} weights and the model {len(by_key)}, in order")
         raise _misfit(path, causes[0])
     for item, weight in zip(stored, weights, strict=True):
@@ -63,6 +64,7 @@ def fill(model: keras.Layer, stored: Sequence[StoredWeight], path: str) -> None:
 def assign(variable: keras.Variable, content: _read.Content) -> None:
     if isinstance(content, Codebook):
         variable.assign(_blocks.dense_tensor(content))
+        _hints.remember(variable, content)
         if clustered := _substitution.source_of(variable):
             clustered.assign(_blocks.unpacked(content))
     else:
@@ -78,6 +80,13 @@ def _for_weight(weight: _walk.Weight, content: _read.Content, path: str) -> _rea
         raise ValueError(
             f"{path} cannot fill {weight.key}, whose own ClusteringAlgorithm needs the latent "
             "values. Fill the unclustered model, or use save_weights and load_weights."
+        )
+    if isinstance(clustered, GroupedWeight):
+        if isinstance(content, Codebook) and clustered.fits(content):
+            return content
+        raise ValueError(
+            f"{path} fits another model: {weight.key} has other groups there. Fill the "
+            "unclustered model, or one that was compressed with the same plan and data."
         )
     if isinstance(content, Codebook) and _has_layout(content, clustered):
         return content
@@ -95,6 +104,7 @@ def _has_layout(codebook: Codebook, clustered: ClusteredWeight) -> bool:
     same_size = centroids.shape[-1] == settings.number_of_clusters
     return (
         codebook.axis == clustered.axis
+        and codebook.grouping is None
         and same_size
         and (zero_first or not settings.preserve_sparsity)
     )
@@ -121,7 +131,7 @@ def _in_layout(values: np.ndarray, clustered: ClusteredWeight) -> Codebook | Non
     return Codebook(table[0] if axis is None else table, indices.reshape(values.shape), axis)
 
 
-def _unnumbered(key: str) -> str:
+def unnumbered(key: str) -> str:
     return re.sub(r"_\d+(?=/|$)", "", key)
 
 

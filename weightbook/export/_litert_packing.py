@@ -4,7 +4,6 @@ The converter would fold any decoding back into floats, so this runs after it. T
 inference decodes each weight into a variable, and later ones only read those.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +12,8 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
 from weightbook.clustering import Codebook
-from weightbook.export import _litert_matching
+from weightbook.export import _litert_decoding, _litert_matching
 from weightbook.export._litert_graph import Graph, Model, Op, Type, make
-from weightbook.kernels import _bits
 
 # About what the operators and tensors that decode a weight add to the file.
 _OVERHEAD_BYTES = 2048
@@ -54,52 +52,12 @@ def pack(data: bytes, codebooks: Sequence[Codebook]) -> bytes:
 def _decode_into(graph: Graph, name: str, values: np.ndarray, known: Sequence[Codebook]) -> bool:
     """Adds the operators that put `values` into a variable, if that makes the file smaller."""
     factored = _litert_matching.factor(values, known) if values.nbytes > _OVERHEAD_BYTES else None
-    if factored is None or _litert_matching.nbytes(factored) + _OVERHEAD_BYTES >= values.nbytes:
+    if factored is None or factored.nbytes + _OVERHEAD_BYTES >= values.nbytes:
         return False
-    (codebook, scales), shape = factored, values.shape
-    terms = [
-        _field(graph, *field, shape)
-        for field in _bits.split_fields(codebook.indices, codebook.bits)
-    ]
-    if codebook.axis is not None:
-        starts = np.arange(0, codebook.centroids.size, codebook.centroids.shape[-1], dtype=np.int32)
-        along = [n if a in codebook.axis else 1 for a, n in enumerate(shape)]
-        terms.append(graph.constant(starts.reshape(along)))
-    positions = terms[0]
-    for term in terms[1:]:
-        positions = graph.apply(Op.ADD, [positions, term], shape, Type.INT32, schema.AddOptionsT())
-    table = graph.constant(codebook.centroids.reshape(-1))
-    weight = graph.apply(
-        Op.GATHER, [table, positions], shape, Type.FLOAT32, schema.GatherOptionsT()
-    )
-    if scales is not None:
-        factors = [weight, graph.constant(scales)]
-        weight = graph.apply(Op.MUL, factors, shape, Type.FLOAT32, schema.MulOptionsT())
+    weight = _litert_decoding.decode(graph, factored, values.shape)
     assign = graph.model.operator(Op.ASSIGN_VARIABLE, [_handle(graph, name), weight], [])
     graph.subgraph.operators.append(assign)
     return True
-
-
-def _field(graph: Graph, shift: int, width: int, packed: np.ndarray, shape: Sequence[int]) -> int:
-    """Unpacks some bits of each index, by looking each byte up in a table of its contents."""
-
-    def integers(*values: int) -> int:
-        return graph.constant(np.array(values, np.int32))
-
-    size, unpacked = math.prod(shape), [packed.size, 8 // width]
-    field = graph.apply(Op.CAST, [graph.constant(packed)], packed.shape, Type.INT32)
-    if width < 8:
-        contents = (np.arange(256)[:, None] >> np.arange(0, 8, width)) % 2**width
-        inputs = [graph.constant(contents.astype(np.uint8)), field]
-        field = graph.apply(Op.GATHER, inputs, unpacked, Type.UINT8, schema.GatherOptionsT())
-        field = graph.apply(Op.CAST, [field], unpacked, Type.INT32)
-    if (padded := math.prod(unpacked)) != size:
-        field = graph.apply(Op.RESHAPE, [field, integers(padded)], [padded], Type.INT32)
-        field = graph.apply(Op.SLICE, [field, integers(0), integers(size)], [size], Type.INT32)
-    field = graph.apply(Op.RESHAPE, [field, integers(*shape)], shape, Type.INT32)
-    if not shift:
-        return field
-    return graph.apply(Op.MUL, [field, integers(2**shift)], shape, Type.INT32, schema.MulOptionsT())
 
 
 def _handle(graph: Graph, name: str) -> int:

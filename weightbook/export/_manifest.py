@@ -61,18 +61,25 @@ def header(entry: Mapping[str, Any]) -> tuple[str, tuple[int, ...], str]:
     return key, shape, dtype
 
 
+def axis(entry: Mapping[str, Any]) -> tuple[int, ...] | None:
+    if entry["axis"] is None:
+        return None
+    key, shape, _ = header(entry)
+    axes = tuple(entry["axis"])
+    in_a_run = axes and axes == tuple(range(axes[0], axes[0] + len(axes)))
+    whole = all(type(a) is int and 0 <= a < len(shape) for a in axes)
+    require(in_a_run and whole, f"{key} claims the axes {axes}")
+    return axes
+
+
 def codebook(entry: Mapping[str, Any], centroids: np.ndarray, indices: Any) -> Codebook:
     """Joins the parts of a codebook, if they fit each other and the entry."""
     key, shape, dtype = header(entry)
-    axis = None if entry["axis"] is None else tuple(entry["axis"])
-    if axis is not None:
-        in_a_run = axis and axis == tuple(range(axis[0], axis[0] + len(axis)))
-        whole = all(type(a) is int and 0 <= a < len(shape) for a in axis)
-        require(in_a_run and whole, f"{key} claims the axes {axis}")
-    channels = () if axis is None else (_blocks.layout(shape, axis)[1],)
+    axes = axis(entry)
+    channels = () if axes is None else (_blocks.layout(shape, axes)[1],)
     fits = centroids.ndim == len(channels) + 1 and centroids.shape[:-1] == channels
     require(fits and dtype in FLOAT_TYPES, f"the centroids of {key} do not fit it")
     k = centroids.shape[-1]
     require(indices.shape == shape and indices.size, f"the indices of {key} do not fit it")
     require(indices.max() < k <= MAX_CLUSTERS, f"an index of {key} is beyond its centroids")
-    return Codebook(centroids.astype(dtype, copy=False), indices, axis)
+    return Codebook(centroids.astype(dtype, copy=False), indices, axes)

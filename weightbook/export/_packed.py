@@ -10,6 +10,7 @@ import keras
 
 from weightbook import _files
 from weightbook.clustering import Codebook, _inspect, _kinds, _options, _plan, _wrapper
+from weightbook.clustering._grouped import can_be_grouped
 from weightbook.clustering._model import wrapper_class
 from weightbook.distribute import _chief
 from weightbook.export import (
@@ -25,6 +26,7 @@ from weightbook.export import (
 )
 
 _TRAINING_SETTINGS = "preserve_sparsity", "cluster_gradient_aggregation"
+_NOTES = "plan", "sensitivity", "error", "histogram"
 
 
 @_chief.writes
@@ -50,17 +52,13 @@ def save_packed(
         choices = ", ".join(_rounding.CODEBOOK_TYPES)
         raise ValueError(f"codebook_dtype must be one of {choices}; got {codebook_dtype!r}.")
 
-    writer, stripped_weights = _container.Writer(), []
+    writer, stripped_weights = surroundings(model), []
     with _centroids_rounded(model, codebook_dtype) as rounded:
         for item in _read.read(model):
-            entry, tensors = _encode(item, rounded, codebook_dtype, entropy_coding)
+            entry, tensors = encode(item, rounded, codebook_dtype, entropy_coding)
             writer.add_weight(entry, tensors)
             if codebook_dtype and item.clustered is None and entry["encoding"] != "raw":
                 stripped_weights.append((item.weight.variable, entry, tensors))
-        for asset in _assets.collect(model):
-            writer.add_asset(asset)
-        if architecture := _architecture.to_json(model):
-            writer.add_architecture(architecture)
         writer.write(path)
     for variable, entry, tensors in stripped_weights:
         _fill.assign(variable, _encoding.decode(entry, tensors))
@@ -108,7 +106,21 @@ def load_packed(
         if plan is not None:
             model = _wrapper.wrap(wrapper_class(model), model, _options.Settings(2), [], None, plan)
             _fill.fill(model, file.weights, path)
+        if isinstance(model, _wrapper.ClusterWeights):
+            _wrapper.set_record(model, _record_of(file, model))
     return model
+
+
+def surroundings(model: keras.Layer) -> _container.Writer:
+    """A packed file with everything but the weights."""
+    writer = _container.Writer()
+    for asset in _assets.collect(model):
+        writer.add_asset(asset)
+    if architecture := _architecture.to_json(model):
+        writer.add_architecture(architecture)
+    if record := _wrapper.record_of(model):
+        writer.add_compression(record["summary"])
+    return writer
 
 
 @contextlib.contextmanager
@@ -133,7 +145,7 @@ def _centroids_rounded(
         undo.pop_all()
 
 
-def _encode(
+def encode(
     item: _read.ModelWeight,
     rounded: dict[str, _rounding.Rounded],
     codebook_dtype: str | None,
@@ -142,17 +154,34 @@ def _encode(
     key, variable, content = item.weight.key, item.weight.variable, item.content
     entry = _manifest.entry_of(key, variable)
     if not isinstance(content, Codebook):
-        return entry | {"encoding": "raw"}, {"values": content}
+        return entry | {"encoding": "raw"} | item.notes, {"values": content}
     centroids = rounded.get(key) or _rounding.round_centroids(
         key, content.centroids, codebook_dtype
     )
     content = dataclasses.replace(content, centroids=centroids.values().astype(variable.dtype))
     fields, tensors = _encoding.encode_codebook(content, centroids, entropy_coding)
-    entry |= fields | _statistics.statistics(item.latent, content, bool(item.clustered))
+    entry |= fields | _statistics.of_weight(item, content)
     if item.clustered and not item.clustered.is_custom:
-        settings = item.clustered.settings.to_config()
-        entry["training"] = {name: settings[name] for name in _TRAINING_SETTINGS}
+        entry |= training_fields(item.clustered.settings)
     return entry, tensors
+
+
+def training_fields(settings: _options.Settings) -> dict[str, Any]:
+    config = settings.to_config()
+    fields = {name: config[name] for name in _TRAINING_SETTINGS if name in config}
+    return {"training": fields} if fields else {}
+
+
+def _record_of(file: _container.Reader, model: keras.Layer) -> dict[str, Any] | None:
+    if file.compression is None:
+        return None
+    weights = _fill.match(model, file.weights, file.path)
+    notes = {
+        weight.key: {name: entry[name] for name in _NOTES if name in entry}
+        for entry, weight in zip(file.entries, weights, strict=True)
+        if "plan" in entry
+    }
+    return {"summary": file.compression, "weights": notes}
 
 
 def _plan_of(file: _container.Reader, model: keras.Layer) -> _plan.Plan:
@@ -165,6 +194,9 @@ def _plan_of(file: _container.Reader, model: keras.Layer) -> _plan.Plan:
             plan[weight.key] = reason or "not clustered in the file"
         elif book.axis not in (None, _kinds.channel_axes(weight)):
             plan[weight.key] = "clustered along another axis in the file"
+        elif (grouping := book.grouping) is not None:
+            grouped = _options.GroupedSettings.of(grouping.bits, grouping.columns is not None)
+            plan[weight.key] = grouped if can_be_grouped(weight) else "constrained, and in groups"
         else:
             with _manifest.reading(file.path, ValueError):
                 options = dict(entry.get("training", {}), cluster_per_channel=bool(book.axis))

@@ -2,10 +2,11 @@
 
 import collections
 import html
+import math
 
 import numpy as np
 
-from weightbook.export._summary import Row, Summary
+from weightbook.export._summary import Curve, Row, Summary
 
 _STYLE = """
 :root { color-scheme: light dark; --packed: #2f6fde; --dense: #8884; --centroid: #e0590b; }
@@ -27,6 +28,10 @@ figure { margin: 0; }
 svg { width: 100%; font-size: 10px; fill: currentColor; }
 .bins { fill: var(--packed); opacity: .6; }
 .centroids { stroke: var(--centroid); }
+.curve { max-width: 40rem; }
+.grid { stroke: var(--dense); }
+.estimate { fill: none; stroke: var(--packed); stroke-width: 2; }
+.chosen { fill: var(--centroid); }
 """
 _WIDTH, _HEIGHT, _STRIP = 288, 90, 16
 
@@ -45,7 +50,7 @@ def render(summary: Summary) -> str:
 <p>Packed, the weights take <b>{readable_size(summary.bytes)}</b>. Dense, they take
 {readable_size(summary.dense_bytes)}: <b>{summary.ratio:.1f} times</b> as much.
 The file is {readable_size(summary.file_bytes)}.</p>
-<h2>Size by layer</h2>
+{_compression(summary, summary.curve) if summary.curve else ""}<h2>Size by layer</h2>
 <p class="note">Blue is the packed size, and the whole bar the dense size.</p>
 <div class="wide">{_layers(summary.rows)}</div>
 <h2>Weights and their centroids</h2>
@@ -96,6 +101,56 @@ def _layers(rows: list[Row]) -> str:
     return f"<table><tr>{head}</tr>\n{''.join(lines)}</table>"
 
 
+def _compression(summary: Summary, curve: Curve) -> str:
+    how = "measured on calibration data" if curve.is_measured else "with no calibration data"
+    rows = [row for row in summary.rows if row.sensitivity is not None]
+    largest, lines = max([0, *(row.sensitivity or 0 for row in rows)]) or 1, []
+    for row in rows:
+        inner = f'<div style="width:{(row.sensitivity or 0) / largest:.2%}"><div></div></div>'
+        cells = _cells([row.key, f"{row.bits:g}", f"{row.sensitivity:.2g}"])
+        lines.append(f'<tr>{cells}<td class="bars">{inner}</td></tr>\n')
+    return f"""<h2>Error against size</h2>
+<p class="note">The {curve.unit}. The line is what compress estimated for other sizes, before
+tuning. The dot is this model, {how}: {curve.error:.3g}.</p>
+{_curve(curve)}
+<h2>Bits and sensitivity</h2>
+<p class="note">The sensitivity is the error estimated for that weight alone at 4 bits.</p>
+<div class="wide"><table><tr>{_cells(["weight", "bits", "sensitivity", ""], "th")}</tr>
+{"".join(lines)}</table></div>
+"""
+
+
+def _curve(curve: Curve) -> str:
+    """Size across, and error up on a logarithmic scale."""
+    line = [(s, math.log10(error)) for s, error in curve.points if error > 0]
+    dot = [(curve.size, math.log10(curve.error))] if curve.error > 0 else []
+    if not line + dot:
+        return "<p>No size loses anything.</p>"
+    sizes, powers = zip(*line, *dot, strict=True)
+    left, right = min(sizes), max(max(sizes), min(sizes) + 1)
+    low, high = math.floor(min(powers)), math.floor(max(powers)) + 1
+
+    def place(size: float, power: float) -> tuple[float, float]:
+        x, y = (size - left) / (right - left), (power - low) / (high - low)
+        return round(45 + 385 * x, 1), round(190 - 180 * y, 1)
+
+    marks = []
+    for power in range(low, high + 1, -(-(high - low) // 8)):
+        y = place(left, power)[1]
+        marks.append(f'<path class="grid" d="M45 {y}H430"/>')
+        marks.append(f'<text x="40" y="{y + 3}" text-anchor="end">{float(f"1e{power}"):g}</text>')
+    for tick in np.linspace(left, right, 5):
+        x, label = place(tick, low)[0], readable_size(int(tick))
+        marks.append(f'<text x="{x}" y="205" text-anchor="middle">{label}</text>')
+    path = " ".join("{},{}".format(*place(*point)) for point in line)
+    marks.append(f'<polyline class="estimate" points="{path}"/>')
+    marks += ['<circle class="chosen" cx="{}" cy="{}" r="4"/>'.format(*place(*p)) for p in dot]
+    return (
+        '<svg class="curve" viewBox="0 0 460 212" role="img" aria-label="Error against size">'
+        f"{''.join(marks)}</svg>"
+    )
+
+
 def _plot(row: Row) -> str:
     assert row.histogram is not None and row.centroids is not None
     low, high, counts = row.histogram
@@ -113,7 +168,7 @@ def _plot(row: Row) -> str:
         places = np.unique(x(centroids[np.isfinite(centroids)]).round(1))
         marks += [f"M{place} {_HEIGHT + 2 + i * height:.1f}v{height:.1f}" for place in places]
     key, bottom = html.escape(row.key), _HEIGHT + _STRIP + 14
-    each = f" in each of {row.codebooks:,} channels" * (row.codebooks > 1)
+    each = f" in each of {row.codebooks:,} codebooks" * (row.codebooks > 1)
     error = "" if row.error is None else f", error {row.error:.1%}"
     return f"""<figure>
 <figcaption>{key}<br><small>{row.clusters} clusters{each}{error}</small></figcaption>

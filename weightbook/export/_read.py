@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook.clustering import Codebook, _checks, _kinds, _substitution, _walk
+from weightbook.clustering import Codebook, _checks, _hints, _kinds, _substitution, _walk, _wrapper
 from weightbook.clustering._weight import ClusteredWeight
 from weightbook.export import _blocks, _discover
 
@@ -18,11 +18,15 @@ Content = Codebook | np.ndarray
 
 @dataclasses.dataclass(frozen=True)
 class ModelWeight:
-    """A weight of the source architecture, and the values that the model computes with."""
+    """A weight of the source architecture, and the values that the model computes with.
+
+    `notes` are what `compress` chose and measured for it, as fields of a manifest.
+    """
 
     weight: _walk.Weight
     content: Content
     clustered: ClusteredWeight | None
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def latent(self) -> np.ndarray:
@@ -37,17 +41,17 @@ def check_model(model: Any) -> None:
 
 def read(model: keras.Layer, warn: bool = True) -> Iterator[ModelWeight]:
     """Each weight in turn, so that an exporter need hold only one."""
-    any_codebook = False
+    any_codebook, notes = False, (_wrapper.record_of(model) or {}).get("weights", {})
     for weight in _walk.weights(model):
         clustered = _substitution.source_of(weight.variable)
         if clustered is None:
-            content = _content(weight, values_of(weight.variable))
+            content = content_of(weight, values_of(weight.variable))
         elif clustered.is_custom:
-            content = _content(weight, np.asarray(clustered.final_values()))
+            content = content_of(weight, np.asarray(clustered.final_values()))
         else:
             content = clustered.codebook()
         any_codebook |= isinstance(content, Codebook)
-        yield ModelWeight(weight, content, clustered)
+        yield ModelWeight(weight, content, clustered, notes.get(weight.key, {}))
     if warn and not any_codebook:
         warnings.warn(
             f"{model.name} has no clustered weight, so its file is no smaller. Call "
@@ -65,7 +69,9 @@ def dense(content: Content) -> np.ndarray:
     return _blocks.unpacked(content).dense() if isinstance(content, Codebook) else content
 
 
-def _content(weight: _walk.Weight, values: np.ndarray) -> Content:
+def content_of(weight: _walk.Weight, values: np.ndarray) -> Content:
+    if recalled := _hints.recall(weight.variable, values):
+        return recalled
     tier, _ = _kinds.classify(weight)
     # A bias that is still all zeros has not been clustered.
     if tier >= _kinds.Tier.STATE or (tier and values.min() == values.max()):

@@ -3,7 +3,7 @@
 import collections
 import functools
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _files
-from weightbook.clustering import Codebook
+from weightbook.clustering import Codebook, Grouping
 from weightbook.distribute import _chief
-from weightbook.export import _blocks, _read, _serving
+from weightbook.export import _blocks, _grouped, _read, _serving
 from weightbook.kernels import _bits
 
 _OWN_FILES = frozenset({"saved_model.pb", "fingerprint.pb", "variables", "assets"})
@@ -90,13 +90,14 @@ class _DecodedWeights(tf.saved_model.experimental.TrackableResource):
         self._starts = np.cumsum([0, *sizes])
         self._name = f"weightbook_{uuid.uuid4().hex}"
         self._resource_handle = self._create_resource()
-        fields = [_bits.split_fields(book.indices, book.bits) for book in codebooks]
+        parts = [part for book in codebooks for part in _grouped.split_indices(book)]
+        fields = [_bits.split_fields(indices, bits) for bits, indices in parts]
         # In a variable: from constants, TensorFlow would fold every step and keep each result.
         self.packed = tf.Variable(
             np.concatenate([packed for each in fields for _, _, packed in each]), trainable=False
         )
         layouts = [[(shift, width, len(packed)) for shift, width, packed in f] for f in fields]
-        self._fields = lambda: layouts
+        self._fields = lambda: layouts  # For each width of each codebook.
 
     def read(self, i: int) -> tf.Tensor:
         indices, start = self._codebooks()[i].indices, self._starts[i]
@@ -109,15 +110,23 @@ class _DecodedWeights(tf.saved_model.experimental.TrackableResource):
 
     def _initialize(self) -> Any:
         parts: list[tf.Tensor] = []
-        packed, start = self.packed.read_value(), 0
-        for codebook, layout in zip(self._codebooks(), self._fields(), strict=True):
+        packed, start, layouts = self.packed.read_value(), 0, iter(self._fields())
+
+        def next_indices(count: int) -> tf.Tensor:
+            nonlocal start
+            fields = []
+            for shift, width, size in next(layouts):
+                fields.append((shift, width, _part(packed, start, size)))
+                start += size
+            return _indices(fields, count)
+
+        for codebook in self._codebooks():
             # One at a time, so that the temporaries of all do not add up.
             with tf.control_dependencies(parts[-1:]):
-                fields = []
-                for shift, width, size in layout:
-                    fields.append((shift, width, _part(packed, start, size)))
-                    start += size
-                parts.append(_decode(codebook, fields))
+                if codebook.grouping is None:
+                    parts.append(_decode(codebook, next_indices(codebook.indices.size)))
+                else:
+                    parts.append(_decode_grouped(codebook, codebook.grouping, next_indices))
                 if spare := -codebook.indices.size % _ALIGNMENT:
                     parts[-1] = tf.pad(parts[-1], [[0, spare]])
         values = tf.concat(parts, 0)
@@ -131,18 +140,41 @@ def _part(vector: tf.Tensor, start: int, size: int) -> tf.Tensor:
     return tf.slice(vector, np.array([start], np.int64), np.array([size], np.int64))
 
 
-def _decode(codebook: Codebook, fields: list[tuple[int, int, tf.Tensor]]) -> tf.Tensor:
-    """The weight's values as a vector, from the fields of its indices."""
-    size, terms = codebook.indices.size, []
+def _indices(fields: list[tuple[int, int, tf.Tensor]], size: int) -> tf.Tensor:
+    terms = []
     for shift, width, packed in fields:
         shifts = np.arange(0, 8, width, dtype=np.uint8)
         field = tf.bitwise.right_shift(tf.reshape(packed, [-1, 1]), shifts) & (2**width - 1)
         field = tf.reshape(field, [-1])
         field = tf.cast(field if field.shape[0] == size else field[:size], tf.int32)
         terms.append(field * 2**shift if shift else field)
-    positions = sum(terms[1:], terms[0])
+    return sum(terms[1:], terms[0])
+
+
+def _decode(codebook: Codebook, positions: tf.Tensor) -> tf.Tensor:
+    """The weight's values as a vector."""
     if codebook.axis is not None:
         layout = _blocks.layout(codebook.indices.shape, codebook.axis)
         starts = tf.range(layout[1])[:, None] * codebook.centroids.shape[-1]
         positions = tf.reshape(tf.reshape(positions, layout) + starts, [-1])
     return tf.gather(tf.constant(codebook.centroids.reshape(-1)), positions)
+
+
+def _decode_grouped(
+    codebook: Codebook, grouping: Grouping, next_indices: Callable[[int], tf.Tensor]
+) -> tf.Tensor:
+    outer, _, inner = _blocks.layout(codebook.indices.shape, codebook.axis)
+    parts = [
+        tf.reshape(next_indices(outer * len(members) * inner), [outer, -1, inner])
+        for _, members in grouping.parts()
+    ]
+    positions = tf.concat(parts, 1)
+    if len(parts) > 1:
+        positions = tf.gather(positions, _grouped.original_order(grouping), axis=1)
+    positions += _grouped.first_centroids(grouping)[:, None]
+    values = tf.gather(codebook.centroids[grouping.used()], positions)
+    values *= grouping.scales.astype(np.float32)[:, None]
+    if grouping.columns is not None:
+        scales, offsets = grouping.columns.reshape(2, outer, 1, inner)
+        values = values * scales + offsets
+    return tf.reshape(values, [-1])

@@ -9,17 +9,20 @@ from typing import Any
 import numpy as np
 
 from weightbook.clustering import Codebook
-from weightbook.export import _blocks
+from weightbook.export import _blocks, _read
 
 _BINS = 48
 
 
-def statistics(latent: np.ndarray, codebook: Codebook, has_latent: bool) -> dict[str, Any]:
-    """The relative RMS error of the codebook, and a histogram of the latent values.
+def of_weight(item: _read.ModelWeight, codebook: Codebook) -> dict[str, Any]:
+    """`compress` starts the latent values at their centroids, and so notes these beforehand."""
+    if "histogram" in item.notes:
+        return item.notes
+    return statistics(item.latent, codebook, bool(item.clustered)) | item.notes
 
-    A stripped model has lost its latent values, so its error is not known.
-    """
 
+def statistics(latent: np.ndarray, codebook: Codebook | None, has_latent: bool) -> dict[str, Any]:
+    """The relative RMS error of the codebook, and a histogram of the latent values."""
     flat = latent.reshape(-1)
     low, high = float(flat.min()), float(flat.max())
     if not math.isfinite(high - low):
@@ -30,7 +33,8 @@ def statistics(latent: np.ndarray, codebook: Codebook, has_latent: bool) -> dict
         bins = ((values - low) * (_BINS / (high - low or 1))).astype(np.intp)
         counts += np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS)
         energy += float(np.square(values).sum())
-        error += float(np.square(values - _blocks.decode(codebook, part).astype(np.float64)).sum())
+        if codebook is not None:
+            error += float(np.square(values - _blocks.decode(codebook, part).astype("f8")).sum())
     known = has_latent and energy and math.isfinite(error)
     return {
         "error": float(f"{math.sqrt(error / energy):.4g}") if known else None,

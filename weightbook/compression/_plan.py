@@ -1,0 +1,154 @@
+"""The bits and granularity of each weight, as something to print, edit and keep."""
+
+import dataclasses
+import json
+import numbers
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import keras
+
+from weightbook import _files
+from weightbook.clustering import _options, _wrapper
+from weightbook.compression import _objective
+
+FORMAT_VERSION = 1
+GRANULARITIES = "tensor", "group", "channel", "mixed"
+MAX_BITS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """How to store a weight.
+
+    Attributes:
+        bits: The width of an index, from 1 to 8. With `"mixed"` it is their mean, and may be a
+            fraction.
+        granularity: One codebook for the `"tensor"`, for each `"group"` of similar channels, or
+            for each `"channel"`; or `"mixed"` groups, which get more bits the more they matter.
+            None leaves it to `compress`.
+    """
+
+    bits: float
+    granularity: str | None = None
+
+    def __post_init__(self) -> None:
+        bits, granularity = self.bits, self.granularity
+        if granularity is not None and granularity not in GRANULARITIES:
+            raise ValueError(
+                f"granularity must be one of {', '.join(GRANULARITIES)}; got {granularity!r}."
+            )
+        is_number = isinstance(bits, numbers.Real) and not isinstance(bits, bool)
+        if not is_number or not 1 <= bits <= MAX_BITS:
+            raise ValueError(f"bits must be a number from 1 to {MAX_BITS}; got {bits!r}.")
+        if bits % 1 and granularity not in (None, "mixed"):
+            raise ValueError(f"bits={bits} needs the granularity 'mixed', or a whole number.")
+        object.__setattr__(self, "bits", float(bits) if bits % 1 else int(bits))
+
+
+def as_choice(value: Any, where: str) -> Choice | None:
+    """Accepts None, a `Choice`, or a dict of its fields."""
+    if value is None or isinstance(value, Choice):
+        return value
+    try:
+        if isinstance(value, Mapping):
+            _options.reject_unknown(value, ["bits", "granularity"])
+        if not isinstance(value, Mapping) or "bits" not in value:
+            raise ValueError(f'give the bits, as in {{"bits": 4}}, or None; got {value!r}.')
+        return Choice(**value)
+    except ValueError as error:
+        raise ValueError(f"In {where}: {error}") from None
+
+
+class Plan(MutableMapping[str, Choice | None]):
+    """A `Choice` for each weight's key, or None for one that stays as it is.
+
+    Attributes:
+        outputs: What the model's outputs were taken to be, as in `compress`.
+    """
+
+    def __init__(self, choices: Mapping[str, Any] | None = None, outputs: str = "auto") -> None:
+        _objective.check_kind(outputs)
+        self.outputs = outputs
+        self._choices: dict[str, Choice | None] = {}
+        self._sensitivities: dict[str, Any] = {}
+        self.update(choices or {})
+
+    def __getitem__(self, key: str) -> Choice | None:
+        return self._choices[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._choices[key] = as_choice(value, f"the plan for {key}")
+
+    def __delitem__(self, key: str) -> None:
+        del self._choices[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._choices)
+
+    def __len__(self) -> int:
+        return len(self._choices)
+
+    def __repr__(self) -> str:
+        width = max(map(len, ["weight", *self]))
+        lines = [f"{'weight':<{width}}   bits  granularity  sensitivity"]
+        for key, choice in self.items():
+            bits, granularity = (choice.bits, choice.granularity or "") if choice else ("float", "")
+            sensitivity = self._sensitivities.get(key)
+            last = f"{sensitivity:.3g}" if isinstance(sensitivity, float) else ""
+            lines.append(f"{key:<{width}}  {bits:>5}  {granularity:<11}  {last:>11}".rstrip())
+        return "\n".join(lines)
+
+    def save(self, path: _files.Path) -> None:
+        """Writes JSON with a line for each weight."""
+        lines = ",\n".join(
+            f"    {json.dumps(key)}: {json.dumps(choice and dataclasses.asdict(choice))}"
+            for key, choice in self.items()
+        )
+        head = f'  "version": {FORMAT_VERSION},\n  "outputs": {json.dumps(self.outputs)},'
+        text = f'{{\n{head}\n  "weights": {{\n{lines}\n  }}\n}}\n'
+        _files.write_bytes(_files.as_path(path), text.encode())
+
+    @classmethod
+    def load(cls, path: _files.Path) -> "Plan":
+        path = _files.as_path(path)
+        with _files.readable(path) as local, open(local, "rb") as file:
+            data = file.read()
+        try:
+            fields = json.loads(data, object_pairs_hook=_without_repeats)
+            if not isinstance(fields, dict) or not isinstance(fields.get("weights"), dict):
+                raise ValueError('it has no "weights". Write one with Plan.save or --save-plan.')
+            if type(version := fields.get("version")) is not int or version < 1:
+                raise ValueError(f'it needs "version": {FORMAT_VERSION}.')
+            if version > FORMAT_VERSION:
+                raise ValueError(f"it has format version {version}. Upgrade weightbook.")
+            _options.reject_unknown(fields, ["version", "outputs", "weights"])
+            return cls(fields["weights"], fields.get("outputs", "auto"))
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} cannot be read as a plan: {error}") from None
+
+
+def plan_of(model: keras.Model) -> Plan:
+    """The plan that `compress` followed for this model, which keeps it when it is saved."""
+    if (record := _wrapper.record_of(model)) is None:
+        raise ValueError(
+            "model has no plan. Give what compress returned, or load its packed file with "
+            "clustered=True."
+        )
+    try:
+        notes = record["weights"]
+        choices = {key: note["plan"] and Choice(*note["plan"]) for key, note in notes.items()}
+        plan = Plan(choices, record["summary"]["outputs"] or "auto")
+        plan._sensitivities = {key: note.get("sensitivity") for key, note in notes.items()}
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"The plan in the model's file is damaged ({error!r}).") from error
+    return plan
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in fields:
+            raise ValueError(f"{name} is there twice. Remove one.")
+        fields[name] = value
+    return fields

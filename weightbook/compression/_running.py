@@ -1,0 +1,27 @@
+"""Calls a model with other tensors in place of some weights, and leaves it as it was."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from weightbook.clustering import _sublayers, _substitution
+from weightbook.clustering._walk import Weight
+from weightbook.compression import _objective
+from weightbook.export import _serving
+
+
+def outputs(model: keras.Model, x: Any, values: Mapping[Weight, tf.Tensor]) -> list[tf.Tensor]:
+    """The floating-point outputs at inference."""
+    replacements: list[Any] = [_serving.Replacement(w, _giving(v)) for w, v in values.items()]
+    with (
+        _substitution.hooked(replacements),
+        _sublayers.fresh_traces(model),
+        _substitution.substituted(replacements),
+    ):
+        return _objective.floats(model(x, training=False))
+
+
+def _giving(value: tf.Tensor) -> Any:
+    return lambda: value

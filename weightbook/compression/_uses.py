@@ -1,0 +1,203 @@
+"""Finds, in a traced graph, the products and lookups that a weight takes part in.
+
+Reading the graph needs no case for each layer class, and sees a tied weight in every role.
+"""
+
+import dataclasses
+import math
+import string
+from collections.abc import Callable, Iterator
+
+import tensorflow as tf
+
+# For each axis of a tensor, the axes of the weight that it runs over. Those of size 1 are left out.
+_Axes = list[tuple[int, ...]]
+_Factors = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+
+_MATMULS = {
+    "MatMul": ("transpose_a", "transpose_b"),
+    "BatchMatMul": ("adj_x", "adj_y"),
+    "BatchMatMulV2": ("adj_x", "adj_y"),
+    "BatchMatMulV3": ("adj_x", "adj_y"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """An operation that is linear in the weight, seen as a matrix `[channels, columns]`.
+
+    Attributes:
+        output: The operation's result.
+        factors: From the gradient at `output`, gives `[n, channels]` and `[n, columns]`, whose n
+            outer products add up to the weight's gradient. For a lookup the first is n ids.
+            A transposed convolution gives the columns of one position in its kernel.
+    """
+
+    output: tf.Tensor
+    factors: _Factors
+
+
+class _Unknown(Exception):
+    pass
+
+
+def uses_of(weight: tf.Tensor, axis: tuple[int, ...]) -> list[Use] | None:
+    """Every use of `weight`, whose channels are along `axis`, or None if one is not understood."""
+    axes: _Axes = [(a,) if n > 1 else () for a, n in enumerate(weight.shape)]
+    channels = sum((axes[a] for a in axis), ())
+    columns = tuple(a for a in sum(axes, ()) if a not in channels)
+    try:
+        return [
+            _use(op, position, seen, channels, columns)
+            for op, position, seen in _consumers(weight, axes, weight.shape)
+        ]
+    except _Unknown:
+        return None
+
+
+def _consumers(
+    tensor: tf.Tensor, axes: _Axes, shape: tf.TensorShape
+) -> Iterator[tuple[tf.Operation, int, _Axes]]:
+    """Follows the tensor through whatever only casts or rearranges it."""
+    for op in dict.fromkeys(tensor.consumers()):
+        if op.type in ("Identity", "Cast"):
+            yield from _consumers(op.outputs[0], axes, shape)
+        elif op.type == "Transpose" and (order := tf.get_static_value(op.inputs[1])) is not None:
+            yield from _consumers(op.outputs[0], [axes[a] for a in order], shape)
+        elif op.type in ("Reshape", "ExpandDims", "Squeeze"):
+            yield from _consumers(op.outputs[0], _regrouped(axes, op.outputs[0], shape), shape)
+        elif op.type not in ("Shape", "Size", "Rank"):
+            yield from ((op, i, axes) for i, x in enumerate(op.inputs) if x is tensor)
+
+
+def _regrouped(axes: _Axes, result: tf.Tensor, shape: tf.TensorShape) -> _Axes:
+    if not result.shape.is_fully_defined():
+        raise _Unknown
+    remaining, groups = list(sum(axes, ())), []
+    for size in result.shape:
+        group: tuple[int, ...] = ()
+        while math.prod(shape[a] for a in group) < size:
+            group += (remaining.pop(0),)
+        if math.prod(shape[a] for a in group) != size:
+            raise _Unknown
+        groups.append(group)
+    return groups
+
+
+def _use(
+    op: tf.Operation,
+    position: int,
+    axes: _Axes,
+    channels: tuple[int, ...],
+    columns: tuple[int, ...],
+) -> Use:
+    if op.type == "Einsum" or op.type in _MATMULS:
+        factors, outputs, inputs = _product(op, position, axes)
+    elif op.type in ("Conv2D", "Conv3D") and position == 1:
+        factors, outputs, inputs = _convolution(op), axes[-1], sum(axes[:-1], ())
+    elif op.type in ("Conv2DBackpropInput", "Conv3DBackpropInputV2") and position == 1:
+        factors, outputs, inputs = _transposed(op), axes[-2], sum(axes[:-2], ()) + axes[-1]
+    elif op.type == "GatherV2" and position == 0 and _is_row_lookup(op) and axes[0] == channels:
+        factors, outputs, inputs = _lookup(op), axes[0], sum(axes[1:], ())
+    else:
+        raise _Unknown
+    if (outputs, inputs) == (channels, columns):
+        return Use(op.outputs[0], factors)
+    if (inputs, outputs) == (channels, columns) and "Backprop" not in op.type:
+        return Use(op.outputs[0], lambda gradient: factors(gradient)[::-1])
+    raise _Unknown
+
+
+def _product(
+    op: tf.Operation, position: int, axes: _Axes
+) -> tuple[_Factors, tuple[int, ...], tuple[int, ...]]:
+    """The factors, and the weight's axes that reach the output and that are summed over."""
+    operands, result = _equation(op, position).split("->")
+    if len(op.inputs) != 2:
+        raise _Unknown
+    own, other = operands.split(",")[position], operands.split(",")[1 - position]
+    if len(set(own)) != len(axes) or any((c in other) == (c in result) for c in own):
+        raise _Unknown
+    sizes = dict(zip(own, op.inputs[position].shape, strict=True))
+    letters = sorted(own, key=lambda c: axes[own.index(c)])
+    summed, kept = ("".join(c for c in letters if c in text) for text in (other, result))
+    samples = "..." * ("..." in other) + "".join(
+        c for c in other if c in result and c in string.ascii_letters
+    )
+
+    def matrix(tensor: tf.Tensor, text: str, last: str) -> tf.Tensor:
+        moved = tf.einsum(f"{text}->{samples}{last}", tensor)
+        return tf.reshape(moved, [-1, math.prod(sizes[c] for c in last)])
+
+    def factors(gradient: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return matrix(gradient, result, kept), matrix(op.inputs[1 - position], other, summed)
+
+    outputs, inputs = (sum((axes[own.index(c)] for c in text), ()) for text in (kept, summed))
+    return factors, outputs, inputs
+
+
+def _equation(op: tf.Operation, position: int) -> str:
+    if op.type == "Einsum":
+        return op.get_attr("equation").decode()
+    flips = map(op.get_attr, _MATMULS[op.type])
+    operands = [
+        text[::-1] if flip else text for text, flip in zip(("ij", "jk"), flips, strict=True)
+    ]
+    operands[1 - position] = f"...{operands[1 - position]}"
+    return f"{','.join(operands)}->...ik"
+
+
+def _convolution(op: tf.Operation) -> _Factors:
+    images, (*window, depth, filters) = op.inputs[0], op.inputs[1].shape
+    strides, rates, padding = map(op.get_attr, ("strides", "dilations", "padding"))
+    is_2d = len(window) == 2
+    if images.shape[_channel_axis(op)] != depth or padding == b"EXPLICIT":
+        raise _Unknown
+    if not is_2d and max(rates) > 1:
+        raise _Unknown
+    if _channel_axis(op) == 1:
+        strides, rates = ([1, *steps[2:], 1] for steps in (strides, rates))
+
+    def factors(gradient: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        arguments = tf.cast(_channels_last(op, images), tf.float32), [1, *window, 1], strides
+        if is_2d:
+            patches = tf.image.extract_patches(*arguments, rates, padding.decode())
+        else:
+            patches = tf.extract_volume_patches(*arguments, padding.decode())
+        return (
+            tf.reshape(_channels_last(op, gradient), [-1, filters]),
+            tf.reshape(patches, [-1, math.prod(window) * depth]),
+        )
+
+    return factors
+
+
+def _transposed(op: tf.Operation) -> _Factors:
+    """Takes the positions of the kernel to be independent, and every output to be typical."""
+    filters, depth = op.inputs[1].shape[-2:]
+
+    def factors(gradient: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        inputs = tf.reshape(_channels_last(op, op.inputs[2]), [-1, depth])
+        outputs = tf.cast(tf.reshape(_channels_last(op, gradient), [-1, filters]), tf.float32)
+        typical = tf.sqrt(tf.reduce_mean(tf.square(outputs), 0))
+        return tf.broadcast_to(typical, [tf.shape(inputs)[0], filters]), inputs
+
+    return factors
+
+
+def _channel_axis(op: tf.Operation) -> int:
+    return 1 if op.get_attr("data_format").startswith(b"NC") else -1
+
+
+def _channels_last(op: tf.Operation, tensor: tf.Tensor) -> tf.Tensor:
+    rank = op.inputs[1].shape.rank
+    return tensor if _channel_axis(op) == -1 else tf.transpose(tensor, [0, *range(2, rank), 1])
+
+
+def _is_row_lookup(op: tf.Operation) -> bool:
+    return tf.get_static_value(op.inputs[2]) == 0 and not op.get_attr("batch_dims")
+
+
+def _lookup(op: tf.Operation) -> _Factors:
+    width = math.prod(op.inputs[0].shape[1:])
+    return lambda gradient: (tf.reshape(op.inputs[1], [-1]), tf.reshape(gradient, [-1, width]))

@@ -1,0 +1,101 @@
+"""The size of a packed file: exactly, or as a bound that can be had before the weights are fitted.
+
+The bound is a sum over weights. It allows the most digits that each checksum, offset and
+measurement can have, so it also holds after any amount of training.
+"""
+
+import json
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from weightbook.clustering import Codebook, _walk
+from weightbook.clustering._options import Settings
+from weightbook.export import _container, _manifest, _packed, _read
+from weightbook.kernels import _bits
+
+# No measurement that is rounded to four digits is longer in JSON.
+LONGEST_NUMBER = 1.234e15
+
+_Tensors = Mapping[str, tuple[tuple[int, ...], int]]  # The shape and item size of each role.
+
+
+def dense_bytes(model: keras.Layer) -> int:
+    variables = (weight.variable for weight in _walk.weights(model))
+    return sum(math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in variables)
+
+
+def packed_bytes(model: keras.Layer) -> int:
+    """The size of the file that `save_packed` would write."""
+    writer = _surroundings(model)
+    for item in _read.read(model, warn=False):
+        writer.add_weight(*_packed.encode(item, {}, None, False))
+    return writer.size()
+
+
+class Bound:
+    """Bounds the parts of one model's file."""
+
+    def __init__(self, model: keras.Layer, summary: dict[str, Any]) -> None:
+        """`summary` must be as long as the one that will be stored."""
+        writer = _surroundings(model)
+        writer.add_compression(summary)
+        size = writer.size()
+        # A codebook of 256 floats for a channel of one value is the most that a weight can grow.
+        self._far = 10 ** len(str(size + 300 * dense_bytes(model))) - 1
+        # The offsets of these tensors grow as weights are added, and so may the padding.
+        self.fixed = size + 2 * len(str(self._far)) * (writer.tensor_count + 1) + 8
+
+    def unclustered(self, weight: _walk.Weight, notes: dict[str, Any]) -> int:
+        """As it is stored now, or as plain values if training takes away a chance codebook."""
+        values = _read.values_of(weight.variable)
+        sizes = []
+        for content in values, _read.content_of(weight, values):
+            item = _read.ModelWeight(weight, content, None, notes)
+            entry, tensors = _packed.encode(item, {}, None, False)
+            sizes.append(self._bytes(entry, {r: (t.shape, t.itemsize) for r, t in tensors.items()}))
+        return max(sizes)
+
+    def clustered(
+        self, weight: _walk.Weight, like: Codebook, settings: Settings, notes: dict[str, Any]
+    ) -> int:
+        """For any codebook with the shapes and groups of `like`."""
+        entry = _manifest.entry_of(weight.key, weight.variable) | notes
+        entry |= {"encoding": "codebook", "bits": like.bits, "axis": like.axis}
+        entry |= _packed.training_fields(settings)
+        tensors = {"centroids": (like.centroids.shape, like.centroids.itemsize)}
+        if (grouping := like.grouping) is not None:
+            entry |= {"encoding": "grouped", "bits": grouping.bits}
+            width = _bits.index_bits(len(grouping.bits))
+            tensors = {
+                "centroids": ((int(grouping.used().sum()),), 4),
+                "groups": ((_bits.packed_size(len(grouping.groups), width),), 1),
+                "channel_scales": (grouping.scales.shape, 2),
+            } | ({} if grouping.columns is None else {"columns": (grouping.columns.shape, 4)})
+        others = sum(math.prod(shape) * size for shape, size in tensors.values())
+        return self._bytes(entry, tensors | {"indices": ((like.nbytes - others,), 1)})
+
+    def _bytes(self, entry: dict[str, Any], tensors: _Tensors) -> int:
+        manifest, header, data = _json(entry) + ",", 0, 0
+        for role, (shape, size) in tensors.items():
+            name = f"{entry['key']}:{role}"
+            manifest += f"{_json(name)}:{2**32},"
+            fields = {"dtype": "BF16", "shape": shape, "data_offsets": [self._far] * 2}
+            header += len(f"{_json(name)}:{_json(fields)},")
+            data += math.prod(shape) * size
+        # The manifest is a string inside the header, and so is quoted again.
+        return len(_json(manifest)) - 2 + header + data
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _surroundings(model: keras.Layer) -> _container.Writer:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Saving will say so, if there is no architecture to store.
+        return _packed.surroundings(model)
