@@ -1,4 +1,4 @@
-"""Accuracy of a Fashion-MNIST CNN when clustered, and after one more epoch, beside tfmot."""
+"""Accuracy of a Fashion-MNIST CNN when clustered or compressed, and after an epoch, beside tfmot."""
 
 import argparse
 import pathlib
@@ -9,6 +9,7 @@ import _common
 import numpy as np
 
 WEIGHTS = pathlib.Path(__file__).parent / "data" / "fashion_cnn_weights.npz"
+NAMES = "plain", "weightbook", "compress", "tfmot"
 
 
 def measure(name, clusters, data, seeds):
@@ -29,9 +30,22 @@ def measure(name, clusters, data, seeds):
     def accuracy(model):
         return 100 * np.mean(model.predict(test[0], 500, verbose=0).argmax(-1) == test[1])
 
+    def opened(model):
+        if name != "compress":
+            return model
+        with tempfile.TemporaryDirectory() as folder:
+            wb.export.save_packed(model, path := pathlib.Path(folder, "model.safetensors"))
+            return wb.export.load_packed(path)
+
+    if name == "compress":
+        import weightbook as wb
+
+        def cluster(model, k):
+            return wb.compress(model, bits=(k - 1).bit_length(), calibration_data=train[0][:512])
+
     results = []
     for k in clusters:
-        before, after = accuracy(cluster(trained_model(), k)), []
+        before, after = accuracy(opened(cluster(trained_model(), k))), []
         for seed in range(seeds):
             model = cluster(trained_model(), k)
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -51,6 +65,7 @@ def main():
     parser.add_argument("data", type=pathlib.Path, help="the folder of Fashion-MNIST's IDX files")
     parser.add_argument("--clusters", type=int, nargs="+", default=[2, 4, 16])
     parser.add_argument("--seeds", type=int, default=3, help="orders of the training set")
+    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
     arguments = parser.parse_args()
 
     (x, y), (test_x, test_y) = _fashion.load(arguments.data)
@@ -58,7 +73,7 @@ def main():
         np.savez(data.name, x=x, y=y, test_x=test_x, test_y=test_y)
         _common.print_machine()
         _common.print_header("", "k", "at once", "after an epoch", "lowest to highest")
-        for name in "plain", "weightbook", "tfmot":
+        for name in arguments.only:
             clusters = [""] if name == "plain" else arguments.clusters
             results = _common.in_process(measure, name, clusters, data.name, arguments.seeds)
             for k, (before, after) in zip(clusters, results, strict=True):

@@ -99,7 +99,7 @@ class GoalsTest(helpers.TestCase):
         overrides = {"hidden": None, "out": {"bits": 5, "granularity": "channel"}}
         clustered = wb.compress(model, bits=2, calibration_data=X, overrides=overrides)
         self.assertEqual(plan_of(clustered), {"out/kernel": Choice(5, "channel")})
-        self.assertAllClose(clustered.get_weights()[:2], model.get_weights()[:2], 0, 0)
+        self.assertAllClose(clustered.layer.get_weights()[:2], model.get_weights()[:2], 0, 0)
 
     def test_awkward_weights(self):
         stack = [

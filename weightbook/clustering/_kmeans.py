@@ -29,22 +29,29 @@ _COARSE_GRID = 12  # positions tried in each cluster
 _BATCH_SIZE = 2**18  # values solved at once
 
 
-def optimal_centroids(rows: np.ndarray, lengths: np.ndarray, k: int) -> np.ndarray:
+def optimal_centroids(
+    rows: np.ndarray, lengths: np.ndarray, k: int, weights: np.ndarray | None = None
+) -> np.ndarray:
     """Finds the k centroids of least squared error for each row.
 
     Args:
         rows: Shape `[rows, n]`. The first `lengths[r]` values of row r count, and are sorted.
         lengths: Shape `[rows]`, each at least 1.
         k: The number of centroids.
+        weights: How many times each value counts, in the shape of `rows`. Each is at least 1.
 
     Returns:
         Sorted float64 centroids, `[rows, k]`.
     """
     step = max(1, _BATCH_SIZE // rows.shape[1])
     batches = (slice(start, start + step) for start in range(0, len(rows), step))
+
+    def solve(part: slice) -> np.ndarray:
+        counts = None if weights is None else weights[part]
+        return _Rows(rows[part], lengths[part], k, counts).solve()
+
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        solved = pool.map(lambda b: _Rows(rows[b], lengths[b], k).solve(), batches)
-        return np.concatenate(list(solved))
+        return np.concatenate(list(pool.map(solve, batches)))
 
 
 class _Rows:
@@ -54,7 +61,9 @@ class _Rows:
     call serves every row.
     """
 
-    def __init__(self, rows: np.ndarray, lengths: np.ndarray, k: int) -> None:
+    def __init__(
+        self, rows: np.ndarray, lengths: np.ndarray, k: int, weights: np.ndarray | None
+    ) -> None:
         count, n = rows.shape
         self.k = k
         self.start = np.arange(count) * (n + 1)
@@ -76,8 +85,11 @@ class _Rows:
 
         # Sums run outwards from the median, so that an outlier costs the others no precision.
         self.median = values[np.arange(count), lengths // 2, None].astype(np.float64)
-        self.sums = _sums_from_median(values[:, :n], self.median, power=1)
-        self.squares = _sums_from_median(values[:, :n], self.median, power=2)
+        self.sums = _sums_from_median(values[:, :n], self.median, 1, weights)
+        self.squares = _sums_from_median(values[:, :n], self.median, 2, weights)
+        self.counts = None
+        if weights is not None:
+            self.counts = np.pad(np.cumsum(weights, 1, np.float64), [(0, 0), (1, 0)]).ravel()
 
     def solve(self) -> np.ndarray:
         k = self.k
@@ -111,16 +123,21 @@ class _Rows:
         positions = np.searchsorted(self.spread, low + (high - low) * np.arange(parts) / parts)
         return np.clip(positions, first[..., None], end[..., None])
 
+    def _size(self, first: np.ndarray, end: np.ndarray) -> np.ndarray:
+        """What a cluster's sum is divided by, which is 1 for an empty one."""
+        sizes = end - first if self.counts is None else self.counts[end] - self.counts[first]
+        return np.maximum(sizes, 1)
+
     def _error(self, first: np.ndarray, end: np.ndarray) -> np.ndarray:
         total = self.sums[end] - self.sums[first]
-        return self.squares[end] - self.squares[first] - total**2 / np.maximum(end - first, 1)
+        return self.squares[end] - self.squares[first] - total**2 / self._size(first, end)
 
     def _total_error(self, cuts: np.ndarray) -> np.ndarray:
         return self._error(cuts[:, :-1], cuts[:, 1:]).sum(axis=1)
 
     def _means(self, cuts: np.ndarray, rows: np.ndarray) -> np.ndarray:
         first, end = cuts[:, :-1], cuts[:, 1:]
-        means = (self.sums[end] - self.sums[first]) / np.maximum(end - first, 1)
+        means = (self.sums[end] - self.sums[first]) / self._size(first, end)
         # Clipping makes a cluster of equal values exact, and puts an empty one in order.
         last = np.maximum(end - 1, first)
         return np.clip(means + self.median[rows], self.values[first], self.values[last])
@@ -204,7 +221,7 @@ class _Rows:
             owner = np.repeat(np.arange(end.size), counts)
             first = np.arange(owner.size) + (first_low - offsets)[owner]
             total = self.sums[end][owner] - self.sums[first]
-            errors = before[first] - total * total / np.maximum(end[owner] - first, 1)
+            errors = before[first] - total * total / self._size(first, end[owner])
             least = np.minimum.reduceat(errors, offsets)
             winners = np.flatnonzero(errors == least[owner])
             best = first[winners[np.searchsorted(winners, offsets)]]
@@ -219,20 +236,26 @@ class _Rows:
         return starts, row_shift
 
 
-def _sums_from_median(values: np.ndarray, median: np.ndarray, power: int) -> np.ndarray:
+def _sums_from_median(
+    values: np.ndarray, median: np.ndarray, power: int, weights: np.ndarray | None
+) -> np.ndarray:
     """Flat prefix sums of `(values - median) ** power`, zero where a row reaches its median."""
     count, n = values.shape
     sums = np.zeros((count, n + 1))
     # In blocks, as the temporaries of one long row would be ten times the size of its weight.
     blocks = [slice(start, start + _BATCH_SIZE) for start in range(0, n, _BATCH_SIZE)]
+
+    def terms(side: np.ufunc, block: slice) -> np.ndarray:
+        powers = side(values[:, block] - median, 0) ** power
+        return powers if weights is None else powers * weights[:, block]
+
     total = np.zeros((count, 1))
     for block in blocks:
-        above = total + np.cumsum(np.maximum(values[:, block] - median, 0) ** power, axis=1)
+        above = total + np.cumsum(terms(np.maximum, block), axis=1)
         sums[:, 1:][:, block], total = above, above[:, -1:]
     total = np.zeros((count, 1))
     for block in reversed(blocks):
-        terms = np.minimum(values[:, block] - median, 0) ** power
-        below = total + np.cumsum(terms[:, ::-1], axis=1)[:, ::-1]
+        below = total + np.cumsum(terms(np.minimum, block)[:, ::-1], axis=1)[:, ::-1]
         sums[:, :-1][:, block] -= below
         total = below[:, :1]
     return sums.ravel()

@@ -116,7 +116,7 @@ def _probe(
     for (weight, use), gradient in zip(sources, gradients, strict=True):
         if gradient is not None:
             gradient = tf.convert_to_tensor(gradient)
-            terms = _whole(weight, gradient) if use is None else _factored(*use.factors(gradient))
+            terms = _factored(*use.factors(gradient)) if use else _whole(weight, gradient)
             results.setdefault(weight.key, []).append(terms)
     return results
 
@@ -204,7 +204,7 @@ def _curvature(uses: list[_Sums], count: int, repeats: int) -> Curvature | None:
     typical, samples = _typical(_diagonal(blocks)), sum(use.samples for use in uses) / repeats
     for block in blocks:
         if block.ndim == 1:
-            block += typical / 4
+            block += typical * max(1 / 4, 8 / count)  # Each probe gave it only one sample.
         else:
             # The fewer the samples, the less their correlations are to be trusted.
             doubt = np.clip(0.2 * math.sqrt(len(block) / max(samples, 1)), 0.01, 1)

@@ -106,9 +106,10 @@ def _round_into(
             targets = own + feedback.carry[block, :start] @ errors[:start]
             chosen, near = np.empty(own.shape, np.uint8), np.empty_like(own)
             for j, carry in enumerate(feedback.carry[block, block]):
-                targets[j] += carry[:j] @ own[:j]
+                # Not BLAS, whose threads take long to meet on a busy machine.
+                targets[j] += np.einsum("i,ic->c", carry[:j], own[:j])
                 chosen[j], near[j] = table.nearest(targets[j])
                 own[j] -= near[j]
         indices[columns], moved[columns] = chosen, targets
-        losses += feedback.pivots[columns] @ np.square(targets - near)
+        losses += np.einsum("i,ic->c", feedback.pivots[columns], np.square(targets - near))
     return losses

@@ -7,12 +7,14 @@ import numpy as np
 
 from weightbook.clustering import Codebook, Grouping, _grouped, _kinds
 from weightbook.clustering._walk import Weight
-from weightbook.compression import _compensation, _lloyd
+from weightbook.compression import _centroids, _compensation
 from weightbook.compression._calibration import Curvature
 from weightbook.compression._plan import MAX_BITS, Choice
 from weightbook.export import _read
 
 _ROUNDS = 3
+_STRETCHES = 0.85, 0.93, 1.08, 1.2
+_MAX_EXACT_SIZE = 2**18
 _SAMPLED_CHANNELS = 96
 # About the share of a channel's energy that is lost at 1, 2, ... bits.
 _LOSS_AT_WIDTH = np.array([0.45, 0.14, 0.04, 0.011, 0.003, 8e-4, 2e-4, 5e-5])
@@ -31,7 +33,7 @@ class _Task:
     groups: np.ndarray
     bits: tuple[int, ...]
 
-    def centroids(self, targets: np.ndarray) -> np.ndarray:
+    def centroids(self, targets: np.ndarray, exact: bool = False) -> np.ndarray:
         """k-means of `targets`, each weighted by what its rounding error costs."""
         pivots = np.concatenate([feedback.pivots for feedback in self.feedbacks])
         pivots, k = (pivots / pivots.max()).astype(np.float32), 2 ** max(self.bits)
@@ -39,16 +41,23 @@ class _Task:
             rows = targets.T[np.argsort(self.groups)]
             parts = np.array_split(rows, min(len(rows), -(-rows.size // 2**20)))
             return np.concatenate(
-                [_lloyd.centroids(p, np.broadcast_to(pivots, p.shape), k) for p in parts]
+                [_centroids.weighted(p, np.broadcast_to(pivots, p.shape), k, exact) for p in parts]
             )
         table = np.zeros((len(self.bits), k), np.float32)
         for group, bits in enumerate(self.bits):
             members = np.flatnonzero(self.groups == group)
             costs = (self.importance[members] / self.importance[members].max()).astype(np.float32)
             values, weights = targets.take(members, 1), np.outer(pivots, costs + 1e-12)
-            found = _lloyd.centroids(values.reshape(1, -1), weights.reshape(1, -1), 2**bits)
+            found = _centroids.weighted(
+                values.reshape(1, -1), weights.reshape(1, -1), 2**bits, exact
+            )
             table[group] = np.pad(found[0], (0, k - 2**bits), "edge")
         return table
+
+
+def wants_column_factors(weight: Weight) -> bool:
+    """The rows of an embedding share a large mean, and some of its columns dwarf the others."""
+    return _kinds.is_looked_up(weight)
 
 
 class Fitter:
@@ -63,8 +72,7 @@ class Fitter:
         self._column_feedbacks = self._feedbacks
         matrix = self._matrix()
         self.columns, self.channels = matrix.shape
-        if self.can_be_grouped and _kinds.is_looked_up(weight):
-            # Rows of an embedding share a large mean, and some of its columns dwarf the others.
+        if self.can_be_grouped and wants_column_factors(weight):
             spreads = matrix.std(1)
             factors = np.maximum(spreads / (spreads.mean() or 1), 0.01)
             self._columns = np.stack([factors, matrix.mean(1)])
@@ -99,19 +107,26 @@ class Fitter:
         task = self._task(self._matrix(), choice, np.arange(self.channels), 1.0)
         targets, best = task.values, None
         compensates = any(feedback.carry is not None for feedback in task.feedbacks)
-        for _ in range(_ROUNDS if compensates else 1):
-            centroids = task.centroids(targets)
+        # Lloyd's algorithm falls short only where a codebook has few values.
+        is_short = choice.granularity == "channel" or task.values.size <= _MAX_EXACT_SIZE
+        for rounds_left in reversed(range(_ROUNDS if compensates else 1)):
+            centroids = task.centroids(targets, exact=is_short and not rounds_left)
             if self.weight.variable.constraint is not None:  # Keeps a bound such as NonNeg.
                 centroids = np.clip(centroids, task.values.min(), task.values.max())
             table = _compensation.Table(centroids, task.groups)
             indices, targets, losses = _compensation.rounded(task.values, table, task.feedbacks)
             if best is None or losses @ task.importance < best[0]:
-                best = losses @ task.importance, centroids, indices
+                best = losses @ task.importance, centroids, indices, losses
         assert best is not None
+        _, centroids, indices, losses = best
         outline, axis = self.outline(choice), self.axis or ()
+        if outline.grouping is not None:
+            scales = self._best_scales(task, centroids, indices, losses)
+            grouping = dataclasses.replace(outline.grouping, scales=scales)
+            outline = dataclasses.replace(outline, grouping=grouping)
         shape = np.moveaxis(outline.indices, axis, range(len(axis))).shape
-        indices = np.moveaxis(best[2].T.reshape(shape), range(len(axis)), axis)
-        centroids = best[1].reshape(outline.centroids.shape).astype(outline.centroids.dtype)
+        indices = np.moveaxis(indices.T.reshape(shape), range(len(axis)), axis)
+        centroids = centroids.reshape(outline.centroids.shape).astype(outline.centroids.dtype)
         return dataclasses.replace(outline, centroids=centroids, indices=indices.copy())
 
     def losses(self, choices: Sequence[Choice]) -> list[float]:
@@ -124,6 +139,21 @@ class Fitter:
             shares = np.bincount(each, self._stakes) / self._stakes.sum()
             found[choice] = sum(s * found[Choice(b, "group")] for b, s in enumerate(shares) if s)
         return [found[choice] for choice in choices]
+
+    def _best_scales(
+        self, task: _Task, centroids: np.ndarray, indices: np.ndarray, losses: np.ndarray
+    ) -> np.ndarray:
+        """Tries a few other scales for each channel, and updates `indices` where one is better."""
+        table, best = _compensation.Table(centroids, task.groups), self._scales.copy()
+        for stretch in _STRETCHES:
+            scales = (self._scales.astype(np.float32) * stretch).astype(np.float16)
+            ratios = np.where(scales > 0, scales / np.maximum(self._scales, 1e-4, dtype="f4"), 1)
+            others, _, costs = _compensation.rounded(task.values / ratios, table, task.feedbacks)
+            better = costs * ratios**2 < losses
+            losses = np.where(better, costs * ratios**2, losses)
+            best[better] = scales[better]
+            np.copyto(indices, others, where=better)
+        return best
 
     def _try(self, choices: list[Choice]) -> dict[Choice, float]:
         channels, counts = np.arange(self.channels), np.ones(self.channels)

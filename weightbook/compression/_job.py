@@ -20,7 +20,7 @@ from weightbook.compression._progress import Progress
 from weightbook.compression._scope import Scope
 from weightbook.export import _fill, _read, _size, _statistics
 
-_CURVE_POINTS = 16
+_CURVE_POINTS = 15
 _SENSITIVITY_BITS = 4
 
 
@@ -59,10 +59,9 @@ class Job:
             default = _tuning.default_steps(work, len(batches))
             self._steps = default if tuning_steps is None else tuning_steps
 
-        self._bound = _bound(model, self._kind)
-        self.fixed_bytes = self._bound.fixed + sum(
-            self._bound.unclustered(weight, {}) for weight in scope.others
-        )
+        self._bound = bound = _size.Bound(model)
+        self.fixed_bytes = bound.fixed + bound.summary(_longest_summary(self._kind, bound.largest))
+        self.fixed_bytes += sum(bound.unclustered(weight, {}) for weight in scope.others)
         self._fitters: dict[str, Fitter] = {}
         self._sensitivities: dict[str, float] = {}
         self._fitted: dict[str, tuple[Choice, Codebook]] = {}
@@ -130,12 +129,12 @@ class Job:
         longest = histogram | {"error": _size.LONGEST_NUMBER}
         losses = dict(zip(choices, fitter.losses(choices), strict=True))
         typical = min(losses[c] for c in usual if c.bits == _SENSITIVITY_BITS)
-        self._sensitivities[weight.key] = _objective.shown(self._kind, typical)
+        sensitivity = self._sensitivities[weight.key] = _objective.shown(self._kind, typical)
 
-        plain = self._bound.unclustered(weight, _notes(None, _size.LONGEST_NUMBER))
+        plain = self._bound.unclustered(weight, _notes(None, sensitivity))
         options: dict[Choice | None, Option] = {None: Option(None, plain, 0.0)}
         for choice, loss in losses.items():
-            like, notes = fitter.outline(choice), _notes(choice, _size.LONGEST_NUMBER) | longest
+            like, notes = fitter.outline(choice), _notes(choice, sensitivity) | longest
             size = self._bound.clustered(weight, like, _settings(like), notes)
             options[choice] = Option(choice, size, loss if math.isfinite(loss) else 1e12)
         self._fitters[weight.key] = fitter
@@ -179,7 +178,6 @@ def _notes(choice: Choice | None, sensitivity: float) -> dict[str, Any]:
     return {"plan": choice and [choice.bits, choice.granularity], "sensitivity": sensitivity}
 
 
-def _bound(model: keras.Model, kind: str | None) -> _size.Bound:
-    size, error = 10**12, _size.LONGEST_NUMBER
-    curve = [[size, error]] * _CURVE_POINTS
-    return _size.Bound(model, {"outputs": kind, "curve": curve, "size": size, "error": error})
+def _longest_summary(kind: str | None, size: int) -> dict[str, Any]:
+    error = _size.LONGEST_NUMBER
+    return {"outputs": kind, "curve": [[size, error]] * _CURVE_POINTS, "size": size, "error": error}

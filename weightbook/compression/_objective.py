@@ -97,7 +97,7 @@ class Objective:
 
 def shown(kind: str | None, loss: float) -> float:
     """A loss in the unit of reports: a divergence, or a relative RMS error."""
-    loss = min(max(loss, 0.0), 1e12) if math.isfinite(loss) else 1e12
+    loss = min(max(loss, 0.0), 1e6) if math.isfinite(loss) else 1e6
     return float(f"{math.sqrt(loss) if kind in (None, 'values') else loss:.4g}")
 
 
@@ -125,7 +125,9 @@ def _gives_logits(model: keras.Model, outputs: list[np.ndarray]) -> bool:
     """Whether it is compiled for logits, or scores each row of one of its embedding tables."""
     losses = keras.tree.flatten(getattr(model, "loss", None))
     classes = keras.losses.CategoricalCrossentropy, keras.losses.SparseCategoricalCrossentropy
-    if losses and all(isinstance(loss, classes) and loss.from_logits for loss in losses):
+    if losses and all(
+        isinstance(loss, classes) and loss.get_config()["from_logits"] for loss in losses
+    ):
         return True
     tables = [w.variable.shape for w in _walk.weights(model) if _kinds.is_looked_up(w)]
     widths = {width for _, width in tables}

@@ -20,16 +20,19 @@ from weightbook.export import _read
 
 Contents = dict[Weight, _read.Content]
 
-# Adam's step, as a share of the unit of each number.
-_RATE = 0.01
-# By default, tuning makes about this many multiplications in the float model.
-_WORK = 1.5e12
+# Adam's step, as a share of the unit of each number. It is lower with fewer steps than these.
+_RATE, _MANY_STEPS = 0.01, 400
+# By default, tuning makes at most this many multiplications in the float model,
+_WORK = 1e12
+# and is left out if that allows fewer steps than these, which would find nothing.
+_FEW_STEPS = 64
 _CACHE_BYTES = 2**28
 
 
 def default_steps(work: float, batches: int) -> int:
     """From the multiplications that a batch takes, so that it is the same on every machine."""
-    return int(min(np.clip(_WORK / max(work, 1), 16, 400), 25 * batches))
+    affordable = int(_WORK / max(work, 1))
+    return 0 if affordable < _FEW_STEPS else min(affordable, _MANY_STEPS, 25 * batches)
 
 
 def tune(
@@ -50,8 +53,9 @@ def tune(
     sizes = [array.size for part in parts.values() for array in part.starts]
     # One variable for all, since tracing an optimizer takes long for each that it has.
     moves = tf.Variable(tf.zeros(sum(sizes)))
+    rate = _RATE * math.sqrt(min(1, steps / _MANY_STEPS))
     schedule = keras.optimizers.schedules.CosineDecay(
-        0.0, max(1, steps - steps // 8), warmup_target=_RATE, warmup_steps=steps // 8 + 1
+        0.0, max(1, steps - steps // 8), warmup_target=rate, warmup_steps=steps // 8 + 1
     )
     optimizer = keras.optimizers.Adam(schedule, beta_1=0.8, epsilon=1e-12)
     optimizer.build([moves])
@@ -80,8 +84,15 @@ def tune(
     order = np.concatenate([shuffle(seen) for _ in range(math.ceil(steps / len(seen)))])[:steps]
     for i in progress.through("Tuning, step", order.tolist()):
         train(batches[i], expected(i))
-    if not (after := held_out_loss()) < before:
+    # A shorter move has much less of the steps' noise, and often nearly as much of their gain.
+    best, whole = (before, 0.0), moves.numpy()
+    for share in 1, 0.5, 0.25:
+        moves.assign(share * whole)
+        best = min(best, (np.nan_to_num(held_out_loss(), nan=np.inf), share))
+    after, share = best
+    if not share:
         return contents, before
+    moves.assign(share * whole)
     pieces = iter(tf.split(moves, sizes))
     return {weight: part.content(pieces) for weight, part in parts.items()}, after
 

@@ -18,8 +18,8 @@ from weightbook.clustering._options import Settings
 from weightbook.export import _container, _manifest, _packed, _read
 from weightbook.kernels import _bits
 
-# No measurement that is rounded to four digits is longer in JSON.
-LONGEST_NUMBER = 1.234e15
+# No measurement of four digits, up to a million, is longer in JSON.
+LONGEST_NUMBER = 1.234e-100
 
 _Tensors = Mapping[str, tuple[tuple[int, ...], int]]  # The shape and item size of each role.
 
@@ -38,17 +38,23 @@ def packed_bytes(model: keras.Layer) -> int:
 
 
 class Bound:
-    """Bounds the parts of one model's file."""
+    """Bounds the parts of one model's file.
 
-    def __init__(self, model: keras.Layer, summary: dict[str, Any]) -> None:
-        """`summary` must be as long as the one that will be stored."""
+    Attributes:
+        largest: No size or offset in the file is larger.
+        fixed: For all but the weights and what `compress` found.
+    """
+
+    def __init__(self, model: keras.Layer) -> None:
         writer = _surroundings(model)
-        writer.add_compression(summary)
         size = writer.size()
         # A codebook of 256 floats for a channel of one value is the most that a weight can grow.
-        self._far = 10 ** len(str(size + 300 * dense_bytes(model))) - 1
+        self.largest = 10 ** len(str(size + 300 * dense_bytes(model))) - 1
         # The offsets of these tensors grow as weights are added, and so may the padding.
-        self.fixed = size + 2 * len(str(self._far)) * (writer.tensor_count + 1) + 8
+        self.fixed = size + 2 * len(str(self.largest)) * (writer.tensor_count + 1) + 8
+
+    def summary(self, summary: dict[str, Any]) -> int:
+        return len(_json(_json({"compression": summary})))
 
     def unclustered(self, weight: _walk.Weight, notes: dict[str, Any]) -> int:
         """As it is stored now, or as plain values if training takes away a chance codebook."""
@@ -84,7 +90,7 @@ class Bound:
         for role, (shape, size) in tensors.items():
             name = f"{entry['key']}:{role}"
             manifest += f"{_json(name)}:{2**32},"
-            fields = {"dtype": "BF16", "shape": shape, "data_offsets": [self._far] * 2}
+            fields = {"dtype": "BF16", "shape": shape, "data_offsets": [self.largest] * 2}
             header += len(f"{_json(name)}:{_json(fields)},")
             data += math.prod(shape) * size
         # The manifest is a string inside the header, and so is quoted again.

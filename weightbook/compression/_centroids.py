@@ -2,18 +2,36 @@
 
 import numpy as np
 
+from weightbook.clustering import _kmeans
+
 _STEPS = 30
 _BINS = 8192
 
 
-def centroids(values: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:
-    """Sorted centroids `[rows, k]` for values and their positive weights, both `[rows, n]`."""
+def weighted(values: np.ndarray, weights: np.ndarray, k: int, exact: bool = False) -> np.ndarray:
+    """Sorted centroids `[rows, k]` for values and their positive weights, both `[rows, n]`.
+
+    Lloyd's algorithm is quick, and near the optimum on long rows. `exact` finds the optimum.
+    """
     if values.shape[1] > 4 * _BINS:
-        return np.concatenate(
-            [_solve(*_binned(*row), k) for row in zip(values, weights, strict=True)]
-        )
-    order = np.argsort(values, axis=1, kind="stable")
-    return _solve(np.take_along_axis(values, order, 1), np.take_along_axis(weights, order, 1), k)
+        rows = [_binned(*row) for row in zip(values, weights, strict=True)]
+        return np.concatenate([weighted(*row, k, exact) for row in rows])
+    order = np.argsort(values, axis=1)
+    points, weights = np.take_along_axis(values, order, 1), np.take_along_axis(weights, order, 1)
+    found = np.empty((len(points), k), np.float32)
+    is_new = np.diff(points, prepend=-np.inf, axis=1) > 0
+    many = is_new.sum(1) > k
+    for r in np.flatnonzero(~many):
+        found[r] = np.pad(points[r, is_new[r]], (0, k - is_new[r].sum()), "edge")
+    if many.any():
+        points, weights = points[many], weights[many]
+        counts = 1 + weights * (1e8 / weights.sum(1, np.float64, keepdims=True))
+        if exact:
+            lengths = np.full(len(points), points.shape[1])
+            found[many] = _kmeans.optimal_centroids(points, lengths, k, counts)
+        else:
+            found[many] = _lloyd(points, counts, k)
+    return found
 
 
 def _binned(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -33,11 +51,10 @@ def _binned(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.nda
     return (moment[used] / mass[used])[None], mass[used][None]
 
 
-def _solve(points: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:
+def _lloyd(points: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:
     """Lloyd's algorithm on sorted rows, where a step costs k binary searches."""
     rows, n = points.shape
     points = points.astype(np.float64)
-    weights = weights / weights.sum(1, keepdims=True, dtype=np.float64) + 1e-14
     low, span = points[:, :1], np.maximum(points[:, -1:] - points[:, :1], 1e-300)
     unit = (points - low) / span
     # Each row gets a stretch of the number line, so that one search serves them all.
@@ -67,9 +84,4 @@ def _solve(points: np.ndarray, weights: np.ndarray, k: int) -> np.ndarray:
         if np.array_equal(moved, cuts):
             break
         cuts = moved
-    found = np.sort(means * span + low, axis=1)
-
-    is_new = np.diff(points, prepend=-np.inf, axis=1) > 0
-    for r in np.flatnonzero(is_new.sum(1) <= k):
-        found[r] = np.pad(points[r, is_new[r]], (0, k - is_new[r].sum()), "edge")
-    return found.astype(np.float32)
+    return np.sort(means * span + low, axis=1)

@@ -1,0 +1,96 @@
+"""How close MiniLM's sentence embeddings stay at 4 bits, beside Keras's int4.
+
+It needs keras-hub, and WikiText-2's valid.txt and test.txt.
+"""
+
+import argparse
+import pathlib
+import tempfile
+import time
+from unittest import mock
+
+import _common
+import numpy as np
+
+PRESET = "hf://sentence-transformers/all-MiniLM-L6-v2"
+LENGTH, CALIBRATION, TEST = 64, 512, 500
+
+
+def sentences(path, count):
+    """Spread evenly over the file, without its headings."""
+    lines = [line for line in path.read_text("utf-8").splitlines() if not line.startswith(" =")]
+    found = [f"{s.strip()} ." for line in lines for s in line.split(" . ") if len(s.split()) > 5]
+    return found[:: len(found) // count][:count]
+
+
+def methods(wb, model, texts):
+    """Two at 4 bits, and then the steps, which add one thing at a time."""
+
+    def three_bits(granularity, steps=0):
+        overrides = {"*": {"bits": 3, "granularity": granularity}}
+        options = {"overrides": overrides, "tuning_steps": steps}
+        return lambda: wb.compress(model, bits=3, calibration_data=texts, **options)
+
+    def without_column_factors():
+        with mock.patch.object(wb.compression._fitting, "wants_column_factors", lambda _: False):
+            return three_bits("group")()
+
+    return {
+        "compress": lambda: wb.compress(model, bits=4, calibration_data=texts),
+        "compress, no data": lambda: wb.compress(model, bits=4),
+        "k-means": lambda: wb.cluster_weights(model, 8),
+        "weighted and compensated": three_bits("tensor"),
+        "by channel": three_bits("channel"),
+        "in groups, with scales": without_column_factors,
+        "column factors": three_bits("group"),
+        "mixed bits": three_bits("mixed"),
+        "tuned": three_bits("mixed", None),
+    }
+
+
+def measure(wikitext, method):
+    import keras_hub
+
+    import weightbook as wb
+
+    model = keras_hub.models.TextEmbedder.from_preset(PRESET)
+    model.preprocessor.sequence_length = LENGTH
+    test = model.preprocessor(sentences(pathlib.Path(wikitext, "test.txt"), TEST))
+
+    def embeddings(model):
+        parts = [{name: x[i : i + 50] for name, x in test.items()} for i in range(0, TEST, 50)]
+        vectors = np.concatenate([model(part, training=False) for part in parts])
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    expected, start = embeddings(model), time.perf_counter()
+    if method == "Keras int4":
+        model.quantize("int4")
+        size = sum(np.asarray(variable).nbytes for variable in model.weights)
+        seconds = time.perf_counter() - start
+    else:
+        texts = sentences(pathlib.Path(wikitext, "valid.txt"), CALIBRATION)
+        clustered = methods(wb, model, texts)[method]()
+        seconds = time.perf_counter() - start
+        with tempfile.TemporaryDirectory() as folder:
+            wb.export.save_packed(clustered, path := pathlib.Path(folder, "model.safetensors"))
+            size, model = path.stat().st_size, wb.export.load_packed(path)
+    cosines = (embeddings(model) * expected).sum(1)
+    return size, float(cosines.mean()), float(cosines.min()), seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("wikitext", help="the folder of valid.txt and test.txt")
+    parser.add_argument("--steps", action="store_true", help="what each step gains, at 3 bits")
+    arguments = parser.parse_args()
+    names = list(methods(None, None, None))
+    _common.print_machine()
+    _common.print_header("", "size", "mean cosine", "lowest", "time")
+    for method in names[2:] if arguments.steps else [*names[:2], "Keras int4"]:
+        size, mean, lowest, seconds = _common.in_process(measure, arguments.wikitext, method)
+        cells = f"{size / 1e6:.1f} MB", f"{mean:.4f}", f"{lowest:.4f}", f"{seconds:.0f} s"
+        _common.print_row(method, *cells)
+
+
+if __name__ == "__main__":
+    main()
