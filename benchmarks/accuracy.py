@@ -1,4 +1,4 @@
-"""Accuracy of a Fashion-MNIST CNN when clustered or compressed, and after an epoch, beside tfmot."""
+"""Accuracy of a Fashion-MNIST CNN, clustered or compressed, and after an epoch, beside tfmot."""
 
 import argparse
 import pathlib

@@ -84,12 +84,14 @@ def measure(model, folder, count):
     import tensorflow as tf
 
     @tf.function
-    def loss(ids):
-        logits = model(inputs(ids[None]), training=False)[0]
-        each = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.roll(ids, -1, 0), logits)
+    def loss(x):
+        logits = model(x, training=False)[0]
+        each = tf.nn.sparse_softmax_cross_entropy_with_logits(
+            tf.roll(x["token_ids"][0], -1, 0), logits
+        )
         return tf.reduce_mean(each[:-1])
 
-    losses = [float(loss(ids)) for ids in np.load(f"{folder}/test.npy")[:count]]
+    losses = [float(loss(inputs(ids[None]))) for ids in np.load(f"{folder}/test.npy")[:count]]
     size = sum(np.asarray(variable).nbytes for variable in model.weights)
     return {"bytes": size, "perplexity": float(np.exp(np.mean(losses)))}
 

@@ -5,6 +5,7 @@ from absl.testing import absltest, parameterized
 from tests import helpers
 
 LAST_WORDS = {
+    "compress.py": "The packed file takes",
     "export.py": "LiteRT agrees",
     "fine_tune.py": "The values of hidden/kernel",
     "mirrored.py": "4 bits a weight",

@@ -1,5 +1,6 @@
 """`weightbook compress`, `export` and `inspect`."""
 
+import argparse
 import contextlib
 import html.parser
 import io
@@ -19,6 +20,7 @@ import _weightbook_main
 import weightbook as wb
 from tests import helpers
 from tests.export import runtimes
+from weightbook.cli import _models
 
 _CUSTOM_LAYER = """
 import keras
@@ -75,6 +77,48 @@ class CommandsTest(helpers.TestCase):
         report = wb.clustering.report(wb.export.load_packed("model.safetensors", clustered=True))
         expected = "4 clusters (2-bit) in each of 50 channels, zeros kept"
         self.assertEqual(report.clustered, {"hidden/kernel": expected})
+
+    def test_compress_to_a_size_and_again_by_its_plan(self):
+        np.savez("x.npz", anything=self.x.astype("float64"))
+        printed = self.run_command(
+            "compress model.keras --target-size 5kB --calibration x.npz --save-plan plan.json "
+            "--html page.html -o a.safetensors"
+        )
+        self.assertIn("Calibrating on batch", printed)
+        self.assertBetween(os.path.getsize("a.safetensors"), 4500, 5000)
+        self.run_command(
+            "compress model.keras --plan plan.json --calibration x.npz -o b.safetensors"
+        )
+        first, second = ((self.directory / f"{name}.safetensors").read_bytes() for name in "ab")
+        self.assertEqual(first, second)
+
+        summary = json.loads(self.run_command("inspect a.safetensors --json --html again.html"))
+        sizes, errors = zip(*summary["curve"]["points"], strict=True)
+        self.assertEqual((sorted(sizes), sorted(errors)[::-1]), (list(sizes), list(errors)))
+        hidden = summary["weights"][0]
+        self.assertBetween(hidden["sensitivity"], 0.01, 0.2)
+        for name in "page.html", "again.html":
+            page = Page((self.directory / name).read_text())
+            self.assertIn(f"hidden/kernel{hidden['bits']:g}{hidden['sensitivity']:.2g}", page.text)
+            self.assertContainsSubset(["polyline", "circle"], page.tags)
+
+    def test_calibration_arrays_go_to_their_inputs(self):
+        inputs = [keras.Input((40,), name=name) for name in ("z", "a")]
+        model, x = keras.Model(inputs, inputs[0] - inputs[1]), self.x
+        np.savez("named.npz", a=-x, z=x, labels=x[:, 0])
+        np.savez("unnamed.npz", x, -x)
+        np.savez("wrong.npz", z=x, b=-x)
+        for name in "named.npz", "unnamed.npz":
+            self.assertAllEqual(_models.inputs(name, model), [x, -x])
+        with self.assertRaisesRegex(ValueError, "each input: z, a. It has z, b"):
+            _models.inputs("wrong.npz", model)
+
+    def test_sizes(self):
+        for text, size in ("40MB", 40e6), ("1.1 gb", 1.1e9), ("2KiB", 2048), ("900", 900):
+            self.assertEqual(_weightbook_main._size(text), size)
+        for text in "0", "1,5MB", "MB", "-3":
+            with self.assertRaisesRegex(argparse.ArgumentTypeError, "such as 40MB"):
+                _weightbook_main._size(text)
 
     def test_an_output_is_replaced_only_on_request(self):
         for line in "compress model.keras -o taken.safetensors", "inspect model.keras --html taken":
@@ -171,6 +215,14 @@ class CommandsTest(helpers.TestCase):
         ("compress model.keras -o a.tflite --entropy-coding", "only to a packed file"),
         ("compress model.keras -o a.tflite --bits 1 --preserve-sparsity", "--bits 2 or more"),
         ("compress model.keras -o a.tflite --import absent", "--import absent failed"),
+        ("compress model.keras -o a.safetensors --target-size 1kB", "smallest size possible"),
+        ("compress model.keras -o a.tflite --target-size 9kB", "size of a packed file"),
+        ("compress model.keras -o a.tflite --max-error 2%", "need --calibration"),
+        ("compress model.keras -o a.tflite --plan junk.keras", "cannot be read as a plan"),
+        ("compress model.keras -o a.tflite --calibration junk.keras", "not a .npy"),
+        ("compress model.keras -o a.tflite --calibration x.npy --per-channel", "plain clustering"),
+        ("compress model.keras -o a.tflite --html model.keras --force", "for two things"),
+        ("export model.keras -o a.tflite --calibration x.npy", "only to --format litert-int8"),
         ("export model.keras -o a --format litert-int8", "--calibration"),
         ("export model.keras -o a --format litert-int8 --calibration junk.keras", "not a .npy"),
         ("inspect model.keras --html model.keras --force", "would replace the model"),

@@ -25,12 +25,13 @@ class GoalsTest(helpers.TestCase):
         return path.read_bytes()
 
     def test_each_step_lowers_the_error_on_new_inputs(self):
-        model = subjects.mlp()
+        model, x = subjects.mlp(), subjects.correlated(1024)
+        model.weights[1].assign(helpers.normal(96) / 4)
         before = model.get_weights()
         stages = [
             wb.cluster_weights(model, 4),
-            wb.compress(model, bits=2, calibration_data=X, tuning_steps=0),
-            wb.compress(model, bits=2, calibration_data=X),
+            wb.compress(model, bits=2, calibration_data=x, tuning_steps=0),
+            wb.compress(model, bits=2, calibration_data=x),
         ]
         plain, compensated, tuned = (subjects.error(model, each, UNSEEN) for each in stages)
         self.assertLess(compensated, plain / 2)
@@ -47,6 +48,12 @@ class GoalsTest(helpers.TestCase):
             np.abs(codebooks(m)["hidden/kernel"].dense() - kernel).mean() for m in (plain, ours)
         ]
         self.assertLess(errors[1], errors[0] / 2)
+
+    def test_short_channels_do_not_get_codebooks_as_large_as_themselves(self):
+        (book,) = codebooks(
+            wb.compress(helpers.sequential((16,), layers.Dense(99)), bits=4)
+        ).values()
+        self.assertLess(8 * book.nbytes / (16 * 99), 6)
 
     def test_a_size_is_kept_and_its_plan_gives_the_same_file(self):
         model, options = subjects.mlp(), {"calibration_data": X, "tuning_steps": 5}
@@ -154,9 +161,16 @@ class DataTest(helpers.TestCase):
 
     def test_a_pair_is_both_inputs_of_a_model_with_a_fixed_batch(self):
         inputs = [keras.Input((48,), batch_size=50) for _ in range(2)]
-        model = keras.Model(inputs, layers.Dense(2)(inputs[0] - inputs[1]))
+        model = keras.Model(
+            inputs, keras.ops.reshape(layers.Dense(2)(inputs[0] - inputs[1]), (100,))
+        )
         batches = _data.calibration_batches(model, (X, -X), None)
         self.assertAllEqual(batches, [(X[:50], -X[:50]), (X[50:100], -X[50:100])])
+
+    def test_the_batch_that_built_a_model_does_not_bind_it(self):
+        model = keras.Sequential([layers.Dense(2)])
+        model(UNSEEN)
+        self.assertLen(_data.calibration_batches(model, X, None), 8)
 
     def test_batches_of_different_lengths(self):
         model, ids = models.BY_NAME["tied"].build()

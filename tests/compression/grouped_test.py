@@ -11,7 +11,7 @@ import weightbook as wb
 from tests import helpers
 from tests.compression import subjects
 from tests.compression.subjects import IDS
-from tests.export import runtimes
+from tests.export import packed_test, runtimes
 from weightbook.clustering import codebooks
 from weightbook.compression import Plan, plan_of
 from weightbook.export import _encoding, _litert_matching, _manifest, _packed, _read
@@ -47,17 +47,30 @@ class GroupedTest(helpers.TestCase):
         wb.export.save_packed(self.model, self.path)
         self.assertAllClose(wb.export.load_packed(self.path)(IDS), self.model(IDS), atol=1e-5)
 
-    @parameterized.parameters({}, {"codebook_dtype": "int8", "entropy_coding": True})
+    @parameterized.parameters({}, {"codebook_dtype": "int8"})
     def test_packed(self, **options):
         wb.export.save_packed(self.model, self.path, **options)
         loaded = wb.export.load_packed(self.path)
         self.assertSameBits(loaded, wb.strip_clustering(self.model))
+        by_numpy = packed_test.documented_reader()(self.path)
+        self.assertAllClose(list(by_numpy.values()), loaded.get_weights(), 0, 0)
         again = wb.export.load_packed(self.path, clustered=True)
         self.assertEqual(plan_of(again), Plan(subjects.PLAN))
         self.assertEqual(
             wb.clustering.report(again).clustered, wb.clustering.report(self.model).clustered
         )
         self.assertSameBits(wb.strip_clustering(again), loaded)
+
+    def test_entropy_coding(self):
+        model = packed_test.one_kernel(
+            helpers.normal(300, 8) * (helpers.normal(300, 8, seed=1) > 1)
+        )
+        clustered = wb.compress(model, plan={"d/kernel": {"bits": 3.5}})
+        wb.export.save_packed(clustered, self.path, entropy_coding=True)
+        self.assertIn(b"grouped+deflate", self.path.read_bytes())
+        expected = codebooks(clustered)["d/kernel"].dense()
+        self.assertAllEqual(wb.export.load_packed(self.path).weights[0], expected)
+        self.assertAllEqual(packed_test.documented_reader()(self.path)["d/kernel"], expected)
 
     def test_a_stripped_or_loaded_model_keeps_its_groups_until_it_changes(self):
         wb.export.save_packed(self.model, self.path)

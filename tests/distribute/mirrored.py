@@ -10,6 +10,7 @@ from absl.testing import parameterized
 
 import weightbook as wb
 from tests import helpers
+from tests.compression import subjects
 from tests.conformance import models
 from tests.export import runtimes
 from weightbook.clustering import codebooks
@@ -202,6 +203,20 @@ class MirroredTest(helpers.TestCase):
         wb.export.save_saved_model(loaded, directory / "saved")
         served = tf.saved_model.load(str(directory / "saved"))
         self.assertAllClose(served.serve(x), single(x), atol=1e-5)
+
+    def test_compress_and_distill(self):
+        def run():
+            model = subjects.lookup_model()
+            clustered = wb.compress(model, plan=subjects.PLAN, calibration_data=ids, tuning_steps=0)
+            wb.distill(model, clustered, tf.data.Dataset.from_tensors(ids), epochs=2, verbose=0)
+            return clustered, wb.compare(model, clustered, ids)
+
+        ids = subjects.IDS[:12]
+        _, single = run()
+        with STRATEGY.scope():
+            clustered, found = run()
+        self.assertLen(copies(clustered.trainable_weights[0]), REPLICAS)
+        self.assertAllClose(found.error, single.error, rtol=1e-3)
 
     def test_synchronized_batch_norm_constraints_and_unbuilt_layers(self):
         def build():

@@ -9,6 +9,7 @@ from keras import layers
 
 import weightbook as wb
 from tests import helpers
+from tests.compression import subjects
 
 HERE = pathlib.Path(__file__).parent
 IDS = np.array([[1, 5, 2], [7, 0, 3]], "int32")
@@ -77,6 +78,32 @@ class ExportedV1Test(helpers.TestCase):
         for model in source(), clustered(source()):
             wb.export.restore_checkpoint(model, self.directory / "checkpoint")
             self.check(model, "float32")
+
+
+class CompressedV1Test(helpers.TestCase):
+    """From `subjects.grouped`: mixed groups, column factors, and what `compress` recorded."""
+
+    directory = HERE / "compressed_v1"
+
+    def test_models(self):
+        restored = subjects.lookup_model()
+        wb.export.restore_checkpoint(restored, self.directory / "checkpoint")
+        clustered = [
+            keras.saving.load_model(self.directory / "model.keras"),
+            wb.export.load_packed(self.directory / "model.safetensors", clustered=True),
+        ]
+        for model in restored, *clustered:
+            self.assertAllClose(model(IDS), np.load(self.directory / "outputs.npy"), atol=1e-6)
+        for model in clustered:
+            self.assertEqual(wb.compression.plan_of(model), wb.compression.Plan(subjects.PLAN))
+
+    def test_deflated_groups_with_int8_centroids(self):
+        model = wb.export.load_packed(self.directory / "deflated.safetensors")
+        self.assertAllEqual(model.weights[0], np.load(self.directory / "deflated.npy"))
+
+    def test_plan(self):
+        plan = wb.compression.Plan.load(self.directory / "plan.json")
+        self.assertEqual((plan, plan.outputs), (wb.compression.Plan(subjects.PLAN), "values"))
 
 
 if __name__ == "__main__":

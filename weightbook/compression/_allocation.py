@@ -72,7 +72,7 @@ def at_fair_price(menus: Menus, values: int) -> Selection:
 
     One more bit for each of the model's `values` would take away about three quarters of the loss.
     """
-    selection = {key: min(options, key=lambda o: o.loss) for key, options in menus.items()}
+    selection = {key: min(options, key=lambda o: o.bytes) for key, options in menus.items()}
     for _ in range(3):
         price = loss(selection) * math.log(4) * 8 / max(values, 1)
         for key, options in menus.items():

@@ -217,7 +217,8 @@ def _diagonal(blocks: list[np.ndarray]) -> np.ndarray:
 
 
 def _typical(diagonal: np.ndarray) -> float:
-    return float(np.median(diagonal[diagonal > 0])) if (diagonal > 0).any() else 1e-30
+    positive = diagonal[diagonal > 0]
+    return max(float(np.median(positive)) if positive.size else 0, 1e-30)  # Within float32's range.
 
 
 def _energy(weight: Weight) -> float:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook.clustering import _options, _walk
+from weightbook.clustering import _walk
 from weightbook.compression import _data, _objective
 from weightbook.export import _read, _size
 from weightbook.export._page import readable_size
@@ -84,13 +84,13 @@ def compare(
     for model in original, compressed:
         _read.check_model(model)
     _objective.check_kind(outputs)
-    if batch_size is not None:
-        batch_size = _options.integer("batch_size", batch_size, 1)
 
     error, objective, scores = _objective.RelativeError(), None, None
     largest, sums = 0.0, np.zeros(3)  # Of the predictions, their divergence and their agreement.
-    call = tf.function(lambda x: compressed(x, training=False), reduce_retracing=True)
-    for x, y in _batches(original, data, labels, batch_size):
+    call = tf.function(
+        lambda x: compressed(x, training=False), autograph=False, reduce_retracing=True
+    )
+    for x, y, weights in _batches(original, data, labels, batch_size):
         with _data.refusing(original, "data"):
             predictions = original(x, training=False)  # Eagerly, for the sake of its `losses`.
         with _data.refusing(compressed, "data"):
@@ -109,7 +109,7 @@ def compare(
             sums += same.size, same.size * float(objective.loss(expected, actual)), same.sum()
         if y is not None:
             scores = scores or _Scores(original, metrics, y, predictions, objective.kind)
-            scores.add(x, y, predictions, changed)
+            scores.add(x, y, weights, predictions, changed)
     if metrics is not None and scores is None:
         raise ValueError("metrics need labels. Pass labels, or a dataset of (inputs, labels).")
     divergence, agreement = (sums[1:] / sums[0]).tolist() if sums[0] else (None, None)
@@ -126,18 +126,22 @@ def compare(
 
 def _batches(
     model: keras.Model, data: Any, labels: Any, size: int | None
-) -> Iterator[tuple[Any, Any]]:
+) -> Iterator[tuple[Any, Any, Any]]:
     _data.check_finite_length(data, "data")
     if labels is not None:
         if _data.is_stream(data):
             raise ValueError("labels go with arrays. Make the dataset give (inputs, labels).")
         data = iter([(data, labels)])
-    for x, y in _data.chunks(model, data, "data"):
+    batching, found = None, False
+    for x, y, weights in _data.chunks(model, data, "data"):
         if y is not None and _data.length(x) != _data.length(y):
             raise ValueError(f"There are {_data.length(x)} inputs, and {_data.length(y)} labels.")
-        size = size or _data.suitable_size(model, x, "data", most=256)
-        for part, answers in _data.split(model, (x, y), size):
-            yield _data.to_tensors(part), None if y is None else _data.to_tensors(answers)
+        batching = batching or _data.Batching.of(model, x, "data", size, most=256)
+        for batch in batching.split((x, y, weights)):
+            found = True
+            yield batch
+    if batching and not found:
+        raise batching.unfilled("data")
 
 
 class _Scores:
@@ -159,16 +163,16 @@ class _Scores:
         self._states: list[list[Any] | None] = [None, None]
         self._losses, self._count = np.zeros(2), 0
 
-    def add(self, x: Any, y: Any, *predictions: Any) -> None:
+    def add(self, x: Any, y: Any, weights: Any, *predictions: Any) -> None:
         count = _data.length(x)
         self._count += count
         for turn, predicted in enumerate(predictions):
             self._restore(turn)
             try:
                 if self._has_loss:
-                    loss = self._judge.compute_loss(x, y, predicted, training=False)
+                    loss = self._judge.compute_loss(x, y, predicted, weights, training=False)
                     self._losses[turn] += count * float(loss)
-                self._judge.compute_metrics(x, y, predicted)
+                self._judge.compute_metrics(x, y, predicted, weights)
             except (ValueError, TypeError, tf.errors.InvalidArgumentError) as error:
                 raise ValueError(
                     f"The labels or metrics do not fit the outputs: {error}"
@@ -194,6 +198,9 @@ class _Scores:
 
 
 def _usual_metric(labels: tf.Tensor, scores: tf.Tensor, kind: str) -> str:
-    """Classes go with class numbers, whatever the outputs seemed to be."""
+    """The labels may tell of classes where the outputs did not."""
     numbered = labels.shape.num_elements() < scores.shape.num_elements()
+    binary = np.isin(labels, (0, 1)).all() and 0 <= np.min(scores) <= np.max(scores) <= 1
+    if binary and not numbered and kind == "values":
+        return "binary_accuracy"
     return "accuracy" if numbered or kind != "values" else "mean_squared_error"

@@ -64,8 +64,6 @@ def compress(
     """
     _check_goal(bits=bits, target_bytes=target_bytes, max_error=max_error, plan=plan)
     _objective.check_kind(outputs)
-    if batch_size is not None:
-        batch_size = _options.integer("batch_size", batch_size, 1)
     if tuning_steps is not None:
         tuning_steps = _options.integer("tuning_steps", tuning_steps, 0)
     in_place, progress = _options.flag("in_place", in_place), Progress(bool(verbose))

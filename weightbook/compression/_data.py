@@ -1,6 +1,7 @@
 """Turns whatever `predict` takes into batches of tensors, of a size that suits the model."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import numbers
@@ -11,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from weightbook.clustering import _options
 from weightbook.export import _serving
 
 _MAX_CALIBRATION_INPUTS = 4096
@@ -22,14 +24,14 @@ _PRODUCTS = "MatMul", "Einsum", "Conv", "Softmax"
 def calibration_batches(model: keras.Model, data: Any, batch_size: int | None) -> list[Any]:
     """The first few thousand inputs, in at least eight batches if there are as many inputs."""
     name, parts, count = "calibration_data", [], 0
-    for x, _ in chunks(model, data, name):
+    for x, _, _ in chunks(model, data, name):
         parts.append(sliced(x, 0, _MAX_CALIBRATION_INPUTS - count))
         if (count := count + length(parts[-1])) >= _MAX_CALIBRATION_INPUTS:
             break
-    size = batch_size or suitable_size(model, parts[0], name, most=min(32, max(1, count // 8)))
-    batches = [to_tensors(batch) for part in parts for batch in split(model, part, size)]
+    batching = Batching.of(model, parts[0], name, batch_size, most=min(32, count // 8))
+    batches = [batch for part in parts for batch in batching.split(part)]
     if not batches:
-        raise ValueError(f"{name} must fill a batch of {size}, the only size that the model takes.")
+        raise batching.unfilled(name)
     for tensor in keras.tree.flatten(batches):
         values = tensor if isinstance(tensor, tf.Tensor) else tensor.values
         if values.dtype.is_floating and not tf.reduce_all(tf.math.is_finite(values)):
@@ -37,15 +39,15 @@ def calibration_batches(model: keras.Model, data: Any, batch_size: int | None) -
     return batches
 
 
-def chunks(model: keras.Model, data: Any, name: str) -> Iterator[tuple[Any, Any]]:
-    """Pairs of inputs, and labels or None: one for arrays, and one for each batch of a stream."""
+def chunks(model: keras.Model, data: Any, name: str) -> Iterator[tuple[Any, Any, Any]]:
+    """Inputs, with labels and sample weights or None: once for arrays, or for each batch."""
     found = False
     for item in _items(model, data):
-        x, y, _ = keras.utils.unpack_x_y_sample_weight(item)
-        x, y = as_arrays(x, name), None if y is None else as_arrays(y, "labels")
+        x, *others = keras.utils.unpack_x_y_sample_weight(item)
+        x, others = as_arrays(x, name), [y if y is None else as_arrays(y, "labels") for y in others]
         if length(x):
             found = True
-            yield _preprocessed(model, x, y)
+            yield _preprocessed(model, x, *others)
     if not found:
         raise ValueError(f"{name} is empty. Give some typical inputs.")
 
@@ -86,26 +88,44 @@ def sliced(batch: Any, start: int, count: int) -> Any:
     return keras.tree.map_structure(part, batch)
 
 
-def split(model: keras.Model, batch: Any, size: int) -> Iterator[Any]:
-    """A model with a fixed batch size does not get the remainder."""
-    end = length(batch) - (size - 1 if _fixed_size(model) else 0)
-    return (sliced(batch, start, size) for start in range(0, end, size))
-
-
 def to_tensors(batch: Any) -> Any:
-    return keras.tree.map_structure(lambda x: x if tf.is_tensor(x) else tf.constant(x), batch)
+    return keras.tree.map_structure(
+        lambda x: x if x is None or tf.is_tensor(x) else tf.constant(x), batch
+    )
 
 
-def suitable_size(model: keras.Model, x: Any, name: str, most: int) -> int:
-    """The batch size, from the shapes of a traced call."""
-    if fixed := _fixed_size(model):
-        return fixed
-    with refusing(model, name):
-        call = tf.function(lambda x: model(x, training=False))
-        graph = call.get_concrete_function(to_tensors(sliced(x, 0, 1))).graph
-    products = (op for op in graph.get_operations() if any(p in op.type for p in _PRODUCTS))
-    values = sum(math.prod(n or 1 for n in op.outputs[0].shape or ()) for op in products)
-    return max(1, min(most, _ACTIVATIONS // max(values, 1)))
+@dataclasses.dataclass(frozen=True)
+class Batching:
+    """A batch size. A model that takes only that size does not get the remainder."""
+
+    size: int
+    is_fixed: bool = False
+
+    @classmethod
+    def of(cls, model: keras.Model, x: Any, name: str, size: int | None, most: int) -> "Batching":
+        """`size` if that is given, and otherwise from the shapes in a traced call."""
+        size = None if size is None else _options.integer("batch_size", size, 1)
+        call = tf.function(lambda x: model(x, training=False), autograph=False)
+        try:
+            with refusing(model, name):
+                graph = call.get_concrete_function(to_tensors(sliced(x, 0, 1))).graph
+        except ValueError:
+            # Keras records a batch size for many models that take any, so this comes second.
+            if declared := next((spec.shape[0] for spec in _input_specs(model)), None):
+                return cls(declared, is_fixed=True)
+            raise
+        products = (op for op in graph.get_operations() if any(p in op.type for p in _PRODUCTS))
+        values = sum(math.prod(n or 1 for n in op.outputs[0].shape or ()) for op in products)
+        return cls(size or max(1, min(most, _ACTIVATIONS // max(values, 1))))
+
+    def unfilled(self, name: str) -> ValueError:
+        return ValueError(
+            f"{name} must fill a batch of {self.size}, which is all that the model takes."
+        )
+
+    def split(self, batch: Any) -> Iterator[Any]:
+        end = length(batch) - (self.size - 1) * self.is_fixed
+        return (to_tensors(sliced(batch, start, self.size)) for start in range(0, end, self.size))
 
 
 def traced(function: Callable[..., Any], batches: list[Any], *more: Any) -> Callable[..., Any]:
@@ -167,11 +187,11 @@ def _length(array: Any) -> int:
     return int(array.nrows() if isinstance(array, tf.RaggedTensor) else array.shape[0])
 
 
-def _preprocessed(model: keras.Model, x: Any, y: Any) -> tuple[Any, Any]:
+def _preprocessed(model: keras.Model, x: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
     """A keras-hub task runs its preprocessor in `predict`, and not in a call."""
     if getattr(model, "preprocessor", None) is None or not hasattr(model, "preprocess_samples"):
-        return x, y
-    return keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(to_tensors(x), y))[:2]
+        return x, y, weights
+    return keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(to_tensors(x), y, weights))
 
 
 def _input_specs(model: keras.Model) -> list[Any]:
@@ -179,7 +199,3 @@ def _input_specs(model: keras.Model) -> list[Any]:
         return keras.tree.flatten(_serving.signature_of(model, None))
     except ValueError:
         return []
-
-
-def _fixed_size(model: keras.Model) -> int | None:
-    return next((spec.shape[0] for spec in _input_specs(model)), None)

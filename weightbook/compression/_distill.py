@@ -89,16 +89,17 @@ def _fit_arguments(
     """The data as `fit` takes it, and its first batches."""
     if isinstance(data, Iterator):  # It can be read only once.
         data = _Listed(list(data))
-    inputs = (x for x, _ in _data.chunks(model, data, "data"))
+    inputs = (x for x, _, _ in _data.chunks(model, data, "data"))
     if _data.is_stream(data):
         checked = [_data.to_tensors(x) for x in itertools.islice(inputs, _CHECKED_BATCHES)]
         return {"x": data, "shuffle": not isinstance(data, tf.data.Dataset)}, checked
     (x,) = inputs
-    if batch_size is None:
-        batch_size = _data.suitable_size(model, x, "data", most=32)
-    batches = _data.split(model, x, _options.integer("batch_size", batch_size, 1))
-    checked = list(map(_data.to_tensors, itertools.islice(batches, _CHECKED_BATCHES)))
-    return {"x": x, "batch_size": batch_size}, checked
+    batching = _data.Batching.of(model, x, "data", batch_size, most=32)
+    if not (checked := list(itertools.islice(batching.split(x), _CHECKED_BATCHES))):
+        raise batching.unfilled("data")
+    if batching.is_fixed:
+        x = _data.sliced(x, 0, _data.length(x) // batching.size * batching.size)
+    return {"x": x, "batch_size": batching.size}, checked
 
 
 class _Listed(keras.utils.PyDataset):

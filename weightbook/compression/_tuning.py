@@ -132,7 +132,7 @@ class _Part:
                 self._units = [gaps[grouping.used()], scales * steps]
                 if (columns := grouping.columns) is not None:
                     self.starts.append(columns)
-                    self._units.append(columns[0] * [[steps.mean()], [np.median(gaps[gaps > 0])]])
+                    self._units.append(columns[0] * [[steps.mean()], [np.median(self._units[0])]])
         if weight.variable.constraint is not None or self._dtype != "float32":
             self._units = [0] * len(self.starts)
 

@@ -59,7 +59,7 @@ def _consumers(
     tensor: tf.Tensor, axes: _Axes, shape: tf.TensorShape
 ) -> Iterator[tuple[tf.Operation, int, _Axes]]:
     """Follows the tensor through whatever only casts or rearranges it."""
-    for op in dict.fromkeys(tensor.consumers()):
+    for op in sorted(set(tensor.consumers()), key=lambda op: op.name):  # The same in every run.
         if op.type in ("Identity", "Cast"):
             yield from _consumers(op.outputs[0], axes, shape)
         elif op.type == "Transpose" and (order := tf.get_static_value(op.inputs[1])) is not None:

@@ -134,7 +134,8 @@ def of_model(model: keras.Layer, name: str, file_bytes: int) -> Summary:
             statistics = _statistics.of_weight(item, item.content)
         rows.append(_row(item.weight.key, item.content, item.content.nbytes, statistics))
     record = _wrapper.record_of(model)
-    return Summary(name, file_bytes, rows, Curve.of(record["summary"] if record else None))
+    with _manifest.reading(name, ValueError):
+        return Summary(name, file_bytes, rows, Curve.of(record["summary"] if record else None))
 
 
 def _row(key: str, content: _read.Content, size: int, statistics: dict[str, Any]) -> Row:
