@@ -40,7 +40,7 @@ class GoalsTest(helpers.TestCase):
         self.assertAllClose(model.get_weights(), before, 0, 0)
 
     def test_without_data_channels_get_their_scales(self):
-        model = subjects.mlp()
+        model = helpers.sequential((200,), layers.Dense(96, name="hidden"))
         kernel = model.weights[0]
         kernel.assign(kernel * np.exp(helpers.normal(96)))
         plain, ours = wb.cluster_weights(model, 8), wb.compress(model, bits=3)
@@ -222,8 +222,9 @@ class ErrorsTest(helpers.TestCase):
 
     def test_a_failure_in_place_leaves_the_model(self):
         model = subjects.mlp()
+        options = {"overrides": {"out": {"bits": 2.5}}, "calibration_data": X, "in_place": True}
         with self.assertRaisesRegex(ValueError, "too few"):
-            wb.compress(model, target_bytes=10, calibration_data=X, in_place=True)
+            wb.compress(model, target_bytes=10, **options)
         self.assertSameBits(model, subjects.mlp())
         self.assertIs(wb.compress(model, bits=4, in_place=True).layer, model)
 

@@ -54,6 +54,8 @@ def run(
             "--target-size is the size of a packed file. Write a .safetensors file, and convert "
             "that with `weightbook export`."
         )
+    if output.codebook_dtype and (target_size or max_error):
+        raise ValueError("--codebook-dtype would change the size and the error. Leave it out.")
     planned = None if plan is None else compression.Plan.load(plan)
 
     print(f"Opening {model}", flush=True)

@@ -13,13 +13,17 @@ _MAX_TRIALS = 8
 _CLOSE_ENOUGH = 0.02
 
 
-def for_size(job: Job, target_bytes: int) -> Result:
-    frontier = _allocation.Frontier(job.menus)
-    if target_bytes < (smallest := job.fixed_bytes + frontier.sizes[0]):
+def check_size(target_bytes: int, smallest: int | None) -> None:
+    if smallest is not None and target_bytes < smallest:
         raise ValueError(
             f"{target_bytes:,} bytes are too few. The smallest size possible is {smallest} bytes "
             f"({readable_size(smallest)})."
         )
+
+
+def for_size(job: Job, target_bytes: int) -> Result:
+    frontier = _allocation.Frontier(job.menus)
+    check_size(target_bytes, job.fixed_bytes + frontier.sizes[0])
     return job.realise(frontier.within(target_bytes - job.fixed_bytes))
 
 
@@ -41,7 +45,8 @@ def for_error(
     for count in range(_MAX_TRIALS):
         if passed - failed < 2 or sizes[failed + 1] >= sizes[passed] * (1 - _CLOSE_ENOUGH):
             break
-        guess = sum(loss * ratio > max_error**2 for loss in losses)
+        margin = 1 if best else 1.1**count  # Grows until a trial passes.
+        guess = sum(loss * ratio * margin > max_error**2 for loss in losses)
         if count >= _MAX_TRIALS // 2 and best is not None:
             guess = (failed + passed) // 2
         # Each trial must narrow the search by a step that matters.

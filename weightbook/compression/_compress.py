@@ -14,6 +14,7 @@ from weightbook.compression import _allocation, _budgets, _data, _objective, _sc
 from weightbook.compression._job import Job, Result
 from weightbook.compression._plan import Choice, Plan
 from weightbook.compression._progress import Progress
+from weightbook.compression._sizes import Sizes
 from weightbook.distribute import _chief, _replica_local
 from weightbook.export import _read
 
@@ -86,10 +87,13 @@ def compress(
 
     def solve() -> tuple[Job, Result]:
         scope = _scope.scope_of(source, bits, plan, overrides)
+        sizes = Sizes(source, scope, objective.kind if objective else None)
+        if target_bytes is not None:
+            _budgets.check_size(int(target_bytes), sizes.smallest())
         # The error on inputs that the codebooks were fitted to would flatter them.
         unseen = batches[3::4] if max_error is not None else []
         seen = [x for i, x in enumerate(batches) if i % 4 != 3] if unseen else batches
-        job = Job(source, scope, seen, objective, tuning_steps, progress)
+        job = Job(source, scope, sizes, seen, objective, tuning_steps, progress)
         if target_bytes is not None:
             return job, _budgets.for_size(job, int(target_bytes))
         if max_error is not None:

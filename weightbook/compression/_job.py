@@ -10,17 +10,24 @@ import tensorflow as tf
 
 from weightbook.clustering import Codebook, _wrapper
 from weightbook.clustering._model import wrapper_class
-from weightbook.clustering._options import GroupedSettings, Settings
-from weightbook.compression import _allocation, _calibration, _data, _objective, _running, _tuning
+from weightbook.clustering._options import Settings
+from weightbook.compression import (
+    _allocation,
+    _calibration,
+    _data,
+    _objective,
+    _running,
+    _sizes,
+    _tuning,
+)
 from weightbook.compression._allocation import Option, Selection
 from weightbook.compression._fitting import Fitter
 from weightbook.compression._objective import Objective
 from weightbook.compression._plan import MAX_BITS, Choice
 from weightbook.compression._progress import Progress
 from weightbook.compression._scope import Scope
-from weightbook.export import _fill, _read, _size, _statistics
+from weightbook.export import _fill, _read, _statistics
 
-_CURVE_POINTS = 15
 _SENSITIVITY_BITS = 4
 
 
@@ -43,6 +50,7 @@ class Job:
         self,
         model: keras.Model,
         scope: Scope,
+        sizes: _sizes.Sizes,
         batches: list[Any],
         objective: Objective | None,
         tuning_steps: int | None,
@@ -51,6 +59,7 @@ class Job:
         self._model, self._scope, self._batches = model, scope, batches
         self._objective, self._progress = objective, progress
         self._kind = objective.kind if objective else None
+        self._sizes, self.fixed_bytes = sizes, sizes.fixed
         weights = scope.candidates
         if objective is None:
             curvatures = {w.key: _calibration.assumed(w, 1 / len(weights)) for w in weights}
@@ -59,9 +68,6 @@ class Job:
             default = _tuning.default_steps(work, len(batches))
             self._steps = default if tuning_steps is None else tuning_steps
 
-        self._bound = bound = _size.Bound(model)
-        self.fixed_bytes = bound.fixed + bound.summary(_longest_summary(self._kind, bound.largest))
-        self.fixed_bytes += sum(bound.unclustered(weight, {}) for weight in scope.others)
         self._fitters: dict[str, Fitter] = {}
         self._sensitivities: dict[str, float] = {}
         self._fitted: dict[str, tuple[Choice, Codebook]] = {}
@@ -102,7 +108,7 @@ class Job:
         books = {w.key: c for w, c in result.contents.items() if isinstance(c, Codebook)}
         notes = {}
         for key, option in result.selection.items():
-            notes[key] = _notes(option.choice, self._sensitivities[key])
+            notes[key] = _sizes.notes(option.choice, self._sensitivities[key])
             if key in books:
                 original = _read.values_of(self._fitters[key].weight.variable)
                 notes[key] |= _statistics.statistics(original, books[key], has_latent=True)
@@ -110,7 +116,7 @@ class Job:
         self._fitters.clear()
 
         plan: dict[str, Any] = self._scope.reasons | {
-            key: _settings(books[key]) if key in books else "kept as it is by compress"
+            key: _sizes.settings(books[key]) if key in books else "kept as it is by compress"
             for key in result.selection
         }
         model = self._model
@@ -125,17 +131,15 @@ class Job:
         usual = _usual_choices(fitter)
         allowed = self._scope.choices(weight) if weight.key in wanted else [*usual, None]
         choices = list(dict.fromkeys(filter(None, [*usual, *allowed])))
-        histogram = _statistics.statistics(_read.values_of(weight.variable), None, False)
-        longest = histogram | {"error": _size.LONGEST_NUMBER}
         losses = dict(zip(choices, fitter.losses(choices), strict=True))
         typical = min(losses[c] for c in usual if c.bits == _SENSITIVITY_BITS)
-        sensitivity = self._sensitivities[weight.key] = _objective.shown(self._kind, typical)
+        self._sensitivities[weight.key] = _objective.shown(self._kind, typical)
 
-        plain = self._bound.unclustered(weight, _notes(None, sensitivity))
-        options: dict[Choice | None, Option] = {None: Option(None, plain, 0.0)}
+        options: dict[Choice | None, Option] = {
+            None: Option(None, self._sizes.of_floats(weight), 0)
+        }
         for choice, loss in losses.items():
-            like, notes = fitter.outline(choice), _notes(choice, sensitivity) | longest
-            size = self._bound.clustered(weight, like, _settings(like), notes)
+            size = self._sizes.of(weight, choice, fitter.outline(choice))
             options[choice] = Option(choice, size, loss if math.isfinite(loss) else 1e12)
         self._fitters[weight.key] = fitter
         self._all[weight.key] = [options[choice] for choice in (*usual, None)]
@@ -146,15 +150,16 @@ class Job:
         frontier = _allocation.Frontier(self._all)
         sizes = np.add(frontier.sizes, self.fixed_bytes)
         values = sum(math.prod(w.variable.shape) for w in self._scope.candidates)
-        marks = np.linspace(sizes[0], min(sizes[-1], sizes[0] + values * 7 / 8), _CURVE_POINTS)
+        marks = np.linspace(
+            sizes[0], min(sizes[-1], sizes[0] + values * 7 / 8), _sizes.CURVE_POINTS
+        )
         positions = np.unique(np.searchsorted(sizes, marks, "right") - 1)
         curve = [
             [int(sizes[i]), _objective.shown(self._kind, frontier.losses[i])] for i in positions
         ]
         loss = _allocation.loss(result.selection) if result.loss is None else result.loss
         size = self.fixed_bytes + _allocation.size(result.selection)
-        error = _objective.shown(self._kind, loss)
-        return {"outputs": self._kind, "curve": curve, "size": size, "error": error}
+        return _sizes.summary(self._kind, curve, size, _objective.shown(self._kind, loss))
 
 
 def _usual_choices(fitter: Fitter) -> list[Choice]:
@@ -166,18 +171,3 @@ def _usual_choices(fitter: Fitter) -> list[Choice]:
             choices += [Choice(bits, "group") for bits in widths]
             choices += [Choice(eighths / 8, "mixed") for eighths in range(9, 8 * MAX_BITS - 7)]
     return choices
-
-
-def _settings(codebook: Codebook) -> Settings:
-    if (grouping := codebook.grouping) is not None:
-        return GroupedSettings.of(grouping.bits, grouping.columns is not None)
-    return Settings(codebook.centroids.shape[-1], cluster_per_channel=codebook.axis is not None)
-
-
-def _notes(choice: Choice | None, sensitivity: float) -> dict[str, Any]:
-    return {"plan": choice and [choice.bits, choice.granularity], "sensitivity": sensitivity}
-
-
-def _longest_summary(kind: str | None, size: int) -> dict[str, Any]:
-    error = _size.LONGEST_NUMBER
-    return {"outputs": kind, "curve": [[size, error]] * _CURVE_POINTS, "size": size, "error": error}
