@@ -7,6 +7,7 @@ from tests import helpers
 EXAMPLES = helpers.ROOT / "examples"
 LAUNCHED = "movielens_fit.py", "workers.py"
 LAST_WORDS = {
+    "compress.py": "The packed file takes",
     "export.py": "LiteRT agrees",
     "fine_tune.py": "The values of hidden/kernel",
     "mirrored.py": "4 bits a weight",

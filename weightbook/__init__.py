@@ -7,6 +7,10 @@ from weightbook import kernels
 __all__ = [
     "cluster_weights",
     "clustering",
+    "compare",
+    "compress",
+    "compression",
+    "distill",
     "distribute",
     "embeddings",
     "export",
@@ -15,8 +19,9 @@ __all__ = [
 ]
 
 if importlib.util.find_spec("tensorflow"):
-    from weightbook import clustering, distribute, embeddings, export
+    from weightbook import clustering, compression, distribute, embeddings, export
     from weightbook.clustering import cluster_weights, strip_clustering
+    from weightbook.compression import compare, compress, distill
 else:  # `weightbook kernels` runs without it.
 
     def __getattr__(name: str) -> None:

@@ -16,7 +16,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.clustering import _keras_private, _references, _sublayers, _substitution, _walk
+from weightbook.clustering import (
+    _hints,
+    _keras_private,
+    _references,
+    _sublayers,
+    _substitution,
+    _walk,
+)
 from weightbook.distribute import _external
 
 
@@ -120,6 +127,7 @@ class _Copier:
         _keras_private.take_variable_settings(copied, source)
         if isinstance(source, _external.StandIn):
             copied.state = self.copy(source.state)
+        _hints.remember(copied, clustered.hint() if clustered else _hints.hint_of(source))
         return copied
 
     def _operation(self, source: keras.Operation) -> keras.Operation:
