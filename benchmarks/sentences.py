@@ -13,7 +13,7 @@ import _common
 import numpy as np
 
 PRESET = "hf://sentence-transformers/all-MiniLM-L6-v2"
-LENGTH, CALIBRATION, TEST = 64, 512, 500
+LENGTH, TEST = 64, 500
 
 
 def sentences(path, count):
@@ -44,11 +44,11 @@ def methods(wb, model, texts):
         "in groups, with scales": without_column_factors,
         "column factors": three_bits("group"),
         "mixed bits": three_bits("mixed"),
-        "tuned": three_bits("mixed", None),
+        "tuned": three_bits("mixed", 48),
     }
 
 
-def measure(wikitext, method):
+def measure(wikitext, method, count):
     import keras_hub
 
     import weightbook as wb
@@ -68,7 +68,7 @@ def measure(wikitext, method):
         size = sum(np.asarray(variable).nbytes for variable in model.weights)
         seconds = time.perf_counter() - start
     else:
-        texts = sentences(pathlib.Path(wikitext, "valid.txt"), CALIBRATION)
+        texts = sentences(pathlib.Path(wikitext, "valid.txt"), count)
         clustered = methods(wb, model, texts)[method]()
         seconds = time.perf_counter() - start
         with tempfile.TemporaryDirectory() as folder:
@@ -83,11 +83,12 @@ def main():
     parser.add_argument("wikitext", help="the folder of valid.txt and test.txt")
     parser.add_argument("--steps", action="store_true", help="what each step gains, at 3 bits")
     arguments = parser.parse_args()
+    count = 128 if arguments.steps else 512
     names = list(methods(None, None, None))
     _common.print_machine()
     _common.print_header("", "size", "mean cosine", "lowest", "time")
     for method in names[2:] if arguments.steps else [*names[:2], "Keras int4"]:
-        size, mean, lowest, seconds = _common.in_process(measure, arguments.wikitext, method)
+        size, mean, lowest, seconds = _common.in_process(measure, arguments.wikitext, method, count)
         cells = f"{size / 1e6:.1f} MB", f"{mean:.4f}", f"{lowest:.4f}", f"{seconds:.0f} s"
         _common.print_row(method, *cells)
 
