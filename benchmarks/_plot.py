@@ -11,7 +11,7 @@ def perplexity_against_size(original, ours, peers):
     every = [original, *ours, *peers.values()]
     sizes, perplexities = zip(*every, strict=True)
     left, right = min(sizes) / 1.3, max(sizes) * 1.25
-    low, high = min(perplexities) / 1.15, max(perplexities) * 1.15
+    low, high = min(perplexities) / 1.15, max(perplexities) * 1.25
 
     def x(size):
         return round(_LEFT + (_RIGHT - _LEFT) * math.log(size / left, right / left), 1)
@@ -47,7 +47,11 @@ def perplexity_against_size(original, ours, peers):
     parts += [dot(point, _PEERS, name, f"{point[1]:.1f}") for name, point in peers.items()]
     line = " ".join(f"{x(size)},{y(perplexity)}" for size, perplexity in ours)
     parts.append(f'<polyline points="{line}" fill="none" stroke="{_OURS}" stroke-width="2"/>')
-    parts += [dot(point, _OURS, f"{point[1]:.1f}") for point in ours]
+    for i, (size, perplexity) in enumerate(ours):  # Above and below in turn, as they are close.
+        parts.append(dot((size, perplexity), _OURS))
+        parts.append(
+            text(x(size), y(perplexity) + (19 if i % 2 else -10), f"{perplexity:.1f}", _OURS)
+        )
     if ours:
         middle = (x(ours[0][0]) + x(ours[-1][0])) / 2
         parts.append(text(middle, y(max(p for _, p in ours)) - 28, "weightbook", _OURS))
