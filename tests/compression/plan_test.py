@@ -28,10 +28,10 @@ class PlanTest(helpers.TestCase):
         parts = books["hidden/kernel"].grouping.parts()
         self.assertEqual(sum(bits * len(channels) for bits, channels in parts), 2.25 * 96)
 
-    def test_it_fits_the_same_code_run_again(self):
+    def test_it_fits_the_same_code_run_again_in_any_order(self):
         first, second = (helpers.sequential((9,), layers.Dense(9), layers.Dense(4)) for _ in "12")
         plan = plan_of(wb.compress(first, bits=2, overrides={first.layers[1].name: {"bits": 5}}))
-        again = plan_of(wb.compress(second, plan=plan))
+        again = plan_of(wb.compress(second, plan=dict(list(plan.items())[::-1])))
         self.assertEqual([choice.bits for choice in again.values()], [2, 5])
 
     @parameterized.parameters("utf-8-sig", "utf-16")

@@ -1,6 +1,7 @@
 """Which weights `compress` may cluster or tune, and what the user has settled for each."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -111,12 +112,19 @@ def _is_tunable(weight: Weight, tier: _kinds.Tier) -> bool:
     return tier is _kinds.Tier.VECTOR and variable.trainable and variable.dtype == "float32"
 
 
+def _by_name_and_number(key: str) -> tuple[str, list[int]]:
+    numbers = (re.search(r"_(\d+)$", step) for step in key.split("/"))
+    return _fill.unnumbered(key), [int(found[1]) if found else 0 for found in numbers]
+
+
 def _by_own_keys(plan: Plan, weights: list[Weight], kernels: list[str]) -> dict[str, Choice | None]:
     keys = {weight.key for weight in weights}
     if not (unknown := [key for key in plan if key not in keys]):
         return dict(plan)
-    if list(map(_fill.unnumbered, plan)) == list(map(_fill.unnumbered, kernels)):
-        return dict(zip(kernels, plan.values(), strict=True))
+    # The same code, run again, makes `dense_3` where it made `dense`. An editor may sort a plan.
+    theirs, ours = (sorted(each, key=_by_name_and_number) for each in (plan, kernels))
+    if list(map(_fill.unnumbered, theirs)) == list(map(_fill.unnumbered, ours)):
+        return {own: plan[key] for own, key in zip(ours, theirs, strict=True)}
     raise ValueError(
         f"The plan has {unknown[0]}, and the model has not. Its kernels are: "
         f"{', '.join(kernels[:8])}{', ...' * (len(kernels) > 8)}."
