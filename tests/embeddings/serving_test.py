@@ -95,6 +95,21 @@ class ServingTest(support.TestCase):
         self.assertSameModel(wb.strip_clustering(clustered), clustered, slots=())
         self.assertSameModel(self.reloaded(clustered), clustered)
 
+    def test_compression_leaves_a_table_as_it_is_and_counts_it(self):
+        layer, x = DynamicEmbedding(16), np.arange(2000)
+        layer.assign(x, helpers.normal(2000, 16))
+        model = helpers.sequential((), layer, keras.layers.Dense(8), dtype="int64")
+        compressed = wb.compress(model, bits=2, calibration_data=x[:64], tuning_steps=0)
+        wb.distill(model, compressed, x[-32:] + 16, verbose=0)
+        self.assertSameTable(compressed.layers[0], layer)
+        table_bytes = 2000 * (8 + 16 * 4)
+        self.assertGreater(wb.compare(model, compressed, x[:8]).compressed_bytes, table_bytes)
+        frozen = wb.compare(model, cluster_table(model), x[:8])
+        self.assertBetween(frozen.original_bytes, table_bytes, table_bytes + 1000)
+        self.assertBetween(frozen.compressed_bytes, 2000 * 16, 2000 * 16 + 6000)
+        with self.assertRaisesRegex(ValueError, "cluster_table"):
+            wb.compress(model, target_bytes=1e6)
+
     def test_formats_that_cannot_hold_a_table_say_so(self):
         model, folder = support.trained(1), helpers.temp_dir(self)
         for save, source, message in (

@@ -76,6 +76,8 @@ def compress(
 
     _read.check_model(model)
     _checks.check_unclustered(model)
+    if target_bytes is not None:
+        _read.check_no_table(model, "The packed file that target_bytes is for")
     _scope.scope_of(model, bits, plan, overrides)  # For its errors, before any long work.
     batches, objective = [], None
     if calibration_data is not None:

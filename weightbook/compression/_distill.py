@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from weightbook.clustering import _options, _wrapper
 from weightbook.compression import _data, _objective
-from weightbook.distribute import _fit, _replica_local
+from weightbook.distribute import _external, _fit, _replica_local
 from weightbook.export import _read
 
 _CHECKED_BATCHES = 8
@@ -124,6 +124,11 @@ class _Pair(keras.Model):
         self.clustered, self.built = clustered, True
         self._original, self._objective = lambda: original, objective  # Hidden from tracking.
         _fit.conduct(self)
+
+    @property
+    def trainable_weights(self) -> list[keras.Variable]:
+        """Not the dynamic tables, which are not clustered, and would grow."""
+        return [v for v in super().trainable_weights if not isinstance(v, _external.StandIn)]
 
     def call(self, x: Any) -> Any:
         return self.clustered(x, training=False)

@@ -20,6 +20,10 @@ class State:
         """A number that changes with what inference reads, and not with where that is kept."""
         raise NotImplementedError
 
+    def nbytes(self) -> int:
+        """The size of what inference reads."""
+        raise NotImplementedError
+
     def served(self) -> Any:
         """The resource that a SavedModel must hold, for its functions to read this state."""
         raise NotImplementedError

@@ -46,6 +46,12 @@ class TableState(_external.State, _private.ExportsMore):
             _transfer.replace(table, Contents(self.name, header, chunks))
         return TableState(table)
 
+    def nbytes(self) -> int:
+        options = self.table.options
+        with at_once():
+            count = int(self.table.partition.total(self.table.rows.size()))
+        return count * (8 + options.width * np.dtype(options.dtype).itemsize)
+
     def checksum(self) -> int:
         table, total = self.table, zlib.crc32(repr(self.table.options.initial).encode())
         own = np.zeros(1, np.int64)

@@ -45,7 +45,7 @@ def check_no_table(model: keras.Layer, what: str) -> None:
     for state in _external.states(model.weights):
         raise ValueError(
             f"{what} cannot hold {state.name}, a dynamic table. Freeze it first, with "
-            "weightbook.embeddings.cluster_table(model), or use save_saved_model."
+            "weightbook.embeddings.cluster_table(model). Or export it with save_saved_model."
         )
 
 

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from weightbook.clustering import Codebook, _walk
 from weightbook.clustering._options import Settings
+from weightbook.distribute import _external
 from weightbook.export import _container, _manifest, _packed, _read
 from weightbook.kernels import _bits
 
@@ -26,15 +27,20 @@ _Tensors = Mapping[str, tuple[tuple[int, ...], int]]  # The shape and item size 
 
 def dense_bytes(model: keras.Layer) -> int:
     variables = (weight.variable for weight in _walk.weights(model))
-    return sum(math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in variables)
+    sizes = (math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in variables)
+    return sum(sizes) + _table_bytes(model)
+
+
+def _table_bytes(model: keras.Layer) -> int:
+    return sum(state.nbytes() for state in _external.states(model.weights))
 
 
 def packed_bytes(model: keras.Layer) -> int:
-    """The size of the file that `save_packed` would write."""
+    """The size of the file that `save_packed` would write, and any dynamic table as it is."""
     writer = _surroundings(model)
     for item in _read.read(model, warn=False):
         writer.add_weight(*_packed.encode(item, {}, None, False))
-    return writer.size()
+    return writer.size() + _table_bytes(model)
 
 
 class Bound:
