@@ -9,13 +9,17 @@ from unittest import mock
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 
 from tests.conformance import models
-from weightbook.clustering import _walk
+from weightbook._model.structure import walking
 
 ROOT = pathlib.Path(__file__).absolute().parent.parent
+
+# Marks a test, or a class of them, that `make test-quick` runs.
+quick = pytest.mark.quick
 
 
 def normal(*shape, seed=0):
@@ -49,7 +53,7 @@ class TestCase(tf.test.TestCase, parameterized.TestCase):
 
 def by_key(model):
     """The model's own variables. In a clustered model they hold the latent values."""
-    return {weight.key: weight.variable for weight in _walk.weights(model)}
+    return {weight.key: weight.variable for weight in walking.weights(model)}
 
 
 def named(model, suffix):

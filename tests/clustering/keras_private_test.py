@@ -6,8 +6,8 @@ from keras import layers
 
 from tests import helpers
 from tests.conformance import models
-from weightbook.clustering import _keras_private as private
-from weightbook.clustering import _walk
+from weightbook._compat import keras_layers as private
+from weightbook._model.structure import walking
 
 
 class KerasPrivateTest(helpers.TestCase):
@@ -34,7 +34,7 @@ class KerasPrivateTest(helpers.TestCase):
 
     def test_everything_that_training_leaves_behind_is_bookkeeping(self):
         model, x = models.BY_NAME["mlp"].build()
-        before = set(vars(model)) | _walk.base_attributes(keras.Model)
+        before = set(vars(model)) | walking.base_attributes(keras.Model)
         models.compiled(model, x).fit(x, models.targets(model, x), validation_split=0.5, verbose=0)
         model.predict(x, verbose=0)
         added = set(vars(model)) - before

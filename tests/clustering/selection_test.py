@@ -12,13 +12,7 @@ import weightbook as wb
 from tests import helpers
 from tests.conformance import models
 from tests.helpers import normal, sequential, train
-from weightbook.clustering import (
-    ClusterableLayer,
-    ClusteringAlgorithm,
-    Codebook,
-    codebooks,
-    report,
-)
+from weightbook.clustering import ClusterableLayer, ClusteringAlgorithm, Codebook, codebooks, report
 
 
 def sizes(model):

@@ -12,8 +12,9 @@ import weightbook as wb
 from tests import helpers
 from tests.compression import subjects
 from tests.conformance import models
+from weightbook._model import data
 from weightbook.clustering import codebooks
-from weightbook.compression import Choice, _data, _objective, plan_of
+from weightbook.compression import Choice, _objective, plan_of
 
 X, UNSEEN = subjects.correlated(128), subjects.correlated(500, seed=1)
 
@@ -149,14 +150,14 @@ class DataTest(helpers.TestCase):
         ("generator", lambda: ((x,) for x in np.split(X, 4))),
     )
     def test_forms(self, make):
-        batches = _data.calibration_batches(subjects.mlp(), make(), None)
+        batches = data.calibration_batches(subjects.mlp(), make(), None)
         self.assertAllEqual(np.concatenate(keras.tree.flatten(batches)), X)
         self.assertGreaterEqual(len(batches), 8)
 
     def test_endless_data_is_cut(self):
         endless = tf.data.Dataset.from_tensors(X[:100]).repeat()
         self.assertEqual(
-            sum(map(len, _data.calibration_batches(subjects.mlp(), endless, 100))), 4096
+            sum(map(len, data.calibration_batches(subjects.mlp(), endless, 100))), 4096
         )
 
     def test_a_pair_is_both_inputs_of_a_model_with_a_fixed_batch(self):
@@ -164,13 +165,13 @@ class DataTest(helpers.TestCase):
         model = keras.Model(
             inputs, keras.ops.reshape(layers.Dense(2)(inputs[0] - inputs[1]), (100,))
         )
-        batches = _data.calibration_batches(model, (X, -X), None)
+        batches = data.calibration_batches(model, (X, -X), None)
         self.assertAllEqual(batches, [(X[:50], -X[:50]), (X[50:100], -X[50:100])])
 
     def test_the_batch_that_built_a_model_does_not_bind_it(self):
         model = keras.Sequential([layers.Dense(2)])
         model(UNSEEN)
-        self.assertLen(_data.calibration_batches(model, X, None), 8)
+        self.assertLen(data.calibration_batches(model, X, None), 8)
 
     def test_batches_of_different_lengths(self):
         model, ids = models.BY_NAME["tied"].build()

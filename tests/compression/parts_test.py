@@ -10,11 +10,12 @@ from keras import layers, ops
 
 from tests import helpers
 from tests.conformance import models
-from weightbook.clustering import _kinds, _walk
+from weightbook._codebooks import weighted_kmeans
+from weightbook._model.structure import walking
+from weightbook.clustering import _kinds
 from weightbook.compression import (
     _allocation,
     _calibration,
-    _centroids,
     _compensation,
     _objective,
     _progress,
@@ -29,7 +30,7 @@ class CentroidsTest(helpers.TestCase):
         rng = np.random.default_rng(count + k)
         values = rng.standard_t(4, (2, count)).astype("float32")
         repeats = 1 + 3 * (values > 0.5)
-        found = _centroids.weighted(values, repeats.astype("float32"), k, exact)
+        found = weighted_kmeans.weighted(values, repeats.astype("float32"), k, exact)
         for row, times, centroids in zip(values, repeats, found, strict=True):
             expanded = np.repeat(row, times)
             best = np.array(kmeans1d.cluster(expanded, k).centroids)
@@ -38,7 +39,7 @@ class CentroidsTest(helpers.TestCase):
 
     def test_few_distinct_values_are_kept(self):
         values = np.float32([[3, 3, 3, 3, 3], [0, 0.1, 0, 1e6, 0.1]])
-        found = _centroids.weighted(values, np.ones_like(values), 4)
+        found = weighted_kmeans.weighted(values, np.ones_like(values), 4)
         self.assertAllEqual(found, np.float32([[3, 3, 3, 3], [0, 0.1, 1e6, 1e6]]))
 
 
@@ -87,7 +88,7 @@ class UsesTest(helpers.TestCase):
     def summed(self, model, x):
         """How many uses the first weight has, their outer products, and its true gradient."""
         model(x)
-        weight = _walk.weights(model)[0]
+        weight = walking.weights(model)[0]
         axis, counts = _kinds.channel_axes(weight), []
         channels, _ = _calibration.matrix_shape(weight)
 
@@ -141,7 +142,7 @@ class CalibrationTest(helpers.TestCase):
     def test_the_curvature_predicts_the_loss(self, kind, activation):
         model = helpers.sequential((12,), layers.Dense(10, "tanh"), layers.Dense(6, activation))
         x = tf.constant(helpers.normal(1500, 12) * np.linspace(0.1, 1, 12, dtype="float32"))
-        expected, weights = _running.outputs(model, x, {}), _walk.weights(model)[::2]
+        expected, weights = _running.outputs(model, x, {}), walking.weights(model)[::2]
         objective = _objective.Objective.of(model, expected, kind)
         found, _ = _calibration.calibrate(model, weights, [x], objective, _progress.Progress(False))
         for weight in weights:

@@ -10,7 +10,8 @@ from absl.testing import parameterized
 import weightbook as wb
 from tests import helpers
 from tests.conformance import models
-from weightbook.clustering import _walk, codebooks
+from weightbook._model.structure import walking
+from weightbook.clustering import codebooks
 
 K = 4
 
@@ -123,7 +124,7 @@ class ConformanceTest(tf.test.TestCase, parameterized.TestCase):
     def test_exports_a_saved_model(self, case):
         source, x = case.build()
         clustered, path = wb.cluster_weights(source, K), self.get_temp_dir()
-        signature = None if _walk.is_graph(source) else [tf.TensorSpec(x.shape, x.dtype)]
+        signature = None if walking.is_graph(source) else [tf.TensorSpec(x.shape, x.dtype)]
         clustered.export(path, verbose=False, input_signature=signature)
         loaded = tf.saved_model.load(path)
         self.assertAllClose(loaded.serve(x), clustered(x), atol=1e-5)
@@ -132,14 +133,14 @@ class ConformanceTest(tf.test.TestCase, parameterized.TestCase):
 def architecture(model):
     # A graph's config numbers the calls of a shared layer, in an order that may differ.
     return [
-        (type(layer), layer.name, None if _walk.is_graph(layer) else layer.get_config())
-        for layer in _walk.layers(model)
+        (type(layer), layer.name, None if walking.is_graph(layer) else layer.get_config())
+        for layer in walking.layers(model)
         if layer.weights
     ]
 
 
 def source_supports_jit(model):
-    return all(layer.supports_jit for layer in _walk.layers(model))
+    return all(layer.supports_jit for layer in walking.layers(model))
 
 
 _LOAD_WITHOUT_WEIGHTBOOK = """

@@ -11,7 +11,8 @@ from absl.testing import parameterized
 
 from tests import helpers
 from weightbook import distribute as hvd
-from weightbook.distribute import _init, _private
+from weightbook._compat import keras_optimizers, keras_training
+from weightbook.distribute import _init
 
 X = helpers.normal(3, 2)
 SLICES = tf.IndexedSlices(X, [0, 1, 2])
@@ -90,17 +91,17 @@ class PrivateNamesTest(helpers.TestCase):
 
     def test_losses_and_layers(self):
         model = self.compiled()
-        with _private.with_losses(model, lambda loss: lambda *_: 21.0):
+        with keras_training.with_losses(model, lambda loss: lambda *_: 21.0):
             self.assertEqual(model.compute_loss(X, [X, X], model(X)), 42)
         self.assertNotEqual(model.compute_loss(X, [X, X], model(X)), 42)
-        self.assertLen(_private.output_loss_metrics(model), 2)
-        self.assertIn("deep", [layer.name for layer in _private.layers_in(model)])
+        self.assertLen(keras_training.output_loss_metrics(model), 2)
+        self.assertIn("deep", [layer.name for layer in keras_training.layers_in(model)])
 
     def test_strategy_and_first_batch(self):
         model, asked = self.compiled(), mock.Mock(return_value=None)
-        with _private.with_strategy(model, "another"):
+        with keras_training.with_strategy(model, "another"):
             self.assertEqual(model.distribute_strategy, "another")
-        with _private.with_first_batch(model, asked):
+        with keras_training.with_first_batch(model, asked):
             model.evaluate(X, [X, X], verbose=0)
         asked.assert_called_once()
 
@@ -109,14 +110,14 @@ class PrivateNamesTest(helpers.TestCase):
         context = type(tf.distribute.get_replica_context())
         with mock.patch.object(context, "all_reduce", side_effect=lambda op, x: x) as all_reduce:
             optimizer.apply([tf.ones([])], [variable])
-            with _private.without_reduction(optimizer):
+            with keras_optimizers.without_reduction(optimizer):
                 optimizer.apply([tf.ones([])], [variable])
         all_reduce.assert_called_once()
 
     def test_masks(self):
         masked, copy = keras.layers.Masking()(np.float32([[[0], [1]]])), tf.ones([1, 2, 1])
-        _private.set_mask(copy, _private.mask_of(masked))
-        self.assertAllEqual(_private.mask_of(keras.layers.Dense(1)(copy)), [[False, True]])
+        keras_training.set_mask(copy, keras_training.mask_of(masked))
+        self.assertAllEqual(keras_training.mask_of(keras.layers.Dense(1)(copy)), [[False, True]])
 
     def test_the_sign_of_no_seed(self):
         self.assertNotEqual(tf.compat.v1.get_seed(1), _init._UNSEEDED)

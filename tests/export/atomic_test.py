@@ -11,7 +11,7 @@ from absl.testing import parameterized
 import weightbook as wb
 from tests import helpers
 from tests.export import interrupted
-from weightbook import _files
+from weightbook._base import files
 
 
 def contents(directory):
@@ -48,7 +48,7 @@ class AtomicTest(helpers.TestCase):
         prefix, target = self.directory / "model", interrupted.model(4)
         models = [wb.strip_clustering(interrupted.model(4)) for _ in range(4)]
         wb.export.save_checkpoint(models[0], prefix)
-        move, moves = _files.move_file, []
+        move, moves = files.move_file, []
         for old, new in itertools.pairwise(models):
 
             def check_and_move(staged, path, old=old):
@@ -56,7 +56,7 @@ class AtomicTest(helpers.TestCase):
                 self.assertSameBits(wb.strip_clustering(target), old)
                 moves.append(move(staged, path))
 
-            with mock.patch.object(_files, "move_file", check_and_move):
+            with mock.patch.object(files, "move_file", check_and_move):
                 wb.export.save_checkpoint(new, prefix)
         self.assertLen(moves, 3 + 2 + 3)
         self.assertLen(os.listdir(self.directory), 3)
@@ -65,8 +65,8 @@ class AtomicTest(helpers.TestCase):
     def test_a_saved_model_is_replaced_whole(self, can_exchange):
         path, x = self.directory / "saved", helpers.normal(2, 400)
         wb.export.save_saved_model(interrupted.model(4), path)
-        new, exchange = interrupted.model(5), _files._exchange if can_exchange else lambda *_: False
-        with mock.patch.object(_files, "_exchange", exchange):
+        new, exchange = interrupted.model(5), files._exchange if can_exchange else lambda *_: False
+        with mock.patch.object(files, "_exchange", exchange):
             wb.export.save_saved_model(new, path)
         loaded = tf.saved_model.load(str(path))
         self.assertAllClose(loaded.serve(x), new(x), atol=1e-5)

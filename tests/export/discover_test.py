@@ -9,7 +9,7 @@ import tensorflow as tf
 import weightbook as wb
 from tests import helpers
 from tests.export import runtimes
-from weightbook.export import _discover
+from weightbook._codebooks import discovery
 
 _STRIP_WITH_TFMOT = """
 import numpy as np, tensorflow_model_optimization as tfmot, tf_keras as keras
@@ -35,14 +35,14 @@ class DiscoverTest(helpers.TestCase):
             centroids = rng.normal(size=[*(shape[a] for a in axis or ()), k]).astype(dtype)
             centroids.flat[:2] = [[0.0, -0.0], [np.nan, np.inf], [1, 1]][rng.integers(3)]
             source = wb.clustering.Codebook(centroids, rng.integers(k, size=shape), axis)
-            found = _discover.find_codebook(source.dense(), [(0,), (1,), (2,)])
+            found = discovery.find_codebook(source.dense(), [(0,), (1,), (2,)])
             self.assertEqual(found.dense().tobytes(), source.dense().tobytes())
             self.assertLessEqual(found.nbytes, source.nbytes)
 
     def test_ordinary_weights_have_none(self):
         for dtype in "f2", "f4":
             values = helpers.normal(900, 900).astype(dtype)
-            self.assertIsNone(_discover.find_codebook(values, [(0,), (1,)]))
+            self.assertIsNone(discovery.find_codebook(values, [(0,), (1,)]))
 
     def test_a_model_that_tfmot_stripped(self):
         directory = helpers.temp_dir(self)

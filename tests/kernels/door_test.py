@@ -9,7 +9,7 @@ from absl.testing import parameterized
 
 from tests import helpers
 from weightbook import kernels
-from weightbook.kernels import _tensorflow_private
+from weightbook._compat import tf_functions
 from weightbook.kernels._proof import on_tensorflow, problems
 
 TABLE = helpers.normal(7, 3)
@@ -130,14 +130,14 @@ class PrivateNamesTest(tf.test.TestCase):
 
         @tf.function(jit_compile=True)
         def negate(x):
-            return _tensorflow_private.call_module(text, [x], [tf.TensorSpec([])], ["CPU"])
+            return tf_functions.call_module(text, [x], [tf.TensorSpec([])], ["CPU"])
 
         with tf.device("CPU:0"):
             self.assertAllEqual(negate(tf.constant(2.0)), [-2])
 
     def test_is_saving(self):
         seen, root = [], tf.Module()
-        root.f = tf.function(lambda: seen.append(_tensorflow_private.is_saving()), [])
+        root.f = tf.function(lambda: seen.append(tf_functions.is_saving()), [])
         root.f()
         tf.saved_model.save(root, self.get_temp_dir())
         self.assertEqual(seen[:2], [False, True])

@@ -5,7 +5,8 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from weightbook import kernels
-from weightbook.kernels import _bits, _compile, _words
+from weightbook._codebooks import packing
+from weightbook.kernels import _compile, _words
 
 
 def spread(centroids, values, axis):
@@ -204,11 +205,11 @@ class BitsTest(tf.test.TestCase, parameterized.TestCase):
     def test_against_python_integers(self, bits):
         indices = np.random.default_rng(bits).integers(2**bits, size=37, dtype="uint16")
         stream = sum(int(index) << i * bits for i, index in enumerate(indices))
-        packed = _bits.pack(indices, bits)
+        packed = packing.pack(indices, bits)
         self.assertEqual(packed.tobytes(), stream.to_bytes(-(-37 * bits // 8), "little"))
-        self.assertAllEqual(_bits.unpack(packed, bits, 37), indices)
-        fields = _bits.split_fields(indices, bits)
-        joined = sum(_bits.unpack(data, n, 37).astype(int) << shift for shift, n, data in fields)
+        self.assertAllEqual(packing.unpack(packed, bits, 37), indices)
+        fields = packing.split_fields(indices, bits)
+        joined = sum(packing.unpack(data, n, 37).astype(int) << shift for shift, n, data in fields)
         self.assertAllEqual(joined, indices)
 
 

@@ -9,11 +9,9 @@ from typing import Any
 
 import keras
 
-from weightbook import _files, clustering, compression
+from weightbook import _model, clustering, compression, export
+from weightbook._base import files, terminal
 from weightbook.cli import _models
-from weightbook.clustering import _kinds, _walk, _wrapper
-from weightbook.compression import _plan
-from weightbook.export import _page, _summary
 
 
 def run(
@@ -37,7 +35,7 @@ def run(
     has_budget = any(goal is not None for goal in (target_size, max_error, plan))
     bits = None if has_budget else bits or 4
     # Flags that only plain clustering has keep --calibration for the int8 converter alone.
-    only_plain = per_channel or preserve_sparsity or (bits or 0) > _plan.MAX_BITS
+    only_plain = per_channel or preserve_sparsity or (bits or 0) > compression.MAX_BITS
     calibrates = output.calibration and not (only_plain and output.kind == "litert-int8")
     is_plain = not (has_budget or calibrates or save_plan)
     if only_plain and not is_plain:
@@ -60,7 +58,7 @@ def run(
 
     print(f"Opening {model}", flush=True)
     source = _models.load(model, imports)
-    if _wrapper.wrappers(source):
+    if clustering.wrappers(source):
         raise ValueError(f"{model} is already clustered. Use `weightbook export` to pack it.")
     if is_plain:
         options = {"cluster_per_channel": per_channel, "preserve_sparsity": preserve_sparsity}
@@ -98,24 +96,24 @@ def _write_extra_files(model: keras.Model, path: str, plan: str | None, html: st
         compression.plan_of(model).save(plan)
         print(f"Wrote {plan}")
     if html is not None:
-        summary = _summary.of_model(model, os.path.basename(path), _models.size_of(path))
-        _files.write_bytes(html, _page.render(summary).encode(errors="replace"))
+        summary = export.summary_of_model(model, os.path.basename(path), _models.size_of(path))
+        files.write_bytes(html, export.render_page(summary).encode(errors="replace"))
         print(f"Wrote {html}")
 
 
 def _smaller(model: keras.Model, min_size: int) -> list[str]:
     """Patterns for exactly the kernels that have fewer values than this."""
-    kernels = (w for w in _walk.weights(model) if not _kinds.classify(w)[0])
+    kernels = (w for w in _model.weights(model) if not clustering.classify(w)[0])
     return [glob.escape(w.key) for w in kernels if math.prod(w.variable.shape) < min_size]
 
 
 def _cluster(model: keras.Model, bits: Any, **options: Any) -> keras.Model:
     context = contextvars.copy_context()
-    context.run(_wrapper.progress.set, _printed)
+    context.run(clustering.progress.set, _printed)
     return context.run(clustering.cluster_weights, model, 2**bits, in_place=True, **options)
 
 
 def _printed(keys: list[str]) -> Iterator[str]:
     for i, key in enumerate(keys, 1):
-        print(f"Clustering {i}/{len(keys)}: {_models.printable(key)}", flush=True)
+        print(f"Clustering {i}/{len(keys)}: {terminal.printable(key)}", flush=True)
         yield key

@@ -4,10 +4,9 @@ import json
 import os
 from collections.abc import Sequence
 
-from weightbook import _files
+from weightbook import embeddings, export
+from weightbook._base import files, terminal
 from weightbook.cli import _models, _tables
-from weightbook.embeddings import _summary as _table_summary
-from weightbook.export import _page, _summary
 
 
 def run(model: str, imports: Sequence[str], as_json: bool, html: str | None, force: bool) -> None:
@@ -20,17 +19,17 @@ def run(model: str, imports: Sequence[str], as_json: bool, html: str | None, for
             raise ValueError(f"--html would replace the model, {model}. Give another name.")
     if _models.is_keras_file(model):
         loaded = _models.load(model, imports)
-        summary = _summary.of_model(loaded, os.path.basename(model), _models.size_of(model))
-        tables = _table_summary.of_model(loaded)
+        summary = export.summary_of_model(loaded, os.path.basename(model), _models.size_of(model))
+        tables = embeddings.tables_of_model(loaded)
     else:
-        summary = _summary.of_packed_file(model, _models.size_of(model))
+        summary = export.summary_of_packed_file(model, _models.size_of(model))
 
     if html is not None:
-        _files.write_bytes(html, _page.render(summary).encode(errors="replace"))
+        files.write_bytes(html, export.render_page(summary).encode(errors="replace"))
     if as_json:
         print(json.dumps(summary.as_json() | ({"tables": tables} if tables else {}), indent=2))
         return
-    table = [[_models.printable(cell) for cell in row] for row in summary.table()]
+    table = [[terminal.printable(cell) for cell in row] for row in summary.table()]
     first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
     for key, *cells in table:
         aligned = (cell.rjust(width) for cell, width in zip(cells, others, strict=True))
@@ -45,7 +44,7 @@ def run(model: str, imports: Sequence[str], as_json: bool, html: str | None, for
 
 
 def _describe_checkpoint(prefix: str, as_json: bool, html: str | None) -> None:
-    tables = _table_summary.of_checkpoint(prefix)
+    tables = embeddings.tables_of_checkpoint(prefix)
     if html is not None or not tables:
         raise ValueError(
             f"Of a checkpoint or a SavedModel, such as {prefix}, inspect only lists the dynamic "

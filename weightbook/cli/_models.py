@@ -17,9 +17,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _files, clustering, export
-from weightbook.clustering import _walk
-from weightbook.export import _page, _serving, _size
+from weightbook import _model, clustering, export
+from weightbook._base import files, terminal
 
 gfile = tf.io.gfile
 
@@ -39,7 +38,7 @@ def load(path: str, imports: Sequence[str]) -> keras.Model:
         return export.load_packed(path, custom_objects=objects)
     if path.endswith(".weights.h5"):
         raise ValueError(f"{path} holds only weights. Save the whole model with model.save.")
-    with _files.readable(path) as local, keras.saving.custom_object_scope(objects):
+    with files.readable(path) as local, keras.saving.custom_object_scope(objects):
         try:
             return keras.saving.load_model(local, compile=False, safe_mode=True)
         except Exception as error:  # A layer's from_config may raise anything.
@@ -89,9 +88,9 @@ class Output:
             export.save_saved_model(model, self.path)
         elif self.kind == "checkpoint":
             export.save_checkpoint(model, self.path)
-            paths = [f"{self.path}.index", *_files.data_files(self.path)]
+            paths = [f"{self.path}.index", *files.data_files(self.path)]
         elif self.kind == "keras":
-            with _files.replacing(self.path) as staged:
+            with files.replacing(self.path) as staged:
                 clustering.strip_clustering(model).save(f"{staged}.keras")
                 os.replace(f"{staged}.keras", staged)
         else:
@@ -99,21 +98,16 @@ class Output:
             encoding = _LITERT_ENCODINGS[str(self.kind)]
             export.save_litert(model, self.path, encoding=encoding, calibration_data=data)
         size = sum(map(size_of, paths))
-        dense = _size.dense_bytes(model)
+        dense = export.dense_bytes(model)
         print(
-            f"Wrote {_page.readable_size(size)}. Dense, the weights take "
-            f"{_page.readable_size(dense)}: {dense / size:.1f} times as much."
+            f"Wrote {terminal.readable_size(size)}. Dense, the weights take "
+            f"{terminal.readable_size(dense)}: {dense / size:.1f} times as much."
         )
 
 
 def check_unused(path: str, force: bool) -> None:
     if gfile.exists(path) and not force:
         raise FileExistsError(f"{path} exists. Pass --force to replace it.")
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, so that a name from a file cannot drive the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def size_of(path: str) -> int:
@@ -129,7 +123,7 @@ def _objects_in(name: str) -> dict[str, Any]:
     except Exception as error:  # It is the user's code.
         raise ValueError(f"--import {name} failed: {type(error).__name__}: {error}") from error
     members = inspect.getmembers(module, lambda m: inspect.isclass(m) or inspect.isfunction(m))
-    return {name: item for name, item in members if not _walk.is_stock(item)}
+    return {name: item for name, item in members if not _model.is_stock(item)}
 
 
 def _import(name: str) -> types.ModuleType:
@@ -164,7 +158,7 @@ def inputs(path: Any, model: keras.Model) -> Any:
     """The arrays of a .npy or .npz file, in the structure that the model takes."""
     arrays = _arrays(path)
     try:
-        (structure,) = _serving.signature_of(model, None)
+        (structure,) = _model.signature_of(model, None)
     except ValueError:  # A subclass that has not said what it takes.
         structure = None
     if isinstance(arrays, np.ndarray):
@@ -189,7 +183,7 @@ def inputs(path: Any, model: keras.Model) -> Any:
 
 
 def _arrays(path: str) -> Any:
-    with _files.readable(path) as local:
+    with files.readable(path) as local:
         try:
             loaded = np.load(local, allow_pickle=False)
             return loaded if isinstance(loaded, np.ndarray) else dict(loaded)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from weightbook.cli import _models, _tables
-from weightbook.embeddings import _reshard, _summary
+from weightbook import embeddings
+from weightbook._base import terminal
+from weightbook.cli import _tables
 
 gfile = tf.io.gfile
 
@@ -18,6 +19,6 @@ def run(checkpoint: str, path: str, shards: int, tables: Sequence[str]) -> None:
         )
     if gfile.exists(path) and (not gfile.isdir(path) or gfile.listdir(path)):
         raise FileExistsError(f"{path} is in use. Give a new or empty folder.")
-    written = _reshard.reshard(prefix, path, shards, tables)
-    _tables.print_tables(_summary.of_checkpoint(written))
-    print(f"Wrote {_models.printable(written)}")
+    written = embeddings.reshard(prefix, path, shards, tables)
+    _tables.print_tables(embeddings.tables_of_checkpoint(written))
+    print(f"Wrote {terminal.printable(written)}")

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook.cli import _models
+from weightbook._base import terminal
 
 gfile = tf.io.gfile
 
@@ -34,4 +34,4 @@ def print_tables(tables: list[dict[str, Any]]) -> None:
             lines.append(f"  waiting for admission: {table['waiting']:,} keys")
         for i, shard in enumerate(table.get("files", ())):
             lines.append(f"  shard {i}: {shard['keys']:,} keys in {shard['file']}")
-        print(*map(_models.printable, lines), sep="\n")
+        print(*map(terminal.printable, lines), sep="\n")

@@ -7,9 +7,9 @@ import keras
 import tensorflow as tf
 
 from weightbook import kernels
-from weightbook.clustering import _options
+from weightbook._base import arguments
 from weightbook.clustering._options import GradientAggregation
-from weightbook.kernels._layout import Axis
+from weightbook.kernels import Axis
 
 
 def straight_through(
@@ -71,7 +71,7 @@ class ClusteringAlgorithm:
                 f"{type(clusters_centroids).__name__}."
             )
         self.cluster_centroids = clusters_centroids
-        self.cluster_gradient_aggregation = _options.member(
+        self.cluster_gradient_aggregation = arguments.member(
             GradientAggregation, "cluster_gradient_aggregation", cluster_gradient_aggregation
         )
         self.data_format = data_format

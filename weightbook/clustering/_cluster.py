@@ -7,11 +7,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.clustering import _checks, _copy, _options, _plan, _wrapper
+from weightbook import _model, distribute
+from weightbook._base import arguments
+from weightbook.clustering import _plan, _wrapper
+from weightbook.clustering._copy import copies
 from weightbook.clustering._model import ClusteredModel, wrapper_class
 from weightbook.clustering._options import CentroidInitialization, GradientAggregation, Settings
 from weightbook.clustering._wrapper import ClusterWeights
-from weightbook.distribute import _replica_local
 
 
 def cluster_weights(
@@ -55,7 +57,7 @@ def cluster_weights(
     Raises:
         ValueError: For a bad argument, or a model that cannot be clustered or copied.
     """
-    _options.reject_unknown(unknown, inspect.signature(cluster_weights).parameters)
+    arguments.reject_unknown(unknown, inspect.signature(cluster_weights).parameters)
     settings = Settings(
         number_of_clusters,
         cluster_centroids_init,
@@ -65,7 +67,7 @@ def cluster_weights(
         min_size,
     )
     rules = _plan.parse_overrides(overrides)
-    in_place = _options.flag("in_place", in_place)
+    in_place = arguments.flag("in_place", in_place)
     is_list = isinstance(to_cluster, list | tuple)
     if is_list and (rules or name):
         raise ValueError(
@@ -79,10 +81,10 @@ def cluster_weights(
     for layer in layers.values():
         _check(layer, in_place)
 
-    with _replica_local.scope_of(v for layer in layers.values() for v in layer.weights):
+    with distribute.scope_of(v for layer in layers.values() for v in layer.weights):
         if not in_place:
             # An unbuilt layer has nothing to keep, and its owner may want to reach it later.
-            built = {key: layer for key, layer in layers.items() if _checks.is_built(layer)}
+            built = {key: layer for key, layer in layers.items() if _model.is_built(layer)}
             layers |= zip(built, copies(list(built.values()), "to_cluster"), strict=True)
         wrappers = {key: _wrap(layer, settings, rules, name) for key, layer in layers.items()}
     results = [wrappers.get(id(x), x) for x in given]
@@ -97,9 +99,9 @@ def cluster_scope() -> Any:
 
 
 def _check(layer: Any, in_place: bool) -> None:
-    _checks.check_layer(layer, "to_cluster")
-    _checks.check_unclustered(layer)
-    if isinstance(layer, keras.Model) and not _checks.is_built(layer):
+    _model.check_layer(layer, "to_cluster")
+    _model.check_unclustered(layer)
+    if isinstance(layer, keras.Model) and not _model.is_built(layer):
         raise ValueError(
             f"to_cluster ({layer.name}) is not built, so it has no weights yet. Call it on a "
             "batch or give it a keras.Input, and load or train its weights."
@@ -111,15 +113,6 @@ def _check(layer: Any, in_place: bool) -> None:
                 f"With in_place=True, {layer.name} must be created in the strategy's scope. "
                 "Build or load it there, or pass in_place=False."
             )
-
-
-def copies(layers: list[keras.Layer], argument: str) -> list[keras.Layer]:
-    try:
-        return _copy.copy_layers(layers)
-    except Exception as error:  # Copying runs the user's code, which may raise anything.
-        raise ValueError(
-            f"{argument} cannot be copied ({error}). Pass in_place=True to cluster it directly."
-        ) from error
 
 
 def _wrap(

@@ -16,15 +16,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.clustering import (
-    _hints,
-    _keras_private,
-    _references,
-    _sublayers,
-    _substitution,
-    _walk,
-)
-from weightbook.distribute import _external
+from weightbook import _model, distribute
+from weightbook._compat import keras_layers
+from weightbook.clustering import _hints
 
 
 class CopyError(ValueError):
@@ -54,9 +48,9 @@ class _Copier:
     def __init__(self, roots: Sequence[keras.Layer], clustered_values: bool = False) -> None:
         self._clustered_values = clustered_values
         self._copies: dict[int, tuple[Any, Any]] = {}
-        self._state = {id(layer) for root in roots for layer in _walk.layers(root)}
+        self._state = {id(layer) for root in roots for layer in _model.layers(root)}
         for variable in (v for root in roots for v in root.variables):
-            self._state |= {id(variable), id(_substitution.latent(variable))}
+            self._state |= {id(variable), id(_model.latent(variable))}
 
     def copy(self, value: Any) -> Any:
         if id(value) in self._copies:
@@ -81,13 +75,13 @@ class _Copier:
                 return container(map(self.copy, value))
         if isinstance(value, keras.Variable):
             return self._variable(value)
-        if isinstance(value, _external.State):
+        if isinstance(value, distribute.ExternalState):
             return value.copy()
         if isinstance(value, tf.Variable):
             return _copy_tf_variable(value)
-        if not _references.reaches(value, self._state):
+        if not _model.reaches(value, self._state):
             return value
-        if isinstance(value, _walk.Transparent):
+        if isinstance(value, _model.Transparent):
             return self.copy(value.layer)
         if isinstance(value, keras.Operation):
             return self._operation(value)
@@ -100,20 +94,20 @@ class _Copier:
         if isinstance(value, functools.partial):
             function, args, keywords = self.copy((value.func, value.args, value.keywords))
             return functools.partial(function, *args, **keywords)
-        if isinstance(value, _references.TfFunction):
-            return _keras_private.like_function(value, self.copy(value.python_function))
+        if isinstance(value, _model.TfFunction):
+            return keras_layers.like_function(value, self.copy(value.python_function))
         if isinstance(value, tf.types.experimental.ConcreteFunction):
             raise CopyError("it holds a traced TensorFlow graph that reads its variables")
         holder = self.remember(value, copy.copy(value))
         for name, member in vars(value).items():
-            if _keras_private.is_bookkeeping(value, name):
+            if keras_layers.is_bookkeeping(value, name):
                 del vars(holder)[name]
             else:
                 vars(holder)[name] = self.copy(member)
         return holder
 
     def _variable(self, source: keras.Variable) -> keras.Variable:
-        latent, clustered = _substitution.latent(source), _substitution.source_of(source)
+        latent, clustered = _model.latent(source), _model.source_of(source)
         values = clustered.final_values() if clustered and self._clustered_values else latent
         copied = keras.Variable(
             tf.convert_to_tensor(values),
@@ -123,9 +117,9 @@ class _Copier:
             synchronization=source.synchronization,
             name=source.name,
         )
-        copied.__class__ = _substitution.plain_class(source)
-        _keras_private.take_variable_settings(copied, source)
-        if isinstance(source, _external.StandIn):
+        copied.__class__ = _model.plain_class(source)
+        keras_layers.take_variable_settings(copied, source)
+        if isinstance(source, distribute.StandIn):
             copied.state = self.copy(source.state)
         _hints.remember(copied, clustered.hint() if clustered else _hints.hint_of(source))
         return copied
@@ -136,9 +130,9 @@ class _Copier:
         self._check_methods(cls)
         base = next(c for c in (keras.Model, keras.Layer, keras.Operation) if issubclass(cls, c))
         copied = self.remember(source, base.__new__(cls))
-        if _walk.is_functional(source):
+        if _model.is_functional(source):
             functional: Any = next(
-                c for c in cls.__mro__ if _walk.is_stock(c) and issubclass(c, keras.Function)
+                c for c in cls.__mro__ if _model.is_stock(c) and issubclass(c, keras.Function)
             )
             functional.__init__(copied, *self._graph(source), name=source.name)
         elif isinstance(source, keras.Sequential):
@@ -150,25 +144,25 @@ class _Copier:
 
         # What the constructor made is the copy's own. The rest is what the subclass added.
         own = set(vars(copied))
-        for name, value in _sublayers.plain_attributes(source).items():
-            if name not in own and not _keras_private.is_bookkeeping(source, name):
+        for name, value in _model.plain_attributes(source).items():
+            if name not in own and not keras_layers.is_bookkeeping(source, name):
                 try:
                     base.__setattr__(copied, name, self.copy(value))
                 except CopyError as error:
                     raise CopyError(f"{source.name}.{name}: {error}") from None
         if isinstance(source, keras.Sequential):
             self._fill_sequential(copied, source)
-        _keras_private.take_layer_settings(copied, source)
+        keras_layers.take_layer_settings(copied, source)
         if isinstance(source, keras.Layer):
-            _keras_private.take_members(copied, source, self.copy)
+            keras_layers.take_members(copied, source, self.copy)
         return copied
 
     def _check_methods(self, cls: type) -> None:
         """The copy shares its class, so a method must reach the model through `self` alone."""
-        for owner in (c for c in cls.__mro__ if not _walk.is_stock(c)):
+        for owner in (c for c in cls.__mro__ if not _model.is_stock(c)):
             for name, method in vars(owner).items():
                 runs_again = name not in ("__init__", "build")
-                if runs_again and callable(method) and _references.reaches(method, self._state):
+                if runs_again and callable(method) and _model.reaches(method, self._state):
                     raise CopyError(f"{owner.__name__}.{name} uses a layer from an outer scope")
 
     def _graph(self, source: keras.Model) -> tuple[Any, Any]:
@@ -186,19 +180,19 @@ class _Copier:
         return self.copy(operation)
 
     def _fill_sequential(self, copied: keras.Sequential, source: keras.Sequential) -> None:
-        layers = [self.copy(layer) for layer in _keras_private.sublayers(source)]
+        layers = [self.copy(layer) for layer in keras_layers.sublayers(source)]
         for layer in layers:
             keras.Sequential.add(copied, layer, rebuild=layer is layers[-1] and source.built)
 
     def _symbolic_tensor(self, tensor: keras.KerasTensor) -> keras.KerasTensor:
-        operation, call, position = _keras_private.source_of(tensor)
+        operation, call, position = keras_layers.source_of(tensor)
         with contextlib.suppress(IndexError):
-            return _keras_private.outputs_of_call(self._node(operation), call)[position]
+            return keras_layers.outputs_of_call(self._node(operation), call)[position]
         return tensor  # It belongs to another model that shares this layer.
 
     def _function(self, source: types.FunctionType) -> types.FunctionType:
-        for name, value in _references.used_globals(source).items():
-            if _references.reaches(value, self._state):
+        for name, value in _model.used_globals(source).items():
+            if _model.reaches(value, self._state):
                 raise CopyError(f"a function reaches the model through the global `{name}`")
         cells = tuple(types.CellType() for _ in source.__closure__ or ())
         copied = types.FunctionType(source.__code__, source.__globals__, closure=cells)
@@ -207,7 +201,7 @@ class _Copier:
             with contextlib.suppress(ValueError):  # The cell is empty.
                 contents = source_cell.cell_contents
                 cell.cell_contents = contents
-            if _references.reaches(source_cell, self._state):
+            if _model.reaches(source_cell, self._state):
                 cell.cell_contents = self.copy(contents)
         copied.__defaults__ = self.copy(source.__defaults__)
         copied.__kwdefaults__ = self.copy(source.__kwdefaults__)
@@ -224,3 +218,12 @@ def _copy_tf_variable(source: tf.Variable) -> tf.Variable:
         aggregation=source.aggregation,
         synchronization=source.synchronization,
     )
+
+
+def copies(layers: list[keras.Layer], argument: str) -> list[keras.Layer]:
+    try:
+        return copy_layers(layers)
+    except Exception as error:  # Copying runs the user's code, which may raise anything.
+        raise ValueError(
+            f"{argument} cannot be copied ({error}). Pass in_place=True to cluster it directly."
+        ) from error

@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from weightbook.clustering import _walk
+from weightbook import _model
 
 _TRAINING_METHODS = (
     *("compile", "get_compile_config", "compile_from_config"),
@@ -22,7 +22,7 @@ _TRAINING_METHODS = (
 
 def defines(model: keras.Model, name: str) -> bool:
     """Whether a class that is not Keras's gives `model` this attribute."""
-    return any(name in vars(cls) for cls in type(model).__mro__ if not _walk.is_stock(cls))
+    return any(name in vars(cls) for cls in type(model).__mro__ if not _model.is_stock(cls))
 
 
 def custom_methods(source: keras.Model) -> list[str]:
@@ -55,4 +55,4 @@ def view(source: keras.Model, clustered: keras.Model) -> Any:
 
 def is_users(model: keras.Model, name: str) -> bool:
     """Whether `model` has an attribute of this name that Keras does not give every model."""
-    return name in vars(model) and name not in _walk.base_attributes(keras.Model)
+    return name in vars(model) and name not in _model.base_attributes(keras.Model)

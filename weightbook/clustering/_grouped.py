@@ -8,14 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import kernels
-from weightbook.clustering import _algorithm, _kinds, _substitution
-from weightbook.clustering._codebook import Codebook, Grouping, split_shape
+from weightbook import _model, distribute, kernels
+from weightbook._codebooks import Codebook, Grouping, padded_positions, split_shape
+from weightbook._model import Weight
+from weightbook.clustering import _algorithm, _kinds
 from weightbook.clustering._options import GroupedSettings
-from weightbook.clustering._walk import Weight
 from weightbook.clustering._weight import Centroids, ClusteredWeight, OwnVariable
-from weightbook.distribute import _replica_local
-from weightbook.kernels import _embedding, _layout, _words
 
 
 class GroupedWeight(ClusteredWeight):
@@ -48,8 +46,8 @@ class GroupedWeight(ClusteredWeight):
         self.scales = fixed("scales", np.ones(channels, np.float32))
         neutral = np.repeat(np.array([[1], [0]], np.float32), columns, 1)
         self.columns = fixed("columns", neutral) if settings.column_factors else None
-        words = _words.word_count(math.prod(self.shape), self._index_dtype)
-        self.indices = _replica_local.replica_local_variable(
+        words = kernels.word_count(math.prod(self.shape), self._index_dtype)
+        self.indices = distribute.replica_local_variable(
             OwnVariable, keras.initializers.Zeros(), (words,), "int64", f"{name}_indices"
         )
 
@@ -60,14 +58,14 @@ class GroupedWeight(ClusteredWeight):
     def values(self, store_indices: bool = False) -> tf.Tensor:
         indices, values = self._snapped(self._latent(), self._by_channel())
         if store_indices:
-            self.indices.assign(_words.to_words(indices))
+            self.indices.assign(kernels.to_words(indices))
         return values
 
     def rows(self, ids: tf.Tensor) -> tf.Tensor:
         flat = tf.reshape(ids, [-1])
-        latent = _embedding.checked_gather(_substitution.latent(self.variable), flat)
+        latent = kernels.checked_gather(_model.latent(self.variable), flat)
         _, rows = self._snapped(latent, self._by_channel(flat))
-        return tf.reshape(rows, [*_layout.shape_of(ids), *self.shape[1:]])
+        return tf.reshape(rows, [*kernels.shape_of(ids), *self.shape[1:]])
 
     def codebook(self) -> Codebook:
         return dataclasses.replace(self.hint(), indices=super().codebook().indices)
@@ -137,9 +135,3 @@ def can_be_grouped(weight: Weight) -> bool:
     variable = weight.variable
     plain = variable.dtype == "float32" and variable.constraint is None
     return plain and _kinds.channel_axes(weight) is not None
-
-
-def padded_positions(bits: tuple[int, ...]) -> np.ndarray:
-    """Where each of the `[codebooks, k]` centroids is, among those that are not padding."""
-    sizes = 2 ** np.array(bits)[:, None]
-    return np.cumsum(sizes, 0) - sizes + np.minimum(np.arange(sizes.max()), sizes - 1)

@@ -10,8 +10,7 @@ import keras
 import numpy as np
 
 from weightbook import kernels
-from weightbook.clustering._codebook import Codebook, split_shape
-from weightbook.kernels import _compile
+from weightbook._codebooks import Codebook, split_shape
 
 _ATTRIBUTE = "_weightbook_hint"
 
@@ -25,7 +24,7 @@ def hint_of(variable: keras.Variable) -> Codebook | None:
     return vars(variable).get(_ATTRIBUTE)
 
 
-@_compile.uncompiled()
+@kernels.uncompiled()
 def recall(variable: keras.Variable, values: np.ndarray) -> Codebook | None:
     """The remembered codebook, if it gives `values`."""
     hint = hint_of(variable)

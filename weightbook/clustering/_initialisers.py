@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from weightbook.clustering import _kmeans
+from weightbook import _codebooks
 from weightbook.clustering._options import CentroidInitialization, Settings
 
 # k-means++ passes over its input several times for each centroid.
@@ -40,7 +40,7 @@ def initial_centroids(
             centroids[r] = _each_sign(place, rows[r], k) if sparse else place(rows[r], k, 0.01)
     elif many.size:
         chosen = slice(None) if many.size == len(rows) else many  # A slice makes no copy.
-        centroids[many] = _kmeans.optimal_centroids(ordered[chosen], lengths[many], k)
+        centroids[many] = _codebooks.optimal_centroids(ordered[chosen], lengths[many], k)
 
     centroids = centroids.astype(values.dtype)
     if sparse:

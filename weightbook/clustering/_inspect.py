@@ -1,9 +1,11 @@
 """Reads the state of a clustered model."""
 
 import keras
+import numpy as np
 
-from weightbook.clustering import _checks, _report, _substitution, _walk, _wrapper
-from weightbook.clustering._codebook import Codebook
+from weightbook import _codebooks, _model
+from weightbook._codebooks import Codebook, Content
+from weightbook.clustering import _hints, _kinds, _report, _wrapper
 from weightbook.clustering._weight import ClusteredWeight
 
 
@@ -22,17 +24,30 @@ def report(model: keras.Layer) -> _report.Report:
     reasons = {}
     for wrapper in _wrapper.wrappers(model):
         plan = _wrapper.plan_of(wrapper)
-        for weight in _walk.weights(wrapper):
+        for weight in _model.weights(wrapper):
             reasons[id(weight.variable)] = plan.get(weight.key, "added after clustering")
     skipped = {
         weight.key: str(reasons.get(id(weight.variable), "not in a ClusterWeights wrapper"))
-        for weight in _walk.weights(model)
+        for weight in _model.weights(model)
         if weight.key not in clustered
     }
     return _report.Report(clustered, skipped)
 
 
 def clustered_weights(model: keras.Layer) -> dict[str, ClusteredWeight]:
-    _checks.check_layer(model, "model")
-    sources = {w.key: _substitution.source_of(w.variable) for w in _walk.weights(model)}
+    _model.check_layer(model, "model")
+    sources = {w.key: _model.source_of(w.variable) for w in _model.weights(model)}
     return {key: source for key, source in sources.items() if source is not None}
+
+
+def content_of(weight: _model.Weight, values: np.ndarray) -> Content:
+    if recalled := _hints.recall(weight.variable, values):
+        return recalled
+    tier, _ = _kinds.classify(weight)
+    # A bias that is still all zeros has not been clustered.
+    if tier >= _kinds.Tier.STATE or (tier and values.min() == values.max()):
+        return values
+    axes = [_kinds.channel_axes(weight)]
+    if values.ndim == 4:
+        axes.append((1,))  # tfmot's channels, for a channels_first convolution.
+    return _codebooks.find_codebook(values, filter(None, axes)) or values

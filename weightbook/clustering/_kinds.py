@@ -7,10 +7,10 @@ import keras
 import tensorflow as tf
 from keras import layers
 
-from weightbook.clustering import _keras_private
-from weightbook.clustering._walk import Weight
+from weightbook import distribute
+from weightbook._compat import keras_layers
+from weightbook._model import Weight
 from weightbook.clustering.clusterable_layer import ClusterableLayer
-from weightbook.distribute import _external
 
 _DEPTHWISE = layers.DepthwiseConv1D, layers.DepthwiseConv2D
 _TRANSPOSED = layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose
@@ -32,7 +32,7 @@ def classify(weight: Weight) -> tuple[Tier, str]:
     words = set(re.split(r"[\W_\d]+", weight.name.lower()))
     if not tf.as_dtype(variable.dtype).is_floating:
         return Tier.IMPOSSIBLE, "not floating-point"
-    if isinstance(variable, _external.StandIn):
+    if isinstance(variable, distribute.StandIn):
         return Tier.IMPOSSIBLE, "a dynamic table: see cluster_table"
     if 0 in variable.shape:
         return Tier.IMPOSSIBLE, "empty"
@@ -44,7 +44,7 @@ def classify(weight: Weight) -> tuple[Tier, str]:
     if listing(weight):
         return Tier.KERNEL, ""
 
-    if _keras_private.is_state(layer, variable) and not _named_as_kernel(words):
+    if keras_layers.is_state(layer, variable) and not _named_as_kernel(words):
         return Tier.STATE, "not a trained weight"
     if "norm" in type(layer).__name__.lower() and not _named_as_kernel(words):
         return Tier.VECTOR, "normalization"

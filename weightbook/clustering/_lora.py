@@ -4,7 +4,8 @@ from typing import Any
 
 import keras
 
-from weightbook.clustering import _keras_private, _walk
+from weightbook import _model
+from weightbook._compat import keras_layers
 
 
 class UnmergedLora(keras.Layer):
@@ -30,5 +31,5 @@ class UnmergedLora(keras.Layer):
                 variable.assign(store[str(i)])
 
     def _variables(self) -> list[keras.Variable]:
-        adapted = (x for x in _walk.layers(self._root()) if getattr(x, "lora_enabled", False))
-        return [v for layer in adapted for v in _keras_private.own_variables(layer)]
+        adapted = (x for x in _model.layers(self._root()) if getattr(x, "lora_enabled", False))
+        return [v for layer in adapted for v in keras_layers.own_variables(layer)]

@@ -6,16 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.clustering import (
-    _custom_steps,
-    _inspect,
-    _keras_private,
-    _sublayers,
-    _walk,
-    _wrapper,
-)
-from weightbook.distribute import _fit
-from weightbook.kernels import _door
+from weightbook import _model, distribute, kernels
+from weightbook._compat import keras_layers
+from weightbook.clustering import _custom_steps, _inspect, _options, _plan, _wrapper
 
 
 @keras.saving.register_keras_serializable("weightbook")
@@ -29,14 +22,14 @@ class ClusteredModel(_wrapper.ClusterWeights, keras.Model):
         super()._set_up(layer, *arguments)
         self._view = lambda: view  # Hidden from Keras's tracking.
         # Keras does not look for metrics in a nested model.
-        self._source_metrics = _keras_private.own_metrics(layer)
-        _fit.conduct(self)
+        self._source_metrics = keras_layers.own_metrics(layer)
+        distribute.prepare_if_distributed(self)
 
     def _add_codebooks(self) -> None:
         super()._add_codebooks()
         inputs = self._symbolic_inputs()
         shape = None if inputs is None else keras.tree.map_structure(lambda x: x.shape, inputs)
-        _keras_private.take_input_shapes(self, self.layer, shape)
+        keras_layers.take_input_shapes(self, self.layer, shape)
 
     def __getattr__(self, name: str) -> Any:
         """Finds `inputs`, `output_names` and a subclass's own members in the model inside."""
@@ -44,12 +37,12 @@ class ClusteredModel(_wrapper.ClusterWeights, keras.Model):
         if (
             "_view" not in vars(self)
             or name.startswith("_")
-            or _keras_private.is_bookkeeping(self, name)
+            or keras_layers.is_bookkeeping(self, name)
         ):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         member = getattr(self.layer, name)
         if inspect.ismethod(member) and _custom_steps.defines(self.layer, name):
-            return _sublayers.with_substitutes(member, _wrapper.weights_of(self))
+            return _model.with_substitutes(member, _wrapper.weights_of(self))
         return member
 
     @property
@@ -94,15 +87,20 @@ class ClusteredModel(_wrapper.ClusterWeights, keras.Model):
                 lambda x: tf.TensorSpec(x.shape, x.dtype, x.name), inputs
             )
             bound.arguments["input_signature"] = [specs]
-        with _door.portable():
+        with kernels.portable():
             return super().export(*bound.args, **bound.kwargs)
 
     def _symbolic_inputs(self) -> Any:
-        if _walk.is_functional(self.layer):
+        if _model.is_functional(self.layer):
             return self.layer.input
-        inputs = getattr(self.layer, "inputs", None) if _walk.is_graph(self.layer) else None
+        inputs = getattr(self.layer, "inputs", None) if _model.is_graph(self.layer) else None
         return inputs[0] if inputs else None
 
 
 def wrapper_class(layer: keras.Layer) -> type[_wrapper.ClusterWeights]:
     return ClusteredModel if isinstance(layer, keras.Model) else _wrapper.ClusterWeights
+
+
+def wrap_with_settings(layer: keras.Layer, plan: _plan.Plan) -> _wrapper.ClusterWeights:
+    """Wraps `layer` itself, with placeholder codebooks for `assign_weight` to fill."""
+    return _wrapper.wrap(wrapper_class(layer), layer, _options.Settings(2), [], None, plan)

@@ -1,15 +1,12 @@
 """The settings of one weight, and their validation."""
 
 import dataclasses
-import difflib
 import enum
-import numbers
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-
-from weightbook.kernels._bits import MAX_CLUSTERS
+from weightbook._base.arguments import flag, integer, member, reject_unknown
+from weightbook._codebooks import MAX_CLUSTERS
 
 
 class CentroidInitialization(str, enum.Enum):
@@ -90,42 +87,6 @@ def parse(options: Mapping[str, Any]) -> dict[str, Any]:
 def to_config(options: Mapping[str, Any]) -> dict[str, Any]:
     """Parsed options, as JSON values that `parse` accepts."""
     return {name: v.name if isinstance(v, enum.Enum) else v for name, v in options.items()}
-
-
-def reject_unknown(names: Iterable[str], known: Iterable[str]) -> None:
-    """Raises for the first name that is not known, with the one that was probably meant."""
-    known = sorted(known)
-    for name in names:
-        if name not in known:
-            close = difflib.get_close_matches(str(name), known, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(known)}."
-            raise ValueError(f"Unknown option {name!r}. {hint}")
-
-
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise ValueError(f"{name} must be True or False; got {value!r}.")
-    return bool(value)
-
-
-_Enum = TypeVar("_Enum", bound=enum.Enum)
-
-
-def member(kind: type[_Enum], name: str, value: Any) -> _Enum:
-    """Accepts a member, its value, or its name in any case."""
-    if isinstance(value, str):
-        short = value.removeprefix(f"{kind.__name__}.").upper()
-        if short in kind.__members__:
-            return kind[short]
-    raise ValueError(f"{name} must be one of {', '.join(kind.__members__)}; got {value!r}.")
-
-
-def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not whole or value < low or (high is not None and value > high):
-        limits = f"of at least {low}" if high is None else f"from {low} to {high}"
-        raise ValueError(f"{name} must be an integer {limits}; got {value!r}.")
-    return int(value)
 
 
 _PARSERS = {

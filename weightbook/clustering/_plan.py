@@ -9,10 +9,10 @@ from typing import Any
 
 import keras
 
+from weightbook._model import Weight
 from weightbook.clustering import _kinds, _options
 from weightbook.clustering._kinds import Tier
 from weightbook.clustering._options import Settings
-from weightbook.clustering._walk import Weight
 
 Overrides = Mapping[str | type, Mapping[str, Any] | None]
 # For each key, the weight's settings or the reason why it is left alone.

@@ -2,9 +2,9 @@
 
 import dataclasses
 
+from weightbook import _codebooks
 from weightbook.clustering._grouped import GroupedWeight
 from weightbook.clustering._weight import ClusteredWeight
-from weightbook.kernels import _bits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Report:
 
 def describe(weight: ClusteredWeight) -> str:
     k = weight.settings.number_of_clusters
-    words = f"{k} clusters ({_bits.index_bits(k)}-bit)"
+    words = f"{k} clusters ({_codebooks.index_bits(k)}-bit)"
     if isinstance(weight, GroupedWeight):
         low, high, count = min(weight.group_bits), max(weight.group_bits), len(weight.group_bits)
         words = words if low == high else f"{2**low} to {k} clusters ({low}- to {high}-bit)"

@@ -4,7 +4,8 @@ from typing import Any
 
 import keras
 
-from weightbook.clustering import _checks, _copy, _hints, _sublayers, _substitution, _wrapper
+from weightbook import _model
+from weightbook.clustering import _copy, _hints, _wrapper
 
 
 def strip_clustering(model: Any) -> Any:
@@ -18,7 +19,7 @@ def strip_clustering(model: Any) -> Any:
     Args:
         model: A clustered model or layer, or a model with clustered layers in it.
     """
-    _checks.check_layer(model, "model")
+    _model.check_layer(model, "model")
     try:
         return _copy.copy_with_values(model)
     except Exception as error:  # Copying runs the user's code, which may raise anything.
@@ -32,10 +33,10 @@ def strip_clustering(model: Any) -> Any:
 
 def _strip_in_place(wrapper: _wrapper.ClusterWeights) -> keras.Layer:
     for weight in _wrapper.weights_of(wrapper):
-        if _substitution.source_of(weight.variable) is weight:
+        if _model.source_of(weight.variable) is weight:
             values = weight.final_values()
-            _substitution.unhook(weight.variable)
+            _model.unhook(weight.variable)
             weight.variable.assign(values)
             _hints.remember(weight.variable, weight.hint())
-    _sublayers.restore_methods(wrapper.layer)
+    _model.restore_methods(wrapper.layer)
     return wrapper.layer

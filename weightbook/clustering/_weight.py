@@ -10,13 +10,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import kernels
-from weightbook.clustering import _algorithm, _initialisers, _kinds, _substitution
-from weightbook.clustering._codebook import Codebook
+from weightbook import _model, distribute, kernels
+from weightbook._codebooks import Codebook
+from weightbook._model import Weight
+from weightbook.clustering import _algorithm, _initialisers, _kinds
 from weightbook.clustering._options import CentroidInitialization, GradientAggregation, Settings
-from weightbook.clustering._walk import Weight
-from weightbook.distribute import _replica_local
-from weightbook.kernels import _compile, _embedding, _layout, _words
 
 
 class OwnVariable(keras.Variable):
@@ -76,11 +74,11 @@ class ClusteredWeight:
             return tf.constant(_initialisers.initial_centroids(values, self.axis, settings))
 
         @tf.init_scope()
-        @_compile.uncompiled()
+        @kernels.uncompiled()
         def first_indices(shape: Any, dtype: Any) -> tf.Tensor:
             latent = self._latent()
             kept = tf.not_equal(latent, 0) if settings.preserve_sparsity else None
-            return _words.to_words(self._assign(latent, self.centroids, kept))
+            return kernels.to_words(self._assign(latent, self.centroids, kept))
 
         name = weight.key.replace("/", "_")
         channels = [math.prod(self.shape[a] for a in self.axis)] if self.axis else []
@@ -92,8 +90,8 @@ class ClusteredWeight:
             name=f"{name}_centroids",
         )
         self._algorithm = _custom_algorithm(weight, self.centroids, settings)
-        words = _words.word_count(math.prod(self.shape), self._index_dtype)
-        self.indices = _replica_local.replica_local_variable(
+        words = kernels.word_count(math.prod(self.shape), self._index_dtype)
+        self.indices = distribute.replica_local_variable(
             OwnVariable, first_indices, (words,), "int64", f"{name}_indices"
         )
 
@@ -103,7 +101,7 @@ class ClusteredWeight:
         self.axis = _kinds.channel_axes(weight) if settings.cluster_per_channel else None
         self._is_looked_up = _kinds.is_looked_up(weight)
         self._k = settings.number_of_clusters
-        self._index_dtype = _layout.index_dtype(self._k)
+        self._index_dtype = kernels.index_dtype(self._k)
 
     def state(self) -> dict[str, keras.Variable]:
         """The variables for a wrapper to hold, by role."""
@@ -114,7 +112,7 @@ class ClusteredWeight:
         self.centroids.follows = self.variable
         if self.variable.constraint is not None:
             self.centroids.constraint = _Projection(self._constrained)
-        _substitution.hook(self.variable, self)
+        _model.hook(self.variable, self)
 
     @property
     def is_custom(self) -> bool:
@@ -131,7 +129,7 @@ class ClusteredWeight:
         latent, kept = self._latent(), self._kept()
         indices, snapped = self._snap(latent, self.centroids, kept)
         if store_indices:
-            self.indices.assign(_words.to_words(indices))
+            self.indices.assign(kernels.to_words(indices))
         if self._algorithm is None:
             sizes = functools.partial(_algorithm.cluster_sizes, indices, self._k, self.axis)
             return self._trainable(latent, self.centroids, indices, snapped, kept, sizes)
@@ -144,7 +142,7 @@ class ClusteredWeight:
     def rows(self, ids: tf.Tensor) -> tf.Tensor:
         """`tf.gather(self.values(), ids)`, at the cost of those rows alone."""
         flat = tf.reshape(ids, [-1])
-        latent = _embedding.checked_gather(_substitution.latent(self.variable), flat)
+        latent = kernels.checked_gather(_model.latent(self.variable), flat)
         kept = self._kept(rows=flat)
         centroids = self.centroids if self.axis is None else tf.gather(self.centroids.value, flat)
         indices, snapped = self._snap(latent, centroids, kept)
@@ -154,22 +152,22 @@ class ClusteredWeight:
             return _algorithm.cluster_sizes(members, self._k, self.axis)
 
         rows = self._trainable(latent, centroids, indices, snapped, kept, sizes)
-        return tf.reshape(rows, [*_layout.shape_of(ids), *self.shape[1:]])
+        return tf.reshape(rows, [*kernels.shape_of(ids), *self.shape[1:]])
 
     def store_indices(self) -> None:
         """Brings the indices of the calling replica up to date."""
-        self.indices.assign(_words.to_words(self._current_indices()))
+        self.indices.assign(kernels.to_words(self._current_indices()))
 
-    @_compile.uncompiled()
+    @kernels.uncompiled()
     def final_values(self) -> tf.Tensor:
         """`values`, for a caller that needs them only once."""
         return self.values()
 
-    @_compile.uncompiled()
+    @kernels.uncompiled()
     def codebook(self) -> Codebook:
         """Brings each replica's indices up to date, and reads those of replica 0."""
-        _replica_local.update_each_replica(
-            self.indices, lambda words: _words.to_words(self._current_indices(words))
+        distribute.update_each_replica(
+            self.indices, lambda words: kernels.to_words(self._current_indices(words))
         )
         indices = self._unpack(self.indices)
         return Codebook(self.all_centroids(), np.asarray(indices), self.axis)
@@ -185,26 +183,24 @@ class ClusteredWeight:
     def assign(self, codebook: Codebook) -> None:
         """Sets every replica's centroids and indices. The caller sets the latent values."""
         self.assign_centroids(codebook.centroids)
-        self.indices.assign(_words.to_words(tf.constant(codebook.indices, self._index_dtype)))
+        self.indices.assign(kernels.to_words(tf.constant(codebook.indices, self._index_dtype)))
 
     def assign_centroids(self, centroids: Any) -> None:
         """Takes all k centroids, as a `Codebook` has them."""
         self.centroids.assign(centroids[..., int(self.settings.preserve_sparsity) :])
 
     def _latent(self) -> tf.Tensor:
-        return tf.convert_to_tensor(_substitution.latent(self.variable))
+        return tf.convert_to_tensor(_model.latent(self.variable))
 
     def _unpack(self, words: Any) -> tf.Tensor:
-        return _words.from_words(tf.convert_to_tensor(words), self.shape, self._index_dtype)
+        return kernels.from_words(tf.convert_to_tensor(words), self.shape, self._index_dtype)
 
     def _kept(self, words: Any = None, rows: tf.Tensor | None = None) -> tf.Tensor | None:
         """Which values are not pinned to zero, or None if none are pinned."""
         if not self.settings.preserve_sparsity:
             return None
         indices = self._unpack(self.indices if words is None else words)
-        return tf.cast(
-            indices if rows is None else _embedding.checked_gather(indices, rows), tf.bool
-        )
+        return tf.cast(indices if rows is None else kernels.checked_gather(indices, rows), tf.bool)
 
     def _current_indices(self, words: Any = None) -> tf.Tensor:
         return self._assign(self._latent(), self.centroids, self._kept(words))

@@ -11,17 +11,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.clustering import (
-    _checks,
-    _grouped,
-    _keras_private,
-    _lora,
-    _options,
-    _plan,
-    _sublayers,
-    _substitution,
-    _walk,
-)
+from weightbook import _model
+from weightbook._base import arguments
+from weightbook._compat import keras_layers
+from weightbook.clustering import _grouped, _lora, _options, _plan
 from weightbook.clustering._options import CentroidInitialization, GradientAggregation, Settings
 from weightbook.clustering._weight import ClusteredWeight
 
@@ -45,7 +38,7 @@ class _State:
 
 
 @keras.saving.register_keras_serializable("weightbook")
-class ClusterWeights(keras.Layer, _walk.Transparent):
+class ClusterWeights(keras.Layer, _model.Transparent):
     """Runs `layer` with each of its kernels replaced by the nearest of a few centroids.
 
     The wrapper takes over `layer` itself, where `cluster_weights` wraps a copy. It is
@@ -73,7 +66,7 @@ class ClusterWeights(keras.Layer, _walk.Transparent):
         name: str | None = None,
         **unknown: Any,
     ) -> None:
-        _options.reject_unknown(unknown, inspect.signature(ClusterWeights).parameters)
+        arguments.reject_unknown(unknown, inspect.signature(ClusterWeights).parameters)
         settings = Settings(
             number_of_clusters,
             cluster_centroids_init,
@@ -98,22 +91,22 @@ class ClusterWeights(keras.Layer, _walk.Transparent):
         plan: _plan.Plan | None,
         name: str | None,
     ) -> None:
-        _checks.check_layer(layer, "layer")
-        _checks.check_unclustered(layer)
+        _model.check_layer(layer, "layer")
+        _model.check_unclustered(layer)
         # Keras reads the signature of `call` to decide who gets masks and `training`.
         self.__dict__["call"] = call = functools.partial(type(self).call, self)
         vars(call).update(__signature__=_with_training(layer.call), __name__="call")
         super().__init__(name=name or layer.name, dtype=layer.dtype_policy, autocast=False)
-        _keras_private.take_call_conventions(self, layer)
+        keras_layers.take_call_conventions(self, layer)
         self.supports_masking = True
         self.supports_jit = layer.supports_jit
         self.layer = layer
         self._state = _State(settings, rules, plan, _lora.UnmergedLora(layer))
-        if _checks.is_built(layer):
+        if _model.is_built(layer):
             self._add_codebooks()
 
     def _add_codebooks(self) -> None:
-        state, weights = self._state, _walk.weights(self.layer)
+        state, weights = self._state, _model.weights(self.layer)
         restored = state.plan is not None
         plan = _plan.make_plan(weights, state.settings, state.rules) if not restored else state.plan
         assert plan is not None
@@ -124,7 +117,7 @@ class ClusterWeights(keras.Layer, _walk.Transparent):
                 f"{self.layer.name} was saved with the clustered weight {missing[0]}, and has none "
                 "now. Load it with the code that saved it, and give a subclass a build() method."
             )
-        _checks.check_weights(weights, set(chosen))
+        _model.check_weights(weights, set(chosen))
         with keras.name_scope(self.name):
             keys = progress.get()(list(chosen))
             state.weights = [_clustered(by_key[key], chosen[key], restored) for key in keys]
@@ -135,7 +128,7 @@ class ClusterWeights(keras.Layer, _walk.Transparent):
             for role, variable in weight.state().items():
                 setattr(self, f"{role}_{i}", variable)
             weight.attach()
-        _sublayers.shadow_methods(self.layer)
+        _model.shadow_methods(self.layer)
         self.built = True
 
     def build(self, input_shape: Any = None) -> None:
@@ -158,7 +151,7 @@ class ClusterWeights(keras.Layer, _walk.Transparent):
     def call(self, *args: Any, **kwargs: Any) -> Any:
         training = inspect.signature(self.call).bind(*args, **kwargs).arguments.get("training")
         may_train = tf.is_tensor(training) or bool(training)
-        with _substitution.substituted(self._state.weights, may_train):
+        with _model.substituted(self._state.weights, may_train):
             return self.layer(*args, **kwargs)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
@@ -247,7 +240,7 @@ def wrap(
 
 
 def wrappers(root: keras.Layer) -> list[ClusterWeights]:
-    return [layer for layer in _walk.layers(root) if isinstance(layer, ClusterWeights)]
+    return [layer for layer in _model.layers(root) if isinstance(layer, ClusterWeights)]
 
 
 def plan_of(wrapper: ClusterWeights) -> _plan.Plan:
@@ -268,7 +261,7 @@ def set_record(wrapper: ClusterWeights, record: dict[str, Any] | None) -> None:
     wrapper._state.record = record
 
 
-def _clustered(weight: _walk.Weight, settings: Settings, placeholder: bool) -> ClusteredWeight:
+def _clustered(weight: _model.Weight, settings: Settings, placeholder: bool) -> ClusteredWeight:
     if isinstance(settings, _options.GroupedSettings):
         return _grouped.GroupedWeight(weight, settings)
     return ClusteredWeight(weight, settings, placeholder)

@@ -5,4 +5,8 @@ from weightbook.compression._compress import compress
 from weightbook.compression._distill import distill
 from weightbook.compression._plan import Choice, Plan, plan_of
 
+# isort: split
+# Not public: for the packages above this one.
+from weightbook.compression._plan import MAX_BITS as MAX_BITS
+
 __all__ = ["Choice", "Comparison", "Plan", "compare", "compress", "distill", "plan_of"]

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from weightbook._base.terminal import readable_size
 from weightbook.compression import _allocation
 from weightbook.compression._job import Job, Result
 from weightbook.compression._progress import Progress
-from weightbook.export._page import readable_size
 
 _MAX_TRIALS = 8
 # The search ends once a smaller model could save no more than this share.

@@ -13,9 +13,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook.clustering import _kinds, _substitution
-from weightbook.clustering._walk import Weight
-from weightbook.compression import _data, _running, _uses
+from weightbook import _model, clustering
+from weightbook._model import Weight
+from weightbook.compression import _running, _uses
 from weightbook.compression._objective import Objective
 from weightbook.compression._progress import Progress
 
@@ -45,7 +45,7 @@ class Curvature:
 def matrix_shape(weight: Weight) -> tuple[int, int]:
     """How many channels and columns the weight has. A vector is one channel."""
     shape = weight.variable.shape
-    channels = math.prod(shape[a] for a in _kinds.channel_axes(weight) or ())
+    channels = math.prod(shape[a] for a in clustering.channel_axes(weight) or ())
     return channels, math.prod(shape) // channels
 
 
@@ -64,7 +64,7 @@ def calibrate(
     progress: Progress,
 ) -> tuple[dict[str, Curvature], float]:
     """Each weight's curvature, and about how many multiplications a call on one batch takes."""
-    probe = _data.traced(
+    probe = _model.traced(
         lambda x, seed: _probe(model, weights, objective, x, seed),
         batches,
         tf.TensorSpec([], "int32"),
@@ -75,7 +75,7 @@ def calibrate(
 
     def add(x: Any) -> None:
         nonlocal count
-        with _data.refusing(model, "calibration_data"):
+        with _model.refusing(model, "calibration_data"):
             results = probe(x, count)
         for key, uses in results.items():
             sums[key] = sums[key] or [_Sums(*shapes[key]) for _ in uses]
@@ -102,11 +102,11 @@ def _probe(
     model: keras.Model, weights: list[Weight], objective: Objective, x: Any, seed: tf.Tensor
 ) -> dict[str, list[dict[str, tf.Tensor]]]:
     """For each use of each weight that has a gradient, the arguments of `_Sums.add`."""
-    values = {weight: tf.identity(_substitution.latent(weight.variable)) for weight in weights}
+    values = {weight: tf.identity(_model.latent(weight.variable)) for weight in weights}
     outputs = _running.outputs(model, x, values)
     sources: list[tuple[Weight, _uses.Use | None]] = []
     for weight, tensor in values.items():
-        axis = _kinds.channel_axes(weight)
+        axis = clustering.channel_axes(weight)
         uses = _uses.uses_of(tensor, axis) if axis else None
         sources += [(weight, use) for use in uses] if uses else [(weight, None)]
     tensors = [values[weight] if use is None else use.output for weight, use in sources]
@@ -122,7 +122,7 @@ def _probe(
 
 
 def _whole(weight: Weight, gradient: tf.Tensor) -> dict[str, tf.Tensor]:
-    axis, squares = _kinds.channel_axes(weight) or (), tf.square(tf.cast(gradient, tf.float32))
+    axis, squares = clustering.channel_axes(weight) or (), tf.square(tf.cast(gradient, tf.float32))
     others = [a for a in range(len(gradient.shape)) if a not in axis]
     sums = {"importance": tf.reduce_sum(squares, others), "diagonal": tf.reduce_sum(squares, axis)}
     return {name: tf.reshape(tensor, [-1]) for name, tensor in sums.items()}
@@ -222,7 +222,7 @@ def _typical(diagonal: np.ndarray) -> float:
 
 
 def _energy(weight: Weight) -> float:
-    values = np.asarray(tf.cast(_substitution.latent(weight.variable), tf.float32))
+    values = np.asarray(tf.cast(_model.latent(weight.variable), tf.float32))
     return float(np.square(values).sum(dtype=np.float64)) or 1.0
 
 

@@ -8,10 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook.clustering import _walk
-from weightbook.compression import _data, _objective
-from weightbook.export import _read, _size
-from weightbook.export._page import readable_size
+from weightbook import _model, export
+from weightbook._base.terminal import readable_size
+from weightbook.compression import _objective
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +81,7 @@ def compare(
         batch_size: Inputs to run at once.
     """
     for model in original, compressed:
-        _read.check_model(model)
+        _model.check_model(model)
     _objective.check_kind(outputs)
 
     error, objective, scores = _objective.RelativeError(), None, None
@@ -91,9 +90,9 @@ def compare(
         lambda x: compressed(x, training=False), autograph=False, reduce_retracing=True
     )
     for x, y, weights in _batches(original, data, labels, batch_size):
-        with _data.refusing(original, "data"):
+        with _model.refusing(original, "data"):
             predictions = original(x, training=False)  # Eagerly, for the sake of its `losses`.
-        with _data.refusing(compressed, "data"):
+        with _model.refusing(compressed, "data"):
             changed = call(x)
         expected, actual = _objective.floats(predictions), _objective.floats(changed)
         if (shapes := [tuple(a.shape) for a in expected]) != [tuple(b.shape) for b in actual]:
@@ -114,8 +113,8 @@ def compare(
         raise ValueError("metrics need labels. Pass labels, or a dataset of (inputs, labels).")
     divergence, agreement = (sums[1:] / sums[0]).tolist() if sums[0] else (None, None)
     return Comparison(
-        _size.dense_bytes(original),
-        _size.packed_bytes(compressed),
+        export.dense_bytes(original),
+        export.packed_bytes(compressed),
         error.result(),
         float(largest),
         divergence,
@@ -127,16 +126,16 @@ def compare(
 def _batches(
     model: keras.Model, data: Any, labels: Any, size: int | None
 ) -> Iterator[tuple[Any, Any, Any]]:
-    _data.check_finite_length(data, "data")
+    _model.check_finite_length(data, "data")
     if labels is not None:
-        if _data.is_stream(data):
+        if _model.is_stream(data):
             raise ValueError("labels go with arrays. Make the dataset give (inputs, labels).")
         data = iter([(data, labels)])
     batching, found = None, False
-    for x, y, weights in _data.chunks(model, data, "data"):
-        if y is not None and _data.length(x) != _data.length(y):
-            raise ValueError(f"There are {_data.length(x)} inputs, and {_data.length(y)} labels.")
-        batching = batching or _data.Batching.of(model, x, "data", size, most=256)
+    for x, y, weights in _model.chunks(model, data, "data"):
+        if y is not None and _model.length(x) != _model.length(y):
+            raise ValueError(f"There are {_model.length(x)} inputs, and {_model.length(y)} labels.")
+        batching = batching or _model.Batching.of(model, x, "data", size, most=256)
         for batch in batching.split((x, y, weights)):
             found = True
             yield batch
@@ -156,7 +155,7 @@ class _Scores:
                 usual = [_usual_metric(labels, scores, kind) for labels, scores in pairs]
                 metrics = keras.tree.pack_sequence_as(first, usual)
             self._judge = keras.Model(name="judge")
-            if _walk.is_functional(original):
+            if _model.is_functional(original):
                 self._judge.output_names = original.output_names
             is_bare = not keras.tree.is_nested(metrics)
             self._judge.compile(None, metrics=[metrics] if is_bare else metrics)
@@ -164,7 +163,7 @@ class _Scores:
         self._losses, self._count = np.zeros(2), 0
 
     def add(self, x: Any, y: Any, weights: Any, *predictions: Any) -> None:
-        count = _data.length(x)
+        count = _model.length(x)
         self._count += count
         for turn, predicted in enumerate(predictions):
             self._restore(turn)

@@ -8,15 +8,13 @@ from typing import Any
 
 import keras
 
-from weightbook import _files
-from weightbook.clustering import _checks, _cluster, _options
-from weightbook.compression import _allocation, _budgets, _data, _objective, _scope
+from weightbook import _model, clustering, distribute, export
+from weightbook._base import arguments, files
+from weightbook.compression import _allocation, _budgets, _objective, _scope
 from weightbook.compression._job import Job, Result
 from weightbook.compression._plan import Choice, Plan
 from weightbook.compression._progress import Progress
 from weightbook.compression._sizes import Sizes
-from weightbook.distribute import _chief, _replica_local
-from weightbook.export import _read
 
 
 def compress(
@@ -25,7 +23,7 @@ def compress(
     bits: int | None = None,
     target_bytes: float | None = None,
     max_error: float | None = None,
-    plan: Plan | _files.Path | None = None,
+    plan: Plan | files.Path | None = None,
     calibration_data: Any = None,
     outputs: str = "auto",
     overrides: Mapping[str | type, Choice | Mapping[str, Any] | None] | None = None,
@@ -66,23 +64,23 @@ def compress(
     _check_goal(bits=bits, target_bytes=target_bytes, max_error=max_error, plan=plan)
     _objective.check_kind(outputs)
     if tuning_steps is not None:
-        tuning_steps = _options.integer("tuning_steps", tuning_steps, 0)
-    in_place, progress = _options.flag("in_place", in_place), Progress(bool(verbose))
+        tuning_steps = arguments.integer("tuning_steps", tuning_steps, 0)
+    in_place, progress = arguments.flag("in_place", in_place), Progress(bool(verbose))
     if max_error is not None and calibration_data is None:
         raise ValueError("max_error is measured on the outputs, so it needs calibration_data.")
     plan = _as_plan(plan)
     if outputs == "auto":
         outputs = "values" if max_error is not None else "auto" if plan is None else plan.outputs
 
-    _read.check_model(model)
-    _checks.check_unclustered(model)
+    _model.check_model(model)
+    _model.check_unclustered(model)
     if target_bytes is not None:
-        _read.check_no_table(model, "The packed file that target_bytes is for")
+        export.check_no_table(model, "The packed file that target_bytes is for")
     _scope.scope_of(model, bits, plan, overrides)  # For its errors, before any long work.
     batches, objective = [], None
     if calibration_data is not None:
-        batches = _data.calibration_batches(model, calibration_data, batch_size)
-        with _data.refusing(model, "calibration_data"):
+        batches = _model.calibration_batches(model, calibration_data, batch_size)
+        with _model.refusing(model, "calibration_data"):
             first = model(batches[0], training=False)
         objective = _objective.Objective.of(model, _objective.floats(first), outputs)
         del first
@@ -103,9 +101,9 @@ def compress(
         values = sum(math.prod(weight.variable.shape) for weight in scope.candidates)
         return job, job.realise(_allocation.at_fair_price(job.menus, values))
 
-    with _replica_local.scope_of(model.weights):
-        source = model if in_place else _cluster.copies([model], "model")[0]
-        job, result = _chief.outside_scope(solve)
+    with distribute.scope_of(model.weights):
+        source = model if in_place else clustering.copies([model], "model")[0]
+        job, result = distribute.outside_scope(solve)
         return job.finish(result)
 
 
@@ -117,7 +115,7 @@ def _check_goal(**goals: Any) -> None:
         )
     ((name, value),) = given.items()
     if name == "bits":
-        _options.integer(name, value, 1, 8)
+        arguments.integer(name, value, 1, 8)
     elif name != "plan":
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if not is_number or not 0 < value < math.inf:

@@ -11,10 +11,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook.clustering import _options, _wrapper
-from weightbook.compression import _data, _objective
-from weightbook.distribute import _external, _fit, _replica_local
-from weightbook.export import _read
+from weightbook import _model, clustering, distribute
+from weightbook._base import arguments
+from weightbook.compression import _objective
 
 _CHECKED_BATCHES = 8
 
@@ -51,28 +50,28 @@ def distill(
         What `fit` returns. Its loss is the divergence, or the relative squared error.
     """
     for model in original, clustered:
-        _read.check_model(model)
-    if not _wrapper.wrappers(clustered):
+        _model.check_model(model)
+    if not clustering.wrappers(clustered):
         raise ValueError(f"{clustered.name} is not clustered. Pass the float model first, then it.")
     if {*map(id, original.trainable_weights)} & {*map(id, clustered.trainable_weights)}:
         raise ValueError("The two models share weights. Cluster a copy, with in_place=False.")
     _objective.check_kind(outputs)
-    epochs = _options.integer("epochs", epochs, 1)
+    epochs = arguments.integer("epochs", epochs, 1)
     if not isinstance(learning_rate, numbers.Real) or not 0 < learning_rate < math.inf:
         raise ValueError(f"learning_rate must be a number above 0; got {learning_rate!r}.")
-    _data.check_finite_length(data, "data")
+    _model.check_finite_length(data, "data")
 
-    arguments, checked = _fit_arguments(original, data, batch_size)
-    with _data.refusing(original, "data"):
+    fit_options, checked = _fit_arguments(original, data, batch_size)
+    with _model.refusing(original, "data"):
         first = original(checked[0], training=False)
     objective = _objective.Objective.of(original, _objective.floats(first), outputs)
-    with _replica_local.scope_of(clustered.weights):
+    with distribute.scope_of(clustered.weights):
         pair = _Pair(original, clustered, objective)
         pair.compile(keras.optimizers.Adam(learning_rate), jit_compile=False)
-    measure = _data.traced(lambda x: pair.distance(x, pair(x)), checked)
+    measure = _model.traced(lambda x: pair.distance(x, pair(x)), checked)
 
     before, weights = np.mean([measure(x) for x in checked]), clustered.get_weights()
-    history = pair.fit(**arguments, epochs=epochs, callbacks=callbacks, verbose=verbose)
+    history = pair.fit(**fit_options, epochs=epochs, callbacks=callbacks, verbose=verbose)
     if not (after := np.mean([measure(x) for x in checked])) <= before:
         clustered.set_weights(weights)
         warnings.warn(
@@ -89,16 +88,16 @@ def _fit_arguments(
     """The data as `fit` takes it, and its first batches."""
     if isinstance(data, Iterator):  # It can be read only once.
         data = _Listed(list(data))
-    inputs = (x for x, _, _ in _data.chunks(model, data, "data"))
-    if _data.is_stream(data):
-        checked = [_data.to_tensors(x) for x in itertools.islice(inputs, _CHECKED_BATCHES)]
+    inputs = (x for x, _, _ in _model.chunks(model, data, "data"))
+    if _model.is_stream(data):
+        checked = [_model.to_tensors(x) for x in itertools.islice(inputs, _CHECKED_BATCHES)]
         return {"x": data, "shuffle": not isinstance(data, tf.data.Dataset)}, checked
     (x,) = inputs
-    batching = _data.Batching.of(model, x, "data", batch_size, most=32)
+    batching = _model.Batching.of(model, x, "data", batch_size, most=32)
     if not (checked := list(itertools.islice(batching.split(x), _CHECKED_BATCHES))):
         raise batching.unfilled("data")
     if batching.is_fixed:
-        x = _data.sliced(x, 0, _data.length(x) // batching.size * batching.size)
+        x = _model.sliced(x, 0, _model.length(x) // batching.size * batching.size)
     return {"x": x, "batch_size": batching.size}, checked
 
 
@@ -123,12 +122,12 @@ class _Pair(keras.Model):
         super().__init__(name="distillation", autocast=False, dtype=clustered.dtype_policy)
         self.clustered, self.built = clustered, True
         self._original, self._objective = lambda: original, objective  # Hidden from tracking.
-        _fit.conduct(self)
+        distribute.prepare_if_distributed(self)
 
     @property
     def trainable_weights(self) -> list[keras.Variable]:
         """Not the dynamic tables, which are not clustered, and would grow."""
-        return [v for v in super().trainable_weights if not isinstance(v, _external.StandIn)]
+        return [v for v in super().trainable_weights if not isinstance(v, distribute.StandIn)]
 
     def call(self, x: Any) -> Any:
         return self.clustered(x, training=False)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from weightbook.clustering import Codebook, Grouping, _grouped, _kinds
-from weightbook.clustering._walk import Weight
-from weightbook.compression import _centroids, _compensation
+from weightbook import _codebooks, _model, clustering
+from weightbook._codebooks import Codebook, Grouping
+from weightbook._model import Weight
+from weightbook.compression import _compensation
 from weightbook.compression._calibration import Curvature
 from weightbook.compression._plan import MAX_BITS, Choice
-from weightbook.export import _read
 
 _ROUNDS = 3
 _STRETCHES = 0.85, 0.93, 1.08, 1.2
@@ -41,14 +41,17 @@ class _Task:
             rows = targets.T[np.argsort(self.groups)]
             parts = np.array_split(rows, min(len(rows), -(-rows.size // 2**20)))
             return np.concatenate(
-                [_centroids.weighted(p, np.broadcast_to(pivots, p.shape), k, exact) for p in parts]
+                [
+                    _codebooks.weighted_centroids(p, np.broadcast_to(pivots, p.shape), k, exact)
+                    for p in parts
+                ]
             )
         table = np.zeros((len(self.bits), k), np.float32)
         for group, bits in enumerate(self.bits):
             members = np.flatnonzero(self.groups == group)
             costs = (self.importance[members] / self.importance[members].max()).astype(np.float32)
             values, weights = targets.take(members, 1), np.outer(pivots, costs + 1e-12)
-            found = _centroids.weighted(
+            found = _codebooks.weighted_centroids(
                 values.reshape(1, -1), weights.reshape(1, -1), 2**bits, exact
             )
             table[group] = np.pad(found[0], (0, k - 2**bits), "edge")
@@ -57,15 +60,15 @@ class _Task:
 
 def wants_column_factors(weight: Weight) -> bool:
     """The rows of an embedding share a large mean, and some of its columns dwarf the others."""
-    return _kinds.is_looked_up(weight)
+    return clustering.is_looked_up(weight)
 
 
 class Fitter:
     """One weight and its curvature."""
 
     def __init__(self, weight: Weight, curvature: Curvature) -> None:
-        self.weight, self.axis = weight, _kinds.channel_axes(weight)
-        self.can_be_grouped = _grouped.can_be_grouped(weight)
+        self.weight, self.axis = weight, clustering.channel_axes(weight)
+        self.can_be_grouped = clustering.can_be_grouped(weight)
         self._importance, self._is_measured = curvature.importance, curvature.is_measured
         self._feedbacks = [_compensation.Feedback.of(block) for block in curvature.blocks]
         self._columns: np.ndarray | None = None
@@ -223,7 +226,7 @@ class Fitter:
 
     def _matrix(self, channels: np.ndarray | slice = slice(None)) -> np.ndarray:
         """The values as float32 `[columns, channels]`."""
-        values, axis = _read.values_of(self.weight.variable), self.axis or ()
+        values, axis = _model.values_of(self.weight.variable), self.axis or ()
         rows = np.moveaxis(values, axis, range(len(axis))).reshape(len(self._importance), -1)
         return np.ascontiguousarray(rows[channels].T, np.float32)
 

@@ -8,25 +8,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook.clustering import Codebook, _wrapper
-from weightbook.clustering._model import wrapper_class
-from weightbook.clustering._options import Settings
-from weightbook.compression import (
-    _allocation,
-    _calibration,
-    _data,
-    _objective,
-    _running,
-    _sizes,
-    _tuning,
-)
+from weightbook import _codebooks, _model, clustering, export
+from weightbook._codebooks import Codebook
+from weightbook.compression import _allocation, _calibration, _objective, _running, _sizes, _tuning
 from weightbook.compression._allocation import Option, Selection
 from weightbook.compression._fitting import Fitter
 from weightbook.compression._objective import Objective
 from weightbook.compression._plan import MAX_BITS, Choice
 from weightbook.compression._progress import Progress
 from weightbook.compression._scope import Scope
-from weightbook.export import _fill, _read, _statistics
 
 _SENSITIVITY_BITS = 4
 
@@ -86,14 +76,14 @@ class Job:
             contents[self._fitters[key].weight] = self._fitted[key][1]
         if self._objective is None or not contents:
             return Result(selection, contents, None if contents else 0.0)
-        contents |= {weight: _read.values_of(weight.variable) for weight in self._scope.vectors}
+        contents |= {weight: _model.values_of(weight.variable) for weight in self._scope.vectors}
         arguments = self._batches, self._objective, self._steps, self._progress
         return Result(selection, *_tuning.tune(self._model, contents, *arguments))
 
     def errors(self, result: Result, *sets: list[Any]) -> list[float]:
         """The relative error of the outputs, on each set of batches."""
-        values = {weight: tf.constant(_read.dense(c)) for weight, c in result.contents.items()}
-        run = _data.traced(
+        values = {weight: tf.constant(_codebooks.dense(c)) for weight, c in result.contents.items()}
+        run = _model.traced(
             lambda x: [_running.outputs(self._model, x, each) for each in ({}, values)],
             [x for batches in sets for x in batches],
         )
@@ -110,8 +100,8 @@ class Job:
         for key, option in result.selection.items():
             notes[key] = _sizes.notes(option.choice, self._sensitivities[key])
             if key in books:
-                original = _read.values_of(self._fitters[key].weight.variable)
-                notes[key] |= _statistics.statistics(original, books[key], has_latent=True)
+                original = _model.values_of(self._fitters[key].weight.variable)
+                notes[key] |= export.statistics(original, books[key], has_latent=True)
         summary = self._summary(result)
         self._fitters.clear()
 
@@ -120,10 +110,10 @@ class Job:
             for key in result.selection
         }
         model = self._model
-        clustered = _wrapper.wrap(wrapper_class(model), model, Settings(2), [], None, plan)
+        clustered = clustering.wrap_with_settings(model, plan)
         for weight, content in result.contents.items():
-            _fill.assign(weight.variable, content)
-        _wrapper.set_record(clustered, {"summary": summary, "weights": notes})
+            clustering.assign_weight(weight.variable, content)
+        clustering.set_record(clustered, {"summary": summary, "weights": notes})
         return clustered
 
     def _measure(self, fitter: Fitter) -> None:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook.clustering import _kinds, _walk
+from weightbook import _model, clustering
 
 KINDS = "values", "logits", "probabilities"
 _TINY = 1e-12
@@ -129,7 +129,7 @@ def _gives_logits(model: keras.Model, outputs: list[np.ndarray]) -> bool:
         isinstance(loss, classes) and loss.get_config()["from_logits"] for loss in losses
     ):
         return True
-    tables = [w.variable.shape for w in _walk.weights(model) if _kinds.is_looked_up(w)]
+    tables = [w.variable.shape for w in _model.weights(model) if clustering.is_looked_up(w)]
     widths = {width for _, width in tables}
     vocabularies = {rows for rows, width in tables if rows > 2 * width} - widths
     return all(y.shape[-1] in vocabularies for y in outputs)

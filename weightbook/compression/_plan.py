@@ -8,8 +8,8 @@ from typing import Any
 
 import keras
 
-from weightbook import _files
-from weightbook.clustering import _options, _wrapper
+from weightbook import clustering
+from weightbook._base import arguments, files
 from weightbook.compression import _objective
 
 FORMAT_VERSION = 1
@@ -52,7 +52,7 @@ def as_choice(value: Any, where: str) -> Choice | None:
         return value
     try:
         if isinstance(value, Mapping):
-            _options.reject_unknown(value, ["bits", "granularity"])
+            arguments.reject_unknown(value, ["bits", "granularity"])
         if not isinstance(value, Mapping) or "bits" not in value:
             raise ValueError(f'give the bits, as in {{"bits": 4}}, or None; got {value!r}.')
         return Choice(**value)
@@ -99,7 +99,7 @@ class Plan(MutableMapping[str, Choice | None]):
             lines.append(f"{key:<{width}}  {bits:>5}  {granularity:<11}  {last:>11}".rstrip())
         return "\n".join(lines)
 
-    def save(self, path: _files.Path) -> None:
+    def save(self, path: files.Path) -> None:
         """Writes JSON with a line for each weight."""
         lines = ",\n".join(
             f"    {json.dumps(key)}: {json.dumps(choice and dataclasses.asdict(choice))}"
@@ -107,12 +107,12 @@ class Plan(MutableMapping[str, Choice | None]):
         )
         head = f'  "version": {FORMAT_VERSION},\n  "outputs": {json.dumps(self.outputs)},'
         text = f'{{\n{head}\n  "weights": {{\n{lines}\n  }}\n}}\n'
-        _files.write_bytes(_files.as_path(path), text.encode())
+        files.write_bytes(files.as_path(path), text.encode())
 
     @classmethod
-    def load(cls, path: _files.Path) -> "Plan":
-        path = _files.as_path(path)
-        with _files.readable(path) as local, open(local, "rb") as file:
+    def load(cls, path: files.Path) -> "Plan":
+        path = files.as_path(path)
+        with files.readable(path) as local, open(local, "rb") as file:
             data = file.read()
         try:
             fields = json.loads(data, object_pairs_hook=_without_repeats)
@@ -122,7 +122,7 @@ class Plan(MutableMapping[str, Choice | None]):
                 raise ValueError(f'it needs "version": {FORMAT_VERSION}.')
             if version > FORMAT_VERSION:
                 raise ValueError(f"it has format version {version}. Upgrade weightbook.")
-            _options.reject_unknown(fields, ["version", "outputs", "weights"])
+            arguments.reject_unknown(fields, ["version", "outputs", "weights"])
             return cls(fields["weights"], fields.get("outputs", "auto"))
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} cannot be read as a plan: {error}") from None
@@ -130,7 +130,7 @@ class Plan(MutableMapping[str, Choice | None]):
 
 def plan_of(model: keras.Model) -> Plan:
     """The plan that `compress` followed for this model, which keeps it when it is saved."""
-    if (record := _wrapper.record_of(model)) is None:
+    if (record := clustering.record_of(model)) is None:
         raise ValueError(
             "model has no plan. Give what compress returned, or load its packed file with "
             "clustered=True."

@@ -6,19 +6,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.clustering import _sublayers, _substitution
-from weightbook.clustering._walk import Weight
+from weightbook import _model
+from weightbook._model import Weight
 from weightbook.compression import _objective
-from weightbook.export import _serving
 
 
 def outputs(model: keras.Model, x: Any, values: Mapping[Weight, tf.Tensor]) -> list[tf.Tensor]:
     """The floating-point outputs at inference."""
-    replacements: list[Any] = [_serving.Replacement(w, _giving(v)) for w, v in values.items()]
+    replacements: list[Any] = [_model.Replacement(w, _giving(v)) for w, v in values.items()]
     with (
-        _substitution.hooked(replacements),
-        _sublayers.fresh_traces(model),
-        _substitution.substituted(replacements),
+        _model.hooked(replacements),
+        _model.fresh_traces(model),
+        _model.substituted(replacements),
     ):
         return _objective.floats(model(x, training=False))
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import keras
 
-from weightbook.clustering import _checks, _grouped, _kinds, _plan, _walk
-from weightbook.clustering._options import Settings
-from weightbook.clustering._walk import Weight
+from weightbook import _model, clustering
+from weightbook._base import names
+from weightbook._model import Weight
+from weightbook.clustering import Settings
 from weightbook.compression._plan import Choice, Plan, as_choice
-from weightbook.export import _fill
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Scope:
         """The whole choices that agree with what is wanted for this weight."""
         if (choice := self.wanted[weight.key]) is None:
             return [None]
-        possible = ["tensor"] + ["channel"] * bool(_kinds.channel_axes(weight))
-        possible += ["group", "mixed"] * _grouped.can_be_grouped(weight)
+        possible = ["tensor"] + ["channel"] * bool(clustering.channel_axes(weight))
+        possible += ["group", "mixed"] * clustering.can_be_grouped(weight)
         asked = choice.granularity or ("mixed" if choice.bits % 1 else None)
         if asked is None:
             return [Choice(choice.bits, name) for name in possible if name != "mixed"]
@@ -56,10 +56,10 @@ def scope_of(
     if not isinstance(overrides, Mapping | None):
         raise ValueError(f"overrides must be a dict, such as {{'head': None}}; got {overrides!r}.")
     asked = {s: as_choice(value, f"overrides[{s!r}]") for s, value in (overrides or {}).items()}
-    rules = _plan.parse_overrides({s: {} if choice else None for s, choice in asked.items()})
-    weights = _walk.weights(model)
-    selected = _plan.make_plan(weights, Settings(2), rules)
-    kinds = {weight.key: _kinds.classify(weight) for weight in weights}
+    rules = clustering.parse_overrides({s: {} if choice else None for s, choice in asked.items()})
+    weights = _model.weights(model)
+    selected = clustering.make_plan(weights, Settings(2), rules)
+    kinds = {weight.key: clustering.classify(weight) for weight in weights}
 
     wanted: dict[str, Choice | None] = {}
     if plan is not None:
@@ -84,7 +84,7 @@ def scope_of(
     others = [weight for weight in weights if weight.key not in chosen]
     if not candidates:
         raise ValueError(f"{model.name} has no weight to compress. Check overrides and the plan.")
-    _checks.check_weights(weights, chosen)
+    _model.check_weights(weights, chosen)
 
     reasons = {w.key: left_out.get(w.key, "not in the plan") for w in others}
     vectors = [w for w in others if w.key not in excluded and _is_tunable(w, kinds[w.key][0])]
@@ -97,24 +97,24 @@ def scope_of(
 
 
 def _check_clusterable(weight: Weight) -> None:
-    tier, reason = _kinds.classify(weight)
-    if tier is _kinds.Tier.IMPOSSIBLE:
+    tier, reason = clustering.classify(weight)
+    if tier is clustering.Tier.IMPOSSIBLE:
         raise ValueError(f"{weight.key} cannot be clustered, as it is {reason}.")
-    if (listing := _kinds.listing(weight)) and listing[0].get_clusterable_algorithm(listing[1]):
+    if (listing := clustering.listing(weight)) and listing[0].get_clusterable_algorithm(listing[1]):
         raise ValueError(
             f"{weight.key} has its own ClusteringAlgorithm. Use cluster_weights, or pass "
             f"overrides={{{weight.key!r}: None}}."
         )
 
 
-def _is_tunable(weight: Weight, tier: _kinds.Tier) -> bool:
+def _is_tunable(weight: Weight, tier: clustering.Tier) -> bool:
     variable = weight.variable
-    return tier is _kinds.Tier.VECTOR and variable.trainable and variable.dtype == "float32"
+    return tier is clustering.Tier.VECTOR and variable.trainable and variable.dtype == "float32"
 
 
 def _by_name_and_number(key: str) -> tuple[str, list[int]]:
     numbers = (re.search(r"_(\d+)$", step) for step in key.split("/"))
-    return _fill.unnumbered(key), [int(found[1]) if found else 0 for found in numbers]
+    return names.unnumbered(key), [int(found[1]) if found else 0 for found in numbers]
 
 
 def _by_own_keys(plan: Plan, weights: list[Weight], kernels: list[str]) -> dict[str, Choice | None]:
@@ -123,7 +123,7 @@ def _by_own_keys(plan: Plan, weights: list[Weight], kernels: list[str]) -> dict[
         return dict(plan)
     # The same code, run again, makes `dense_3` where it made `dense`. An editor may sort a plan.
     theirs, ours = (sorted(each, key=_by_name_and_number) for each in (plan, kernels))
-    if list(map(_fill.unnumbered, theirs)) == list(map(_fill.unnumbered, ours)):
+    if list(map(names.unnumbered, theirs)) == list(map(names.unnumbered, ours)):
         return {own: plan[key] for own, key in zip(ours, theirs, strict=True)}
     raise ValueError(
         f"The plan has {unknown[0]}, and the model has not. Its kernels are: "

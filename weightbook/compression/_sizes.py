@@ -5,13 +5,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook.clustering import Codebook
-from weightbook.clustering._options import GroupedSettings, Settings
-from weightbook.clustering._walk import Weight
+from weightbook import _model, export
+from weightbook._codebooks import Codebook
+from weightbook._model import Weight
+from weightbook.clustering import GroupedSettings, Settings
 from weightbook.compression._plan import Choice
 from weightbook.compression._scope import Scope
-from weightbook.export import _read, _size, _statistics
-from weightbook.export._size import LONGEST_NUMBER
+from weightbook.export import LONGEST_NUMBER
 
 CURVE_POINTS = 15
 
@@ -24,14 +24,14 @@ class Sizes:
     """
 
     def __init__(self, model: keras.Model, scope: Scope, kind: str | None) -> None:
-        self._scope, self._bound = scope, _size.Bound(model)
+        self._scope, self._bound = scope, export.SizeBound(model)
         point = [self._bound.largest, LONGEST_NUMBER]
         self.fixed = self._bound.fixed + self._bound.summary(
             summary(kind, [point] * CURVE_POINTS, self._bound.largest, LONGEST_NUMBER)
         )
         self.fixed += sum(self._bound.unclustered(weight, {}) for weight in scope.others)
         self._statistics = {
-            w.key: _statistics.statistics(_read.values_of(w.variable), None, has_latent=False)
+            w.key: export.statistics(_model.values_of(w.variable), None, has_latent=False)
             for w in scope.candidates
         }
 

@@ -9,16 +9,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import kernels
-from weightbook.clustering import Codebook, _grouped
-from weightbook.clustering._codebook import split_shape
-from weightbook.clustering._walk import Weight
-from weightbook.compression import _data, _running
+from weightbook import _codebooks, _model, kernels
+from weightbook._codebooks import Codebook, split_shape
+from weightbook._model import Weight
+from weightbook.compression import _running
 from weightbook.compression._objective import Objective
 from weightbook.compression._progress import Progress
-from weightbook.export import _read
 
-Contents = dict[Weight, _read.Content]
+Contents = dict[Weight, _codebooks.Content]
 
 # Adam's step, as a share of the unit of each number. It is lower with fewer steps than these.
 _RATE, _MANY_STEPS = 0.01, 400
@@ -60,7 +58,9 @@ def tune(
     optimizer = keras.optimizers.Adam(schedule, beta_1=0.8, epsilon=1e-12)
     optimizer.build([moves])
     optimizer.iterations.assign(1)
-    expected = _remembered(_data.traced(lambda x: _running.outputs(model, x, {}), batches), batches)
+    expected = _remembered(
+        _model.traced(lambda x: _running.outputs(model, x, {}), batches), batches
+    )
 
     def loss(x: Any, targets: list[tf.Tensor]) -> tf.Tensor:
         pieces = iter(tf.split(moves, sizes))
@@ -72,7 +72,7 @@ def tune(
         optimizer.apply([gradient], [moves])
 
     specs = [tf.TensorSpec([None] * len(y.shape)) for y in expected(0)]
-    measure, train = (_data.traced(function, batches, specs) for function in (loss, step))
+    measure, train = (_model.traced(function, batches, specs) for function in (loss, step))
 
     def held_out_loss() -> float:
         return float(np.mean([measure(batches[i], expected(i)) for i in held_out]))
@@ -113,7 +113,7 @@ def _remembered(function: Callable[[Any], Any], batches: list[Any]) -> Callable[
 class _Part:
     """The numbers of one weight that can be tuned: each is its start, plus a move times a unit."""
 
-    def __init__(self, weight: Weight, content: _read.Content) -> None:
+    def __init__(self, weight: Weight, content: _codebooks.Content) -> None:
         self._content, self._dtype = content, weight.variable.dtype
         self._units: list[Any]
         if not isinstance(content, Codebook):
@@ -142,7 +142,7 @@ class _Part:
             return numbers[0]
         if (grouping := book.grouping) is None:
             return tf.cast(self._gathered(numbers[0], book), self._dtype)
-        positions = _grouped.padded_positions(grouping.bits)
+        positions = _codebooks.padded_positions(grouping.bits)
         table = tf.identity(tf.gather(numbers[0], positions))
         table = tf.gather(table, grouping.groups.astype(np.int32)) * numbers[1][:, None]
         values = self._gathered(table, book)
@@ -152,7 +152,7 @@ class _Part:
         scales, offsets = tf.unstack(tf.reshape(numbers[2], [2, *across]))
         return values * scales + offsets
 
-    def content(self, moves: Iterator[tf.Tensor]) -> _read.Content:
+    def content(self, moves: Iterator[tf.Tensor]) -> _codebooks.Content:
         numbers, book = [tensor.numpy() for tensor in self._numbers(moves)], self._content
         if not isinstance(book, Codebook):
             return numbers[0]
@@ -160,7 +160,7 @@ class _Part:
             return dataclasses.replace(book, centroids=numbers[0].astype(self._dtype))
         columns = None if grouping.columns is None else numbers[2]
         grouping = dataclasses.replace(grouping, scales=numbers[1].astype("f2"), columns=columns)
-        centroids = numbers[0][_grouped.padded_positions(grouping.bits)]
+        centroids = numbers[0][_codebooks.padded_positions(grouping.bits)]
         return dataclasses.replace(book, centroids=centroids, grouping=grouping)
 
     def _numbers(self, moves: Iterator[tf.Tensor]) -> list[tf.Tensor]:

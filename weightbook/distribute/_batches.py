@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from weightbook._base.batches import slice_batch
 from weightbook.distribute import _collectives
 from weightbook.distribute._world import World
 
@@ -58,7 +59,7 @@ def run(
         start, end = (length * rank // world.size for rank in (world.rank, world.rank + 1))
         count = end - start
         end = end if may_be_empty else tf.maximum(end, start + 1)
-        return step(Share(_map(lambda x: _rows(x, start, end), batch), count, length))
+        return step(Share(_map(lambda x: slice_batch(x, start, end), batch), count, length))
 
     assert world.strategy is not None
     return world.strategy.run(tf.autograph.experimental.do_not_convert(on_replica), (data,))
@@ -69,7 +70,7 @@ def joined(world: World, step: Callable[[Any], Any], data: Any, dealt_out: bool 
 
     def on_replica(share: Share) -> Any:
         return _map(
-            lambda x: _rows(x, 0, share.count) if x.shape.rank else x[None], step(share.data)
+            lambda x: slice_batch(x, 0, share.count) if x.shape.rank else x[None], step(share.data)
         )
 
     assert world.strategy is not None
@@ -96,17 +97,6 @@ def _as_tensor(value: Any) -> Any:
 def _length(batch: Any) -> tf.Tensor:
     first = next(x for x in keras.tree.flatten(batch) if x is not None and x.shape.rank != 0)
     return first.nrows(tf.int32) if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0]
-
-
-def _rows(tensor: Any, start: Any, end: Any) -> Any:
-    if not isinstance(tensor, tf.SparseTensor):
-        return tensor if tensor.shape.rank == 0 else tensor[start:end]
-    first = tf.one_hot(0, tensor.shape.rank, dtype=tf.int64)
-    start, end = tf.cast(start, tf.int64), tf.cast(end, tf.int64)
-    size = first * (end - start) + (1 - first) * tensor.dense_shape
-    rows = tf.sparse.slice(tensor, first * start, size)
-    rows.set_shape([None, *tensor.shape[1:]])
-    return rows
 
 
 def _concat(parts: list[Any]) -> Any:

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _files
+from weightbook._base import files
 from weightbook.distribute import _chief, _collectives, _world
 
 # ModelCheckpoint needs no entry, since it calls the model's `save`.
@@ -67,12 +67,12 @@ class _Backup(keras.callbacks.Callback):
 
     def _save(self, position: dict[str, int]) -> None:
         def save(path: str) -> None:
-            with _files.staging(path) as staged:
+            with files.staging(path) as staged:
                 named = f"{staged}.weights.h5"
                 type(self.model).save_weights(self.model, named)
                 with h5py.File(named, "a") as weights:
                     weights.attrs[_POSITION] = json.dumps(position)
-                _files.move_file(named, path)
+                files.move_file(named, path)
             _copy_position(path)
 
         _chief.write(_world.current(), self._weights, save)
@@ -80,8 +80,8 @@ class _Backup(keras.callbacks.Callback):
 
 def _copy_position(path: str) -> None:
     """Puts the epoch where Keras looks. Its first place is the weights' file, so they agree."""
-    with _files.readable(path) as local, h5py.File(local) as weights:
+    with files.readable(path) as local, h5py.File(local) as weights:
         position = weights.attrs.get(_POSITION)
     if position:
         beside = os.path.join(os.path.dirname(path), "training_metadata.json")
-        _files.write_bytes(beside, position.encode())
+        files.write_bytes(beside, position.encode())

@@ -12,8 +12,9 @@ from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
-from weightbook import _files
-from weightbook.distribute import _private, _replica_local, _wire, _world
+from weightbook._base import files
+from weightbook._compat import keras_training
+from weightbook.distribute import _replica_local, _wire, _world
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,7 +34,7 @@ def writes(function: Function) -> Function:
         world = max(worlds, key=lambda world: world.workers)
         if world.workers == 1:
             return function(*args, **kwargs)
-        path = _files.as_path(arguments[path_name], path_name)
+        path = files.as_path(arguments[path_name], path_name)
         return write(world, path, lambda to: function(**{**arguments, path_name: to}))
 
     return cast(Function, decorated)
@@ -52,16 +53,16 @@ def write(world: _world.World, path: str, save: Callable[[str], Any]) -> Any:
         try:
             result = outside_scope(save, path)
         except Exception as error:
-            _private.post(key, f"failed: {error}")
+            keras_training.post(key, f"failed: {error}")
             raise
-        _private.post(key, "done")
+        keras_training.post(key, "done")
         return result
 
     with tempfile.TemporaryDirectory() as folder:
         spare = os.path.join(folder, os.path.basename(path))
         result = outside_scope(save, spare)
     with _wire.reporting_lost_workers(world):
-        outcome = _private.await_post(key, _world.timeout())
+        outcome = keras_training.await_post(key, _world.timeout())
     if outcome != "done":
         raise OSError(f"The chief's write of {path} {outcome}")
     return path if result == spare else result

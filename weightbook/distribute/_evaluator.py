@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import _files
+from weightbook._base import files
 from weightbook.distribute import (
     _collectives,
     _following,
@@ -42,7 +42,7 @@ class CheckpointedEvaluator:
         self,
         dataset: tf.data.Dataset,
         metrics: Any,
-        directory: _files.Path,
+        directory: files.Path,
         save_every: int = 100,
         *,
         name: str = "eval",
@@ -55,7 +55,7 @@ class CheckpointedEvaluator:
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
             raise ValueError(f"name must be letters, digits, '_', '.' and '-'; got {name!r}.")
         self._dataset, self._metrics, self._name = dataset, metrics, name
-        self._root = os.path.join(_files.as_path(directory, "directory"), name)
+        self._root = os.path.join(files.as_path(directory, "directory"), name)
         self._save_every = _as_count(save_every, "save_every", 1)
         self._described = _identity.of_task(metrics, dataset)
         self._scorer: Scorer | None = None
@@ -104,7 +104,7 @@ class CheckpointedEvaluator:
     def follow(
         self,
         model: keras.Model,
-        directory: _files.Path,
+        directory: files.Path,
         *,
         checkpoint: tf.train.Checkpoint | None = None,
         until: int | None = None,
@@ -123,7 +123,7 @@ class CheckpointedEvaluator:
             The results by step.
         """
         until = None if until is None else _as_count(until, "until", 0)
-        path, world = _files.as_path(directory, "directory"), _world_of(model)
+        path, world = files.as_path(directory, "directory"), _world_of(model)
         results = {}
         with _world.entered(world):
             checkpoint = checkpoint or tf.train.Checkpoint(model=model)

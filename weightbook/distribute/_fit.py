@@ -15,14 +15,14 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from weightbook import _files
+from weightbook._base import files
+from weightbook._compat import keras_training
 from weightbook.distribute import (
     _batches,
     _callbacks,
     _chief,
     _init,
     _logs,
-    _private,
     _replica_local,
     _watchdog,
     _weighting,
@@ -128,9 +128,9 @@ def _run(
     with (
         _world.entered(world),
         _wire.reporting_lost_workers(world),
-        _private.with_strategy(model, conductor),
-        _private.overriding(model, "get_metrics_result", summed_metrics),
-        _private.with_first_batch(model, conductor.batch_spec),
+        keras_training.with_strategy(model, conductor),
+        keras_training.overriding(model, "get_metrics_result", summed_metrics),
+        keras_training.with_first_batch(model, conductor.batch_spec),
     ):
         if name == "fit":
             _init.share_seed()
@@ -175,12 +175,12 @@ def _save(
     def save(path: str) -> None:
         if not one_file or not call.get("overwrite", True):
             return method(path, *args, **kwargs)
-        with _files.staging(path) as staged:
+        with files.staging(path) as staged:
             named = f"{staged}-{os.path.basename(path)}"  # Keras chooses the format by the name.
             method(named, *args, **kwargs)
-            _files.move_file(named, path)
+            files.move_file(named, path)
 
-    return _chief.write(world, _files.as_path(filepath, "filepath"), save)
+    return _chief.write(world, files.as_path(filepath, "filepath"), save)
 
 
 class _Conductor:
@@ -220,7 +220,9 @@ class _Conductor:
             return _logs.averaged(_weighting.step(model, step, share), share, batch)
 
         # A synchronized BatchNorm would count an example that stands in for none.
-        synchronized = any(getattr(x, "synchronized", False) for x in _private.layers_in(model))
+        synchronized = any(
+            getattr(x, "synchronized", False) for x in keras_training.layers_in(model)
+        )
         with _weighting.hooks(model):
             logs = _batches.run(self.world, on_replica, args[0], dealt_out, synchronized)
         return self.experimental_local_results(logs)[0]

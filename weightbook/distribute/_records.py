@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _files
+from weightbook._base import files
 from weightbook.distribute._scoring import Progress
 
 FORMAT_VERSION = 1
@@ -31,14 +31,14 @@ def folder_of(root: str, step: int) -> str:
 
 def write(path: str, record: dict[str, Any]) -> None:
     content = {"version": FORMAT_VERSION, "checksum": _checksum(record), "record": record}
-    _files.write_bytes(path, json.dumps(content).encode())
+    files.write_bytes(path, json.dumps(content).encode())
 
 
 def read(path: str) -> str:
     """The file's text, which is empty only if there is no file."""
     if not gfile.exists(path):
         return ""
-    with _files.readable(path) as local, open(local, errors="replace") as file:
+    with files.readable(path) as local, open(local, errors="replace") as file:
         return file.read() or " "
 
 

@@ -13,7 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook.distribute import _batches, _private
+from weightbook._compat import keras_training
+from weightbook.distribute import _batches
 from weightbook.distribute._world import World
 
 Results = dict[str, Any]
@@ -92,7 +93,9 @@ class Scorer:
 
         def call(inputs: Any) -> Any:
             outputs = self.model(inputs, training=False)
-            return outputs, [_private.mask_of(output) for output in keras.tree.flatten(outputs)]
+            return outputs, [
+                keras_training.mask_of(output) for output in keras.tree.flatten(outputs)
+            ]
 
         return call(x) if self._world.size == 1 else _batches.joined(self._world, call, x)
 
@@ -101,7 +104,7 @@ class Scorer:
         outputs, masks = forward or self._forward(x)
         for output, mask in zip(keras.tree.flatten(outputs), masks, strict=True):
             if mask is not None:
-                _private.set_mask(output, mask)
+                keras_training.set_mask(output, mask)
         self._holder.compute_metrics(x, y, outputs, sample_weight)
 
     def _state_in(self, scope: keras.StatelessScope) -> list[tf.Tensor]:

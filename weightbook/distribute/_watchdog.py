@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from weightbook.distribute import _private, _world
+from weightbook._compat import keras_training
+from weightbook.distribute import _world
 
 _POLL_SECONDS = 0.5
 
@@ -56,5 +57,5 @@ def _patrol(stop: threading.Event) -> None:
         if seen != last or all(wait is None for wait in seen):
             last, since = seen, time.monotonic()
         elif time.monotonic() - since > _world.timeout():
-            _private.abort_collectives(_world.lost_message())
+            keras_training.abort_collectives(_world.lost_message())
             return

@@ -14,7 +14,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.distribute import _external, _private
+from weightbook._compat import keras_optimizers, keras_training
+from weightbook.distribute import _external
 from weightbook.distribute._batches import Share
 
 
@@ -34,16 +35,16 @@ def hooks(model: keras.Model) -> Iterator[None]:
     outermost = _optimizers(model)
     with contextlib.ExitStack() as stack:
         compute_loss = functools.partial(_weighted_loss, model.compute_loss)
-        stack.enter_context(_private.overriding(model, "compute_loss", compute_loss))
-        stack.enter_context(_private.with_losses(model, _Loss))
-        for metric in _private.output_loss_metrics(model):
+        stack.enter_context(keras_training.overriding(model, "compute_loss", compute_loss))
+        stack.enter_context(keras_training.with_losses(model, _Loss))
+        for metric in keras_training.output_loss_metrics(model):
             update = functools.partial(_update_by_examples, metric.update_state)
-            stack.enter_context(_private.overriding(metric, "update_state", update))
+            stack.enter_context(keras_training.overriding(metric, "update_state", update))
         for optimizer in outermost:
             apply = functools.partial(_apply_summed, optimizer, optimizer.apply)
-            stack.enter_context(_private.overriding(optimizer, "apply", apply))
+            stack.enter_context(keras_training.overriding(optimizer, "apply", apply))
         while outermost:
-            stack.enter_context(_private.without_reduction(outermost[-1]))
+            stack.enter_context(keras_optimizers.without_reduction(outermost[-1]))
             outermost += _optimizers(outermost.pop())
         yield
 
@@ -111,7 +112,7 @@ def _apply_summed(
         return gradient * tf.cast(state.weight, gradient.dtype)
 
     grads = [g if g is None or state.is_weighted else weighted(g) for g in grads]
-    variables = list(trainable_variables or _private.built_with(optimizer))
+    variables = list(trainable_variables or keras_optimizers.built_with(optimizer))
     own = {i for i, variable in enumerate(variables) if isinstance(variable, _external.StandIn)}
     places = [i for i, g in enumerate(grads) if g is not None and i not in own]
     if places:
@@ -141,7 +142,7 @@ class _Loss:
         watched = object.__new__(type(self.loss))
         vars(watched).update(vars(self.loss), call=call)
         value = watched(y_true, y_pred, sample_weight)
-        masks = [m for m in map(_private.mask_of, [y_pred, *seen]) if m is not None]
+        masks = [m for m in map(keras_training.mask_of, [y_pred, *seen]) if m is not None]
         present = tf.cast(state.count > 0, tf.float32)
         if self.loss.reduction in (None, "none"):
             return _with_gradient(value, value, tf.math.divide_no_nan(present, state.weight))

@@ -10,17 +10,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook.distribute import _external
-from weightbook.embeddings import _arrays, _private, _transfer
+from weightbook import distribute
+from weightbook._compat import tf_checkpoints, tf_functions
+from weightbook.embeddings import _arrays, _transfer
 from weightbook.embeddings._resources import HOST, at_once
 from weightbook.embeddings._table import Table
-from weightbook.kernels import _tensorflow_private
 
 # The branch of a tf.cond that did not run gives zeros at index 0, which must not be the key 0.
 _SCRAMBLE = 0x5DEECE66D1B54A33
 
 
-class Anchor(_external.StandIn, _private.NeverRestored, keras.Variable):
+class Anchor(distribute.StandIn, tf_checkpoints.NeverRestored, keras.Variable):
     @property
     def table(self) -> Table:
         return self.state.table
@@ -62,7 +62,7 @@ class Anchor(_external.StandIn, _private.NeverRestored, keras.Variable):
         @tf.custom_gradient
         def link(anchor: tf.Tensor, rows: tf.Tensor) -> Any:
             def backward(gradient: Any) -> Any:
-                is_spelled = ids.dtype == tf.string and not _tensorflow_private.is_saving()
+                is_spelled = ids.dtype == tf.string and not tf_functions.is_saving()
                 with tf.device(HOST):
                     noted = [table.spellings.insert(keys, ids)] if is_spelled else []
                 with tf.control_dependencies(noted):

@@ -10,16 +10,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook import _files
-from weightbook.distribute import _world
-from weightbook.embeddings import _late_restore, _private, _shards, _transfer
+from weightbook import distribute
+from weightbook._base import files
+from weightbook._compat import tf_checkpoints, tf_functions
+from weightbook.embeddings import _late_restore, _shards, _transfer
 from weightbook.embeddings._contents import ROWS, Contents
 from weightbook.embeddings._exchange import Partition
 from weightbook.embeddings._resources import at_once
 from weightbook.embeddings._serving import Served
 from weightbook.embeddings._state import TableState
 from weightbook.embeddings._table import Table
-from weightbook.kernels import _tensorflow_private
 
 _SAVER = "tables"
 # TensorFlow adds this to the checkpoint's prefix before it calls `_save`.
@@ -51,7 +51,7 @@ def _widest(tables: list[Table]) -> Partition:
 
 def _save(trackables: Mapping[str, Any], file_prefix: tf.Tensor) -> list[tf.Tensor]:
     """Gives the prefixes of the shards, which TensorFlow merges into the checkpoint."""
-    if _tensorflow_private.is_saving():  # A SavedModel's own saver. `Served` does its restoring.
+    if tf_functions.is_saving():  # A SavedModel's own saver. `Served` does its restoring.
         return []
     entries = _entries(trackables)
     partition = _widest([entry.table for entry in entries.values()])
@@ -65,7 +65,7 @@ def _save(trackables: Mapping[str, Any], file_prefix: tf.Tensor) -> list[tf.Tens
     paths = write(file_prefix) if is_eager else tf.py_function(write, [file_prefix], tf.string)
     if partition.world.worker == 0:
         return tf.unstack(paths, sum(entry.table.partition.shards for entry in entries.values()))
-    _private.redirect_save(tf.reshape(paths, []))
+    tf_checkpoints.redirect_save(tf.reshape(paths, []))
     return []
 
 
@@ -76,7 +76,7 @@ def _write(entries: dict[str, _Entry], partition: Partition, prefix: str) -> lis
         On the chief, the prefixes of all shards. Elsewhere, once the chief's checkpoint is whole,
         a prefix at which TensorFlow can write this worker's copy of the rest and do no harm.
     """
-    prefix = os.path.abspath(prefix) if _files.is_local(prefix) else prefix
+    prefix = os.path.abspath(prefix) if files.is_local(prefix) else prefix
     chiefs = partition.gather_text(prefix)[0]
     shards = [(p, s) for p, entry in entries.items() for s in range(entry.table.partition.shards)]
     # The folder of TensorFlow's own parts, which it removes once they are merged.
@@ -95,10 +95,10 @@ def _write(entries: dict[str, _Entry], partition: Partition, prefix: str) -> lis
     _transfer.on_all_workers(partition, write_own)
     if partition.world.worker == 0:
         return prefixes
-    deadline = time.monotonic() + _world.timeout()
+    deadline = time.monotonic() + distribute.worker_timeout()
     while tf.io.gfile.exists(f"{prefixes[-1]}.index"):
         if time.monotonic() > deadline:
-            raise ConnectionError(_world.lost_message())
+            raise ConnectionError(distribute.lost_worker_message())
         time.sleep(0.02)
     is_chiefs = os.path.realpath(prefix) == os.path.realpath(chiefs)
     return [os.path.join(_spare_folder().name, "unused") if is_chiefs else prefix]
@@ -121,7 +121,7 @@ def _tensors(path: str, entry: _Entry, shard: int) -> dict[str, Any]:
 
 def _restore(trackables: Mapping[str, Any], merged_prefix: tf.Tensor) -> None:
     tables = {path: x.table for path, x in trackables.items() if isinstance(x, TableState)}
-    if _tensorflow_private.is_saving() or not tables:
+    if tf_functions.is_saving() or not tables:
         return
 
     def read(prefix: tf.Tensor) -> None:
@@ -158,4 +158,4 @@ def _read(tables: dict[str, Table], prefix: str) -> None:
 
 
 def register() -> None:
-    _private.register_saver(_SAVER, (TableState, Served), _save, _restore)
+    tf_checkpoints.register_saver(_SAVER, (TableState, Served), _save, _restore)

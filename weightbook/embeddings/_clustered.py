@@ -8,14 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import kernels
-from weightbook.clustering import _checks, _copy, _initialisers, _options, _walk
-from weightbook.distribute import _chief
+from weightbook import _codebooks, _model, clustering, distribute, kernels
 from weightbook.embeddings import _keys, _lookup, _transfer
 from weightbook.embeddings._contents import ROWS
 from weightbook.embeddings._layer import DynamicEmbedding, table_of
 from weightbook.embeddings._resources import at_once
-from weightbook.kernels import _bits, _compile
 
 FORMAT_VERSION = 1
 # About this many rows place the centroids.
@@ -51,14 +48,14 @@ class ClusteredEmbedding(_lookup.Lookup):
         add = functools.partial(
             self.add_weight, initializer="zeros", trainable=False, autocast=False
         )
-        row_bytes = _bits.packed_size(self.output_dim, self.bits)
+        row_bytes = _codebooks.packed_size(self.output_dim, self.bits)
         layout = {
             "keys": ((self.count,), "int64"),
             "packed": ((self.count, row_bytes), "uint8"),
             "centroids": ((self.output_dim, 2**self.bits), self.variable_dtype),
         }
         # Nothing here learns, and workers cannot mirror uint8.
-        self._keys, self._packed, self._centroids = _chief.outside_scope(
+        self._keys, self._packed, self._centroids = distribute.outside_scope(
             lambda: [add(shape=shape, dtype=dtype, name=n) for n, (shape, dtype) in layout.items()]
         )
 
@@ -90,17 +87,17 @@ def cluster_table(table: keras.Layer, bits: int = 4) -> Any:
         A `ClusteredEmbedding`, which is called like the table. For a model, an uncompiled copy
         with one in the place of each table. On several workers, each gets the whole of it.
     """
-    _checks.check_layer(table, "table")
+    _model.check_layer(table, "table")
     bits = _as_bits(bits)
-    tables = [layer for layer in _walk.layers(table) if isinstance(layer, DynamicEmbedding)]
+    tables = [layer for layer in _model.layers(table) if isinstance(layer, DynamicEmbedding)]
     if not tables:
         raise ValueError(
             f"{table.name} has no DynamicEmbedding. Use cluster_weights for an ordinary Embedding."
         )
     replacements = [(layer, _clustered(layer, bits)) for layer in tables]
     try:
-        return _copy.copy_with_values(table, replacements)
-    except _copy.CopyError as error:
+        return clustering.copy_with_values(table, replacements)
+    except clustering.CopyError as error:
         raise ValueError(
             f"{table.name} cannot be copied ({error}). Call cluster_table on each table, and build "
             "a model of the results."
@@ -117,7 +114,7 @@ def _clustered(layer: DynamicEmbedding, bits: int) -> ClusteredEmbedding:
         raise ValueError(f"{layer.name} is empty. Train or restore it first.")
     header = dataclasses.replace(_transfer.header_of(table, slots=False), has_usage=False)
     chunks = functools.partial(_transfer.all_chunks, table, header, [ROWS])
-    with at_once(), _compile.uncompiled():
+    with at_once(), kernels.uncompiled():
         sample = []
         for _, chunk in chunks():
             if not np.isfinite(chunk["values"]).all():
@@ -128,8 +125,8 @@ def _clustered(layer: DynamicEmbedding, bits: int) -> ClusteredEmbedding:
             # By the keys' hashes, so that the result does not depend on the shards.
             chosen = _keys.shard_of(chunk["keys"], -(-count // _SAMPLE_SIZE)).numpy() == 0
             sample.append(chunk["values"][chosen])
-        settings = _options.Settings(2**bits)
-        centroids = _initialisers.initial_centroids(np.concatenate(sample), (1,), settings)
+        settings = clustering.Settings(2**bits)
+        centroids = clustering.initial_centroids(np.concatenate(sample), (1,), settings)
         keys, packed = [], []
         for _, chunk in chunks():
             indices = kernels.nearest_centroid(chunk["values"], centroids, axis=1).numpy()

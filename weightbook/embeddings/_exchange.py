@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook.distribute import _collectives, _meeting, _wire
-from weightbook.distribute._world import World
+from weightbook import distribute
+from weightbook.distribute import World
 from weightbook.embeddings import _keys
 
 
@@ -40,7 +40,7 @@ class Partition:
 
     def total(self, value: Any, op: str = "Add") -> tf.Tensor:
         value = tf.convert_to_tensor(value)
-        return tf.ensure_shape(_wire.reduce(self.world, value, op), value.shape)
+        return tf.ensure_shape(distribute.reduce_across_workers(self.world, value, op), value.shape)
 
     def gather(self, rows: Any) -> tf.Tensor:
         """All workers' rows, in the order of the workers."""
@@ -49,7 +49,7 @@ class Partition:
             return rows
         if rows.dtype == tf.string:
             return _texts(*map(self.gather, _bytes(rows)))
-        return _collectives.gather_rows(self.world, rows)[0]
+        return distribute.gather_rows(self.world, rows)[0]
 
     def gather_text(self, text: str) -> list[str]:
         return [each.decode() for each in self.gather([text]).numpy()]
@@ -95,8 +95,8 @@ class _Route:
     def __init__(self, world: World, owners: tf.Tensor, label: str) -> None:
         chosen = tf.one_hot(owners, world.workers, dtype=tf.int64)
         label = re.sub(r"_\d+$", "", label)  # Workers may number a made-up name differently.
-        part = _meeting.Part(label, [], None, tf.reduce_sum(chosen, 0))
-        meeting = _meeting.meet(world, part, lambda meeting: [meeting])
+        part = distribute.Part(label, [], None, tf.reduce_sum(chosen, 0))
+        meeting = distribute.meet(world, part, lambda meeting: [meeting])
         self._world, self._length = world, tf.maximum(tf.reduce_max(meeting.counts), 1)
         self._arriving = tf.gather(meeting.counts[:, world.worker], meeting.workers)
         starts = tf.math.invert_permutation(meeting.workers) * self._length
@@ -118,7 +118,7 @@ class _Route:
 
     def _swap(self, rows: tf.Tensor) -> tf.Tensor:
         blocks = tf.reshape(rows, [self._world.workers, -1, *rows.shape[1:]])
-        return tf.reshape(_wire.all_to_all(self._world, blocks), [-1, *rows.shape[1:]])
+        return tf.reshape(distribute.all_to_all(self._world, blocks), [-1, *rows.shape[1:]])
 
 
 def _from_words(words: tf.Tensor, like: tf.Tensor) -> tf.Tensor:

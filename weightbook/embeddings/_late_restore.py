@@ -14,20 +14,20 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.distribute import _chief
-from weightbook.embeddings import _private
+from weightbook import distribute
+from weightbook._compat import tf_checkpoints
 
 
 def complete_running_restore() -> None:
     """Has the `restore` that is calling also fill the variables that are created later."""
-    if restoration := _private.Restoration.running():
+    if restoration := tf_checkpoints.Restoration.running():
         follower = _Follower(restoration)
         restoration.watch(follower.catch_up)
         follower.catch_up(restoration.matched())
 
 
 class _Follower:
-    def __init__(self, restoration: _private.Restoration) -> None:
+    def __init__(self, restoration: tf_checkpoints.Restoration) -> None:
         self._restoration = restoration
 
     def catch_up(self, starts: dict[int, Any]) -> None:
@@ -60,7 +60,7 @@ class _Follower:
                 f"model has {tuple(variable.shape)}. Restore into the model that was saved."
             )
         with tf.init_scope():
-            _chief.outside_scope(_private.set_value, variable, value)
+            distribute.outside_scope(tf_checkpoints.set_value, variable, value)
 
     def _follow(self, node: int, owner: keras.Layer | keras.Optimizer) -> None:
         """Catches up after the `build` of this one object. A later restore takes over."""

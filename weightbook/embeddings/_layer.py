@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook.distribute import _world
+from weightbook import distribute
 from weightbook.embeddings import _arrays, _keys, _lookup, _tracking, _transfer, _usage
 from weightbook.embeddings._anchor import Anchor
 from weightbook.embeddings._contents import ROWS, SLOT
@@ -61,7 +61,7 @@ class DynamicEmbedding(_lookup.Lookup):
         self.eviction = _lookup.one_of("eviction", eviction, _usage.POLICIES)
         self.supports_jit = False  # XLA has no hash tables.
 
-        world = _world.of(tf.distribute.get_strategy()).of_workers
+        world = distribute.world_of(tf.distribute.get_strategy()).of_workers
         options = Options(
             *(self.output_dim, self.variable_dtype, self._initial),
             *(self.admit_after, self.max_size, self.eviction),

@@ -8,7 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook.embeddings import _initial, _keys, _private
+from weightbook._compat import tf_checkpoints
+from weightbook.embeddings import _initial, _keys
 
 COMBINERS = None, "sum", "mean", "sqrtn"
 
@@ -86,7 +87,7 @@ class Lookup(keras.Layer):
             weights: A number for each id, in a tensor of the same kind and shape.
         """
         values = _values(ids)
-        if values.dtype.is_floating and _private.has_made_up_inputs():
+        if values.dtype.is_floating and tf_checkpoints.has_made_up_inputs():
             values = _keys.from_floats(values, self.key_dtype, self.name)
         else:
             self._accept(values.dtype)

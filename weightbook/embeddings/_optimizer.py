@@ -9,9 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.distribute import _meeting, _world
-from weightbook.distribute import _private as _distribute_private
-from weightbook.embeddings import _private, _rules
+from weightbook import distribute
+from weightbook._compat import keras_optimizers, tf_checkpoints
+from weightbook.embeddings import _rules
 from weightbook.embeddings._anchor import Anchor
 from weightbook.embeddings._resources import HOST
 
@@ -79,8 +79,10 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
 
     def build(self, variables: Sequence[Any]) -> None:
         # Keras adds loss scaling without telling the optimizer, except by building it.
-        if (outer := next(_private.callers(_LossScale), None)) and outer.inner_optimizer is self:
-            _private.let_through(outer, Anchor, _all_finite)
+        if (
+            outer := next(tf_checkpoints.callers(_LossScale), None)
+        ) and outer.inner_optimizer is self:
+            tf_checkpoints.let_through(outer, Anchor, _all_finite)
             self.optimizer.loss_scale_factor = None
         if self.built:
             return
@@ -102,7 +104,7 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         if not len(grads):
             return
-        variables = list(trainable_variables or _distribute_private.built_with(self))
+        variables = list(trainable_variables or keras_optimizers.built_with(self))
         if len(variables) != len(grads):
             raise ValueError(
                 f"Got {len(grads)} gradients for {len(variables)} variables. Pass the variables."
@@ -116,7 +118,7 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
             warnings.warn(f"Gradients do not exist for variables {missing}.", stacklevel=2)
         tables = [(g, v) for g, v in pairs if isinstance(v, Anchor)]
         dense = [(g, v) for g, v in pairs if not isinstance(v, Anchor)]
-        dense = _distribute_private.reduced(self, dense) if dense else []
+        dense = keras_optimizers.reduced(self, dense) if dense else []
 
         # First, while the optimizer's count and schedule still stand at this step.
         factor = self._update_tables(tables, [g for g, _ in dense]) if tables else None
@@ -126,13 +128,13 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
             self.optimizer.iterations.assign_add(1)
             return
         gradients = [g if factor is None else _scaled(g, factor) for g, _ in dense]
-        with _distribute_private.without_reduction(self.optimizer):
+        with keras_optimizers.without_reduction(self.optimizer):
             self.optimizer.apply(gradients, [v for _, v in dense])
 
     def _update_tables(self, tables: list[Any], dense: list[Any]) -> tf.Tensor | None:
         """Gives the factor for the other gradients, if they are clipped by one norm with these."""
         optimizer, anchors = self._for_tables(), [anchor for _, anchor in tables]
-        world = _world.of(tf.distribute.get_strategy())
+        world = distribute.world_of(tf.distribute.get_strategy())
         for anchor in anchors:
             if world.workers > anchor.table.partition.world.workers:
                 raise ValueError(
@@ -159,7 +161,7 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
                     anchor.table.learn(owner, batch, functools.partial(self._step, steps[0]))
             return [factor if is_joint else None] * len(world.devices)
 
-        return _meeting.on_worker(world, step, update)
+        return distribute.on_worker(world, step, update)
 
     def _clip(self, batches: list[Any], partition: Any, dense_squares: Any) -> tf.Tensor | None:
         """Unscales and clips the batches' gradients. Gives the factor of a global norm."""

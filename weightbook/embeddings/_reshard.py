@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _files
+from weightbook._base import files
 from weightbook.embeddings import _keys, _shards
 from weightbook.embeddings._contents import Chunk, Contents
 from weightbook.embeddings._serving import POINTER
@@ -26,7 +26,7 @@ def reshard(prefix: str, folder: str, shards: int, only: Sequence[str] = ()) -> 
         raise ValueError(f"{prefix} has no table {min(unknown)!r}. It has {names}.")
 
     name = os.path.basename(prefix)
-    with _files.staging(folder) as staged:
+    with files.staging(folder) as staged:
         parts: list[str] = []
         for path, contents in tables.items():
             is_chosen = not only or {path, contents.header.name} & set(only)
@@ -44,7 +44,7 @@ def reshard(prefix: str, folder: str, shards: int, only: Sequence[str] = ()) -> 
             delete_old_dirs=False,
         )
         tf.compat.v1.train.update_checkpoint_state(staged, name)
-        _files.move_folder(staged, folder)
+        files.move_folder(staged, folder)
     return tf.io.gfile.join(folder, name)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook.kernels import _door
+from weightbook import kernels
 
 HOST = "/device:CPU:0"
 
@@ -92,7 +92,7 @@ class Counter(_Resource):
         )
 
 
-class Column(_Resource, _door.BareVariable):
+class Column(_Resource, kernels.BareVariable):
     """An array with room for more rows. `fill` is the value of a row that nobody has set."""
 
     def __init__(self, dtype: Any, row_shape: tuple[int, ...] = (), fill: Any = 0) -> None:

@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook.embeddings import _private, _shards
+from weightbook._compat import tf_checkpoints
+from weightbook.embeddings import _shards
 from weightbook.embeddings._contents import ROWS
 from weightbook.embeddings._resources import Counter, at_once
 from weightbook.embeddings._table import Table
@@ -14,7 +15,7 @@ POINTER = "weightbook.served/"
 _LANDMARK = pathlib.Path(__file__).with_name("dynamic_tables.txt")
 
 
-class Served(Counter, _private.ExportsMore):
+class Served(Counter, tf_checkpoints.ExportsMore):
     """A resource whose initializer reads the shards' files, as a vocabulary's would.
 
     So the rows are stored once, by their owners. An initializer is told the path of no file but

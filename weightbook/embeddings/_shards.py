@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _files
+from weightbook._base import files
 from weightbook.embeddings import _contents
 from weightbook.embeddings._contents import PARTS, Chunk, Contents, Header
 
@@ -143,7 +143,7 @@ class Reader:
         """The shards come first, by their tables' paths, and then the other tensors."""
         number = shard + sum(count for path, count in self.tables.items() if path < table)
         least = sum(self.tables.values()) + 1
-        totals = collections.Counter(int(file[-5:]) for file in _files.data_files(self.prefix))
+        totals = collections.Counter(int(file[-5:]) for file in files.data_files(self.prefix))
         # An earlier save under this prefix may have left files of another count.
         total = least if totals[least] or not totals else totals.most_common(1)[0][0]
         return f"{self.prefix}.data-{number:05}-of-{total:05}"

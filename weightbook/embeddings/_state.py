@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook.distribute import _external, _world
-from weightbook.embeddings import _private, _transfer
+from weightbook import distribute
+from weightbook._compat import tf_checkpoints
+from weightbook.embeddings import _transfer
 from weightbook.embeddings._contents import ROWS, Contents
 from weightbook.embeddings._exchange import Partition
 from weightbook.embeddings._resources import at_once
@@ -15,7 +16,7 @@ from weightbook.embeddings._serving import Served
 from weightbook.embeddings._table import Table
 
 
-class TableState(_external.State, _private.ExportsMore):
+class TableState(distribute.ExternalState, tf_checkpoints.ExportsMore):
     def __init__(self, table: Table) -> None:
         self.table, self.name = table, table.name
         self._served: Served | None = None
@@ -28,7 +29,7 @@ class TableState(_external.State, _private.ExportsMore):
         return self._served
 
     def copy(self) -> "TableState":
-        source, world = self.table, _world.of(tf.distribute.get_strategy()).of_workers
+        source, world = self.table, distribute.world_of(tf.distribute.get_strategy()).of_workers
         partition = source.partition
         if world.workers > partition.world.workers:
             partition = Partition(world, max(partition.shards, world.workers))

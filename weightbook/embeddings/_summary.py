@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook.distribute import _external
+from weightbook import distribute
 from weightbook.embeddings import _shards, _transfer
 from weightbook.embeddings._contents import ROWS, WAITING, Header
 
@@ -25,7 +25,7 @@ def of_checkpoint(prefix: str) -> list[dict[str, Any]]:
 
 def of_model(model: keras.Layer) -> list[dict[str, Any]]:
     tables = []
-    for table in (state.table for state in _external.states(model.weights)):
+    for table in (state.table for state in distribute.external_states(model.weights)):
         sizes = {part: int(store.size()) for part, store in table.stores.items()}
         header = _transfer.header_of(table)
         tables.append(_summary(header, sizes[ROWS], sizes.get(WAITING, 0), table.partition.shards))

@@ -14,7 +14,6 @@ from weightbook.embeddings._exchange import Partition
 from weightbook.embeddings._initial import Initial
 from weightbook.embeddings._resources import HOST, Column, Counter, Map, at_once
 from weightbook.embeddings._store import Columns, Store
-from weightbook.kernels import _compile
 
 # How many keys may wait for admission, for each that max_size allows.
 _WAITING_PER_KEY = 4
@@ -116,7 +115,7 @@ class Table:
 
     def _read_own(self, keys: tf.Tensor) -> tf.Tensor:
         rows = self.rows.index.find(keys)
-        with _compile.uncompiled():  # XLA would compile again whenever the table has grown.
+        with kernels.uncompiled():  # XLA would compile again whenever the table has grown.
             values = kernels.embedding_gather(self.rows.columns["values"], tf.maximum(rows, 0))
         return self.options.initial.filled(values, keys, rows < 0)
 

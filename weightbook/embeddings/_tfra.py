@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _files
+from weightbook._base import files
 from weightbook.embeddings import _transfer
 from weightbook.embeddings._contents import ROWS, SLOT, Chunk, Contents
 from weightbook.embeddings._layer import DynamicEmbedding, table_of
@@ -31,7 +31,7 @@ _KNOWN_SLOTS = [*_SLOTS, *_SLOTS.values(), "accumulator", "linear"]
 _SLOT_NAME = re.compile(rf".*?[-_]({'|'.join(_KNOWN_SLOTS)})")
 
 
-def import_tfra(table: DynamicEmbedding, directory: _files.Path, name: str | None = None) -> None:
+def import_tfra(table: DynamicEmbedding, directory: files.Path, name: str | None = None) -> None:
     """Replaces a table's contents by what TFRA's FileSystemSaver wrote, optimizer slots included.
 
     Args:
@@ -45,7 +45,7 @@ def import_tfra(table: DynamicEmbedding, directory: _files.Path, name: str | Non
     """
     if not isinstance(table, DynamicEmbedding):
         raise ValueError(f"table must be a DynamicEmbedding; got {type(table).__name__}.")
-    folder, own = _folder(_files.as_path(directory, "directory")), table_of(table)
+    folder, own = _folder(files.as_path(directory, "directory")), table_of(table)
     stored = _stored(folder)
     base = _chosen(folder, stored, name, table.name)
     slots = {

@@ -12,8 +12,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.clustering import _copy, _keras_private, _walk, _wrapper
-from weightbook.export import _blocks, _fill
+from weightbook import _codebooks, _model, clustering
+from weightbook._compat import keras_layers
+from weightbook.export import _fill
 
 # Keras would also look up its utilities, some of which touch files or the network.
 _KERAS_MODULES = (
@@ -37,11 +38,11 @@ class Unsafe(Exception):
 def to_json(model: keras.Layer) -> str | None:
     """The source architecture, or None with a warning if it could not be loaded."""
     try:
-        if isinstance(model, _wrapper.ClusterWeights):
+        if isinstance(model, clustering.ClusterWeights):
             model = model.layer
-        elif _wrapper.wrappers(model):
-            model = _copy.copy_layers([model])[0]
-        with _keras_private.object_sharing_scope(), warnings.catch_warnings():
+        elif clustering.wrappers(model):
+            model = clustering.copy_layers([model])[0]
+        with keras_layers.object_sharing_scope(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Keras's own about lambdas, which are refused below.
             config = json.loads(json.dumps(keras.saving.serialize_keras_object(model)))
         for node in _objects(config):
@@ -70,7 +71,7 @@ def build(
         with keras.saving.custom_object_scope(dict(custom_objects or {})):
             for node in _objects(config):
                 _check_safe(node, saving=False)
-            with _keras_private.object_sharing_scope(), _unfilled_variables(stored) as unfilled:
+            with keras_layers.object_sharing_scope(), _unfilled_variables(stored) as unfilled:
                 model = keras.saving.deserialize_keras_object(config, safe_mode=True)
         if not isinstance(model, keras.Layer):
             raise Unsafe("it is not a model")
@@ -81,7 +82,7 @@ def build(
             f"The architecture in {path} cannot be built: {str(error)[:400].rstrip('.')}. You can "
             "also build the model yourself, and pass it to load_packed."
         ) from error
-    weights = {id(weight.variable.value) for weight in _walk.weights(model)}
+    weights = {id(weight.variable.value) for weight in _model.weights(model)}
     for variable, initial_value in unfilled:
         if id(variable) not in weights:
             variable.assign(initial_value())
@@ -103,7 +104,7 @@ def _objects(config: Any) -> Iterator[dict[str, Any]]:
 
 def _number_shared_objects(config: Any, model: keras.Layer) -> None:
     """Replaces Keras's ids, which are addresses and so differ from run to run."""
-    names = collections.Counter((type(x).__name__, x.name) for x in _walk.layers(model))
+    names = collections.Counter((type(x).__name__, x.name) for x in _model.layers(model))
     numbers: dict[Any, int] = {}
     for node in _objects(config):
         name = node["config"].get("name") if isinstance(node["config"], dict) else None
@@ -168,7 +169,7 @@ def _unfilled_variables(stored: Sequence[_fill.StoredWeight]) -> Iterator[list[A
         if expected[shape] < 0:
             if (spare := spare - math.prod(shape)) < 0:
                 raise Unsafe(f"it claims a weight of shape {shape}, which the file does not hold")
-        elif math.prod(shape) > _blocks.BLOCK_SIZE and kwargs.get("dtype"):
+        elif math.prod(shape) > _codebooks.BLOCK_SIZE and kwargs.get("dtype"):
             # Memory that is never touched is never really taken.
             empty = tf.raw_ops.Empty(shape=shape, dtype=tf.as_dtype(kwargs["dtype"]))
             unfilled.append((next_creator(**kwargs | {"initial_value": empty}), initial_value))

@@ -9,7 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook.clustering import _keras_private, _walk
+from weightbook import _model
+from weightbook._compat import keras_layers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,7 @@ def collect(model: keras.Layer) -> list[Asset]:
                 name = file.relative_to(folder).as_posix()
                 assets.append(Asset(i, name, True, np.fromfile(file, np.uint8)))
         arrays: dict[str, Any] = {}
-        if not _keras_private.own_variables(layer):
+        if not keras_layers.own_variables(layer):
             layer.save_own_variables(arrays)
         assets += [Asset(i, name, False, np.asarray(array)) for name, array in arrays.items()]
     return assets
@@ -64,7 +65,7 @@ def layers_with_assets(model: keras.Layer) -> list[keras.Layer]:
         layer = stack.pop()
         if id(layer) not in found:
             found[id(layer)] = layer
-            stack.extend(reversed(_keras_private.sublayers(layer)))
+            stack.extend(reversed(keras_layers.sublayers(layer)))
     # A clustered model answers for the model inside it, which is in the list too.
-    plain = (layer for layer in found.values() if not isinstance(layer, _walk.Transparent))
+    plain = (layer for layer in found.values() if not isinstance(layer, _model.Transparent))
     return [layer for layer in plain if hasattr(layer, "save_assets")]

@@ -10,18 +10,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _files
-from weightbook.clustering import Codebook
-from weightbook.distribute import _chief
+from weightbook import _codebooks, _model, distribute
+from weightbook._base import files
+from weightbook._codebooks import MAX_CLUSTERS, Codebook
 from weightbook.export import _fill, _grouped, _manifest, _read
-from weightbook.kernels._bits import MAX_CLUSTERS
 
 FORMAT_VERSION = 1
 _MANIFEST = "weightbook.manifest"
 
 
-@_chief.writes
-def save_checkpoint(model: keras.Layer, prefix: _files.Path) -> str:
+@distribute.chief_writes
+def save_checkpoint(model: keras.Layer, prefix: files.Path) -> str:
     """Writes a TensorFlow checkpoint with replica 0's centroids, indices and other weights.
 
     A clustered weight becomes `KEY/centroids` and `KEY/indices`, and any other is stored
@@ -30,7 +29,7 @@ def save_checkpoint(model: keras.Layer, prefix: _files.Path) -> str:
     Returns:
         The prefix, as a string.
     """
-    _read.check_model(model)
+    _model.check_model(model)
     _read.check_no_table(model, "A checkpoint of codebooks")
     prefix = _as_prefix(prefix)
     entries, tensors = [], {}
@@ -54,13 +53,13 @@ def save_checkpoint(model: keras.Layer, prefix: _files.Path) -> str:
     return prefix
 
 
-def restore_checkpoint(model: keras.Layer, prefix: _files.Path) -> None:
+def restore_checkpoint(model: keras.Layer, prefix: files.Path) -> None:
     """Fills a clustered model, under any number of replicas, or the original architecture.
 
     Raises:
         ValueError: If the checkpoint is damaged or fits another model, which is then unchanged.
     """
-    _read.check_model(model)
+    _model.check_model(model)
     prefix = _as_prefix(prefix).removesuffix(".index")
     if not tf.io.gfile.exists(f"{prefix}.index"):
         raise FileNotFoundError(f"{prefix}.index does not exist. Give the prefix that was saved.")
@@ -82,8 +81,8 @@ def restore_checkpoint(model: keras.Layer, prefix: _files.Path) -> None:
     _fill.fill(model, stored, prefix)
 
 
-def _as_prefix(prefix: _files.Path) -> str:
-    prefix = _files.as_path(prefix, "prefix")
+def _as_prefix(prefix: files.Path) -> str:
+    prefix = files.as_path(prefix, "prefix")
     if not os.path.basename(prefix):
         raise ValueError(f"prefix must end in a name, such as {prefix}model; got {prefix}.")
     return prefix
@@ -111,7 +110,7 @@ class _Reader:
         _manifest.require(expected, f"{name} claims the shape {self._shapes[name]}")
         return self._reader.get_tensor(name)
 
-    def load(self, entry: dict[str, Any]) -> _read.Content:
+    def load(self, entry: dict[str, Any]) -> _codebooks.Content:
         with _reading(self._prefix):
             key, shape, dtype = _manifest.header(entry)
             if entry["encoding"] == "raw":
@@ -144,9 +143,9 @@ def _write(tensors: dict[str, tf.Tensor], prefix: str) -> None:
     The index names the data files by their count. With a count that is not in use, the new
     data can sit beside the old until the new index takes the old one's place.
     """
-    old = _files.data_files(prefix)
+    old = files.data_files(prefix)
     count = next(n for n in itertools.count(1) if not any(f.endswith(f"{n:05}") for f in old))
-    with _files.staging(prefix) as staged:
+    with files.staging(prefix) as staged:
         parts = [f"{staged}-part{i}" for i in range(count)]
         for i, part in enumerate(parts):
             # Files are counted only if they hold something.
@@ -160,7 +159,7 @@ def _write(tensors: dict[str, tf.Tensor], prefix: str) -> None:
         tf.raw_ops.MergeV2Checkpoints(
             checkpoint_prefixes=parts, destination_prefix=staged, delete_old_dirs=False
         )
-        for file in [*_files.data_files(staged), f"{staged}.index"]:
-            _files.move_file(file, prefix + file.removeprefix(staged))
+        for file in [*files.data_files(staged), f"{staged}.index"]:
+            files.move_file(file, prefix + file.removeprefix(staged))
     for file in old:
         tf.io.gfile.remove(file)

@@ -12,8 +12,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from weightbook import _files
-from weightbook.export import _assets, _encoding, _fill, _manifest, _read
+from weightbook import _codebooks
+from weightbook._base import files
+from weightbook.export import _assets, _encoding, _fill, _manifest
 from weightbook.export._manifest import require
 
 FORMAT_VERSION = 1
@@ -58,7 +59,7 @@ class Writer:
 
     def write(self, path: str) -> None:
         tensors, metadata = self._contents()
-        with _files.replacing(path) as staged:
+        with files.replacing(path) as staged:
             try:
                 safetensors.numpy.save_file(tensors, staged, metadata)
             except safetensors.SafetensorError as error:
@@ -127,7 +128,7 @@ class Reader:
             )
         return _fill.StoredWeight(*_manifest.header(entry), functools.partial(self._load, entry))
 
-    def _load(self, entry: dict[str, Any]) -> _read.Content:
+    def _load(self, entry: dict[str, Any]) -> _codebooks.Content:
         tensors = self.tensors(entry)
         with self._reading():
             return _encoding.decode(entry, tensors)
@@ -143,7 +144,7 @@ class Reader:
 
 @contextlib.contextmanager
 def opened(path: str) -> Iterator[Reader]:
-    with _files.readable(path) as local:
+    with files.readable(path) as local:
         try:
             # Not mapped: a map would count as memory, and crash us if the file were cut meanwhile.
             file = safetensors.safe_open(local, "numpy", backend="pread")

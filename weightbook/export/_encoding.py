@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from weightbook.clustering import Codebook, Grouping
-from weightbook.clustering._grouped import padded_positions
-from weightbook.export import _blocks, _grouped, _manifest, _read
+from weightbook import _codebooks
+from weightbook._codebooks import Codebook, Grouping, padded_positions
+from weightbook.export import _grouped, _manifest
 from weightbook.export._manifest import require
 from weightbook.export._rounding import Rounded
-from weightbook.kernels import _bits
 
 ENCODINGS = ("raw", "codebook", "codebook+deflate", "grouped", "grouped+deflate")
 ROLES = ("values", "centroids", "scales", "indices", "groups", "channel_scales", "columns")
@@ -25,11 +24,11 @@ def encode_codebook(
     if codebook.grouping is not None:
         return _encode_grouped(codebook, codebook.grouping, centroids, entropy_coding)
     fields = {"encoding": "codebook", "bits": codebook.bits, "axis": codebook.axis}
-    indices = _bits.pack(codebook.indices, codebook.bits)
+    indices = _codebooks.pack(codebook.indices, codebook.bits)
     if entropy_coding:
         # Deflate's symbols are bytes, so it does best when no index straddles two.
         width = 2 ** math.ceil(math.log2(codebook.bits))
-        aligned = indices if width == codebook.bits else _bits.pack(codebook.indices, width)
+        aligned = indices if width == codebook.bits else _codebooks.pack(codebook.indices, width)
         if len(coded := _deflate(aligned)) < len(indices):
             fields |= {"encoding": "codebook+deflate", "bits": width}
             indices = coded
@@ -42,7 +41,7 @@ def _encode_grouped(
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     fields = {"encoding": "grouped", "bits": grouping.bits, "axis": codebook.axis}
     parts = _grouped.split_indices(codebook)
-    indices = np.concatenate([_bits.pack(part, bits) for bits, part in parts])
+    indices = np.concatenate([_codebooks.pack(part, bits) for bits, part in parts])
     if entropy_coding:
         coded = _deflate(np.concatenate([part.ravel() for _, part in parts]))
         if len(coded) < len(indices):
@@ -51,14 +50,14 @@ def _encode_grouped(
         "centroids": centroids.numbers[grouping.used()],
         "scales": centroids.scales,
         "indices": indices,
-        "groups": _bits.pack(grouping.groups, _bits.index_bits(len(grouping.bits))),
+        "groups": _codebooks.pack(grouping.groups, _codebooks.index_bits(len(grouping.bits))),
         "channel_scales": grouping.scales,
         "columns": grouping.columns,
     }
     return fields, {role: tensor for role, tensor in tensors.items() if tensor is not None}
 
 
-def decode(entry: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> _read.Content:
+def decode(entry: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> _codebooks.Content:
     """Decodes a weight. Nothing is allocated for a size that the data has not borne out."""
     key, shape, dtype = _manifest.header(entry)
     if entry["encoding"] == "raw":
@@ -72,24 +71,28 @@ def decode(entry: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> _read
 
     bits = entry["bits"]
     require(type(bits) is int and 1 <= bits <= 16, f"{key} claims {bits} bits an index")
-    data = _index_bytes(entry, tensors["indices"], _bits.packed_size(math.prod(shape), bits))
+    data = _index_bytes(entry, tensors["indices"], _codebooks.packed_size(math.prod(shape), bits))
     centroids = _centroids(key, tensors["centroids"], tensors)
-    return _manifest.codebook(entry, centroids, _blocks.PackedIndices(data, bits, shape))
+    return _manifest.codebook(entry, centroids, _codebooks.PackedIndices(data, bits, shape))
 
 
 def _decode_grouped(entry: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> Codebook:
     key, bits = entry["key"], _grouped.group_bits(entry)
     outer, channels, inner = _grouped.layout(entry)
-    width, groups, numbers = _bits.index_bits(len(bits)), tensors["groups"], tensors["centroids"]
-    fits = (groups.dtype, groups.shape) == (np.uint8, (_bits.packed_size(channels, width),))
+    width, groups, numbers = (
+        _codebooks.index_bits(len(bits)),
+        tensors["groups"],
+        tensors["centroids"],
+    )
+    fits = (groups.dtype, groups.shape) == (np.uint8, (_codebooks.packed_size(channels, width),))
     require(fits, f"the groups of {key} do not fit it")
     require(numbers.shape == (sum(2**b for b in bits),), f"the centroids of {key} do not fit it")
-    groups = _bits.unpack(groups, width, channels)
+    groups = _codebooks.unpack(groups, width, channels)
     grouping = _grouped.grouping(entry, groups, tensors["channel_scales"], tensors.get("columns"))
 
     as_bytes = entry["encoding"].endswith("+deflate")
     size = sum(
-        _bits.packed_size(outer * len(members) * inner, 8 if as_bytes else b)
+        _codebooks.packed_size(outer * len(members) * inner, 8 if as_bytes else b)
         for b, members in grouping.parts()
     )
     data = _index_bytes(entry, tensors["indices"], size)
@@ -125,7 +128,7 @@ def _deflate(data: np.ndarray) -> np.ndarray:
 def _inflate(data: np.ndarray, limit: int) -> Iterator[bytes]:
     """The stream's contents in small pieces, up to a little past `limit`."""
     decompressor, total = zlib.decompressobj(), 0
-    for part in _blocks.slices(data.size, item_size=32):
+    for part in _codebooks.block_slices(data.size, item_size=32):
         piece = decompressor.decompress(data[part].data)
         yield piece
         if (total := total + len(piece)) > limit:

@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from weightbook.clustering import Codebook, Grouping
-from weightbook.clustering._grouped import padded_positions
-from weightbook.export import _blocks, _manifest
+from weightbook import _codebooks
+from weightbook._codebooks import Codebook, Grouping, padded_positions
+from weightbook.export import _manifest
 from weightbook.export._manifest import require
-from weightbook.kernels import _bits
 
 
 def split_indices(codebook: Codebook) -> list[tuple[int, np.ndarray]]:
     """For each width, narrowest first, the `[outer, channels, inner]` indices that have it."""
-    indices = codebook.indices.reshape(_blocks.layout(codebook.indices.shape, codebook.axis))
+    indices = codebook.indices.reshape(_codebooks.layout(codebook.indices.shape, codebook.axis))
     if codebook.grouping is None:
         return [(codebook.bits, indices)]
     return [(bits, indices.take(members, 1)) for bits, members in codebook.grouping.parts()]
@@ -42,7 +41,7 @@ def layout(entry: Mapping[str, Any]) -> tuple[int, int, int]:
     key, shape, dtype = _manifest.header(entry)
     axis = _manifest.axis(entry)
     require(axis and dtype == "float32" and math.prod(shape), f"{key} cannot have groups")
-    return _blocks.layout(shape, axis)
+    return _codebooks.layout(shape, axis)
 
 
 def grouping(
@@ -77,6 +76,6 @@ def joined_indices(
     indices = np.empty(shape, np.uint8)
     for bits, members in grouping.parts():
         count, bits = outer * len(members) * inner, 8 if as_bytes else bits
-        indices[:, members] = _bits.unpack(data, bits, count).reshape(outer, -1, inner)
-        data = data[_bits.packed_size(count, bits) :]
+        indices[:, members] = _codebooks.unpack(data, bits, count).reshape(outer, -1, inner)
+        data = data[_codebooks.packed_size(count, bits) :]
     return indices.reshape(entry["shape"])

@@ -9,18 +9,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _files
-from weightbook.clustering import Codebook, _options
-from weightbook.distribute import _chief
+from weightbook import _model, distribute
+from weightbook._base import arguments, files
+from weightbook._codebooks import Codebook
 from weightbook.export import _read, _serving
 
 _ENCODINGS = ("packed", "dense", "int8")
 
 
-@_chief.writes
+@distribute.chief_writes
 def save_litert(
     model: keras.Layer,
-    path: _files.Path,
+    path: files.Path,
     *,
     encoding: str = "packed",
     calibration_data: Any = None,
@@ -40,9 +40,9 @@ def save_litert(
         int8_io: For `"int8"`, make the inputs and outputs int8 too, rather than float32.
         input_signature: As for `save_saved_model`.
     """
-    _read.check_model(model)
+    _model.check_model(model)
     _read.check_no_lookup(model)
-    path, int8_io = _files.as_path(path), _options.flag("int8_io", int8_io)
+    path, int8_io = files.as_path(path), arguments.flag("int8_io", int8_io)
     if encoding not in _ENCODINGS:
         raise ValueError(f"encoding must be one of {', '.join(_ENCODINGS)}; got {encoding!r}.")
     if encoding == "int8" and calibration_data is None:
@@ -54,13 +54,13 @@ def save_litert(
             "A packed LiteRT file needs the extra `litert`: pip install ai-edge-litert"
         )
 
-    signature = _named(_serving.signature_of(model, input_signature))
+    signature = _named(_model.signature_of(model, input_signature))
     samples = _samples(calibration_data, signature) if encoding == "int8" else None
     items = list(_read.read(model))
     constants = [_serving.constant(item) for item in items if _serving.is_read_only(item)]
 
     def convert(signature: list[Any]) -> bytes:
-        with _files.staging(path) as folder:
+        with files.staging(path) as folder:
             _serving.save(model, constants, signature, folder)
             return _convert(folder, samples, int8_io)
 
@@ -85,7 +85,7 @@ def save_litert(
 
         codebooks = [item.content for item in items if isinstance(item.content, Codebook)]
         data = _litert_packing.pack(data, codebooks)
-    _files.write_bytes(path, data)
+    files.write_bytes(path, data)
 
 
 class _ConversionError(Exception):

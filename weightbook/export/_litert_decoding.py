@@ -7,12 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from weightbook.clustering import Codebook, Grouping
-from weightbook.clustering._codebook import split_shape
-from weightbook.export import _blocks, _grouped
+from weightbook import _codebooks
+from weightbook._codebooks import Codebook, Grouping, split_shape
+from weightbook.export import _grouped
 from weightbook.export._litert_graph import Graph, Op, Type, make
 from weightbook.export._litert_matching import Factored
-from weightbook.kernels import _bits
 
 
 def decode(graph: Graph, factored: Factored, shape: Sequence[int]) -> int:
@@ -42,7 +41,7 @@ def _plain(graph: Graph, codebook: Codebook) -> int:
 
 
 def _in_groups(graph: Graph, codebook: Codebook, grouping: Grouping) -> int:
-    outer, _, inner = layout = _blocks.layout(codebook.indices.shape, codebook.axis)
+    outer, _, inner = layout = _codebooks.layout(codebook.indices.shape, codebook.axis)
     parts = [_indices(graph, part, bits) for bits, part in _grouped.split_indices(codebook)]
     positions = parts[0]
     if len(parts) > 1:
@@ -61,7 +60,9 @@ def _in_groups(graph: Graph, codebook: Codebook, grouping: Grouping) -> int:
 
 
 def _indices(graph: Graph, indices: np.ndarray, bits: int) -> int:
-    terms = [_field(graph, *field, indices.shape) for field in _bits.split_fields(indices, bits)]
+    terms = [
+        _field(graph, *field, indices.shape) for field in _codebooks.split_fields(indices, bits)
+    ]
     return functools.reduce(functools.partial(_add, graph), terms)
 
 

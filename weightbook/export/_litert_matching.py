@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from weightbook.clustering import Codebook
-from weightbook.export import _discover
+from weightbook import _codebooks
+from weightbook._codebooks import Codebook
 
 # A few roundings of float32, which is what folding in a scale costs.
 _TOLERANCE = 1e-6
@@ -32,7 +32,7 @@ def factor(values: np.ndarray, known: Sequence[Codebook]) -> Factored | None:
     kernel's indices at hand, one codebook and a scale for each channel still describe it.
     """
     axes = [(axis,) for axis in range(values.ndim)] if values.ndim > 1 else []
-    exact = _discover.find_codebook(values, axes)
+    exact = _codebooks.find_codebook(values, axes)
     options = [Factored(exact)] if exact else []
     for source in known:
         if source.indices.size == values.size and (not exact or source.nbytes < exact.nbytes):

@@ -11,7 +11,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
-from weightbook.clustering import Codebook
+from weightbook._codebooks import Codebook
 from weightbook.export import _litert_decoding, _litert_matching
 from weightbook.export._litert_graph import Graph, Model, Op, Type, make
 

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from weightbook.clustering import Codebook
-from weightbook.export import _blocks
-from weightbook.kernels._bits import MAX_CLUSTERS
+from weightbook import _codebooks
+from weightbook._codebooks import MAX_CLUSTERS, Codebook
 
 FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 
@@ -76,7 +75,7 @@ def codebook(entry: Mapping[str, Any], centroids: np.ndarray, indices: Any) -> C
     """Joins the parts of a codebook, if they fit each other and the entry."""
     key, shape, dtype = header(entry)
     axes = axis(entry)
-    channels = () if axes is None else (_blocks.layout(shape, axes)[1],)
+    channels = () if axes is None else (_codebooks.layout(shape, axes)[1],)
     fits = centroids.ndim == len(channels) + 1 and centroids.shape[:-1] == channels
     require(fits and dtype in FLOAT_TYPES, f"the centroids of {key} do not fit it")
     k = centroids.shape[-1]

@@ -8,11 +8,10 @@ from typing import Any
 
 import keras
 
-from weightbook import _files
-from weightbook.clustering import Codebook, _inspect, _kinds, _options, _plan, _wrapper
-from weightbook.clustering._grouped import can_be_grouped
-from weightbook.clustering._model import wrapper_class
-from weightbook.distribute import _chief
+from weightbook import _model, clustering, distribute
+from weightbook._base import arguments, files
+from weightbook._codebooks import Codebook
+from weightbook.clustering import can_be_grouped
 from weightbook.export import (
     _architecture,
     _assets,
@@ -29,10 +28,10 @@ _TRAINING_SETTINGS = "preserve_sparsity", "cluster_gradient_aggregation"
 _NOTES = "plan", "sensitivity", "error", "histogram"
 
 
-@_chief.writes
+@distribute.chief_writes
 def save_packed(
     model: keras.Layer,
-    path: _files.Path,
+    path: files.Path,
     *,
     codebook_dtype: str | None = None,
     entropy_coding: bool = False,
@@ -46,9 +45,9 @@ def save_packed(
             This rounds the centroids of `model` itself, so that it computes what is saved.
         entropy_coding: Compress the indices further, which helps most with sparse weights.
     """
-    _read.check_model(model)
+    _model.check_model(model)
     _read.check_no_table(model, "A packed file")
-    path, entropy_coding = _files.as_path(path), _options.flag("entropy_coding", entropy_coding)
+    path, entropy_coding = files.as_path(path), arguments.flag("entropy_coding", entropy_coding)
     if codebook_dtype not in (None, *_rounding.CODEBOOK_TYPES):
         choices = ", ".join(_rounding.CODEBOOK_TYPES)
         raise ValueError(f"codebook_dtype must be one of {choices}; got {codebook_dtype!r}.")
@@ -62,11 +61,11 @@ def save_packed(
                 stripped_weights.append((item.weight.variable, entry, tensors))
         writer.write(path)
     for variable, entry, tensors in stripped_weights:
-        _fill.assign(variable, _encoding.decode(entry, tensors))
+        clustering.assign_weight(variable, _encoding.decode(entry, tensors))
 
 
 def load_packed(
-    path: _files.Path,
+    path: files.Path,
     model: keras.Layer | None = None,
     *,
     clustered: bool = False,
@@ -84,9 +83,9 @@ def load_packed(
     Raises:
         ValueError: If the file is damaged, newer, or fits another model, which is then unchanged.
     """
-    path, clustered = _files.as_path(path), _options.flag("clustered", clustered)
+    path, clustered = files.as_path(path), arguments.flag("clustered", clustered)
     if model is not None:
-        _read.check_model(model)
+        _model.check_model(model)
     with _container.opened(path) as file:
         assets, config = file.assets(), file.architecture()
         if model is not None:
@@ -100,15 +99,15 @@ def load_packed(
             _fill.match(model, file.weights, path)
         if any(asset.layer >= len(_assets.layers_with_assets(model)) for asset in assets):
             raise ValueError(f"{path} fits another model: it has a vocabulary that has no layer.")
-        plan = _plan_of(file, model) if clustered and not _wrapper.wrappers(model) else None
+        plan = _plan_of(file, model) if clustered and not clustering.wrappers(model) else None
 
         _assets.restore(model, assets)
         _fill.fill(model, file.weights, path)
         if plan is not None:
-            model = _wrapper.wrap(wrapper_class(model), model, _options.Settings(2), [], None, plan)
+            model = clustering.wrap_with_settings(model, plan)
             _fill.fill(model, file.weights, path)
-        if isinstance(model, _wrapper.ClusterWeights):
-            _wrapper.set_record(model, _record_of(file, model))
+        if isinstance(model, clustering.ClusterWeights):
+            clustering.set_record(model, _record_of(file, model))
     return model
 
 
@@ -119,7 +118,7 @@ def surroundings(model: keras.Layer) -> _container.Writer:
         writer.add_asset(asset)
     if architecture := _architecture.to_json(model):
         writer.add_architecture(architecture)
-    if record := _wrapper.record_of(model):
+    if record := clustering.record_of(model):
         writer.add_compression(record["summary"])
     return writer
 
@@ -132,7 +131,7 @@ def _centroids_rounded(
 
     This comes first because it can move a value to another cluster.
     """
-    weights = _inspect.clustered_weights(model) if dtype else {}
+    weights = clustering.clustered_weights(model) if dtype else {}
     rounded = {}
     with contextlib.ExitStack() as undo:
         for key, weight in weights.items():
@@ -167,7 +166,7 @@ def encode(
     return entry, tensors
 
 
-def training_fields(settings: _options.Settings) -> dict[str, Any]:
+def training_fields(settings: clustering.Settings) -> dict[str, Any]:
     config = settings.to_config()
     fields = {name: config[name] for name in _TRAINING_SETTINGS if name in config}
     return {"training": fields} if fields else {}
@@ -185,22 +184,22 @@ def _record_of(file: _container.Reader, model: keras.Layer) -> dict[str, Any] | 
     return {"summary": file.compression, "weights": notes}
 
 
-def _plan_of(file: _container.Reader, model: keras.Layer) -> _plan.Plan:
+def _plan_of(file: _container.Reader, model: keras.Layer) -> clustering.SettingsByKey:
     """The settings under which the stored codebooks can go on training."""
-    plan: _plan.Plan = {}
+    plan: clustering.SettingsByKey = {}
     weights = _fill.match(model, file.weights, file.path)
     for entry, stored, weight in zip(file.entries, file.weights, weights, strict=True):
-        book, (tier, reason) = stored.load(), _kinds.classify(weight)
-        if not isinstance(book, Codebook) or tier is _kinds.Tier.IMPOSSIBLE:
+        book, (tier, reason) = stored.load(), clustering.classify(weight)
+        if not isinstance(book, Codebook) or tier is clustering.Tier.IMPOSSIBLE:
             plan[weight.key] = reason or "not clustered in the file"
-        elif book.axis not in (None, _kinds.channel_axes(weight)):
+        elif book.axis not in (None, clustering.channel_axes(weight)):
             plan[weight.key] = "clustered along another axis in the file"
         elif (grouping := book.grouping) is not None:
-            grouped = _options.GroupedSettings.of(grouping.bits, grouping.columns is not None)
+            grouped = clustering.GroupedSettings.of(grouping.bits, grouping.columns is not None)
             plan[weight.key] = grouped if can_be_grouped(weight) else "constrained, and in groups"
         else:
             with _manifest.reading(file.path, ValueError):
                 options = dict(entry.get("training", {}), cluster_per_channel=bool(book.axis))
                 options["number_of_clusters"] = book.centroids.shape[-1]
-                plan[weight.key] = _options.Settings(**_options.parse(options))
+                plan[weight.key] = clustering.Settings(**clustering.parse_settings(options))
     return plan

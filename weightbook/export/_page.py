@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from weightbook._base.terminal import readable_size
 from weightbook.export._summary import Curve, Row, Summary
 
 _STYLE = """
@@ -62,13 +63,6 @@ Orange marks are the centroids, in a line for each of up to eight channels.</p>
 <div class="wide">{_table(summary.table())}</div>
 </html>
 """
-
-
-def readable_size(size: float) -> str:
-    for unit, factor in ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
-        if size >= factor:
-            return f"{size / factor:.1f} {unit}"
-    return f"{size} B"
 
 
 def _cells(texts: list[str], tag: str = "td") -> str:

@@ -10,20 +10,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _files
-from weightbook.clustering import Codebook, Grouping
-from weightbook.distribute import _chief
-from weightbook.export import _blocks, _grouped, _read, _serving
-from weightbook.kernels import _bits
+from weightbook import _codebooks, _model, distribute
+from weightbook._base import files
+from weightbook._codebooks import Codebook, Grouping
+from weightbook.export import _grouped, _read, _serving
 
 _OWN_FILES = frozenset({"saved_model.pb", "fingerprint.pb", "variables", "assets"})
 # TensorFlow slices without copying where the slice starts on a multiple of 64 bytes.
 _ALIGNMENT = 32
 
 
-@_chief.writes
+@distribute.chief_writes
 def save_saved_model(
-    model: keras.Layer, directory: _files.Path, *, input_signature: Sequence[Any] | None = None
+    model: keras.Layer, directory: files.Path, *, input_signature: Sequence[Any] | None = None
 ) -> None:
     """Writes a SavedModel for inference, with the endpoint `serve`, as Keras's export does.
 
@@ -35,10 +34,10 @@ def save_saved_model(
         input_signature: A `tf.TensorSpec`, or a structure of them, for each argument of the
             model. By default, the model's own inputs with any batch size.
     """
-    _read.check_model(model)
-    directory = _files.as_path(directory, "directory").rstrip("/") or "/"
+    _model.check_model(model)
+    directory = files.as_path(directory, "directory").rstrip("/") or "/"
     _check_replaceable(directory)
-    signature = _serving.signature_of(model, input_signature)
+    signature = _model.signature_of(model, input_signature)
 
     replacements, packed = [], collections.defaultdict(list)
     for item in _read.read(model):
@@ -51,17 +50,17 @@ def save_saved_model(
         resources.append(_DecodedWeights([codebook for _, codebook in pairs]))
         for i, (weight, _) in enumerate(pairs):
             read = functools.partial(resources[-1].read, i)
-            replacements.append(_serving.Replacement(weight, read))
+            replacements.append(_model.Replacement(weight, read))
     # TensorFlow exports in this order, and a resource needs its variable to be there already.
     tracked = [*(resource.packed for resource in resources), *resources]
-    with _files.staging(directory) as staged:
+    with files.staging(directory) as staged:
         _serving.save(model, replacements, signature, staged, tracked)
-        _files.move_folder(staged, directory)
+        files.move_folder(staged, directory)
 
 
 def _is_small_constant(item: _read.ModelWeight) -> bool:
     """As a variable, a small weight would cost more in bookkeeping than it holds."""
-    return item.latent.size <= _blocks.BLOCK_SIZE and _serving.is_read_only(item)
+    return item.latent.size <= _codebooks.BLOCK_SIZE and _serving.is_read_only(item)
 
 
 def _check_replaceable(directory: str) -> None:
@@ -91,7 +90,7 @@ class _DecodedWeights(tf.saved_model.experimental.TrackableResource):
         self._name = f"weightbook_{uuid.uuid4().hex}"
         self._resource_handle = self._create_resource()
         parts = [part for book in codebooks for part in _grouped.split_indices(book)]
-        fields = [_bits.split_fields(indices, bits) for bits, indices in parts]
+        fields = [_codebooks.split_fields(indices, bits) for bits, indices in parts]
         # In a variable: from constants, TensorFlow would fold every step and keep each result.
         self.packed = tf.Variable(
             np.concatenate([packed for each in fields for _, _, packed in each]), trainable=False
@@ -156,7 +155,7 @@ def _indices(fields: list[tuple[int, int, tf.Tensor]], size: int) -> tf.Tensor:
 def _decode(codebook: Codebook, positions: tf.Tensor) -> tf.Tensor:
     """The weight's values as a vector."""
     if codebook.axis is not None:
-        layout = _blocks.layout(codebook.indices.shape, codebook.axis)
+        layout = _codebooks.layout(codebook.indices.shape, codebook.axis)
         starts = tf.range(layout[1])[:, None] * codebook.centroids.shape[-1]
         positions = tf.reshape(tf.reshape(positions, layout) + starts, [-1])
     return tf.gather(tf.constant(codebook.centroids.reshape(-1)), positions)
@@ -165,7 +164,7 @@ def _decode(codebook: Codebook, positions: tf.Tensor) -> tf.Tensor:
 def _decode_grouped(
     codebook: Codebook, grouping: Grouping, next_indices: Callable[[int], tf.Tensor]
 ) -> tf.Tensor:
-    outer, _, inner = _blocks.layout(codebook.indices.shape, codebook.axis)
+    outer, _, inner = _codebooks.layout(codebook.indices.shape, codebook.axis)
     parts = [
         tf.reshape(next_indices(outer * len(members) * inner), [outer, -1, inner])
         for _, members in grouping.parts()

@@ -13,11 +13,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.clustering import Codebook, _walk
-from weightbook.clustering._options import Settings
-from weightbook.distribute import _external
+from weightbook import _codebooks, _model, clustering, distribute
+from weightbook._codebooks import Codebook
+from weightbook.clustering import Settings
 from weightbook.export import _container, _manifest, _packed, _read
-from weightbook.kernels import _bits
 
 # No measurement of four digits, up to a million, is longer in JSON.
 LONGEST_NUMBER = 1.234e-100
@@ -26,13 +25,13 @@ _Tensors = Mapping[str, tuple[tuple[int, ...], int]]  # The shape and item size 
 
 
 def dense_bytes(model: keras.Layer) -> int:
-    variables = (weight.variable for weight in _walk.weights(model))
+    variables = (weight.variable for weight in _model.weights(model))
     sizes = (math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in variables)
     return sum(sizes) + _table_bytes(model)
 
 
 def _table_bytes(model: keras.Layer) -> int:
-    return sum(state.nbytes() for state in _external.states(model.weights))
+    return sum(state.nbytes() for state in distribute.external_states(model.weights))
 
 
 def packed_bytes(model: keras.Layer) -> int:
@@ -62,18 +61,18 @@ class Bound:
     def summary(self, summary: dict[str, Any]) -> int:
         return len(_json(_json({"compression": summary})))
 
-    def unclustered(self, weight: _walk.Weight, notes: dict[str, Any]) -> int:
+    def unclustered(self, weight: _model.Weight, notes: dict[str, Any]) -> int:
         """As it is stored now, or as plain values if training takes away a chance codebook."""
-        values = _read.values_of(weight.variable)
+        values = _model.values_of(weight.variable)
         sizes = []
-        for content in values, _read.content_of(weight, values):
+        for content in values, clustering.content_of(weight, values):
             item = _read.ModelWeight(weight, content, None, notes)
             entry, tensors = _packed.encode(item, {}, None, False)
             sizes.append(self._bytes(entry, {r: (t.shape, t.itemsize) for r, t in tensors.items()}))
         return max(sizes)
 
     def clustered(
-        self, weight: _walk.Weight, like: Codebook, settings: Settings, notes: dict[str, Any]
+        self, weight: _model.Weight, like: Codebook, settings: Settings, notes: dict[str, Any]
     ) -> int:
         """For any codebook with the shapes and groups of `like`."""
         entry = _manifest.entry_of(weight.key, weight.variable) | notes
@@ -82,10 +81,10 @@ class Bound:
         tensors = {"centroids": (like.centroids.shape, like.centroids.itemsize)}
         if (grouping := like.grouping) is not None:
             entry |= {"encoding": "grouped", "bits": grouping.bits}
-            width = _bits.index_bits(len(grouping.bits))
+            width = _codebooks.index_bits(len(grouping.bits))
             tensors = {
                 "centroids": ((int(grouping.used().sum()),), 4),
-                "groups": ((_bits.packed_size(len(grouping.groups), width),), 1),
+                "groups": ((_codebooks.packed_size(len(grouping.groups), width),), 1),
                 "channel_scales": (grouping.scales.shape, 2),
             } | ({} if grouping.columns is None else {"columns": (grouping.columns.shape, 4)})
         others = sum(math.prod(shape) * size for shape, size in tensors.values())

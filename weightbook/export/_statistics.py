@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from weightbook.clustering import Codebook
-from weightbook.export import _blocks, _read
+from weightbook import _codebooks
+from weightbook._codebooks import Codebook
+from weightbook.export import _read
 
 _BINS = 48
 
@@ -28,13 +29,15 @@ def statistics(latent: np.ndarray, codebook: Codebook | None, has_latent: bool) 
     if not math.isfinite(high - low):
         return {"error": None, "histogram": None}
     counts, error, energy = np.zeros(_BINS, np.int64), 0.0, 0.0
-    for part in _blocks.slices(flat.size):
+    for part in _codebooks.block_slices(flat.size):
         values = flat[part].astype(np.float64)
         bins = ((values - low) * (_BINS / (high - low or 1))).astype(np.intp)
         counts += np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS)
         energy += float(np.square(values).sum())
         if codebook is not None:
-            error += float(np.square(values - _blocks.decode(codebook, part).astype("f8")).sum())
+            error += float(
+                np.square(values - _codebooks.decode_block(codebook, part).astype("f8")).sum()
+            )
     known = has_latent and energy and math.isfinite(error)
     return {
         "error": float(f"{math.sqrt(error / energy):.4g}") if known else None,

@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook.clustering import Codebook, _wrapper
+from weightbook import _codebooks, clustering
+from weightbook._codebooks import Codebook
 from weightbook.export import _container, _manifest, _read, _statistics
 
 _UNITS = {None: "relative RMS error of the weights", "values": "relative RMS error of the outputs"}
@@ -133,12 +134,12 @@ def of_model(model: keras.Layer, name: str, file_bytes: int) -> Summary:
         if isinstance(item.content, Codebook):
             statistics = _statistics.of_weight(item, item.content)
         rows.append(_row(item.weight.key, item.content, item.content.nbytes, statistics))
-    record = _wrapper.record_of(model)
+    record = clustering.record_of(model)
     with _manifest.reading(name, ValueError):
         return Summary(name, file_bytes, rows, Curve.of(record["summary"] if record else None))
 
 
-def _row(key: str, content: _read.Content, size: int, statistics: dict[str, Any]) -> Row:
+def _row(key: str, content: _codebooks.Content, size: int, statistics: dict[str, Any]) -> Row:
     sensitivity = _number(statistics["sensitivity"]) if "sensitivity" in statistics else None
     if not isinstance(content, Codebook):
         described = key, content.shape, content.dtype.name, None, 0, 8 * content.itemsize

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook.kernels import _tensorflow_private
+from weightbook._compat import tf_functions
 from weightbook.kernels._triton import jobs, ptx
 
 _PLATFORMS = "CPU", "CUDA"
@@ -31,7 +31,7 @@ module {
 def is_cuda() -> tf.Tensor:
     """Whether XLA is compiling for a GPU. It is a constant there, so a branch on it is free."""
     result = tf.TensorSpec([], tf.bool)
-    return _tensorflow_private.call_module(_IS_CUDA, [], [result], _PLATFORMS)[0]
+    return tf_functions.call_module(_IS_CUDA, [], [result], _PLATFORMS)[0]
 
 
 class Host:
@@ -53,7 +53,7 @@ class Host:
         # A module takes its open sizes from its arguments' shapes. These are empty but for that.
         carriers = [tf.zeros(_vector([*shape, 0]), tf.int32) for shape, _ in call.results]
         module = _module(kernel.backend_config(call.grid), inputs, results, self._platforms)
-        return _tensorflow_private.call_module(module, inputs + carriers, results, self._platforms)
+        return tf_functions.call_module(module, inputs + carriers, results, self._platforms)
 
 
 def _vector(sizes: Iterable[jobs.Size]) -> tf.Tensor:

@@ -13,7 +13,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook.kernels import _backend, _compile, _tensorflow_private
+from weightbook._compat import tf_functions
+from weightbook.kernels import _backend, _compile
 from weightbook.kernels._triton import jobs
 
 Job = Callable[..., Sequence[tf.Tensor]]
@@ -76,7 +77,7 @@ def uses_triton() -> bool:
         return False
     if setting == "auto" and not cards():
         return False
-    if _tensorflow_private.is_saving():
+    if tf_functions.is_saving():
         return False
     obstacle = _backend.obstacle(cards())
     if obstacle and setting == "triton":

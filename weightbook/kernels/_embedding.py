@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook.kernels import _bits, _compile, _door, _gather, _layout
+from weightbook import _codebooks
+from weightbook.kernels import _compile, _door, _gather, _layout
 from weightbook.kernels._layout import Layout
 from weightbook.kernels._triton import jobs
 
@@ -82,7 +83,7 @@ def packed_embedding_gather(
     channels = 1 if axis is None else (packed.shape[0], width)[axis]
     table = _layout.as_table(tf.convert_to_tensor(centroids), (1, channels, 1), axis)
     k = table.shape[-1]
-    row_bytes = _bits.packed_size(width, _bits.index_bits(k))
+    row_bytes = _codebooks.packed_size(width, _codebooks.index_bits(k))
     if packed.dtype != tf.uint8 or packed.shape[1] != row_bytes:
         raise ValueError(
             f"With {width} indices into {k} centroids, packed must be uint8 with {row_bytes} "
@@ -155,7 +156,7 @@ def _xla_packed_rows(
     if axis == 0:
         table = _take(table, ids)[0]
     layout = {None: (1, 1, count * width), 0: (1, count, width), 1: (count, width, 1)}[axis]
-    bits = _bits.index_bits(table.shape[-1])
+    bits = _codebooks.index_bits(table.shape[-1])
     # A centroid for every index that the bits can hold.
     table = tf.pad(table, [[0, 0], [0, 2**bits - table.shape[-1]]])
     rows = _compile.launch(_decode, layout, data, table, width=width, bits=bits)
@@ -170,7 +171,7 @@ def _decode(data: tf.Tensor, table: tf.Tensor, layout: Layout, width: int, bits:
     data = tf.cast(tf.reshape(data, [-1, size]), tf.int32)
     starts = np.arange(period, dtype=np.int32) * bits
     words = data if size == 1 else 0
-    for i in range(_bits.span(bits) if size > 1 else 0):
+    for i in range(_codebooks.span(bits) if size > 1 else 0):
         words += tf.gather(data, np.minimum(starts // 8 + i, size - 1), axis=1) * 256**i
     indices = tf.bitwise.bitwise_and(tf.bitwise.right_shift(words, starts % 8), 2**bits - 1)
     indices = tf.reshape(indices, [-1, periods * period])[:, :width]

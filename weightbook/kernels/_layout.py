@@ -10,8 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook.kernels import _bits
-from weightbook.kernels._bits import MAX_CLUSTERS
+from weightbook import _codebooks
+from weightbook._codebooks import MAX_CLUSTERS
 
 Axis = int | Sequence[int] | None
 # A size is a scalar tensor where the shape is not known while tracing.
@@ -19,7 +19,7 @@ Layout = tuple[Any, Any, Any]
 
 
 def index_dtype(number_of_clusters: int) -> tf.DType:
-    return tf.as_dtype(_bits.index_type(number_of_clusters))
+    return tf.as_dtype(_codebooks.index_type(number_of_clusters))
 
 
 def working_dtype(dtype: tf.DType) -> tf.DType:

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from weightbook.kernels import _backend, _bits
+from weightbook import _codebooks
+from weightbook.kernels import _backend
 from weightbook.kernels._proof.problems import Problem
 from weightbook.kernels._triton import jobs
 
@@ -78,7 +79,7 @@ class _Xla:
         method = "compare_all" if k <= 32 else "scan_unrolled"
         search = jax.vmap(functools.partial(jnp.searchsorted, method=method), (0, 1), 1)
         places = search((ordered[:, 1:] + ordered[:, :-1]) / 2, values)
-        (indices,) = _Xla.gather_centroids(places, order.astype(_bits.index_type(k)))
+        (indices,) = _Xla.gather_centroids(places, order.astype(_codebooks.index_type(k)))
         return [indices, *_Xla.gather_centroids(indices, table)] if gather else [indices]
 
     @staticmethod
@@ -97,7 +98,7 @@ class _Xla:
     @staticmethod
     def gather_packed_rows(packed: Any, table: Any, ids: Any, width: int, axis: None) -> list[Any]:
         """For one codebook, and indices that do not straddle bytes."""
-        bits = _bits.index_bits(table.shape[1])
+        bits = _codebooks.index_bits(table.shape[1])
         (data,) = _Xla.gather_rows(packed, ids)
         indices = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
         return [jnp.take(table[0], indices.reshape(len(ids), -1)[:, :width], mode="clip")]

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from weightbook.kernels import _bits
+from weightbook import _codebooks
 from weightbook.kernels._proof import reference
 
 FLOATS = "float32", "float16", "bfloat16"
@@ -67,7 +67,7 @@ def to_check() -> Iterator[Problem]:
     for layout, k, dtype in _CODEBOOKS:
         label = f"{'x'.join(map(str, layout))} {dtype}, k={k}"
         values, table = _normal(rng, layout, dtype), _normal(rng, (layout[1], k), dtype)
-        indices = rng.integers(k, size=layout).astype(_bits.index_type(k))
+        indices = rng.integers(k, size=layout).astype(_codebooks.index_type(k))
         yield Problem("snap", label, (values, table), {"gather": k != 5})
         yield Problem("gather_centroids", label, (indices, table))
         yield Problem("centroid_gradient", label, (values, indices), {"k": k})
@@ -91,7 +91,9 @@ def to_check() -> Iterator[Problem]:
     for i, (k, width) in enumerate([(16, 64), (2, 13), (5, 131), (256, 8), (64, 7), (2000, 9)]):
         axis, dtype = (None, 0, 1)[i % 3], FLOATS[i // 2]
         # Any bytes at all, so that some indices lie past their codebook.
-        packed = rng.integers(256, size=(23, _bits.packed_size(width, _bits.index_bits(k))))
+        packed = rng.integers(
+            256, size=(23, _codebooks.packed_size(width, _codebooks.index_bits(k)))
+        )
         table = _normal(rng, (1 if axis is None else (23, width)[axis], k), dtype)
         label, options = f"width {width}, {dtype}, k={k}", {"width": width, "axis": axis}
         yield Problem("gather_packed_rows", label, (packed.astype(np.uint8), table, ids), options)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from weightbook.kernels import _bits
+from weightbook import _codebooks
 
 WARPS = 8
 # Four values for each thread. Then loads and stores of every type share one layout in
@@ -58,7 +58,7 @@ def snap(host: Host, values: Any, table: Any, gather: bool) -> Sequence[Any]:
     """The indices of the nearest centroids and, with `gather`, those centroids."""
     layout = host.shape_of(values)
     channels, k = layout[1], table.shape[-1]
-    levels, index_type = _bits.index_bits(k), _bits.index_type(k)
+    levels, index_type = _codebooks.index_bits(k), _codebooks.index_type(k)
     leaves = 2**levels
     own = min(leaves, 64)
     kernel = _kernel("nearest.plant_trees", K=k, LEAVES=leaves, OWN=own, OTHERS=min(leaves, 32))
@@ -107,8 +107,8 @@ def gather_packed_rows(
     host: Host, packed: Any, table: Any, ids: Any, width: int, axis: int | None
 ) -> Sequence[Any]:
     k = table.shape[-1]
-    bits = _bits.index_bits(k)
-    constants = {"K": k, "BITS": bits, "SPAN": _bits.span(bits), "AXIS": axis}
+    bits = _codebooks.index_bits(k)
+    constants = {"K": k, "BITS": bits, "SPAN": _codebooks.span(bits), "AXIS": axis}
     call = _row_call(host, "gather_packed_rows", packed, ids, width, table.dtype.name, **constants)
     return host.launch(call, packed, table, ids)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from weightbook.clustering import _kmeans
+from weightbook._codebooks import kmeans
 
 _STEPS = 30
 _BINS = 8192
@@ -28,7 +28,7 @@ def weighted(values: np.ndarray, weights: np.ndarray, k: int, exact: bool = Fals
         counts = 1 + weights * (1e8 / weights.sum(1, np.float64, keepdims=True))
         if exact:
             lengths = np.full(len(points), points.shape[1])
-            found[many] = _kmeans.optimal_centroids(points, lengths, k, counts)
+            found[many] = kmeans.optimal_centroids(points, lengths, k, counts)
         else:
             found[many] = _lloyd(points, counts, k)
     return found

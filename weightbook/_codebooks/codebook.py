@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from weightbook.kernels._bits import index_bits, packed_size
+from weightbook._codebooks.packing import index_bits, packed_size
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,3 +91,9 @@ def split_shape(shape: tuple[int, ...], axis: tuple[int, ...]) -> tuple[list[int
     """The shapes that line up with a weight: of a value for each channel, and for each column."""
     along = [n if a in axis else 1 for a, n in enumerate(shape)]
     return along, [1 if a in axis else n for a, n in enumerate(shape)]
+
+
+def padded_positions(bits: tuple[int, ...]) -> np.ndarray:
+    """Where each of the `[codebooks, k]` centroids is, among those that are not padding."""
+    sizes = 2 ** np.array(bits)[:, None]
+    return np.cumsum(sizes, 0) - sizes + np.minimum(np.arange(sizes.max()), sizes - 1)

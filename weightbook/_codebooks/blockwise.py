@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from weightbook.clustering import Codebook
-from weightbook.kernels import _bits
+from weightbook._codebooks import packing
+from weightbook._codebooks.codebook import Codebook
 
 BLOCK_SIZE = 2**17
 
@@ -42,7 +41,7 @@ class PackedIndices:
         """A part of the flattened indices."""
         skipped = part.start % 8  # Only every eighth index is sure to start a byte.
         packed = self.packed[(part.start - skipped) * self.bits // 8 :]
-        return _bits.unpack(packed, self.bits, part.stop - part.start + skipped)[skipped:]
+        return packing.unpack(packed, self.bits, part.stop - part.start + skipped)[skipped:]
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self[0 : self.size].reshape(self.shape), dtype)
@@ -73,16 +72,8 @@ def decode(codebook: Codebook, part: slice) -> np.ndarray:
     return values * scales + offsets
 
 
-def dense_tensor(codebook: Codebook) -> tf.Tensor:
-    """`codebook.dense()` as a tensor, without the second copy that converting it would make."""
-    shape = codebook.indices.shape
-    if codebook.indices.size <= BLOCK_SIZE:
-        return tf.constant(unpacked(codebook).dense())
-    width = shape[-1] if shape[-1] <= BLOCK_SIZE else 1
-    height = codebook.indices.size // width
-    # Assigning to slices of a variable instead would make each later read of it a copy.
-    rows = tf.raw_ops.Empty(shape=[height, width], dtype=tf.as_dtype(codebook.centroids.dtype))
-    for part in slices(height, width):
-        block = decode(codebook, slice(part.start * width, part.stop * width)).reshape(-1, width)
-        rows = tf.raw_ops.InplaceUpdate(x=rows, i=tf.range(part.start, part.stop), v=block)
-    return tf.reshape(rows, shape)
+Content = Codebook | np.ndarray
+
+
+def dense(content: Content) -> np.ndarray:
+    return unpacked(content).dense() if isinstance(content, Codebook) else content

@@ -6,7 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook.clustering import _substitution, _walk
+from weightbook._model.structure import walking
+from weightbook._model.transforms import substitution
 
 
 def check_layer(layer: Any, argument: str) -> None:
@@ -33,8 +34,8 @@ def is_built(layer: keras.Layer) -> bool:
 
 
 def check_unclustered(root: keras.Layer) -> None:
-    for layer in _walk.layers(root):
-        if isinstance(layer, _walk.Transparent):
+    for layer in walking.layers(root):
+        if isinstance(layer, walking.Transparent):
             raise ValueError(
                 f"{layer.name} is already clustered. Call strip_clustering first to cluster it "
                 "again."
@@ -46,10 +47,10 @@ def check_unclustered(root: keras.Layer) -> None:
             )
 
 
-def check_weights(weights: list[_walk.Weight], chosen: set[str]) -> None:
+def check_weights(weights: list[walking.Weight], chosen: set[str]) -> None:
     for weight in weights:
         clustered = weight.key in chosen
-        if clustered and _substitution.source_of(weight.variable) is not None:
+        if clustered and substitution.source_of(weight.variable) is not None:
             raise ValueError(
                 f"{weight.key} of {weight.ancestors[0].name} is already clustered. Cluster a copy, "
                 "with in_place=False, and cluster layers that share a weight as one model."
@@ -57,9 +58,15 @@ def check_weights(weights: list[_walk.Weight], chosen: set[str]) -> None:
         # Untrained state may hold infinities on purpose, as an attention mask does.
         if clustered or (weight.variable.trainable and "float" in weight.variable.dtype):
             with tf.init_scope():
-                values = np.asarray(_substitution.latent(weight.variable))
+                values = np.asarray(substitution.latent(weight.variable))
             if not np.isfinite(values).all():
                 raise ValueError(
                     f"{weight.key} holds NaN or infinite values. Training has probably diverged: "
                     "cluster an earlier checkpoint."
                 )
+
+
+def check_model(model: Any) -> None:
+    check_layer(model, "model")
+    if not is_built(model):
+        raise ValueError(f"model ({model.name}) is not built. Call it on a batch first.")

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from weightbook.clustering import Codebook
-from weightbook.export import _blocks
-from weightbook.kernels._bits import MAX_CLUSTERS, index_bits
+from weightbook._codebooks import blockwise
+from weightbook._codebooks.codebook import Codebook
+from weightbook._codebooks.packing import MAX_CLUSTERS, index_bits
 
 # Half floats always repeat, and that alone should not count as being clustered.
 _MAX_RELATIVE_SIZE = 2 / 3
@@ -16,7 +16,7 @@ def find_codebook(values: np.ndarray, axes: Iterable[tuple[int, ...]]) -> Codebo
     """The smallest codebook for the whole array or along one of `axes`, if one is worth having."""
     best, size = None, values.nbytes * _MAX_RELATIVE_SIZE
     for axis in dict.fromkeys([None, *axes]):
-        channels = _blocks.layout(values.shape, axis)[1]
+        channels = blockwise.layout(values.shape, axis)[1]
         k = _most_clusters(values, channels, size)
         if k >= 2 and (found := exact_codebook(values, axis, k)) is not None:
             best, size = found, found.nbytes - 1
@@ -53,13 +53,13 @@ def _most_clusters(values: np.ndarray, channels: int, size: float) -> int:
 
 def _for_all(patterns: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray] | None:
     table = patterns[:0]
-    for part in _blocks.slices(patterns.size):
+    for part in blockwise.slices(patterns.size):
         ordered = np.sort(np.concatenate([table, patterns[part]]))
         table = ordered[np.append(True, ordered[1:] != ordered[:-1])]
         if table.size > k:
             return None
     indices = np.empty(patterns.size, np.uint8 if table.size <= 256 else np.uint16)
-    for part in _blocks.slices(patterns.size):
+    for part in blockwise.slices(patterns.size):
         indices[part] = np.searchsorted(table, patterns[part])
     return table, indices
 
@@ -67,10 +67,10 @@ def _for_all(patterns: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray] | No
 def _by_channel(
     patterns: np.ndarray, axis: tuple[int, ...], k: int
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    outer, channels, inner = layout = _blocks.layout(patterns.shape, axis)
+    outer, channels, inner = layout = blockwise.layout(patterns.shape, axis)
     patterns, tables = patterns.reshape(layout), []
     indices = np.empty(layout, np.uint8)
-    for part in _blocks.slices(channels, outer * inner):
+    for part in blockwise.slices(channels, outer * inner):
         rows = patterns[:, part].transpose(1, 0, 2).reshape(-1, outer * inner)
         order = np.argsort(rows, axis=1)
         ordered = np.take_along_axis(rows, order, 1)

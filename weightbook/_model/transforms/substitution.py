@@ -14,9 +14,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from weightbook.clustering import _keras_private
+from weightbook._compat import keras_layers
 
 
 class Source(Protocol):
@@ -45,7 +46,7 @@ class _Substitute:
 
     def read(self) -> tf.Tensor:
         graph = _current_graph()
-        while graph is not self._graph and graph and _keras_private.is_control_flow(graph):
+        while graph is not self._graph and graph and keras_layers.is_control_flow(graph):
             graph = graph.outer_graph
         # An inner tf.function outlives this call, so it must read the variables itself.
         if self._values is None or graph is not self._graph:
@@ -87,7 +88,7 @@ def is_active() -> bool:
     return bool(_table.substitutes)
 
 
-class _Hook(_keras_private.ManualAutocast):
+class _Hook(keras_layers.ManualAutocast):
     """The part of a clustered variable's class that is ours."""
 
     source: Source
@@ -128,7 +129,7 @@ class _Hook(_keras_private.ManualAutocast):
         return super().assign(value)  # type: ignore[misc]
 
 
-_keras_private.allow_dispatch(_Hook)
+keras_layers.allow_dispatch(_Hook)
 
 
 # Keras asks for the shape of an embedding table before a lookup, which would decode all of it.
@@ -176,3 +177,8 @@ def source_of(variable: keras.Variable) -> Any:
 def latent(variable: keras.Variable) -> Any:
     """The variable's own values."""
     return variable.latent if isinstance(variable, _Hook) else variable.value
+
+
+def values_of(variable: keras.Variable) -> np.ndarray:
+    """Replica 0's values. On a CPU this is a read-only view, not a copy."""
+    return np.asarray(tf.convert_to_tensor(latent(variable)))

@@ -12,8 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook.clustering import _options
-from weightbook.export import _serving
+from weightbook._base import arguments
+from weightbook._model import inputs
 
 _MAX_CALIBRATION_INPUTS = 4096
 # The products of a batch make about this many values, which the backward pass keeps.
@@ -104,7 +104,7 @@ class Batching:
     @classmethod
     def of(cls, model: keras.Model, x: Any, name: str, size: int | None, most: int) -> "Batching":
         """`size` if that is given, and otherwise from the shapes in a traced call."""
-        size = None if size is None else _options.integer("batch_size", size, 1)
+        size = None if size is None else arguments.integer("batch_size", size, 1)
         call = tf.function(lambda x: model(x, training=False), autograph=False)
         try:
             with refusing(model, name):
@@ -196,6 +196,6 @@ def _preprocessed(model: keras.Model, x: Any, y: Any, weights: Any) -> tuple[Any
 
 def _input_specs(model: keras.Model) -> list[Any]:
     try:
-        return keras.tree.flatten(_serving.signature_of(model, None))
+        return keras.tree.flatten(inputs.signature_of(model, None))
     except ValueError:
         return []

@@ -13,23 +13,25 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.clustering import _keras_private, _references, _substitution, _walk
+from weightbook._compat import keras_layers
+from weightbook._model.structure import references, walking
+from weightbook._model.transforms import substitution
 
 
 def shadow_methods(root: keras.Layer) -> None:
-    for layer in _walk.layers(root):
-        sources = [s for s in map(_substitution.source_of, layer.weights) if s is not None]
+    for layer in walking.layers(root):
+        sources = [s for s in map(substitution.source_of, layer.weights) if s is not None]
         if not sources:
             continue
         for name, function in _traced_methods(layer).items():
             _shadow(layer, name, _traced_twice(function))
         # Keras differentiates a rematerialized call only by the variables read inside it.
-        afresh = _keras_private.is_rematerialized(layer)
+        afresh = keras_layers.is_rematerialized(layer)
         _shadow(layer, "call", with_substitutes(layer.call, sources, afresh))
 
 
 def restore_methods(root: keras.Layer) -> None:
-    for layer in _walk.layers(root):
+    for layer in walking.layers(root):
         plain = plain_attributes(layer)
         vars(layer).clear()
         vars(layer).update(plain)
@@ -39,14 +41,14 @@ def restore_methods(root: keras.Layer) -> None:
 def fresh_traces(root: keras.Layer) -> Iterator[None]:
     """Sets the layers' traces aside for a while, and then drops those made meanwhile."""
     with contextlib.ExitStack() as stack:
-        for layer in _walk.layers(root):
+        for layer in walking.layers(root):
             attributes = vars(layer)
             for name, function in _traced_methods(layer).items():
                 if name in attributes:
                     stack.callback(attributes.update, {name: attributes[name]})
                 else:
                     stack.callback(attributes.pop, name)
-                attributes[name] = _keras_private.like_function(function, function.python_function)
+                attributes[name] = keras_layers.like_function(function, function.python_function)
         yield
 
 
@@ -66,7 +68,7 @@ def with_substitutes(
 ) -> Callable[..., Any]:
     @functools.wraps(method, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        with _substitution.substituted(sources, afresh=afresh):
+        with substitution.substituted(sources, afresh=afresh):
             return method(*args, **kwargs)
 
     return tf.autograph.experimental.do_not_convert(call)
@@ -95,13 +97,13 @@ def _traced_methods(layer: keras.Layer) -> dict[str, Any]:
 
 
 def _is_traced(member: Any) -> bool:
-    return isinstance(member, _references.TfFunction)
+    return isinstance(member, references.TfFunction)
 
 
 def _traced_twice(function: Any) -> Callable[..., Any]:
-    clustered = _keras_private.like_function(function, function.python_function)
+    clustered = keras_layers.like_function(function, function.python_function)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (clustered if _substitution.is_active() else function)(*args, **kwargs)
+        return (clustered if substitution.is_active() else function)(*args, **kwargs)
 
     return call

@@ -14,7 +14,7 @@ from typing import Any
 
 import keras
 
-from weightbook.clustering import _keras_private
+from weightbook._compat import keras_layers
 
 
 class Transparent:
@@ -59,7 +59,7 @@ def layers(root: keras.Layer) -> list[keras.Layer]:
     found = {id(root): root}
     queue = collections.deque([root])
     while queue:
-        for layer in _keras_private.sublayers(queue.popleft()):
+        for layer in keras_layers.sublayers(queue.popleft()):
             if id(layer) not in found:
                 found[id(layer)] = layer
                 queue.append(layer)
@@ -93,7 +93,7 @@ def _unwrapped(layer: keras.Layer) -> keras.Layer:
 def _steps(ancestors: tuple[keras.Layer, ...]) -> Iterator[tuple[str, Any]]:
     """The variables and sublayers of the last layer, each with a step that is unique there."""
     layer = ancestors[-1]
-    variables, below = _keras_private.own_variables(layer), _keras_private.sublayers(layer)
+    variables, below = keras_layers.own_variables(layer), keras_layers.sublayers(layer)
     attributes = attribute_paths(layer)
     steps = []
     for variable in variables:
@@ -133,7 +133,7 @@ def attribute_paths(layer: keras.Layer) -> dict[int, str]:
                 visit(f"{path}/{step}", item)
 
     for name, value in vars(layer).items():
-        if name not in base_attributes(keras.Layer) and not _keras_private.is_bookkeeping(
+        if name not in base_attributes(keras.Layer) and not keras_layers.is_bookkeeping(
             layer, name
         ):
             visit(name.lstrip("_"), value)

@@ -1,0 +1,1 @@
+"""Files, argument checks and terminal output. It offers its modules."""

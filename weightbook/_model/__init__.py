@@ -1,0 +1,97 @@
+"""What every technique needs of a Keras model."""
+
+from weightbook._model.checks import (
+    check_layer,
+    check_model,
+    check_unclustered,
+    check_weights,
+    is_built,
+)
+from weightbook._model.data import (
+    Batching,
+    calibration_batches,
+    check_finite_length,
+    chunks,
+    is_stream,
+    length,
+    refusing,
+    sliced,
+    to_tensors,
+    traced,
+)
+from weightbook._model.inputs import signature_of
+from weightbook._model.structure.references import TfFunction, reaches, used_globals
+from weightbook._model.structure.walking import (
+    Transparent,
+    Weight,
+    attribute_paths,
+    base_attributes,
+    is_functional,
+    is_graph,
+    is_stock,
+    layers,
+    weights,
+)
+from weightbook._model.transforms.replacing import Replacement
+from weightbook._model.transforms.shadowing import (
+    fresh_traces,
+    plain_attributes,
+    restore_methods,
+    shadow_methods,
+    with_substitutes,
+)
+from weightbook._model.transforms.substitution import (
+    hook,
+    hooked,
+    latent,
+    plain_class,
+    source_of,
+    substituted,
+    unhook,
+    values_of,
+)
+
+__all__ = [
+    "Batching",
+    "Replacement",
+    "TfFunction",
+    "Transparent",
+    "Weight",
+    "attribute_paths",
+    "base_attributes",
+    "calibration_batches",
+    "check_finite_length",
+    "check_layer",
+    "check_model",
+    "check_unclustered",
+    "check_weights",
+    "chunks",
+    "fresh_traces",
+    "hook",
+    "hooked",
+    "is_built",
+    "is_functional",
+    "is_graph",
+    "is_stock",
+    "is_stream",
+    "latent",
+    "layers",
+    "length",
+    "plain_attributes",
+    "plain_class",
+    "reaches",
+    "refusing",
+    "restore_methods",
+    "shadow_methods",
+    "signature_of",
+    "sliced",
+    "source_of",
+    "substituted",
+    "to_tensors",
+    "traced",
+    "unhook",
+    "used_globals",
+    "values_of",
+    "weights",
+    "with_substitutes",
+]

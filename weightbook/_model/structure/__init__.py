@@ -1,0 +1,1 @@
+"""Walks and copies a Keras model."""

@@ -1,0 +1,1 @@
+"""Weight transforms, and the wrapper that applies them."""
