@@ -19,11 +19,16 @@ from pathlib import Path
 
 VERSION = "0.1.0"
 
+# `import weightbook` reads this. While it is true, a subpackage is imported only when it is used,
+# so that a command that needs no TensorFlow does not wait for it to load.
+DEFER_IMPORTS = False
+
 _FORMATS = "packed", "litert", "litert-dense", "litert-int8", "saved-model", "checkpoint", "keras"
 _EXPECTED_ERRORS = ValueError, OSError, ImportError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    global DEFER_IMPORTS
     arguments = vars(_parser().parse_args(argv))
     command, verbose = arguments.pop("command"), arguments.pop("verbose")
     os.environ["KERAS_BACKEND"] = "tensorflow"
@@ -31,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command == "launch":
             return importlib.import_module("_weightbook_launch").run(verbose=verbose, **arguments)
         with contextlib.nullcontext() if verbose else _without_log_noise():
+            DEFER_IMPORTS = True
             module = importlib.import_module(f"weightbook.cli._{command}")
             with warnings.catch_warnings(record=not verbose) as caught:
                 module.run(**arguments)
@@ -253,4 +259,5 @@ def _without_log_noise() -> Iterator[None]:
 
 
 if __name__ == "__main__":
+    sys.modules["_weightbook_main"] = sys.modules[__name__]  # Where DEFER_IMPORTS is looked for.
     sys.exit(main())

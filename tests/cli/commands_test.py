@@ -20,7 +20,7 @@ import _weightbook_main
 import weightbook as wb
 from tests import helpers
 from tests.export import runtimes
-from weightbook.cli import _models
+from weightbook.cli import _output
 
 _CUSTOM_LAYER = """
 import keras
@@ -109,9 +109,9 @@ class CommandsTest(helpers.TestCase):
         np.savez("unnamed.npz", x, -x)
         np.savez("wrong.npz", z=x, b=-x)
         for name in "named.npz", "unnamed.npz":
-            self.assertAllEqual(_models.inputs(name, model), [x, -x])
+            self.assertAllEqual(_output.inputs(name, model), [x, -x])
         with self.assertRaisesRegex(ValueError, "each input: z, a. It has z, b"):
-            _models.inputs("wrong.npz", model)
+            _output.inputs("wrong.npz", model)
 
     def test_sizes(self):
         for text, size in ("40MB", 40e6), ("1.1 gb", 1.1e9), ("2KiB", 2048), ("900", 900):

@@ -11,7 +11,7 @@ import keras
 
 from weightbook import _model, clustering, compression, export
 from weightbook._base import files, terminal
-from weightbook.cli import _models
+from weightbook.cli import _models, _output
 
 
 def run(
@@ -30,7 +30,7 @@ def run(
     html: str | None,
     **output_options: Any,
 ) -> None:
-    output = _models.Output(**output_options)
+    output = _output.Output(**output_options)
     _check_extra_files([save_plan, html], [model, output.path, output.calibration], output.force)
     has_budget = any(goal is not None for goal in (target_size, max_error, plan))
     bits = None if has_budget else bits or 4
@@ -72,7 +72,7 @@ def run(
             target_bytes=target_size,
             max_error=max_error,
             plan=planned,
-            calibration_data=output.calibration and _models.inputs(output.calibration, source),
+            calibration_data=output.calibration and _output.inputs(output.calibration, source),
             outputs=outputs,
             overrides=dict.fromkeys([*skip, *_smaller(source, min_size)]),
             in_place=True,

@@ -3,22 +3,21 @@
 import re
 from typing import Any
 
-import tensorflow as tf
-
 from weightbook._base import terminal
-
-gfile = tf.io.gfile
+from weightbook.cli import _models
 
 
 def checkpoint_at(path: str) -> str | None:
     """The prefix, given itself, one of its files, a manager's folder or a SavedModel."""
-    if not gfile.isdir(path):
+    if not _models.is_folder(path):
         prefixes = [path, re.sub(r"\.(index|data-\d{5}-of-\d{5})$", "", path)]
     else:
-        prefixes = [gfile.join(path, "variables", "variables")]
+        import tensorflow as tf  # Only here, as `inspect` reads a packed file without it.
+
+        prefixes = [tf.io.gfile.join(path, "variables", "variables")]
         if state := tf.train.get_checkpoint_state(path):
             prefixes.append(state.model_checkpoint_path)
-    return next((prefix for prefix in prefixes if gfile.exists(f"{prefix}.index")), None)
+    return next((prefix for prefix in prefixes if _models.exists(f"{prefix}.index")), None)
 
 
 def print_tables(tables: list[dict[str, Any]]) -> None:
