@@ -5,13 +5,17 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-quick test-all lint
 
 demo: $(VENV)/.installed
 	$(BIN)/weightbook demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n $(JOBS)
+
+# The tests that are marked `@helpers.quick`, to run between commits.
+test-quick: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n $(JOBS) -m quick
 
 # Also the long tests that repeat others with another number of replicas or workers.
 test-all: $(VENV)/.installed-dev
