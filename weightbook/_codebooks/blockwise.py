@@ -3,26 +3,43 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from weightbook._codebooks import packing
-from weightbook._codebooks.codebook import Codebook
+from weightbook._codebooks.ops import NumPyOps
 
+# The most values in a block. A temporary of 8 bytes a value then takes 1 MB: small beside a large
+# weight, and enough work to hide the cost of the Python around it.
 BLOCK_SIZE = 2**17
 
 
-def layout(shape: tuple[int, ...], axis: tuple[int, ...] | None) -> tuple[int, int, int]:
-    """The sizes before, of and after the channel axes."""
-    first, end = (axis[0], axis[-1] + 1) if axis else (0, 0)
-    return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
+class Block(NamedTuple):
+    """Consecutive values of an array: `array[region]`, which are also `array.ravel()[flat]`."""
+
+    region: tuple[slice, ...]
+    flat: slice
 
 
 def slices(count: int, item_size: int = 1) -> Iterator[slice]:
-    """Splits `count` items of `item_size` values each."""
+    """Splits `count` items, of `item_size` values each, into blocks."""
     step = max(1, BLOCK_SIZE // item_size)
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def blocks(shape: tuple[int, ...]) -> Iterator[Block]:
+    """Splits an array into blocks. The last axis is split only if it is longer than a block."""
+    if math.prod(shape) <= BLOCK_SIZE:
+        yield Block((), slice(0, math.prod(shape)))
+        return
+    axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= BLOCK_SIZE)
+    inner, start = math.prod(shape[axis + 1 :]), 0
+    for outer in np.ndindex(shape[:axis]):
+        for part in slices(shape[axis], inner):
+            stop = start + (part.stop - part.start) * inner
+            yield Block((*(slice(i, i + 1) for i in outer), part), slice(start, stop))
+            start = stop
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,43 +54,41 @@ class PackedIndices:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def __getitem__(self, part: slice) -> np.ndarray:
+    def unpack(self, part: slice) -> np.ndarray:
         """A part of the flattened indices."""
         skipped = part.start % 8  # Only every eighth index is sure to start a byte.
         packed = self.packed[(part.start - skipped) * self.bits // 8 :]
         return packing.unpack(packed, self.bits, part.stop - part.start + skipped)[skipped:]
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.asarray(self[0 : self.size].reshape(self.shape), dtype)
+        return np.asarray(self.unpack(slice(0, self.size)).reshape(self.shape), dtype)
 
     def max(self) -> int:
-        return max(int(self[part].max()) for part in slices(self.size))
+        return max(int(self.unpack(part).max()) for part in slices(self.size))
 
 
-def unpacked(codebook: Codebook) -> Codebook:
-    return dataclasses.replace(codebook, indices=np.asarray(codebook.indices))
+class BlockOps(NumPyOps):
+    """NumPy, except that a result as large as the weight is a function from a block to values.
 
+    `decode` then runs once, and so does its work on the small arrays.
+    """
 
-def decode(codebook: Codebook, part: slice) -> np.ndarray:
-    """`codebook.dense().ravel()[part]`."""
-    is_packed = isinstance(codebook.indices, PackedIndices)
-    indices = (codebook.indices if is_packed else codebook.indices.reshape(-1))[part]
-    if codebook.axis is None:
-        return codebook.centroids[indices]
-    _, channels, inner = layout(codebook.indices.shape, codebook.axis)
-    places = np.arange(part.start, part.stop)
-    channel = places // inner % channels
-    if (grouping := codebook.grouping) is None:
-        return codebook.centroids[channel, indices]
-    values = codebook.centroids[grouping.groups[channel], indices] * grouping.scales[channel]
-    if grouping.columns is None:
-        return values
-    scales, offsets = grouping.columns[:, places // (channels * inner) * inner + places % inner]
-    return values * scales + offsets
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
 
+    def gather(self, values: Any, positions: Any) -> Any:
+        return lambda block: values.take(self._part(positions, block))
 
-Content = Codebook | np.ndarray
+    def add(self, values: Any, terms: Any) -> Any:
+        return lambda block: self._part(values, block) + self._part(terms, block)
 
+    def multiply(self, values: Any, factors: Any) -> Any:
+        return lambda block: self._part(values, block) * self._part(factors, block)
 
-def dense(content: Content) -> np.ndarray:
-    return unpacked(content).dense() if isinstance(content, Codebook) else content
+    def _part(self, values: Any, block: Block) -> np.ndarray:
+        if callable(values):
+            return values(block)
+        if isinstance(values, PackedIndices):
+            shape = np.broadcast_to(0, self._shape)[block.region].shape
+            return values.unpack(block.flat).reshape(shape)
+        return np.broadcast_to(values, self._shape)[block.region]

@@ -1,24 +1,36 @@
-"""A clustered weight, as NumPy arrays."""
+"""`Codebook`, the public form of a clustered weight."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from weightbook._codebooks.packing import index_bits, packed_size
+from weightbook._codebooks import blockwise
+from weightbook._codebooks.ops import NUMPY
+from weightbook._codebooks.packing import index_bits
+from weightbook._codebooks.spec import Arrays, Spec, decode
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grouping:
-    """How the channels of a weight share a few codebooks.
+    """How the channels of a weight share a few codebooks. `compress` makes these.
+
+    Here three rows share one codebook, each at its own scale:
+
+    >>> groups, scales = np.uint8([0, 0, 0]), np.float16([1, 2, 10])
+    >>> grouping = wb.clustering.Grouping(groups, (1,), scales)
+    >>> indices = np.uint8([[0, 1], [1, 1], [1, 0]])
+    >>> wb.clustering.Codebook(np.float32([[-1, 3]]), indices, (0,), grouping).dense().tolist()
+    [[-1.0, 3.0], [6.0, 6.0], [30.0, -10.0]]
 
     Attributes:
-        groups: The codebook of each channel, as uint8.
-        bits: For each codebook, the width of its indices. Centroids past those repeat the last.
-        scales: What each channel multiplies its centroids by, as float16.
-        columns: None, or float32 `[2, values in a channel]`: what each position in a channel is
-            then multiplied by, and what is added to it.
+        groups: For each channel, the number of its codebook, as uint8.
+        bits: For each codebook, the width of its indices. It has `2**bits` centroids, and the
+            rest of its row in `Codebook.centroids` repeats the last of them.
+        scales: For each channel, what its centroids are multiplied by, as float16.
+        columns: None, or float32 `[2, values in a channel]`. Each position within a channel is
+            then multiplied by its number in the first row, and gets that in the second added.
     """
 
     groups: np.ndarray
@@ -38,7 +50,15 @@ class Grouping:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Codebook:
-    """A weight's centroids, and which of them each of its values is.
+    """A weight's centroids, and for each of its values the index of a centroid.
+
+    >>> book = wb.clustering.codebooks(wb.cluster_weights(model, 4))["hidden/kernel"]
+    >>> book.centroids.shape, book.indices.shape, book.bits
+    ((4,), (8, 16), 2)
+    >>> len(np.unique(book.dense()))
+    4
+    >>> book.nbytes  # 4 floats, and 128 indices of 2 bits.
+    48
 
     Attributes:
         centroids: Shape `[k]`, or `[channels, k]` with `axis`, or `[codebooks, k]` with
@@ -61,39 +81,81 @@ class Codebook:
     @property
     def nbytes(self) -> int:
         """The size of the centroids, of any scales, and of the indices packed at their width."""
-        if (grouping := self.grouping) is None:
-            return self.centroids.nbytes + packed_size(self.indices.size, self.bits)
-        length = self.indices.size // len(grouping.groups)
-        return (
-            int(grouping.used().sum()) * self.centroids.itemsize
-            + sum(packed_size(len(members) * length, bits) for bits, members in grouping.parts())
-            + packed_size(len(grouping.groups), index_bits(len(grouping.bits)))
-            + sum(x.nbytes for x in (grouping.scales, grouping.columns) if x is not None)
-        )
+        return self.spec.nbytes
 
     def dense(self) -> np.ndarray:
         """The weight's values."""
-        if self.axis is None:
-            return self.centroids[self.indices]
-        along, across = split_shape(self.indices.shape, self.axis)
-        channels = np.arange(math.prod(along)).reshape(along)
-        if (grouping := self.grouping) is None:
-            return self.centroids[channels, self.indices]
-        values = self.centroids[grouping.groups[channels], self.indices]
-        values *= grouping.scales[channels]
-        if grouping.columns is not None:
-            values *= grouping.columns[0].reshape(across)
-            values += grouping.columns[1].reshape(across)
+        values = np.empty(self.indices.shape, self.centroids.dtype)
+        for block, decoded in decode_blocks(self):
+            values[block.region] = decoded
         return values
+
+    @property
+    def spec(self) -> Spec:
+        """How the weight is stored, without the contents of its arrays."""
+        axis = None if self.axis is None else tuple(self.axis)
+        spec = Spec(self.indices.shape, self.centroids.dtype.name, self.centroids.shape[-1], axis)
+        if (grouping := self.grouping) is None:
+            return spec
+        spec = dataclasses.replace(
+            spec, group_bits=tuple(grouping.bits), column_factors=grouping.columns is not None
+        )
+        return spec.with_group_sizes({"groups": grouping.groups})
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The arrays that `spec` lists, by role."""
+        arrays = {"centroids": self.spec.from_table(self.centroids), "indices": self.indices}
+        if (grouping := self.grouping) is not None:
+            arrays |= {"groups": grouping.groups, "channel_scales": grouping.scales}
+            if grouping.columns is not None:
+                arrays["columns"] = grouping.columns
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, spec: Spec, arrays: Arrays) -> "Codebook":
+        """Undoes `spec` and `arrays`. All but the indices are cast to the types in `spec`."""
+        cast: dict[str, Any] = {
+            role: np.asarray(arrays[role]).astype(array.dtype, copy=False)
+            for role, array in spec.arrays().items()
+            if role != "indices"
+        }
+        grouping = None
+        if spec.group_bits:
+            scales, columns = cast["channel_scales"], cast.get("columns")
+            grouping = Grouping(cast["groups"], spec.group_bits, scales, columns)
+        return cls(spec.to_table(cast["centroids"], NUMPY), arrays["indices"], spec.axis, grouping)
+
+
+# What a weight holds: a codebook if it is clustered, and otherwise its values.
+Content = Codebook | np.ndarray
+
+
+def dense(content: Content) -> np.ndarray:
+    return content.dense() if isinstance(content, Codebook) else content
+
+
+def decode_blocks(codebook: Codebook) -> Iterator[tuple[blockwise.Block, np.ndarray]]:
+    """Each block of a weight, in order, with its values."""
+    spec = codebook.spec
+    values_in = decode(spec, codebook.arrays, blockwise.BlockOps(spec.shape))
+    return ((block, values_in(block)) for block in blockwise.blocks(spec.shape))
+
+
+def decode_block(codebook: Codebook, part: slice) -> np.ndarray:
+    """`codebook.dense().ravel()[part]`. For a whole weight, `decode_blocks` is much faster."""
+    spec = codebook.spec
+    index: Any = np.unravel_index(np.arange(part.start, part.stop), spec.shape)
+    values_in = decode(spec, codebook.arrays, blockwise.BlockOps(spec.shape))
+    return values_in(blockwise.Block(index, part))
+
+
+def unpacked(codebook: Codebook) -> Codebook:
+    """With an array for its indices. One that was read from a file has `PackedIndices`."""
+    return dataclasses.replace(codebook, indices=np.asarray(codebook.indices))
 
 
 def split_shape(shape: tuple[int, ...], axis: tuple[int, ...]) -> tuple[list[int], list[int]]:
     """The shapes that line up with a weight: of a value for each channel, and for each column."""
     along = [n if a in axis else 1 for a, n in enumerate(shape)]
     return along, [1 if a in axis else n for a, n in enumerate(shape)]
-
-
-def padded_positions(bits: tuple[int, ...]) -> np.ndarray:
-    """Where each of the `[codebooks, k]` centroids is, among those that are not padding."""
-    sizes = 2 ** np.array(bits)[:, None]
-    return np.cumsum(sizes, 0) - sizes + np.minimum(np.arange(sizes.max()), sizes - 1)

@@ -7,6 +7,7 @@ import numpy as np
 from weightbook._codebooks import blockwise
 from weightbook._codebooks.codebook import Codebook
 from weightbook._codebooks.packing import MAX_CLUSTERS, index_bits
+from weightbook._codebooks.spec import layout
 
 # Half floats always repeat, and that alone should not count as being clustered.
 _MAX_RELATIVE_SIZE = 2 / 3
@@ -16,7 +17,7 @@ def find_codebook(values: np.ndarray, axes: Iterable[tuple[int, ...]]) -> Codebo
     """The smallest codebook for the whole array or along one of `axes`, if one is worth having."""
     best, size = None, values.nbytes * _MAX_RELATIVE_SIZE
     for axis in dict.fromkeys([None, *axes]):
-        channels = blockwise.layout(values.shape, axis)[1]
+        channels = layout(values.shape, axis)[1]
         k = _most_clusters(values, channels, size)
         if k >= 2 and (found := exact_codebook(values, axis, k)) is not None:
             best, size = found, found.nbytes - 1
@@ -67,9 +68,9 @@ def _for_all(patterns: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray] | No
 def _by_channel(
     patterns: np.ndarray, axis: tuple[int, ...], k: int
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    outer, channels, inner = layout = blockwise.layout(patterns.shape, axis)
-    patterns, tables = patterns.reshape(layout), []
-    indices = np.empty(layout, np.uint8)
+    outer, channels, inner = shape = layout(patterns.shape, axis)
+    patterns, tables = patterns.reshape(shape), []
+    indices = np.empty(shape, np.uint8)
     for part in blockwise.slices(channels, outer * inner):
         rows = patterns[:, part].transpose(1, 0, 2).reshape(-1, outer * inner)
         order = np.argsort(rows, axis=1)

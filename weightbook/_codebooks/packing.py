@@ -3,7 +3,7 @@
 Index i takes the bits from `i * bits` on of one stream, least significant first.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -85,16 +85,22 @@ def unpack(packed: np.ndarray, bits: int, count: int) -> np.ndarray:
     return indices
 
 
-def split_fields(indices: np.ndarray, bits: int) -> list[tuple[int, int, np.ndarray]]:
-    """Packs indices as fields that never straddle a byte, for runtimes with few integer ops.
+class Field(NamedTuple):
+    """`(index >> shift) % 2**width` for each of some indices, packed into bytes."""
 
-    Returns:
-        `(shift, width, packed)` for each field, which is `(index >> shift) % 2**width`.
-        The widths are 8, 4, 2 or 1, and add up to `bits`.
+    shift: int
+    width: int
+    packed: np.ndarray
+
+
+def split_fields(indices: np.ndarray, bits: int) -> list[Field]:
+    """Packs indices as fields of 8, 4, 2 or 1 bits. An index of 7 bits is stored as 4 + 2 + 1.
+
+    No field straddles a byte, so a runtime with few integer operators can unpack them.
     """
     fields, shift = [], 0
     while shift < bits:
         width = max(w for w in (1, 2, 4, 8) if w <= bits - shift)
-        fields.append((shift, width, pack(indices >> shift, width)))
+        fields.append(Field(shift, width, pack(indices >> shift, width)))
         shift += width
     return fields
