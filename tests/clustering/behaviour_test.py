@@ -153,6 +153,7 @@ class CallTest(helpers.TestCase):
             clustered(normal(2, 6))
 
 
+@helpers.quick
 class UnbuiltLayerTest(helpers.TestCase):
     def test_a_layer_is_clustered_when_fit_builds_it(self):
         model = keras.Sequential([wb.cluster_weights(layers.Dense(8, name="a"), 4)])
@@ -202,6 +203,7 @@ class UnbuiltLayerTest(helpers.TestCase):
             self.assertAllClose(self.reloaded(model)(x), expected(x))
 
 
+@helpers.quick
 class FrozenTest(helpers.TestCase):
     def test_a_frozen_layer_is_clustered_and_stays_as_it_is(self):
         source, x = models.BY_NAME["mlp"].build()
@@ -241,6 +243,7 @@ class FrozenTest(helpers.TestCase):
         self.assertAllClose(wb.strip_clustering(clustered)(x), clustered(x))
 
 
+@helpers.quick
 class PenaltyTest(helpers.TestCase):
     def test_regularizers_see_the_clustered_values(self):
         dense = layers.Dense(

@@ -118,6 +118,7 @@ class Custom(BiasOnly):
         return Floor if weight_name == "bias" else None
 
 
+@helpers.quick
 class ClusterableLayerTest(helpers.TestCase):
     def source(self, cls):
         return sequential((6,), cls(40, bias_initializer=normal_bias, name="d"))
@@ -159,6 +160,7 @@ def normal_bias(shape, dtype=None):
     return np.where(np.arange(shape[0]) % 5, normal(*shape), 0)
 
 
+@helpers.quick
 class CodebookTest(helpers.TestCase):
     @parameterized.parameters((2, 1), (3, 2), (16, 4), (17, 5), (256, 8), (257, 9))
     def test_bits_and_bytes(self, k, bits):

@@ -1,4 +1,4 @@
-"""Every private name of Keras or TensorFlow that weightbook relies on."""
+"""The private names that walking, copying and wrapping a Keras model rely on."""
 
 import contextlib
 import sys
@@ -8,7 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+# How a layer takes its arguments.
 _CALL_CONVENTIONS = "_convert_input_args", "_allow_non_tensor_positional_args", "_input_shape_arg"
+# What Keras's base classes store about a layer, apart from its variables and sublayers.
 LAYER_SETTINGS = (
     *_CALL_CONVENTIONS,
     *("activity_regularizer", "autocast", "built", "supports_jit", "output_names"),
@@ -69,6 +71,11 @@ def outputs_of_call(operation: keras.Operation, call: int) -> list[keras.KerasTe
 def is_control_flow(graph: tf.Graph) -> bool:
     """Whether `graph` is a loop's body or a branch, which may use the tensors around it."""
     return getattr(graph, "is_control_flow_graph", False)
+
+
+def outer_graph(graph: tf.Graph) -> tf.Graph | None:
+    """The graph that was being traced when this one was begun."""
+    return graph.outer_graph
 
 
 def like_function(function: Any, python_function: Callable[..., Any]) -> Any:

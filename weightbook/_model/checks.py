@@ -1,4 +1,4 @@
-"""Refuses what cannot be clustered, before anything is changed."""
+"""Refuses a model that cannot be worked on, before anything is changed."""
 
 from typing import Any
 
@@ -47,18 +47,21 @@ def check_unclustered(root: keras.Layer) -> None:
             )
 
 
-def check_weights(weights: list[walking.Weight], chosen: set[str]) -> None:
+def check_weights(
+    weights: list[walking.Weight], chosen: set[str], check_values: bool = True
+) -> None:
+    """Checks that the `chosen` keys have no transform yet, and that training has not diverged."""
     for weight in weights:
-        clustered = weight.key in chosen
-        if clustered and substitution.source_of(weight.variable) is not None:
+        is_chosen, variable = weight.key in chosen, weight.variable
+        if is_chosen and substitution.source_of(variable) is not None:
             raise ValueError(
                 f"{weight.key} of {weight.ancestors[0].name} is already clustered. Cluster a copy, "
                 "with in_place=False, and cluster layers that share a weight as one model."
             )
         # Untrained state may hold infinities on purpose, as an attention mask does.
-        if clustered or (weight.variable.trainable and "float" in weight.variable.dtype):
+        if check_values and (is_chosen or (variable.trainable and "float" in variable.dtype)):
             with tf.init_scope():
-                values = np.asarray(substitution.latent(weight.variable))
+                values = np.asarray(substitution.latent(variable))
             if not np.isfinite(values).all():
                 raise ValueError(
                     f"{weight.key} holds NaN or infinite values. Training has probably diverged: "

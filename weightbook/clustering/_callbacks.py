@@ -7,11 +7,19 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.clustering import _inspect
+from weightbook.clustering import _contents
 
 
 class ClusteringSummaries(keras.callbacks.TensorBoard):
     """The TensorBoard callback, with histograms of each codebook under `clustering/`.
+
+    >>> import glob
+    >>> clustered = wb.cluster_weights(model, 4)
+    >>> clustered.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    >>> history = clustered.fit(x, y, callbacks=[wb.clustering.ClusteringSummaries()], verbose=0)
+    >>> (events,) = glob.glob("logs/events.*")
+    >>> b"clustering/hidden/kernel/centroids" in open(events, "rb").read()
+    True
 
     Args:
         log_dir: Where to write.
@@ -63,7 +71,7 @@ class ClusteringSummaries(keras.callbacks.TensorBoard):
 
     def _write_histograms(self) -> None:
         with self._clustering_writer.as_default(self._batches), tf.summary.record_if(True):
-            for key, codebook in _inspect.codebooks(self.model).items():
+            for key, codebook in _contents.codebooks(self.model).items():
                 tf.summary.histogram(f"clustering/{key}/centroids", codebook.centroids)
                 tf.summary.histogram(f"clustering/{key}/indices", codebook.indices)
                 tf.summary.histogram(f"clustering/{key}/values", codebook.dense())

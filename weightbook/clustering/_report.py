@@ -2,14 +2,20 @@
 
 import dataclasses
 
-from weightbook import _codebooks
-from weightbook.clustering._grouped import GroupedWeight
-from weightbook.clustering._weight import ClusteredWeight
+import keras
+
+from weightbook import _model
+from weightbook._base import terminal
+from weightbook.clustering import _contents, _wrapper
+from weightbook.clustering._transform.weight import ClusteredWeight
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """Prints as a table with a row for each weight.
+    """What `report` returns. It prints as a table with a row for each weight.
+
+    >>> wb.clustering.report(wb.cluster_weights(model, 4, min_size=100)).skipped["logits/kernel"]
+    'fewer than min_size=100 values'
 
     Attributes:
         clustered: For each clustered weight's key, its settings in words.
@@ -20,23 +26,50 @@ class Report:
     skipped: dict[str, str]
 
     def __str__(self) -> str:
-        width = max(map(len, [*self.clustered, *self.skipped]), default=0)
-        lines = []
-        for title, rows in [("Clustered", self.clustered), ("Skipped", self.skipped)]:
-            lines.append(f"{title} ({len(rows)})")
-            lines += [f"  {key:<{width}}  {words}" for key, words in rows.items()]
-        return "\n".join(lines)
+        # Both parts are laid out as one table, so that their columns line up.
+        rows = [*self.clustered.items(), *self.skipped.items()]
+        lines = terminal.format_table(rows, indent=2).splitlines()
+        lines.insert(len(self.clustered), f"Skipped ({len(self.skipped)})")
+        return "\n".join([f"Clustered ({len(self.clustered)})", *lines])
 
 
-def describe(weight: ClusteredWeight) -> str:
-    k = weight.settings.number_of_clusters
-    words = f"{k} clusters ({_codebooks.index_bits(k)}-bit)"
-    if isinstance(weight, GroupedWeight):
-        low, high, count = min(weight.group_bits), max(weight.group_bits), len(weight.group_bits)
-        words = words if low == high else f"{2**low} to {k} clusters ({low}- to {high}-bit)"
-        words += f" in each of {count} groups" * (count > 1) + ", scaled by channel"
-    elif weight.axis is not None:
-        words += f" in each of {weight.centroids.shape[0]} channels"
-    if weight.settings.preserve_sparsity:
+def report(model: keras.Layer) -> Report:
+    """Says which weights of `model` are clustered and how, and why the others are not.
+
+    >>> print(wb.clustering.report(wb.cluster_weights(model, 16, overrides={"logits": None})))
+    Clustered (1)
+      hidden/kernel  16 clusters (4-bit)
+    Skipped (3)
+      hidden/bias    bias
+      logits/kernel  excluded by 'logits'
+      logits/bias    bias
+    """
+    clustered = {key: _in_words(w) for key, w in _contents.clustered_weights(model).items()}
+    reasons = {}
+    for wrapper in _model.wrappers(model):
+        # A wrapper's keys start at its own layer, so the variable is what identifies a weight.
+        settings = _wrapper.settings_by_key(wrapper)
+        for weight in _model.weights(wrapper):
+            reasons[id(weight.variable)] = settings.get(weight.key, "added after clustering")
+    skipped = {
+        weight.key: str(reasons.get(id(weight.variable), "not in a ClusterWeights wrapper"))
+        for weight in _model.weights(model)
+        if weight.key not in clustered
+    }
+    return Report(clustered, skipped)
+
+
+def _in_words(clustered: ClusteredWeight) -> str:
+    spec = clustered.spec
+    words = f"{spec.clusters} clusters ({spec.bits}-bit)"
+    if widths := spec.group_bits:
+        if (low := min(widths)) < spec.bits:
+            words = f"{2**low} to {spec.clusters} clusters ({low}- to {spec.bits}-bit)"
+        if len(widths) > 1:
+            words += f" in each of {len(widths)} groups"
+        words += ", scaled by channel"
+    elif spec.axis is not None:
+        words += f" in each of {spec.channels} channels"
+    if clustered.settings.preserve_sparsity:
         words += ", zeros kept"
-    return words if weight.variable.trainable else f"{words}, frozen"
+    return words if clustered.weight.variable.trainable else f"{words}, frozen"

@@ -1,49 +1,65 @@
-"""The layer that runs another with clustered weights."""
+"""`ClusterWeights`, the layer that runs another with clustered weights."""
 
 import contextvars
 import dataclasses
-import functools
 import inspect
 import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from weightbook import _model
 from weightbook._base import arguments
-from weightbook._compat import keras_layers
-from weightbook.clustering import _grouped, _lora, _options, _plan
-from weightbook.clustering._options import CentroidInitialization, GradientAggregation, Settings
-from weightbook.clustering._weight import ClusteredWeight
+from weightbook.clustering import _selection, _settings
+from weightbook.clustering._settings import (
+    CentroidInitialization,
+    GradientAggregation,
+    Settings,
+    SettingsByKey,
+)
+from weightbook.clustering._transform.custom import CustomClusteredWeight
+from weightbook.clustering._transform.weight import ClusteredWeight, Start
+from weightbook.clustering._transform.zeros import KeptZeros
 
 FORMAT_VERSION = 1
 
-# Passes on the keys that are about to be clustered. A command sets one that also prints them.
+# Iterates over the keys that are about to be clustered. A command sets one that shows progress.
 progress: contextvars.ContextVar[Callable[[list[str]], Iterable[str]]]
 progress = contextvars.ContextVar("progress", default=iter)
 
 
 @dataclasses.dataclass
-class _State:
-    """What a wrapper knows, kept out of the reach of Keras's tracking."""
+class Options:
+    """What a wrapper is to do.
 
-    settings: Settings
-    rules: list[_plan.Rule]
-    plan: _plan.Plan | None
-    unmerged_lora: _lora.UnmergedLora
-    weights: list[ClusteredWeight] = dataclasses.field(default_factory=list)
+    Attributes:
+        defaults: The settings of each weight that no rule changes.
+        rules: The entries of `overrides`.
+        by_key: What those come to for each weight. It is None until the layer is built, unless
+            it was read from a file.
+        blank: Whether the caller is about to assign every codebook.
+        record: What `compress` chose and measured, as JSON values.
+    """
+
+    defaults: Settings
+    rules: list[_model.Rule]
+    by_key: SettingsByKey | None = None
+    blank: bool = False
     record: dict[str, Any] | None = None
 
 
 @keras.saving.register_keras_serializable("weightbook")
-class ClusterWeights(keras.Layer, _model.Transparent):
-    """Runs `layer` with each of its kernels replaced by the nearest of a few centroids.
+class ClusterWeights(_model.Wrapper):
+    """Runs `layer` with each value of its kernels replaced by the nearest of a few centroids.
 
-    The wrapper takes over `layer` itself, where `cluster_weights` wraps a copy. It is
-    called as `layer` is, and has its name. For each clustered weight it holds the centroids,
-    which train, and the indices, which every replica computes and keeps for itself.
+    >>> layer = wb.clustering.ClusterWeights(keras.layers.Dense(16), number_of_clusters=4)
+    >>> len(np.unique(layer(np.eye(8))))  # These outputs are the 128 values of the kernel.
+    4
+
+    The wrapper takes over `layer` itself, whereas `cluster_weights` wraps a copy. It is called as
+    `layer` is, and has its name. For each clustered weight it holds the centroids, which train,
+    and the indices, which every replica computes and keeps for itself.
 
     Args:
         layer: Any layer, with all the layers inside it. It may be unbuilt.
@@ -61,7 +77,7 @@ class ClusterWeights(keras.Layer, _model.Transparent):
         cluster_per_channel: bool = False,
         cluster_gradient_aggregation: GradientAggregation | str = GradientAggregation.SUM,
         *,
-        overrides: _plan.Overrides | None = None,
+        overrides: _model.Overrides | None = None,
         min_size: int = 0,
         name: str | None = None,
         **unknown: Any,
@@ -75,130 +91,54 @@ class ClusterWeights(keras.Layer, _model.Transparent):
             cluster_gradient_aggregation,
             min_size,
         )
-        self._set_up(layer, settings, _plan.parse_overrides(overrides), None, name)
+        self._wrap(layer, Options(settings, _settings.parse_overrides(overrides)), name)
 
-    @classmethod
-    def _around(cls, layer: keras.Layer, *arguments: Any) -> "ClusterWeights":
-        wrapper = cls.__new__(cls)
-        wrapper._set_up(layer, *arguments)
-        return wrapper
-
-    def _set_up(
-        self,
-        layer: keras.Layer,
-        settings: Settings,
-        rules: list[_plan.Rule],
-        plan: _plan.Plan | None,
-        name: str | None,
-    ) -> None:
+    def _wrap(self, layer: keras.Layer, options: Options, name: str | None) -> None:
         _model.check_layer(layer, "layer")
         _model.check_unclustered(layer)
-        # Keras reads the signature of `call` to decide who gets masks and `training`.
-        self.__dict__["call"] = call = functools.partial(type(self).call, self)
-        vars(call).update(__signature__=_with_training(layer.call), __name__="call")
-        super().__init__(name=name or layer.name, dtype=layer.dtype_policy, autocast=False)
-        keras_layers.take_call_conventions(self, layer)
-        self.supports_masking = True
-        self.supports_jit = layer.supports_jit
-        self.layer = layer
-        self._state = _State(settings, rules, plan, _lora.UnmergedLora(layer))
-        if _model.is_built(layer):
-            self._add_codebooks()
+        super()._wrap(layer, options, name)
 
-    def _add_codebooks(self) -> None:
-        state, weights = self._state, _model.weights(self.layer)
-        restored = state.plan is not None
-        plan = _plan.make_plan(weights, state.settings, state.rules) if not restored else state.plan
-        assert plan is not None
-        by_key = {weight.key: weight for weight in weights}
-        chosen = {key: s for key, s in plan.items() if isinstance(s, Settings)}
-        if missing := [key for key in chosen if key not in by_key]:
+    def _create_transforms(self) -> list[_model.Transform]:
+        options: Options = _model.options_of(self)
+        weights = {weight.key: weight for weight in _model.weights(self.layer)}
+        by_key = options.by_key
+        if by_key is None:
+            by_key = _selection.choose_settings(
+                [*weights.values()], options.defaults, options.rules
+            )
+        chosen = {key: item for key, item in by_key.items() if isinstance(item, Settings)}
+        if missing := [key for key in chosen if key not in weights]:
             raise ValueError(
                 f"{self.layer.name} was saved with the clustered weight {missing[0]}, and has none "
                 "now. Load it with the code that saved it, and give a subclass a build() method."
             )
-        _model.check_weights(weights, set(chosen))
-        with keras.name_scope(self.name):
-            keys = progress.get()(list(chosen))
-            state.weights = [_clustered(by_key[key], chosen[key], restored) for key in keys]
-
-        # Nothing above has changed the layer, so that an error leaves it as it was.
-        state.plan = plan
-        for i, weight in enumerate(state.weights):
-            for role, variable in weight.state().items():
-                setattr(self, f"{role}_{i}", variable)
-            weight.attach()
-        _model.shadow_methods(self.layer)
-        self.built = True
-
-    def build(self, input_shape: Any = None) -> None:
-        if not self.built:
-            if not self.layer.built:
-                self.layer.build(input_shape)
-            self._add_codebooks()
-
-    @tf.autograph.experimental.do_not_convert
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.built:
-            # The centroids are found in NumPy, from values that must exist at once.
-            with tf.init_scope():
-                if not self.layer.built:
-                    specs, keyword_specs = keras.tree.map_structure(_symbolic, (args, kwargs))
-                    self.layer(*specs, **keyword_specs)
-                self._add_codebooks()
-        return super().__call__(*args, **kwargs)
-
-    def call(self, *args: Any, **kwargs: Any) -> Any:
-        training = inspect.signature(self.call).bind(*args, **kwargs).arguments.get("training")
-        may_train = tf.is_tensor(training) or bool(training)
-        with _model.substituted(self._state.weights, may_train):
-            return self.layer(*args, **kwargs)
-
-    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
-        if "training" not in inspect.signature(self.layer.call).parameters:
-            kwargs.pop("training", None)
-        return self.layer.compute_output_spec(*args, **kwargs)
-
-    def compute_output_shape(self, *args: Any, **kwargs: Any) -> Any:
-        return self.layer.compute_output_shape(*args, **kwargs)
-
-    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
-        masks = self.layer.supports_masking
-        return self.layer.compute_mask(inputs, previous_mask) if masks else None
+        _model.check_weights(list(weights.values()), set(chosen), check_values=not options.blank)
+        if options.blank:
+            start = Start.BLANK
+        else:
+            start = Start.FITTED if options.by_key is None else Start.QUICK
+        keys = progress.get()(list(chosen))
+        transforms = [_clustered(weights[key], chosen[key], start) for key in keys]
+        options.by_key = by_key
+        return transforms
 
     def quantize(self, *args: Any, **kwargs: Any) -> None:
         raise ValueError(
             f"Quantizing {self.name} would lose its clusters. Call strip_clustering first."
         )
 
-    @property
-    def input_dtype(self) -> Any:
-        return self.layer.input_dtype
-
-    @property
-    def trainable(self) -> bool:
-        return self.layer.trainable
-
-    @trainable.setter
-    def trainable(self, value: bool) -> None:
-        self.layer.trainable = value
-
-    @property
-    def _unmerged_lora(self) -> _lora.UnmergedLora:
-        # Keras saves what dir() shows, and takes names like this one after `layer`.
-        return self._state.unmerged_lora
-
     def get_config(self) -> dict[str, Any]:
-        state = self._state
-        return {
+        options: Options = _model.options_of(self)
+        config = {
             "format_version": FORMAT_VERSION,
             "name": self.name,
             "layer": keras.saving.serialize_keras_object(self.layer),
-            "settings": state.settings.to_config(),
-            "overrides": [rule.to_config() for rule in state.rules],
-            # Saved whole, so that a later change of the defaults cannot change this model.
-            "plan": None if state.plan is None else _plan.plan_to_config(state.plan),
-        } | ({} if state.record is None else {"record": json.dumps(state.record)})
+            "settings": options.defaults.to_config(),
+            "overrides": _settings.rules_to_config(options.rules),
+            # Each weight's settings are saved, so that a change of defaults cannot change them.
+            "plan": _settings.by_key_to_config(options.by_key),
+        }
+        return config if options.record is None else config | {"record": json.dumps(options.record)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "ClusterWeights":
@@ -208,79 +148,39 @@ class ClusterWeights(keras.Layer, _model.Transparent):
                 f"{config.get('name')} was saved in clustering format {version}, and this "
                 f"weightbook reads format {FORMAT_VERSION}. {remedy}"
             )
-        wrapper = cls._around(
-            keras.saving.deserialize_keras_object(config["layer"], custom_objects),
-            Settings(**_options.parse(config["settings"])),
-            [_plan.Rule.from_config(rule) for rule in config["overrides"]],
-            None if config["plan"] is None else _plan.plan_from_config(config["plan"]),
-            config["name"],
+        options = Options(
+            _settings.from_config(config["settings"]),
+            _settings.rules_from_config(config["overrides"]),
+            _settings.by_key_from_config(config["plan"]),
+            record=json.loads(config.get("record", "null")),
         )
-        set_record(wrapper, json.loads(config.get("record", "null")))
-        return wrapper
-
-    def get_build_config(self) -> dict[str, Any] | None:
-        return {"built": True} if self.built else None
-
-    def build_from_config(self, config: dict[str, Any]) -> None:
-        # Keras has built the layer by now, from the layer's own config.
-        if not self.built:
-            self._add_codebooks()
+        layer = keras.saving.deserialize_keras_object(config["layer"], custom_objects)
+        return _model.wrap(cls, layer, options, config["name"])
 
 
-def wrap(
-    cls: type[ClusterWeights],
-    layer: keras.Layer,
-    settings: Settings,
-    rules: list[_plan.Rule],
-    name: str | None,
-    plan: _plan.Plan | None = None,
-) -> ClusterWeights:
-    """Makes a wrapper from parsed options, or from the plan of state about to be loaded."""
-    return cls._around(layer, settings, rules, plan, name)
-
-
-def wrappers(root: keras.Layer) -> list[ClusterWeights]:
-    return [layer for layer in _model.layers(root) if isinstance(layer, ClusterWeights)]
-
-
-def plan_of(wrapper: ClusterWeights) -> _plan.Plan:
-    """The wrapper's plan, by the keys within its layer. It is empty until the layer is built."""
-    return wrapper._state.plan or {}
-
-
-def weights_of(wrapper: ClusterWeights) -> list[ClusteredWeight]:
-    return wrapper._state.weights
+def settings_by_key(wrapper: _model.Wrapper) -> SettingsByKey:
+    """By the keys within the wrapper's layer. It is empty until that is built."""
+    return _model.options_of(wrapper).by_key or {}
 
 
 def record_of(layer: keras.Layer) -> dict[str, Any] | None:
     """What `compress` chose and measured, as JSON values, if it made `layer`."""
-    return layer._state.record if isinstance(layer, ClusterWeights) else None
+    return _model.options_of(layer).record if isinstance(layer, ClusterWeights) else None
 
 
 def set_record(wrapper: ClusterWeights, record: dict[str, Any] | None) -> None:
-    wrapper._state.record = record
+    _model.options_of(wrapper).record = record
 
 
-def _clustered(weight: _model.Weight, settings: Settings, placeholder: bool) -> ClusteredWeight:
-    if isinstance(settings, _options.GroupedSettings):
-        return _grouped.GroupedWeight(weight, settings)
-    return ClusteredWeight(weight, settings, placeholder)
-
-
-def _with_training(call: Any) -> inspect.Signature:
-    signature = inspect.signature(call)
-    if "training" in signature.parameters:
-        return signature
-    training = inspect.Parameter("training", inspect.Parameter.KEYWORD_ONLY, default=None)
-    parameters = sorted([*signature.parameters.values(), training], key=lambda p: p.kind)
-    return signature.replace(parameters=parameters)
-
-
-def _symbolic(value: Any) -> Any:
-    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
-        return value
-    if isinstance(value, keras.KerasTensor):
-        sparse, ragged = value.sparse, value.ragged
+def _clustered(weight: _model.Weight, settings: Settings, start: Start) -> _model.Transform:
+    """The stack of transforms for one weight."""
+    if not settings.spec(weight).is_plain and not _selection.can_be_grouped(weight):
+        raise ValueError(f"{weight.key} was saved in groups, which it cannot have now.")
+    latent = _model.Latent(weight)
+    if algorithm := _selection.custom_algorithm(weight):
+        clustered: ClusteredWeight = CustomClusteredWeight(latent, settings, start, algorithm)
     else:
-        sparse, ragged = isinstance(value, tf.SparseTensor), isinstance(value, tf.RaggedTensor)
-    return keras.KerasTensor(tuple(value.shape), value.dtype, sparse=sparse, ragged=ragged)
+        clustered = ClusteredWeight(latent, settings, start)
+    if settings.preserve_sparsity:
+        clustered.source = KeptZeros(latent, clustered.stored_indices)
+    return clustered

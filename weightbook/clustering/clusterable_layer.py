@@ -3,13 +3,22 @@
 import abc
 from typing import Any
 
-from weightbook.clustering._algorithm import ClusteringAlgorithm
+from weightbook.clustering._transform.algorithm import ClusteringAlgorithm
 
 __all__ = ["ClusterableLayer"]
 
 
 class ClusterableLayer(abc.ABC):
-    """An optional base for a Keras layer, which replaces the default choice of weights."""
+    """An optional base for a Keras layer, which replaces the default choice of weights.
+
+    >>> class BiasOnly(keras.layers.Dense, wb.clustering.ClusterableLayer):
+    ...     def get_clusterable_weights(self):
+    ...         return [("bias", self.bias)]
+    >>> layer = wb.cluster_weights(BiasOnly(16), 4)
+    >>> layer.build((None, 8))
+    >>> list(wb.clustering.codebooks(layer))
+    ['bias']
+    """
 
     @abc.abstractmethod
     def get_clusterable_weights(self) -> list[tuple[str, Any]]:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from weightbook.clustering import _cluster
-from weightbook.clustering._options import CentroidInitialization
+from weightbook.clustering import _cluster_weights
+from weightbook.clustering._settings import CentroidInitialization
 
 __all__ = ["cluster_weights"]
 
@@ -16,8 +16,13 @@ def cluster_weights(
     cluster_per_channel: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """`weightbook.cluster_weights`, with two more arguments allowed by position."""
-    return _cluster.cluster_weights(
+    """`weightbook.cluster_weights`, with two more arguments allowed by position.
+
+    >>> clustered = wb.clustering.experimental.cluster_weights(model, 4, "linear", False, True)
+    >>> wb.clustering.codebooks(clustered)["hidden/kernel"].centroids.shape  # One for each unit.
+    (16, 4)
+    """
+    return _cluster_weights.cluster_weights(
         to_cluster,
         number_of_clusters,
         cluster_centroids_init,

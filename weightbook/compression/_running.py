@@ -13,12 +13,8 @@ from weightbook.compression import _objective
 
 def outputs(model: keras.Model, x: Any, values: Mapping[Weight, tf.Tensor]) -> list[tf.Tensor]:
     """The floating-point outputs at inference."""
-    replacements: list[Any] = [_model.Replacement(w, _giving(v)) for w, v in values.items()]
-    with (
-        _model.hooked(replacements),
-        _model.fresh_traces(model),
-        _model.substituted(replacements),
-    ):
+    replacements = [_model.Replacement(w, _giving(v)) for w, v in values.items()]
+    with _model.replaceable(model, replacements), _model.substituted(replacements):
         return _objective.floats(model(x, training=False))
 
 

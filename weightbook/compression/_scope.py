@@ -8,10 +8,9 @@ from typing import Any
 import keras
 
 from weightbook import _model, clustering
-from weightbook._base import names
+from weightbook._base import arguments, names
 from weightbook._model import Weight
-from weightbook.clustering import Settings
-from weightbook.compression._plan import Choice, Plan, as_choice
+from weightbook.compression._plan import Choice, Plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Scope:
         """The whole choices that agree with what is wanted for this weight."""
         if (choice := self.wanted[weight.key]) is None:
             return [None]
-        possible = ["tensor"] + ["channel"] * bool(clustering.channel_axes(weight))
+        possible = ["tensor"] + ["channel"] * bool(_model.channel_axes(weight))
         possible += ["group", "mixed"] * clustering.can_be_grouped(weight)
         asked = choice.granularity or ("mixed" if choice.bits % 1 else None)
         if asked is None:
@@ -50,44 +49,39 @@ class Scope:
 
 
 def scope_of(
-    model: keras.Model, bits: Any, plan: Plan | None, overrides: Mapping[Any, Any] | None
+    model: keras.Model,
+    bits: int | None,
+    plan: Plan | None,
+    overrides: Mapping[Any, Any] | None,
+    min_size: int = 0,
 ) -> Scope:
     """Overrides come before the plan, and either before `bits`."""
-    if not isinstance(overrides, Mapping | None):
-        raise ValueError(f"overrides must be a dict, such as {{'head': None}}; got {overrides!r}.")
-    asked = {s: as_choice(value, f"overrides[{s!r}]") for s, value in (overrides or {}).items()}
-    rules = clustering.parse_overrides({s: {} if choice else None for s, choice in asked.items()})
-    weights = _model.weights(model)
-    selected = clustering.make_plan(weights, Settings(2), rules)
-    kinds = {weight.key: clustering.classify(weight) for weight in weights}
+    if isinstance(overrides, Mapping):
+        overrides = {s: vars(v) if isinstance(v, Choice) else v for s, v in overrides.items()}
+    weights, rules = _model.weights(model), _model.parse_overrides(overrides, _parse_options)
+    selection = _model.select(weights, clustering.classify, rules, min_size)
+    tiers = {weight.key: clustering.classify(weight)[0] for weight in weights}
 
     wanted: dict[str, Choice | None] = {}
     if plan is not None:
-        wanted = _by_own_keys(plan, weights, [key for key in kinds if not kinds[key][0]])
+        kernels = [key for key, tier in tiers.items() if tier is _model.Tier.KERNEL]
+        planned = _by_own_keys(plan, weights, kernels)
+        wanted = {key: choice for key, choice in planned.items() if key not in selection.excluded}
     elif bits is not None:
-        wanted = {key: Choice(bits) for key in kinds if isinstance(selected[key], Settings)}
-    excluded = set()
-    for rule, choice in zip(rules, asked.values(), strict=True):
-        matched = [weight.key for weight in weights if rule.matches(weight)]
-        tier = min(kinds[key][0] for key in matched)
-        for key in matched:
-            if choice is None:
-                excluded.add(key)
-                wanted.pop(key, None)
-            elif kinds[key][0] is tier:
-                excluded.discard(key)
-                wanted[key] = choice
+        wanted = dict.fromkeys(selection.chosen, Choice(bits))
+    wanted |= {key: found["choice"] for key, found in selection.chosen.items() if "choice" in found}
 
-    left_out = {key: reason for key, reason in selected.items() if isinstance(reason, str)}
-    chosen = set(wanted) if plan is not None else {*wanted, *(kinds.keys() - left_out.keys())}
+    chosen = set(selection.chosen if plan is None else wanted)
     candidates = [weight for weight in weights if weight.key in chosen]
     others = [weight for weight in weights if weight.key not in chosen]
     if not candidates:
         raise ValueError(f"{model.name} has no weight to compress. Check overrides and the plan.")
     _model.check_weights(weights, chosen)
 
-    reasons = {w.key: left_out.get(w.key, "not in the plan") for w in others}
-    vectors = [w for w in others if w.key not in excluded and _is_tunable(w, kinds[w.key][0])]
+    reasons = {w.key: selection.skipped.get(w.key, "not in the plan") for w in others}
+    vectors = [
+        w for w in others if w.key not in selection.excluded and _is_tunable(w, tiers[w.key])
+    ]
     scope = Scope(candidates, wanted, others, reasons, vectors)
     for weight in candidates:
         _check_clusterable(weight)
@@ -96,20 +90,33 @@ def scope_of(
     return scope
 
 
+def _parse_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """One entry of `overrides`. Its bits and granularity are one choice, replaced as a whole."""
+    options, parsed = _model.in_bits(options), dict[str, Any]()
+    if "min_size" in options:
+        parsed["min_size"] = arguments.integer("min_size", options.pop("min_size"), 0)
+    if options or not parsed:
+        arguments.reject_unknown(options, ["bits", "granularity", "min_size"])
+        if "bits" not in options:
+            raise ValueError(f'give the bits, as in {{"bits": 4}}, or None; got {options!r}.')
+        parsed["choice"] = Choice(**options)
+    return parsed
+
+
 def _check_clusterable(weight: Weight) -> None:
     tier, reason = clustering.classify(weight)
-    if tier is clustering.Tier.IMPOSSIBLE:
+    if tier is _model.Tier.IMPOSSIBLE:
         raise ValueError(f"{weight.key} cannot be clustered, as it is {reason}.")
-    if (listing := clustering.listing(weight)) and listing[0].get_clusterable_algorithm(listing[1]):
+    if clustering.custom_algorithm(weight):
         raise ValueError(
             f"{weight.key} has its own ClusteringAlgorithm. Use cluster_weights, or pass "
             f"overrides={{{weight.key!r}: None}}."
         )
 
 
-def _is_tunable(weight: Weight, tier: clustering.Tier) -> bool:
+def _is_tunable(weight: Weight, tier: _model.Tier) -> bool:
     variable = weight.variable
-    return tier is clustering.Tier.VECTOR and variable.trainable and variable.dtype == "float32"
+    return tier is _model.Tier.VECTOR and variable.trainable and variable.dtype == "float32"
 
 
 def _by_name_and_number(key: str) -> tuple[str, list[int]]:

@@ -1,1 +1,1 @@
-"""Walks and copies a Keras model."""
+"""Finds the layers and weights of a model, and tells what kind of weight each is."""

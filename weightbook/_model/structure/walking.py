@@ -1,8 +1,8 @@
 """Finds the layers and weights of a model, and gives each weight its key.
 
 A key is the path to the weight. In a Sequential or functional model a step is a
-layer's name, and in any other layer it is the attribute that holds the next one.
-Names that Keras made up would not do there: they change whenever `__init__` runs.
+layer's name. In any other layer it is the attribute that holds the next layer, because
+the names that Keras generates there change whenever `__init__` runs.
 """
 
 import collections
@@ -18,7 +18,7 @@ from weightbook._compat import keras_layers
 
 
 class Transparent:
-    """Marks a wrapper that adds no step to a key, and whose own weights have none."""
+    """Marks a wrapper. Keys pass through it, so they are the same with and without it."""
 
     layer: keras.Layer
     name: str
@@ -50,7 +50,16 @@ def is_graph(layer: keras.Layer) -> bool:
     return isinstance(layer, keras.Sequential) or is_functional(layer)
 
 
+def symbolic_inputs(layer: keras.Layer) -> Any:
+    """The `keras.Input`s of a functional or built Sequential model, or else None."""
+    if is_functional(layer):
+        return layer.input
+    inputs = getattr(layer, "inputs", None) if is_graph(layer) else None
+    return inputs[0] if inputs else None
+
+
 def is_stock(cls: type) -> bool:
+    """Whether the class comes with Keras, TensorFlow or Python, and is not the user's."""
     return cls.__module__.partition(".")[0] in ("keras", "tensorflow", "builtins")
 
 
@@ -68,7 +77,7 @@ def layers(root: keras.Layer) -> list[keras.Layer]:
 
 def weights(root: keras.Layer) -> list[Weight]:
     """Each weight of `root` once, in the model's order. A shared one takes its shortest path."""
-    root = _unwrapped(root)
+    root = unwrapped(root)
     found: dict[int, Weight] = {}
     seen = {id(root)}
     queue: collections.deque[tuple[str, tuple[keras.Layer, ...]]]
@@ -86,8 +95,9 @@ def weights(root: keras.Layer) -> list[Weight]:
     return [found[id(v)] for v in root.weights if id(v) in found]
 
 
-def _unwrapped(layer: keras.Layer) -> keras.Layer:
-    return layer.layer if isinstance(layer, Transparent) else layer
+def unwrapped(layer: keras.Layer) -> keras.Layer:
+    """The layer inside any wrappers, or `layer` itself if it is no wrapper."""
+    return unwrapped(layer.layer) if isinstance(layer, Transparent) else layer
 
 
 def _steps(ancestors: tuple[keras.Layer, ...]) -> Iterator[tuple[str, Any]]:
@@ -97,15 +107,20 @@ def _steps(ancestors: tuple[keras.Layer, ...]) -> Iterator[tuple[str, Any]]:
     attributes = attribute_paths(layer)
     steps = []
     for variable in variables:
-        chosen = not re.fullmatch(r"variable(_\d+)?", variable.name)
-        steps.append(variable.name if chosen else attributes.get(id(variable), "variable"))
-    names_last = all(is_graph(a) and is_stock(type(a)) for a in ancestors)
+        is_named = not re.fullmatch(r"variable(_\d+)?", variable.name)
+        steps.append(variable.name if is_named else attributes.get(id(variable), "variable"))
+    # A subclass creates its layers again when it is loaded, and Keras then renumbers them.
+    names_are_stable = all(is_graph(a) and is_stock(type(a)) for a in ancestors)
     for sublayer in below:
-        name = sublayer.name if names_last else _without_number(_unwrapped(sublayer), sublayer.name)
+        name = (
+            sublayer.name
+            if names_are_stable
+            else _without_number(unwrapped(sublayer), sublayer.name)
+        )
         steps.append(name if is_graph(layer) else attributes.get(id(sublayer), name))
 
     taken = set()
-    for step, member in zip(steps, variables + [_unwrapped(s) for s in below], strict=True):
+    for step, member in zip(steps, variables + [unwrapped(s) for s in below], strict=True):
         unique, copies = step, 0
         while unique in taken:
             copies += 1
@@ -117,8 +132,8 @@ def _steps(ancestors: tuple[keras.Layer, ...]) -> Iterator[tuple[str, Any]]:
 def _without_number(layer: keras.Layer, name: str) -> str:
     """Drops the counter from a name such as `dense_7`."""
     stem = re.sub(r"_\d+$", "", name)
-    made_up = stem.replace("_", "") == type(layer).__name__.replace("_", "").lower()
-    return stem if made_up else name
+    is_generated = stem.replace("_", "") == type(layer).__name__.replace("_", "").lower()
+    return stem if is_generated else name
 
 
 def attribute_paths(layer: keras.Layer) -> dict[int, str]:
@@ -133,9 +148,8 @@ def attribute_paths(layer: keras.Layer) -> dict[int, str]:
                 visit(f"{path}/{step}", item)
 
     for name, value in vars(layer).items():
-        if name not in base_attributes(keras.Layer) and not keras_layers.is_bookkeeping(
-            layer, name
-        ):
+        is_inherited = name in base_attributes(keras.Layer)
+        if not is_inherited and not keras_layers.is_bookkeeping(layer, name):
             visit(name.lstrip("_"), value)
     return paths
 

@@ -1,1 +1,1 @@
-"""Weight transforms, and the wrapper that applies them."""
+"""Weight transforms, and how a variable comes to read as their result."""

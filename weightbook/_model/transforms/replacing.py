@@ -1,29 +1,40 @@
-"""Calls a model with other tensors in place of its weights."""
+"""Calls a model with other tensors in place of some weights, and leaves the model as it was."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import keras
 import tensorflow as tf
 
-from weightbook._model.structure import walking
+from weightbook._model.structure.walking import Weight
+from weightbook._model.transforms import shadowing, substitution
+from weightbook._model.transforms.transform import Masked, Source
 
 
-@dataclasses.dataclass(frozen=True)
-class Replacement:
-    """Makes the tensor that stands for a weight in the exported graph."""
+@dataclasses.dataclass
+class Replacement(Source):
+    """A source that ignores the variable. `make` gives its tensor, in the graph being traced."""
 
-    weight: walking.Weight
+    weight: Weight
     make: Callable[[], tf.Tensor]
-    decodes_rows = False
 
-    @property
-    def key(self) -> str:
-        return self.weight.key
+    def read(self, rows: tf.Tensor | None = None, training: bool = False) -> Masked:
+        return Masked(self.make())
 
-    @property
-    def variable(self) -> keras.Variable:
-        return self.weight.variable
 
-    def values(self, store_indices: bool = False) -> tf.Tensor:
-        return self.make()
+@contextlib.contextmanager
+def hooked(sources: Iterable[Source]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for source in sources:
+            if substitution.source_of(source.weight.variable) is None:
+                substitution.hook(source)
+                stack.callback(substitution.unhook, source.weight.variable)
+        yield
+
+
+@contextlib.contextmanager
+def replaceable(model: keras.Layer, replacements: Iterable[Replacement]) -> Iterator[None]:
+    """Lets `substituted(replacements)` work for a while, on a wrapped model or a plain one."""
+    with hooked(replacements), shadowing.fresh_traces(model):
+        yield

@@ -1,36 +1,39 @@
-"""Keeps the layers inside a wrapper clustered when they are entered some other way.
+"""Applies a wrapper's transforms when a layer inside it is called directly.
 
-`clustered.get_layer("encoder")(x)` does not pass through the wrapper, and a method
-that is a `tf.function` would replay a trace made from the latent values. Each such
-method is shadowed by an attribute of the layer; its class is not touched.
+`clustered.get_layer("encoder")(x)` does not pass through the wrapper. And a method that is a
+`tf.function` would replay a trace that was made from the latent values. So each such method is
+shadowed by an attribute of the layer, which leaves the layer's class as it is.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from weightbook._compat import keras_layers
-from weightbook._model.structure import references, walking
+from weightbook._model.structure import walking
 from weightbook._model.transforms import substitution
+from weightbook._model.transforms.transform import Source
 
 
 def shadow_methods(root: keras.Layer) -> None:
+    """Shadows `call` and the `tf.function`s of each layer that has a transformed weight."""
     for layer in walking.layers(root):
         sources = [s for s in map(substitution.source_of, layer.weights) if s is not None]
         if not sources:
             continue
-        for name, function in _traced_methods(layer).items():
-            _shadow(layer, name, _traced_twice(function))
+        for name, function in _tf_functions(layer).items():
+            _shadow(layer, name, _with_separate_traces(function))
         # Keras differentiates a rematerialized call only by the variables read inside it.
-        afresh = keras_layers.is_rematerialized(layer)
-        _shadow(layer, "call", with_substitutes(layer.call, sources, afresh))
+        recompute = keras_layers.is_rematerialized(layer)
+        _shadow(layer, "call", with_substitutes(layer.call, sources, recompute))
 
 
 def restore_methods(root: keras.Layer) -> None:
+    """Undoes `shadow_methods`."""
     for layer in walking.layers(root):
         plain = plain_attributes(layer)
         vars(layer).clear()
@@ -39,11 +42,11 @@ def restore_methods(root: keras.Layer) -> None:
 
 @contextlib.contextmanager
 def fresh_traces(root: keras.Layer) -> Iterator[None]:
-    """Sets the layers' traces aside for a while, and then drops those made meanwhile."""
+    """Gives the layers new `tf.function`s for a while, so that no trace is reused or kept."""
     with contextlib.ExitStack() as stack:
         for layer in walking.layers(root):
             attributes = vars(layer)
-            for name, function in _traced_methods(layer).items():
+            for name, function in _tf_functions(layer).items():
                 if name in attributes:
                     stack.callback(attributes.update, {name: attributes[name]})
                 else:
@@ -64,18 +67,20 @@ def plain_attributes(layer: keras.Operation) -> dict[str, Any]:
 
 
 def with_substitutes(
-    method: Callable[..., Any], sources: list[Any], afresh: bool = False
+    method: Callable[..., Any], sources: Sequence[Source], recompute: bool = False
 ) -> Callable[..., Any]:
+    """`method`, run inside `substituted(sources)`."""
+
     @functools.wraps(method, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        with substitution.substituted(sources, afresh=afresh):
+        with substitution.substituted(sources, recompute=recompute):
             return method(*args, **kwargs)
 
     return tf.autograph.experimental.do_not_convert(call)
 
 
 class _Shadow(functools.partial[Any]):
-    """A function that stands in for a method, or for the attribute `hidden`."""
+    """A function in a layer's attributes. `hidden` is the attribute that it replaced, if any."""
 
     hidden: Any
 
@@ -87,23 +92,24 @@ def _shadow(layer: keras.Layer, name: str, function: Callable[..., Any]) -> None
     vars(layer)[name] = shadow
 
 
-def _traced_methods(layer: keras.Layer) -> dict[str, Any]:
+def _tf_functions(layer: keras.Layer) -> dict[str, Any]:
     """The layer's own `tf.function`s, and those of its class bound to it."""
     members: dict[str, Any] = {}
     for owner in reversed(type(layer).__mro__):
         members.update(vars(owner))
-    bound = {n: m.__get__(layer, type(layer)) for n, m in members.items() if _is_traced(m)}
-    return {n: m for n, m in (bound | plain_attributes(layer)).items() if _is_traced(m)}
+    bound = {n: m.__get__(layer, type(layer)) for n, m in members.items() if _is_tf_function(m)}
+    return {n: m for n, m in (bound | plain_attributes(layer)).items() if _is_tf_function(m)}
 
 
-def _is_traced(member: Any) -> bool:
-    return isinstance(member, references.TfFunction)
+def _is_tf_function(member: Any) -> bool:
+    return isinstance(member, tf.types.experimental.PolymorphicFunction)
 
 
-def _traced_twice(function: Any) -> Callable[..., Any]:
-    clustered = keras_layers.like_function(function, function.python_function)
+def _with_separate_traces(function: Any) -> Callable[..., Any]:
+    """Keeps the traces made with substitutes apart from those made with the latent values."""
+    transformed = keras_layers.like_function(function, function.python_function)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (clustered if substitution.is_active() else function)(*args, **kwargs)
+        return (transformed if substitution.is_active() else function)(*args, **kwargs)
 
     return call

@@ -1,62 +1,65 @@
-"""Makes a variable read as its clustered values while a layer is being called.
+"""Makes a variable read as other values while a layer is being called.
 
-Layers reach their weights in too many ways to replace the attributes, but every way
-ends at the variable's `value`. So a clustered variable gets a subclass whose `value`
-looks in a table of substitutes. The table is per thread, because MirroredStrategy
-runs each replica in a thread of its own. Outside a call it is empty, and optimizers
-and checkpoints see the latent values.
+Layers reach their weights in too many ways for us to replace the attributes, but every way
+ends at the variable's `value`. So the variable gets a subclass, its hook, whose `value` looks
+in a table of substitutes. Each thread has its own table, because MirroredStrategy runs each
+replica in a thread. Outside a call the table is empty, so optimizers and checkpoints see the
+variable's own, latent values.
 """
 
 import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from weightbook import kernels
 from weightbook._compat import keras_layers
+from weightbook._model.structure import kinds
+from weightbook._model.structure.walking import Weight
+from weightbook._model.transforms.transform import Masked, Source
 
 
-class Source(Protocol):
-    """What provides the substitute for a variable."""
+class Latent(Source):
+    """The variable's own values, which are at the bottom of every stack of transforms."""
 
-    key: str
-    variable: keras.Variable
+    def __init__(self, weight: Weight) -> None:
+        self.weight, self.reads_rows = weight, kinds.is_looked_up(weight)
 
-    @property
-    def decodes_rows(self) -> bool: ...
-    def values(self, store_indices: bool = False) -> tf.Tensor: ...
-    def rows(self, ids: tf.Tensor) -> tf.Tensor: ...
-    def store_indices(self) -> None: ...
+    def read(self, rows: tf.Tensor | None = None, training: bool = False) -> Masked:
+        own = latent(self.weight.variable)
+        whole = rows is None
+        return Masked(tf.convert_to_tensor(own) if whole else kernels.checked_gather(own, rows))
 
 
 class _Substitute:
-    """The clustered values of one variable, for the length of one call."""
+    """What one variable reads as, for the length of one call."""
 
     def __init__(self, source: Source, training: bool) -> None:
         self.source, self._graph, self._values = source, _current_graph(), None
-        if not source.decodes_rows:
-            # Now rather than at the first read, which may be in the body of a loop.
-            self._values = source.values(store_indices=training)
+        if not source.reads_rows:
+            # Compute them now, since the first read may be inside the body of a loop.
+            self._values = source.read(training=training).values
         elif training:
-            source.store_indices()
+            source.update()
 
     def read(self) -> tf.Tensor:
         graph = _current_graph()
         while graph is not self._graph and graph and keras_layers.is_control_flow(graph):
-            graph = graph.outer_graph
+            graph = keras_layers.outer_graph(graph)
         # An inner tf.function outlives this call, so it must read the variables itself.
         if self._values is None or graph is not self._graph:
-            return self.source.values()
+            return self.source.read().values
         return self._values
 
 
 class _Table(threading.local):
     def __init__(self) -> None:
-        self.substitutes: dict[int, _Substitute] = {}
+        self.substitutes: dict[int, _Substitute] = {}  # By the id of the variable.
 
 
 _table = _Table()
@@ -68,14 +71,17 @@ def _current_graph() -> tf.Graph | None:
 
 @contextlib.contextmanager
 def substituted(
-    sources: Iterable[Source], training: bool = False, afresh: bool = False
+    sources: Iterable[Source], training: bool = False, recompute: bool = False
 ) -> Iterator[None]:
-    """Substitutes the variables that are not yet substituted, or all of them if `afresh`."""
+    """Makes each source's variable, which must have a hook, read as that source.
+
+    A variable that an outer call has substituted keeps those values, unless `recompute` is set.
+    """
     outer = _table.substitutes
     added = {
-        id(source.variable): _Substitute(source, training)
+        id(source.weight.variable): _Substitute(source, training)
         for source in sources
-        if afresh or id(source.variable) not in outer
+        if recompute or id(source.weight.variable) not in outer
     }
     _table.substitutes = outer | added if added else outer
     try:
@@ -85,11 +91,12 @@ def substituted(
 
 
 def is_active() -> bool:
+    """Whether this thread is substituting any variable."""
     return bool(_table.substitutes)
 
 
 class _Hook(keras_layers.ManualAutocast):
-    """The part of a clustered variable's class that is ours."""
+    """The mixin that a variable's class gets, so that it can be substituted."""
 
     source: Source
     shape: tf.TensorShape
@@ -106,15 +113,17 @@ class _Hook(keras_layers.ManualAutocast):
     def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
         """What `tf.gather` calls for the rows of a variable."""
         substitute = _table.substitutes.get(id(self))
-        if substitute is not None and substitute.source.decodes_rows:
-            return self.autocast(substitute.source.rows(tf.convert_to_tensor(indices)))
-        return tf.gather(self.value, indices, name=name)
+        if substitute is None or not substitute.source.reads_rows:
+            return tf.gather(self.value, indices, name=name)
+        ids = tf.convert_to_tensor(indices)
+        rows = substitute.source.read(tf.reshape(ids, [-1])).values
+        return self.autocast(tf.reshape(rows, [*kernels.shape_of(ids), *self.shape[1:]]))
 
     @property
     def regularizer(self) -> Callable[..., Any] | None:
-        """Penalises the values that the model computes with, not the latent ones."""
+        """Penalises the values that the model computes with, and not the latent ones."""
         regularizer = super().regularizer  # type: ignore[misc]
-        return regularizer and (lambda _: regularizer(self.source.values()))
+        return regularizer and (lambda _: regularizer(self.source.read().values))
 
     @regularizer.setter
     def regularizer(self, value: Any) -> None:
@@ -122,9 +131,10 @@ class _Hook(keras_layers.ManualAutocast):
 
     def assign(self, value: Any) -> Any:
         if id(self) in _table.substitutes:
+            key = self.source.weight.key
             raise ValueError(
-                f"{self.source.key} is written during a call, so it cannot be clustered. "
-                f"Pass overrides={{{self.source.key!r}: None}}."
+                f"{key} is written during a call, so it cannot be clustered. "
+                f"Pass overrides={{{key!r}: None}}."
             )
         return super().assign(value)  # type: ignore[misc]
 
@@ -132,20 +142,21 @@ class _Hook(keras_layers.ManualAutocast):
 keras_layers.allow_dispatch(_Hook)
 
 
-# Keras asks for the shape of an embedding table before a lookup, which would decode all of it.
+# Keras asks for the shape of an embedding table before a lookup, which would compute all of it.
 @tf.experimental.dispatch_for_api(tf.shape, {"input": _Hook})
 def _shape(input: Any, out_type: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
     return tf.constant(input.shape.as_list(), out_type or tf.int32)
 
 
 @functools.cache
-def _hooked(cls: type) -> type:
+def _hooked_class(cls: type) -> type:
     return type(cls.__name__, (_Hook, cls), {})
 
 
-def hook(variable: keras.Variable, source: Source) -> None:
-    plain: type = type(variable)
-    variable.__class__ = _hooked(plain)
+def hook(source: Source) -> None:
+    """Makes `source` the top of its variable's stack."""
+    variable = source.weight.variable
+    variable.__class__ = _hooked_class(plain_class(variable))
     variable.source = source
 
 
@@ -154,31 +165,21 @@ def unhook(variable: keras.Variable) -> None:
     del variable.source
 
 
-@contextlib.contextmanager
-def hooked(sources: Iterable[Source]) -> Iterator[None]:
-    """Lets these variables be substituted for a while, whether or not they are clustered."""
-    with contextlib.ExitStack() as stack:
-        for source in sources:
-            if not isinstance(source.variable, _Hook):
-                hook(source.variable, source)
-                stack.callback(unhook, source.variable)
-        yield
-
-
 def plain_class(variable: keras.Variable) -> type:
+    """The variable's class without the hook."""
     return type(variable).__bases__[1] if isinstance(variable, _Hook) else type(variable)
 
 
 def source_of(variable: keras.Variable) -> Any:
-    """What `variable` is clustered by, or None."""
+    """The transform at the top of the variable's stack, or None if it has none."""
     return variable.source if isinstance(variable, _Hook) else None
 
 
 def latent(variable: keras.Variable) -> Any:
-    """The variable's own values."""
+    """The TensorFlow variable that holds the variable's own values."""
     return variable.latent if isinstance(variable, _Hook) else variable.value
 
 
 def values_of(variable: keras.Variable) -> np.ndarray:
-    """Replica 0's values. On a CPU this is a read-only view, not a copy."""
+    """Replica 0's latent values. On a CPU this is a read-only view, and not a copy."""
     return np.asarray(tf.convert_to_tensor(latent(variable)))

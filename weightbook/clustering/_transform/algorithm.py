@@ -1,6 +1,5 @@
-"""The forward and backward pass of a clustered weight."""
+"""`ClusteringAlgorithm`, which tfmot's users subclass."""
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -8,47 +7,18 @@ import tensorflow as tf
 
 from weightbook import kernels
 from weightbook._base import arguments
-from weightbook.clustering._options import GradientAggregation
-from weightbook.kernels import Axis
-
-
-def straight_through(
-    weight: tf.Tensor,
-    centroids: tf.Tensor,
-    indices: tf.Tensor,
-    values: tf.Tensor,
-    axis: Axis,
-    sizes: Callable[[], tf.Tensor] | None,
-) -> tf.Tensor:
-    """Gives `values`, which are `centroids[indices]`, a gradient to those and to `weight`.
-
-    A centroid gets the sum over its members, divided by `sizes()` if that is given.
-    """
-
-    @tf.custom_gradient
-    def gather(weight: tf.Tensor, centroids: tf.Tensor, indices: tf.Tensor) -> Any:
-        def backward(gradient: Any) -> tuple[tf.Tensor, tf.Tensor, None]:
-            gradient = tf.convert_to_tensor(gradient)
-            sums = kernels.centroid_gradient(gradient, indices, centroids.shape[-1], axis)
-            if sizes is not None:
-                # In float64, since a large cluster's size overflows a half float.
-                means = tf.cast(sums, tf.float64) / tf.cast(tf.maximum(sizes(), 1), tf.float64)
-                sums = tf.cast(means, sums.dtype)
-            return gradient, sums, None
-
-        return tf.identity(values), backward
-
-    return gather(weight, centroids, indices)
-
-
-def cluster_sizes(indices: tf.Tensor, number_of_clusters: int, axis: Axis) -> tf.Tensor:
-    # Not int32, which TensorFlow keeps in the host's memory.
-    ones = tf.ones_like(indices, tf.int64)
-    return kernels.centroid_gradient(ones, indices, number_of_clusters, axis)
+from weightbook.clustering._settings import GradientAggregation
+from weightbook.clustering._transform.gradients import cluster_sizes, straight_through
 
 
 class ClusteringAlgorithm:
     """Assigns a weight's values to centroids.
+
+    >>> algorithm = wb.clustering.ClusteringAlgorithm(tf.Variable([-1.0, 0.0, 2.0]))
+    >>> weight = tf.constant([0.2, 1.4, -0.8])
+    >>> indices = algorithm.get_pulling_indices(weight)
+    >>> algorithm.get_clustered_weight(indices, weight).numpy().tolist()
+    [0.0, 2.0, -1.0]
 
     Subclass it and return the subclass from `ClusterableLayer.get_clusterable_algorithm`
     to assign them in another way.

@@ -1,8 +1,8 @@
-"""Copies a model, leaving out any clustering wrappers.
+"""Copies a model, leaving out any wrappers.
 
 A copy made from `get_config` needs every subclass to have one, and loses tied weights
-and unmerged LoRA adapters. This one follows attributes instead. Whatever leads to one
-of the model's layers or variables is copied, and everything else is shared.
+and unmerged LoRA adapters. This one follows attributes instead. An object that refers to
+one of the model's layers or variables, even indirectly, is copied. Everything else is shared.
 """
 
 import collections
@@ -16,9 +16,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import _model, distribute
+from weightbook import distribute
 from weightbook._compat import keras_layers
-from weightbook.clustering import _hints
+from weightbook._model.copying import references
+from weightbook._model.structure import walking
+from weightbook._model.transforms import hints, shadowing, substitution
 
 
 class CopyError(ValueError):
@@ -31,26 +33,38 @@ def copy_layers(layers: Sequence[keras.Layer]) -> list[keras.Layer]:
     return [copier.copy(layer) for layer in layers]
 
 
+def copies(layers: list[keras.Layer], argument: str) -> list[keras.Layer]:
+    """`copy_layers` for a function that has the option `in_place`, which an error suggests."""
+    try:
+        return copy_layers(layers)
+    except Exception as error:  # Copying runs the user's code, which may raise anything.
+        raise ValueError(
+            f"{argument} cannot be copied ({error}). Pass in_place=True to cluster it directly."
+        ) from error
+
+
 def copy_with_values(
     layer: keras.Layer, replacements: Sequence[tuple[keras.Layer, keras.Layer]] = ()
 ) -> keras.Layer:
-    """Copies a layer, and gives each clustered variable's copy the clustered values.
+    """Copies a layer, and gives each transformed variable's copy the transformed values.
 
     `replacements` pairs layers inside it with those that take their places.
     """
-    copier = _Copier([layer], clustered_values=True)
+    copier = _Copier([layer], transformed_values=True)
     for source, replacement in replacements:
         copier.remember(source, replacement)
     return copier.copy(layer)
 
 
 class _Copier:
-    def __init__(self, roots: Sequence[keras.Layer], clustered_values: bool = False) -> None:
-        self._clustered_values = clustered_values
+    """Copies each object once, so that what the originals share, the copies share."""
+
+    def __init__(self, roots: Sequence[keras.Layer], transformed_values: bool = False) -> None:
+        self._transformed_values = transformed_values
         self._copies: dict[int, tuple[Any, Any]] = {}
-        self._state = {id(layer) for root in roots for layer in _model.layers(root)}
+        self._model_ids = {id(layer) for root in roots for layer in walking.layers(root)}
         for variable in (v for root in roots for v in root.variables):
-            self._state |= {id(variable), id(_model.latent(variable))}
+            self._model_ids |= {id(variable), id(substitution.latent(variable))}
 
     def copy(self, value: Any) -> Any:
         if id(value) in self._copies:
@@ -58,7 +72,7 @@ class _Copier:
         return self.remember(value, self._make(value))
 
     def remember(self, source: Any, copied: Any) -> Any:
-        self._copies[id(source)] = source, copied  # The source too, to keep its id in use.
+        self._copies[id(source)] = source, copied  # Holding the source keeps its id unique.
         return copied
 
     def _make(self, value: Any) -> Any:
@@ -79,9 +93,9 @@ class _Copier:
             return value.copy()
         if isinstance(value, tf.Variable):
             return _copy_tf_variable(value)
-        if not _model.reaches(value, self._state):
+        if not references.reaches(value, self._model_ids):
             return value
-        if isinstance(value, _model.Transparent):
+        if isinstance(value, walking.Transparent):
             return self.copy(value.layer)
         if isinstance(value, keras.Operation):
             return self._operation(value)
@@ -94,7 +108,7 @@ class _Copier:
         if isinstance(value, functools.partial):
             function, args, keywords = self.copy((value.func, value.args, value.keywords))
             return functools.partial(function, *args, **keywords)
-        if isinstance(value, _model.TfFunction):
+        if isinstance(value, references.TfFunction):
             return keras_layers.like_function(value, self.copy(value.python_function))
         if isinstance(value, tf.types.experimental.ConcreteFunction):
             raise CopyError("it holds a traced TensorFlow graph that reads its variables")
@@ -107,21 +121,21 @@ class _Copier:
         return holder
 
     def _variable(self, source: keras.Variable) -> keras.Variable:
-        latent, clustered = _model.latent(source), _model.source_of(source)
-        values = clustered.final_values() if clustered and self._clustered_values else latent
+        latent, transform = substitution.latent(source), substitution.source_of(source)
+        values = transform.final_values() if transform and self._transformed_values else latent
         copied = keras.Variable(
             tf.convert_to_tensor(values),
-            # As it was created: TensorFlow would never watch one that is frozen only for now.
+            # Not `source.trainable`: a frozen variable must get gradients once it is thawed.
             trainable=latent.trainable,
             aggregation=source.aggregation,
             synchronization=source.synchronization,
             name=source.name,
         )
-        copied.__class__ = _model.plain_class(source)
+        copied.__class__ = substitution.plain_class(source)
         keras_layers.take_variable_settings(copied, source)
         if isinstance(source, distribute.StandIn):
             copied.state = self.copy(source.state)
-        _hints.remember(copied, clustered.hint() if clustered else _hints.hint_of(source))
+        hints.set_hint(copied, hints.hint_of(source))
         return copied
 
     def _operation(self, source: keras.Operation) -> keras.Operation:
@@ -130,9 +144,9 @@ class _Copier:
         self._check_methods(cls)
         base = next(c for c in (keras.Model, keras.Layer, keras.Operation) if issubclass(cls, c))
         copied = self.remember(source, base.__new__(cls))
-        if _model.is_functional(source):
+        if walking.is_functional(source):
             functional: Any = next(
-                c for c in cls.__mro__ if _model.is_stock(c) and issubclass(c, keras.Function)
+                c for c in cls.__mro__ if walking.is_stock(c) and issubclass(c, keras.Function)
             )
             functional.__init__(copied, *self._graph(source), name=source.name)
         elif isinstance(source, keras.Sequential):
@@ -142,9 +156,9 @@ class _Copier:
         else:
             base.__init__(copied, name=source.name)
 
-        # What the constructor made is the copy's own. The rest is what the subclass added.
+        # Keras's constructor has made its own attributes. Copy those that the subclass added.
         own = set(vars(copied))
-        for name, value in _model.plain_attributes(source).items():
+        for name, value in shadowing.plain_attributes(source).items():
             if name not in own and not keras_layers.is_bookkeeping(source, name):
                 try:
                     base.__setattr__(copied, name, self.copy(value))
@@ -159,10 +173,10 @@ class _Copier:
 
     def _check_methods(self, cls: type) -> None:
         """The copy shares its class, so a method must reach the model through `self` alone."""
-        for owner in (c for c in cls.__mro__ if not _model.is_stock(c)):
+        for owner in (c for c in cls.__mro__ if not walking.is_stock(c)):
             for name, method in vars(owner).items():
                 runs_again = name not in ("__init__", "build")
-                if runs_again and callable(method) and _model.reaches(method, self._state):
+                if runs_again and callable(method) and references.reaches(method, self._model_ids):
                     raise CopyError(f"{owner.__name__}.{name} uses a layer from an outer scope")
 
     def _graph(self, source: keras.Model) -> tuple[Any, Any]:
@@ -176,7 +190,7 @@ class _Copier:
         return graph.input, graph.output
 
     def _node(self, operation: keras.Operation) -> keras.Operation:
-        self._state.add(id(operation))
+        self._model_ids.add(id(operation))
         return self.copy(operation)
 
     def _fill_sequential(self, copied: keras.Sequential, source: keras.Sequential) -> None:
@@ -191,8 +205,8 @@ class _Copier:
         return tensor  # It belongs to another model that shares this layer.
 
     def _function(self, source: types.FunctionType) -> types.FunctionType:
-        for name, value in _model.used_globals(source).items():
-            if _model.reaches(value, self._state):
+        for name, value in references.used_globals(source).items():
+            if references.reaches(value, self._model_ids):
                 raise CopyError(f"a function reaches the model through the global `{name}`")
         cells = tuple(types.CellType() for _ in source.__closure__ or ())
         copied = types.FunctionType(source.__code__, source.__globals__, closure=cells)
@@ -201,7 +215,7 @@ class _Copier:
             with contextlib.suppress(ValueError):  # The cell is empty.
                 contents = source_cell.cell_contents
                 cell.cell_contents = contents
-            if _model.reaches(source_cell, self._state):
+            if references.reaches(source_cell, self._model_ids):
                 cell.cell_contents = self.copy(contents)
         copied.__defaults__ = self.copy(source.__defaults__)
         copied.__kwdefaults__ = self.copy(source.__kwdefaults__)
@@ -218,12 +232,3 @@ def _copy_tf_variable(source: tf.Variable) -> tf.Variable:
         aggregation=source.aggregation,
         synchronization=source.synchronization,
     )
-
-
-def copies(layers: list[keras.Layer], argument: str) -> list[keras.Layer]:
-    try:
-        return copy_layers(layers)
-    except Exception as error:  # Copying runs the user's code, which may raise anything.
-        raise ValueError(
-            f"{argument} cannot be copied ({error}). Pass in_place=True to cluster it directly."
-        ) from error

@@ -10,7 +10,8 @@ from weightbook._compat import keras_layers as private
 from weightbook._model.structure import walking
 
 
-class KerasPrivateTest(helpers.TestCase):
+@helpers.quick
+class KerasLayersTest(helpers.TestCase):
     def test_members(self):
         norm = layers.BatchNormalization()
         model = helpers.sequential((3,), norm)
@@ -66,6 +67,40 @@ class KerasPrivateTest(helpers.TestCase):
         function = clone.get_concrete_function(tf.TensorSpec([], tf.bool))
         self.assertEqual(seen, [False, True, True])
         self.assertTrue(function.function_def.attr["_XlaMustCompile"].b)
+
+    def test_the_outer_graph(self):
+        graphs = []
+
+        def look():
+            graphs.append(tf.compat.v1.get_default_graph())
+
+        tf.function(lambda x: (look(), tf.cond(x, look, look)))(tf.constant(True))
+        self.assertIs(private.outer_graph(graphs[1]), graphs[0])
+
+    def test_a_wrapper_takes_call_conventions_and_input_shapes(self):
+        layer, wrapper = layers.Dense(2), keras.Layer()
+        layer(tf.ones((1, 3)))
+        private.take_input_shapes(wrapper, layer)
+        self.assertEqual(wrapper.get_build_config(), {"input_shape": (1, 3)})
+        lookup = layers.StringLookup(vocabulary=["a"])
+
+        class Echo(keras.Layer):
+            def call(self, x):
+                return x
+
+        with self.assertRaisesRegex(ValueError, "positional"):
+            Echo()("a")
+        private.take_call_conventions(echo := Echo(), lookup)
+        self.assertEqual(echo("a"), "a")
+
+    def test_a_copy_tracks_the_copies_of_the_members(self):
+        source, copy = layers.Dense(2), keras.Layer()
+        source.build((None, 3))
+        copies = {id(v): keras.Variable(v.numpy()) for v in source.weights}
+        private.take_members(copy, source, lambda member: copies[id(member)])
+        self.assertEqual(list(map(id, copy.weights)), list(map(id, copies.values())))
+        with self.assertRaisesRegex(ValueError, "already built"):
+            copy.add_weight(shape=())
 
     def test_manual_autocast(self):
         class Manual(private.ManualAutocast, keras.Variable):

@@ -7,10 +7,20 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _codebooks
-from weightbook.clustering._options import CentroidInitialization, Settings
+from weightbook.clustering._settings import CentroidInitialization, Settings
 
-# k-means++ passes over its input several times for each centroid.
+# k-means++ passes over its input several times for each centroid, so it gets only a sample.
 _MAX_SEEDING_SIZE = 200_000
+# DENSITY_BASED uses tfmot's numbers, so that a script moved from there starts from the same
+# centroids: a grid of 30 points that reaches 0.01 beyond the values, and quantiles from 1% up.
+_GRID_POINTS, _MARGIN, _FIRST_QUANTILE = 30, 0.01, 0.01
+
+
+def even_steps(spec: _codebooks.Spec) -> np.ndarray:
+    """Centroids that need no values, to stand in until a codebook is assigned."""
+    shape = spec.arrays()["centroids"].shape
+    # Any distinct numbers of about a weight's size would do.
+    return np.broadcast_to(np.linspace(-0.1, 0.1, shape[-1]), shape).astype(spec.dtype)
 
 
 def initial_centroids(
@@ -23,6 +33,7 @@ def initial_centroids(
     sparse = settings.preserve_sparsity
     k = settings.number_of_clusters - sparse
     rows = _as_rows(values, axis)
+    # Zeros that are to be kept become infinities, which sort to the end and are not counted.
     ordered = np.where(rows == 0, np.inf, rows) if sparse else rows.copy()
     ordered.sort(axis=1)
     ordered[np.isinf(ordered[:, 0]), 0] = 1  # Any centroid will do for a row of zeros.
@@ -31,19 +42,20 @@ def initial_centroids(
     distinct = 1 + (counted[:, 1:] & (ordered[:, 1:] != ordered[:, :-1])).sum(axis=1)
 
     centroids = np.empty((len(rows), k))
+    # A row that has at most k distinct values keeps exactly those.
     for r in np.flatnonzero(distinct <= k):
         centroids[r] = np.pad(np.unique(ordered[r, : lengths[r]]), (0, k - distinct[r]), "edge")
     many = np.flatnonzero(distinct > k)
     if settings.cluster_centroids_init is not CentroidInitialization.OPTIMAL:
         place = _PLACEMENTS[settings.cluster_centroids_init]
         for r in many:
-            centroids[r] = _each_sign(place, rows[r], k) if sparse else place(rows[r], k, 0.01)
+            centroids[r] = _each_sign(place, rows[r], k) if sparse else place(rows[r], k, _MARGIN)
     elif many.size:
         chosen = slice(None) if many.size == len(rows) else many  # A slice makes no copy.
         centroids[many] = _codebooks.optimal_centroids(ordered[chosen], lengths[many], k)
 
     centroids = centroids.astype(values.dtype)
-    if sparse:
+    if sparse:  # A centroid of zero would add to the zeros, so it takes the smallest value.
         for r in np.flatnonzero((centroids == 0).any(axis=1)):
             centroids[r, centroids[r] == 0] = np.abs(ordered[r]).min()
     return centroids[0] if axis is None else centroids
@@ -68,7 +80,10 @@ def _each_sign(place: _Placement, row: np.ndarray, k: int) -> np.ndarray:
     share = round(k * negative.size / (negative.size + positive.size))
     share = min(max(share, int(negative.size > 0)), k - (positive.size > 0))
     parts = [(part, n) for part, n in [(negative, share), (positive, k - share)] if n]
-    return np.concatenate([place(part, n, min(0.01, np.abs(part).min() / 2)) for part, n in parts])
+    # The margin must not reach across zero.
+    return np.concatenate(
+        [place(part, n, min(_MARGIN, np.abs(part).min() / 2)) for part, n in parts]
+    )
 
 
 def _linear(row: np.ndarray, k: int, margin: float) -> np.ndarray:
@@ -80,9 +95,10 @@ def _random(row: np.ndarray, k: int, margin: float) -> np.ndarray:
 
 
 def _density_based(row: np.ndarray, k: int, margin: float) -> np.ndarray:
-    grid = np.linspace(row.min() - margin, row.max() + margin, 30)
+    grid = np.linspace(row.min() - margin, row.max() + margin, _GRID_POINTS)
     fraction_below = np.searchsorted(np.sort(row), grid, "right") / row.size
-    return grid.take(np.searchsorted(fraction_below, np.linspace(0.01, 1, k), "right"), mode="clip")
+    quantiles = np.linspace(_FIRST_QUANTILE, 1, k)
+    return grid.take(np.searchsorted(fraction_below, quantiles, "right"), mode="clip")
 
 
 def _kmeans_plus_plus(row: np.ndarray, k: int, margin: float) -> np.ndarray:

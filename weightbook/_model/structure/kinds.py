@@ -3,31 +3,29 @@
 import enum
 import re
 
-import keras
 import tensorflow as tf
 from keras import layers
 
 from weightbook import distribute
 from weightbook._compat import keras_layers
-from weightbook._model import Weight
-from weightbook.clustering.clusterable_layer import ClusterableLayer
+from weightbook._model.structure.walking import Weight
 
 _DEPTHWISE = layers.DepthwiseConv1D, layers.DepthwiseConv2D
 _TRANSPOSED = layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose
 
 
 class Tier(enum.IntEnum):
-    """How much a weight is like a kernel. Only the first tier is clustered unasked."""
+    """How suitable a weight is for compression. Only kernels are selected by default."""
 
     KERNEL = 0
-    DELICATE = 1
-    VECTOR = 2
-    STATE = 3
-    IMPOSSIBLE = 4
+    SENSITIVE = 1  # A matrix with few values that matter much, such as a depthwise kernel.
+    VECTOR = 2  # A bias, or the like.
+    STATE = 3  # Not trained by gradients, such as a moving average.
+    IMPOSSIBLE = 4  # Cannot be transformed, even on request.
 
 
 def classify(weight: Weight) -> tuple[Tier, str]:
-    """The weight's tier and, below the first, why it is left alone."""
+    """The weight's tier and, unless it is a kernel, why it is left alone by default."""
     variable, layer = weight.variable, weight.layer
     words = set(re.split(r"[\W_\d]+", weight.name.lower()))
     if not tf.as_dtype(variable.dtype).is_floating:
@@ -41,8 +39,6 @@ def classify(weight: Weight) -> tuple[Tier, str]:
     for ancestor in weight.ancestors:
         if isinstance(ancestor, layers.SpectralNormalization) and variable is ancestor.kernel:
             return Tier.IMPOSSIBLE, "rewritten by SpectralNormalization"
-    if listing(weight):
-        return Tier.KERNEL, ""
 
     if keras_layers.is_state(layer, variable) and not _named_as_kernel(words):
         return Tier.STATE, "not a trained weight"
@@ -55,22 +51,10 @@ def classify(weight: Weight) -> tuple[Tier, str]:
     if is_vector and not (_named_as_kernel(words) and len(variable.shape) > 1):
         return Tier.VECTOR, "not a kernel"
     if "lora" in words:
-        return Tier.DELICATE, "LoRA adapter"
+        return Tier.SENSITIVE, "LoRA adapter"
     if _is_depthwise(weight):
-        return Tier.DELICATE, "depthwise kernel"
-    if isinstance(layer, ClusterableLayer):
-        return Tier.DELICATE, "not in get_clusterable_weights()"
+        return Tier.SENSITIVE, "depthwise kernel"
     return Tier.KERNEL, ""
-
-
-def listing(weight: Weight) -> tuple[ClusterableLayer, str] | None:
-    """The `ClusterableLayer` that asks for this weight, and the name that it uses."""
-    for layer in reversed(weight.ancestors):
-        if isinstance(layer, ClusterableLayer):
-            for name, variable in layer.get_clusterable_weights():
-                if variable is weight.variable:
-                    return layer, name
-    return None
 
 
 def channel_axes(weight: Weight) -> tuple[int, ...] | None:
@@ -78,7 +62,7 @@ def channel_axes(weight: Weight) -> tuple[int, ...] | None:
     layer, rank = weight.layer, len(weight.variable.shape)
     if rank < 2:
         return None
-    if isinstance(layer, layers.Embedding) and weight.name == "embeddings":
+    if is_looked_up(weight):
         return (0,)
     if isinstance(layer, layers.EinsumDense) and weight.name == "kernel":
         return _einsum_output_axes(layer.equation) or (rank - 1,)
@@ -91,7 +75,7 @@ def channel_axes(weight: Weight) -> tuple[int, ...] | None:
 
 def is_looked_up(weight: Weight) -> bool:
     """Whether the layer reads only some rows of this weight in a call."""
-    return isinstance(weight.layer, keras.layers.Embedding) and weight.name == "embeddings"
+    return isinstance(weight.layer, layers.Embedding) and weight.name == "embeddings"
 
 
 def _named_as_kernel(words: set[str]) -> bool:
@@ -103,7 +87,7 @@ def _is_depthwise(weight: Weight) -> bool:
 
 
 def _einsum_output_axes(equation: str) -> tuple[int, ...]:
-    """The last run of the kernel's axes that reach the output."""
+    """The kernel's axes that reach the output: the last consecutive ones, if there are gaps."""
     _, kernel, output = re.split(",|->", equation.replace(" ", ""))
     axes: list[int] = []
     for axis, letter in enumerate(kernel):

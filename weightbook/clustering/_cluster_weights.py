@@ -1,4 +1,4 @@
-"""`cluster_weights`."""
+"""`cluster_weights`, and `strip_clustering`, which undoes it."""
 
 import inspect
 import warnings
@@ -9,11 +9,9 @@ import tensorflow as tf
 
 from weightbook import _model, distribute
 from weightbook._base import arguments
-from weightbook.clustering import _plan, _wrapper
-from weightbook.clustering._copy import copies
-from weightbook.clustering._model import ClusteredModel, wrapper_class
-from weightbook.clustering._options import CentroidInitialization, GradientAggregation, Settings
-from weightbook.clustering._wrapper import ClusterWeights
+from weightbook.clustering import _model_wrapper, _settings
+from weightbook.clustering._settings import CentroidInitialization, GradientAggregation, Settings
+from weightbook.clustering._wrapper import ClusterWeights, Options
 
 
 def cluster_weights(
@@ -24,13 +22,19 @@ def cluster_weights(
     preserve_sparsity: bool = False,
     cluster_per_channel: bool = False,
     cluster_gradient_aggregation: GradientAggregation | str = GradientAggregation.SUM,
-    overrides: _plan.Overrides | None = None,
+    overrides: _model.Overrides | None = None,
     min_size: int = 0,
     in_place: bool = False,
     name: str | None = None,
     **unknown: Any,
 ) -> Any:
     """Gives each kernel of a model a few shared values, which go on training.
+
+    >>> clustered = wb.cluster_weights(model, number_of_clusters=4)
+    >>> clustered.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    >>> history = clustered.fit(x, y, verbose=0)
+    >>> len(np.unique(wb.strip_clustering(clustered).get_layer("hidden").kernel))
+    4
 
     Biases, normalization, depthwise kernels and LoRA adapters are left alone unless
     `overrides` asks for them. `report` lists what was done to each weight.
@@ -46,7 +50,7 @@ def cluster_weights(
         overrides: Other settings for some weights. Each key is a pattern such as
             `"block*/kernel"`, a layer's name, or a layer type. Its value is a dict of
             the arguments above and `min_size`, or None to leave those weights alone.
-            Later entries win.
+            `compress`'s `bits` and `granularity` work there too. Later entries win.
         min_size: Leave alone the weights that have fewer values than this.
         in_place: Cluster `to_cluster` itself, and not a copy of it.
         name: The name of the result, if not that of `to_cluster`.
@@ -66,7 +70,7 @@ def cluster_weights(
         cluster_gradient_aggregation,
         min_size,
     )
-    rules = _plan.parse_overrides(overrides)
+    rules = _settings.parse_overrides(overrides)
     in_place = arguments.flag("in_place", in_place)
     is_list = isinstance(to_cluster, list | tuple)
     if is_list and (rules or name):
@@ -83,18 +87,43 @@ def cluster_weights(
 
     with distribute.scope_of(v for layer in layers.values() for v in layer.weights):
         if not in_place:
-            # An unbuilt layer has nothing to keep, and its owner may want to reach it later.
+            # An unbuilt layer is not copied: it has no weights yet, and its owner may build it.
             built = {key: layer for key, layer in layers.items() if _model.is_built(layer)}
-            layers |= zip(built, copies(list(built.values()), "to_cluster"), strict=True)
+            layers |= zip(built, _model.copies(list(built.values()), "to_cluster"), strict=True)
         wrappers = {key: _wrap(layer, settings, rules, name) for key, layer in layers.items()}
     results = [wrappers.get(id(x), x) for x in given]
     return results if is_list else results[0]
 
 
+def strip_clustering(model: Any) -> Any:
+    """Returns the original architecture, with the clustered values as its weights.
+
+    >>> stripped = wb.strip_clustering(wb.cluster_weights(model, 4))
+    >>> type(stripped).__name__, len(np.unique(stripped.get_layer("hidden").kernel))
+    ('Sequential', 4)
+
+    The result is an uncompiled copy that needs nothing from weightbook, and `model` can
+    go on training. It is distributed only if this is called in a strategy's scope.
+
+    A model that was clustered in place because it cannot be copied is stripped in place.
+
+    Args:
+        model: A clustered model or layer, or a model with clustered layers in it.
+    """
+    return _model.strip(model)
+
+
 def cluster_scope() -> Any:
-    """A scope in which Keras can load clustered models. Only .h5 files need it."""
+    """A scope in which Keras can load clustered models. Only .h5 files need it.
+
+    >>> wb.cluster_weights(model, 4).save("model.h5")
+    >>> with wb.clustering.cluster_scope():
+    ...     loaded = keras.saving.load_model("model.h5")
+    >>> list(wb.clustering.codebooks(loaded))
+    ['hidden/kernel', 'logits/kernel']
+    """
     return keras.saving.custom_object_scope(
-        {"ClusterWeights": ClusterWeights, "ClusteredModel": ClusteredModel}
+        {"ClusterWeights": ClusterWeights, "ClusteredModel": _model_wrapper.ClusteredModel}
     )
 
 
@@ -116,10 +145,10 @@ def _check(layer: Any, in_place: bool) -> None:
 
 
 def _wrap(
-    layer: keras.Layer, settings: Settings, rules: list[_plan.Rule], name: str | None
+    layer: keras.Layer, settings: Settings, rules: list[_model.Rule], name: str | None
 ) -> ClusterWeights:
-    wrapper = _wrapper.wrap(wrapper_class(layer), layer, settings, rules, name)
-    if isinstance(layer, keras.Model) and not _wrapper.weights_of(wrapper):
+    wrapper = _model_wrapper.wrap(layer, Options(settings, rules), name)
+    if isinstance(layer, keras.Model) and not _model.transforms_of(wrapper):
         warnings.warn(
             f"No weight of {layer.name} was clustered. weightbook.clustering.report says why.",
             stacklevel=4,

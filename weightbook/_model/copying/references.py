@@ -1,4 +1,4 @@
-"""Finds out whether an object leads to a model's layers or variables."""
+"""Finds out whether an object refers, even indirectly, to a model's layers or variables."""
 
 import contextlib
 import dis
@@ -20,7 +20,7 @@ def reaches(start: Any, targets: set[int]) -> bool:
         if id(value) in targets:
             return True
         if id(value) not in seen:
-            seen[id(value)] = value  # Kept alive, so that its id stays its own.
+            seen[id(value)] = value  # Holding the object keeps its id unique.
             stack.extend(_referents(value))
     return False
 

@@ -1,0 +1,1 @@
+"""Copies a model by following its attributes."""

@@ -1,0 +1,1 @@
+"""The Keras layer and model that apply weight transforms."""

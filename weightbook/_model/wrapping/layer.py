@@ -1,0 +1,167 @@
+"""The layer that runs another with transformed weights. It knows only `Transform`'s interface."""
+
+import dataclasses
+import functools
+import inspect
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from weightbook._compat import keras_layers
+from weightbook._model import checks
+from weightbook._model.structure import walking
+from weightbook._model.transforms import shadowing, substitution
+from weightbook._model.transforms.transform import Transform
+from weightbook._model.wrapping.lora import UnmergedLora
+
+
+@dataclasses.dataclass
+class _State:
+    """A wrapper's members that Keras must not track. It does not look inside a dataclass."""
+
+    options: Any
+    unmerged_lora: UnmergedLora
+    transforms: list[Transform] = dataclasses.field(default_factory=list)
+
+
+class Wrapper(keras.Layer, walking.Transparent):
+    """Holds the transforms of a layer's weights, and applies them whenever it is called.
+
+    A subclass calls `_wrap` in place of `__init__`, and defines `_create_transforms` and its
+    config. Its methods are private because a wrapped model forwards public names to the
+    model inside it.
+    """
+
+    def _wrap(self, layer: keras.Layer, options: Any, name: str | None) -> None:
+        """Takes over `layer`. `options` belong to the subclass, which reads `options_of`."""
+        # Keras reads the signature of `call` to decide who gets masks and `training`.
+        self.__dict__["call"] = call = functools.partial(type(self).call, self)
+        vars(call).update(__signature__=_signature_with_training(layer.call), __name__="call")
+        super().__init__(name=name or layer.name, dtype=layer.dtype_policy, autocast=False)
+        keras_layers.take_call_conventions(self, layer)
+        self.supports_masking = True
+        self.supports_jit = layer.supports_jit
+        self.layer = layer
+        self._state = _State(options, UnmergedLora(layer))
+        if checks.is_built(layer):
+            self._add_transforms()
+
+    def _create_transforms(self) -> list[Transform]:
+        """The top transform for each weight that gets any. It must not change the layer."""
+        raise NotImplementedError
+
+    def _add_transforms(self) -> None:
+        with keras.name_scope(self.name):
+            self._state.transforms = self._create_transforms()
+        # Nothing has changed the layer so far, so an error above leaves it as it was.
+        for i, transform in enumerate(self._state.transforms):
+            for role, variable in transform.state().items():
+                setattr(self, f"{role}_{i}", variable)
+            transform.attach()
+            substitution.hook(transform)
+        shadowing.shadow_methods(self.layer)
+        self.built = True
+
+    def build(self, input_shape: Any = None) -> None:
+        if not self.built:
+            if not self.layer.built:
+                self.layer.build(input_shape)
+            self._add_transforms()
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.built:
+            # A transform may read the weights in NumPy, so they must be created eagerly.
+            with tf.init_scope():
+                if not self.layer.built:
+                    specs, keyword_specs = keras.tree.map_structure(_symbolic, (args, kwargs))
+                    self.layer(*specs, **keyword_specs)
+                self._add_transforms()
+        return super().__call__(*args, **kwargs)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        training = inspect.signature(self.call).bind(*args, **kwargs).arguments.get("training")
+        may_train = tf.is_tensor(training) or bool(training)
+        with substitution.substituted(self._state.transforms, may_train):
+            return self.layer(*args, **kwargs)
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        if "training" not in inspect.signature(self.layer.call).parameters:
+            kwargs.pop("training", None)
+        return self.layer.compute_output_spec(*args, **kwargs)
+
+    def compute_output_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return self.layer.compute_output_shape(*args, **kwargs)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
+        masks = self.layer.supports_masking
+        return self.layer.compute_mask(inputs, previous_mask) if masks else None
+
+    @property
+    def input_dtype(self) -> Any:
+        return self.layer.input_dtype
+
+    @property
+    def trainable(self) -> bool:
+        return self.layer.trainable
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        self.layer.trainable = value
+
+    @property
+    def _unmerged_lora(self) -> UnmergedLora:
+        # Keras saves and loads whatever dir() shows, and a name with an underscore comes last.
+        return self._state.unmerged_lora
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        return {"built": True} if self.built else None
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        # Keras has built the layer by now, from the layer's own config.
+        if not self.built:
+            self._add_transforms()
+
+
+_Wrapper = TypeVar("_Wrapper", bound=Wrapper)
+
+
+def wrap(cls: type[_Wrapper], layer: keras.Layer, options: Any, name: str | None) -> _Wrapper:
+    """Makes a wrapper from options that are already checked, without the public constructor."""
+    wrapper = cls.__new__(cls)
+    wrapper._wrap(layer, options, name)  # noqa: SLF001
+    return wrapper
+
+
+def wrappers(root: keras.Layer) -> list[Wrapper]:
+    """Every wrapper in `root`, which may be one itself."""
+    return [layer for layer in walking.layers(root) if isinstance(layer, Wrapper)]
+
+
+def transforms_of(wrapper: Wrapper) -> list[Transform]:
+    return wrapper._state.transforms  # noqa: SLF001
+
+
+def options_of(wrapper: Wrapper) -> Any:
+    return wrapper._state.options  # noqa: SLF001
+
+
+def _signature_with_training(call: Any) -> inspect.Signature:
+    signature = inspect.signature(call)
+    if "training" in signature.parameters:
+        return signature
+    training = inspect.Parameter("training", inspect.Parameter.KEYWORD_ONLY, default=None)
+    parameters = sorted([*signature.parameters.values(), training], key=lambda p: p.kind)
+    return signature.replace(parameters=parameters)
+
+
+def _symbolic(value: Any) -> Any:
+    """A `KerasTensor` in place of a tensor. Any other argument stays as it is."""
+    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
+        return value
+    if isinstance(value, keras.KerasTensor):
+        sparse, ragged = value.sparse, value.ragged
+    else:
+        sparse, ragged = isinstance(value, tf.SparseTensor), isinstance(value, tf.RaggedTensor)
+    return keras.KerasTensor(tuple(value.shape), value.dtype, sparse=sparse, ragged=ragged)

@@ -1,0 +1,85 @@
+"""The wrapper around a whole model."""
+
+import inspect
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from weightbook import distribute, kernels
+from weightbook._compat import keras_layers
+from weightbook._model.structure import walking
+from weightbook._model.transforms import shadowing
+from weightbook._model.wrapping import custom_steps
+from weightbook._model.wrapping.layer import Wrapper
+
+
+class ModelWrapper(Wrapper, keras.Model):
+    """A wrapper that compiles, fits and saves, and otherwise looks like the model inside it."""
+
+    def _wrap(self, layer: keras.Layer, options: Any, name: str | None) -> None:
+        view = custom_steps.view(layer, self)
+        # This comes first because Keras's constructor reads the signature of compute_loss.
+        self.__dict__.update({m: getattr(view, m) for m in custom_steps.custom_methods(layer)})
+        super()._wrap(layer, options, name)
+        self._view = lambda: view  # The lambda hides it from Keras's tracking.
+        # Keras does not look for metrics in a nested model.
+        self._source_metrics = keras_layers.own_metrics(layer)
+        distribute.prepare_if_distributed(self)
+
+    def _add_transforms(self) -> None:
+        super()._add_transforms()
+        inputs = walking.symbolic_inputs(self.layer)
+        shape = None if inputs is None else keras.tree.map_structure(lambda x: x.shape, inputs)
+        keras_layers.take_input_shapes(self, self.layer, shape)
+
+    def __getattr__(self, name: str) -> Any:
+        """Finds `inputs`, `output_names` and a subclass's own members in the model inside."""
+        # Until the wrapper is set up, Keras would take the inner model's state for the wrapper's.
+        is_set_up = "_view" in vars(self)
+        if not is_set_up or name.startswith("_") or keras_layers.is_bookkeeping(self, name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        member = getattr(self.layer, name)
+        if inspect.ismethod(member) and custom_steps.defines(self.layer, name):
+            return shadowing.with_substitutes(member, self._state.transforms)
+        return member
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        return self.layer.layers
+
+    @property
+    def input(self) -> Any:
+        inputs = walking.symbolic_inputs(self.layer)
+        return keras.Model.input.fget(self) if inputs is None else inputs
+
+    @property
+    def output(self) -> Any:
+        # A new model made from the inner model's output would lack the wrapper's variables.
+        if (inputs := walking.symbolic_inputs(self.layer)) is None:
+            return keras.Model.output.fget(self)
+        if "_output" not in vars(self):
+            self.__dict__["_output"] = self(inputs)
+        return self._output
+
+    @property
+    def outputs(self) -> list[Any]:
+        return keras.tree.flatten(self.output)
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        if custom_steps.defines(self.layer, "metrics"):
+            return type(self.layer).metrics.fget(self._view())
+        return super().metrics
+
+    def export(self, *args: Any, **kwargs: Any) -> Any:
+        """`keras.Model.export`, with the inner model's inputs and without any GPU kernel."""
+        bound = inspect.signature(super().export).bind(*args, **kwargs)
+        inputs = walking.symbolic_inputs(self.layer)
+        if bound.arguments.get("input_signature") is None and inputs is not None:
+            specs = keras.tree.map_structure(
+                lambda x: tf.TensorSpec(x.shape, x.dtype, x.name), inputs
+            )
+            bound.arguments["input_signature"] = [specs]
+        with kernels.portable():
+            return super().export(*bound.args, **bound.kwargs)

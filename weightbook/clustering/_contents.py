@@ -1,0 +1,132 @@
+"""Reads the codebooks out of a model, and puts stored ones into it."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from weightbook import _codebooks, _model
+from weightbook._codebooks import Codebook, Content
+from weightbook.clustering import _selection
+from weightbook.clustering._transform import remembered_groups
+from weightbook.clustering._transform.weight import ClusteredWeight
+
+
+def codebooks(model: keras.Layer) -> dict[str, Codebook]:
+    """The codebook of each clustered weight, by its key.
+
+    >>> books = wb.clustering.codebooks(wb.cluster_weights(model, 4))
+    >>> {key: book.centroids.shape for key, book in books.items()}
+    {'hidden/kernel': (4,), 'logits/kernel': (4,)}
+
+    The indices are first brought up to date with the last training step. Under a
+    strategy, the result is replica 0's.
+    """
+    return {key: weight.codebook() for key, weight in clustered_weights(model).items()}
+
+
+def clustered_weights(model: keras.Layer) -> dict[str, ClusteredWeight]:
+    _model.check_layer(model, "model")
+    sources = {weight.key: _model.source_of(weight.variable) for weight in _model.weights(model)}
+    return {key: source for key, source in sources.items() if isinstance(source, ClusteredWeight)}
+
+
+def read_weight(weight: _model.Weight) -> Content:
+    """What the model computes with, as a codebook if the weight has one or its values show one."""
+    transform = _model.source_of(weight.variable)
+    content = transform.describe() if transform else _model.values_of(weight.variable)
+    return content if isinstance(content, Codebook) else content_of(weight, content)
+
+
+def content_of(weight: _model.Weight, values: np.ndarray) -> Content:
+    """The codebook that gives exactly these values, as after stripping, or else the values."""
+    if recalled := remembered_groups.recall(weight.variable, values):
+        return recalled
+    tier, _ = _selection.classify(weight)
+    if tier >= _model.Tier.STATE:
+        return values
+    if tier is not _model.Tier.KERNEL and values.min() == values.max():
+        return values  # A bias that is still all zeros has not been clustered.
+    axes = [_model.channel_axes(weight)]
+    if values.ndim == 4:
+        axes.append((1,))  # tfmot takes this for the channels of a channels_first convolution.
+    return _codebooks.find_codebook(values, filter(None, axes)) or values
+
+
+def assign_weight(variable: keras.Variable, content: Content) -> None:
+    """Assigns to every replica. A clustered weight's latent values start at their centroids."""
+    if not isinstance(content, Codebook):
+        variable.assign(content)
+        return
+    variable.assign(_dense_tensor(content))
+    _model.set_hint(variable, remembered_groups.as_hint(content))
+    if clustered := _model.source_of(variable):
+        clustered.assign(_codebooks.unpacked(content))
+
+
+def adapted_to(weight: _model.Weight, content: Content, path: str) -> Content:
+    """`content` from the file `path`, in the form that `assign_weight` needs for this weight."""
+    clustered = _model.source_of(weight.variable)
+    if clustered is None:
+        return content
+    if clustered.is_custom:
+        raise ValueError(
+            f"{path} cannot fill {weight.key}, whose own ClusteringAlgorithm needs the latent "
+            "values. Fill the unclustered model, or use save_weights and load_weights."
+        )
+    if isinstance(content, Codebook) and clustered.takes(content):
+        return content
+    spec = clustered.spec
+    if not spec.is_plain:
+        raise ValueError(
+            f"{path} fits another model: {weight.key} has other groups there. Fill the "
+            "unclustered model, or one that was compressed with the same plan and data."
+        )
+    find = _codebook_with_zero_first if clustered.settings.preserve_sparsity else _exact_codebook
+    if (codebook := find(_codebooks.dense(content), spec)) is None:
+        where = "" if spec.axis is None else " in a channel"
+        cause = f"{weight.key} has more values{where} than the model's {spec.clusters} clusters"
+        raise misfit(path, cause)
+    return codebook
+
+
+def misfit(path: str, cause: str) -> ValueError:
+    return ValueError(f"{path} fits another model: {cause}. Give it the model that it came from.")
+
+
+def _exact_codebook(values: np.ndarray, spec: _codebooks.Spec) -> Codebook | None:
+    """A codebook of this Spec that gives `values`, unless they have too many distinct ones."""
+    if (found := _codebooks.exact_codebook(values, spec.axis, spec.clusters)) is None:
+        return None
+    return Codebook(_codebooks.padded(found.centroids, spec.clusters), found.indices, spec.axis)
+
+
+def _codebook_with_zero_first(values: np.ndarray, spec: _codebooks.Spec) -> Codebook | None:
+    """The same, where the first centroid of each channel is zero, and no other is."""
+    # Once -0.0 is 0.0, zero has the lowest bit pattern, so it is first in each channel that has it.
+    found = _exact_codebook(np.where(values == 0, np.zeros_like(values), values), spec)
+    if found is None:
+        return None
+    table = found.centroids.reshape(-1, spec.clusters)
+    indices = found.indices.astype(np.uint16).reshape(_codebooks.layout(spec.shape, spec.axis))
+    lacks_zero = table[:, 0] != 0
+    indices += lacks_zero[:, None]
+    if indices.max() >= spec.clusters:
+        return None
+    table[lacks_zero] = np.roll(table[lacks_zero], 1, -1)
+    table[:, 0] = 0
+    table[:, 1:][table[:, 1:] == 0] = 1  # These are unused, in a channel that is all zeros.
+    return Codebook(table.reshape(spec.table_shape), indices.reshape(spec.shape), spec.axis)
+
+
+def _dense_tensor(codebook: Codebook) -> tf.Tensor:
+    """`codebook.dense()` as a tensor, without the second copy that converting it would make."""
+    shape, size = codebook.indices.shape, codebook.indices.size
+    if size <= _codebooks.BLOCK_SIZE:
+        return tf.constant(codebook.dense())
+    width = shape[-1] if shape[-1] <= _codebooks.BLOCK_SIZE else 1
+    # Assigning to slices of a variable instead would make each later read of it a copy.
+    rows = tf.raw_ops.Empty(shape=[size // width, width], dtype=tf.as_dtype(codebook.spec.dtype))
+    for block, values in _codebooks.decode_blocks(codebook):
+        positions = tf.range(block.flat.start // width, block.flat.stop // width)
+        rows = tf.raw_ops.InplaceUpdate(x=rows, i=positions, v=values.reshape(-1, width))
+    return tf.reshape(rows, shape)

@@ -1,0 +1,34 @@
+"""`ClusterWeights` around a whole model."""
+
+import inspect
+from typing import Any
+
+import keras
+
+from weightbook import _model
+from weightbook.clustering import _report
+from weightbook.clustering._settings import Settings, SettingsByKey
+from weightbook.clustering._wrapper import ClusterWeights, Options
+
+
+@keras.saving.register_keras_serializable("weightbook")
+class ClusteredModel(ClusterWeights, _model.ModelWrapper):
+    """What `cluster_weights` returns for a model."""
+
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        """Prints the summary of the model inside, and then what is clustered."""
+        self.layer.summary(*args, **kwargs)
+        arguments = inspect.signature(super().summary).bind(*args, **kwargs).arguments
+        (arguments.get("print_fn") or print)(str(_report.report(self)))
+
+
+def wrap(layer: keras.Layer, options: Options, name: str | None = None) -> ClusterWeights:
+    """Wraps `layer` itself. The wrapper of a model is a model too."""
+    cls = ClusteredModel if isinstance(layer, keras.Model) else ClusterWeights
+    return _model.wrap(cls, layer, options, name)
+
+
+def wrap_with_settings(layer: keras.Layer, by_key: SettingsByKey) -> ClusterWeights:
+    """Wraps `layer` itself, with blank codebooks for `assign_weight` to fill."""
+    # `by_key` settles every weight, so the defaults are never used.
+    return wrap(layer, Options(Settings(2), [], by_key, blank=True))

@@ -1,0 +1,55 @@
+"""Which weights are clustered, and with which settings."""
+
+import dataclasses
+
+from weightbook import _model
+from weightbook._model import Tier, Weight
+from weightbook.clustering._settings import Settings, SettingsByKey
+from weightbook.clustering._transform.algorithm import ClusteringAlgorithm
+from weightbook.clustering.clusterable_layer import ClusterableLayer
+
+
+def choose_settings(
+    weights: list[Weight], defaults: Settings, rules: list[_model.Rule]
+) -> SettingsByKey:
+    selection = _model.select(weights, classify, rules, defaults.min_size)
+    return {
+        weight.key: selection.skipped.get(weight.key)
+        or dataclasses.replace(defaults, **selection.chosen[weight.key])
+        for weight in weights
+    }
+
+
+def classify(weight: Weight) -> tuple[Tier, str]:
+    """`_model.classify`, except that a `ClusterableLayer` says which of its weights are kernels."""
+    tier, reason = _model.classify(weight)
+    if tier is not Tier.IMPOSSIBLE and _listing(weight):
+        return Tier.KERNEL, ""
+    if tier is Tier.KERNEL and isinstance(weight.layer, ClusterableLayer):
+        return Tier.SENSITIVE, "not in get_clusterable_weights()"
+    return tier, reason
+
+
+def custom_algorithm(weight: Weight) -> type[ClusteringAlgorithm] | None:
+    """The algorithm that a `ClusterableLayer` has for this weight, if any."""
+    listing = _listing(weight)
+    return listing[0].get_clusterable_algorithm(listing[1]) if listing else None
+
+
+def can_be_grouped(weight: Weight) -> bool:
+    """Whether the weight's channels can share codebooks, each channel with a scale of its own."""
+    # Half floats are too coarse to be scaled. A constraint cannot move a centroid that is shared
+    # by channels of different scales.
+    variable = weight.variable
+    is_suitable = variable.dtype == "float32" and variable.constraint is None
+    return is_suitable and _model.channel_axes(weight) is not None
+
+
+def _listing(weight: Weight) -> tuple[ClusterableLayer, str] | None:
+    """The `ClusterableLayer` that asks for this weight, and the name that it gives it."""
+    for layer in reversed(weight.ancestors):
+        if isinstance(layer, ClusterableLayer):
+            for name, variable in layer.get_clusterable_weights():
+                if variable is weight.variable:
+                    return layer, name
+    return None

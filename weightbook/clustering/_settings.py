@@ -1,0 +1,175 @@
+"""The settings of one clustered weight, their checks, and their form in a saved config."""
+
+import dataclasses
+import enum
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from weightbook import _model
+from weightbook._base import arguments
+from weightbook._codebooks import MAX_CLUSTERS, Spec
+
+
+class CentroidInitialization(str, enum.Enum):
+    """Where the centroids start. A member's name, in any case, does as well as the member.
+
+    >>> linear = wb.clustering.CentroidInitialization.LINEAR
+    >>> book = wb.clustering.codebooks(wb.cluster_weights(model, 4, linear))["hidden/kernel"]
+    >>> bool(book.centroids[0] == model.get_layer("hidden").kernel.numpy().min())
+    True
+    """
+
+    OPTIMAL = "CentroidInitialization.OPTIMAL"
+    """At the least squared error: k-means, solved exactly up to 200,000 values."""
+    LINEAR = "CentroidInitialization.LINEAR"
+    """Evenly spaced from the smallest value to the largest."""
+    RANDOM = "CentroidInitialization.RANDOM"
+    """Drawn uniformly from that range."""
+    DENSITY_BASED = "CentroidInitialization.DENSITY_BASED"
+    """At evenly spaced quantiles, rounded to a grid of 30 points."""
+    KMEANS_PLUS_PLUS = "CentroidInitialization.KMEANS_PLUS_PLUS"
+    """At the seeds that k-means++ picks."""
+
+
+class GradientAggregation(str, enum.Enum):
+    """How a centroid's gradient is made from those of its members: their sum, or their mean.
+
+    >>> centroids, weight = tf.Variable([0.0, 9.0]), tf.constant([1.0, 2.0, 8.0])
+    >>> for how in wb.clustering.GradientAggregation:
+    ...     algorithm = wb.clustering.ClusteringAlgorithm(centroids, how)
+    ...     with tf.GradientTape() as tape:
+    ...         values = algorithm.get_clustered_weight([0, 0, 1], weight)
+    ...     print(how.name, tape.gradient(values, centroids).numpy())
+    SUM [2. 1.]
+    AVG [1. 1.]
+    """
+
+    SUM = "GradientAggregation.SUM"
+    AVG = "GradientAggregation.AVG"
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """How to cluster a weight. It checks its fields, which `cluster_weights` describes."""
+
+    number_of_clusters: int
+    cluster_centroids_init: CentroidInitialization | str = CentroidInitialization.OPTIMAL
+    preserve_sparsity: bool = False
+    cluster_per_channel: bool = False
+    cluster_gradient_aggregation: GradientAggregation | str = GradientAggregation.SUM
+    min_size: int = 0
+
+    def __post_init__(self) -> None:
+        for name, value in parse({name: getattr(self, name) for name in _PARSERS}).items():
+            object.__setattr__(self, name, value)
+        if self.preserve_sparsity and self.number_of_clusters < 3:
+            raise ValueError(
+                "With preserve_sparsity one cluster holds the zeros, so number_of_clusters must "
+                f"be at least 3; got {self.number_of_clusters}."
+            )
+
+    def spec(self, weight: _model.Weight) -> Spec:
+        """How `weight` is stored with these settings."""
+        axis = _model.channel_axes(weight) if self.cluster_per_channel else None
+        variable = weight.variable
+        return Spec(tuple(variable.shape), variable.dtype, self.number_of_clusters, axis)
+
+    def to_config(self) -> dict[str, Any]:
+        return _to_json(dataclasses.asdict(self))
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupedSettings(Settings):
+    """The settings of a weight whose channels share codebooks. Only `compress` chooses these."""
+
+    group_bits: tuple[int, ...] = ()
+    column_factors: bool = False
+
+    @classmethod
+    def of(cls, group_bits: Iterable[int], column_factors: bool) -> "GroupedSettings":
+        bits = tuple(arguments.integer("group_bits", b, 1, 8) for b in group_bits)
+        columns = arguments.flag("column_factors", column_factors)
+        return cls(
+            2 ** max(bits), cluster_per_channel=True, group_bits=bits, column_factors=columns
+        )
+
+    def spec(self, weight: _model.Weight) -> Spec:
+        return dataclasses.replace(
+            super().spec(weight), group_bits=self.group_bits, column_factors=self.column_factors
+        )
+
+    def to_config(self) -> dict[str, Any]:
+        return {"group_bits": list(self.group_bits), "column_factors": self.column_factors}
+
+
+# For each key, the weight's settings or the reason why it is left alone.
+SettingsByKey = dict[str, Settings | str]
+
+
+def settings_for(spec: Spec, **others: Any) -> Settings:
+    """The settings that give `spec`. `others` are the fields that only affect training."""
+    if spec.group_bits:
+        return GroupedSettings.of(spec.group_bits, spec.column_factors)
+    fields = {"number_of_clusters": spec.clusters, "cluster_per_channel": spec.axis is not None}
+    return from_config(others | fields)
+
+
+def parse_overrides(overrides: _model.Overrides | None) -> list[_model.Rule]:
+    return _model.parse_overrides(overrides, lambda options: parse(_model.in_clusters(options)))
+
+
+def parse(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks some fields of `Settings`, and gives each its exact type."""
+    arguments.reject_unknown(options, _PARSERS)
+    return {name: _PARSERS[name](name, value) for name, value in options.items()}
+
+
+def from_config(config: Mapping[str, Any]) -> Settings:
+    if "group_bits" in config:
+        return GroupedSettings.of(**config)
+    arguments.reject_unknown(config, _PARSERS)
+    return Settings(**config)
+
+
+def by_key_to_config(by_key: SettingsByKey | None) -> list[list[Any]] | None:
+    if by_key is None:
+        return None
+    return [[key, s.to_config() if isinstance(s, Settings) else s] for key, s in by_key.items()]
+
+
+def by_key_from_config(config: Sequence[Sequence[Any]] | None) -> SettingsByKey | None:
+    if config is None:
+        return None
+    return {key: s if isinstance(s, str) else from_config(s) for key, s in config}
+
+
+def rules_to_config(rules: list[_model.Rule]) -> list[list[Any]]:
+    return [
+        [rule.selector, rule.is_type, rule.options and _to_json(rule.options)] for rule in rules
+    ]
+
+
+def rules_from_config(config: Sequence[Sequence[Any]]) -> list[_model.Rule]:
+    return [
+        _model.Rule(selector, is_type, options and parse(options))
+        for selector, is_type, options in config
+    ]
+
+
+def _to_json(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Parsed options, as JSON values that `parse` accepts."""
+    return {name: v.name if isinstance(v, enum.Enum) else v for name, v in options.items()}
+
+
+_PARSERS = {
+    "number_of_clusters": lambda name, value: arguments.integer(name, value, 2, MAX_CLUSTERS),
+    "cluster_centroids_init": lambda name, value: arguments.member(
+        CentroidInitialization, name, value
+    ),
+    "preserve_sparsity": arguments.flag,
+    "cluster_per_channel": arguments.flag,
+    "cluster_gradient_aggregation": lambda name, value: arguments.member(
+        GradientAggregation, name, value
+    ),
+    "min_size": lambda name, value: arguments.integer(name, value, 0),
+}
