@@ -1,7 +1,7 @@
 """Runs the `>>>` examples in the docstrings of the public functions and classes.
 
 There is one test for each name, so `pytest tests/docstrings_test.py -k save_packed` tries one.
-Each example runs in an empty temporary folder, and may use the names in `_given_names`. In the
+Each example runs in an empty temporary folder, after `public_api.EXAMPLE_SETUP`. In the
 expected output, `...` matches any text, and any run of white space matches any other.
 """
 
@@ -10,11 +10,8 @@ import inspect
 import os
 
 import keras
-import numpy as np
-import tensorflow as tf
 from absl.testing import absltest, parameterized
 
-import weightbook as wb
 from tests import helpers
 from tools import public_api
 
@@ -24,20 +21,10 @@ _OPTIONS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 def _given_names():
     # An example must print the same whichever tests ran before it.
     keras.utils.clear_session(free_memory=False)
-    keras.utils.set_random_seed(0)
-    model = keras.Sequential(
-        [
-            keras.Input((8,)),
-            keras.layers.Dense(16, "relu", name="hidden"),
-            keras.layers.Dense(4, name="logits"),
-        ],
-        name="mlp",
-    )
-    rng = np.random.default_rng(0)
-    x, y = rng.normal(size=(64, 8)).astype("float32"), rng.integers(4, size=64)
-    given = {"keras": keras, "np": np, "tf": tf, "wb": wb, "model": model, "x": x, "y": y}
-    # Keras asks for the module of a class that an example defines.
-    return given | {"__name__": "__main__"}
+    # Keras asks for the module of any class that an example defines.
+    names = {"__name__": "__main__"}
+    exec(public_api.EXAMPLE_SETUP, names)
+    return names
 
 
 def _docstrings(name, value):

@@ -11,6 +11,26 @@ from typing import Any
 
 import weightbook
 
+# The names that the example in a docstring may use without defining them.
+EXAMPLE_SETUP = """\
+import keras
+import numpy as np
+import tensorflow as tf
+import weightbook as wb
+
+keras.utils.set_random_seed(0)
+model = keras.Sequential(
+    [
+        keras.Input((8,)),
+        keras.layers.Dense(16, "relu", name="hidden"),
+        keras.layers.Dense(4, name="logits"),
+    ],
+    name="mlp",
+)
+rng = np.random.default_rng(0)
+x, y = rng.normal(size=(64, 8)).astype("float32"), rng.integers(4, size=64)
+"""
+
 
 def names(module: ModuleType = weightbook, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yields each public name, such as "export.save_packed", with the object that it names."""
