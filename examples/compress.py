@@ -1,4 +1,4 @@
-"""Fits a trained model into 12 kB with no labels, and says what that lost."""
+"""Compresses a trained model to 12 kB without training, and measures the accuracy lost."""
 
 import os
 
@@ -22,8 +22,10 @@ model = keras.Sequential(
 model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
 model.fit(x[:2000], y[:2000], epochs=5, verbose=0)
 
+# Calibration needs typical inputs, but no labels.
 clustered = wb.compress(model, target_bytes=12_000, calibration_data=x[:512])
 print(wb.compression.plan_of(clustered))
+# Judge the result on data that was not used for calibration.
 print(wb.compare(model, clustered, x[2000:], y[2000:]))
 
 wb.export.save_packed(clustered, "model.safetensors")

@@ -1,4 +1,4 @@
-"""Writes a clustered model in each format, into a temporary folder, and runs the files."""
+"""Exports a clustered model in three formats, and checks that each file gives its outputs."""
 
 import pathlib
 import tempfile

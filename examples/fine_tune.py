@@ -1,4 +1,4 @@
-"""Clusters a trained model, fine-tunes it, and strips it."""
+"""Clusters a trained model, fine-tunes it, and turns it back into a plain Keras model."""
 
 import keras
 import numpy as np
@@ -20,7 +20,7 @@ model.compile(keras.optimizers.Adam(1e-2), "mse")
 model.fit(x, y, epochs=10, verbose=0)
 print(f"float       {model.evaluate(x, y, verbose=0):.4f}")
 
-# Four values for each kernel, but sixteen for the small and sensitive last one.
+# Each kernel gets 4 distinct values. The last one is small and sensitive, so it gets 16.
 clustered = wb.cluster_weights(model, 4, overrides={"head": {"number_of_clusters": 16}})
 clustered.compile(keras.optimizers.Adam(1e-4), "mse")
 print(f"clustered   {clustered.evaluate(x, y, verbose=0):.4f}")

@@ -1,4 +1,4 @@
-"""Fine-tunes a clustered model on every GPU, or on two logical CPUs if there are too few."""
+"""Fine-tunes a clustered model on every GPU, or on two logical CPUs without two GPUs."""
 
 import keras
 import numpy as np

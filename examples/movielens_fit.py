@@ -1,7 +1,9 @@
-"""Matrix factorisation on MovieLens with `fit`: train, resume with other shards, and export.
+"""Trains a matrix factorisation on MovieLens with `fit`, resumes it, and exports it.
 
-python examples/movielens_fit.py
-weightbook launch -n 2 examples/movielens_fit.py
+    python examples/movielens_fit.py
+    weightbook launch -n 2 examples/movielens_fit.py
+
+It saves its tables in 4 shards and restores them into 6, and exports them at 4 bits a value.
 """
 
 import functools
@@ -14,7 +16,7 @@ import weightbook as wb
 
 
 class Factorisation(keras.Model):
-    """The last value of a row is the user's or the movie's bias."""
+    """Predicts a rating from a user's and a movie's embeddings, whose last values are biases."""
 
     def __init__(self, table):
         super().__init__()
@@ -48,7 +50,7 @@ def main():
     train(model, batches, arguments.epochs // 2)
     tf.train.CheckpointManager(tf.train.Checkpoint(model=model), folder, max_to_keep=2).save()
 
-    # This could be another run, on any number of workers.
+    # Resume from the checkpoint. This could be a later run, with another number of workers.
     with strategy.scope():
         model = make(functools.partial(wb.embeddings.DynamicEmbedding, shards=6))
     tf.train.Checkpoint(model=model).restore(tf.train.latest_checkpoint(folder))

@@ -1,9 +1,9 @@
-"""A MovieLens ranker with string keys and bags of genres, in a custom training loop.
+"""Trains a MovieLens model with string keys and lists of genres, in a custom training loop.
 
     python examples/movielens_loop.py
     weightbook launch -n 2 examples/movielens_loop.py
 
-It trains, resumes from its checkpoint with other shards, and exports 4-bit tables.
+It saves its tables in 3 shards and restores them into 2, and exports them at 4 bits a value.
 """
 
 import functools
@@ -38,10 +38,11 @@ def train(model, batches, epochs):
     strategy = model.distribute_strategy
 
     def on_replica(x, ratings):
+        # Every replica is given the whole batch, and takes its own part of it.
         share = slice(wb.distribute.rank(), None, wb.distribute.size())
         with tf.GradientTape() as tape:
             errors = model({name: values[share] for name, values in x.items()}) - ratings[share]
-            # The replicas' gradients are summed, so each divides by the whole batch.
+            # The replicas' gradients are summed, so each divides by the whole batch's size.
             loss = tf.reduce_sum(errors**2) / tf.cast(len(ratings), "float32")
         variables = model.trainable_variables
         model.optimizer.apply(tape.gradient(loss, variables), variables)
@@ -64,7 +65,8 @@ def main():
     train(model, batches, arguments.epochs // 2)
     tf.train.CheckpointManager(tf.train.Checkpoint(model=model), folder, max_to_keep=2).save()
 
-    # This could be another run, on any number of workers. Its first step builds the model.
+    # Resume from the checkpoint. This could be a later run, with another number of workers.
+    # The weights are restored when the first training step builds the model.
     with strategy.scope():
         model = make(functools.partial(wb.embeddings.DynamicEmbedding, shards=2))
     tf.train.Checkpoint(model=model).restore(tf.train.latest_checkpoint(folder))

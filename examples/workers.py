@@ -5,7 +5,7 @@
     srun python examples/workers.py --cluster slurm
     python examples/workers.py --cluster kubernetes        in each pod of an indexed Job
 
-After a kill, the same command goes on where the last run stopped, with any number of workers.
+If the run is killed, the same command resumes it, with any number of workers.
 """
 
 import argparse
@@ -27,7 +27,7 @@ def resolver(cluster):
         return resolvers.SlurmClusterResolver()
     if cluster == "kubernetes":
         pods = resolvers.KubernetesClusterResolver({"worker": ["job-name=weightbook"]})
-        # The resolver sorts the pods by name, and a Job numbers them in that order up to ten.
+        # The resolver sorts the pods by name. With up to ten pods, that is the Job's own order.
         pods.task_type, pods.task_id = "worker", int(os.environ["JOB_COMPLETION_INDEX"])
         return pods
     return None
@@ -88,7 +88,7 @@ clustered = wb.cluster_weights(model, 16)
 after = fit(clustered, "clustered", 1, 3e-4)
 
 path = arguments.output / "model.safetensors"
-wb.export.save_packed(clustered, path)  # The chief writes it.
+wb.export.save_packed(clustered, path)  # Every worker calls this, and only the first writes.
 if wb.distribute.rank() == 0:
     print(
         f"On {wb.distribute.size()} replicas: accuracy {before:.3f} in float32, and {after:.3f} "

@@ -1,39 +1,92 @@
-"""The examples run as they stand."""
+"""Runs each example as a user would, and checks the figures that it prints."""
+
+import re
 
 from absl.testing import absltest, parameterized
 
 from tests import helpers
 
 EXAMPLES = helpers.ROOT / "examples"
-LAUNCHED = "movielens_fit.py", "workers.py"
-LAST_WORDS = {
-    "compress.py": "The packed file takes",
-    "export.py": "LiteRT agrees",
-    "fine_tune.py": "The values of hidden/kernel",
-    "mirrored.py": "4 bits a weight",
-    "movielens_fit.py": "test RMSE 1.0",
-    "movielens_loop.py": "test RMSE 1.0",
-    "workers.py": "On 2 replicas: accuracy 0.",
-}
 
 
 class ExamplesTest(parameterized.TestCase):
-    @parameterized.parameters(path.name for path in sorted(EXAMPLES.glob("[!_]*.py")))
-    def test_runs(self, name):
-        self.check(name, launched=name in LAUNCHED)
+    def run_example(self, name, *arguments, workers=1, env=None):
+        self.folder = helpers.temp_dir(self)
+        launch = ["-m", "_weightbook_main", "launch", f"-n{workers}"] if workers > 1 else []
+        command = *launch, EXAMPLES / f"{name}.py", *arguments
+        self.output = helpers.python(*command, cwd=self.folder, env=env).stdout
 
-    @parameterized.parameters("movielens_fit.py", "movielens_loop.py")
-    def test_runs_the_other_way_too(self, name):
-        helpers.skip_unless_all(self)
-        self.check(name, launched=name not in LAUNCHED)
+    def printed(self, pattern):
+        """The numbers that the example printed where the regular expression has a `#`."""
+        found = re.search(pattern.replace("#", r"(\d[\d,]*(?:\.\d+)?)"), self.output)
+        self.assertIsNotNone(found, f"{pattern!r} is not in:\n{self.output}")
+        return [float(number.replace(",", "")) for number in found.groups()]
 
-    def check(self, name, launched):
-        launch = ["-m", "_weightbook_main", "launch", "-n2"] if launched else []
-        small = ["--ratings=4000", "--epochs=2"] if name.startswith("movielens") else []
-        env = {"TESTS_IMPORT": "pandas"} if small else {}
-        script = EXAMPLES / name
-        result = helpers.python(*launch, script, *small, cwd=helpers.temp_dir(self), env=env)
-        self.assertIn(LAST_WORDS[name], result.stdout.splitlines()[-1])
+    def test_every_example_has_a_test(self):
+        for path in EXAMPLES.glob("[!_]*.py"):
+            self.assertTrue(any(name.startswith(f"test_{path.stem}") for name in dir(self)), path)
+
+    def test_compress(self):
+        self.run_example("compress")
+        (size,) = self.printed("The packed file takes # bytes")
+        self.assertEqual(size, (self.folder / "model.safetensors").stat().st_size)
+        self.assertBetween(size, 10_000, 12_000)
+        # These are measured on data that neither trained nor calibrated the model.
+        before, after = self.printed(r"accuracy\D+#\D+#")
+        self.assertGreater(before, 0.8)
+        self.assertAlmostEqual(after, before, delta=0.03)
+
+    def test_export(self):
+        # The example itself fails if a file's outputs differ from the model's.
+        self.run_example("export")
+        self.assertIn("The SavedModel agrees", self.output)
+        (dense,) = self.printed("In float32 the weights take # bytes")
+        for file in "The packed file", "LiteRT":
+            (size,) = self.printed(f"{file} agrees, in # bytes")
+            self.assertBetween(dense / size, 7, 8)  # 4 bits in place of 32, and some overhead.
+
+    def test_fine_tune(self):
+        self.run_example("fine_tune")
+        original, clustered, tuned = self.printed(r"float +#\s+clustered +#\s+fine-tuned +#")
+        self.assertLess(original, 0.1)  # Predicting zero would give a loss of about 0.86.
+        self.assertLess(original, clustered)
+        self.assertLess(tuned, 0.8 * clustered)
+        self.printed(r"The values of hidden/kernel: \[ ?-?# +-?# +-?# +-?# *\]")
+
+    def test_mirrored(self):
+        self.run_example("mirrored")
+        first, last = self.printed(r"(?s)loss: #.*loss: #")
+        self.assertBetween(last, 0.01, 0.8 * first)
+        # 20 x 64 indices of 4 bits, and 16 float32 centroids.
+        self.assertEqual(self.printed("dense/kernel: # bits a weight, # bytes"), [4, 640 + 64])
+
+    def test_workers(self):
+        self.run_example("workers", workers=2)
+        before, after, size = self.printed("On 2 replicas: accuracy # in float32, and # in the #")
+        self.assertGreater(before, 0.72)  # It is about 0.8, and the example sets no seed.
+        self.assertGreater(after, before - 0.05)
+        self.assertEqual(size, (self.folder / "workers-run/model.safetensors").stat().st_size)
+        self.assertLess(size, 65_000)  # The float32 weights take 435,000 bytes.
+
+    @parameterized.parameters(2, 1)
+    def test_movielens_fit(self, workers):
+        if workers == 1:
+            helpers.skip_unless_all(self)
+        self.check_movielens("movielens_fit", workers)
+
+    @parameterized.parameters(1, 2)
+    def test_movielens_loop(self, workers):
+        if workers == 2:
+            helpers.skip_unless_all(self)
+        self.check_movielens("movielens_loop", workers)
+
+    def check_movielens(self, name, workers):
+        self.run_example(name, "--epochs=2", workers=workers, env={"TESTS_IMPORT": "pandas"})
+        dynamic, clustered = self.printed(f"On {workers} replicas: test RMSE #, and # with")
+        # An untrained model has about 1.06. One epoch gives about 0.93, which is what a run that
+        # failed to resume from its checkpoint would print.
+        self.assertBetween(dynamic, 0.88, 0.92)
+        self.assertAlmostEqual(clustered, dynamic, delta=0.01)
 
 
 if __name__ == "__main__":
