@@ -1,101 +1,62 @@
-# Third-party packages come from the `python3` on PATH. See docs/architecture.md.
+# Third-party packages come from the `python3` on PATH, so activate .venv before running Bazel.
 
 package(default_visibility = ["//visibility:public"])
 
 licenses(["notice"])
 
-py_library(
-    name = "kernels",
-    srcs = glob(["weightbook/kernels/**/*.py"]),
-)
-
-py_library(
-    name = "distribute",
-    srcs = glob(["weightbook/distribute/*.py"]) + ["weightbook/_files.py"],
-    deps = [":kernels"],
-)
-
-py_library(
-    name = "clustering",
-    srcs = glob(["weightbook/clustering/*.py"]),
-    deps = [
-        ":distribute",
-        ":kernels",
-    ],
-)
-
-py_library(
-    name = "embeddings",
-    srcs = glob(["weightbook/embeddings/*.py"]),
-    data = glob(["weightbook/embeddings/*.txt"]),
-    deps = [":clustering"],
-)
-
-py_library(
-    name = "export",
-    srcs = glob(["weightbook/export/*.py"]),
-    deps = [
-        ":clustering",
-        ":embeddings",
-        ":kernels",
-    ],
-)
-
-py_library(
-    name = "compression",
-    srcs = glob(["weightbook/compression/*.py"]),
-    deps = [
-        ":clustering",
-        ":export",
-    ],
-)
-
+# The package is one library because importing any part of it runs weightbook/__init__.py, which
+# imports the rest. `make lint` checks the order of the packages inside it.
 py_library(
     name = "weightbook",
-    srcs = glob(["weightbook/*.py"]),
-    data = ["weightbook/py.typed"],
+    srcs = glob([
+        "_weightbook_*.py",
+        "weightbook/**/*.py",
+    ]),
+    data = glob(
+        ["weightbook/**"],
+        exclude = [
+            "**/*.py",
+            "**/__pycache__/**",
+        ],
+    ),
     imports = ["."],
-    deps = [
-        ":clustering",
-        ":compression",
-        ":export",
-        ":kernels",
-    ],
-)
-
-py_library(
-    name = "cli",
-    srcs = glob(["weightbook/cli/*.py"]) + glob(["_weightbook_*.py"]),
-    data = glob(["weightbook/cli/data/*"]),
-    deps = [":weightbook"],
 )
 
 py_binary(
     name = "command",
     srcs = ["_weightbook_main.py"],
     main = "_weightbook_main.py",
-    deps = [":cli"],
+    deps = [":weightbook"],
 )
 
 py_library(
     name = "test_support",
     testonly = True,
-    srcs = glob(["tests/**/*.py"]),
-    data = glob([
-        "docs/*.md",
-        "examples/*.py",
-        "tests/embeddings/tfra/**",
-        "tests/formats/*_v*/**",
-        "tests/kernels/stand_in/*.c",
-    ]) + [
+    srcs = glob([
+        "tests/**/*.py",
+        "tools/*.py",
+    ]),
+    data = glob(
+        [
+            "docs/**",
+            "examples/**",
+            "tests/**",
+        ],
+        exclude = [
+            "**/__pycache__/**",
+            "tests/**/*.py",
+        ],
+    ) + [
         "LICENSE",
         "README.md",
+        "constraints-oldest.txt",
         "pyproject.toml",
         "setup.py",
     ],
-    deps = [":cli"],
+    deps = [":weightbook"],
 )
 
+# One target for each test file, such as //:tests/signatures_test.
 [
     py_test(
         name = path[:-len(".py")],
