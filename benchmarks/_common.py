@@ -1,6 +1,7 @@
-"""What the benchmarks share. Each measurement runs in a fresh process.
+"""Helpers that the benchmarks share: fresh processes, memory readings and Markdown tables.
 
-That gives it a peak memory of its own, and importing tfmot changes Keras for the process.
+Each measurement runs in a process of its own, for two reasons. Peak memory is counted for a whole
+process, and importing tfmot switches `tf.keras` to Keras 2 for the rest of the process.
 """
 
 import ctypes
@@ -10,6 +11,7 @@ import os
 import pathlib
 import platform
 import re
+import statistics
 import subprocess
 import sys
 
@@ -19,7 +21,7 @@ def in_process(function, *arguments, python=sys.executable, **environment):
     script = pathlib.Path(sys.modules["__main__"].__file__)
     program = (
         "import json, runpy, sys; sys.path.insert(0, sys.argv[1]);"
-        "sys.modules['jax'] = None;"  # TensorFlow would import it, and add it to every memory.
+        "sys.modules['jax'] = None;"  # TensorFlow would import JAX, which uses memory.
         "print(json.dumps(runpy.run_path(sys.argv[2])[sys.argv[3]](*json.loads(sys.argv[4]))))"
     )
     call = [str(script.parent), str(script), function.__name__, json.dumps(arguments)]
@@ -35,7 +37,10 @@ def in_process(function, *arguments, python=sys.executable, **environment):
 
 
 def library(name):
-    """Keras, `cluster_weights` and `strip_clustering` for "plain", "weightbook" or "tfmot"."""
+    """Returns `(keras, cluster_weights, strip_clustering)` for a library to measure.
+
+    `name` is "weightbook", "tfmot" or "plain", whose two functions leave the model as it is.
+    """
     if name == "tfmot":
         import tensorflow_model_optimization as tfmot
         import tf_keras
@@ -65,6 +70,7 @@ def memory_mb(field="VmHWM"):
 
 
 def reset_peak_memory():
+    """Makes Linux count the peak from now on."""
     pathlib.Path("/proc/self/clear_refs").write_text("5")
 
 
@@ -78,6 +84,12 @@ def print_machine():
     found = re.search(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else None
     versions = (f"{name} {importlib.metadata.version(name)}" for name in ("tensorflow", "keras"))
     print(f"{found[1] if found else platform.machine()}, {os.cpu_count()} cores,", *versions)
+
+
+def median_and_range(values, spec=".2f"):
+    """Formats repeated measurements as "1.02 (0.96 to 1.09)", so that their noise shows."""
+    values = list(values)
+    return f"{statistics.median(values):{spec}} ({min(values):{spec}} to {max(values):{spec}})"
 
 
 def print_row(*cells):

@@ -1,4 +1,4 @@
-"""Accuracy of a Fashion-MNIST CNN, clustered or compressed, and after an epoch, beside tfmot."""
+"""Accuracy of a clustered Fashion-MNIST CNN before and after fine-tuning, beside tfmot's."""
 
 import argparse
 import pathlib
@@ -30,7 +30,8 @@ def measure(name, clusters, data, seeds):
     def accuracy(model):
         return 100 * np.mean(model.predict(test[0], 500, verbose=0).argmax(-1) == test[1])
 
-    def opened(model):
+    def reloaded(model):
+        """`compress` is judged on the model that is loaded back from its packed file."""
         if name != "compress":
             return model
         with tempfile.TemporaryDirectory() as folder:
@@ -45,7 +46,7 @@ def measure(name, clusters, data, seeds):
 
     results = []
     for k in clusters:
-        before, after = accuracy(opened(cluster(trained_model(), k))), []
+        before, after = accuracy(reloaded(cluster(trained_model(), k))), []
         for seed in range(seeds):
             model = cluster(trained_model(), k)
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -64,7 +65,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=pathlib.Path, help="the folder of Fashion-MNIST's IDX files")
     parser.add_argument("--clusters", type=int, nargs="+", default=[2, 4, 16])
-    parser.add_argument("--seeds", type=int, default=3, help="orders of the training set")
+    parser.add_argument("--seeds", type=int, default=3, help="runs, each with its own shuffle")
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
     arguments = parser.parse_args()
 
@@ -72,7 +73,7 @@ def main():
     with tempfile.NamedTemporaryFile(suffix=".npz") as data:
         np.savez(data.name, x=x, y=y, test_x=test_x, test_y=test_y)
         _common.print_machine()
-        _common.print_header("", "k", "at once", "after an epoch", "lowest to highest")
+        _common.print_header("", "k", "before fine-tuning", "after", "lowest to highest")
         for name in arguments.only:
             clusters = [""] if name == "plain" else arguments.clusters
             results = _common.in_process(measure, name, clusters, data.name, arguments.seeds)

@@ -1,4 +1,4 @@
-"""The collectives beside TensorFlow's bare op, and the evaluator beside `model.evaluate`."""
+"""Times the collectives against TensorFlow's raw op, and the evaluator against `evaluate`."""
 
 import argparse
 import itertools
@@ -13,7 +13,7 @@ import _common
 
 
 def ratios(ours, theirs, rounds, before=lambda: None):
-    """The median times in ms, and the median of their ratios. The two take turns."""
+    """Times two functions in turn. Returns each one's median time, and the rounds' ratios."""
 
     def timed(function):
         before()
@@ -21,14 +21,14 @@ def ratios(ours, theirs, rounds, before=lambda: None):
         function()
         return (time.perf_counter() - start) * 1e3
 
-    ours(), theirs()
-    # Each goes first in half of the rounds.
+    ours(), theirs()  # The first calls trace, and are not timed.
+    # Each goes first in half of the rounds, so that the order favours neither.
     pairs = [
         [timed(f) for f in (ours, theirs)[::order]][::order]
         for order in itertools.islice(itertools.cycle([1, -1]), rounds)
     ]
     times = (f"{statistics.median(column):.1f} ms" for column in zip(*pairs, strict=True))
-    return *times, f"{statistics.median(a / b for a, b in pairs):.3f}"
+    return *times, _common.median_and_range((a / b for a, b in pairs), ".3f")
 
 
 def collectives(rounds):
@@ -41,7 +41,7 @@ def collectives(rounds):
     small = [tf.random.normal([16, 16]) for _ in range(200)]
     keys = itertools.count(1)
 
-    def bare(x, key):
+    def raw_op(x, key):
         return tf.raw_ops.CollectiveReduceV2(
             input=x,
             group_size=strategy.num_replicas_in_sync,
@@ -52,19 +52,22 @@ def collectives(rounds):
             final_op="Div",
         )
 
-    def singly(tensors):
+    def one_by_one(tensors):
         return [distribute.allreduce(x) for x in tensors]
 
     for mode, wrap in ("eager", lambda f: f), ("tf.function", tf.function):
         one, raw, grouped, many = map(
-            wrap, (distribute.allreduce, bare, distribute.grouped_allreduce, singly)
+            wrap, (distribute.allreduce, raw_op, distribute.grouped_allreduce, one_by_one)
         )
         jobs = {
-            "allreduce of 64 MB / the bare op": (
+            "allreduce of 64 MB / the raw op": (
                 lambda f=one: f(large),
                 lambda f=raw: f(large, tf.constant(next(keys))),
             ),
-            "200 tensors, grouped / singly": (lambda f=grouped: f(small), lambda f=many: f(small)),
+            "200 tensors, grouped / one by one": (
+                lambda f=grouped: f(small),
+                lambda f=many: f(small),
+            ),
         }
         for name, pair in jobs.items():
             row = ratios(*pair, rounds, distribute.barrier)
@@ -97,7 +100,7 @@ def main():
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=20)
     arguments = parser.parse_args()
-    if "TF_CONFIG" in os.environ:
+    if "TF_CONFIG" in os.environ:  # This process is one of the workers that are launched below.
         return collectives(arguments.rounds)
 
     _common.print_machine()

@@ -1,9 +1,9 @@
-"""Dynamic embeddings beside TFRA's, and how ours scale.
+"""Speed and memory of dynamic embeddings, beside TFRA's and as the table grows.
 
     python benchmarks/embeddings.py --tfra PYTHON
 
-TFRA 0.8.1 needs an environment of its own, whose Python that is. docs/benchmarks.md says how to
-make it. Without --tfra, only weightbook is measured.
+TFRA 0.8.1 needs an environment of its own, and PYTHON is its interpreter. docs/benchmarks.md says
+how to make it. Without --tfra, only weightbook is measured.
 """
 
 import argparse
@@ -19,7 +19,7 @@ BATCH = 8192
 
 
 def make_keys(count, kind="random"):
-    if kind == "multiples":
+    if kind == "multiples":  # Keys with equal low bits are the worst case for a weak hash.
         return np.random.default_rng(0).permutation(count) * 2**32
     return np.random.default_rng(0).integers(-(2**63), 2**63 - 1, count)
 
@@ -33,7 +33,7 @@ def zipf_batches(keys, count):
 
 
 def functions(library, width, shards=1):
-    """A layer, and compiled functions that train it with Adam and that look ids up in it."""
+    """Returns a table, a tf.function that trains it with Adam, and one that looks ids up."""
     import tensorflow as tf
 
     if library == "tfra":
@@ -79,7 +79,7 @@ def median_ms(function, batches):
         start = time.perf_counter()
         function(batch)
         times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times[len(times) // 10 :])
+    return 1000 * statistics.median(times[len(times) // 10 :])  # The first tenth is a warm-up.
 
 
 def resident():
@@ -108,7 +108,7 @@ def compare(library, width, count, kind):
 
 
 def scale(count):
-    """What it takes to grow a table, save it, restore it and reshard it, for each key."""
+    """The time and memory, for each key, to grow a table, save it, restore it and reshard it."""
     import tensorflow as tf
 
     from weightbook.embeddings import _reshard
@@ -155,7 +155,7 @@ def main():
     )
     for width in (32, 64) if arguments.rounds else ():
         results = {run: [] for run in runs}
-        for _ in range(arguments.rounds):  # In turns, so that a slow spell hits them all.
+        for _ in range(arguments.rounds):  # In turns, so that a slow spell affects them all.
             for library, kind in runs:
                 peer = {"python": arguments.tfra, "TF_USE_LEGACY_KERAS": "1"}
                 call = compare, library, width, arguments.keys, kind
@@ -166,10 +166,12 @@ def main():
             {f: statistics.median(r[f] for r in results[run]) for f in fields} for run in runs
         ]
         labels = "weightbook", "weightbook, keys that are multiples of 2^32", "TFRA"
-        for label, median in zip(labels, medians, strict=False):
-            _common.print_row(
-                width, label, *(format(median[f], spec) for f, spec in fields.items())
+        for label, run in zip(labels, runs, strict=False):
+            cells = (
+                _common.median_and_range((result[field] for result in results[run]), spec)
+                for field, spec in fields.items()
             )
+            _common.print_row(width, label, *cells)
         if arguments.tfra:
             ratios = (f"{medians[0][f] / medians[2][f]:.2f}" for f in fields)
             _common.print_row(width, "weightbook / TFRA", *ratios)

@@ -21,7 +21,8 @@ def build(keras, name):
     if name == "MLP":
         return _common.mlp(keras)
     model, rng = keras.applications.MobileNetV2(weights=None), np.random.default_rng(0)
-    # As after training, each channel has its own scale for the converter to fold in.
+    # A trained BatchNorm has a different scale for each channel, which LiteRT's converter folds
+    # into the kernel before it. That makes packing harder, so the random model imitates it.
     for variable in model.weights:
         if variable.name in ("gamma", "beta", "moving_mean", "moving_variance"):
             variable.assign_add(rng.uniform(0, 0.5, variable.shape))
@@ -37,7 +38,7 @@ def write(name, folder):
     clustered = wb.cluster_weights(model, 16)
     stripped = wb.strip_clustering(clustered)
     stripped.save(folder / "stripped.keras")
-    # What a tfmot user ships.
+    # tfmot has no packed format, so its users zip the stripped model.
     (folder / "stripped.keras.zip").write_bytes(
         zlib.compress((folder / "stripped.keras").read_bytes())
     )
@@ -54,7 +55,7 @@ def write(name, folder):
 
 
 def run(path, shape, repeats):
-    """Times loading with the first inference, and then later ones. LiteRT has one thread."""
+    """Returns the ms to load and run once, the ms of a later run, and the MB held and at peak."""
     x = np.random.default_rng(0).random(shape, "float32")
     if path.endswith(".tflite"):
         from ai_edge_litert.interpreter import Interpreter
@@ -82,7 +83,7 @@ def run(path, shape, repeats):
 
 
 def packing_memory(action, width, folder):
-    """The rise in peak memory during one call, over the size of the dense model."""
+    """The rise in peak memory during one call, as a multiple of the dense model's size."""
     import keras
 
     import weightbook as wb
@@ -101,7 +102,7 @@ def packing_memory(action, width, folder):
             return lambda: stripped.save(f"{path}.keras")
         return lambda: wb.export.save_packed(stripped, f"{path}.safetensors")
 
-    job(400)()  # Pays for the code that any first call loads.
+    job(400)()  # A small model goes first, so that loading code is not counted.
     call = job(width)
     gc.collect()
     _common.release_free_memory()

@@ -1,7 +1,7 @@
 """Size and perplexity of distilgpt2 after `compress`, beside Keras's own quantization.
 
-It needs keras-hub, and WikiText-2's valid.txt and test.txt. Finished rows are kept in the work
-folder, so a run can be stopped and go on.
+It needs keras-hub, and WikiText-2's valid.txt and test.txt. Each finished measurement is kept in
+the work folder, so a run that is stopped can be resumed.
 """
 
 import argparse
@@ -14,7 +14,8 @@ import _plot
 import numpy as np
 
 PRESET = "hf://distilbert/distilgpt2"
-LENGTH, CALIBRATION, TEST = 512, 16, 8
+LENGTH = 512  # Tokens in a sequence.
+CALIBRATION, TEST = 16, 8  # Sequences, from the start of valid.txt and of test.txt.
 PEERS = "int8", "int4", "gptq"
 
 
@@ -71,8 +72,8 @@ def quantize(folder, mode):
 
 
 def evaluate(folder, name, count):
-    """Of the float model, or of the whole model loaded back from its packed file."""
-    import keras_hub  # noqa: F401 (A packed file builds only the layers that are imported.)
+    """Measures the float model or a packed file, on `count` test sequences or with None on all."""
+    import keras_hub  # noqa: F401 (load_packed can build keras-hub's layers only after this.)
 
     import weightbook as wb
 
@@ -109,6 +110,7 @@ def main():
     arguments.work.mkdir(exist_ok=True)
 
     def once(function, *given):
+        """Runs a measurement, unless the work folder has its result already."""
         path = arguments.work / ("-".join([function.__name__, *map(str, given)]) + ".json")
         if not path.exists():
             path.write_text(json.dumps(_common.in_process(function, folder, *given)))
@@ -138,7 +140,11 @@ def main():
     if arguments.plot:
         points = {name: (row["bytes"] / 1e6, row["perplexity"]) for name, row in rows.items()}
         ours = sorted(points.pop(name) for name in rows if name.startswith("weightbook"))
-        arguments.plot.write_text(_plot.perplexity_against_size(points.pop("float"), ours, points))
+        subtitle = (
+            f"Measured on the first {TEST} sequences of {LENGTH} tokens, not on the whole test text"
+        )
+        chart = _plot.perplexity_against_size(points.pop("float"), ours, points, subtitle)
+        arguments.plot.write_text(chart)
 
 
 if __name__ == "__main__":

@@ -17,14 +17,14 @@ LENGTH, TEST = 64, 500
 
 
 def sentences(path, count):
-    """Spread evenly over the file, without its headings."""
+    """Picks `count` sentences evenly from the whole file, and leaves out its headings."""
     lines = [line for line in path.read_text("utf-8").splitlines() if not line.startswith(" =")]
     found = [f"{s.strip()} ." for line in lines for s in line.split(" . ") if len(s.split()) > 5]
     return found[:: len(found) // count][:count]
 
 
 def methods(wb, model, texts):
-    """Two at 4 bits, and then the steps, which add one thing at a time."""
+    """The methods by name: two at 4 bits, and then those of --steps, which each add a feature."""
 
     def three_bits(granularity, steps=0):
         overrides = {"*": {"bits": 3, "granularity": granularity}}

@@ -6,7 +6,8 @@ import time
 
 import _common
 
-WARM_UP, BATCH = 3, 128
+WARM_UP = 3  # Steps that are not timed, because the first ones trace and allocate.
+BATCH = 128
 
 
 def measure(name, k, width, steps):
@@ -16,7 +17,7 @@ def measure(name, k, width, steps):
     keras.utils.set_random_seed(0)
     model = _common.mlp(keras, width)
     weights, start = model.count_params(), time.perf_counter()
-    # The source stays alive, as it does in a user's script.
+    # `model` stays in memory beside its clustered copy, as it does in a user's script.
     clustered = cluster(model, k)
     clustering = time.perf_counter() - start
 
@@ -34,7 +35,7 @@ def measure(name, k, width, steps):
 
 
 def table(contenders, width, steps, rounds):
-    # Taking turns spreads the machine's drift over all of them.
+    # Each round runs every contender once, so that a slow spell of the machine affects them all.
     runs = [
         [_common.in_process(measure, name, k, width, steps) for name, k in contenders]
         for _ in range(rounds)
@@ -44,13 +45,13 @@ def table(contenders, width, steps, rounds):
     for i, (name, k) in enumerate(contenders):
         value = {key: statistics.median(run[i][key] for run in runs) for key in runs[0][i]}
         ratio = {
-            key: statistics.median(run[i][key] / run[0][key] for run in runs)
+            key: _common.median_and_range(run[i][key] / run[0][key] for run in runs)
             for key in ("step", "memory")
         }
         _common.print_row(
             f"{name}, k={k}" if k else name,
-            *(f"{value['step']:.1f} ms", f"{ratio['step']:.2f}"),
-            *(f"{value['memory']:.0f} MB", f"{ratio['memory']:.2f}"),
+            *(f"{value['step']:.1f} ms", ratio["step"]),
+            *(f"{value['memory']:.0f} MB", ratio["memory"]),
             f"{value['time']:.2f} s" if k else "",
         )
 
@@ -60,7 +61,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5, help="processes for each row")
     parser.add_argument("--steps", type=int, default=40, help="timed steps in each process")
     parser.add_argument("--width", type=int, default=2048)
-    parser.add_argument("--tfmot-256", action="store_true", help="add tfmot at k=256: needs 13 GB")
+    parser.add_argument("--tfmot-256", action="store_true", help="add tfmot at k=256: needs 14 GB")
     parser.add_argument("--large", action="store_true", help="ten times the weights, without tfmot")
     arguments = parser.parse_args()
 
