@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 # Each test process holds TensorFlow, and about 2 GB.
 JOBS ?= 2
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c $(CONSTRAINTS)
 
-.PHONY: demo test test-quick test-all lint
+.PHONY: demo test test-quick test-all test-oldest lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/weightbook demo
@@ -21,23 +22,37 @@ test-quick: $(VENV)/.installed-dev
 test-all: $(VENV)/.installed-dev
 	TESTS_ALL=1 $(BIN)/python -m pytest -n $(JOBS)
 
+# The quick tests with the oldest supported versions, in an environment of their own.
+test-oldest:
+	$(MAKE) VENV=$(VENV)-oldest CONSTRAINTS=constraints-oldest.txt $(VENV)-oldest/.installed-test
+	$(VENV)-oldest/bin/python -m pytest -n $(JOBS) -m quick
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# Writes docs/api.md from the docstrings.
+docs: $(VENV)/.installed
+	$(BIN)/python -m tools.api_docs
+
 # Debian's Python cannot put pip into a new environment unless python3-venv is installed.
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV) || { $(PYTHON) -m venv --without-pip $(VENV) && \
 		$(PYTHON) -m pip --python $(BIN)/python install pip; }
 
-$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
 	@echo "Installing into $(VENV). The first time takes a few minutes."
 	$(INSTALL) -q -e '.[litert]'
 	touch $@
 
-$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+$(VENV)/.installed-dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
 	@echo "Installing into $(VENV). The first time takes a few minutes."
 	$(INSTALL) -q -e '.[dev]'
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-test: pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
+	@echo "Installing into $(VENV). The first time takes a few minutes."
+	$(INSTALL) -q -e '.[test]'
+	touch $@
