@@ -8,9 +8,13 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 from tests import helpers
-from tests.kernels import stand_in
-from weightbook.kernels._proof import problems
-from weightbook.kernels._triton import jobs, ptx
+from tests.kernels import support
+from weightbook.kernels._selfcheck import problems
+
+support.skip_on_old_tensorflow()
+
+from tests.kernels import interpreter_cases, stand_in  # noqa: E402
+from weightbook.kernels._triton import jobs, ptx  # noqa: E402
 
 _WITHOUT_TENSORFLOW = """
 import sys, _weightbook_main
@@ -27,9 +31,9 @@ def versions(every):
         found[call.kernel, ptx.pointer_types(call, operands)] = None
         return [np.zeros(shape, dtype) for shape, dtype in call.results]
 
-    host = types.SimpleNamespace(shape_of=np.shape, launch=launch)
+    launcher = types.SimpleNamespace(shape_of=np.shape, launch=launch)
     for problem in every:
-        getattr(jobs, problem.job)(host, *problem.operands, **problem.options)
+        getattr(jobs, problem.job)(launcher, *problem.operands, **problem.options)
     return list(found)
 
 
@@ -44,9 +48,9 @@ class InterpreterTest(absltest.TestCase):
         self.assertIn("4,096 float32 weights on the CPU, from JAX", output)
         self.assertLen(re.findall(r"\d%$", output, re.MULTILINE), len(list(problems.to_time(4))))
 
-    def test_edges(self):
-        result = helpers.python("-m", "tests.kernels.interpreted", env={"TRITON_INTERPRET": "1"})
-        self.assertRegex(result.stderr, r"Ran [1-9]\d+ tests")
+    def test_edge_cases(self):
+        cases = interpreter_cases.InterpreterCases
+        support.assert_passes_in_subprocess(self, cases, {"TRITON_INTERPRET": "1"})
 
 
 class CompilerTest(parameterized.TestCase):
@@ -74,6 +78,7 @@ class CompilerTest(parameterized.TestCase):
                 self.assertLessEqual(compiled.shared_bytes, 48 * 1024)
                 self.assertNotIn(str(helpers.ROOT), compiled.ptx)
 
+    @helpers.quick
     def test_each_kernel_compiles_for_sm_90(self):
         last = {version[0].name: version for version in versions(problems.to_time(2**12))}
         self.assertLen(last, 7)

@@ -1,4 +1,4 @@
-"""The private names of TensorFlow that the kernels rely on."""
+"""TensorFlow's private names for what happens while a `tf.function` is traced."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,8 @@
-"""Tensors in, tensors out: nearest centroid and gathers. Triton on a GPU, XLA elsewhere."""
+"""The tensor functions behind clustered layers: nearest centroid, gathers and their gradients.
+
+They run as Triton kernels on an NVIDIA GPU, and through XLA elsewhere. The public functions check
+their arguments, and `_dispatch` then chooses between `_triton` and `_xla`.
+"""
 
 import importlib.util
 
@@ -7,23 +11,29 @@ from weightbook.kernels._backend import set_backend
 
 # The Triton kernels can be checked and timed on a machine that has no TensorFlow.
 if importlib.util.find_spec("tensorflow"):
+    from weightbook.kernels._centroids import (
+        centroid_gradient,
+        gather_centroids,
+        nearest_centroid,
+        snap_to_centroids,
+    )
     from weightbook.kernels._embedding import embedding_gather, packed_embedding_gather
-    from weightbook.kernels._gather import centroid_gradient, gather_centroids
-    from weightbook.kernels._nearest import nearest_centroid, snap_to_centroids
 
 # isort: split
 # Not public: for the packages above this one.
+from weightbook.kernels._flags import portable as portable
+from weightbook.kernels._flags import uncompiled as uncompiled
+from weightbook.kernels._selfcheck.runner import SelfCheck as SelfCheck
+
 if importlib.util.find_spec("tensorflow"):
-    from weightbook.kernels._compile import uncompiled as uncompiled
-    from weightbook.kernels._door import BareVariable as BareVariable
-    from weightbook.kernels._door import portable as portable
     from weightbook.kernels._embedding import checked_gather as checked_gather
+    from weightbook.kernels._index_words import from_words as from_words
+    from weightbook.kernels._index_words import to_words as to_words
+    from weightbook.kernels._index_words import word_count as word_count
     from weightbook.kernels._layout import Axis as Axis
     from weightbook.kernels._layout import index_dtype as index_dtype
     from weightbook.kernels._layout import shape_of as shape_of
-    from weightbook.kernels._words import from_words as from_words
-    from weightbook.kernels._words import to_words as to_words
-    from weightbook.kernels._words import word_count as word_count
+    from weightbook.kernels._variables import BareVariable as BareVariable
 
 __all__ = [
     "centroid_gradient",

@@ -1,70 +1,98 @@
-"""Whether the kernels run in Triton or in XLA, and why."""
+"""The user's choice between Triton and XLA, and the reasons why Triton may be unable to run."""
 
 import dataclasses
 import functools
 import os
-import re
+import sys
 
-BACKENDS = "auto", "triton", "xla"
-VARIABLE = "WEIGHTBOOK_KERNELS"
+from packaging.version import Version
 
-_OLDEST_CARD = 8, 0
-_OLDEST_TRITON = 3, 6
+ENVIRONMENT_VARIABLE = "WEIGHTBOOK_KERNELS"
 
-_setting: str | None = None
+_BACKENDS = "auto", "triton", "xla"
+# The architecture that `_triton.ptx` compiles for.
+_MIN_CAPABILITY = 8, 0
+# The oldest version that the kernels have been checked with.
+_MIN_TRITON = 3, 6
+# Importing Triton after TensorFlow 2.20 or 2.21 crashes the process.
+_MIN_TENSORFLOW = 2, 22
+
+_chosen: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Card:
+class Gpu:
     name: str
-    capability: tuple[int, ...] | None  # None for a card that is not NVIDIA's.
+    capability: tuple[int, ...] | None  # CUDA's compute capability. Other makers' GPUs have none.
 
 
 def set_backend(backend: str | None) -> None:
     """Chooses how the kernels run from now on. A function that is already traced stays as it is.
+
+    >>> wb.kernels.set_backend("xla")
+    >>> print(wb.kernels.nearest_centroid([0.9], [0.0, 1.0]).numpy())
+    [1]
+    >>> wb.kernels.set_backend(None)
+    >>> wb.kernels.set_backend("cuda")
+    Traceback (most recent call last):
+    ValueError: backend must be one of auto, triton, xla; got 'cuda'.
 
     Args:
         backend: "auto" for Triton on a GPU and XLA elsewhere; "xla"; "triton", which is an
             error where Triton cannot run; or None for the environment variable
             WEIGHTBOOK_KERNELS, whose default is "auto".
     """
-    global _setting
-    _setting = None if backend is None else _checked(backend, "backend")
+    global _chosen
+    _chosen = None if backend is None else _checked(backend, "backend")
 
 
 def setting() -> str:
-    return _setting or _checked(os.environ.get(VARIABLE, "").strip().lower() or "auto", VARIABLE)
+    """The backend that the user asked for: "auto", "triton" or "xla"."""
+    from_environment = os.environ.get(ENVIRONMENT_VARIABLE, "").strip().lower() or "auto"
+    return _chosen or _checked(from_environment, ENVIRONMENT_VARIABLE)
 
 
-def obstacle(cards: tuple[Card, ...]) -> str | None:
-    """Why Triton cannot run on these cards, or None if it can."""
-    interpreted = "TRITON_INTERPRET is set" if os.environ.get("TRITON_INTERPRET") == "1" else None
-    return card_obstacle(cards) or interpreted or triton_obstacle()
-
-
-def card_obstacle(cards: tuple[Card, ...]) -> str | None:
-    for card in cards:
-        if card.capability is None:
-            return f"{card.name} is not an NVIDIA GPU"
-        if card.capability < _OLDEST_CARD:
-            found = ".".join(map(str, card.capability))
-            return f"{card.name} has compute capability {found}, and the Triton kernels need 8.0"
-    return None if cards else "there is no GPU"
+def why_triton_cannot_run(gpus: tuple[Gpu, ...]) -> str | None:
+    """The reason, worded to follow "because", or None if Triton can run on all of these GPUs."""
+    if not gpus:
+        return "there is no GPU"
+    for gpu in gpus:
+        if gpu.capability is None:
+            return f"{gpu.name} is not an NVIDIA GPU"
+        if gpu.capability < _MIN_CAPABILITY:
+            found, needed = _dotted(gpu.capability), _dotted(_MIN_CAPABILITY)
+            return (
+                f"{gpu.name} has compute capability {found}, and the Triton kernels need {needed}"
+            )
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return "TRITON_INTERPRET is set"
+    return why_triton_cannot_load()
 
 
 @functools.cache
-def triton_obstacle() -> str | None:
+def why_triton_cannot_load() -> str | None:
+    """Imports Triton if that is safe. Nothing else may import it until this has returned None."""
+    tensorflow = sys.modules.get("tensorflow")
+    if tensorflow and Version(tensorflow.__version__).release < _MIN_TENSORFLOW:
+        return (
+            f"Triton needs TensorFlow {_dotted(_MIN_TENSORFLOW)} or later, "
+            f"and this is {tensorflow.__version__}"
+        )
     remedy = "install weightbook's extra `gpu`"
     try:
         import triton
     except ImportError as error:
         return f"Triton cannot be imported ({error}); {remedy}"
-    if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) < _OLDEST_TRITON:
-        return f"Triton {triton.__version__} is older than 3.6; {remedy}"
+    if Version(triton.__version__).release < _MIN_TRITON:
+        return f"Triton {triton.__version__} is older than {_dotted(_MIN_TRITON)}; {remedy}"
     return None
 
 
+def _dotted(numbers: tuple[int, ...]) -> str:
+    return ".".join(map(str, numbers))
+
+
 def _checked(backend: str, name: str) -> str:
-    if backend not in BACKENDS:
-        raise ValueError(f"{name} must be one of {', '.join(BACKENDS)}; got {backend!r}.")
+    if backend not in _BACKENDS:
+        raise ValueError(f"{name} must be one of {', '.join(_BACKENDS)}; got {backend!r}.")
     return backend

@@ -1,20 +1,21 @@
-"""Rows of a table by their ids, from floats or from packed indices."""
+"""The public functions that look up rows of an embedding table, of floats or of packed indices."""
 
-import math
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from weightbook import _codebooks
-from weightbook.kernels import _compile, _door, _gather, _layout
-from weightbook.kernels._layout import Layout
+from weightbook.kernels import _dispatch, _layout, _variables
 from weightbook.kernels._triton import jobs
+from weightbook.kernels._xla import embedding as xla_embedding
 
 
 @tf.autograph.experimental.do_not_convert
 def embedding_gather(table: Any, ids: Any) -> tf.Tensor:
     """The rows of `table` at `ids`. An id out of range gives zeros, and has no gradient.
+
+    >>> wb.kernels.embedding_gather([[1.0, 2.0], [3.0, 4.0]], [1, 7]).numpy().tolist()
+    [[3.0, 4.0], [0.0, 0.0]]
 
     Args:
         table: A matrix of known width. A `tf.Variable` is not copied, and may have any
@@ -24,27 +25,30 @@ def embedding_gather(table: Any, ids: Any) -> tf.Tensor:
     Returns:
         Shape `[*ids.shape, width]`.
     """
-    table, ids = _as_matrix(table, "table"), _gather.as_integers(ids, "ids")
-    flat = _as_vector(ids)
+    table, ids = _as_matrix(table, "table"), _layout.as_integers(ids, "ids")
+    flat_ids = _as_vector(ids)
+
+    def forward() -> tf.Tensor:
+        return _dispatch.run(jobs.gather_rows, xla_embedding.gather_rows, table, flat_ids)[0]
+
+    def backward(gradient: Any, variables: Any = None) -> Any:
+        count = _variables.row_count(table)
+        valid = (flat_ids >= 0) & (flat_ids < count)
+        slices = tf.IndexedSlices(
+            xla_embedding.zero_invalid_rows(tf.convert_to_tensor(gradient), valid),
+            tf.where(valid, flat_ids, tf.zeros_like(flat_ids)),
+            tf.stack([count, tf.constant(table.shape[1], tf.int64)]),
+        )
+        return slices if variables is None else (slices, [None] * len(variables))
 
     @tf.custom_gradient
-    def gather(source: tf.Tensor) -> Any:
-        def backward(gradient: Any, variables: Any = None) -> Any:
-            count = _row_count(table)
-            valid = (flat >= 0) & (flat < count)
-            slices = tf.IndexedSlices(
-                _zeroed(tf.convert_to_tensor(gradient), valid),
-                tf.where(valid, flat, tf.zeros_like(flat)),
-                tf.stack([count, tf.constant(table.shape[1], tf.int64)]),
-            )
-            return slices if variables is None else (slices, [None] * len(variables))
+    def gather(source: tf.Tensor) -> Any:  # `source` only says where the gradient goes.
+        return forward(), backward
 
-        return _door.run(jobs.gather_rows, _xla_rows, table, flat)[0], backward
-
-    if isinstance(table, _door.BareVariable):  # No tape can watch it.
-        rows = _door.run(jobs.gather_rows, _xla_rows, table, flat)[0]
+    if isinstance(table, _variables.BareVariable):  # No gradient tape can watch it.
+        rows = forward()
     elif isinstance(table, tf.Variable):
-        tf.gather(table, flat[:0])  # Makes gradient tapes watch it.
+        tf.gather(table, flat_ids[:0])  # Reading no rows is enough to make gradient tapes watch it.
         rows = gather(table.handle)
     else:
         rows = gather(table)
@@ -52,8 +56,8 @@ def embedding_gather(table: Any, ids: Any) -> tf.Tensor:
 
 
 def checked_gather(table: Any, ids: tf.Tensor) -> tf.Tensor:
-    """`embedding_gather` on a GPU. Elsewhere `tf.gather`, for which a bad id is an error."""
-    if _door.uses_triton() and table.shape.rank == 2:
+    """Gathers as `tf.gather` does: an id out of range is an error on a CPU, and zeros on a GPU."""
+    if _dispatch.uses_triton() and table.shape.rank == 2:
         return embedding_gather(table, ids)
     return tf.gather(table, ids)
 
@@ -63,6 +67,10 @@ def packed_embedding_gather(
     packed: Any, centroids: Any, ids: Any, width: int, axis: int | None = None
 ) -> tf.Tensor:
     """The rows at `ids` of a table that stays packed. No gradient flows through the result.
+
+    >>> packed = wb.kernels.pack_rows([[0, 1, 1], [1, 0, 1]], number_of_clusters=2)
+    >>> wb.kernels.packed_embedding_gather(packed, [-0.5, 2.0], [1], width=3).numpy().tolist()
+    [[2.0, -0.5, 2.0]]
 
     An id out of range gives zeros, and so does an index past its codebook.
 
@@ -76,30 +84,31 @@ def packed_embedding_gather(
     Returns:
         Shape `[*ids.shape, width]`, in the type of `centroids`.
     """
-    packed, ids = _as_matrix(packed, "packed"), _gather.as_integers(ids, "ids")
+    packed, ids = _as_matrix(packed, "packed"), _layout.as_integers(ids, "ids")
     if axis not in (None, 0, 1, -1, -2):
         raise ValueError(f"axis must be None, 0 for rows or 1 for columns; got {axis!r}.")
     axis, width = None if axis is None else axis % 2, int(width)
     channels = 1 if axis is None else (packed.shape[0], width)[axis]
-    table = _layout.as_table(tf.convert_to_tensor(centroids), (1, channels, 1), axis)
-    k = table.shape[-1]
+    codebooks = _layout.as_codebooks(tf.convert_to_tensor(centroids), channels, axis)
+    k = codebooks.shape[-1]
     row_bytes = _codebooks.packed_size(width, _codebooks.index_bits(k))
     if packed.dtype != tf.uint8 or packed.shape[1] != row_bytes:
         raise ValueError(
             f"With {width} indices into {k} centroids, packed must be uint8 with {row_bytes} "
             f"columns; got {packed.dtype.name} of shape {packed.shape}. Make it with pack_rows."
         )
-    if axis == 0 and None in (packed.shape[0], table.shape[0]):
+    if axis == 0 and None in (packed.shape[0], codebooks.shape[0]):
         raise ValueError("With axis=0, packed and centroids need a known number of rows.")
-    operands = packed, table, _as_vector(ids)
-    (rows,) = _door.run(
-        jobs.gather_packed_rows, _xla_packed_rows, *operands, width=width, axis=axis
+    operands = packed, codebooks, _as_vector(ids)
+    (rows,) = _dispatch.run(
+        jobs.gather_packed_rows, xla_embedding.gather_packed_rows, *operands, width=width, axis=axis
     )
     return tf.reshape(rows, [*_layout.shape_of(ids), width])
 
 
 def _as_matrix(table: Any, name: str) -> Any:
-    if not _door.is_variable(table) or isinstance(table, tf.distribute.DistributedValues):
+    # Converting a distributed variable picks the copy on this replica's device.
+    if not _variables.is_variable(table) or isinstance(table, tf.distribute.DistributedValues):
         table = tf.convert_to_tensor(table)
     if table.shape.rank != 2 or table.shape[1] is None:
         raise ValueError(
@@ -110,69 +119,3 @@ def _as_matrix(table: Any, name: str) -> Any:
 
 def _as_vector(ids: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.reshape(ids, [-1]), tf.int64)
-
-
-def _row_count(table: Any) -> tf.Tensor:
-    if table.shape[0] is not None:
-        return tf.constant(table.shape[0], tf.int64)
-    if _door.is_variable(table):  # tf.shape would copy it.
-        return tf.raw_ops.VariableShape(input=table.handle, out_type=tf.int64)[0]
-    return tf.shape(table, tf.int64)[0]
-
-
-def _zeroed(rows: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
-    def select() -> tf.Tensor:
-        return tf.where(valid[:, None], rows, tf.zeros([], rows.dtype))
-
-    # On a CPU selecting costs several times the gather. On a GPU a branch waits for the host.
-    return select() if _door.cards() else tf.cond(tf.reduce_all(valid), lambda: rows, select)
-
-
-def _take(table: Any, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The rows, with any values for an id out of range, and which ids are in range."""
-    count = _row_count(table)
-    valid = (ids >= 0) & (ids < count)
-
-    def gather() -> tf.Tensor:
-        return tf.gather(table, tf.where(valid, ids, tf.zeros_like(ids)))
-
-    def zeros() -> tf.Tensor:
-        return tf.zeros([*_layout.shape_of(ids), table.shape[1]], table.dtype)
-
-    if table.shape[0] is None:
-        return tf.cond(count > 0, gather, zeros), valid
-    return gather() if table.shape[0] else zeros(), valid
-
-
-def _xla_rows(table: Any, ids: tf.Tensor) -> list[tf.Tensor]:
-    return [_zeroed(*_take(table, ids))]
-
-
-def _xla_packed_rows(
-    packed: Any, table: tf.Tensor, ids: tf.Tensor, width: int, axis: int | None
-) -> list[tf.Tensor]:
-    data, valid = _take(packed, ids)
-    count = _layout.shape_of(ids)[0]
-    if axis == 0:
-        table = _take(table, ids)[0]
-    layout = {None: (1, 1, count * width), 0: (1, count, width), 1: (count, width, 1)}[axis]
-    bits = _codebooks.index_bits(table.shape[-1])
-    # A centroid for every index that the bits can hold.
-    table = tf.pad(table, [[0, 0], [0, 2**bits - table.shape[-1]]])
-    rows = _compile.launch(_decode, layout, data, table, width=width, bits=bits)
-    return [_zeroed(rows, valid)]
-
-
-def _decode(data: tf.Tensor, table: tf.Tensor, layout: Layout, width: int, bits: int) -> tf.Tensor:
-    # The pattern of bits repeats after this many indices, and so after whole bytes.
-    period = 8 // math.gcd(bits, 8)
-    periods, size = -(-width // period), period * bits // 8
-    data = tf.pad(data, [[0, 0], [0, periods * size - data.shape[1]]])
-    data = tf.cast(tf.reshape(data, [-1, size]), tf.int32)
-    starts = np.arange(period, dtype=np.int32) * bits
-    words = data if size == 1 else 0
-    for i in range(_codebooks.span(bits) if size > 1 else 0):
-        words += tf.gather(data, np.minimum(starts // 8 + i, size - 1), axis=1) * 256**i
-    indices = tf.bitwise.bitwise_and(tf.bitwise.right_shift(words, starts % 8), 2**bits - 1)
-    indices = tf.reshape(indices, [-1, periods * period])[:, :width]
-    return tf.gather(tf.reshape(table, [-1]), _layout.table_positions(indices, layout, 2**bits))

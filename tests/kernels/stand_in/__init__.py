@@ -1,6 +1,7 @@
-"""GPUs that are not there. See `driver.c`.
+"""A fake CUDA driver, which lets TensorFlow and JAX see GPUs where there are none. See `driver.c`.
 
-`environment` prepares a process, and `Launches` runs, inside it, our kernels that it launches.
+`environment` gives the variables that make a process load it. Inside that process, `Launches`
+catches each launch of one of our kernels, and runs it in Triton's interpreter.
 """
 
 import ctypes

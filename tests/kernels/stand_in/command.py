@@ -12,7 +12,7 @@ if __name__ == "__main__":
         hardware_utils.has_visible_nvidia_gpu = lambda: True  # It looks in /dev.
 
     from tests.kernels import stand_in
-    from weightbook.kernels._proof import problems
+    from weightbook.kernels._selfcheck import problems
 
     checked = {
         problem.job: problem for problem in problems.to_check() if "k=2" not in problem.label

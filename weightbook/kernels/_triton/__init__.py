@@ -1,1 +1,7 @@
-"""The GPU kernels. Nothing here imports TensorFlow, and `jobs` does not import Triton either."""
+"""Each job as Triton kernels, and the ways to launch them.
+
+`jobs` plans the launches, and `device` holds the code that runs on the GPU. `custom_call` launches
+it from TensorFlow, once `ptx` has compiled it, and `interpreter` runs it without a GPU.
+
+Only `custom_call` imports TensorFlow. Only `jobs` can be imported without Triton.
+"""

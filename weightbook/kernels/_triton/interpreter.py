@@ -1,4 +1,4 @@
-"""Runs kernels on NumPy arrays, in Triton's interpreter.
+"""Runs kernels on NumPy arrays, in Triton's interpreter. This module is a `jobs.Launcher`.
 
 The process must set TRITON_INTERPRET=1 before it imports Triton, and then cannot compile.
 """
@@ -11,7 +11,9 @@ import numpy as np
 
 from weightbook.kernels._triton import jobs, ptx
 
+# Results start out full of this byte, so that a value which the kernel fails to write is wrong.
 _POISON = 0xA5
+# The bytes before and after each result in which a stray write is noticed.
 _MARGIN = 2**12
 
 
@@ -43,7 +45,7 @@ def shape_of(array: np.ndarray) -> Sequence[int]:
 
 
 def launch(call: jobs.Call, *operands: np.ndarray) -> list[np.ndarray]:
-    """Runs a call on results that are full of poison, and checks that it writes nothing beside."""
+    """Runs a call, and checks that it writes nothing outside its results."""
     inputs = [np.array(call.sizes, np.int64), *map(np.ascontiguousarray, operands)]
     buffers, results = [], []
     for shape, dtype in call.results:

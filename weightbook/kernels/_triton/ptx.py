@@ -14,14 +14,15 @@ from triton.compiler import ASTSource
 
 from weightbook.kernels._triton import jobs
 
+# The name of XLA's custom call that launches PTX.
 TARGET = "__gpu$xla.gpu.ptx"
 # The driver assembles PTX for this architecture on every later one.
 ARCHITECTURE = 80
 
 _OPTIONS = {
     "num_warps": jobs.WARPS,
-    "num_stages": 1,
-    "enable_fp_fusion": False,
+    "num_stages": 1,  # No pipelining of loads, which would go through shared memory.
+    "enable_fp_fusion": False,  # Round after each operation, as NumPy does.
     "ptx_version": 80,  # Every driver for CUDA 12 loads it.
 }
 _TYPES = {
@@ -38,7 +39,7 @@ class Compiled:
     shared_bytes: int
 
     def backend_config(self, grid: Sequence[int]) -> str:
-        """What XLA's custom call reads, as an MLIR dictionary."""
+        """The kernel and how to launch it, as the MLIR dictionary that the custom call reads."""
         numbers = dict(zip(("grid_x", "grid_y", "grid_z"), grid, strict=True))
         numbers |= {"block_x": self.threads, "block_y": 1, "block_z": 1}
         numbers["shared_mem_bytes"] = self.shared_bytes
@@ -49,7 +50,7 @@ class Compiled:
 
 
 def quoted(text: str) -> str:
-    """`text` as a string of MLIR."""
+    """`text` as a string literal in MLIR."""
     return '"' + re.sub(r'["\\\n\t]', lambda match: f"\\{ord(match[0]):02X}", text) + '"'
 
 
@@ -58,14 +59,15 @@ def pointer_types(call: jobs.Call, operands: Sequence[Any]) -> tuple[str, ...]:
 
 
 def function_of(kernel: jobs.Kernel) -> Any:
-    return getattr(importlib.import_module(f"{__package__}.{kernel.module}"), kernel.name)
+    """The `triton.jit` function that `kernel` names."""
+    return getattr(importlib.import_module(f"{__package__}.device.{kernel.module}"), kernel.name)
 
 
 @functools.cache
 def compiled(
     kernel: jobs.Kernel, types: tuple[str, ...], architecture: int = ARCHITECTURE
 ) -> Compiled:
-    """The kernel for pointers to these types. Triton also keeps it on disk, for later processes."""
+    """Compiles the kernel for pointers to these types. Triton also caches the result on disk."""
     function, constants = function_of(kernel), dict(kernel.constants)
     names = [name for name in function.arg_names if name not in constants]
     pointers = {name: f"*{_TYPES[dtype]}" for name, dtype in zip(names, types, strict=True)}
@@ -76,24 +78,27 @@ def compiled(
         # XLA aligns every buffer at least this well.
         {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name in names},
     )
-    # Left to choose a limit, the assembler spills a few of the registers that channels take.
+    # A tile of several channels needs more registers. Left to choose its own limit, the assembler
+    # spills a few of them to memory.
     options = {**_OPTIONS, "maxnreg": 255} if constants.get("CHANNELS", 1) > 1 else _OPTIONS
     result = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
-    ptx = _with_parameters(_without_line_numbers(result.asm["ptx"]), kernel.name, len(names))
-    # A name for each version, which tells them apart in a profile.
+    ptx = _without_scratch_parameters(
+        _without_debug_info(result.asm["ptx"]), kernel.name, len(names)
+    )
+    # Each version gets its own name, which tells them apart in a profile.
     name = f"weightbook_{kernel.name}_{hashlib.sha256(ptx.encode()).hexdigest()[:8]}"
     ptx = re.sub(rf"\b{kernel.name}(?=\(|_param_)", name, ptx)
     return Compiled(name, ptx, 32 * result.metadata.num_warps, result.metadata.shared)
 
 
-def _without_line_numbers(ptx: str) -> str:
-    """They are half of the text, and name files on this machine."""
+def _without_debug_info(ptx: str) -> str:
+    """Drops the debug information, which is half of the text and holds this machine's paths."""
     ptx = re.sub(r"\.section\s+\.debug.*?\}", "", ptx, flags=re.DOTALL)
     ptx = re.sub(r"//.*|^\s*\.(loc|file)\s.*", "", ptx, flags=re.MULTILINE)
     return re.sub(r"\s*\n\s*", "\n", ptx.replace(", debug", "")).lstrip()
 
 
-def _with_parameters(ptx: str, name: str, count: int) -> str:
+def _without_scratch_parameters(ptx: str, name: str, count: int) -> str:
     """Drops the scratch pointers that Triton appends, since XLA passes only the buffers."""
     entry = re.search(rf"\.entry {name}\((.*?)\)", ptx, re.DOTALL)
     parameters = entry[1].split(",") if entry else []

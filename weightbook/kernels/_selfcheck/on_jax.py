@@ -15,31 +15,32 @@ import numpy as np
 
 from weightbook import _codebooks
 from weightbook.kernels import _backend
-from weightbook.kernels._proof.problems import Problem
+from weightbook.kernels._selfcheck.problems import Problem
 from weightbook.kernels._triton import jobs
 
 NAME = f"JAX {jax.__version__}"
 
+# Otherwise JAX takes most of the GPU's memory at once.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-jax.config.update("jax_enable_x64", True)  # For the sizes and the ids.
+jax.config.update("jax_enable_x64", True)  # Sizes and ids are 64-bit.
 
 
-def cards() -> tuple[_backend.Card, ...]:
+def gpus() -> tuple[_backend.Gpu, ...]:
     found = []
     for device in jax.devices():
         if device.platform == "gpu":
             numbers = re.fullmatch(r"(\d+)\.(\d+)", getattr(device, "compute_capability", ""))
             capability = (int(numbers[1]), int(numbers[2])) if numbers else None
-            found.append(_backend.Card(device.device_kind, capability))
+            found.append(_backend.Gpu(device.device_kind, capability))
     return tuple(found)
 
 
 def prepare(problem: Problem, backend: str) -> Callable[[], list[Any]]:
-    """A function that starts the problem on the device, where its operands already are."""
+    """Puts the operands on the device, and gives a function that queues the problem there."""
     if backend == "triton":
-        function = functools.partial(getattr(jobs, problem.job), _Host(), **problem.options)
+        function = functools.partial(getattr(jobs, problem.job), _Launcher(), **problem.options)
     else:
-        function = functools.partial(getattr(_Xla, problem.job), **problem.options)
+        function = functools.partial(getattr(_XlaJobs, problem.job), **problem.options)
     return functools.partial(jax.jit(function), *map(jax.device_put, problem.operands))
 
 
@@ -51,7 +52,9 @@ def wait(results: list[Any]) -> None:
     jax.block_until_ready(results)
 
 
-class _Host:
+class _Launcher:
+    """A `jobs.Launcher` for JAX's arrays."""
+
     def shape_of(self, array: Any) -> Sequence[int]:
         return array.shape
 
@@ -68,23 +71,25 @@ class _Host:
         return launch(np.array([*call.sizes, jobs.END_OF_SIZES], np.int64), *operands)
 
 
-class _Xla:
+class _XlaJobs:
     """The jobs as one would write them in JAX. They are only timed, so ties may go either way."""
 
     @staticmethod
-    def snap(values: Any, table: Any, gather: bool) -> list[Any]:
-        k = table.shape[1]
-        order = jnp.argsort(table)
-        ordered = jnp.take_along_axis(table, order, 1)
+    def snap(values: Any, codebooks: Any, gather: bool) -> list[Any]:
+        k = codebooks.shape[1]
+        order = jnp.argsort(codebooks)
+        ordered = jnp.take_along_axis(codebooks, order, 1)
         method = "compare_all" if k <= 32 else "scan_unrolled"
         search = jax.vmap(functools.partial(jnp.searchsorted, method=method), (0, 1), 1)
         places = search((ordered[:, 1:] + ordered[:, :-1]) / 2, values)
-        (indices,) = _Xla.gather_centroids(places, order.astype(_codebooks.index_type(k)))
-        return [indices, *_Xla.gather_centroids(indices, table)] if gather else [indices]
+        (indices,) = _XlaJobs.gather_centroids(places, order.astype(_codebooks.index_type(k)))
+        return [indices, *_XlaJobs.gather_centroids(indices, codebooks)] if gather else [indices]
 
     @staticmethod
-    def gather_centroids(indices: Any, table: Any) -> list[Any]:
-        return [jnp.take(table.reshape(-1), _positions(indices, table.shape[1]), mode="clip")]
+    def gather_centroids(indices: Any, codebooks: Any) -> list[Any]:
+        return [
+            jnp.take(codebooks.reshape(-1), _positions(indices, codebooks.shape[1]), mode="clip")
+        ]
 
     @staticmethod
     def centroid_gradient(gradient: Any, indices: Any, k: int) -> list[Any]:
@@ -96,12 +101,14 @@ class _Xla:
         return [jnp.take(table, ids, 0, mode="fill", fill_value=0)]
 
     @staticmethod
-    def gather_packed_rows(packed: Any, table: Any, ids: Any, width: int, axis: None) -> list[Any]:
-        """For one codebook, and indices that do not straddle bytes."""
-        bits = _codebooks.index_bits(table.shape[1])
-        (data,) = _Xla.gather_rows(packed, ids)
+    def gather_packed_rows(
+        packed: Any, codebooks: Any, ids: Any, width: int, axis: None
+    ) -> list[Any]:
+        """Handles only what is timed: one codebook, and indices that do not straddle bytes."""
+        bits = _codebooks.index_bits(codebooks.shape[1])
+        (data,) = _XlaJobs.gather_rows(packed, ids)
         indices = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
-        return [jnp.take(table[0], indices.reshape(len(ids), -1)[:, :width], mode="clip")]
+        return [jnp.take(codebooks[0], indices.reshape(len(ids), -1)[:, :width], mode="clip")]
 
 
 def _positions(indices: Any, k: int) -> Any:

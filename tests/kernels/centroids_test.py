@@ -1,15 +1,17 @@
-"""The kernels against NumPy."""
+"""The functions on centroids, on the XLA path, against NumPy."""
 
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
 
+from tests import helpers
 from weightbook import kernels
 from weightbook._codebooks import packing
-from weightbook.kernels import _compile, _words
+from weightbook.kernels import _index_words
+from weightbook.kernels._selfcheck import on_tensorflow, problems
 
 
-def spread(centroids, values, axis):
+def broadcastable(centroids, values, axis):
     """The centroids, shaped to broadcast against `values[..., None]`."""
     if axis is None:
         return centroids
@@ -18,7 +20,7 @@ def spread(centroids, values, axis):
 
 
 def reference_indices(values, centroids, axis=None):
-    centroids = spread(centroids, values, axis).astype(np.float64)
+    centroids = broadcastable(centroids, values, axis).astype(np.float64)
     values = values.astype(np.float64)
     best, least = np.zeros(values.shape, int), np.full(values.shape, np.inf)
     for j in range(centroids.shape[-1]):
@@ -28,7 +30,7 @@ def reference_indices(values, centroids, axis=None):
 
 
 def reference_gather(indices, centroids, axis):
-    table = spread(centroids, indices, axis)
+    table = broadcastable(centroids, indices, axis)
     table = np.broadcast_to(table, indices.shape + table.shape[-1:])
     return np.take_along_axis(table, indices[..., None], -1)[..., 0]
 
@@ -76,11 +78,11 @@ class NearestCentroidTest(tf.test.TestCase, parameterized.TestCase):
         self.assertEqual(indices.dtype, tf.uint8 if k <= 256 else tf.uint16)
         self.assertAllEqual(indices, expected)
         self.assertAllEqual(snapped, reference_gather(expected, centroids, axis))
-        with _compile.uncompiled():
+        with kernels.uncompiled():
             self.assertAllEqual(kernels.nearest_centroid(values, centroids, axis), expected)
 
     @parameterized.parameters(1, 2, 3, 5, 6, 11, 17, 31, 32)
-    def test_selecting_with_any_number_of_centroids(self, k):
+    def test_the_search_by_selects_with_any_number_of_centroids(self, k):
         values, centroids = problem((20_000,), k, None, seed=k)
         self.assertAllEqual(
             kernels.nearest_centroid(values * 3, centroids),
@@ -114,6 +116,7 @@ class NearestCentroidTest(tf.test.TestCase, parameterized.TestCase):
             )
 
     @parameterized.named_parameters(*SEARCHES)
+    @helpers.quick
     def test_nan_and_infinity(self, size, k):
         values, centroids = problem((size,), k, None)
         centroids[1] = np.nan
@@ -130,6 +133,7 @@ class NearestCentroidTest(tf.test.TestCase, parameterized.TestCase):
         self.assertEqual(snapped.dtype, dtype)
 
     @parameterized.parameters((None,), (-1,))
+    @helpers.quick
     def test_unknown_and_empty_batch(self, axis):
         values, centroids = problem((6, 4), 5, axis)
         snap = tf.function(
@@ -174,6 +178,7 @@ class CentroidGradientTest(tf.test.TestCase, parameterized.TestCase):
         self.assertAllClose(sums, expected.reshape(centroids.shape), atol=rounding)
 
     @parameterized.parameters(1, 7, 9)
+    @helpers.quick
     def test_an_infinite_gradient_stays_in_its_cluster(self, k):
         gradient, indices = np.ones(k * 2**17, "f4"), np.arange(k * 2**17) % k
         gradient[0] = np.inf
@@ -191,13 +196,28 @@ class CentroidGradientTest(tf.test.TestCase, parameterized.TestCase):
             kernels.gather_centroids([1.0], [0.0, 1.0])
 
 
-class WordsTest(tf.test.TestCase, parameterized.TestCase):
+class AllJobsTest(tf.test.TestCase, parameterized.TestCase):
+    @helpers.quick
+    def test_passes_the_checks_of_the_triton_kernels(self):
+        for problem in problems.to_check():
+            results = on_tensorflow.solve(problem, *map(tf.constant, problem.operands))
+            self.assertIsNone(problem.mismatch([r.numpy() for r in results]), problem.label)
+
+    def test_more_values_than_an_int32_counts_can_be_traced(self):
+        for shape in [2**16, 2**16], [None, 2**16]:
+            specs = tf.TensorSpec(shape), tf.TensorSpec([4])
+            snap = tf.function(kernels.snap_to_centroids).get_concrete_function(*specs)
+            self.assertEqual([output.shape.as_list() for output in snap.outputs], [shape] * 2)
+
+
+@helpers.quick
+class IndexWordsTest(tf.test.TestCase, parameterized.TestCase):
     @parameterized.product(dtype=[tf.uint8, tf.uint16], shape=[(1,), (3, 5), (4, 8)])
     def test_round_trip(self, dtype, shape):
         indices = np.random.default_rng(0).integers(dtype.max, size=shape)
-        words = _words.to_words(tf.constant(indices, dtype))
-        self.assertEqual(words.shape, [_words.word_count(indices.size, dtype)])
-        self.assertAllEqual(_words.from_words(words, shape, dtype), indices)
+        words = _index_words.to_words(tf.constant(indices, dtype))
+        self.assertEqual(words.shape, [_index_words.word_count(indices.size, dtype)])
+        self.assertAllEqual(_index_words.from_words(words, shape, dtype), indices)
 
 
 class BitsTest(tf.test.TestCase, parameterized.TestCase):

@@ -1,9 +1,12 @@
-"""Rows of a table by their ids. An id out of range reads nothing, and gives zeros."""
+"""Looks up rows of a table. An id out of range reads nothing, and gives zeros.
+
+A tile is `COLUMNS` columns of as many rows as fit in `BLOCK` values.
+"""
 
 import triton
 import triton.language as tl
 
-from weightbook.kernels._triton.tiles import start, stride
+from weightbook.kernels._triton.device.tiles import start, stride
 
 
 @triton.jit
@@ -47,7 +50,7 @@ def gather_rows(
 def gather_packed_rows(
     sizes: tl.tensor,
     packed: tl.tensor,
-    table: tl.tensor,
+    codebooks: tl.tensor,
     ids: tl.tensor,
     rows: tl.tensor,
     K: tl.constexpr,
@@ -58,7 +61,11 @@ def gather_packed_rows(
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`SPAN` is the most bytes that one index touches, and `AXIS` what has its own codebook."""
+    """Unpacks each row's indices, and writes their centroids.
+
+    `SPAN` is the most bytes that one index touches. `AXIS` is 0 if each row has its own codebook,
+    1 if each column has, and None if there is only one.
+    """
     ROW_BYTES: tl.constexpr = (WIDTH * BITS + 7) // 8
     count, table_rows = tl.load(sizes), tl.load(sizes + 1)
     first = start(0, BLOCK // COLUMNS)
@@ -73,11 +80,11 @@ def gather_packed_rows(
                 byte = tl.load(packed + source * ROW_BYTES + at, wanted & (at < ROW_BYTES), 0)
                 word |= byte.to(tl.int32) << (8 * i)
             index = (word >> (column * BITS % 8)) & ((1 << BITS) - 1)
-            codebook = table
+            codebook = codebooks
             if AXIS == 0:
-                codebook = table + source * K
+                codebook = codebooks + source * K
             elif AXIS == 1:
-                codebook = table + column.to(tl.int64) * K
+                codebook = codebooks + column.to(tl.int64) * K
             value = tl.load(codebook + index, wanted & (index < K), 0)
             tl.store(rows + row * WIDTH + column, value, exists & (column < WIDTH))
         first += stride(0, BLOCK // COLUMNS)

@@ -1,7 +1,8 @@
-"""A graph on a GPU launches the Triton kernels. `wiring_test.py` runs this on two stand-in GPUs.
+"""A graph on a GPU launches the Triton kernels.
 
-There our kernels run in the interpreter, and TensorFlow's and XLA's own do nothing. So only
-what our kernels compute from copied inputs has a meaning.
+`stand_in_gpu_test.py` runs this file on two stand-in GPUs. There our kernels run in Triton's
+interpreter, while TensorFlow's and XLA's own kernels do nothing. So a result means something only
+if our kernels computed it from inputs that were copied to the device.
 """
 
 import functools
@@ -18,7 +19,7 @@ import weightbook as wb
 from tests import helpers
 from tests.kernels import stand_in
 from weightbook import kernels
-from weightbook.kernels._proof import on_tensorflow, problems, reference
+from weightbook.kernels._selfcheck import on_tensorflow, problems, reference
 from weightbook.kernels._triton import jobs
 
 launches = None
@@ -42,7 +43,7 @@ def one_of_each():
     return [p for p in problems.to_check() if any(word in p.label for word in wanted)]
 
 
-@keras.saving.register_keras_serializable("wiring")
+@keras.saving.register_keras_serializable("stand_in")
 class Scale(keras.Layer):
     """Has a kernel and no matrix product, for which TensorFlow would need cuBLAS."""
 
@@ -54,7 +55,7 @@ class Scale(keras.Layer):
 
 
 def total(y, outputs):
-    """A loss whose gradient works out no shape on the GPU, as a mean's does."""
+    """A loss whose gradient computes no shape on the GPU. That of a mean would."""
     return tf.reduce_sum(outputs)
 
 
@@ -66,7 +67,7 @@ def clustered_model(**options):
     return wb.cluster_weights(model, 5, "linear", overrides={"*": {}}, **options)
 
 
-class WiringTest(tf.test.TestCase, parameterized.TestCase):
+class StandInGpuCases(tf.test.TestCase, parameterized.TestCase):
     def setUp(self):
         super().setUp()
         launches.clear()
@@ -76,7 +77,7 @@ class WiringTest(tf.test.TestCase, parameterized.TestCase):
         self.assertEqual(launches.faults, [])
         super().tearDown()
 
-    def test_each_job_with_open_sizes(self):
+    def test_each_job_with_unknown_sizes(self):
         for problem in one_of_each():
             shapes = [list(operand.shape) for operand in problem.operands]
             for shape, operand in zip(shapes, problem.operands, strict=True):
@@ -86,7 +87,7 @@ class WiringTest(tf.test.TestCase, parameterized.TestCase):
             solve = tf.function(functools.partial(on_tensorflow.solve, problem), autograph=False)
             launches.clear()
             results = solve.get_concrete_function(*specs)(*map(tf.constant, problem.operands))
-            self.assertIsNone(problem.mistake([r.numpy() for r in results]), problem.label)
+            self.assertIsNone(problem.mismatch([r.numpy() for r in results]), problem.label)
             self.assertNotEmpty(launches)
 
     @parameterized.parameters("eager", "function", "jit")
@@ -100,7 +101,7 @@ class WiringTest(tf.test.TestCase, parameterized.TestCase):
         self.assertAllEqual(indices, INDICES)
         self.assertAllEqual(snapped, CENTROIDS[INDICES])
         grids = [(launch.name, launch.grid) for launch in launches]
-        self.assertEqual(grids, [("plant_trees", (1, 1, 1)), ("snap", (1, 1, 3))])
+        self.assertEqual(grids, [("build_trees", (1, 1, 1)), ("snap", (1, 1, 3))])
 
     def test_one_graph_serves_both_devices_and_any_batch(self):
         signature = [tf.TensorSpec([None, 44]), tf.TensorSpec([5])]
@@ -147,8 +148,8 @@ class WiringTest(tf.test.TestCase, parameterized.TestCase):
         for launch in sums:
             sources = [s.buffers["indices"] for s in searches if s.sizes == launch.sizes]
             self.assertIn(launch.buffers["indices"], sources)
-        for planted in named("plant_trees"):
-            self.assertIn(planted.buffers["bounds"], [s.buffers["bounds"] for s in searches])
+        for built in named("build_trees"):
+            self.assertIn(built.buffers["bounds"], [s.buffers["bounds"] for s in searches])
         self.assertEqual({s.grid for s in searches if s.sizes[2] == 2200}, {(1, 1, 3)})
 
     def test_no_option_copies_to_the_host(self):

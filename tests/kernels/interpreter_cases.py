@@ -9,20 +9,20 @@ from absl.testing import parameterized
 from triton.runtime import interpreter as triton_interpreter
 
 from weightbook import kernels
-from weightbook.kernels._proof import problems, reference
+from weightbook.kernels._selfcheck import problems, reference
 from weightbook.kernels._triton import interpreter, jobs
 
 SPECIAL = np.float32([np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40, -1e-40, 2.0**-126, -(2.0**-126)])
 PAST_INT32 = 2**31 + 5
 
 
-def host(shape_of=interpreter.shape_of, launch=interpreter.launch):
+def launcher(shape_of=interpreter.shape_of, launch=interpreter.launch):
     return types.SimpleNamespace(shape_of=shape_of, launch=launch)
 
 
 def last_tile_only(call, *operands):
     """Runs the one program that reaches the end, on memory that is real only where touched."""
-    if call.kernel.name in ("plant_trees", "sum_parts"):
+    if call.kernel.name in ("build_trees", "sum_parts"):
         return interpreter.launch(call, *operands)
     results = [np.zeros(shape, dtype) for shape, dtype in call.results]
     arrays = np.int64(call.sizes), *operands, *results
@@ -40,7 +40,7 @@ def last_tile_only(call, *operands):
     return results
 
 
-class InterpretedTest(tf.test.TestCase, parameterized.TestCase):
+class InterpreterCases(tf.test.TestCase, parameterized.TestCase):
     @parameterized.product(k=[1, 2, 7, 40], dtype=problems.FLOATS)
     def test_indices_equal_xlas(self, k, dtype):
         rng = np.random.default_rng(k)
@@ -69,11 +69,11 @@ class InterpretedTest(tf.test.TestCase, parameterized.TestCase):
         with mock.patch.object(jobs, "_GUESSED_PROGRAMS", 2):
             for problem in chosen:
                 job = getattr(jobs, problem.job)
-                results = job(host(shape_of), *problem.operands, **problem.options)
-                self.assertIsNone(problem.mistake(results), problem.label)
+                results = job(launcher(shape_of), *problem.operands, **problem.options)
+                self.assertIsNone(problem.mismatch(results), problem.label)
 
     def test_more_values_than_an_int32_counts(self):
-        far = host(launch=last_tile_only)
+        far = launcher(launch=last_tile_only)
         values, table = np.zeros((1, 1, PAST_INT32), "float16"), np.float16([[0, 2, 1]])
         values[..., -3:] = 0.9, 2.2, 1.1
         with mock.patch.multiple(jobs, MAX_PROGRAMS=2**20, _MAX_SUMMING_PROGRAMS=2**16):
@@ -104,7 +104,7 @@ class InterpretedTest(tf.test.TestCase, parameterized.TestCase):
         problem = next(problems.to_check())
         with mock.patch.object(interpreter, "run"):
             results = jobs.snap(interpreter, *problem.operands, **problem.options)
-        self.assertIn("2051 values differ", problem.mistake(results))
+        self.assertIn("2051 values differ", problem.mismatch(results))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from weightbook.kernels._triton.tiles import extent, start, stride, tile
+from weightbook.kernels._triton.device.tiles import read_layout, start, stride, tile
 
 INFINITY = tl.constexpr(float("inf"))
 SMALLEST_NORMAL = tl.constexpr(2.0**-126)
@@ -19,23 +19,29 @@ def _comparable(codebook: tl.tensor, index: tl.tensor, K: tl.constexpr) -> tl.te
 
 @triton.jit
 def _bound(lower: tl.tensor, upper: tl.tensor, tie_goes_up: tl.tensor) -> tl.tensor:
-    """The largest float32 that is nearer to `lower`, counting subnormals as zero."""
+    """The largest float32 whose nearest centroid is `lower` and not `upper`.
+
+    Subnormals count as zero. `_xla.boundaries` does the same, and the two must agree exactly.
+    """
     midpoint = lower.to(tl.float64) / 2 + upper.to(tl.float64) / 2
     bound = midpoint.to(tl.float32)
     rounded = bound.to(tl.float64)
     too_high = (rounded > midpoint) | ((rounded == midpoint) & tie_goes_up)
+    # Triton has no `nextafter`, so step down to the next float through its bits.
     bits = bound.to(tl.int32, bitcast=True)
     below = tl.where(bound > 0, bits - 1, (bits | -(2**31)) + 1)
     bits = tl.where(too_high & (tl.abs(bound) < INFINITY), below, bits)
+    # A bound near zero must keep all the subnormals on one side. It becomes either the negative
+    # number just below them, or the largest of them.
     magnitude = bits & (2**31 - 1)
     beside_zero = tl.where((bits < 0) & (magnitude > 0), 2**23 - 2**31, 2**23 - 1)
     return tl.where(magnitude < 2**23, beside_zero, bits).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def plant_trees(
+def build_trees(
     sizes: tl.tensor,
-    table: tl.tensor,
+    codebooks: tl.tensor,
     bounds: tl.tensor,
     leaves: tl.tensor,
     K: tl.constexpr,
@@ -43,19 +49,22 @@ def plant_trees(
     OWN: tl.constexpr,
     OTHERS: tl.constexpr,
 ) -> None:
-    """Writes the bounds between sorted centroids as a heap, and the centroids' indices as leaves.
+    """Writes a binary search tree for each codebook.
 
-    The children of node n are 2n and 2n + 1, so the upper levels share a cache line.
-    Counting the smaller centroids gives each its place, with no sort.
+    Its inner nodes are the `bounds` between the sorted centroids, and its `leaves` are their
+    indices. The children of node n are 2n and 2n + 1, so the upper levels share a cache line.
+
+    There is no sort. A program takes `OWN` centroids and compares them with all the others,
+    `OTHERS` at a time. A centroid's place in sorted order is the number of those before it.
     """
     own = tl.program_id(0) * OWN + tl.arange(0, OWN)
     channel = start(1, 1)
     while channel < tl.load(sizes):
-        codebook = table + channel * K
+        codebook = codebooks + channel * K
         value = _comparable(codebook, own, K)
         place = tl.zeros([OWN], tl.int32)
-        first_copy = own
-        following = tl.full([OWN], INFINITY, tl.float32)
+        first_copy = own  # The lowest index of a centroid with this value.
+        following = tl.full([OWN], INFINITY, tl.float32)  # The next larger value.
         for first in range(0, LEAVES, OTHERS):
             other = first + tl.arange(0, OTHERS)[None, :]
             other_value = _comparable(codebook, other, K)
@@ -66,6 +75,7 @@ def plant_trees(
             larger = tl.where(other_value > value[:, None], other_value, INFINITY)
             following = tl.minimum(following, tl.min(larger, 1))
 
+        # A tie between two values goes to the one that has the lower index.
         first_following = tl.full([OWN], LEAVES, tl.int32)
         for first in range(0, LEAVES, OTHERS):
             other = first + tl.arange(0, OTHERS)[None, :]
@@ -74,6 +84,8 @@ def plant_trees(
 
         # Copies of a centroid share their bound, so that the search stops at the first of them.
         bound = _bound(value, following, first_following < first_copy)
+        # The bound after a leaf belongs to the lowest node above both it and the next leaf. The
+        # last leaf has no next, and writes to node 0, which the search never reads.
         after = place + 1
         node = tl.where(after < LEAVES, (LEAVES + after) // (2 * (after & -after)), 0)
         tl.store(bounds + channel * LEAVES + node, bound)
@@ -85,7 +97,7 @@ def plant_trees(
 def snap(
     sizes: tl.tensor,
     values: tl.tensor,
-    table: tl.tensor,
+    codebooks: tl.tensor,
     bounds: tl.tensor,
     leaves: tl.tensor,
     indices: tl.tensor,
@@ -99,7 +111,7 @@ def snap(
 ) -> None:
     """Writes each value's index and, unless `snapped` is None, its centroid."""
     LEAVES: tl.constexpr = 1 << LEVELS
-    channels, members, inner = extent(sizes, FORM, ALIGN)
+    channels, members, inner = read_layout(sizes, FORM, ALIGN)
     c = start(1, CHANNELS)
     while c < channels:
         m = start(2, BLOCK // CHANNELS)
@@ -109,10 +121,11 @@ def snap(
             tree, node = bounds + channel * LEAVES, tl.full([BLOCK], 1, tl.int32)
             for _ in tl.static_range(LEVELS):
                 node = 2 * node + (value > tl.load(tree + node)).to(tl.int32)
+            # Below the last level, the nodes LEAVES and up stand for the leaves.
             index = tl.load(leaves + (channel - 1) * LEAVES + node)
             tl.store(indices + offsets, index, exists)
             if snapped is not None:
-                centroid = tl.load(table + channel * K + index.to(tl.int32))
+                centroid = tl.load(codebooks + channel * K + index.to(tl.int32))
                 tl.store(snapped + offsets, centroid, exists)
             m += stride(2, BLOCK // CHANNELS)
         c += stride(1, CHANNELS)

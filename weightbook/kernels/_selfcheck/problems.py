@@ -9,12 +9,12 @@ import ml_dtypes
 import numpy as np
 
 from weightbook import _codebooks
-from weightbook.kernels._proof import reference
+from weightbook.kernels._selfcheck import reference
 
 FLOATS = "float32", "float16", "bfloat16"
 
-# Every way of tiling, with sizes that fit the tiles and sizes that do not.
-_CODEBOOKS = (
+# A layout, k and type for each form of tile, with sizes that fill the tiles and sizes that do not.
+_CASES = (
     ((1, 1, 2051), 16, "float32"),
     ((1, 1, 2048), 256, "float32"),
     ((1, 1, 700), 300, "float16"),
@@ -27,17 +27,30 @@ _CODEBOOKS = (
     ((3, 5, 7), 3, "float32"),
 )
 
+# The jobs whose public function has another name.
+_PUBLIC_NAMES = {
+    "snap": "snap_to_centroids",
+    "gather_rows": "embedding_gather",
+    "gather_packed_rows": "packed_embedding_gather",
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """The arguments for a function of `_triton.jobs` and its namesake in `reference`."""
+    """The arguments for the function named `job`, both in `_triton.jobs` and in `reference`."""
 
     job: str
     label: str
     operands: tuple[np.ndarray, ...]
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def mistake(self, results: list[np.ndarray]) -> str | None:
+    @property
+    def description(self) -> str:
+        if not self.options.get("gather", True):
+            return f"nearest_centroid, {self.label}"
+        return f"{_PUBLIC_NAMES.get(self.job, self.job)}, {self.label}"
+
+    def mismatch(self, results: list[np.ndarray]) -> str | None:
         """How `results` differ from NumPy's, or None if they do not."""
         expected = getattr(reference, self.job)(*self.operands, **self.options)
         for result, wanted in zip(results, expected, strict=True):
@@ -45,15 +58,15 @@ class Problem:
                 return f"the shape is {result.shape}, not {wanted.shape}"
             found, wanted = result.astype(np.float64), wanted.astype(np.float64)
             with np.errstate(invalid="ignore"):
-                close = np.abs(found - wanted) <= self._rounding(wanted)
+                close = np.abs(found - wanted) <= self._tolerance(wanted)
             wrong = ~(close | (found == wanted) | (np.isnan(found) & np.isnan(wanted)))
             if wrong.any():
                 at = tuple(map(int, np.argwhere(wrong)[0]))
                 return f"{wrong.sum()} values differ; at {at} is {found[at]}, not {wanted[at]}"
         return None
 
-    def _rounding(self, sums: np.ndarray) -> Any:
-        """Only sums may differ: by adding in float32, and by one rounding of the result."""
+    def _tolerance(self, sums: np.ndarray) -> Any:
+        """The error to allow. Only sums have any: from adding in float32, and a last rounding."""
         gradient = self.operands[0]
         if self.job != "centroid_gradient" or gradient.dtype.kind == "i":
             return 0.0
@@ -63,22 +76,66 @@ class Problem:
 
 
 def to_check() -> Iterator[Problem]:
+    """Problems that are small enough for Triton's interpreter."""
     rng = np.random.default_rng(0)
-    for layout, k, dtype in _CODEBOOKS:
+    for layout, k, dtype in _CASES:
         label = f"{'x'.join(map(str, layout))} {dtype}, k={k}"
         values, table = _normal(rng, layout, dtype), _normal(rng, (layout[1], k), dtype)
         indices = rng.integers(k, size=layout).astype(_codebooks.index_type(k))
         yield Problem("snap", label, (values, table), {"gather": k != 5})
         yield Problem("gather_centroids", label, (indices, table))
         yield Problem("centroid_gradient", label, (values, indices), {"k": k})
-    yield from _awkward_searches(rng)
+    yield from _edge_case_searches(rng)
+    yield from _edge_case_sums(rng)
+    yield from _row_lookups(rng)
 
+
+def to_check_on_a_gpu() -> Iterator[Problem]:
+    """Problems so large that each program takes several tiles. Interpreting them takes too long."""
+    rng = np.random.default_rng(0)
+    for layout in (1, 1, 17_000_001), (4201, 4100, 1):
+        label = f"{'x'.join(map(str, layout))} float32, k=4"
+        values, table = _normal(rng, layout, "float32"), _normal(rng, (layout[1], 4), "float32")
+        yield Problem("snap", label, (values, table), {"gather": True})
+        indices = rng.integers(4, size=layout, dtype=np.uint8)
+        yield Problem("centroid_gradient", label, (values, indices), {"k": 4})
+    table, ids = _normal(rng, (1000, 64), "float32"), rng.integers(-9, 1009, 300_001)
+    yield Problem("gather_rows", "300,001 ids", (table, ids))
+
+
+def to_time(size: int) -> Iterator[Problem]:
+    """Problems of about `size` values each."""
+    rng, side = np.random.default_rng(0), max(2, round(size**0.5))
+    weights = rng.standard_normal(side * side, np.float32)
+    for layout, suffix in ((1, 1, side * side), ""), ((side, side, 1), " per channel"):
+        for k in 16, 256:
+            # For normal weights, the quantiles of this wider normal are nearly optimal centroids.
+            quantiles = [statistics.NormalDist(0, 3**0.5).inv_cdf((j + 0.5) / k) for j in range(k)]
+            table = np.tile(np.array(quantiles, np.float32), (layout[1], 1))
+            values = weights.reshape(layout)
+            indices = np.searchsorted((table[0, 1:] + table[0, :-1]) / 2, values).astype(np.uint8)
+            label = f"k={k}{suffix}"
+            yield Problem("snap", label, (values, table), {"gather": True})
+            yield Problem("gather_centroids", label, (indices, table))
+            yield Problem("centroid_gradient", label, (values, indices), {"k": k})
+
+    rows = max(1, side * side // 64)
+    ids = rng.permutation(rows)
+    yield Problem("gather_rows", "width 64", (np.resize(weights, (rows, 64)), ids))
+    packed, table = rng.integers(256, size=(rows, 32), dtype=np.uint8), _normal(rng, (1, 16), "f4")
+    options = {"width": 64, "axis": None}
+    yield Problem("gather_packed_rows", "width 64, k=16", (packed, table, ids), options)
+
+
+def _edge_case_sums(rng: np.random.Generator) -> Iterator[Problem]:
     indices = rng.integers(9, size=(1, 1, 18_000)).astype(np.uint8)
     gradient = _normal(rng, indices.shape, "float64")
     gradient[..., :2], indices[..., :2] = (np.inf, np.nan), (0, 1)
     yield Problem("centroid_gradient", "infinity and NaN", (gradient, indices), {"k": 9})
     yield Problem("centroid_gradient", "counts", (np.ones_like(indices, "i8"), indices), {"k": 9})
 
+
+def _row_lookups(rng: np.random.Generator) -> Iterator[Problem]:
     ids = np.concatenate([rng.integers(23, size=37), [-1, 23, 2**32, -(2**63), 2**63 - 1]])
     for width, dtype in zip((64, 3, 200), FLOATS, strict=True):
         table = _normal(rng, (23, width), dtype)
@@ -99,20 +156,7 @@ def to_check() -> Iterator[Problem]:
         yield Problem("gather_packed_rows", label, (packed.astype(np.uint8), table, ids), options)
 
 
-def to_check_on_a_gpu() -> Iterator[Problem]:
-    """Problems with more tiles than programs, which the interpreter would take an hour for."""
-    rng = np.random.default_rng(0)
-    for layout in (1, 1, 17_000_001), (4201, 4100, 1):
-        label = f"{'x'.join(map(str, layout))} float32, k=4"
-        values, table = _normal(rng, layout, "float32"), _normal(rng, (layout[1], 4), "float32")
-        yield Problem("snap", label, (values, table), {"gather": True})
-        indices = rng.integers(4, size=layout, dtype=np.uint8)
-        yield Problem("centroid_gradient", label, (values, indices), {"k": 4})
-    table, ids = _normal(rng, (1000, 64), "float32"), rng.integers(-9, 1009, 300_001)
-    yield Problem("gather_rows", "300,001 ids", (table, ids))
-
-
-def _awkward_searches(rng: np.random.Generator) -> Iterator[Problem]:
+def _edge_case_searches(rng: np.random.Generator) -> Iterator[Problem]:
     def search(label: str, values: Any, table: Any) -> Problem:
         table = np.atleast_2d(np.asarray(table, np.float32))
         values = np.tile(np.asarray(values, np.float32).reshape(1, 1, -1), (1, len(table), 1))
@@ -130,30 +174,6 @@ def _awkward_searches(rng: np.random.Generator) -> Iterator[Problem]:
     tables = [[1, np.nan, -1, np.inf], [np.nan] * 4, [-1, 1, 1, 3], [2, -0.0, 1e-40, 0.0]]
     values = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40, -1e-40, 3e38, -3e38, 1, 2]
     yield search("NaN, infinity and zeros", values, tables)
-
-
-def to_time(size: int) -> Iterator[Problem]:
-    """Problems of about `size` values each."""
-    rng, side = np.random.default_rng(0), max(2, round(size**0.5))
-    weights = rng.standard_normal(side * side, np.float32)
-    for layout, suffix in ((1, 1, side * side), ""), ((side, side, 1), " per channel"):
-        for k in 16, 256:
-            # Quantiles of a wider normal are close to the optimal centroids.
-            quantiles = [statistics.NormalDist(0, 3**0.5).inv_cdf((j + 0.5) / k) for j in range(k)]
-            table = np.tile(np.array(quantiles, np.float32), (layout[1], 1))
-            values = weights.reshape(layout)
-            indices = np.searchsorted((table[0, 1:] + table[0, :-1]) / 2, values).astype(np.uint8)
-            label = f"k={k}{suffix}"
-            yield Problem("snap", label, (values, table), {"gather": True})
-            yield Problem("gather_centroids", label, (indices, table))
-            yield Problem("centroid_gradient", label, (values, indices), {"k": k})
-
-    rows = max(1, side * side // 64)
-    ids = rng.permutation(rows)
-    yield Problem("gather_rows", "width 64", (np.resize(weights, (rows, 64)), ids))
-    packed, table = rng.integers(256, size=(rows, 32), dtype=np.uint8), _normal(rng, (1, 16), "f4")
-    options = {"width": 64, "axis": None}
-    yield Problem("gather_packed_rows", "width 64, k=16", (packed, table, ids), options)
 
 
 def _normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> np.ndarray:

@@ -1,9 +1,16 @@
-"""TensorFlow and JAX on a stand-in GPU. A process finds its devices only once."""
+"""TensorFlow and JAX on a stand-in GPU.
+
+A process looks for its devices only once, so each test starts a new one.
+"""
 
 from absl.testing import absltest, parameterized
 
 from tests import helpers
-from tests.kernels import stand_in
+from tests.kernels import support
+
+support.skip_on_old_tensorflow()
+
+from tests.kernels import stand_in, stand_in_gpu_cases  # noqa: E402
 
 _FALL_BACK = """
 import sys, warnings
@@ -17,11 +24,10 @@ print(*(warning.message for warning in caught if "weightbook" in str(warning.mes
 """
 
 
-class WiringTest(parameterized.TestCase):
+class StandInGpuTest(parameterized.TestCase):
     def test_graphs_launch_the_kernels(self):
         env = stand_in.environment(helpers.temp_dir(self), devices=2)
-        result = helpers.python("-m", "tests.kernels.wiring", env=env)
-        self.assertRegex(result.stderr, r"Ran [1-9]\d+ tests")
+        support.assert_passes_in_subprocess(self, stand_in_gpu_cases.StandInGpuCases, env)
 
     @parameterized.parameters("TensorFlow", "JAX")
     def test_the_command_checks_and_times_on_a_gpu(self, framework):
@@ -34,7 +40,7 @@ class WiringTest(parameterized.TestCase):
         self.assertIn(f"against NumPy, on Stand-in, from {framework}", output)
         self.assertIn("All 5 checks passed.", output)
         self.assertRegex(output, "copy GB/s +Triton ms.* XLA ms")
-        launched = "gather_centroids gather_packed_rows gather_rows plant_trees snap sum_parts"
+        launched = "build_trees gather_centroids gather_packed_rows gather_rows snap sum_parts"
         self.assertEndsWith(output, f"Launched {launched} sum_tiles\n")
 
     @parameterized.parameters(

@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-from weightbook.kernels._triton.tiles import extent, start, stride, tile
+from weightbook.kernels._triton.device.tiles import read_layout, start, stride, tile
 
 
 @triton.jit
 def gather_centroids(
     sizes: tl.tensor,
     indices: tl.tensor,
-    table: tl.tensor,
+    codebooks: tl.tensor,
     values: tl.tensor,
     K: tl.constexpr,
     FORM: tl.constexpr,
@@ -18,14 +18,14 @@ def gather_centroids(
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    channels, members, inner = extent(sizes, FORM, ALIGN)
+    channels, members, inner = read_layout(sizes, FORM, ALIGN)
     c = start(1, CHANNELS)
     while c < channels:
         m = start(2, BLOCK // CHANNELS)
         while m < members:
             offsets, exists, channel = tile(c, m, channels, members, inner, FORM, CHANNELS, BLOCK)
             index = tl.load(indices + offsets, exists).to(tl.int64)
-            value = tl.load(table + channel * K + index, (index >= 0) & (index < K), 0)
+            value = tl.load(codebooks + channel * K + index, (index >= 0) & (index < K), 0)
             tl.store(values + offsets, value, exists)
             m += stride(2, BLOCK // CHANNELS)
         c += stride(1, CHANNELS)
@@ -52,7 +52,7 @@ def sum_tiles(
     # In a row, the four values that a thread loads share a channel, and so one running sum.
     FOLD: tl.constexpr = 1 if FORM == "columns" else 4
     first_cluster = tl.program_id(0) * GROUP
-    channels, members, inner = extent(sizes, FORM, ALIGN)
+    channels, members, inner = read_layout(sizes, FORM, ALIGN)
     c = start(1, CHANNELS)
     while c < channels:
         sums = (tl.zeros([BLOCK // FOLD], parts.dtype.element_ty),) * GROUP

@@ -1,8 +1,14 @@
 """How a program finds its values in a tensor of layout `[outer, channels, inner]`.
 
-A channel's values are its members. A tile is some members of `CHANNELS` channels, as one
-vector whose neighbours are neighbours in memory. The grid's y counts tiles of channels and
-its z tiles of members. Both loop, since the grid is fixed before the sizes are known.
+We call a channel's values its members. A tile is a vector of `BLOCK` values: some members from each
+of `CHANNELS` channels. Its order follows the order in memory, which depends on the `FORM`:
+
+- "rows": `outer` is 1, so each channel is one row. A single codebook is the case of one row.
+- "columns": `inner` is 1, so each channel is one column.
+- "middle": any other layout.
+
+The grid's y axis runs along the channels, and its z axis along the members. A program loops over
+both, since the grid may be fixed before the sizes are known.
 
 Sizes and offsets are 64-bit, so a tensor may have more than 2**31 values. The loops use `while`
 because Triton 3.6's interpreter cannot give `range` a tensor under a current NumPy.
@@ -13,10 +19,10 @@ import triton.language as tl
 
 
 @triton.jit
-def extent(sizes: tl.tensor, FORM: tl.constexpr, ALIGN: tl.constexpr) -> tuple:
-    """The number of channels, of members in each, and of members in a row in memory."""
+def read_layout(sizes: tl.tensor, FORM: tl.constexpr, ALIGN: tl.constexpr) -> tuple:
+    """The number of channels, the number of members in each, and `inner`."""
     outer, channels, inner = tl.load(sizes), tl.load(sizes + 1), tl.load(sizes + 2)
-    # These change no value. They prove an alignment to the compiler, which then moves vectors.
+    # The size is a multiple of ALIGN already. Proving it lets the compiler use vector loads.
     if FORM == "columns":
         channels = channels // ALIGN * ALIGN
     else:
@@ -32,7 +38,7 @@ def start(AXIS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def stride(AXIS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    """How far on its next tile begins."""
+    """The distance from one of this program's tiles to its next."""
     return tl.num_programs(AXIS).to(tl.int64) * SIZE
 
 
@@ -47,7 +53,7 @@ def tile(
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple:
-    """The offsets of a tile's values, which of them exist, and a valid channel for each."""
+    """For each value of a tile: its offset, whether it exists, and a channel that is in range."""
     lane = tl.arange(0, BLOCK)
     if FORM == "columns":
         channel, member = first_channel + lane % CHANNELS, first_member + lane // CHANNELS

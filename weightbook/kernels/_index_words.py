@@ -1,8 +1,8 @@
-"""Indices stored in 64-bit words.
+"""Stores indices in 64-bit words, so that a variable can hold them on any device.
 
 MultiWorkerMirroredStrategy cannot create a uint8 variable, and TensorFlow keeps
-an int32 variable in host memory. int64 has neither fault, and converting to it
-only relabels the buffer.
+an int32 variable in host memory. int64 has neither problem, and converting to it
+is a bitcast, which copies nothing.
 """
 
 import math

@@ -7,26 +7,27 @@ from typing import Any
 import tensorflow as tf
 
 from weightbook import kernels
-from weightbook.kernels import _backend, _door
-from weightbook.kernels._proof.problems import Problem
+from weightbook.kernels import _backend, _dispatch
+from weightbook.kernels._selfcheck.problems import Problem
 
 NAME = f"TensorFlow {tf.__version__}"
-cards = _door.cards
+gpus = _dispatch.gpus
 
 
 def prepare(problem: Problem, backend: str) -> Callable[[], list[Any]]:
-    """A function that starts the problem on the device, where its operands already are."""
+    """Puts the operands on the device, and gives a function that queues the problem there."""
     before = _backend.setting()
     kernels.set_backend(backend)
     try:
         # On a GPU, Keras compiles a whole step. On a CPU it leaves that to the kernels.
-        return _bound(functools.partial(solve, problem), problem.operands, bool(cards()) or None)
+        jit_compile = bool(gpus()) or None
+        return _with_operands(functools.partial(solve, problem), problem.operands, jit_compile)
     finally:
         kernels.set_backend(before)
 
 
 def prepare_copy(array: Any) -> Callable[[], list[Any]]:
-    return _bound(lambda x: [tf.raw_ops.DeepCopy(x=x)], [array], None)
+    return _with_operands(lambda x: [tf.raw_ops.DeepCopy(x=x)], [array], None)
 
 
 def wait(results: list[Any]) -> None:
@@ -46,12 +47,12 @@ def solve(problem: Problem, *operands: tf.Tensor) -> list[tf.Tensor]:
             return [kernels.centroid_gradient(*operands, options["k"], axis=1)]
         case "gather_rows":
             return [kernels.embedding_gather(*operands)]
-    packed, table, ids = operands
-    centroids = tf.reshape(table, [-1]) if options["axis"] is None else table
+    packed, codebooks, ids = operands
+    centroids = tf.reshape(codebooks, [-1]) if options["axis"] is None else codebooks
     return [kernels.packed_embedding_gather(packed, centroids, ids, **options)]
 
 
-def _bound(
+def _with_operands(
     function: Callable[..., list[Any]], arrays: Sequence[Any], jit_compile: bool | None
 ) -> Callable[[], list[Any]]:
     tensors = [tf.identity(array) for array in arrays]

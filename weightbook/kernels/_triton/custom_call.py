@@ -1,7 +1,8 @@
-"""TensorFlow as the host of a Triton kernel: XLA's custom call for PTX, in a StableHLO module.
+"""Launches a Triton kernel from a TensorFlow graph, through XLA's custom call for PTX.
 
-TensorFlow's plain custom-call op needs every shape while tracing. A module may leave sizes
-open, and XLA fills them in when it compiles for the inputs that it meets.
+TensorFlow's own custom-call op needs every shape while tracing. So the call is wrapped in a small
+StableHLO module, written here as text. A module may leave sizes unknown, and XLA fills them in
+when it compiles for the inputs that it meets.
 """
 
 from collections.abc import Iterable, Sequence
@@ -34,11 +35,14 @@ def is_cuda() -> tf.Tensor:
     return tf_functions.call_module(_IS_CUDA, [], [result], _PLATFORMS)[0]
 
 
-class Host:
-    """With `anywhere`, the calls may stand in a branch that a CPU never takes."""
+class Launcher:
+    """A `jobs.Launcher` for tensors, inside a jitted function.
 
-    def __init__(self, anywhere: bool) -> None:
-        self._platforms = _PLATFORMS if anywhere else ("CUDA",)
+    With `allow_cpu`, that function also compiles for a CPU, which must never reach the launches.
+    """
+
+    def __init__(self, allow_cpu: bool) -> None:
+        self._platforms = _PLATFORMS if allow_cpu else ("CUDA",)
 
     def shape_of(self, array: tf.Tensor) -> list[Any]:
         return [tf.shape(array, tf.int64)[i] if n is None else n for i, n in enumerate(array.shape)]
@@ -50,7 +54,8 @@ class Host:
             tf.TensorSpec([n if isinstance(n, int) else None for n in shape], dtype)
             for shape, dtype in call.results
         ]
-        # A module takes its open sizes from its arguments' shapes. These are empty but for that.
+        # A module can learn an unknown size only from the shape of an argument. So each result's
+        # shape is passed in by a "carrier": a tensor of that shape and one more axis, of size 0.
         carriers = [tf.zeros(_vector([*shape, 0]), tf.int32) for shape, _ in call.results]
         module = _module(kernel.backend_config(call.grid), inputs, results, self._platforms)
         return tf_functions.call_module(module, inputs + carriers, results, self._platforms)
@@ -66,6 +71,7 @@ def _module(
     results: Sequence[tf.TensorSpec],
     platforms: Sequence[str],
 ) -> str:
+    """A module that reads the shapes of the results from the carriers, and makes the call."""
     operands = {f"%input{i}": _type(x.shape, x.dtype) for i, x in enumerate(inputs)}
     arguments = {"%platform": "tensor<i32>"} if len(platforms) > 1 else {}
     arguments |= operands

@@ -1,7 +1,4 @@
-"""The XLA path on the Triton kernels' own checks, the embedding gathers, and the setting."""
-
-import os
-from unittest import mock
+"""The embedding gathers, on the XLA path."""
 
 import numpy as np
 import tensorflow as tf
@@ -9,27 +6,13 @@ from absl.testing import parameterized
 
 from tests import helpers
 from weightbook import kernels
-from weightbook._compat import tf_functions
-from weightbook.kernels._proof import on_tensorflow, problems
 
 TABLE = helpers.normal(7, 3)
 
 
-class XlaTest(tf.test.TestCase, parameterized.TestCase):
-    def test_passes_the_checks_of_the_triton_kernels(self):
-        for problem in problems.to_check():
-            results = on_tensorflow.solve(problem, *map(tf.constant, problem.operands))
-            self.assertIsNone(problem.mistake([r.numpy() for r in results]), problem.label)
-
-    def test_more_values_than_an_int32_counts_can_be_traced(self):
-        for shape in [2**16, 2**16], [None, 2**16]:
-            specs = tf.TensorSpec(shape), tf.TensorSpec([4])
-            snap = tf.function(kernels.snap_to_centroids).get_concrete_function(*specs)
-            self.assertEqual([output.shape.as_list() for output in snap.outputs], [shape] * 2)
-
-
 class EmbeddingTest(tf.test.TestCase, parameterized.TestCase):
     @parameterized.product(source=["tensor", "variable", "growing"], mode=["eager", "graph", "jit"])
+    @helpers.quick
     def test_rows_and_their_gradient(self, source, mode):
         shape = [None, 3] if source == "growing" else None
         table = tf.constant(TABLE) if source == "tensor" else tf.Variable(TABLE, shape=shape)
@@ -50,6 +33,7 @@ class EmbeddingTest(tf.test.TestCase, parameterized.TestCase):
         self.assertAllEqual(rows, np.stack([TABLE[[6, 6, 2]], np.zeros((3, 3))], 1))
         self.assertAllEqual(gradient, np.outer([0, 0, 1, 0, 0, 0, 2], [1, 2, 3]))
 
+    @helpers.quick
     def test_a_variable_that_has_no_rows_yet(self):
         table = tf.Variable(TABLE[:0], shape=[None, 3])
         self.assertAllEqual(kernels.embedding_gather(table, [0, 5]), np.zeros((2, 3)))
@@ -88,59 +72,10 @@ class EmbeddingTest(tf.test.TestCase, parameterized.TestCase):
         (kernels.pack_rows, ([1], 4), "matrix of integers"),
         (kernels.pack_rows, ([[1]], 2**17), "number_of_clusters must be"),
     )
+    @helpers.quick
     def test_bad_arguments(self, function, arguments, message):
         with self.assertRaisesRegex(ValueError, message):
             function(*arguments)
-
-
-class SettingTest(tf.test.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.addCleanup(kernels.set_backend, None)
-
-    def test_triton_cannot_be_forced_without_a_gpu(self):
-        with mock.patch.object(tf.config, "get_visible_devices", return_value=[]):
-            kernels.set_backend("triton")
-            with self.assertRaisesRegex(ValueError, "there is no GPU. Set it to auto"):
-                kernels.nearest_centroid([1.0], [1.0])
-
-    def test_unknown_backends(self):
-        with self.assertRaisesRegex(ValueError, "backend must be one of auto, triton, xla"):
-            kernels.set_backend("cuda")
-        with (
-            mock.patch.dict(os.environ, WEIGHTBOOK_KERNELS="cuda"),
-            self.assertRaisesRegex(ValueError, "WEIGHTBOOK_KERNELS must be"),
-        ):
-            kernels.nearest_centroid([1.0], [1.0])
-
-    def test_the_command_on_a_cpu(self):
-        env = {"WEIGHTBOOK_KERNELS": "xla", "CUDA_VISIBLE_DEVICES": ""}
-        output = helpers.weightbook("kernels", "--benchmark", "--size", "100", env=env).stdout
-        self.assertStartsWith(
-            output, "The kernels run in XLA on the CPU, because WEIGHTBOOK_KERNELS"
-        )
-        self.assertRegex(output, r"centroid_gradient, k=256 per channel( +[\d.]+){4}%")
-
-
-class PrivateNamesTest(tf.test.TestCase):
-    def test_call_module(self):
-        text = """module { func.func public @main(%x: tensor<f32>) -> tensor<f32> {
-            %y = stablehlo.negate %x : tensor<f32>
-            return %y : tensor<f32> } }"""
-
-        @tf.function(jit_compile=True)
-        def negate(x):
-            return tf_functions.call_module(text, [x], [tf.TensorSpec([])], ["CPU"])
-
-        with tf.device("CPU:0"):
-            self.assertAllEqual(negate(tf.constant(2.0)), [-2])
-
-    def test_is_saving(self):
-        seen, root = [], tf.Module()
-        root.f = tf.function(lambda: seen.append(tf_functions.is_saving()), [])
-        root.f()
-        tf.saved_model.save(root, self.get_temp_dir())
-        self.assertEqual(seen[:2], [False, True])
 
 
 if __name__ == "__main__":

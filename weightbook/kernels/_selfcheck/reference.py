@@ -1,28 +1,28 @@
-"""Each job of `_triton.jobs`, in plain NumPy."""
+"""Each job of `_triton.jobs`, in plain NumPy: the results that the kernels must give."""
 
 import numpy as np
 
 
-def snap(values: np.ndarray, table: np.ndarray, gather: bool) -> list[np.ndarray]:
-    points, centroids = _comparable(values), _comparable(table)
+def snap(values: np.ndarray, codebooks: np.ndarray, gather: bool) -> list[np.ndarray]:
+    points, centroids = _comparable(values), _comparable(codebooks)
     centroids[np.isnan(centroids)] = np.inf
-    # Far outside the centroids, the distances to them would round to one number.
+    # Clip the values. Far outside the centroids, all the distances would round to one number.
     finite = np.isfinite(centroids)
     lowest = np.where(finite, centroids, np.inf).min(1, keepdims=True)
     highest = np.where(finite, centroids, -np.inf).max(1, keepdims=True)
     points = np.fmin(np.fmax(points, lowest), highest)
 
     indices, least = np.zeros(values.shape, int), np.full(values.shape, np.inf)
-    for j in range(table.shape[1]):
+    for j in range(codebooks.shape[1]):
         with np.errstate(invalid="ignore"):
             distance = np.abs(points - centroids[:, j, None])
         indices[distance < least] = j
         least = np.fmin(least, distance)
-    return [indices, *gather_centroids(indices, table)] if gather else [indices]
+    return [indices, *gather_centroids(indices, codebooks)] if gather else [indices]
 
 
-def gather_centroids(indices: np.ndarray, table: np.ndarray) -> list[np.ndarray]:
-    return [table[np.arange(len(table))[:, None], indices]]
+def gather_centroids(indices: np.ndarray, codebooks: np.ndarray) -> list[np.ndarray]:
+    return [codebooks[np.arange(len(codebooks))[:, None], indices]]
 
 
 def centroid_gradient(gradient: np.ndarray, indices: np.ndarray, k: int) -> list[np.ndarray]:
@@ -38,18 +38,19 @@ def gather_rows(table: np.ndarray, ids: np.ndarray) -> list[np.ndarray]:
 
 
 def gather_packed_rows(
-    packed: np.ndarray, table: np.ndarray, ids: np.ndarray, width: int, axis: int | None
+    packed: np.ndarray, codebooks: np.ndarray, ids: np.ndarray, width: int, axis: int | None
 ) -> list[np.ndarray]:
-    k = table.shape[1]
+    k = codebooks.shape[1]
     bits = max(1, int(np.ceil(np.log2(k))))
     planes = np.unpackbits(packed, axis=1, count=width * bits, bitorder="little")
     indices = planes.reshape(len(packed), width, bits) @ 2 ** np.arange(bits)
     channel = 0 if axis is None else np.indices(indices.shape)[axis]
-    dense = table[channel, np.minimum(indices, k - 1)]
+    dense = codebooks[channel, np.minimum(indices, k - 1)]
     dense[indices >= k] = 0
     return gather_rows(dense, ids)
 
 
 def _comparable(values: np.ndarray) -> np.ndarray:
+    """The values in float64, with zero for those that are subnormal in float32."""
     exact = values.astype(np.float64)
     return np.where(np.abs(exact) < 2.0**-126, 0.0, exact)

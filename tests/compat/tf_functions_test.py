@@ -1,0 +1,32 @@
+"""Each test fails if TensorFlow moves a private name that `tf_functions` uses."""
+
+import tensorflow as tf
+
+from tests import helpers
+from weightbook._compat import tf_functions
+
+
+@helpers.quick
+class TfFunctionsTest(tf.test.TestCase):
+    def test_call_module(self):
+        text = """module { func.func public @main(%x: tensor<f32>) -> tensor<f32> {
+            %y = stablehlo.negate %x : tensor<f32>
+            return %y : tensor<f32> } }"""
+
+        @tf.function(jit_compile=True)
+        def negate(x):
+            return tf_functions.call_module(text, [x], [tf.TensorSpec([])], ["CPU"])
+
+        with tf.device("CPU:0"):
+            self.assertAllEqual(negate(tf.constant(2.0)), [-2])
+
+    def test_is_saving(self):
+        seen, root = [], tf.Module()
+        root.f = tf.function(lambda: seen.append(tf_functions.is_saving()), [])
+        root.f()
+        tf.saved_model.save(root, self.get_temp_dir())
+        self.assertEqual(seen[:2], [False, True])
+
+
+if __name__ == "__main__":
+    tf.test.main()

@@ -1,0 +1,124 @@
+"""Runs each job in Triton on a GPU, and in XLA elsewhere.
+
+A job is one operation, such as `gather_centroids`. It has a Triton version in `_triton.jobs` and
+an XLA version in `_xla`. A graph does not know its device while it is traced. So in a process
+that has a GPU, a job becomes a jitted function that holds both versions, and XLA keeps the right
+one when it compiles that function for a device.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from weightbook._compat import tf_functions
+from weightbook.kernels import _backend, _flags, _variables
+from weightbook.kernels._triton import jobs
+
+Job = Callable[..., Sequence[tf.Tensor]]
+
+_FLOATS = {tf.float32, tf.float16, tf.bfloat16}
+_INTEGERS = {tf.uint8, tf.uint16, tf.int32, tf.int64}
+
+
+def run(triton_job: Job, xla_job: Job, *operands: Any, **options: Any) -> Sequence[tf.Tensor]:
+    """Calls `triton_job(launcher, *operands, **options)` or `xla_job(*operands, **options)`.
+
+    An operand may be a variable. No gradient flows through the Triton version.
+    """
+    if not (uses_triton() and _triton_accepts(triton_job, operands)):
+        return xla_job(*operands, **options)
+    specs = tuple((tf.TensorSpec(x.shape, x.dtype), _variables.is_variable(x)) for x in operands)
+    # A variable is passed as its handle. Once it has had a sparse update, TensorFlow copies the
+    # whole variable for each read outside the jitted function.
+    inputs = [x.handle if _variables.is_variable(x) else tf.stop_gradient(x) for x in operands]
+    function = _jitted(triton_job, xla_job, specs, _backend.setting() == "auto", **options)
+    return function(*inputs)
+
+
+def uses_triton() -> bool:
+    """Whether a job that is called now gets a Triton version. Warns if a GPU must do without."""
+    setting = _backend.setting()
+    if setting == "xla" or _flags.portable.is_set() or _flags.uncompiled.is_set():
+        return False
+    if setting == "auto" and not gpus():
+        return False
+    if tf_functions.is_saving():  # A SavedModel must run on machines without this GPU.
+        return False
+    reason = _backend.why_triton_cannot_run(gpus())
+    if reason and setting == "triton":
+        raise ValueError(f"The kernels' backend is set to triton, but {reason}. Set it to auto.")
+    if reason:
+        _warn_once(reason)
+    return not reason
+
+
+def gpus() -> tuple[_backend.Gpu, ...]:
+    return tuple(map(_describe_gpu, tf.config.get_visible_devices("GPU")))
+
+
+@functools.cache
+def _describe_gpu(device: tf.config.PhysicalDevice) -> _backend.Gpu:
+    details = tf.config.experimental.get_device_details(device)
+    return _backend.Gpu(details.get("device_name", device.name), details.get("compute_capability"))
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"weightbook's kernels run in XLA, because {reason}. "
+        f"{_backend.ENVIRONMENT_VARIABLE}=xla turns this warning off.",
+        stacklevel=2,
+    )
+
+
+def _triton_accepts(job: Job, operands: Sequence[Any]) -> bool:
+    """Whether Triton has a kernel for these types, and no operand is known to be empty."""
+    first, second = operands[0].dtype, operands[1].dtype
+    if any(0 in x.shape.as_list() for x in operands):
+        return False
+    if job is jobs.snap:
+        return {first, second} <= _FLOATS
+    if job is jobs.centroid_gradient:
+        return first in {*_FLOATS, tf.float64, tf.int32, tf.int64} and second in _INTEGERS
+    return {first, second} <= {*_FLOATS, tf.float64, *_INTEGERS}
+
+
+# The bound keeps a program that meets ever new shapes from holding all their graphs.
+@functools.lru_cache(maxsize=1024)
+def _jitted(
+    triton_job: Job,
+    xla_job: Job,
+    specs: tuple[tuple[tf.TensorSpec, bool], ...],
+    allow_cpu: bool,
+    **options: Any,
+) -> Job:
+    """Traces a job. `specs` says of each operand what it is, and whether it comes as a handle."""
+    from weightbook.kernels._triton import custom_call  # It imports Triton.
+
+    def job(*inputs: tf.Tensor) -> Sequence[tf.Tensor]:
+        operands = [
+            tf.raw_ops.ReadVariableOp(resource=x, dtype=spec.dtype) if is_handle else x
+            for x, (spec, is_handle) in zip(inputs, specs, strict=True)
+        ]
+        for operand, (spec, _) in zip(operands, specs, strict=True):
+            operand.set_shape(spec.shape)
+
+        def in_triton() -> list[tf.Tensor]:
+            return list(triton_job(custom_call.Launcher(allow_cpu), *operands, **options))
+
+        def in_xla() -> list[tf.Tensor]:
+            return list(xla_job(*operands, **options))
+
+        return tf.cond(custom_call.is_cuda(), in_triton, in_xla) if allow_cpu else in_triton()
+
+    job.__name__ = triton_job.__name__
+    handle = tf.TensorSpec([], tf.resource)
+    # The function is cached, so it must belong neither to the caller's graph nor to its device.
+    with tf.init_scope(), tf.device(None):
+        function = tf.function(job, jit_compile=True, autograph=False)
+        return function.get_concrete_function(
+            *(handle if is_handle else spec for spec, is_handle in specs)
+        )

@@ -1,1 +1,0 @@
-"""What `weightbook kernels` runs: each kernel against NumPy, and against the clock."""

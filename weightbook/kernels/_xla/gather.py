@@ -1,0 +1,60 @@
+"""Replaces indices by their centroids, and sums the gradient back into the centroids."""
+
+import functools
+
+import tensorflow as tf
+
+from weightbook.kernels import _layout
+from weightbook.kernels._layout import Layout
+from weightbook.kernels._xla import channels, compilation
+
+# With more clusters, the table of `_sum_jointly` no longer fits in the cache.
+_MAX_JOINT_CLUSTERS = 64
+# With fewer values, clearing and reducing that table costs more than it saves.
+_MIN_JOINT_SIZE = 2**17
+
+
+def gather_centroids(indices: tf.Tensor, codebooks: tf.Tensor) -> list[tf.Tensor]:
+    compact, layout = channels.compacted(indices)
+    return [_layout.reshaped(compilation.call(look_up, layout, compact, codebooks), layout)]
+
+
+def centroid_gradient(gradient: tf.Tensor, indices: tf.Tensor, k: int) -> list[tf.Tensor]:
+    layout = _layout.layout_of(indices, 1)
+    vectors = tf.reshape(gradient, [-1]), tf.reshape(indices, [-1])
+    return [tf.reshape(compilation.call(_sum_by_cluster, layout, *vectors, k=k), [layout[1], k])]
+
+
+def look_up(indices: tf.Tensor, codebooks: tf.Tensor, layout: Layout) -> tf.Tensor:
+    positions = channels.flat_positions(indices, layout, codebooks.shape[-1])
+    return tf.gather(tf.reshape(codebooks, [-1]), positions)
+
+
+def _sum_by_cluster(gradient: tf.Tensor, indices: tf.Tensor, layout: Layout, k: int) -> tf.Tensor:
+    _, channel_count, inner = layout
+    dtype = gradient.dtype
+    if dtype.is_floating:
+        gradient = tf.cast(gradient, compilation.working_dtype(dtype))
+    positions = channels.flat_positions(indices, layout, k)
+    together = 4 if k <= 8 else 2  # Either way, the joint table has at most 4,096 rows.
+    is_large = compilation.is_compiled(layout) and channel_count == 1 and inner >= _MIN_JOINT_SIZE
+    if is_large and k <= _MAX_JOINT_CLUSTERS and inner % together == 0:
+        return tf.cast(_sum_jointly(gradient, positions, k, together), dtype)
+    return tf.cast(tf.math.unsorted_segment_sum(gradient, positions, channel_count * k), dtype)
+
+
+def _sum_jointly(gradient: tf.Tensor, indices: tf.Tensor, k: int, together: int) -> tf.Tensor:
+    """Sums by cluster, taking `together` neighbouring values in each step.
+
+    A scatter-add is serial on a CPU. Here the neighbours are added as one vector, into a table
+    that has a row for each combination of their indices. That takes fewer steps, and a step less
+    often has to wait for the one before. The table is then reduced to a sum for each cluster.
+    """
+    columns = tf.unstack(tf.reshape(indices, [-1, together]), axis=1)
+    combination = functools.reduce(lambda high, low: high * k + low, columns)
+    sums = tf.math.unsorted_segment_sum(
+        tf.reshape(gradient, [-1, together]), combination, k**together
+    )
+    return tf.add_n(
+        [tf.reduce_sum(tf.reshape(sums[:, j], [k**j, k, -1]), [0, 2]) for j in range(together)]
+    )
