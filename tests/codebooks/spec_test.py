@@ -57,7 +57,7 @@ class SpecTest(parameterized.TestCase):
     def test_blocks_of_any_size_cover_the_weight_in_order(self, kind):
         for book in examples(kind):
             expected, stream = reference_values(book), packing.pack(book.indices, book.bits)
-            indices = _codebooks.PackedIndices(stream, book.bits, book.indices.shape)
+            indices = blockwise.PackedIndices(stream, book.bits, book.indices.shape)
             for size in 3, 20, 100:
                 with mock.patch.object(blockwise, "BLOCK_SIZE", size):
                     self.assertEqual(bits_of(book.dense()), bits_of(expected))

@@ -12,9 +12,12 @@ from tests import helpers
 from tests.compression import subjects
 from tests.compression.subjects import IDS
 from tests.export import packed_test, runtimes
+from weightbook import _codebooks
 from weightbook.clustering import codebooks
 from weightbook.compression import Plan, plan_of
-from weightbook.export import _encoding, _litert_matching, _manifest, _packed, _read
+from weightbook.export import _reading
+from weightbook.export._litert import matching
+from weightbook.export._packed import saving
 
 
 class GroupedTest(helpers.TestCase):
@@ -24,7 +27,7 @@ class GroupedTest(helpers.TestCase):
         self.expected, self.path = self.model(IDS), self.directory / "model.safetensors"
 
     def sizes(self, model):
-        return [item.content.nbytes for item in _read.read(model)]
+        return [item.content.nbytes for item in _reading.read(model)]
 
     def test_frequent_rows_get_more_bits(self):
         grouping = codebooks(self.model)["embed/embeddings"].grouping
@@ -77,7 +80,7 @@ class GroupedTest(helpers.TestCase):
         for plain in wb.strip_clustering(self.model), wb.export.load_packed(self.path):
             self.assertEqual(self.sizes(plain)[:3], self.sizes(self.model)[:3])
             plain.weights[0].assign_add(helpers.normal(40, 8))
-            self.assertAllEqual(next(_read.read(plain)).content, plain.weights[0])
+            self.assertAllEqual(next(_reading.read(plain)).content, plain.weights[0])
 
     def test_checkpoint(self):
         prefix = wb.export.save_checkpoint(self.model, self.directory / "checkpoint")
@@ -95,26 +98,29 @@ class GroupedTest(helpers.TestCase):
         self.assertAllClose(served.serve(IDS), self.expected, atol=1e-6)
 
     def test_litert(self):
-        path, found, factor = self.directory / "model.tflite", [], _litert_matching.factor
+        path, found, factor = self.directory / "model.tflite", [], matching.match
 
         def recording(*arguments):
             found.append(factor(*arguments))
             return found[-1]
 
-        self.enter_context(mock.patch.object(_litert_matching, "factor", recording))
+        self.enter_context(mock.patch.object(matching, "match", recording))
         with helpers.packing_everything():
             wb.export.save_litert(self.model, path)
         self.assertAllClose(runtimes.run_litert(path, IDS)[0], self.expected, atol=1e-6)
         self.assertLen([f for f in found if f and f.codebook.grouping], 3)
 
     def test_forged_parts_are_refused(self):
-        entry, tensors = _packed.encode(next(_read.read(self.model)), {}, None, False)
+        entry, tensors = saving.encode(next(_reading.read(self.model)))
         forgeries = [({}, {role: tensor[..., :-1]}) for role, tensor in tensors.items()]
         forgeries += [({"bits": bits}, {}) for bits in (3, [], [9], [1], [2.0, 3])]
         forgeries += [({"axis": None}, {}), ({"dtype": "int32"}, {}), ({"shape": [40, 2**40]}, {})]
         for fields, parts in forgeries:
-            with self.assertRaisesRegex(ValueError, "is damaged"), _manifest.reading("file"):
-                _encoding.decode(entry | fields, tensors | parts)
+            with (
+                self.assertRaisesRegex(ValueError, "is damaged"),
+                _codebooks.reporting_damage("file"),
+            ):
+                _codebooks.decode_weight(entry | fields, tensors | parts)
 
 
 if __name__ == "__main__":

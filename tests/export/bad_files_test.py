@@ -16,7 +16,9 @@ from keras import layers
 
 import weightbook as wb
 from tests import helpers
-from weightbook.export import _container, _summary, load_packed, restore_checkpoint
+from weightbook import _report
+from weightbook._codebooks.packed_file import writer
+from weightbook.export import load_packed, restore_checkpoint
 
 # For a longer search: FUZZ_ROUNDS=20000 pytest tests/export/bad_files_test.py
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 300))
@@ -78,7 +80,7 @@ class PackedTest(Base):
         tensors["architecture"] = np.frombuffer(zlib.compress(text), "u1")
         if isinstance(manifest.get("crc32"), dict):
             for name in set(manifest["crc32"]) & set(tensors):
-                manifest["crc32"][name] = _container._checksum(tensors[name])
+                manifest["crc32"][name] = writer.checksum(tensors[name])
         text = json.dumps(manifest)
         tensors["manifest.crc32"] = np.uint32([zlib.crc32(text.encode())])
         safetensors.numpy.save_file(tensors, self.path, {"weightbook": text})
@@ -116,7 +118,7 @@ class PackedTest(Base):
             try:
                 load_packed(self.path, self.target)
                 self.target.set_weights(self.untouched.get_weights())
-                _summary.of_packed_file(str(self.path), 1).table()
+                _report.render_page(_report.summary_of_packed_file(str(self.path)))
             except ValueError as error:
                 refusals += 1
                 self.assertIn(str(self.path), str(error))

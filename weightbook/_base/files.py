@@ -1,22 +1,25 @@
-"""Writes that either happen whole or leave what was there, on any file system of `tf.io.gfile`."""
+"""Reads and writes files. A write either happens whole, or leaves what was there.
+
+A path may also be an address that `tf.io.gfile` knows, such as gs://bucket/file. Only then is
+TensorFlow imported, so local files can be used where it is not installed.
+"""
 
 import contextlib
 import ctypes
 import os
 import re
+import shutil
 import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
-
-gfile = tf.io.gfile
 Path = str | os.PathLike[str]
 
 
 def as_path(path: Any, argument: str = "path") -> str:
+    """Checks a user's argument, and returns it as a string."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ValueError(f"{argument} must be a path; got {path!r}.")
     return os.fspath(path)
@@ -26,32 +29,45 @@ def is_local(path: str) -> bool:
     return "://" not in path
 
 
+def exists(path: str) -> bool:
+    return os.path.exists(path) if is_local(path) else _gfile().exists(path)
+
+
+def is_folder(path: str) -> bool:
+    return os.path.isdir(path) if is_local(path) else _gfile().isdir(path)
+
+
+def list_folder(path: str) -> list[str]:
+    """The names in a folder."""
+    names = os.listdir(path) if is_local(path) else _gfile().listdir(path)
+    return [name.rstrip("/") for name in names]  # An object store marks its folders so.
+
+
 @contextlib.contextmanager
-def staging(path: str) -> Iterator[str]:
+def staging(path: str, suffix: str = "") -> Iterator[str]:
     """A local path to write to in place of `path`, in a folder that is removed afterwards.
 
-    For a local `path` it is on the same file system. Failures are raised as OSError.
+    For a local `path` it is on the same file system, so that it can be renamed into place. Its
+    name ends in `suffix`, for a library that insists on one. Failures are raised as OSError.
     """
     parent = os.path.dirname(os.path.realpath(path)) if is_local(path) else None
     try:
         if parent:
             os.makedirs(parent, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".weightbook-", dir=parent) as folder:
-            yield os.path.join(folder, "new")
-    except (OSError, tf.errors.OpError) as error:
-        cause = getattr(error, "strerror", None) or getattr(error, "message", error)
+            yield os.path.join(folder, f"new{suffix}")
+    except _file_errors() as error:
         raise OSError(
-            f"Could not write {path}: {cause}. What was there is unchanged; check the folder's "
-            "permissions and free space."
+            f"Could not write {path}: {_cause(error)}. What was there is unchanged; check the "
+            "folder's permissions and free space."
         ) from error
 
 
 @contextlib.contextmanager
-def replacing(path: str) -> Iterator[str]:
+def replacing(path: str, suffix: str = "") -> Iterator[str]:
     """A local path to write a file to, which takes the place of `path` if all goes well."""
-    if gfile.isdir(path):
-        raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
-    with staging(path) as staged:
+    _check_not_folder(path)
+    with staging(path, suffix) as staged:
         with open(staged, "wb"):
             mode = os.stat(path if os.path.exists(path) else staged).st_mode
         yield staged
@@ -65,23 +81,25 @@ def write_bytes(path: str, data: bytes | bytearray) -> None:
 
 
 def move_file(staged: str, path: str) -> None:
+    """Puts a local file in the place of `path`, in one step."""
     if is_local(path):
         _sync(staged)
         os.replace(staged, os.path.realpath(path))
     else:
-        temporary = _beside(path)
+        gfile, temporary = _gfile(), _beside(path)
         gfile.makedirs(os.path.dirname(path))
         gfile.copy(staged, temporary)
         gfile.rename(temporary, path, overwrite=True)
 
 
 def move_folder(staged: str, path: str) -> None:
-    """Puts a folder in the place of `path`: in one step on Linux, and elsewhere in two."""
+    """Puts a local folder in the place of `path`: in one step on Linux, and elsewhere in two."""
     files = [os.path.join(root, name) for root, _, names in os.walk(staged) for name in names]
     if not is_local(path):
-        # Object stores cannot swap folders. The files at the top go last, as they mark it whole.
+        # Object stores cannot swap folders. The files at the top go last, since a reader takes
+        # them as the sign that the folder is complete.
         for file in sorted(files, key=lambda file: -file.count(os.sep)):
-            move_file(file, gfile.join(path, os.path.relpath(file, staged)))
+            move_file(file, _gfile().join(path, os.path.relpath(file, staged)))
         return
     for file in files:
         _sync(file)
@@ -92,34 +110,58 @@ def move_folder(staged: str, path: str) -> None:
         previous = _beside(path)
         os.rename(path, previous)
         os.rename(staged, path)
-        gfile.rmtree(previous)
+        shutil.rmtree(previous)
 
 
 @contextlib.contextmanager
 def readable(path: str) -> Iterator[str]:
-    """`path`, or a local copy of it."""
-    if not gfile.exists(path):
+    """`path` if it is local, and otherwise a local copy of it."""
+    if not exists(path):
         raise FileNotFoundError(f"{path} does not exist.")
-    if gfile.isdir(path):
-        raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
+    _check_not_folder(path)
     if is_local(path):
         yield path
         return
     with tempfile.TemporaryDirectory() as folder:
         copy = os.path.join(folder, "copy")
         try:
-            gfile.copy(path, copy)
-        except tf.errors.OpError as error:
-            raise OSError(f"Could not read {path}: {error.message}") from error
+            _gfile().copy(path, copy)
+        except _file_errors() as error:
+            raise OSError(f"Could not read {path}: {_cause(error)}") from error
         yield copy
 
 
 def data_files(prefix: str) -> list[str]:
-    """Those of a TensorFlow checkpoint."""
+    """The data files of the TensorFlow checkpoint with this prefix."""
     folder, name = os.path.split(prefix)
-    names = gfile.listdir(folder or ".") if gfile.isdir(folder or ".") else []
+    names = list_folder(folder or ".") if is_folder(folder or ".") else []
     pattern = re.compile(re.escape(name) + r"(\.data-\d{5}-of-\d{5})")
     return [prefix + found[1] for found in map(pattern.fullmatch, names) if found]
+
+
+def _gfile() -> Any:
+    try:
+        import tensorflow as tf
+    except ImportError as error:
+        raise ImportError(
+            "An address such as gs://bucket/file needs TensorFlow. Install it, or use a local copy."
+        ) from error
+    return tf.io.gfile
+
+
+def _file_errors() -> tuple[type[Exception], ...]:
+    """TensorFlow has a class of its own for these, but cannot raise it unless it is loaded."""
+    tf = sys.modules.get("tensorflow")
+    return (OSError, tf.errors.OpError) if tf else (OSError,)
+
+
+def _cause(error: Exception) -> object:
+    return getattr(error, "strerror", None) or getattr(error, "message", error)
+
+
+def _check_not_folder(path: str) -> None:
+    if is_folder(path):
+        raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
 
 
 def _beside(path: str) -> str:
@@ -138,6 +180,6 @@ def _sync(path: str) -> None:
 def _exchange(first: str, second: str) -> bool:
     """Swaps two paths in one step, if the system can."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    at_cwd, exchange = -100, 2
+    at_cwd, exchange = -100, 2  # Linux's AT_FDCWD and RENAME_EXCHANGE.
     arguments = at_cwd, os.fsencode(first), at_cwd, os.fsencode(second), exchange
     return rename is not None and rename(*arguments) == 0

@@ -1,6 +1,6 @@
 """Codebooks, in NumPy alone. Start with spec.py, which says how a weight is stored and decoded."""
 
-from weightbook._codebooks.blockwise import BLOCK_SIZE, PackedIndices
+from weightbook._codebooks.blockwise import BLOCK_SIZE
 from weightbook._codebooks.blockwise import slices as block_slices
 from weightbook._codebooks.codebook import (
     Codebook,
@@ -16,6 +16,28 @@ from weightbook._codebooks.discovery import exact_codebook, find_codebook, padde
 from weightbook._codebooks.graphs import GraphOps, decode_in_graph, index_fields
 from weightbook._codebooks.kmeans import optimal_centroids
 from weightbook._codebooks.ops import NUMPY, KernelOps, Ops
+from weightbook._codebooks.packed_file.encoding import decode_weight, encode_codebook, packed_fields
+from weightbook._codebooks.packed_file.manifest import (
+    KINDS,
+    Entry,
+    StoredWeight,
+    check_version,
+    checked_codebook,
+    key_shape_dtype,
+    new_entry,
+    read_spec,
+    reporting_damage,
+    require,
+    spec_fields,
+)
+from weightbook._codebooks.packed_file.reader import PackedReader, open_packed, read_packed
+from weightbook._codebooks.packed_file.rounding import CODEBOOK_TYPES, Rounded, round_centroids
+from weightbook._codebooks.packed_file.writer import (
+    Asset,
+    PackedWriter,
+    compression_bound,
+    weight_bound,
+)
 from weightbook._codebooks.packing import (
     MAX_CLUSTERS,
     Field,
@@ -25,11 +47,9 @@ from weightbook._codebooks.packing import (
     pack_rows,
     packed_size,
     span,
-    split_fields,
     unpack,
 )
 from weightbook._codebooks.spec import (
-    ArraySpec,
     Spec,
     apply_column_factors,
     channel_table,
@@ -42,43 +62,64 @@ from weightbook._codebooks.weighted_kmeans import weighted as weighted_centroids
 
 __all__ = [
     "BLOCK_SIZE",
+    "CODEBOOK_TYPES",
+    "KINDS",
     "MAX_CLUSTERS",
     "NUMPY",
-    "ArraySpec",
+    "Asset",
     "Codebook",
     "Content",
+    "Entry",
     "Field",
     "GraphOps",
     "Grouping",
     "KernelOps",
     "Ops",
-    "PackedIndices",
+    "PackedReader",
+    "PackedWriter",
+    "Rounded",
     "Spec",
+    "StoredWeight",
     "apply_column_factors",
     "block_slices",
     "channel_table",
+    "check_version",
+    "checked_codebook",
+    "compression_bound",
     "decode",
     "decode_block",
     "decode_blocks",
     "decode_in_graph",
+    "decode_weight",
     "dense",
+    "encode_codebook",
     "exact_codebook",
     "find_codebook",
     "index_bits",
     "index_fields",
     "index_type",
+    "key_shape_dtype",
     "layout",
+    "new_entry",
+    "open_packed",
     "optimal_centroids",
     "pack",
     "pack_rows",
+    "packed_fields",
     "packed_size",
     "padded",
     "padded_positions",
+    "read_packed",
+    "read_spec",
     "remove_column_factors",
+    "reporting_damage",
+    "require",
+    "round_centroids",
     "span",
-    "split_fields",
+    "spec_fields",
     "split_shape",
     "unpack",
     "unpacked",
+    "weight_bound",
     "weighted_centroids",
 ]

@@ -5,7 +5,7 @@ every runtime's decoder are all derived from this file.
 
 A new kind of codebook starts here: give `Spec` a field, list its arrays in `Spec.arrays`, and
 add its step to `decode`. It then needs only its names: an attribute of the public `Codebook`
-(codebook.py), and fields in a file's manifest (packed/manifest.py).
+(codebook.py), and fields in a file's manifest (packed_file/manifest.py).
 """
 
 import dataclasses

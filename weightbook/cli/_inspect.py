@@ -1,10 +1,14 @@
-"""`weightbook inspect`."""
+"""`weightbook inspect`.
+
+A packed file is described without TensorFlow, so what needs it is imported inside the functions.
+"""
 
 import json
 import os
 from collections.abc import Sequence
+from typing import Any
 
-from weightbook import embeddings, export
+from weightbook import _report
 from weightbook._base import files, terminal
 from weightbook.cli import _models, _tables
 
@@ -12,28 +16,22 @@ from weightbook.cli import _models, _tables
 def run(model: str, imports: Sequence[str], as_json: bool, html: str | None, force: bool) -> None:
     if prefix := _tables.checkpoint_at(model):
         return _describe_checkpoint(prefix, as_json, html)
-    tables = []
     if html is not None:
         _models.check_unused(html, force)
         if os.path.realpath(html) == os.path.realpath(model):
             raise ValueError(f"--html would replace the model, {model}. Give another name.")
     if _models.is_keras_file(model):
-        loaded = _models.load(model, imports)
-        summary = export.summary_of_model(loaded, os.path.basename(model), _models.size_of(model))
-        tables = embeddings.tables_of_model(loaded)
+        summary, tables = _describe_keras_file(model, imports)
     else:
-        summary = export.summary_of_packed_file(model, _models.size_of(model))
+        summary, tables = _report.summary_of_packed_file(model), []
 
     if html is not None:
-        files.write_bytes(html, export.render_page(summary).encode(errors="replace"))
+        files.write_bytes(html, _report.render_page(summary).encode(errors="replace"))
     if as_json:
         print(json.dumps(summary.as_json() | ({"tables": tables} if tables else {}), indent=2))
         return
-    table = [[terminal.printable(cell) for cell in row] for row in summary.table()]
-    first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
-    for key, *cells in table:
-        aligned = (cell.rjust(width) for cell, width in zip(cells, others, strict=True))
-        print("  ".join([key.ljust(first), *aligned]).rstrip())
+    header, *rows = summary.table()
+    print(terminal.format_table(rows, header, right=range(1, len(header))))
     print(
         f"\nDense, the weights take {summary.dense_bytes:,} bytes: {summary.ratio:.1f} times as "
         f"much. The file has {summary.file_bytes:,}."
@@ -43,7 +41,18 @@ def run(model: str, imports: Sequence[str], as_json: bool, html: str | None, for
         print(f"Wrote {html}")
 
 
+def _describe_keras_file(path: str, imports: Sequence[str]) -> tuple[_report.Summary, list[Any]]:
+    """The summary of the weights, and that of each dynamic table."""
+    from weightbook import embeddings, export
+
+    model = _models.load(path, imports)
+    summary = export.summary_of_model(model, os.path.basename(path), _models.size_of(path))
+    return summary, embeddings.tables_of_model(model)
+
+
 def _describe_checkpoint(prefix: str, as_json: bool, html: str | None) -> None:
+    from weightbook import embeddings
+
     tables = embeddings.tables_of_checkpoint(prefix)
     if html is not None or not tables:
         raise ValueError(

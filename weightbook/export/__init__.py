@@ -4,22 +4,26 @@ Each exporter takes a clustered model, from one device or any strategy, or a mod
 that was stripped after clustering.
 """
 
+# Each format is one module or folder here. To add one, start from _checkpoint.py, the shortest:
+# it takes the weights from `_reading.read`, and writes them. A format that holds a graph also
+# traces the model with `_serving`, and decodes by giving `_codebooks.decode_in_graph` the
+# operators of its runtime, as `_TensorFlowOps` in _saved_model.py does.
 from weightbook.export._checkpoint import restore_checkpoint, save_checkpoint
-from weightbook.export._litert import save_litert
-from weightbook.export._packed import load_packed, save_packed
+from weightbook.export._litert.converting import save_litert
+from weightbook.export._packed.loading import load_packed
+from weightbook.export._packed.saving import save_packed
 from weightbook.export._saved_model import save_saved_model
 
 # isort: split
 # Not public: for the packages above this one.
-from weightbook.export._page import render as render_page  # noqa: F401
-from weightbook.export._read import check_no_table as check_no_table
-from weightbook.export._size import LONGEST_NUMBER as LONGEST_NUMBER
-from weightbook.export._size import Bound as SizeBound  # noqa: F401
-from weightbook.export._size import dense_bytes as dense_bytes
-from weightbook.export._size import packed_bytes as packed_bytes
-from weightbook.export._statistics import statistics as statistics
-from weightbook.export._summary import of_model as summary_of_model  # noqa: F401
-from weightbook.export._summary import of_packed_file as summary_of_packed_file  # noqa: F401
+from weightbook._report import render_page as render_page
+from weightbook._report import weight_statistics as statistics  # noqa: F401
+from weightbook.export._packed.sizes import LONGEST_NUMBER as LONGEST_NUMBER
+from weightbook.export._packed.sizes import SizeBound as SizeBound
+from weightbook.export._packed.sizes import dense_bytes as dense_bytes
+from weightbook.export._packed.sizes import packed_bytes as packed_bytes
+from weightbook.export._reading import check_no_table as check_no_table
+from weightbook.export._reading import summary_of_model as summary_of_model
 
 __all__ = [
     "load_packed",

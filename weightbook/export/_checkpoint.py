@@ -1,6 +1,6 @@
 """TensorFlow checkpoints that hold codebooks in place of kernels."""
 
-import functools
+import collections
 import itertools
 import json
 import os
@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _codebooks, _model, distribute
-from weightbook._base import files
-from weightbook._codebooks import MAX_CLUSTERS, Codebook
-from weightbook.export import _fill, _grouped, _manifest, _read
+from weightbook._base import files, tensor_files
+from weightbook._codebooks import Codebook, require
+from weightbook.export import _filling, _reading
 
 FORMAT_VERSION = 1
 _MANIFEST = "weightbook.manifest"
@@ -23,6 +23,10 @@ _MANIFEST = "weightbook.manifest"
 def save_checkpoint(model: keras.Layer, prefix: files.Path) -> str:
     """Writes a TensorFlow checkpoint with replica 0's centroids, indices and other weights.
 
+    >>> prefix = wb.export.save_checkpoint(wb.cluster_weights(model, 4), "checkpoints/mlp")
+    >>> dict(tf.train.list_variables(prefix))["hidden/kernel/centroids"]
+    [4]
+
     A clustered weight becomes `KEY/centroids` and `KEY/indices`, and any other is stored
     under its key. Latent values and the optimizer are left out.
 
@@ -30,24 +34,20 @@ def save_checkpoint(model: keras.Layer, prefix: files.Path) -> str:
         The prefix, as a string.
     """
     _model.check_model(model)
-    _read.check_no_table(model, "A checkpoint of codebooks")
+    _reading.check_no_table(model, "A checkpoint of codebooks")
     prefix = _as_prefix(prefix)
     entries, tensors = [], {}
-    for item in _read.read(model):
-        key = item.weight.key
-        entry = _manifest.entry_of(key, item.weight.variable)
-        if isinstance(book := item.content, Codebook):
-            entries.append(entry | {"encoding": "codebook", "axis": book.axis})
-            tensors[f"{key}/centroids"] = tf.constant(book.centroids)
-            tensors[f"{key}/indices"] = tf.constant(book.indices)
-            if grouping := book.grouping:
-                entries[-1] |= {"encoding": "grouped", "bits": grouping.bits}
-                for role in "groups", "scales", "columns":
-                    if (part := getattr(grouping, role)) is not None:
-                        tensors[f"{key}/{role}"] = tf.constant(part)
+    for item in _reading.read(model):
+        key, content = item.weight.key, item.content
+        entry = _codebooks.new_entry(key, item.weight.variable)
+        if isinstance(content, Codebook):
+            entries.append(entry | _codebooks.spec_fields(content.spec))
+            # The centroids are stored as `Codebook` has them, with a row for each codebook.
+            for role, array in (content.arrays | {"centroids": content.centroids}).items():
+                tensors[_tensor_name(key, role)] = tf.constant(array)
         else:
             entries.append(entry | {"encoding": "raw"})
-            tensors[key] = tf.constant(item.content)
+            tensors[key] = tf.constant(content)
     tensors[_MANIFEST] = tf.constant(json.dumps({"version": FORMAT_VERSION, "weights": entries}))
     _write(tensors, prefix)
     return prefix
@@ -56,6 +56,11 @@ def save_checkpoint(model: keras.Layer, prefix: files.Path) -> str:
 def restore_checkpoint(model: keras.Layer, prefix: files.Path) -> None:
     """Fills a clustered model, under any number of replicas, or the original architecture.
 
+    >>> prefix = wb.export.save_checkpoint(wb.cluster_weights(model, 4), "checkpoints/mlp")
+    >>> wb.export.restore_checkpoint(model, prefix)
+    >>> len(np.unique(model.get_layer("hidden").kernel))
+    4
+
     Raises:
         ValueError: If the checkpoint is damaged or fits another model, which is then unchanged.
     """
@@ -63,7 +68,7 @@ def restore_checkpoint(model: keras.Layer, prefix: files.Path) -> None:
     prefix = _as_prefix(prefix).removesuffix(".index")
     if not tf.io.gfile.exists(f"{prefix}.index"):
         raise FileNotFoundError(f"{prefix}.index does not exist. Give the prefix that was saved.")
-    with _reading(prefix):
+    with _reporting_damage(prefix):
         reader = _Reader(prefix)
         ours = reader.has(_MANIFEST)
         manifest = json.loads(reader.get(_MANIFEST, (), "string")) if ours else None
@@ -71,14 +76,16 @@ def restore_checkpoint(model: keras.Layer, prefix: files.Path) -> None:
         raise ValueError(
             f"{prefix} was not written by save_checkpoint. Restore it with tf.train.Checkpoint."
         )
-    with _manifest.reading(prefix):
-        _manifest.check_version(prefix, manifest["version"], FORMAT_VERSION)
-        stored = [
-            _fill.StoredWeight(*_manifest.header(entry), functools.partial(reader.load, entry))
-            for entry in manifest["weights"]
-        ]
-    _fill.check(model, stored, prefix)
-    _fill.fill(model, stored, prefix)
+    with _codebooks.reporting_damage(prefix):
+        _codebooks.check_version(prefix, manifest["version"], FORMAT_VERSION)
+        stored = [_codebooks.StoredWeight.of(entry, reader.load) for entry in manifest["weights"]]
+    _filling.check(model, stored, prefix)
+    _filling.fill(model, stored, prefix)
+
+
+def _tensor_name(key: str, role: str) -> str:
+    # The name follows the attribute of `Grouping`.
+    return f"{key}/{'scales' if role == 'channel_scales' else role}"
 
 
 def _as_prefix(prefix: files.Path) -> str:
@@ -88,77 +95,63 @@ def _as_prefix(prefix: files.Path) -> str:
     return prefix
 
 
-def _reading(prefix: str) -> Any:
-    # The reader raises plain RuntimeError and ValueError as well.
-    return _manifest.reading(prefix, tf.errors.OpError, RuntimeError, ValueError)
+def _reporting_damage(prefix: str) -> Any:
+    # TensorFlow's reader raises plain RuntimeError and ValueError as well.
+    return _codebooks.reporting_damage(prefix, tf.errors.OpError, RuntimeError, ValueError)
 
 
 class _Reader:
+    """Reads and checks the tensors of a checkpoint."""
+
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
         self._reader = tf.compat.v1.train.NewCheckpointReader(prefix)
-        self._shapes = self._reader.get_variable_to_shape_map()
         self._dtypes = self._reader.get_variable_to_dtype_map()
+        self._shapes = {n: tuple(s) for n, s in self._reader.get_variable_to_shape_map().items()}
+        # For each key, the shapes of its tensors by the last part of their names.
+        self._shapes_under: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+        for name, shape in self._shapes.items():
+            key, _, role = name.rpartition("/")
+            self._shapes_under[key][role] = shape
 
     def has(self, name: str) -> bool:
         return name in self._shapes
 
-    def get(self, name: str, shape: tuple[int, ...], *dtypes: str) -> Any:
-        """Reads a tensor, once its header is known to be as expected."""
-        _manifest.require(self.has(name), f"{name} is missing")
-        expected = tuple(self._shapes[name]) == shape and self._dtypes[name].name in dtypes
-        _manifest.require(expected, f"{name} claims the shape {self._shapes[name]}")
+    def get(self, name: str, shape: tuple[int, ...], dtype: str) -> Any:
+        """Reads a tensor, once its shape and type are known to be as expected."""
+        require(self.has(name), f"{name} is missing")
+        fits = self._shapes[name] == shape and self._dtypes[name].name == dtype
+        require(fits, f"{name} claims the shape {list(self._shapes[name])}")
         return self._reader.get_tensor(name)
 
-    def load(self, entry: dict[str, Any]) -> _codebooks.Content:
-        with _reading(self._prefix):
-            key, shape, dtype = _manifest.header(entry)
+    def load(self, entry: _codebooks.Entry) -> _codebooks.Content:
+        with _reporting_damage(self._prefix):
+            key, shape, dtype = _codebooks.key_shape_dtype(entry)
             if entry["encoding"] == "raw":
                 return np.asarray(self.get(key, shape, dtype))
-            if entry["encoding"] == "grouped":
-                return self._load_grouped(entry, key, shape)
-            _manifest.require(entry["encoding"] == "codebook", f"{key} has an unknown encoding")
-            indices = np.asarray(self.get(f"{key}/indices", shape, "uint8", "uint16"))
-            table = tuple(self._shapes.get(f"{key}/centroids", ()))
-            plausible = len(table) in (1, 2) and table[-1] <= MAX_CLUSTERS
-            plausible &= len(table) < 2 or table[0] <= indices.size
-            _manifest.require(plausible, f"{key}/centroids claims the shape {table}")
-            return _manifest.codebook(entry, self.get(f"{key}/centroids", table, dtype), indices)
-
-    def _load_grouped(self, entry: dict[str, Any], key: str, shape: tuple[int, ...]) -> Codebook:
-        outer, channels, inner = _grouped.layout(entry)
-        groups = self.get(f"{key}/groups", (channels,), "uint8")
-        scales = self.get(f"{key}/scales", (channels,), "float16")
-        name = f"{key}/columns"
-        columns = self.get(name, (2, outer * inner), "float32") if self.has(name) else None
-        grouping = _grouped.grouping(entry, groups, scales, columns)
-        centroids = self.get(f"{key}/centroids", grouping.used().shape, "float32")
-        indices = self.get(f"{key}/indices", shape, "uint8")
-        return _grouped.codebook(entry, centroids, indices, grouping)
+            require(entry["encoding"] in _codebooks.KINDS, f"{key} has an unknown encoding")
+            spec, arrays = _codebooks.read_spec(entry, self._shapes_under[key]), {}
+            for role, array in spec.arrays().items():
+                shape = spec.table_shape if role == "centroids" else array.shape
+                arrays[role] = np.asarray(self.get(_tensor_name(key, role), shape, array.dtype))
+            arrays["centroids"] = spec.from_table(arrays["centroids"])
+            return _codebooks.checked_codebook(key, spec, arrays)
 
 
 def _write(tensors: dict[str, tf.Tensor], prefix: str) -> None:
     """Replaces a checkpoint, though it is several files, in one step.
 
-    The index names the data files by their count. With a count that is not in use, the new
-    data can sit beside the old until the new index takes the old one's place.
+    The name of a data file includes how many there are, as in `data-00000-of-00002`. With a count
+    that is not in use, the new data can sit beside the old until the new index replaces the old.
     """
     old = files.data_files(prefix)
     count = next(n for n in itertools.count(1) if not any(f.endswith(f"{n:05}") for f in old))
     with files.staging(prefix) as staged:
         parts = [f"{staged}-part{i}" for i in range(count)]
-        for i, part in enumerate(parts):
-            # Files are counted only if they hold something.
-            share = {f"weightbook.shard_{i}": tf.constant(i)} if i else tensors
-            tf.raw_ops.SaveV2(
-                prefix=part,
-                tensor_names=list(share),
-                shape_and_slices=[""] * len(share),
-                tensors=list(share.values()),
-            )
-        tf.raw_ops.MergeV2Checkpoints(
-            checkpoint_prefixes=parts, destination_prefix=staged, delete_old_dirs=False
-        )
+        tensor_files.save_tensors(parts[0], tensors)
+        for i in range(1, count):  # A data file is counted only if it holds a tensor.
+            tensor_files.save_tensors(parts[i], {f"weightbook.shard_{i}": i})
+        tensor_files.merge(parts, staged)
         for file in [*files.data_files(staged), f"{staged}.index"]:
             files.move_file(file, prefix + file.removeprefix(staged))
     for file in old:

@@ -1,9 +1,10 @@
 """A SavedModel with packed weights, which TensorFlow decodes once when it loads them."""
 
 import collections
+import dataclasses
 import functools
-import uuid
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -12,12 +13,16 @@ import tensorflow as tf
 
 from weightbook import _codebooks, _model, distribute
 from weightbook._base import files
-from weightbook._codebooks import Codebook, Grouping
-from weightbook.export import _grouped, _read, _serving
+from weightbook._codebooks import Codebook
+from weightbook._compat import tf_resources
+from weightbook.export import _reading, _serving
 
 _OWN_FILES = frozenset({"saved_model.pb", "fingerprint.pb", "variables", "assets"})
-# TensorFlow slices without copying where the slice starts on a multiple of 64 bytes.
+# TensorFlow slices without copying where the slice starts on a multiple of 64 bytes. So each weight
+# starts on a multiple of this many values, which is 64 bytes of half floats.
 _ALIGNMENT = 32
+# A larger unclustered weight stays a variable, as a graph with all its constants must fit in 2 GB.
+_MAX_CONSTANT_SIZE = 2**17
 
 
 @distribute.chief_writes
@@ -27,6 +32,11 @@ def save_saved_model(
     """Writes a SavedModel for inference, with the endpoint `serve`, as Keras's export does.
 
     It runs on stock TensorFlow, which decodes the weights once, when it loads them.
+
+    >>> clustered = wb.cluster_weights(model, 4)
+    >>> wb.export.save_saved_model(clustered, "saved")
+    >>> np.allclose(tf.saved_model.load("saved").serve(x), clustered(x), atol=1e-6)
+    True
 
     Args:
         model: A clustered model, or a stripped one.
@@ -40,7 +50,7 @@ def save_saved_model(
     signature = _model.signature_of(model, input_signature)
 
     replacements, packed = [], collections.defaultdict(list)
-    for item in _read.read(model):
+    for item in _reading.read(model):
         if isinstance(item.content, Codebook):
             packed[item.weight.variable.dtype].append((item.weight, item.content))
         elif item.clustered or _is_small_constant(item):
@@ -58,124 +68,96 @@ def save_saved_model(
         files.move_folder(staged, directory)
 
 
-def _is_small_constant(item: _read.ModelWeight) -> bool:
-    """As a variable, a small weight would cost more in bookkeeping than it holds."""
-    return item.latent.size <= _codebooks.BLOCK_SIZE and _serving.is_read_only(item)
+def _is_small_constant(item: _reading.ModelWeight) -> bool:
+    """As a variable, a small weight would add more bookkeeping to the file than it has data."""
+    return math.prod(item.weight.variable.shape) <= _MAX_CONSTANT_SIZE and _serving.is_read_only(
+        item
+    )
 
 
 def _check_replaceable(directory: str) -> None:
-    gfile = tf.io.gfile
-    if gfile.exists(directory):
-        names = gfile.listdir(directory) if gfile.isdir(directory) else [directory]
-        if others := sorted({name.rstrip("/") for name in names} - _OWN_FILES):
+    if files.exists(directory):
+        names = files.list_folder(directory) if files.is_folder(directory) else [directory]
+        if others := sorted(set(names) - _OWN_FILES):
             raise FileExistsError(
                 f"{directory} is not just a SavedModel, and replacing it would lose {others[0]}. "
                 "Give a new folder."
             )
 
 
-class _DecodedWeights(tf.saved_model.experimental.TrackableResource):
-    """Weights of one type, end to end in a variable that is in no checkpoint.
+class _DecodedWeights(tf_resources.Resource):
+    """Weights of one type, end to end in a variable that is filled when the model is loaded.
 
-    TensorFlow and TensorFlow Serving run `_initialize` when they load the model, as they do
-    for a lookup table. The underscored methods are the ones that a subclass must override.
+    Attributes:
+        packed: The indices of all of them. They are a variable, since with constants TensorFlow
+            would compute every step of decoding ahead of time, and keep each result.
     """
 
     def __init__(self, codebooks: list[Codebook]) -> None:
-        super().__init__()
-        self._codebooks = lambda: codebooks  # Hidden from TensorFlow's tracking.
+        fields = [_codebooks.index_fields(book) for book in codebooks]
+        # Inside a function, the lists are hidden from TensorFlow's tracking.
+        self._weights = lambda: (codebooks, fields)
         self._dtype = tf.as_dtype(codebooks[0].centroids.dtype)
         sizes = [book.indices.size + -book.indices.size % _ALIGNMENT for book in codebooks]
         self._starts = np.cumsum([0, *sizes])
-        self._name = f"weightbook_{uuid.uuid4().hex}"
-        self._resource_handle = self._create_resource()
-        parts = [part for book in codebooks for part in _grouped.split_indices(book)]
-        fields = [_codebooks.split_fields(indices, bits) for bits, indices in parts]
-        # In a variable: from constants, TensorFlow would fold every step and keep each result.
-        self.packed = tf.Variable(
-            np.concatenate([packed for each in fields for _, _, packed in each]), trainable=False
-        )
-        layouts = [[(shift, width, len(packed)) for shift, width, packed in f] for f in fields]
-        self._fields = lambda: layouts  # For each width of each codebook.
+        super().__init__()
+        packed = [field.packed for widths in fields for width in widths for field in width]
+        self.packed = tf.Variable(np.concatenate(packed), trainable=False)
 
     def read(self, i: int) -> tf.Tensor:
-        indices, start = self._codebooks()[i].indices, self._starts[i]
+        """The values of the ith weight."""
+        indices = self._weights()[0][i].indices
         values = tf.raw_ops.ReadVariableOp(resource=self.resource_handle, dtype=self._dtype)
-        return tf.reshape(_part(values, start, indices.size), indices.shape)
+        return tf.reshape(_slice(values, self._starts[i], indices.size), indices.shape)
 
-    def _create_resource(self) -> tf.Tensor:
+    def create_handle(self) -> tf.Tensor:
         shape = [self._starts[-1]]
-        return tf.raw_ops.VarHandleOp(dtype=self._dtype, shape=shape, shared_name=self._name)
+        return tf.raw_ops.VarHandleOp(dtype=self._dtype, shape=shape, shared_name=self.shared_name)
 
-    def _initialize(self) -> Any:
-        parts: list[tf.Tensor] = []
-        packed, start, layouts = self.packed.read_value(), 0, iter(self._fields())
-
-        def next_indices(count: int) -> tf.Tensor:
-            nonlocal start
-            fields = []
-            for shift, width, size in next(layouts):
-                fields.append((shift, width, _part(packed, start, size)))
-                start += size
-            return _indices(fields, count)
-
-        for codebook in self._codebooks():
-            # One at a time, so that the temporaries of all do not add up.
-            with tf.control_dependencies(parts[-1:]):
-                if codebook.grouping is None:
-                    parts.append(_decode(codebook, next_indices(codebook.indices.size)))
-                else:
-                    parts.append(_decode_grouped(codebook, codebook.grouping, next_indices))
-                if spare := -codebook.indices.size % _ALIGNMENT:
-                    parts[-1] = tf.pad(parts[-1], [[0, spare]])
-        values = tf.concat(parts, 0)
+    def initialize(self) -> Any:
+        ops = _TensorFlowOps(self.packed.read_value())
+        vectors: list[tf.Tensor] = []
+        for book, fields in zip(*self._weights(), strict=True):
+            if book.axis is None:  # Its shape does not matter, so this saves an operator.
+                book = dataclasses.replace(book, indices=book.indices.reshape(-1))
+            # One weight at a time, so that their temporaries do not add up.
+            with tf.control_dependencies(vectors[-1:]):
+                values = _codebooks.decode_in_graph(book, fields, ops)
+                vector = ops.reshape(values, [book.indices.size])
+                spare = -book.indices.size % _ALIGNMENT
+                vectors.append(tf.pad(vector, [[0, spare]]) if spare else vector)
+        values = tf.concat(vectors, 0)
         return tf.raw_ops.AssignVariableOp(resource=self.resource_handle, value=values)
 
-    def _destroy_resource(self) -> Any:
-        # Not in a loaded model, whose signatures may outlive it.
-        if tf.executing_eagerly():
-            tf.raw_ops.DestroyResourceOp(resource=self.resource_handle)
+
+class _TensorFlowOps(_codebooks.GraphOps):
+    """Decoding in TensorFlow. `packed` holds the bytes of all fields, in the order of their use."""
+
+    def __init__(self, packed: tf.Tensor) -> None:
+        self._packed, self._start = packed, 0
+
+    def unpack(self, field: _codebooks.Field, shape: Sequence[int]) -> tf.Tensor:
+        data = _slice(self._packed, self._start, field.packed.size)
+        self._start += field.packed.size
+        shifts = np.arange(0, 8, field.width, dtype=np.uint8)
+        numbers = tf.bitwise.right_shift(tf.reshape(data, [-1, 1]), shifts) & (2**field.width - 1)
+        if numbers.shape.num_elements() != math.prod(shape):  # The last byte has spare bits.
+            numbers = tf.reshape(numbers, [-1])[: math.prod(shape)]
+        return tf.cast(self.reshape(numbers, shape), tf.int32)
+
+    def join_channels(self, parts: list[tf.Tensor], order: np.ndarray) -> tf.Tensor:
+        return tf.gather(tf.concat(parts, 1), order.astype(np.int32), axis=1)
+
+    def gather(self, values: Any, positions: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.convert_to_tensor(values), positions)
+
+    def reshape(self, values: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
+        return values if tuple(values.shape) == tuple(shape) else tf.reshape(values, shape)
+
+    def arange(self, stop: int, step: int) -> tf.Tensor:
+        return tf.range(0, stop, step)
 
 
-def _part(vector: tf.Tensor, start: int, size: int) -> tf.Tensor:
+def _slice(vector: tf.Tensor, start: int, size: int) -> tf.Tensor:
+    # In int64, since all the weights together may have more than 2**31 values.
     return tf.slice(vector, np.array([start], np.int64), np.array([size], np.int64))
-
-
-def _indices(fields: list[tuple[int, int, tf.Tensor]], size: int) -> tf.Tensor:
-    terms = []
-    for shift, width, packed in fields:
-        shifts = np.arange(0, 8, width, dtype=np.uint8)
-        field = tf.bitwise.right_shift(tf.reshape(packed, [-1, 1]), shifts) & (2**width - 1)
-        field = tf.reshape(field, [-1])
-        field = tf.cast(field if field.shape[0] == size else field[:size], tf.int32)
-        terms.append(field * 2**shift if shift else field)
-    return sum(terms[1:], terms[0])
-
-
-def _decode(codebook: Codebook, positions: tf.Tensor) -> tf.Tensor:
-    """The weight's values as a vector."""
-    if codebook.axis is not None:
-        layout = _codebooks.layout(codebook.indices.shape, codebook.axis)
-        starts = tf.range(layout[1])[:, None] * codebook.centroids.shape[-1]
-        positions = tf.reshape(tf.reshape(positions, layout) + starts, [-1])
-    return tf.gather(tf.constant(codebook.centroids.reshape(-1)), positions)
-
-
-def _decode_grouped(
-    codebook: Codebook, grouping: Grouping, next_indices: Callable[[int], tf.Tensor]
-) -> tf.Tensor:
-    outer, _, inner = _codebooks.layout(codebook.indices.shape, codebook.axis)
-    parts = [
-        tf.reshape(next_indices(outer * len(members) * inner), [outer, -1, inner])
-        for _, members in grouping.parts()
-    ]
-    positions = tf.concat(parts, 1)
-    if len(parts) > 1:
-        positions = tf.gather(positions, _grouped.original_order(grouping), axis=1)
-    positions += _grouped.first_centroids(grouping)[:, None]
-    values = tf.gather(codebook.centroids[grouping.used()], positions)
-    values *= grouping.scales.astype(np.float32)[:, None]
-    if grouping.columns is not None:
-        scales, offsets = grouping.columns.reshape(2, outer, 1, inner)
-        values = values * scales + offsets
-    return tf.reshape(values, [-1])

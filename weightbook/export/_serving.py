@@ -8,14 +8,15 @@ import tensorflow as tf
 
 from weightbook import _codebooks, _model, clustering, distribute, kernels
 from weightbook._model import Replacement
-from weightbook.export import _read
+from weightbook.export import _reading
 
 
-def constant(item: _read.ModelWeight) -> Replacement:
+def constant(item: _reading.ModelWeight) -> Replacement:
+    """Puts the weight's values into the graph itself."""
     return Replacement(item.weight, lambda: tf.constant(_codebooks.dense(item.content)))
 
 
-def is_read_only(item: _read.ModelWeight) -> bool:
+def is_read_only(item: _reading.ModelWeight) -> bool:
     """Whether inference surely leaves this weight as it is."""
     is_norm = isinstance(item.weight.layer, keras.layers.BatchNormalization)
     return (
@@ -32,7 +33,10 @@ def save(
     directory: str,
     resources: Sequence[Any] = (),
 ) -> None:
-    """Writes a SavedModel that holds only the variables that its graph still reads."""
+    """Writes a SavedModel that holds only the variables that its graph still reads.
+
+    `resources` are further objects for it to hold, which the replacements read from.
+    """
 
     def serve(*inputs: Any) -> Any:
         with _model.substituted(replacements):
@@ -50,5 +54,6 @@ def save(
 
 
 def _lookup_tables(model: keras.Layer) -> list[Any]:
+    """The hash tables of layers such as StringLookup, which a SavedModel must hold too."""
     members = (member for layer in _model.layers(model) for member in vars(layer).values())
     return [m for m in members if isinstance(m, tf.saved_model.experimental.TrackableResource)]

@@ -12,6 +12,8 @@ Type = schema.TensorType
 
 
 class Model:
+    """A whole file: its subgraphs, and the buffers and operator codes that they share."""
+
     def __init__(self, flatbuffer: Any) -> None:
         self.flatbuffer = flatbuffer
         self._buffers: dict[bytes, int] = {}
@@ -34,14 +36,14 @@ class Model:
         return self._buffers[data]
 
     def code_of(self, operator: Any) -> int:
-        code = self.flatbuffer.operatorCodes[operator.opcodeIndex]
-        return max(code.builtinCode, code.deprecatedBuiltinCode)
+        return _builtin_code(self.flatbuffer.operatorCodes[operator.opcodeIndex])
 
     def operator(
         self, code: int, inputs: list[int], outputs: list[int], options: Any = None
     ) -> Any:
+        """A new operator, which is in no subgraph yet."""
         codes = self.flatbuffer.operatorCodes
-        known = [max(c.builtinCode, c.deprecatedBuiltinCode) for c in codes]
+        known = list(map(_builtin_code, codes))
         if code not in known:
             older = min(code, Op.PLACEHOLDER_FOR_GREATER_OP_CODES)
             codes.append(make(schema.OperatorCodeT, builtinCode=code, deprecatedBuiltinCode=older))
@@ -99,7 +101,13 @@ class Graph:
         return output
 
 
+def _builtin_code(code: Any) -> int:
+    """The schema has an old 8-bit field and a newer one, and says to take the larger."""
+    return max(code.builtinCode, code.deprecatedBuiltinCode)
+
+
 def make(cls: type, **fields: Any) -> Any:
+    """An object of one of the schema's classes, with these fields set."""
     table = cls()
     vars(table).update(fields)
     return table

@@ -1,4 +1,8 @@
-"""A model's architecture as JSON, and back, without running anything that the JSON chooses."""
+"""Turns a model's architecture into JSON and back, without letting a file run code.
+
+A Keras config names the classes and functions to call. So before a model is built, each name is
+checked against a list of what is harmless.
+"""
 
 import collections
 import contextlib
@@ -14,20 +18,23 @@ import tensorflow as tf
 
 from weightbook import _codebooks, _model, clustering
 from weightbook._compat import keras_layers
-from weightbook.export import _fill
 
-# Keras would also look up its utilities, some of which touch files or the network.
+# The modules of Keras that a config may name. Its utilities are left out, since some of them
+# touch files or the network.
 _KERAS_MODULES = (
     *("activations", "constraints", "dtype_policies", "initializers", "layers"),
     *("legacy.layers", "losses", "metrics", "models.functional", "ops", "quantizers", "random"),
     "regularizers",
 )
+# The class names under which Keras stores mere data.
 _PLAIN_VALUES = (
     *("__bytes__", "__ellipsis__", "__keras_tensor__", "__numpy__", "__slice__", "__tensor__"),
     "__tuple__",
 )
+# Building one of these loads a program from the config, or from a file that it names.
 _LOAD_PROGRAMS = frozenset({"__lambda__", "TFSMLayer", "TorchModuleWrapper"})
-# Room for state that is not a weight, such as a stateful RNN's.
+# How many values a model may have beyond the file's weights. That leaves room for state such as a
+# stateful RNN's, while a forged config can make us allocate only 64 MB of float32.
 _SPARE_VALUES = 2**24
 
 
@@ -62,7 +69,7 @@ def to_json(model: keras.Layer) -> str | None:
 
 def build(
     config: Any,
-    stored: Sequence[_fill.StoredWeight],
+    stored: Sequence[_codebooks.StoredWeight],
     custom_objects: Mapping[str, Any] | None,
     path: str,
 ) -> keras.Layer:
@@ -75,13 +82,14 @@ def build(
                 model = keras.saving.deserialize_keras_object(config, safe_mode=True)
         if not isinstance(model, keras.Layer):
             raise Unsafe("it is not a model")
-    except Exception as error:  # So is from_config.
+    except Exception as error:  # from_config is the user's code, which may raise anything.
         while error.__context__ is not None and not isinstance(error, Unsafe):
             error = error.__context__  # type: ignore[assignment]
         raise ValueError(
             f"The architecture in {path} cannot be built: {str(error)[:400].rstrip('.')}. You can "
             "also build the model yourself, and pass it to load_packed."
         ) from error
+    # A variable that turns out not to be a weight will not be filled, so it needs its initializer.
     weights = {id(weight.variable.value) for weight in _model.weights(model)}
     for variable, initial_value in unfilled:
         if id(variable) not in weights:
@@ -116,7 +124,10 @@ def _number_shared_objects(config: Any, model: keras.Layer) -> None:
 
 
 def _check_safe(node: dict[str, Any], saving: bool) -> None:
-    """Keras's safe mode does much of this, but a global setting can turn that off."""
+    """Refuses an object that is not known to be harmless.
+
+    Keras's safe mode does much of this, but a global setting can turn that off.
+    """
     name, config, module = node["class_name"], node["config"], node.get("module") or ""
     if name in _LOAD_PROGRAMS:
         what = "a Python lambda" if name == "__lambda__" else f"a {name}"
@@ -135,7 +146,7 @@ def _check_safe(node: dict[str, Any], saving: bool) -> None:
     if package == "keras" and parts:
         known = any(".".join(parts[:length]) in _KERAS_MODULES for length in (1, 2))
         if parts[0] == "applications":
-            # Its public functions download files. Under the other names Keras finds only layers.
+            # Its public functions download files. Under its private names Keras finds only layers.
             known = "src" in module.split(".") or config == "preprocess_input"
     elif package == "keras":
         known = isinstance(getattr(keras, name, None), type)
@@ -151,8 +162,11 @@ def _check_safe(node: dict[str, Any], saving: bool) -> None:
 
 
 @contextlib.contextmanager
-def _unfilled_variables(stored: Sequence[_fill.StoredWeight]) -> Iterator[list[Any]]:
-    """Skips the initialisers of large weights, and refuses any that the file cannot fill."""
+def _unfilled_variables(stored: Sequence[_codebooks.StoredWeight]) -> Iterator[list[Any]]:
+    """Skips the initializers of large weights, and refuses any that the file cannot fill.
+
+    It gives a list of each skipped variable, with the function for its initial value.
+    """
     expected = collections.Counter(item.shape for item in stored)
     unfilled, spare = [], _SPARE_VALUES
 
@@ -170,7 +184,7 @@ def _unfilled_variables(stored: Sequence[_fill.StoredWeight]) -> Iterator[list[A
             if (spare := spare - math.prod(shape)) < 0:
                 raise Unsafe(f"it claims a weight of shape {shape}, which the file does not hold")
         elif math.prod(shape) > _codebooks.BLOCK_SIZE and kwargs.get("dtype"):
-            # Memory that is never touched is never really taken.
+            # The system provides memory only once it is written to, so this costs none yet.
             empty = tf.raw_ops.Empty(shape=shape, dtype=tf.as_dtype(kwargs["dtype"]))
             unfilled.append((next_creator(**kwargs | {"initial_value": empty}), initial_value))
             return unfilled[-1][0]

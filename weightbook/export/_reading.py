@@ -8,18 +8,21 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import _model, clustering, distribute
+from weightbook import _codebooks, _model, _report, clustering, distribute
 from weightbook._codebooks import Codebook, Content
 from weightbook._model import values_of
 from weightbook.clustering import ClusteredWeight, content_of
-from weightbook.embeddings import ClusteredEmbedding, DynamicEmbedding
+from weightbook.embeddings import ClusteredEmbedding
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelWeight:
     """A weight of the source architecture, and the values that the model computes with.
 
-    `notes` are what `compress` chose and measured for it, as fields of a manifest.
+    Attributes:
+        content: Those values: a codebook if they have one, even in a stripped model.
+        clustered: The weight's clustering state, or None in a plain or stripped model.
+        notes: What `compress` chose and measured for it, as fields of a manifest.
     """
 
     weight: _model.Weight
@@ -27,26 +30,22 @@ class ModelWeight:
     clustered: ClusteredWeight | None
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    @property
-    def latent(self) -> np.ndarray:
-        return values_of(self.weight.variable)
+    def statistics(self, codebook: Codebook) -> dict[str, Any]:
+        """The notes, with the error and histogram that `inspect` shows for this codebook."""
+        # `compress` moves the latent values onto their centroids, so it measured them beforehand.
+        if "histogram" in self.notes:
+            return self.notes
+        latent = values_of(self.weight.variable)
+        return _report.weight_statistics(latent, codebook, bool(self.clustered)) | self.notes
 
 
 def check_no_table(model: keras.Layer, what: str) -> None:
+    """Refuses a model with a dynamic table. `what` is the kind of file, for the message."""
     for state in distribute.external_states(model.weights):
         raise ValueError(
             f"{what} cannot hold {state.name}, a dynamic table. Freeze it first, with "
             "weightbook.embeddings.cluster_table(model). Or export it with save_saved_model."
         )
-
-
-def check_no_lookup(model: keras.Layer) -> None:
-    for layer in _model.layers(model):
-        if isinstance(layer, DynamicEmbedding | ClusteredEmbedding):
-            raise ValueError(
-                f"LiteRT has no ops to look up the keys of {layer.name}. Use save_saved_model, or "
-                "export the part of the model that follows the tables."
-            )
 
 
 def read(model: keras.Layer, warn: bool = True) -> Iterator[ModelWeight]:
@@ -69,3 +68,16 @@ def read(model: keras.Layer, warn: bool = True) -> Iterator[ModelWeight]:
             "cluster_weights first.",
             stacklevel=2,
         )
+
+
+def summary_of_model(model: keras.Layer, name: str, file_bytes: int) -> _report.Summary:
+    """What `inspect` shows for a model that came from a file of this name and size."""
+    rows = []
+    for item in read(model, warn=False):
+        content = item.content
+        notes = item.statistics(content) if isinstance(content, Codebook) else item.notes
+        rows.append(_report.Row.of(item.weight.key, content, content.nbytes, notes))
+    record = clustering.record_of(model)
+    with _codebooks.reporting_damage(name, ValueError):
+        curve = _report.Curve.of(record["summary"] if record else None)
+    return _report.Summary(name, file_bytes, rows, curve)

@@ -12,8 +12,8 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
 from weightbook._codebooks import Codebook
-from weightbook.export import _litert_decoding, _litert_matching
-from weightbook.export._litert_graph import Graph, Model, Op, Type, make
+from weightbook.export._litert import decoding, matching
+from weightbook.export._litert.graph import Graph, Model, Op, Type, make
 
 # About what the operators and tensors that decode a weight add to the file.
 _OVERHEAD_BYTES = 2048
@@ -24,6 +24,8 @@ def pack(data: bytes, codebooks: Sequence[Codebook]) -> bytes:
     model = Model(flatbuffer_utils.read_model_from_bytearray(bytearray(data)))
     graphs = model.graphs()
     decoder, decoder_index = model.add_graph("weightbook_decode")
+    ops = decoding.LiteRTOps(decoder)
+    # The name of the variable that replaces each constant, or None if the constant stays.
     variables: dict[tuple[Any, ...], str | None] = {}
     for graph in graphs:
         packed, matrices = {}, _matrices(graph)
@@ -34,9 +36,10 @@ def pack(data: bytes, codebooks: Sequence[Codebook]) -> bytes:
             values = values.reshape(len(values), -1) if index in matrices else values
             constant = tensor.buffer, values.shape  # Several tensors may share a buffer.
             if constant not in variables:
-                name = f"weightbook_{len(variables)}"
-                smaller = _decode_into(decoder, name, values, codebooks)
-                variables[constant] = name if smaller else None
+                name, found = f"weightbook_{len(variables)}", _match_if_smaller(values, codebooks)
+                variables[constant] = name if found else None
+                if found:
+                    _assign_variable(decoder, name, ops.decode(found, values.shape))
             if variable := variables[constant]:
                 packed[index] = variable
                 tensor.buffer, tensor.shape, tensor.shapeSignature = 0, list(values.shape), None
@@ -49,15 +52,14 @@ def pack(data: bytes, codebooks: Sequence[Codebook]) -> bytes:
     return bytes(flatbuffer_utils.convert_object_to_bytearray(model.flatbuffer))
 
 
-def _decode_into(graph: Graph, name: str, values: np.ndarray, known: Sequence[Codebook]) -> bool:
-    """Adds the operators that put `values` into a variable, if that makes the file smaller."""
-    factored = _litert_matching.factor(values, known) if values.nbytes > _OVERHEAD_BYTES else None
-    if factored is None or factored.nbytes + _OVERHEAD_BYTES >= values.nbytes:
-        return False
-    weight = _litert_decoding.decode(graph, factored, values.shape)
-    assign = graph.model.operator(Op.ASSIGN_VARIABLE, [_handle(graph, name), weight], [])
+def _match_if_smaller(values: np.ndarray, known: Sequence[Codebook]) -> matching.Match | None:
+    found = matching.match(values, known) if values.nbytes > _OVERHEAD_BYTES else None
+    return found if found and found.nbytes + _OVERHEAD_BYTES < values.nbytes else None
+
+
+def _assign_variable(graph: Graph, name: str, values: int) -> None:
+    assign = graph.model.operator(Op.ASSIGN_VARIABLE, [_handle(graph, name), values], [])
     graph.subgraph.operators.append(assign)
-    return True
 
 
 def _handle(graph: Graph, name: str) -> int:
@@ -105,8 +107,11 @@ def _is_product(graph: Graph, operator: Any) -> bool:
 
 
 def _append_as_matmul(graph: Graph, operator: Any) -> None:
-    """XNNPACK, the fast CPU backend, takes a weight that is not constant only in BATCH_MATMUL."""
-    inputs, weight, bias = [*operator.inputs, -1][:3]
+    """Appends a FULLY_CONNECTED or a 1x1 CONV_2D as a BATCH_MATMUL and an ADD.
+
+    XNNPACK, LiteRT's fast CPU backend, accepts a weight that is not constant only in BATCH_MATMUL.
+    """
+    inputs, weight, bias = [*operator.inputs, -1][:3]  # -1 stands for no bias.
     units = graph.tensors[weight].shape[0]
     product, model = graph.tensor_like(operator.outputs[0]), graph.model
     matmul = make(schema.BatchMatMulOptionsT, adjY=True)

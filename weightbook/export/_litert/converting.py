@@ -12,7 +12,8 @@ import tensorflow as tf
 from weightbook import _model, distribute
 from weightbook._base import arguments, files
 from weightbook._codebooks import Codebook
-from weightbook.export import _read, _serving
+from weightbook.embeddings import ClusteredEmbedding, DynamicEmbedding
+from weightbook.export import _reading, _serving
 
 _ENCODINGS = ("packed", "dense", "int8")
 
@@ -29,6 +30,14 @@ def save_litert(
 ) -> None:
     """Writes a `.tflite` file that runs on the stock LiteRT interpreter, with built-in ops only.
 
+    >>> clustered = wb.cluster_weights(model, 4)
+    >>> wb.export.save_litert(clustered, "mlp.tflite")
+    >>> from ai_edge_litert.interpreter import Interpreter
+    >>> serve = Interpreter("mlp.tflite").get_signature_runner()
+    >>> (input_name,) = serve.get_input_details()
+    >>> np.allclose(serve(**{input_name: x})["output_0"], clustered(x), atol=1e-5)
+    True
+
     Args:
         model: A clustered model, or a stripped one.
         path: The file.
@@ -41,7 +50,7 @@ def save_litert(
         input_signature: As for `save_saved_model`.
     """
     _model.check_model(model)
-    _read.check_no_lookup(model)
+    _check_no_lookup(model)
     path, int8_io = files.as_path(path), arguments.flag("int8_io", int8_io)
     if encoding not in _ENCODINGS:
         raise ValueError(f"encoding must be one of {', '.join(_ENCODINGS)}; got {encoding!r}.")
@@ -56,7 +65,7 @@ def save_litert(
 
     signature = _named(_model.signature_of(model, input_signature))
     samples = _samples(calibration_data, signature) if encoding == "int8" else None
-    items = list(_read.read(model))
+    items = list(_reading.read(model))
     constants = [_serving.constant(item) for item in items if _serving.is_read_only(item)]
 
     def convert(signature: list[Any]) -> bytes:
@@ -81,15 +90,24 @@ def save_litert(
             stacklevel=2,
         )
     if encoding == "packed":
-        from weightbook.export import _litert_packing
+        from weightbook.export._litert import packing  # It needs the extra `litert`.
 
         codebooks = [item.content for item in items if isinstance(item.content, Codebook)]
-        data = _litert_packing.pack(data, codebooks)
+        data = packing.pack(data, codebooks)
     files.write_bytes(path, data)
 
 
+def _check_no_lookup(model: keras.Layer) -> None:
+    for layer in _model.layers(model):
+        if isinstance(layer, DynamicEmbedding | ClusteredEmbedding):
+            raise ValueError(
+                f"LiteRT has no ops to look up the keys of {layer.name}. Use save_saved_model, or "
+                "export the part of the model that follows the tables."
+            )
+
+
 class _ConversionError(Exception):
-    pass
+    """Why the converter failed, as the rest of a sentence that starts with the model's name."""
 
 
 def _convert(folder: str, samples: list[dict[str, np.ndarray]] | None, int8_io: bool) -> bytes:

@@ -1,4 +1,4 @@
-"""Codebooks in narrower types."""
+"""Rounds centroids to a narrower type, for the `codebook_dtype` of `save_packed`."""
 
 import dataclasses
 
@@ -21,7 +21,10 @@ class Rounded:
 
 
 def round_centroids(key: str, centroids: np.ndarray, dtype: str | None) -> Rounded:
-    """Zero stays zero, and nothing else becomes zero, so that sparsity is kept."""
+    """Rounds a table of centroids to `dtype`, or leaves it as it is if that is None.
+
+    Zero stays zero, and nothing else becomes zero, so a sparse weight keeps exactly its zeros.
+    """
     if dtype is None:
         return Rounded(centroids)
     exact = centroids.astype(np.float64)

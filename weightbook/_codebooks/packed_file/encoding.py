@@ -1,0 +1,142 @@
+"""Turns one weight into the tensors of a packed file, and back."""
+
+import math
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from weightbook._codebooks import blockwise, packing
+from weightbook._codebooks.codebook import Codebook, Content
+from weightbook._codebooks.graphs import indices_by_width
+from weightbook._codebooks.ops import NUMPY
+from weightbook._codebooks.packed_file import manifest
+from weightbook._codebooks.packed_file.manifest import Entry, require
+from weightbook._codebooks.packed_file.rounding import Rounded
+from weightbook._codebooks.spec import Arrays, Spec, channels_by_width, layout
+
+ENCODINGS = ("raw", *manifest.KINDS, *(f"{kind}+deflate" for kind in manifest.KINDS))
+
+# Deflate can expand its input about a thousandfold, so a piece of this size gives at most 4 MB.
+_INFLATE_PIECE_BYTES = 2**12
+
+
+def packed_fields(spec: Spec) -> Entry:
+    """The fields of a codebook's entry in a packed file, which always gives the indices' width."""
+    return {"encoding": None, "bits": spec.bits} | manifest.spec_fields(spec)
+
+
+def encode_codebook(
+    codebook: Codebook, centroids: Rounded, entropy_coding: bool
+) -> tuple[Entry, dict[str, np.ndarray]]:
+    """The fields of the weight's entry, and its tensors by role."""
+    spec, arrays = codebook.spec, codebook.arrays
+    fields, parts = packed_fields(spec), list(indices_by_width(codebook))
+    indices = _joined([packing.pack(part, bits) for bits, part in parts])
+    if entropy_coding:
+        # Deflate's symbols are bytes, so it does best when no index straddles two.
+        width = 2 ** math.ceil(math.log2(spec.bits)) if spec.is_plain else 8
+        aligned = indices
+        if any(bits != width for bits, _ in parts):
+            aligned = _joined([packing.pack(part, width) for _, part in parts])
+        if len(deflated := _deflate(aligned)) < len(indices):
+            indices = deflated
+            fields["encoding"] += "+deflate"
+            if spec.is_plain:
+                fields["bits"] = width
+
+    # The order of the tensors shows in the manifest, and has always been this one.
+    tensors: dict[str, Any] = {} if spec.is_plain else dict.fromkeys(["centroids", "scales"])
+    for role, array in spec.arrays().items():
+        tensors[role] = packing.pack(arrays[role], array.bits) if array.bits else arrays[role]
+    numbers = spec.from_table(centroids.numbers)
+    tensors |= {"centroids": numbers, "scales": centroids.scales, "indices": indices}
+    return fields, {role: tensor for role, tensor in tensors.items() if tensor is not None}
+
+
+def decode_weight(entry: Entry, tensors: Mapping[str, np.ndarray]) -> Content:
+    """Checks and decodes a weight. It allocates no memory for sizes that are merely claimed."""
+    key, shape, dtype = manifest.key_shape_dtype(entry)
+    if entry["encoding"] == "raw":
+        values = tensors["values"]
+        found = f"{values.dtype}{values.shape}"
+        require(found == f"{dtype}{shape}", f"{key} claims to be {dtype}{shape}, and is {found}")
+        return values
+
+    spec = manifest.read_spec(entry, {role: tensor.shape for role, tensor in tensors.items()})
+    arrays: dict[str, Any] = {}
+    packed_arrays = spec.packed_arrays()
+    for role, array in spec.arrays().items():
+        if role == "indices":
+            continue  # Their size depends on the other arrays.
+        tensor, expected = tensors[role], packed_arrays[role]
+        # `codebook_dtype` may have given the centroids another type.
+        type_fits = role == "centroids" or tensor.dtype == expected.dtype
+        fits = type_fits and tensor.shape == expected.shape
+        require(fits, f"{key} claims the shape {shape}, which its {role} do not fit")
+        arrays[role] = packing.unpack(tensor, array.bits, *array.shape) if array.bits else tensor
+    if arrays["centroids"].dtype == np.int8:
+        rounded = Rounded(spec.to_table(arrays["centroids"], NUMPY), tensors["scales"])
+        require(tensors["scales"].shape == spec.table_shape[:-1], f"the scales of {key} do not fit")
+        arrays["centroids"] = spec.from_table(rounded.values())
+    spec = manifest.checked_group_sizes(key, spec, arrays)
+    arrays["indices"] = _decode_indices(entry, spec, arrays, tensors["indices"])
+    return manifest.checked_codebook(key, spec, arrays)
+
+
+def _decode_indices(entry: Entry, spec: Spec, arrays: Arrays, data: np.ndarray) -> Any:
+    if spec.is_plain:
+        bits = entry["bits"]
+        require(type(bits) is int and 1 <= bits <= 16, f"{entry['key']} claims the width {bits}")
+        data = _index_bytes(entry, data, packing.packed_size(spec.size, bits))
+        return blockwise.PackedIndices(data, bits, spec.shape)
+
+    # There is one stream for each width. Under deflate, each of their indices takes a byte.
+    counts = spec.index_counts()
+    widths = {bits: 8 if _is_deflated(entry) else bits for bits in counts}
+    sizes = {bits: packing.packed_size(count, widths[bits]) for bits, count in counts.items()}
+    data = _index_bytes(entry, data, sum(sizes.values()))
+    indices = np.empty(layout(spec.shape, spec.axis), np.uint8)
+    for bits, channels in channels_by_width(spec, arrays).items():
+        part = packing.unpack(data, widths[bits], counts[bits])
+        indices[:, channels] = part.reshape(len(indices), len(channels), -1)
+        data = data[sizes[bits] :]
+    return indices.reshape(spec.shape)
+
+
+def _index_bytes(entry: Entry, data: np.ndarray, size: int) -> np.ndarray:
+    """The packed indices, inflated if need be, once they are known to have `size` bytes."""
+    key, shape, _ = manifest.key_shape_dtype(entry)
+    require(data.dtype == np.uint8 and data.ndim == 1, f"the indices of {key} are not bytes")
+    deflated = _is_deflated(entry)
+    found_size = sum(map(len, _inflate(data, size))) if deflated else data.size
+    require(found_size == size, f"{key} claims the shape {shape}, which its indices do not fill")
+    return np.frombuffer(zlib.decompress(data.data, bufsize=size), np.uint8) if deflated else data
+
+
+def _is_deflated(entry: Entry) -> bool:
+    return entry["encoding"].endswith("+deflate")
+
+
+def _joined(streams: list[np.ndarray]) -> np.ndarray:
+    return streams[0] if len(streams) == 1 else np.concatenate(streams)
+
+
+def _deflate(data: np.ndarray) -> np.ndarray:
+    """The shorter of two encodings: Huffman codes alone, and with runs of equal bytes too."""
+    streams = []
+    for strategy in zlib.Z_HUFFMAN_ONLY, zlib.Z_RLE:
+        compressor = zlib.compressobj(level=9, memLevel=9, strategy=strategy)
+        streams.append(compressor.compress(data.data) + compressor.flush())
+    return np.frombuffer(min(streams, key=len), np.uint8)
+
+
+def _inflate(data: np.ndarray, limit: int) -> Iterator[bytes]:
+    """The stream's contents in small pieces, up to a little past `limit`."""
+    decompressor, total = zlib.decompressobj(), 0
+    for start in range(0, data.size, _INFLATE_PIECE_BYTES):
+        piece = decompressor.decompress(data[start : start + _INFLATE_PIECE_BYTES].data)
+        yield piece
+        if (total := total + len(piece)) > limit:
+            return

@@ -1,0 +1,129 @@
+"""Writes the safetensors file around packed weights, and says how large that file is."""
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from weightbook._base import files
+from weightbook._codebooks.packed_file.manifest import Entry
+
+FORMAT_VERSION = 1
+# The manifest is the only item of metadata, since safetensors writes several in a varying order.
+METADATA_KEY = "weightbook"
+MANIFEST_CHECKSUM = "manifest.crc32"
+
+# A safetensors file starts with the length of its header in this many bytes, and pads the header
+# to a multiple of them.
+_WORD = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Asset:
+    """A file or an array that a layer keeps outside its weights, such as a vocabulary.
+
+    `layer` is the layer's position, depth first, among the model's layers that can have assets.
+    """
+
+    layer: int
+    name: str
+    is_file: bool
+    data: np.ndarray
+
+
+class PackedWriter:
+    """Gathers a packed file in memory."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[str, np.ndarray] = {}
+        self._manifest: dict[str, Any] = {"version": FORMAT_VERSION, "weights": [], "assets": []}
+
+    def add_weight(self, entry: Entry, tensors: dict[str, np.ndarray]) -> None:
+        self._manifest["weights"].append(entry)
+        self._tensors |= {tensor_name(entry, role): tensor for role, tensor in tensors.items()}
+
+    def add_asset(self, asset: Asset) -> None:
+        assets = self._manifest["assets"]
+        self._tensors[f"asset.{len(assets)}"] = asset.data
+        assets.append({"layer": asset.layer, "name": asset.name, "is_file": asset.is_file})
+
+    def add_architecture(self, text: str) -> None:
+        self._tensors["architecture"] = np.frombuffer(zlib.compress(text.encode(), 9), np.uint8)
+
+    def add_compression(self, summary: dict[str, Any]) -> None:
+        """Records what `compress` found for the whole model."""
+        self._manifest["compression"] = summary
+
+    def write(self, path: str) -> None:
+        tensors, metadata = self._contents()
+        with files.replacing(path) as staged:
+            try:
+                safetensors.numpy.save_file(tensors, staged, metadata)
+            except safetensors.SafetensorError as error:
+                raise OSError(str(error)) from error
+
+    def size(self) -> int:
+        """The exact size of the file that `write` would make, without making it."""
+        tensors, metadata = self._contents()
+        # The header of a file of empty tensors shows how safetensors names and orders them.
+        empty = {name: np.empty(0, tensor.dtype) for name, tensor in tensors.items()}
+        header, end = json.loads(safetensors.numpy.save(empty, metadata)[_WORD:]), 0
+        for name in header:
+            if name in tensors:
+                start, end = end, end + tensors[name].nbytes
+                header[name] |= {"shape": tensors[name].shape, "data_offsets": [start, end]}
+        length = len(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode())
+        return _WORD + length + -length % _WORD + end
+
+    def size_bound(self, largest: int) -> int:
+        """The most that the present contents take once weights are added. See `weight_bound`."""
+        # Each tensor has two offsets, which may gain digits. The header's padding may grow too.
+        return self.size() + 2 * len(str(largest)) * (len(self._tensors) + 1) + _WORD
+
+    def _contents(self) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+        tensors = {name: np.asarray(tensor, order="C") for name, tensor in self._tensors.items()}
+        checksums = {name: checksum(tensor) for name, tensor in tensors.items()}
+        text = _json(self._manifest | {"crc32": checksums})
+        tensors[MANIFEST_CHECKSUM] = np.array([zlib.crc32(text.encode())], np.uint32)
+        return tensors, {METADATA_KEY: text}
+
+
+def weight_bound(entry: Entry, tensors: Mapping[str, Any], largest: int) -> int:
+    """The most that `add_weight` adds to a file of at most `largest` bytes.
+
+    `tensors` holds arrays or their `ArraySpec`s. Each checksum, offset and type name is counted
+    at its longest, so the bound holds whatever the tensors will contain.
+    """
+    manifest, header = _json(entry) + ",", ""
+    for role, tensor in tensors.items():
+        name = _json(tensor_name(entry, role))
+        fields = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [largest, largest]}
+        manifest += f"{name}:{2**32},"
+        header += f"{name}:{_json(fields)},"
+    # The manifest is a string inside the JSON header, so its quotes are escaped there.
+    escaped = _json(manifest)[1:-1]
+    return len(escaped) + len(header) + sum(tensor.nbytes for tensor in tensors.values())
+
+
+def compression_bound(summary: dict[str, Any]) -> int:
+    """The most that `add_compression` adds to a file."""
+    return len(_json(_json({"compression": summary})))
+
+
+def tensor_name(entry: Entry, role: str) -> str:
+    return f"{entry['key']}:{role}"
+
+
+def checksum(tensor: np.ndarray) -> int:
+    """Covers the type and shape too, which are in the safetensors header and not the manifest."""
+    label = f"{tensor.dtype.name}{_json(tensor.shape)}"
+    return zlib.crc32(tensor.reshape(-1).view(np.uint8).data, zlib.crc32(label.encode()))
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))

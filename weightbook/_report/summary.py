@@ -1,0 +1,167 @@
+"""What each weight of a model or packed file costs, and how far clustering moved it."""
+
+import dataclasses
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from weightbook import _codebooks
+
+# What an error measures, by the `outputs` that `compress` recorded. None is for no calibration.
+_UNIT_OF_OUTPUTS = {
+    None: "relative RMS error of the weights",
+    "values": "relative RMS error of the outputs",
+}
+# The page draws a line of centroids for each of these, in a strip 16 pixels high.
+_CHANNELS_SHOWN = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One weight.
+
+    Attributes:
+        clusters: The centroids in a codebook, or None for a weight that is not clustered.
+        codebooks: How many codebooks the weight has.
+        bits: The width of a value, or of an index. It is the mean, if they differ.
+        bytes: What the weight takes in a packed file.
+        dense_bytes: What it takes in its own type.
+        error: The RMS difference from the latent values, relative to their RMS, if known.
+        histogram: For the page: the lowest and highest latent value, and the count in each bin.
+        centroids: For the page: those of the one codebook, or of a sample of the channels.
+        sensitivity: The output error that `compress` estimated for this weight alone at 4 bits.
+    """
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    clusters: int | None
+    codebooks: int
+    bits: float
+    bytes: int
+    dense_bytes: int
+    error: float | None = None
+    histogram: tuple[float, float, list[int]] | None = dataclasses.field(default=None, repr=False)
+    centroids: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    sensitivity: float | None = None
+
+    @classmethod
+    def of(cls, key: str, content: _codebooks.Content, size: int, notes: dict[str, Any]) -> "Row":
+        """`notes` has any `error`, `histogram` and `sensitivity`, as a packed file stores them."""
+        sensitivity = _measurement(notes["sensitivity"]) if "sensitivity" in notes else None
+        if isinstance(content, np.ndarray):
+            described = key, content.shape, content.dtype.name, None, 0, 8 * content.itemsize
+            return cls(*described, bytes=size, dense_bytes=size, sensitivity=sensitivity)
+        spec, error, bins = content.spec, notes.get("error"), notes.get("histogram")
+        sample = np.arange(0, spec.channels, math.ceil(spec.channels / _CHANNELS_SHOWN))
+        centroids = _codebooks.channel_table(spec, content.arrays, _codebooks.NUMPY, sample)
+        return cls(
+            key=key,
+            shape=spec.shape,
+            dtype=spec.dtype,
+            clusters=spec.clusters,
+            codebooks=math.prod(spec.table_shape[:-1]),
+            bits=round(spec.mean_bits, 2),
+            bytes=size,
+            dense_bytes=spec.size * content.centroids.itemsize,
+            error=None if error is None else float(error),
+            histogram=bins
+            and (float(bins["low"]), float(bins["high"]), [*map(int, bins["counts"])]),
+            centroids=np.atleast_2d(centroids).astype(np.float64),
+            sensitivity=sensitivity,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Curve:
+    """What `compress` found for the whole model.
+
+    Attributes:
+        unit: What the errors and the sensitivities measure.
+        points: File sizes, and the error that it estimated for each.
+        size: The size that it chose.
+        error: The error there.
+        is_measured: Whether that error was measured on calibration data, or only estimated.
+    """
+
+    unit: str
+    points: list[tuple[int, float]]
+    size: int
+    error: float
+    is_measured: bool
+
+    @classmethod
+    def of(cls, summary: dict[str, Any] | None) -> "Curve | None":
+        """From the record that `compress` leaves in a model and in its packed file."""
+        if summary is None:
+            return None
+        points = [
+            (int(_measurement(size)), _measurement(error)) for size, error in summary["curve"]
+        ]
+        unit = _UNIT_OF_OUTPUTS.get(summary["outputs"], "KL divergence of the outputs")
+        size, error = int(_measurement(summary["size"])), _measurement(summary["error"])
+        return cls(unit, points, size, error, summary["outputs"] is not None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """All the weights of one model, with the name and size of the file that it came from."""
+
+    name: str
+    file_bytes: int
+    rows: list[Row]
+    curve: Curve | None = None
+
+    @property
+    def bytes(self) -> int:
+        return sum(row.bytes for row in self.rows)
+
+    @property
+    def dense_bytes(self) -> int:
+        return sum(row.dense_bytes for row in self.rows)
+
+    @property
+    def ratio(self) -> float:
+        return self.dense_bytes / self.bytes if self.bytes else 1.0
+
+    def as_json(self) -> dict[str, Any]:
+        shown = [field.name for field in dataclasses.fields(Row) if field.repr]
+        totals = "name", "file_bytes", "bytes", "dense_bytes"
+        weights = [{name: getattr(row, name) for name in shown} for row in self.rows]
+        curve = self.curve and dataclasses.asdict(self.curve)
+        return {name: getattr(self, name) for name in totals} | {"weights": weights, "curve": curve}
+
+    def table(self) -> list[list[str]]:
+        """The cells of a table: its header, a row for each weight, and the total."""
+        cells = [["weight", "shape", "clusters", "bits", "bytes", "error", "sensitivity"]]
+        for row in self.rows:
+            clusters = f"{row.codebooks} x " * (row.codebooks > 1) + str(row.clusters or "-")
+            error = "-" if row.error is None else f"{row.error:.1%}"
+            shape = "x".join(map(str, row.shape)) or "scalar"
+            sensitivity = "-" if row.sensitivity is None else f"{row.sensitivity:.2g}"
+            size = f"{row.bytes:,}"
+            cells.append([row.key, shape, clusters, f"{row.bits:g}", size, error, sensitivity])
+        count = sum(math.prod(row.shape) for row in self.rows)
+        bits = f"{8 * self.bytes / count:.2f}" if count else "-"
+        cells.append(["total", f"{count:,}", "", bits, f"{self.bytes:,}", "", ""])
+        return cells if self.curve else [row[:-1] for row in cells]
+
+
+def summary_of_packed_file(path: str) -> Summary:
+    """Checks the whole file, and reads each tensor once. It builds no model."""
+    rows = []
+    with _codebooks.open_packed(path) as file:
+        file.check_extras()
+        for weight in file.weights:
+            content, size = file.read(weight.entry)
+            with _codebooks.reporting_damage(path, ValueError):
+                rows.append(Row.of(weight.key, content, size, weight.entry))
+        with _codebooks.reporting_damage(path, ValueError):
+            return Summary(os.path.basename(path), file.size, rows, Curve.of(file.compression))
+
+
+def _measurement(value: Any) -> float:
+    _codebooks.require(0 <= float(value) < math.inf, f"it claims a measurement of {value}")
+    return float(value)

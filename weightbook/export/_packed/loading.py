@@ -1,0 +1,129 @@
+"""`load_packed`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from weightbook import _codebooks, _model, clustering
+from weightbook._base import arguments, files
+from weightbook._codebooks import Codebook, PackedReader
+from weightbook.export import _filling
+from weightbook.export._packed import architecture, assets
+
+# The fields of a weight's entry that `compress` wrote.
+_NOTES = "plan", "sensitivity", "error", "histogram"
+
+
+def load_packed(
+    path: files.Path,
+    model: keras.Layer | None = None,
+    *,
+    clustered: bool = False,
+    custom_objects: Mapping[str, Any] | None = None,
+) -> Any:
+    """Loads a packed file. Nothing in a file can make this run code.
+
+    >>> clustered = wb.cluster_weights(model, 4)
+    >>> wb.export.save_packed(clustered, "mlp.safetensors")
+    >>> loaded = wb.export.load_packed("mlp.safetensors")
+    >>> type(loaded).__name__, np.allclose(loaded(x), clustered(x))
+    ('Sequential', True)
+    >>> trainable = wb.export.load_packed("mlp.safetensors", clustered=True)
+    >>> list(wb.clustering.codebooks(trainable))
+    ['hidden/kernel', 'logits/kernel']
+
+    Args:
+        path: A file from `save_packed`.
+        model: A built model to fill, plain or clustered. By default the stored architecture
+            is built, and equals the stripped model bit for bit.
+        clustered: Return a clustered model with the stored codebooks, to train on.
+        custom_objects: Classes and functions that are not registered with Keras, by name.
+
+    Raises:
+        ValueError: If the file is damaged, newer, or fits another model, which is then unchanged.
+    """
+    path, clustered = files.as_path(path), arguments.flag("clustered", clustered)
+    if model is not None:
+        _model.check_model(model)
+    with _codebooks.open_packed(path) as file:
+        # First everything that can fail, so that an error leaves the caller's model as it was.
+        stored_assets, config = file.assets(), file.architecture()
+        if model is None:
+            model = _build(file, config, custom_objects)
+        else:
+            _filling.check(model, file.weights, path)
+        assets.check(model, stored_assets, path)
+        wraps = clustered and not clustering.wrappers(model)
+        plan, codebooks = _training_plan(file, model) if wraps else ({}, {})
+
+        assets.restore(model, stored_assets)
+        _filling.fill(model, file.weights, path)
+        if wraps:
+            model = clustering.wrap_with_settings(model, plan)
+            _assign_codebooks(model, codebooks, path)
+        if isinstance(model, clustering.ClusterWeights):
+            clustering.set_record(model, _compression_record(file, model))
+    return model
+
+
+def _build(file: PackedReader, config: Any, custom_objects: Mapping[str, Any] | None) -> Any:
+    if config is None:
+        raise ValueError(f"{file.path} has no architecture. Build the model and pass it as model.")
+    for weight in file.weights:
+        weight.load()  # Checks the sizes that the file claims, before anything is built to them.
+    model = architecture.build(config, file.weights, custom_objects, file.path)
+    _filling.match(model, file.weights, file.path)
+    return model
+
+
+def _training_plan(
+    file: PackedReader, model: keras.Layer
+) -> tuple[clustering.SettingsByKey, dict[str, Codebook]]:
+    """For each weight, the settings to train it under or a reason not to; and the codebooks."""
+    plan: clustering.SettingsByKey = {}
+    codebooks = {}
+    weights = _filling.match(model, file.weights, file.path)
+    for stored, weight in zip(file.weights, weights, strict=True):
+        book, (tier, reason) = stored.load(), clustering.classify(weight)
+        if not isinstance(book, Codebook) or tier is clustering.Tier.IMPOSSIBLE:
+            plan[weight.key] = reason or "not clustered in the file"
+            continue
+        spec, codebooks[weight.key] = book.spec, book
+        if spec.axis not in (None, clustering.channel_axes(weight)):
+            plan[weight.key] = "clustered along another axis in the file"
+        elif spec.is_plain:
+            with _codebooks.reporting_damage(file.path, ValueError):
+                options = dict(stored.entry.get("training", {}))
+                options.update(
+                    number_of_clusters=spec.clusters, cluster_per_channel=bool(spec.axis)
+                )
+                plan[weight.key] = clustering.Settings(**clustering.parse_settings(options))
+        elif clustering.can_be_grouped(weight):
+            plan[weight.key] = clustering.GroupedSettings.of(spec.group_bits, spec.column_factors)
+        else:
+            plan[weight.key] = "constrained, and in groups"
+    return plan, codebooks
+
+
+def _assign_codebooks(model: keras.Layer, codebooks: dict[str, Codebook], path: str) -> None:
+    """Sets the centroids and indices of a model whose latent values are already filled."""
+    clustered = clustering.clustered_weights(model)
+    for weight in _model.weights(model):
+        if weight.key in clustered:
+            book = clustering.adapted_to(weight, codebooks.pop(weight.key), path)
+            assert isinstance(book, Codebook)
+            clustered[weight.key].assign(_codebooks.unpacked(book))
+
+
+def _compression_record(file: PackedReader, model: keras.Layer) -> dict[str, Any] | None:
+    """What `compress` chose and measured, by the model's own keys."""
+    if file.compression is None:
+        return None
+    weights = _filling.match(model, file.weights, file.path)
+    notes = {
+        weight.key: {name: stored.entry[name] for name in _NOTES if name in stored.entry}
+        for stored, weight in zip(file.weights, weights, strict=True)
+        if "plan" in stored.entry
+    }
+    return {"summary": file.compression, "weights": notes}

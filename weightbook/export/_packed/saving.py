@@ -1,0 +1,122 @@
+"""`save_packed`."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from weightbook import _codebooks, _model, clustering, distribute
+from weightbook._base import arguments, files
+from weightbook._codebooks import Codebook, Entry, Rounded
+from weightbook.export import _reading
+from weightbook.export._packed import architecture, assets
+
+# The settings that training needs, and that a codebook's shape does not tell.
+_TRAINING_SETTINGS = "preserve_sparsity", "cluster_gradient_aggregation"
+
+
+@distribute.chief_writes
+def save_packed(
+    model: keras.Layer,
+    path: files.Path,
+    *,
+    codebook_dtype: str | None = None,
+    entropy_coding: bool = False,
+) -> None:
+    """Writes a safetensors file with the architecture, and each index at its true width.
+
+    >>> clustered = wb.cluster_weights(model, 4)
+    >>> wb.export.save_packed(clustered, "mlp.safetensors")
+    >>> import safetensors.numpy
+    >>> tensors = safetensors.numpy.load_file("mlp.safetensors")
+    >>> tensors["hidden/kernel:indices"].nbytes  # For 128 weights, at 2 bits each.
+    32
+
+    Args:
+        model: A clustered model, or a stripped one.
+        path: The file, usually ending in `.safetensors`.
+        codebook_dtype: `"float32"`, `"float16"` or `"int8"`; by default the weights' own type.
+            This rounds the centroids of `model` itself, so that it computes what is saved.
+        entropy_coding: Compress the indices further, which helps most with sparse weights.
+    """
+    _model.check_model(model)
+    _reading.check_no_table(model, "A packed file")
+    path, entropy_coding = files.as_path(path), arguments.flag("entropy_coding", entropy_coding)
+    if codebook_dtype not in (None, *_codebooks.CODEBOOK_TYPES):
+        choices = ", ".join(_codebooks.CODEBOOK_TYPES)
+        raise ValueError(f"codebook_dtype must be one of {choices}; got {codebook_dtype!r}.")
+
+    writer, stripped_to_round = writer_without_weights(model), []
+    with _centroids_rounded(model, codebook_dtype) as rounded:
+        for item in _reading.read(model):
+            key, content = item.weight.key, item.content
+            if codebook_dtype and isinstance(content, Codebook) and item.clustered is None:
+                rounded[key] = _codebooks.round_centroids(key, content.centroids, codebook_dtype)
+            entry, tensors = encode(item, rounded.get(key), entropy_coding)
+            writer.add_weight(entry, tensors)
+            if key in rounded and item.clustered is None:
+                stripped_to_round.append((item.weight.variable, entry, tensors))
+        writer.write(path)
+    # A stripped model has no centroids to round, so it gets the saved values once saving is done.
+    for variable, entry, tensors in stripped_to_round:
+        clustering.assign_weight(variable, _codebooks.decode_weight(entry, tensors))
+
+
+def writer_without_weights(model: keras.Layer) -> _codebooks.PackedWriter:
+    """A packed file with everything but the weights."""
+    writer = _codebooks.PackedWriter()
+    for asset in assets.collect(model):
+        writer.add_asset(asset)
+    if config := architecture.to_json(model):
+        writer.add_architecture(config)
+    if record := clustering.record_of(model):
+        writer.add_compression(record["summary"])
+    return writer
+
+
+@contextlib.contextmanager
+def _centroids_rounded(model: keras.Layer, dtype: str | None) -> Iterator[dict[str, Rounded]]:
+    """Rounds the centroids of the clustered weights, and puts them back if saving fails.
+
+    This comes before the indices are read, because it can move a value to another cluster.
+    """
+    weights = clustering.clustered_weights(model) if dtype else {}
+    rounded = {}
+    with contextlib.ExitStack() as undo:
+        for key, weight in weights.items():
+            if weight.is_custom:
+                raise ValueError(f"{key} has its own ClusteringAlgorithm. Strip the model first.")
+            centroids = weight.all_centroids()
+            rounded[key] = _codebooks.round_centroids(key, centroids, dtype)
+            undo.callback(functools.partial(weight.assign_centroids, centroids))
+            weight.assign_centroids(rounded[key].values().astype(centroids.dtype))
+        yield rounded
+        undo.pop_all()
+
+
+def encode(
+    item: _reading.ModelWeight, centroids: Rounded | None = None, entropy_coding: bool = False
+) -> tuple[Entry, dict[str, np.ndarray]]:
+    """A weight's entry in the manifest and its tensors, with `centroids` in place of its own."""
+    variable, content = item.weight.variable, item.content
+    entry = _codebooks.new_entry(item.weight.key, variable)
+    if not isinstance(content, Codebook):
+        return entry | {"encoding": "raw"} | item.notes, {"values": content}
+    centroids = centroids or Rounded(content.centroids)
+    content = dataclasses.replace(content, centroids=centroids.values().astype(variable.dtype))
+    fields, tensors = _codebooks.encode_codebook(content, centroids, entropy_coding)
+    entry |= fields | item.statistics(content)
+    if item.clustered and not item.clustered.is_custom:
+        entry |= training_fields(item.clustered.settings)
+    return entry, tensors
+
+
+def training_fields(settings: clustering.Settings) -> dict[str, Any]:
+    """The fields of an entry that let `load_packed(clustered=True)` go on training the weight."""
+    config = settings.to_config()
+    fields = {name: config[name] for name in _TRAINING_SETTINGS if name in config}
+    return {"training": fields} if fields else {}

@@ -1,0 +1,86 @@
+"""The size of a packed file: exactly, or as a bound that can be had before the weights are fitted.
+
+The bound is a sum over weights. It allows the most digits that each checksum, offset and
+measurement can have, so it also holds after any amount of training.
+"""
+
+import math
+import warnings
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from weightbook import _codebooks, _model, clustering, distribute
+from weightbook._codebooks import Codebook
+from weightbook.clustering import Settings
+from weightbook.export import _reading
+from weightbook.export._packed import saving
+
+# Measurements are stored with four digits. None below a million is longer than this in JSON.
+LONGEST_NUMBER = 1.234e-100
+# A weight grows the most if each value is a channel, with 256 centroids. This rounds that up.
+_MAX_GROWTH = 300
+
+
+def dense_bytes(model: keras.Layer) -> int:
+    """The size of the weights in their own types, and of any dynamic table."""
+    variables = (weight.variable for weight in _model.weights(model))
+    sizes = (math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in variables)
+    return sum(sizes) + _table_bytes(model)
+
+
+def _table_bytes(model: keras.Layer) -> int:
+    return sum(state.nbytes() for state in distribute.external_states(model.weights))
+
+
+def packed_bytes(model: keras.Layer) -> int:
+    """The size of the file that `save_packed` would write, and any dynamic table as it is."""
+    writer = _writer_without_weights(model)
+    for item in _reading.read(model, warn=False):
+        writer.add_weight(*saving.encode(item))
+    return writer.size() + _table_bytes(model)
+
+
+class SizeBound:
+    """Upper bounds on the parts of one model's packed file, which add up to one on the whole.
+
+    Attributes:
+        largest: No size or offset in the file is larger.
+        fixed: The bound on everything but the weights and the record of `compress`.
+    """
+
+    def __init__(self, model: keras.Layer) -> None:
+        writer = _writer_without_weights(model)
+        self.largest = 10 ** len(str(writer.size() + _MAX_GROWTH * dense_bytes(model))) - 1
+        self.fixed = writer.size_bound(self.largest)
+
+    def summary(self, summary: dict[str, Any]) -> int:
+        """For the record that `compress` keeps of the whole model."""
+        return _codebooks.compression_bound(summary)
+
+    def unclustered(self, weight: _model.Weight, notes: dict[str, Any]) -> int:
+        """For a weight that is left alone.
+
+        One with few distinct values is saved as a codebook, until training changes it. The bound
+        covers both cases.
+        """
+        values, sizes = _model.values_of(weight.variable), []
+        for content in values, clustering.content_of(weight, values):
+            entry, tensors = saving.encode(_reading.ModelWeight(weight, content, None, notes))
+            sizes.append(_codebooks.weight_bound(entry, tensors, self.largest))
+        return max(sizes)
+
+    def clustered(
+        self, weight: _model.Weight, like: Codebook, settings: Settings, notes: dict[str, Any]
+    ) -> int:
+        """For any codebook with the same `spec` as `like`."""
+        spec, entry = like.spec, _codebooks.new_entry(weight.key, weight.variable)
+        entry |= notes | _codebooks.packed_fields(spec) | saving.training_fields(settings)
+        return _codebooks.weight_bound(entry, spec.packed_arrays(), self.largest)
+
+
+def _writer_without_weights(model: keras.Layer) -> _codebooks.PackedWriter:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # If the architecture cannot be stored, saving will say so.
+        return saving.writer_without_weights(model)
