@@ -26,6 +26,9 @@ def _join():
     if "TF_CONFIG" not in os.environ:
         return tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(REPLICAS)])
 
+    if REPLICAS == 1:
+        return wb.distribute.init()
+
     # TensorFlow gives a worker several replicas only on GPUs.
     def devices(self, resolver, worker):
         return tuple(f"{worker}/device:CPU:{i}" for i in range(REPLICAS)), "CPU"
@@ -52,5 +55,6 @@ def shared_folder(test):
 
 
 def main():
-    # After a failure the workers are out of step.
-    tf.test.main([*sys.argv, "--", "--failfast"] if len(sys.argv) == 1 else None)
+    xml_file = os.path.join(os.environ["SHARED"], f"results-{WORKER}.xml")
+    # After a failure the workers are out of step, so they stop at the first.
+    tf.test.main([*sys.argv, f"--xml_output_file={xml_file}", "--", "--failfast"])

@@ -1,43 +1,58 @@
 """Runs the suites that need a cluster: real workers on loopback, replicas, and both at once."""
 
-import re
-
 from absl.testing import absltest, parameterized
 
 from tests import helpers
+from tests.distribute import results
 
-_SUITES = """
-from tests.distribute import cluster
-from tests.distribute.collectives import CollectivesTest
-from tests.distribute.training import TrainingTest
-from tests.embeddings.distributed import TablesTest
-cluster.main()
-"""
-_UNEVEN = "TrainingTest.test_a_clustered_model_needs_no_call"
-_RESUMED = "TablesTest.test_a_custom_loop_resumes_from_one_device"
+_MODULES = {
+    "CollectivesTest": "tests.distribute.programs.collectives",
+    "TrainingTest": "tests.distribute.programs.training",
+    "TablesTest": "tests.embeddings.distributed",
+}
+_UNEVEN_SHARES = "TrainingTest.test_a_clustered_model_needs_no_call"
+_RESUMED_TABLES = "TablesTest.test_a_custom_loop_resumes_from_one_device"
+_NEED_WORKERS = (
+    "CollectivesTest.test_a_row_exchange_delivers_rows_and_returns_answers",
+    "TrainingTest.test_a_step_exchanges_the_gradients_and_no_index",
+)
 
 
 class ClusterTest(parameterized.TestCase):
-    @parameterized.named_parameters(
-        ("two_workers_of_two_replicas", 2, 2, []),
-        ("three_workers", 3, 1, ["CollectivesTest", _UNEVEN, _RESUMED]),
-        ("tables_on_three_replicas", 1, 3, ["TablesTest"]),
-        ("three_replicas", 1, 3, []),
-    )
-    def test_suites(self, workers, replicas, only):
-        if workers == 1 and not only:
-            helpers.skip_unless_all(self)
-        folder = helpers.temp_dir(self)
-        (script := folder / "suites.py").write_text(_SUITES)
+    def run_suites(self, workers, replicas, chosen):
+        """Runs the chosen classes and methods, and checks that each passed on every worker."""
+        folder, classes = helpers.temp_dir(self), sorted({c.partition(".")[0] for c in chosen})
+        imports = "".join(f"from {_MODULES[name]} import {name}\n" for name in classes)
+        script = folder / "suites.py"
+        script.write_text(f"from tests.distribute import cluster\n{imports}cluster.main()\n")
         env = {"REPLICAS": str(replicas), "SHARED": str(folder)}
         if workers == 1:
-            result = helpers.python(script, *only, env=env)
+            helpers.python(script, *chosen, env=env)
         else:
-            result = helpers.weightbook(
-                "launch", "-n", workers, "--timeout=120", script, *only, env=env
-            )
-        count = "4" if only == ["TablesTest"] else r"[2-9]\d"
-        self.assertLen(re.findall(rf"Ran {count} tests", result.stderr), workers)
+            helpers.weightbook("launch", "-n", workers, "--timeout=120", script, *chosen, env=env)
+
+        defined = [test for name in classes for test in results.tests_in(_MODULES[name])]
+        expected = [test for test in defined if test in chosen or test.partition(".")[0] in chosen]
+        skipped = _NEED_WORKERS if workers == 1 else ()
+        for worker in range(workers):
+            results.assert_passed(self, folder / f"results-{worker}.xml", expected, skipped)
+
+    @helpers.quick
+    def test_fit_on_two_workers(self):
+        self.run_suites(2, 1, [_UNEVEN_SHARES])
+
+    def test_everything_on_two_workers_of_two_replicas(self):
+        self.run_suites(2, 2, [*_MODULES])
+
+    def test_three_workers(self):
+        self.run_suites(3, 1, ["CollectivesTest", _UNEVEN_SHARES, _RESUMED_TABLES])
+
+    def test_tables_on_three_replicas(self):
+        self.run_suites(1, 3, ["TablesTest"])
+
+    def test_everything_on_three_replicas(self):
+        helpers.skip_unless_all(self)
+        self.run_suites(1, 3, [*_MODULES])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`CheckpointedEvaluator` in one process. `training.py` and `restarted.py` run it on clusters."""
+"""`CheckpointedEvaluator` in one process. Two of the `programs` run it on clusters."""
 
 import collections
 import json
@@ -16,8 +16,10 @@ from absl.testing import parameterized
 
 import weightbook as wb
 from tests import helpers
-from tests.distribute import killed
-from weightbook.distribute import CheckpointedEvaluator, _records, _scoring
+from tests.distribute.programs import killed
+from weightbook.distribute import CheckpointedEvaluator
+from weightbook.distribute._evaluation import records
+from weightbook.distribute._evaluation.metric_runner import MetricRunner
 
 X = helpers.normal(23, 4)
 Y = (X[:, :3] > 0).astype("float32")
@@ -60,7 +62,7 @@ class EvaluatorTest(helpers.TestCase):
         super().setUp()
         self.folder, self.model = helpers.temp_dir(self), classifier()
         self.batches, self.fatal = 0, None
-        advance = _scoring.Scorer.advance
+        advance = MetricRunner.advance
 
         def counted(*arguments):
             if self.batches == self.fatal:
@@ -68,7 +70,7 @@ class EvaluatorTest(helpers.TestCase):
             self.batches += 1
             advance(*arguments)
 
-        self.enter_context(mock.patch.object(_scoring.Scorer, "advance", counted))
+        self.enter_context(mock.patch.object(MetricRunner, "advance", counted))
         self.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("error", ".*afresh")
 
@@ -81,6 +83,7 @@ class EvaluatorTest(helpers.TestCase):
         self.assertRaises(KeyboardInterrupt, call)
         self.batches, self.fatal = 0, None
 
+    @helpers.quick
     def test_resumes_to_the_results_of_keras(self):
         def metrics():
             return ["accuracy", keras.metrics.AUC(name="auc"), keras.metrics.F1Score(), Largest()]
@@ -122,7 +125,7 @@ class EvaluatorTest(helpers.TestCase):
         results = self.evaluator(data, metrics).evaluate(model, 0)
         self.assertAllClose(results, {name: expected[name] for name in ("a_mae", "b_mse")})
 
-    def test_steps_and_names_keep_apart_and_can_be_pruned(self):
+    def test_steps_and_names_are_kept_apart_and_can_be_pruned(self):
         first, second = self.evaluator(), self.evaluator(name="other")
         for evaluator, step in (first, 1), (first, 10), (second, 1):
             self.interrupt(lambda e=evaluator, step=step: e.evaluate(self.model, step))
@@ -134,7 +137,7 @@ class EvaluatorTest(helpers.TestCase):
         self.assertEqual(files, {"eval/step_1/results.json", "other/step_1/state.json"})
 
     @parameterized.product(change=["weights", "metrics", "data set"], finished=[False, True])
-    def test_state_from_something_else_is_dropped(self, change, finished):
+    def test_state_from_other_weights_metrics_or_data_is_dropped(self, change, finished):
         def run(threshold=0.5, batch=3):
             metrics = ["mae", keras.metrics.Precision(threshold, name="p")]
             return self.evaluator(rows(batch=batch), metrics).evaluate(self.model, 1)
@@ -152,12 +155,13 @@ class EvaluatorTest(helpers.TestCase):
             results = self.evaluator(rows(X[::-1], Y[::-1])).evaluate(self.model, 1)
         self.assertAllClose(results, mae(self.model))
 
+    @helpers.quick
     def test_damaged_state_is_dropped(self):
         evaluator, path = self.evaluator(), self.folder / "eval" / "step_1" / "state.json"
         self.interrupt(lambda: evaluator.evaluate(self.model, 1))
         whole = path.read_bytes()
         edited = whole.replace(b'"batches": 4', b'"batches": 2')
-        _records.write(str(path), json.loads(whole)["record"] | {"state": []})
+        records.write(str(path), json.loads(whole)["record"] | {"state": []})
         misfit = path.read_bytes()
         for damaged in b"", whole[:-9], edited, misfit, b"[]", b"\xff" * 9, b'{"version": 1}':
             shutil.rmtree(path.parent)
@@ -166,6 +170,7 @@ class EvaluatorTest(helpers.TestCase):
             with self.assertWarnsRegex(UserWarning, "state.json is damaged"):
                 self.assertAllClose(evaluator.evaluate(self.model, 1), mae(self.model))
 
+    @helpers.quick
     def test_format_1_opens_and_a_newer_one_is_left_alone(self):
         shutil.copytree(FORMATS / "evaluated_v1", self.folder / "eval" / "step_1")
         results = self.folder / "eval" / "step_1" / "results.json"
@@ -178,7 +183,7 @@ class EvaluatorTest(helpers.TestCase):
         with self.assertRaisesRegex(ValueError, "Upgrade weightbook"):
             self.evaluator().evaluate(self.model, 1)
 
-    def test_as_a_callback_it_finishes_what_a_restored_fit_left(self):
+    def test_as_a_callback_it_finishes_an_evaluation_that_was_interrupted(self):
         def fit():
             self.model.compile("sgd", "mse")
             backup = keras.callbacks.BackupAndRestore(self.folder / "backup")
@@ -239,7 +244,7 @@ class EvaluatorTest(helpers.TestCase):
             CheckpointedEvaluator(**arguments).evaluate(model, step)
 
     def test_real_kills_at_every_point(self):
-        output = helpers.python("-m", "tests.distribute.killed", self.folder).stdout
+        output = helpers.python("-m", "tests.distribute.programs.killed", self.folder).stdout
         points, seen, finished = [], collections.Counter(), 0
         for event in map(json.loads, output.splitlines()):
             if "batch" in event:

@@ -1,4 +1,4 @@
-"""Workers that die, stall or never come."""
+"""Workers that die, stall or never start."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from absl.testing import parameterized
 
 import _weightbook_launch
 from tests import helpers
-from tests.distribute import restarted
+from tests.distribute.programs import restarted
 
 _SURVIVOR = """
 import os, time, keras, numpy as np, weightbook as wb

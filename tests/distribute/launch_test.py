@@ -43,6 +43,7 @@ class LaunchTest(parameterized.TestCase):
     def pids(self):
         return [int(path.read_text()) for path in self.folder.glob("*.pid")]
 
+    @helpers.quick
     def test_output_is_labelled_and_arguments_pass_through(self):
         body = "print(json.dumps([config, sys.argv[1:]])); sys.stderr.write('1\\r2\\nend')"
         result = self.launch(body, "-n", "a b; $x", "--verbose")
@@ -89,7 +90,8 @@ while index == 1 and len([n for n in os.listdir() if n.endswith(".pid")]) < {wor
             time.sleep(0.02)
         self.assertEqual(list(map(is_running, self.pids())), [False, False])
 
-    def test_the_gpus_are_dealt_out(self):
+    @helpers.quick
+    def test_the_gpus_are_divided_among_the_workers(self):
         body = "print(os.environ['CUDA_VISIBLE_DEVICES'])"
         result = self.launch(body, workers=2, CUDA_VISIBLE_DEVICES="4,5,6,7,8")
         self.assertCountEqual(result.stdout.splitlines(), ["[0] 4,5", "[1] 6,7"])

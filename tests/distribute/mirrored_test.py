@@ -1,8 +1,11 @@
-"""Runs `mirrored.py`. A process can set up its devices, and a MirroredStrategy, only once."""
+"""Runs `programs/mirrored.py`, since a process can set up its devices only once."""
 
 from absl.testing import absltest, parameterized
 
 from tests import helpers
+from tests.distribute import results
+
+_MODULE = "tests.distribute.programs.mirrored"
 
 
 class MirroredTest(parameterized.TestCase):
@@ -10,8 +13,10 @@ class MirroredTest(parameterized.TestCase):
     def test_replicas(self, replicas):
         if replicas == 2:
             helpers.skip_unless_all(self)
-        result = helpers.python("-m", "tests.distribute.mirrored", env={"REPLICAS": str(replicas)})
-        self.assertRegex(result.stderr, r"Ran [1-9]\d+ tests")
+        xml_file = helpers.temp_dir(self) / "results.xml"
+        env = {"REPLICAS": str(replicas), "XML_OUTPUT_FILE": str(xml_file)}
+        helpers.python("-m", _MODULE, env=env)
+        results.assert_passed(self, xml_file, results.tests_in(_MODULE))
 
 
 if __name__ == "__main__":

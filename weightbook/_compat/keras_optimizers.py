@@ -11,15 +11,16 @@ _REDUCTION = "_all_reduce_sum_gradients"
 
 
 def without_reduction(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[None]:
-    """Tells the optimizer that its gradients are already summed over the replicas."""
-    # Replicas take turns, so the first to enter is not the last to leave.
+    """Stops the optimizer from summing its gradients over the replicas: the caller has done so."""
+    # The replicas' threads share the optimizer and take turns, so their blocks are not nested.
+    # Only the first to enter sets the override, and only that one removes it.
     if _REDUCTION in vars(optimizer):
         return contextlib.nullcontext()
     return overriding(optimizer, _REDUCTION, lambda pairs: pairs)
 
 
 def reduced(optimizer: keras.Optimizer, pairs: list[Any]) -> list[Any]:
-    """Pairs of a gradient and a variable, summed over the replicas unless they already are."""
+    """Sums (gradient, variable) pairs over the replicas, except inside `without_reduction`."""
     return getattr(optimizer, _REDUCTION)(pairs)
 
 

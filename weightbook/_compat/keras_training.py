@@ -1,7 +1,6 @@
-"""The private names of TensorFlow and Keras that training across workers relies on."""
+"""The private names of Keras's training loops, compiled losses and masks."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ import tensorflow as tf
 
 @contextlib.contextmanager
 def overriding(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Gives one object another attribute for a while, unseen by Keras's tracking."""
+    """Sets an attribute of one object until the block ends, without Keras tracking the value."""
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value
@@ -22,70 +21,55 @@ def overriding(owner: Any, name: str, value: Any) -> Iterator[None]:
         attributes.update(before)
 
 
-def with_strategy(model: keras.Model, strategy: Any) -> contextlib.AbstractContextManager[None]:
-    """Makes `model.distribute_strategy` give this for a while."""
+def overriding_strategy(
+    model: keras.Model, strategy: Any
+) -> contextlib.AbstractContextManager[None]:
+    """Makes `model.distribute_strategy` return `strategy`."""
     return overriding(model, "_distribute_strategy", strategy)
 
 
-def with_first_batch(
-    model: keras.Model, batch_spec: Callable[[], Any]
+def building_from_spec(model: keras.Model) -> contextlib.AbstractContextManager[None]:
+    """Makes `fit` and `evaluate` build the model from the data set's `element_spec`.
+
+    Under a strategy they would read a batch for that, which a generator does not give again.
+    """
+    keras_build = type(model)._maybe_symbolic_build
+
+    def build(iterator: Any = None, data_batch: Any = None) -> None:
+        dataset = None if iterator is None else iterator._distributed_dataset
+        if isinstance(dataset, tf.data.Dataset):
+            iterator, data_batch = None, dataset.element_spec
+        keras_build(model, iterator, data_batch)
+
+    return overriding(model, "_maybe_symbolic_build", build)
+
+
+def wrapping_losses(
+    model: keras.Model, wrap: Callable[[keras.Loss], Any]
 ) -> contextlib.AbstractContextManager[None]:
-    """Makes `fit` and `evaluate` build from a batch's spec, where they would use up a batch."""
-    build = functools.partial(type(model)._maybe_symbolic_build, model)
-
-    def from_spec(iterator: Any = None, data_batch: Any = None) -> None:
-        spec = None if iterator is None else batch_spec()
-        build(iterator, data_batch) if spec is None else build(None, spec)
-
-    return overriding(model, "_maybe_symbolic_build", from_spec)
-
-
-@contextlib.contextmanager
-def with_losses(model: keras.Model, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Replaces each compiled loss by `wrap(loss)` for a while."""
+    """Replaces each loss that was given to `compile` by `wrap(loss)`."""
     compiled = getattr(model, "_compile_loss", None)
     if compiled is None or not compiled.built:
-        yield
-        return
+        return contextlib.nullcontext()
     losses = [entry._replace(loss=wrap(entry.loss)) for entry in compiled._flat_losses]
-    with overriding(compiled, "_flat_losses", losses):
-        yield
+    return overriding(compiled, "_flat_losses", losses)
 
 
 def output_loss_metrics(model: keras.Model) -> list[keras.Metric]:
-    """The metrics that follow the loss of each output, in a model that has several."""
+    """The metrics that track the loss of each output, in a model that has several."""
     compiled = getattr(model, "_compile_loss", None)
     return [] if compiled is None else compiled.metrics
 
 
 def layers_in(model: keras.Model) -> list[keras.Layer]:
-    """The layers at every depth. Only a model has a public list, of those directly below it."""
+    """The layers at every depth. The public `model.layers` has only those directly below it."""
     return model._flatten_layers()
 
 
 def mask_of(tensor: Any) -> Any:
+    """The mask that a layer attached to its output, or None."""
     return getattr(tensor, "_keras_mask", None)
 
 
 def set_mask(tensor: Any, mask: Any) -> None:
     tensor._keras_mask = mask
-
-
-def abort_collectives(message: str) -> None:
-    """Makes every collective of this process fail, those that are waiting too."""
-    _context().abort_collective_ops(tf.errors.DEADLINE_EXCEEDED, message)
-
-
-def post(key: str, text: str) -> None:
-    """Leaves a message with the cluster, whether or not any worker waits for it."""
-    _context().set_config_key_value(key, text)
-
-
-def await_post(key: str, seconds: float) -> str:
-    return _context().get_config_key_value(key, int(seconds * 1000))
-
-
-def _context() -> Any:
-    from tensorflow.python.eager import context  # noqa: TID251
-
-    return context.context()

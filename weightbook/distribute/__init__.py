@@ -1,17 +1,10 @@
-"""Replicas and workers: Horovod's collectives, `fit` across workers, and a resumable evaluator."""
+"""Training on many devices and machines: `fit`, Horovod's collectives and a resumable evaluator."""
 
 from weightbook.distribute import keras
-from weightbook.distribute._collectives import (
-    allgather,
-    alltoall,
-    barrier,
-    broadcast,
-    broadcast_variables,
-)
-from weightbook.distribute._evaluator import CheckpointedEvaluator
-from weightbook.distribute._fit import prepare
-from weightbook.distribute._init import init
-from weightbook.distribute._reduce import (
+from weightbook.distribute._cluster.join import init
+from weightbook.distribute._cluster.world import local_rank, rank, size
+from weightbook.distribute._collectives.allreduce import allreduce, grouped_allreduce, reducescatter
+from weightbook.distribute._collectives.reduction import (
     Adasum,
     Average,
     Compression,
@@ -19,33 +12,49 @@ from weightbook.distribute._reduce import (
     Min,
     Product,
     Sum,
-    allreduce,
-    grouped_allreduce,
-    reducescatter,
 )
-from weightbook.distribute._world import local_rank, rank, size
+from weightbook.distribute._collectives.transfer import (
+    allgather,
+    alltoall,
+    barrier,
+    broadcast,
+    broadcast_variables,
+)
+from weightbook.distribute._evaluation.evaluator import CheckpointedEvaluator
+from weightbook.distribute._training.trainer import prepare
 
 # isort: split
-# Not public: for the packages above this one.
-from weightbook.distribute._chief import outside_scope as outside_scope
-from weightbook.distribute._chief import writes as chief_writes  # noqa: F401
-from weightbook.distribute._collectives import gather_rows as gather_rows
-from weightbook.distribute._external import StandIn as StandIn
-from weightbook.distribute._external import State as ExternalState  # noqa: F401
-from weightbook.distribute._external import states as external_states  # noqa: F401
-from weightbook.distribute._fit import conduct as prepare_if_distributed  # noqa: F401
-from weightbook.distribute._meeting import Part as Part
-from weightbook.distribute._meeting import meet as meet
-from weightbook.distribute._meeting import on_worker as on_worker
-from weightbook.distribute._replica_local import replica_local_variable as replica_local_variable
-from weightbook.distribute._replica_local import scope_of as scope_of
-from weightbook.distribute._replica_local import update_each_replica as update_each_replica
-from weightbook.distribute._wire import all_to_all as all_to_all
-from weightbook.distribute._wire import reduce as reduce_across_workers  # noqa: F401
-from weightbook.distribute._world import World as World
-from weightbook.distribute._world import lost_message as lost_worker_message  # noqa: F401
-from weightbook.distribute._world import of as world_of  # noqa: F401
-from weightbook.distribute._world import timeout as worker_timeout  # noqa: F401
+# Not public. For any package that creates, copies or saves a model that may be distributed:
+from weightbook.distribute._cluster.chief import chief_writes as chief_writes
+from weightbook.distribute._cluster.chief import outside_scope as outside_scope
+from weightbook.distribute._cluster.external_state import ExternalState as ExternalState
+from weightbook.distribute._cluster.external_state import StandIn as StandIn
+from weightbook.distribute._cluster.external_state import external_states as external_states
+from weightbook.distribute._cluster.variables import (
+    replica_local_variable as replica_local_variable,
+)
+from weightbook.distribute._cluster.variables import scope_of as scope_of
+from weightbook.distribute._cluster.variables import update_each_replica as update_each_replica
+from weightbook.distribute._training.trainer import prepare_if_distributed as prepare_if_distributed
+
+# isort: split
+# Not public. For state that is partitioned over the workers:
+from weightbook.distribute._cluster.world import World as World
+from weightbook.distribute._cluster.world import lost_worker_message as lost_worker_message
+from weightbook.distribute._cluster.world import worker_timeout as worker_timeout
+from weightbook.distribute._cluster.world import world_of as world_of
+from weightbook.distribute._collectives.collective_ops import (
+    reduce_across_workers as reduce_across_workers,
+)
+from weightbook.distribute._collectives.rendezvous import on_worker as on_worker
+from weightbook.distribute._collectives.rows import RowExchange as RowExchange
+from weightbook.distribute._collectives.rows import gather_rows as gather_rows
+
+# isort: split
+# Not public. The parts of a RowExchange, for the embeddings' own routing of keys:
+from weightbook.distribute._collectives.collective_ops import all_to_all as all_to_all
+from weightbook.distribute._collectives.rendezvous import Request as Part  # noqa: F401
+from weightbook.distribute._collectives.rendezvous import run as meet  # noqa: F401
 
 __all__ = [
     "Adasum",

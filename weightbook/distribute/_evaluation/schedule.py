@@ -9,12 +9,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.distribute import _collectives, _world
+from weightbook.distribute._cluster.world import as_seconds
+from weightbook.distribute._collectives.transfer import allgather, broadcast, broadcast_text
 
+# How often `follow` looks for a new checkpoint. Each look reads only one small file.
 _POLL_SECONDS = 1.0
 
 
-class Callback(keras.callbacks.Callback):
+class EvaluationCallback(keras.callbacks.Callback):
+    """What `CheckpointedEvaluator.callback` returns."""
+
     def __init__(
         self,
         evaluate: Callable[[keras.Model, int], dict[str, Any]],
@@ -24,15 +28,15 @@ class Callback(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self._evaluate, self._is_unfinished = evaluate, is_unfinished
-        self._name, self._every, self._has_begun = name, every, False
+        self._name, self._every, self._has_trained = name, every, False
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._has_begun = False
+        self._has_trained = False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if epoch and epoch % self._every == 0:
-            self._catch_up()
-        self._has_begun = True
+            self._finish_interrupted()
+        self._has_trained = True
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if (epoch + 1) % self._every == 0:
@@ -41,44 +45,43 @@ class Callback(keras.callbacks.Callback):
                 logs.update({f"{self._name}_{name}": value for name, value in results.items()})
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._catch_up()
+        self._finish_interrupted()
 
     def _step(self) -> int:
         return int(tf.convert_to_tensor(self.model.optimizer.iterations))
 
-    def _catch_up(self) -> None:
-        """A restored `fit` starts after the epoch whose evaluation may have been killed."""
+    def _finish_interrupted(self) -> None:
+        """A `fit` that is restored from a backup skips the epoch whose evaluation was killed."""
         step = self._step()
-        if step and not self._has_begun and _collectives.broadcast(self._is_unfinished(step), 0):
+        if step and not self._has_trained and broadcast(self._is_unfinished(step), 0):
             self._evaluate(self.model, step)
 
 
-def restored_steps(
+def restore_checkpoints(
     checkpoint: tf.train.Checkpoint, directory: str, timeout: float | None
 ) -> Iterator[int]:
-    """Restores each of a manager's checkpoints, oldest first, and gives its number."""
-    patience = (
-        float("inf") if timeout is None else timeout and _world.as_seconds(timeout, "timeout")
-    )
+    """Restores each of a manager's checkpoints, oldest first, and then yields its number."""
+    # A timeout of 0 takes only the checkpoints that are already there.
+    patience = float("inf") if timeout is None else timeout and as_seconds(timeout, "timeout")
     seen: set[str] = set()
     since = time.monotonic()
     while True:
-        # The chief decides, so that all workers take the same turns.
-        view = [_kept(directory), time.monotonic() - since >= patience]
-        kept, is_late = json.loads(_collectives.broadcast_text(json.dumps(view)))
-        path = next((path for path in kept if path not in seen), None)
-        if path is None and is_late:
+        # The chief decides, so that all workers evaluate the same checkpoints.
+        chiefs_view = [_checkpoint_paths(directory), time.monotonic() - since >= patience]
+        paths, timed_out = json.loads(broadcast_text(json.dumps(chiefs_view)))
+        path = next((path for path in paths if path not in seen), None)
+        if path is None and timed_out:
             return
         if path is None:
             time.sleep(_POLL_SECONDS)
             continue
         seen.add(path)
-        if all(_collectives.allgather([_restore(checkpoint, path)])):
+        if all(allgather([_restore(checkpoint, path)])):
             yield _number(path)
         since = time.monotonic()
 
 
-def _kept(directory: str) -> list[str]:
+def _checkpoint_paths(directory: str) -> list[str]:
     state = tf.train.get_checkpoint_state(directory)
     return list(state.all_model_checkpoint_paths) if state else []
 
@@ -90,7 +93,7 @@ def _number(path: str) -> int:
 
 
 def _restore(checkpoint: tf.train.Checkpoint, path: str) -> bool:
-    """Whether it was still there. The manager may delete an old one at any moment."""
+    """Returns whether it still existed. The manager may delete an old one at any moment."""
     try:
         checkpoint.read(path).expect_partial().assert_existing_objects_matched()
     except (tf.errors.OpError, AssertionError, ValueError) as error:

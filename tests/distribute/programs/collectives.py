@@ -102,7 +102,7 @@ class CollectivesTest(tf.test.TestCase, parameterized.TestCase):
         )
         self.assertEach(lambda r: hvd.allreduce(np.int64(2**60 + 1)) - 2**60, lambda _: 1)
 
-    def test_the_two_allreduces_are_one(self):
+    def test_allreduce_of_tensors_and_of_numpy_values_agree(self):
         shared = set(inspect.signature(hvd.keras.allreduce).parameters) - {"value"}
         self.assertContainsSubset(shared, inspect.signature(hvd.allreduce).parameters)
         value = drawn(RANKS[0], 5) * 1e-2
@@ -125,7 +125,7 @@ class CollectivesTest(tf.test.TestCase, parameterized.TestCase):
             with cluster.outside_replicas(), self.assertWarns(DeprecationWarning):
                 self.assertEqual(allreduce(2, average=False), 2 * SIZE)
 
-    def test_values(self):
+    def test_the_collectives_for_numpy_values(self):
         with cluster.outside_replicas():
             self.assertAllEqual(hvd.keras.allgather([cluster.WORKER]), np.arange(SIZE) // REPLICAS)
             self.assertEqual(hvd.keras.broadcast(cluster.WORKER + 0.1, SIZE - 1), WORKERS - 1 + 0.1)
@@ -200,6 +200,47 @@ class CollectivesTest(tf.test.TestCase, parameterized.TestCase):
         )
 
     @parameterized.parameters(*MODES)
+    def test_alltoall_keeps_the_bits_of_any_type_and_shape(self, mode):
+        def sent(rank):
+            values = abs(drawn(rank, SIZE, 2))
+            others = [values.astype(dtype) for dtype in ("bool", "uint64", "bfloat16")]
+            return [*others, values * np.float32([-0.0, 1e-40]), values[:, :0]]
+
+        def exchange(rank):
+            # The last two again, with rows whose size a graph learns only when it runs.
+            hidden = [tf.transpose(unknown(values.T)) for values in sent(rank)[-2:]]
+            return [hvd.alltoall(values) for values in [*sent(rank), *hidden]]
+
+        for rank, results in zip(RANKS, on_each(exchange, mode), strict=True):
+            expected = [np.stack(x)[:, rank] for x in zip(*map(sent, range(SIZE)), strict=True)]
+            for result, array in zip(results, expected + expected[-2:], strict=True):
+                self.assertEqual((result.dtype, result.shape), (array.dtype, array.shape))
+                self.assertEqual(result.numpy().tobytes(), array.tobytes())
+
+    @parameterized.parameters(*MODES)
+    def test_a_row_exchange_delivers_rows_and_returns_answers(self, mode):
+        if WORKERS == 1:
+            self.skipTest("It is between workers.")
+
+        def route(keys):
+            world = hvd.world_of(STRATEGY).of_workers
+            exchange = hvd.RowExchange.plan(world, keys % WORKERS, "keys")
+            received = exchange.send(keys)
+            answers = tf.stack([received, 0 * received + cluster.WORKER], 1)
+            return exchange.without_padding(received), exchange.reply(answers)
+
+        if mode == "graph":
+            route = tf.function(route, [tf.TensorSpec([None], tf.int64)], autograph=False)
+        for length in 7, 0:  # Worker 0 never has a key to send.
+            keys = [np.random.default_rng(w).integers(1, 99, w * length) for w in range(WORKERS)]
+            own, everyones_keys = keys[cluster.WORKER], np.concatenate(keys)
+            received, answers = route(tf.constant(own))
+            self.assertAllEqual(
+                received, everyones_keys[everyones_keys % WORKERS == cluster.WORKER]
+            )
+            self.assertAllEqual(answers, np.stack([own, own % WORKERS], 1))
+
+    @parameterized.parameters(*MODES)
     def test_reducescatter(self, mode):
         shares = np.array_split(everyones(SIZE + 1, 2).sum(0) * 3, SIZE)
         scatter = functools.partial(hvd.reducescatter, op=hvd.Sum, prescale_factor=3)
@@ -271,7 +312,7 @@ class CollectivesTest(tf.test.TestCase, parameterized.TestCase):
             self.assertEqual([int(double(tf.constant(n))) for n in (1, 2)], [SIZE**3, 2 * SIZE**3])
 
     @parameterized.parameters(*MODES)
-    def test_a_mismatch_is_an_error_on_every_worker_and_nothing_is_lost(self, mode):
+    def test_a_mismatch_is_an_error_on_every_worker_and_later_calls_work(self, mode):
         errors, odd = (ValueError, tf.errors.InvalidArgumentError), REPLICAS if WORKERS > 1 else 1
         for call, message in (
             (lambda r: hvd.allreduce(unknown(np.ones(2 + r))), r"\[2\], and rank . .*\[3\]"),

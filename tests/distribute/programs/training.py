@@ -65,24 +65,24 @@ class CustomStep(keras.Model):
 
 
 class TrainingTest(helpers.TestCase):
-    def assertTrainAlike(self, single, spread, x, y=None, atol=1e-5, **options):
+    def assertTrainAlike(self, single, distributed, x, y=None, atol=1e-5, **options):
         options = {"epochs": 2, "shuffle": False} | QUIET | options
-        histories = [model.fit(x, y, **options).history for model in (single, spread)]
-        self.assertAllClose(spread.get_weights()[:2], single.get_weights()[:2], atol=atol)
+        histories = [model.fit(x, y, **options).history for model in (single, distributed)]
+        self.assertAllClose(distributed.get_weights()[:2], single.get_weights()[:2], atol=atol)
         self.assertAllClose(histories[1], histories[0], atol=atol, rtol=atol)
 
     def test_a_clustered_model_needs_no_call(self):
         clipped = lambda: keras.optimizers.SGD(0.1, 0.5, global_clipnorm=0.3)  # noqa: E731
-        single, spread = both(
+        single, distributed = both(
             clustered_mlp, optimizer=clipped, metrics=lambda: [keras.metrics.RootMeanSquaredError()]
         )
-        self.assertTrainAlike(single, spread, X, Y, validation_data=(X[:7], Y[:7]))
-        self.assertAllClose(spread.predict(X, **QUIET), single(X), atol=1e-5)
-        self.assertAllClose(spread.predict_on_batch(X[:1]), single(X[:1]), atol=1e-5)
+        self.assertTrainAlike(single, distributed, X, Y, validation_data=(X[:7], Y[:7]))
+        self.assertAllClose(distributed.predict(X, **QUIET), single(X), atol=1e-5)
+        self.assertAllClose(distributed.predict_on_batch(X[:1]), single(X[:1]), atol=1e-5)
         self.assertAllClose(
-            spread.train_on_batch(X[:5], Y[:5]), single.train_on_batch(X[:5], Y[:5])
+            distributed.train_on_batch(X[:5], Y[:5]), single.train_on_batch(X[:5], Y[:5])
         )
-        self.assertIs(spread.distribute_strategy, STRATEGY)
+        self.assertIs(distributed.distribute_strategy, STRATEGY)
 
     def test_masks_sparse_gradients_and_several_outputs(self):
         def build():
@@ -102,29 +102,56 @@ class TrainingTest(helpers.TestCase):
 
         ids = np.random.default_rng(0).integers(1, 5, (11, 4)) * np.tri(11, 4, dtype=int)
         y = {"each": helpers.normal(11, 4, 2), "sum": Y, "mean": X[:, :3]}
-        single, spread = both(build, loss=losses)
-        self.assertTrainAlike(single, spread, ids, y)
+        single, distributed = both(build, loss=losses)
+        self.assertTrainAlike(single, distributed, ids, y)
 
     def test_synchronized_batch_norm_sample_weights_and_steps_per_execution(self):
-        single, spread = both(
+        single, distributed = both(
             lambda: mlp(layers.BatchNormalization(synchronized=True)),
             loss=lambda: keras.losses.MeanSquaredError(reduction="mean_with_sample_weight"),
             steps_per_execution=lambda: 2,
         )
-        self.assertTrainAlike(single, spread, X, Y, sample_weight=np.arange(1.0, 12), atol=1e-4)
+        self.assertTrainAlike(
+            single, distributed, X, Y, sample_weight=np.arange(1.0, 12), atol=1e-4
+        )
 
     def test_an_overflow_on_one_replica_skips_the_step_on_all(self):
         scaled = lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 2.0**100)  # noqa: E731
-        single, spread = both(mlp, optimizer=scaled)
-        self.assertTrainAlike(single, spread, X, np.where(np.arange(11)[:, None] == 4, 1e12, Y))
-        self.assertEqual(spread.optimizer.dynamic_scale.numpy(), 2.0**98)
+        single, distributed = both(mlp, optimizer=scaled)
+        self.assertTrainAlike(
+            single, distributed, X, np.where(np.arange(11)[:, None] == 4, 1e12, Y)
+        )
+        self.assertEqual(distributed.optimizer.dynamic_scale.numpy(), 2.0**98)
 
     def test_a_custom_step_on_a_generator(self):
-        single, spread = both(CustomStep)
-        for model in single, spread:
+        single, distributed = both(CustomStep)
+        for model in single, distributed:
             batches = ((X[i : i + 5], Y[i : i + 5]) for i in range(0, 11, 5))
             model.fit(batches, shuffle=False, verbose=0)
-        self.assertAllClose(spread.get_weights(), single.get_weights())
+        self.assertAllClose(distributed.get_weights(), single.get_weights())
+
+    def test_validation_reads_its_data_as_often_as_on_one_device_and_fit_leaves_no_override(self):
+        def batches():
+            passes[-1] += 1
+            yield X[:5], Y[:5]
+
+        spec = tf.TensorSpec([None, 6]), tf.TensorSpec([None, 2])
+        validation = tf.data.Dataset.from_generator(batches, output_signature=spec)
+        passes = []
+        for model in both(mlp):
+            passes.append(0)
+            model.fit(X, Y, epochs=2, validation_data=validation, **QUIET)
+            self.assertNoCommonElements(vars(model), ["compute_loss", "get_metrics_result"])
+            self.assertNotIn("apply", vars(model.optimizer))
+        self.assertEqual(passes, [2, 2])
+
+    def test_a_copy_on_one_device_trains_by_itself(self):
+        single, distributed = both(mlp)
+        before = distributed.get_weights()
+        copy = wb.strip_clustering(wb.cluster_weights(distributed, 256))
+        copy.compile("sgd", "mse")
+        self.assertTrainAlike(single, copy, X, Y)
+        self.assertAllClose(distributed.get_weights(), before, atol=0, rtol=0)
 
     def test_ragged_and_sparse_batches(self):
         class Doubling(keras.Model):
@@ -144,8 +171,8 @@ class TrainingTest(helpers.TestCase):
             rows = tf.data.Dataset.from_tensor_slices((X, Y))
             return rows.shard(WORKERS, context.input_pipeline_id).batch(3)
 
-        single, spread = both(mlp)
-        results = spread.evaluate(STRATEGY.distribute_datasets_from_function(own), verbose=0)
+        single, distributed = both(mlp)
+        results = distributed.evaluate(STRATEGY.distribute_datasets_from_function(own), verbose=0)
         self.assertAllClose(results, single.evaluate(X, Y, verbose=0))
 
     def test_a_step_exchanges_the_gradients_and_no_index(self):
@@ -153,15 +180,15 @@ class TrainingTest(helpers.TestCase):
             source = helpers.sequential((6,), layers.Dense(64), layers.Dense(2))
             return wb.cluster_weights(source, 4, preserve_sparsity=True)
 
-        spread, graphs = both(build)[1], []
-        train_step = spread.train_step
+        distributed, graphs = both(build)[1], []
+        train_step = distributed.train_step
 
         def watched(data):
             graphs.append(tf.compat.v1.get_default_graph())
             return train_step(data)
 
-        vars(spread)["train_step"] = watched
-        spread.fit(X[:8], Y[:8], batch_size=4, verbose=0)
+        vars(distributed)["train_step"] = watched
+        distributed.fit(X[:8], Y[:8], batch_size=4, verbose=0)
         operations = graphs[-1].get_operations()
         self.assertTrue(
             any(
@@ -173,13 +200,13 @@ class TrainingTest(helpers.TestCase):
         if WORKERS == 1:
             self.skipTest("mirrored.py counts the copies within a process.")
         self.assertEqual({tensor.dtype for tensor in sent}, {tf.float32})
-        gradients = sum(v.shape.num_elements() for v in spread.trainable_variables)
-        logs = 2  # The loss, and a mark of the batch.
+        gradients = sum(v.shape.num_elements() for v in distributed.trainable_variables)
+        logs = 2  # The loss, and a hash of the batch.
         self.assertEqual(sum(x.shape.num_elements() for x in sent), REPLICAS * (gradients + logs))
 
     def test_only_the_chief_writes(self):
         folder = cluster.shared_folder(self)
-        spread = both(clustered_mlp)[1]
+        distributed = both(clustered_mlp)[1]
         callbacks = [
             keras.callbacks.ModelCheckpoint(folder / f"{WORKER}.keras"),
             keras.callbacks.CSVLogger(folder.with_name(f"log{WORKER}.csv")),
@@ -189,55 +216,62 @@ class TrainingTest(helpers.TestCase):
                 )
             ),
         ]
-        spread.fit(X, Y, callbacks=callbacks, **QUIET)
+        distributed.fit(X, Y, callbacks=callbacks, **QUIET)
         self.assertEqual(folder.with_name(f"log{WORKER}.csv").exists(), WORKER == 0)
-        expected = spread(X)
-        for variable in spread.trainable_weights:
+        expected = distributed(X)
+        for variable in distributed.trainable_weights:
             for rank, copy in zip(cluster.RANKS, variable.value.values, strict=True):
                 copy.assign(copy * (rank + 1))
 
         for save in "checkpoint", "packed", "saved_model":
             with STRATEGY.scope():
-                getattr(wb.export, f"save_{save}")(spread, folder / f"{save}{WORKER}")
+                getattr(wb.export, f"save_{save}")(distributed, folder / f"{save}{WORKER}")
         # A worker returns only once the chief has written.
         served = tf.saved_model.load(str(folder / "saved_model0"))
         restored = wb.export.load_packed(folder / "packed0")
-        wb.export.restore_checkpoint(spread, folder / "checkpoint0")
-        for model in restored, spread, served.serve, keras.saving.load_model(folder / "0.keras"):
+        wb.export.restore_checkpoint(distributed, folder / "checkpoint0")
+        for model in (
+            restored,
+            distributed,
+            served.serve,
+            keras.saving.load_model(folder / "0.keras"),
+        ):
             self.assertAllClose(model(X), expected, atol=1e-5)
         self.assertCountEqual({name.partition(".")[0][-1] for name in os.listdir(folder)}, "0")
 
         with self.assertRaisesRegex(OSError, "is a folder"):
-            wb.export.save_packed(spread, folder)
+            wb.export.save_packed(distributed, folder)
         if WORKER == 0:
-            wb.export.save_packed(spread, folder.with_name("alone"))
-            spread.save(folder.with_name("alone.keras"))
+            wb.export.save_packed(distributed, folder.with_name("alone"))
+            distributed.save(folder.with_name("alone.keras"))
         wb.distribute.barrier()
-        spread.save_weights(folder / "last.weights.h5")
-        spread.load_weights(folder / "last.weights.h5")
+        distributed.save_weights(folder / "last.weights.h5")
+        distributed.load_weights(folder / "last.weights.h5")
 
     def test_compiling_outside_the_scope_is_an_error(self):
-        spread, metric = both(mlp)[1], keras.metrics.MeanAbsoluteError()
-        spread.compile("sgd", "mse")
-        self.assertRaisesRegex(ValueError, "call compile, in `with", spread.fit, X, Y)
+        distributed, metric = both(mlp)[1], keras.metrics.MeanAbsoluteError()
+        distributed.compile("sgd", "mse")
+        self.assertRaisesRegex(ValueError, "call compile, in `with", distributed.fit, X, Y)
         with STRATEGY.scope():
-            spread.compile("sgd", "mse", metrics=[metric])
-        self.assertRaisesRegex(ValueError, "mean_absolute_error.* outside", spread.evaluate, X, Y)
+            distributed.compile("sgd", "mse", metrics=[metric])
+        self.assertRaisesRegex(
+            ValueError, "mean_absolute_error.* outside", distributed.evaluate, X, Y
+        )
 
     def test_workers_that_read_different_batches_are_warned(self):
-        spread = both(mlp)[1]
+        distributed = both(mlp)[1]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            spread.evaluate(X, Y, **QUIET)
+            distributed.evaluate(X, Y, **QUIET)
             self.assertEmpty([w for w in caught if "different batches" in str(w.message)])
-            spread.evaluate(X, Y + WORKER, **QUIET)
+            distributed.evaluate(X, Y + WORKER, **QUIET)
         self.assertEqual(any("different batches" in str(w.message) for w in caught), WORKERS > 1)
         if WORKERS > 1:
             with self.assertRaisesRegex(ValueError, "outside the strategy's scope"):
                 wb.distribute.prepare(mlp())
 
     def test_the_evaluator_resumes(self):
-        single, spread = both(clustered_mlp, metrics=lambda: ["mae"])
+        single, distributed = both(clustered_mlp, metrics=lambda: ["mae"])
         rows = tf.data.Dataset.from_tensor_slices((X, Y)).batch(5)
         fails = tf.Variable(True)
 
@@ -250,13 +284,13 @@ class TrainingTest(helpers.TestCase):
         folder = cluster.shared_folder(self)
         evaluator = wb.distribute.CheckpointedEvaluator(rows.map(check), metrics, folder, 1)
         with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "cut"):
-            evaluator.evaluate(spread, 7)
+            evaluator.evaluate(distributed, 7)
         fails.assign(False)
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*afresh")
             for _ in range(2):
                 self.assertAllClose(
-                    evaluator.evaluate(spread, 7), {"mae": abs(single(X) - Y).numpy().mean()}
+                    evaluator.evaluate(distributed, 7), {"mae": abs(single(X) - Y).numpy().mean()}
                 )
         self.assertEqual(os.listdir(folder / "eval" / "step_7"), ["results.json"])
 

@@ -1,4 +1,4 @@
-"""An evaluation that survives being killed."""
+"""`CheckpointedEvaluator`: an evaluation that saves its progress, and resumes after a kill."""
 
 import itertools
 import numbers
@@ -11,23 +11,33 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook._base import files
-from weightbook.distribute import (
-    _collectives,
-    _following,
-    _identity,
-    _records,
-    _replica_local,
-    _wire,
-    _world,
+from weightbook._base import arguments, files
+from weightbook.distribute._cluster import watchdog
+from weightbook.distribute._cluster.world import (
+    World,
+    current_world,
+    entered,
+    known_world,
+    world_of_variables,
 )
-from weightbook.distribute._scoring import Progress, Results, Scorer
+from weightbook.distribute._collectives.transfer import allgather, barrier, broadcast_text
+from weightbook.distribute._evaluation import fingerprints, records, schedule
+from weightbook.distribute._evaluation.metric_runner import MetricRunner, Progress, Results
 
-_DIFFERENCES = {"weights": "other weights", "metrics": "other metrics", "data": "another data set"}
+# For each fingerprint in a stored record, what the warning says if it is not this evaluation's.
+_MISMATCHES = {"weights": "other weights", "metrics": "other metrics", "data": "another data set"}
 
 
 class CheckpointedEvaluator:
-    """Evaluates a model on a long data set, and after a kill goes on from where it last saved.
+    """Evaluates a model on a long data set, and after a kill resumes from where it last saved.
+
+    >>> targets = model(x) + 0.5
+    >>> dataset = tf.data.Dataset.from_tensor_slices((x, targets)).batch(16)
+    >>> evaluator = wb.distribute.CheckpointedEvaluator(dataset, ["mae"], "run", save_every=2)
+    >>> round(evaluator.evaluate(model, step=100)["mae"], 3)
+    0.5
+    >>> tf.io.gfile.listdir("run/eval/step_100")  # Another call for this step only reads the file.
+    ['results.json']
 
     Args:
         dataset: A finite `tf.data.Dataset` of batches `(x, y)` or `(x, y, sample_weight)`, in
@@ -35,7 +45,7 @@ class CheckpointedEvaluator:
         metrics: As for `compile`. Their own state is neither read nor changed.
         directory: Holds `NAME/step_N/` for each step, and TensorBoard's files in `NAME/`.
         save_every: The number of batches between two saves, and so the most that are repeated.
-        name: Tells evaluations apart that share a directory.
+        name: Keeps evaluations that share a directory apart.
     """
 
     def __init__(
@@ -57,8 +67,8 @@ class CheckpointedEvaluator:
         self._dataset, self._metrics, self._name = dataset, metrics, name
         self._root = os.path.join(files.as_path(directory, "directory"), name)
         self._save_every = _as_count(save_every, "save_every", 1)
-        self._described = _identity.of_task(metrics, dataset)
-        self._scorer: Scorer | None = None
+        self._task_fingerprints = fingerprints.of_task(metrics, dataset)
+        self._runner: MetricRunner | None = None
 
     def evaluate(self, model: keras.Model, step: Any) -> Results:
         """The metrics of `model`, from this step's stored results if there are any.
@@ -73,33 +83,34 @@ class CheckpointedEvaluator:
             A float for each metric's name, or a list where a metric gives several.
         """
         step, world = _as_count(step, "step", 0), _world_of(model)
-        folder = _records.folder_of(self._root, step)
-        identity = {"weights": _identity.of_weights(model), **self._described}
-        is_chief = max(world.worker, _world.known().worker) == 0
-        with _world.entered(world), _wire.reporting_lost_workers(world):
-            stored = _stored(os.path.join(folder, _records.RESULTS), identity)
+        folder = records.folder_of(self._root, step)
+        identity = {"weights": fingerprints.of_weights(model), **self._task_fingerprints}
+        # Several workers may also evaluate a model that is not distributed. One of them writes.
+        is_chief = world.worker == known_world().worker == 0
+        with entered(world), watchdog.reporting_lost_workers(world):
+            stored = _matching_record(os.path.join(folder, records.RESULTS), identity)
             if stored is None:
                 stored = {"results": self._run(model, world, folder, identity, is_chief)}
                 if is_chief:
                     _write_summaries(self._root, step, stored["results"])
-                    _records.write(os.path.join(folder, _records.RESULTS), identity | stored)
+                    records.write(os.path.join(folder, records.RESULTS), identity | stored)
             if is_chief:
-                _records.tidy(folder)
-            _collectives.barrier()
+                records.remove_progress(folder)
+            barrier()
         return stored["results"]
 
     def callback(self, every: int = 1) -> keras.callbacks.Callback:
-        """A callback for `fit` that evaluates after every so many epochs.
+        """A callback for `fit` that evaluates once in `every` epochs.
 
         The step is the optimizer's. Each result joins the epoch's logs as `NAME_METRIC`.
         """
 
         def is_unfinished(step: int) -> bool:
-            folder = _records.folder_of(self._root, step)
-            return not tf.io.gfile.exists(os.path.join(folder, _records.RESULTS))
+            folder = records.folder_of(self._root, step)
+            return not tf.io.gfile.exists(os.path.join(folder, records.RESULTS))
 
         every = _as_count(every, "every", 1)
-        return _following.Callback(self.evaluate, is_unfinished, self._name, every)
+        return schedule.EvaluationCallback(self.evaluate, is_unfinished, self._name, every)
 
     def follow(
         self,
@@ -125,9 +136,9 @@ class CheckpointedEvaluator:
         until = None if until is None else _as_count(until, "until", 0)
         path, world = files.as_path(directory, "directory"), _world_of(model)
         results = {}
-        with _world.entered(world):
+        with entered(world):
             checkpoint = checkpoint or tf.train.Checkpoint(model=model)
-            for step in _following.restored_steps(checkpoint, path, timeout):
+            for step in schedule.restore_checkpoints(checkpoint, path, timeout):
                 results[step] = self.evaluate(model, step)
                 if until is not None and step >= until:
                     break
@@ -137,68 +148,80 @@ class CheckpointedEvaluator:
         """Removes this name's unfinished evaluations, and keeps every result.
 
         Args:
-            older_than: Spares those that have saved within this many seconds.
+            older_than: Keeps those that have saved within this many seconds, and may be running.
 
         Returns:
             The steps that were removed.
         """
         if not isinstance(older_than, numbers.Real) or not older_than >= 0:
             raise ValueError(f"older_than must be a number of seconds; got {older_than!r}.")
-        return _records.prune(self._root, older_than)
+        return records.prune(self._root, older_than)
 
     def _run(
-        self, model: keras.Model, world: _world.World, folder: str, identity: Any, is_chief: bool
+        self, model: keras.Model, world: World, folder: str, identity: Any, is_chief: bool
     ) -> Results:
-        if self._scorer is None or self._scorer.model is not model:
-            self._scorer = Scorer(model, self._metrics, self._dataset, world)
-        scorer, path = self._scorer, os.path.join(folder, _records.STATE)
-        progress, batches = self._resume(scorer, path, identity)
-        if is_chief and not progress.batches:  # Fails now if the folder cannot be written.
-            _records.write(path, identity | _records.encode(progress))
+        # The runner is kept, so that evaluating after each epoch traces the model only once.
+        if self._runner is None or self._runner.model is not model:
+            self._runner = MetricRunner(model, self._metrics, self._dataset, world)
+        runner, path = self._runner, os.path.join(folder, records.STATE)
+        progress, batches = self._resume(runner, path, identity)
+        if is_chief and not progress.batches:  # To fail early if the folder cannot be written.
+            records.write(path, identity | records.encode(progress))
         for batch in batches:
-            scorer.advance(progress, batch)
+            runner.advance(progress, batch)
             if is_chief and progress.batches % self._save_every == 0:
-                _records.write(path, identity | _records.encode(progress))
+                records.write(path, identity | records.encode(progress))
         if not progress.batches:
             raise ValueError(
                 "dataset has no batches. If it reads a generator, that may be used up."
             )
-        return scorer.results(progress)
+        return runner.results(progress)
 
-    def _resume(self, scorer: Scorer, path: str, identity: Any) -> tuple[Progress, Iterator[Any]]:
-        """Reads up to the saved position. An iterator's own checkpoint could not be verified."""
-        passed, record = scorer.start(), _stored(path, identity)
+    def _resume(
+        self, runner: MetricRunner, path: str, identity: Any
+    ) -> tuple[Progress, Iterator[Any]]:
+        """The saved progress and the batches that remain, or else a fresh start.
+
+        It reads the data set up to the saved position, and checks that the batches are the same.
+        Restoring a checkpoint of the iterator would be quicker, but could not be checked.
+        """
+        skipped, record = runner.start(), _matching_record(path, identity)
         try:
-            saved = None if record is None else _records.decode(record, passed)
-        except _records.DamagedError:
-            saved = _start_afresh(path, "is damaged")
+            saved = None if record is None else records.decode(record, skipped)
+        except records.DamagedError:
+            saved = None
+            _warn_of_fresh_start(path, "is damaged")
         if saved is not None:
             batches = iter(self._dataset)
             for batch in itertools.islice(batches, saved.batches):
-                scorer.pass_over(passed, batch)
-            same = (passed.batches, int(passed.digest)) == (saved.batches, int(saved.digest))
-            if all(_collectives.allgather([same])):
+                runner.skip(skipped, batch)
+            same = (skipped.batches, int(skipped.digest)) == (saved.batches, int(saved.digest))
+            if all(allgather([same])):
                 return saved, batches
-            _start_afresh(path, "is from other batches, or another order of them")
-        return scorer.start(), iter(self._dataset)
+            _warn_of_fresh_start(path, "is from other batches, or another order of them")
+        return runner.start(), iter(self._dataset)
 
 
-def _stored(path: str, identity: dict[str, str]) -> dict[str, Any] | None:
-    """The chief's record at `path`, if it is whole and belongs to this evaluation."""
-    text = _collectives.broadcast_text("" if _world.current().worker else _records.read(path))
+def _matching_record(path: str, identity: dict[str, str]) -> dict[str, Any] | None:
+    """The chief's record at `path`, if it is undamaged and has the fingerprints in `identity`."""
+    text = broadcast_text(records.read(path) if current_world().worker == 0 else "")
+    if not text:
+        return None
     try:
-        record = _records.parse(path, text) if text else None
-    except _records.DamagedError:
-        return _start_afresh(path, "is damaged")
-    for key, other in _DIFFERENCES.items():
-        if record is not None and not all(
-            _collectives.allgather([record.get(key) == identity[key]])
-        ):
-            return _start_afresh(path, f"is from {other}")
+        record = records.parse(path, text)
+    except records.DamagedError:
+        _warn_of_fresh_start(path, "is damaged")
+        return None
+    # All workers must make the same decision, even if only one of them has other weights or data.
+    matches = allgather([[record.get(key) == identity[key] for key in _MISMATCHES]]).numpy().all(0)
+    for match, other in zip(matches, _MISMATCHES.values(), strict=True):
+        if not match:
+            _warn_of_fresh_start(path, f"is from {other}")
+            return None
     return record
 
 
-def _start_afresh(path: str, reason: str) -> Any:
+def _warn_of_fresh_start(path: str, reason: str) -> None:
     warnings.warn(f"{path} {reason}, so the evaluation starts afresh.", stacklevel=2)
 
 
@@ -215,10 +238,10 @@ def _write_summaries(folder: str, step: int, results: Results) -> None:
     writer.close()
 
 
-def _world_of(model: Any) -> _world.World:
+def _world_of(model: Any) -> World:
     if not isinstance(model, keras.Model) or not model.built:
         raise ValueError(f"model must be a built Keras model; got {model!r}. Call it on a batch.")
-    return _world.of(_replica_local.strategy_of(model.weights))
+    return world_of_variables(model.weights)
 
 
 def _check_dataset(dataset: Any) -> None:
@@ -236,8 +259,7 @@ def _check_dataset(dataset: Any) -> None:
 
 
 def _as_count(value: Any, name: str, least: int) -> int:
+    """An integer from `least` up, which may be given as a scalar variable, tensor or array."""
     number = value.numpy() if hasattr(value, "numpy") else value
     number = number.item() if getattr(number, "shape", None) == () else number
-    if not isinstance(number, int) or isinstance(number, bool) or number < least:
-        raise ValueError(f"{name} must be an integer from {least} up; got {value!r}.")
-    return number
+    return arguments.integer(name, number, least)

@@ -1,24 +1,22 @@
-"""The collectives with no strategy, their errors, and the private names behind `fit`."""
+"""The collectives with no strategy, and their errors."""
 
 import json
 import os
 from unittest import mock
 
 import keras
-import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
 
 from tests import helpers
 from weightbook import distribute as hvd
-from weightbook._compat import keras_optimizers, keras_training
-from weightbook.distribute import _init
 
 X = helpers.normal(3, 2)
 SLICES = tf.IndexedSlices(X, [0, 1, 2])
 
 
-class WorldOfOneTest(helpers.TestCase):
+@helpers.quick
+class OneReplicaTest(helpers.TestCase):
     def test_each_collective_gives_its_input(self):
         self.assertEqual((hvd.rank(), hvd.local_rank(), hvd.size()), (0, 0, 1))
         ops = hvd.Average, hvd.Sum, hvd.Min, hvd.Max, hvd.Product, hvd.Adasum
@@ -76,53 +74,6 @@ class WorldOfOneTest(helpers.TestCase):
             self.assertRaisesRegex(ValueError, r"init\(\) first", hvd.rank)
         with mock.patch.dict(os.environ, TF_CONFIG="{'cluster'"):
             self.assertRaisesRegex(ValueError, "TF_CONFIG is JSON", hvd.init)
-
-
-class PrivateNamesTest(helpers.TestCase):
-    """`cluster_test` and `failure_test` cover those that need workers."""
-
-    def compiled(self):
-        inputs = keras.Input((2,))
-        inner = helpers.sequential((2,), keras.layers.Dense(2, name="deep"))
-        model = keras.Model(inputs, [inner(inputs), keras.layers.Dense(2)(inputs)])
-        model.compile("sgd", ["mse", "mae"])
-        model.train_on_batch(X, [X, X])
-        return model
-
-    def test_losses_and_layers(self):
-        model = self.compiled()
-        with keras_training.with_losses(model, lambda loss: lambda *_: 21.0):
-            self.assertEqual(model.compute_loss(X, [X, X], model(X)), 42)
-        self.assertNotEqual(model.compute_loss(X, [X, X], model(X)), 42)
-        self.assertLen(keras_training.output_loss_metrics(model), 2)
-        self.assertIn("deep", [layer.name for layer in keras_training.layers_in(model)])
-
-    def test_strategy_and_first_batch(self):
-        model, asked = self.compiled(), mock.Mock(return_value=None)
-        with keras_training.with_strategy(model, "another"):
-            self.assertEqual(model.distribute_strategy, "another")
-        with keras_training.with_first_batch(model, asked):
-            model.evaluate(X, [X, X], verbose=0)
-        asked.assert_called_once()
-
-    def test_without_reduction(self):
-        variable, optimizer = keras.Variable(1.0), keras.optimizers.SGD()
-        context = type(tf.distribute.get_replica_context())
-        with mock.patch.object(context, "all_reduce", side_effect=lambda op, x: x) as all_reduce:
-            optimizer.apply([tf.ones([])], [variable])
-            with keras_optimizers.without_reduction(optimizer):
-                optimizer.apply([tf.ones([])], [variable])
-        all_reduce.assert_called_once()
-
-    def test_masks(self):
-        masked, copy = keras.layers.Masking()(np.float32([[[0], [1]]])), tf.ones([1, 2, 1])
-        keras_training.set_mask(copy, keras_training.mask_of(masked))
-        self.assertAllEqual(keras_training.mask_of(keras.layers.Dense(1)(copy)), [[False, True]])
-
-    def test_the_sign_of_no_seed(self):
-        self.assertNotEqual(tf.compat.v1.get_seed(1), _init._UNSEEDED)
-        tf.random.set_seed(None)
-        self.assertEqual(tf.compat.v1.get_seed(1), _init._UNSEEDED)
 
 
 if __name__ == "__main__":

@@ -14,10 +14,13 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook._compat import keras_training
-from weightbook.distribute import _batches
-from weightbook.distribute._world import World
+from weightbook.distribute._cluster.world import World
+from weightbook.distribute._training import shares
 
 Results = dict[str, Any]
+
+# A prime, as is usual in a rolling hash. Stored states depend on its value.
+_DIGEST_FACTOR = 1_000_003
 
 
 @dataclasses.dataclass
@@ -29,36 +32,40 @@ class Progress:
     state: list[Any]
 
 
-class Scorer:
+class MetricRunner:
+    """The traced functions that advance one model's `Progress` by a batch."""
+
     def __init__(
         self, model: keras.Model, metrics: Any, dataset: tf.data.Dataset, world: World
     ) -> None:
         self.model, self._world = model, world
-        # Keras's own rules then say what "accuracy" means, and which output a metric is for.
-        self._holder = keras.Model(name="scorer")
+        # An empty model is compiled with the metrics, so that Keras's own rules decide what
+        # "accuracy" means and which output a metric is for.
+        self._metrics_model = keras.Model(name="metrics")
         if names := getattr(model, "output_names", None):
-            self._holder.output_names = names
-        self._holder.compile(None, weighted_metrics=metrics, jit_compile=False)
+            self._metrics_model.output_names = names
+        self._metrics_model.compile(None, weighted_metrics=metrics, jit_compile=False)
 
         spec, digest = dataset.element_spec, tf.TensorSpec([], tf.int64)
         compiled = getattr(model, "compiled", False)
         eager = compiled and model.run_eagerly
         jit = (compiled and world.size == 1 and model.jit_compile) or None
         self._forward = self._outputs if eager else _traced(self._outputs, [spec[0]], jit)
-        # Some metrics create their variables only when they meet the outputs.
+        # Some metrics create their variables only when they first see the outputs.
         with keras.StatelessScope():
             if eager:
                 for batch in dataset.take(1):
                     self._update(batch)
             else:
                 _traced(self._update, [spec])
-        self._metrics = [m for m in self._holder.metrics if m.name != "loss"]
+        self._metrics = [m for m in self._metrics_model.metrics if m.name != "loss"]
         self._variables = list({id(v): v for m in self._metrics for v in m.variables}.values())
         state = [tf.TensorSpec(v.shape, v.dtype) for v in self._variables]
-        self._step = self._stepped if eager else _traced(self._stepped, [spec, digest, state])
-        self._digested = _traced(_digested, [spec, digest])
+        self._step = self._next_state if eager else _traced(self._next_state, [spec, digest, state])
+        self._next_digest = _traced(_add_to_digest, [spec, digest])
 
     def start(self) -> Progress:
+        """The progress before the first batch."""
         with keras.StatelessScope() as scope:
             for metric in self._metrics:
                 metric.reset_state()
@@ -68,9 +75,9 @@ class Scorer:
         progress.digest, progress.state = self._step(batch, progress.digest, progress.state)
         progress.batches += 1
 
-    def pass_over(self, progress: Progress, batch: Any) -> None:
+    def skip(self, progress: Progress, batch: Any) -> None:
         """Counts a batch without running the model."""
-        progress.digest = self._digested(batch, progress.digest)
+        progress.digest = self._next_digest(batch, progress.digest)
         progress.batches += 1
 
     def results(self, progress: Progress) -> Results:
@@ -82,11 +89,11 @@ class Scorer:
             # In the scope, since a result may be a variable.
             return {name: np.asarray(value, np.float64).tolist() for name, value in results.items()}
 
-    def _stepped(self, batch: Any, digest: tf.Tensor, state: list[tf.Tensor]) -> Any:
+    def _next_state(self, batch: Any, digest: tf.Tensor, state: list[tf.Tensor]) -> Any:
         outputs = self._forward(batch[0])
         with keras.StatelessScope(list(zip(self._variables, state, strict=True))) as scope:
             self._update(batch, outputs)
-        return _digested(batch, digest), self._state_in(scope)
+        return _add_to_digest(batch, digest), self._state_in(scope)
 
     def _outputs(self, x: Any) -> Any:
         """The model's outputs and their masks, which a tf.function would drop."""
@@ -97,7 +104,7 @@ class Scorer:
                 keras_training.mask_of(output) for output in keras.tree.flatten(outputs)
             ]
 
-        return call(x) if self._world.size == 1 else _batches.joined(self._world, call, x)
+        return call(x) if self._world.size == 1 else shares.run_and_join(self._world, call, x)
 
     def _update(self, batch: Any, forward: Any = None) -> None:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
@@ -105,11 +112,11 @@ class Scorer:
         for output, mask in zip(keras.tree.flatten(outputs), masks, strict=True):
             if mask is not None:
                 keras_training.set_mask(output, mask)
-        self._holder.compute_metrics(x, y, outputs, sample_weight)
+        self._metrics_model.compute_metrics(x, y, outputs, sample_weight)
 
     def _state_in(self, scope: keras.StatelessScope) -> list[tf.Tensor]:
         values = ((scope.get_current_value(v), v) for v in self._variables)
-        # What a reset leaves alone is no running total, but a constant.
+        # A variable that `reset_state` does not set is a constant, so its own value is used.
         return [tf.convert_to_tensor(v if value is None else value) for value, v in values]
 
 
@@ -118,11 +125,11 @@ def _traced(function: Callable[..., Any], specs: list[Any], jit: bool | None = N
     return wrapped.get_concrete_function(*specs)
 
 
-def _digested(batch: Any, digest: tf.Tensor) -> tf.Tensor:
-    """Folds in each tensor's size, and its first and last row. All rows would cost too much."""
+def _add_to_digest(batch: Any, digest: tf.Tensor) -> tf.Tensor:
+    """Hashes each tensor's size, and its first and last row. All rows would cost too much."""
     for tensor in tf.nest.flatten(batch, expand_composites=True):
         if tensor is not None and tensor.shape.rank:
             ends = tf.reshape(tf.concat([tensor[:1], tensor[-1:]], 0), [1, -1])
-            mark = tf.bitcast(tf.fingerprint(ends)[0], tf.int64)
-            digest = digest * 1_000_003 + mark + tf.size(tensor, tf.int64)
+            fingerprint = tf.bitcast(tf.fingerprint(ends)[0], tf.int64)
+            digest = digest * _DIGEST_FACTOR + fingerprint + tf.size(tensor, tf.int64)
     return digest

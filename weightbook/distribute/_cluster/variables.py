@@ -1,4 +1,4 @@
-"""State that each replica keeps for itself."""
+"""Finds the strategy of variables, and creates variables that each replica keeps for itself."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -15,9 +15,9 @@ def replica_local_variable(
     dtype: str,
     name: str,
 ) -> keras.Variable:
-    """A variable that a replica writes without telling the others.
+    """A variable of which each replica writes its own copy, with no communication.
 
-    Outside a replica, a read gives replica 0 and a write goes to all of them.
+    Outside a replica, a read gives the first replica's copy and a write goes to all copies.
     """
     # Layer.add_weight has no way to ask for this synchronization.
     return cls(

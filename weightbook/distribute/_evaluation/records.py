@@ -1,4 +1,7 @@
-"""What an evaluation keeps on disk: `NAME/step_N/state.json`, and then `results.json`."""
+"""An evaluation's files: `NAME/step_N/state.json` while it runs, and then `results.json`.
+
+docs/evaluation.md describes their format.
+"""
 
 import base64
 import contextlib
@@ -13,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook._base import files
-from weightbook.distribute._scoring import Progress
+from weightbook.distribute._evaluation.metric_runner import Progress
 
 FORMAT_VERSION = 1
 STATE, RESULTS = "state.json", "results.json"
@@ -22,7 +25,7 @@ gfile = tf.io.gfile
 
 
 class DamagedError(ValueError):
-    pass
+    """A file that cannot be used. The evaluator catches this, and starts again."""
 
 
 def folder_of(root: str, step: int) -> str:
@@ -43,6 +46,7 @@ def read(path: str) -> str:
 
 
 def parse(path: str, text: str) -> dict[str, Any]:
+    """The record in a file's text. A newer format is an error, so that it is not overwritten."""
     try:
         content = json.loads(text)
         version = int(content["version"])
@@ -64,6 +68,7 @@ def encode(progress: Progress) -> dict[str, Any]:
 
 
 def decode(record: dict[str, Any], like: Progress) -> Progress:
+    """The inverse of `encode`. The file holds only bytes, so `like` gives the shapes and types."""
     try:
         state = [
             np.frombuffer(base64.b64decode(text), x.dtype.as_numpy_dtype).reshape(x.shape)
@@ -75,8 +80,8 @@ def decode(record: dict[str, Any], like: Progress) -> Progress:
         raise DamagedError from error
 
 
-def tidy(folder: str) -> None:
-    """Removes the state, and what a killed write has left."""
+def remove_progress(folder: str) -> None:
+    """Removes the state, and the temporary files of any write that was killed."""
     for name in gfile.listdir(folder):
         if name == STATE or name.startswith(".weightbook-") or name.endswith(".tmp"):
             with contextlib.suppress(tf.errors.NotFoundError):
@@ -85,6 +90,7 @@ def tidy(folder: str) -> None:
 
 
 def prune(root: str, older_than: float) -> list[int]:
+    """Removes the progress in folders that have been idle, and returns the steps that are gone."""
     pruned = []
     for name in gfile.listdir(root) if gfile.isdir(root) else []:
         found, folder = re.fullmatch(r"step_(\d+)/?", name), os.path.join(root, name)
@@ -95,7 +101,7 @@ def prune(root: str, older_than: float) -> list[int]:
             paths = [os.path.join(folder, name) for name in gfile.listdir(folder)]
             written = max(gfile.stat(path).mtime_nsec for path in paths or [folder]) / 1e9
             if time.time() - written >= older_than:
-                tidy(folder)
+                remove_progress(folder)
                 if not gfile.listdir(folder):
                     gfile.rmtree(folder)
                     pruned.append(int(found[1]))

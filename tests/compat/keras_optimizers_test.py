@@ -1,0 +1,44 @@
+"""Each test fails if Keras moves a private name that `keras_optimizers` uses."""
+
+from unittest import mock
+
+import keras
+import tensorflow as tf
+
+from tests import helpers
+from weightbook._compat import keras_optimizers
+
+
+@helpers.quick
+class KerasOptimizersTest(helpers.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.variable, self.optimizer = keras.Variable(0.0), keras.optimizers.SGD(1.0)
+
+        def sum_of_three_replicas(context, op, gradients):
+            return [3 * gradient for gradient in gradients]
+
+        context = type(tf.distribute.get_replica_context())
+        self.enter_context(mock.patch.object(context, "all_reduce", sum_of_three_replicas))
+
+    def test_apply_sums_except_without_reduction(self):
+        with keras_optimizers.without_reduction(self.optimizer):
+            self.optimizer.apply([tf.ones([])], [self.variable])
+        self.assertEqual(self.variable.numpy(), -1)
+        self.optimizer.apply([tf.ones([])], [self.variable])
+        self.assertEqual(self.variable.numpy(), -4)
+
+    def test_reduced_sums_except_without_reduction(self):
+        pairs = [(tf.ones([]), self.variable)]
+        self.assertEqual(keras_optimizers.reduced(self.optimizer, pairs)[0][0], 3)
+        with keras_optimizers.without_reduction(self.optimizer):
+            self.assertEqual(keras_optimizers.reduced(self.optimizer, pairs)[0][0], 1)
+
+    def test_built_with_gives_the_variables_of_build(self):
+        self.optimizer.build([self.variable])
+        (found,) = keras_optimizers.built_with(self.optimizer)
+        self.assertIs(found, self.variable)
+
+
+if __name__ == "__main__":
+    tf.test.main()

@@ -1,0 +1,72 @@
+"""Each test fails if Keras moves a private name that `keras_training` uses."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tests import helpers
+from weightbook._compat import keras_training
+
+X = helpers.normal(3, 2)
+
+
+def two_outputs():
+    inputs = keras.Input((2,))
+    inner = helpers.sequential((2,), keras.layers.Dense(2, name="deep"))
+    model = keras.Model(inputs, [inner(inputs), keras.layers.Dense(2)(inputs)])
+    model.compile("sgd", ["mse", "mae"], run_eagerly=True)
+    return model
+
+
+@helpers.quick
+class KerasTrainingTest(helpers.TestCase):
+    def test_nested_overrides_are_undone_in_order_even_after_an_error(self):
+        layer = keras.layers.ReLU()
+        with keras_training.overriding(layer, "call", "outer"):
+            with self.assertRaises(KeyError), keras_training.overriding(layer, "call", "inner"):
+                raise KeyError
+            self.assertEqual(layer.call, "outer")
+        self.assertNotIn("call", vars(layer))
+
+    def test_the_strategy_is_overridden(self):
+        model = two_outputs()
+        with keras_training.overriding_strategy(model, "another"):
+            self.assertEqual(model.distribute_strategy, "another")
+
+    def test_building_from_the_spec_reads_no_batch(self):
+        model, passes = two_outputs(), []
+
+        def batches():
+            passes.append(None)
+            yield X, (X, X)
+
+        spec = tf.TensorSpec([None, 2])
+        dataset = tf.data.Dataset.from_generator(batches, output_signature=(spec, (spec, spec)))
+        # Keras builds ahead of the first step only if the model has a strategy.
+        with (
+            keras_training.overriding_strategy(model, tf.distribute.get_strategy()),
+            keras_training.building_from_spec(model),
+        ):
+            model.evaluate(dataset, verbose=0)
+        self.assertTrue(model.optimizer.built)
+        self.assertLen(passes, 1)
+
+    def test_the_compiled_losses_are_wrapped_and_their_metrics_found(self):
+        model = two_outputs()
+        self.assertNotEqual(model.compute_loss(X, [X, X], model(X)), 42)
+        with keras_training.wrapping_losses(model, lambda loss: lambda *_: 21.0):
+            self.assertEqual(model.compute_loss(X, [X, X], model(X)), 42)
+        self.assertNotEqual(model.compute_loss(X, [X, X], model(X)), 42)
+        self.assertLen(keras_training.output_loss_metrics(model), 2)
+
+    def test_layers_are_found_in_nested_models(self):
+        self.assertIn("deep", [layer.name for layer in keras_training.layers_in(two_outputs())])
+
+    def test_a_mask_is_read_and_set_where_layers_look_for_it(self):
+        masked, copy = keras.layers.Masking()(np.float32([[[0], [1]]])), tf.ones([1, 2, 1])
+        keras_training.set_mask(copy, keras_training.mask_of(masked))
+        self.assertAllEqual(keras_training.mask_of(keras.layers.Dense(1)(copy)), [[False, True]])
+
+
+if __name__ == "__main__":
+    tf.test.main()

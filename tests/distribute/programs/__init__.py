@@ -1,0 +1,1 @@
+"""What the tests in the folder above run in processes of their own."""

@@ -1,0 +1,207 @@
+"""Which replicas take part, over all workers, and how long a worker waits for the others.
+
+A worker is a process. A replica is one copy of the model on one device, and a worker may have
+several. A rank is a replica's number, counted over all workers. Worker 0 is the chief.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Iterable, Iterator
+
+import keras
+import tensorflow as tf
+
+from weightbook.distribute._cluster.variables import strategy_of
+
+_TIMEOUT_VARIABLE = "WEIGHTBOOK_TIMEOUT"
+# The others wait while one worker traces a step or writes a file, which can take minutes.
+_DEFAULT_TIMEOUT_SECONDS = 600.0
+# The jobs of a cluster that train, in the order of their ranks.
+TRAINING_JOBS = "chief", "worker"
+_STRATEGIES = tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy
+
+
+@dataclasses.dataclass(frozen=True)
+class World:
+    """The replicas of one strategy. `World()` is one replica with no strategy.
+
+    Attributes:
+        strategy: The strategy, if there is one.
+        devices: The device of each of this worker's replicas. Every worker has equally many.
+        workers: The number of workers.
+        worker: This worker's number.
+    """
+
+    strategy: tf.distribute.Strategy | None = None
+    devices: tuple[str, ...] = ("",)
+    workers: int = 1
+    worker: int = 0
+
+    @property
+    def size(self) -> int:
+        """The number of replicas over all workers."""
+        return self.workers * len(self.devices)
+
+    @property
+    def first_rank(self) -> int:
+        """The rank of this worker's first replica."""
+        return self.worker * len(self.devices)
+
+    @property
+    def in_replica(self) -> bool:
+        """Whether the caller is inside `strategy.run`."""
+        return tf.distribute.has_strategy() and tf.distribute.get_replica_context() is not None
+
+    @property
+    def rank(self) -> int:
+        """The rank of the calling replica or, outside a replica, `first_rank`."""
+        if not self.in_replica:
+            return self.first_rank
+        with tf.init_scope():  # For a Python number, even while a function is being traced.
+            return int(tf.distribute.get_replica_context().replica_id_in_sync_group)
+
+    @property
+    def of_workers(self) -> "World":
+        """The world in which each worker counts once, however many replicas it has."""
+        return World(None, self.devices[:1], self.workers, self.worker)
+
+
+@dataclasses.dataclass
+class _Process:
+    """What `init` sets. As in Horovod, it then applies anywhere in the process."""
+
+    world: World = dataclasses.field(default_factory=World)
+    timeout: float | None = None
+
+
+process = _Process()
+_entered: contextvars.ContextVar[World | None] = contextvars.ContextVar("world", default=None)
+
+
+@functools.cache
+def world_of(strategy: tf.distribute.Strategy | None) -> World:
+    """The world of a mirrored strategy. Any other strategy, or None, gives a world of one."""
+    if not isinstance(strategy, _STRATEGIES):
+        return World()
+    devices = tuple(strategy.extended.worker_devices)
+    workers = strategy.num_replicas_in_sync // len(devices)
+    if workers == 1:
+        return World(strategy, devices)
+    # A strategy has no public attribute for the worker's number, but it tells the replicas' ranks.
+    contexts: list[tf.distribute.experimental.ValueContext] = []
+    strategy.experimental_distribute_values_from_function(contexts.append)
+    worker = contexts[0].replica_id_in_sync_group // len(devices)
+    # A process belongs to one cluster at most, so a strategy made without `init` counts as well.
+    process.world = World(strategy, devices, workers, worker)
+    return process.world
+
+
+def world_of_variables(variables: Iterable[keras.Variable]) -> World:
+    """The world in whose scope these variables were created."""
+    return world_of(strategy_of(variables))
+
+
+def known_world() -> World:
+    """The world of the calling replica, else of `entered`, else of the scope, else of `init`."""
+    if tf.distribute.has_strategy() and (_entered.get() is None or World().in_replica):
+        return world_of(tf.distribute.get_strategy())
+    return _entered.get() or process.world
+
+
+def current_world() -> World:
+    """`known_world`, but raises where a collective would silently act on one replica alone."""
+    world, strategy = known_world(), tf.distribute.get_strategy()
+    if strategy.num_replicas_in_sync > 1 and not isinstance(strategy, _STRATEGIES):
+        raise ValueError(
+            f"The collectives do not run under {type(strategy).__name__}. Use MirroredStrategy "
+            "or MultiWorkerMirroredStrategy."
+        )
+    if world.strategy is None and _entered.get() is None and "TF_CONFIG" in os.environ:
+        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        if len(worker_addresses(resolver)) > 1 and resolver.task_type in TRAINING_JOBS:
+            raise ValueError(
+                "TF_CONFIG makes this process one of several workers, and it has not joined "
+                "them. Call weightbook.distribute.init() first, or enter your strategy's scope."
+            )
+    return world
+
+
+@contextlib.contextmanager
+def entered(world: World) -> Iterator[None]:
+    """Makes `rank`, `size` and the collectives use `world`, for example in a user's callback.
+
+    They take no world as an argument. Entering the strategy's scope would also tell them, but it
+    would distribute every variable that is created meanwhile.
+    """
+    token = _entered.set(world)
+    try:
+        yield
+    finally:
+        _entered.reset(token)
+
+
+def worker_addresses(resolver: tf.distribute.cluster_resolver.ClusterResolver) -> list[str]:
+    """Each worker's host and port, in the order of their ranks."""
+    cluster = resolver.cluster_spec().as_dict()
+    return [address for job in TRAINING_JOBS for address in cluster.get(job, [])]
+
+
+def worker_timeout() -> float:
+    """How many seconds a worker waits for the others."""
+    setting = os.environ.get(_TIMEOUT_VARIABLE) or _DEFAULT_TIMEOUT_SECONDS
+    return process.timeout or as_seconds(setting, _TIMEOUT_VARIABLE)
+
+
+def lost_worker_message() -> str:
+    """The text of the ConnectionError for a worker that died or timed out."""
+    return (
+        f"Worker {process.world.worker} has lost the others: one has died, or did not make the "
+        f"same call within the timeout of {worker_timeout():g} s. See that worker's output, and "
+        f"start them all again. {_TIMEOUT_VARIABLE} sets the timeout."
+    )
+
+
+def as_seconds(value: float | str, name: str) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 < float(value) < math.inf:
+            return float(value)
+    raise ValueError(f"{name} must be a number of seconds above 0; got {value!r}.")
+
+
+def size() -> int:
+    """The number of replicas, over all workers. With no strategy it is 1.
+
+    >>> 32 * wb.distribute.size()  # A global batch that gives each replica 32 examples.
+    32
+    """
+    return current_world().size
+
+
+def rank() -> int:
+    """This replica's number, from 0 to `size() - 1`.
+
+    >>> if wb.distribute.rank() == 0:
+    ...     print("Only the chief prints this.")
+    Only the chief prints this.
+
+    Outside `strategy.run`, it is the number of this worker's first replica.
+    """
+    return current_world().rank
+
+
+def local_rank() -> int:
+    """Like `rank`, but counts only the replicas on this host.
+
+    >>> wb.distribute.local_rank()
+    0
+    """
+    world, earlier_workers = current_world(), 0
+    if world.strategy is not None and world.workers > 1:
+        addresses = worker_addresses(world.strategy.cluster_resolver)
+        hosts = [address.rpartition(":")[0] for address in addresses]
+        earlier_workers = hosts[: world.worker].count(hosts[world.worker])
+    return earlier_workers * len(world.devices) + world.rank - world.first_rank

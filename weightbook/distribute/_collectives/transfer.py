@@ -1,0 +1,188 @@
+"""The public collectives that move values without combining them.
+
+Their gradients are Horovod's, which expect every replica's loss to count 1 / size.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from weightbook.distribute._cluster.world import World, current_world
+from weightbook.distribute._collectives import collective_ops, reduction, rendezvous
+from weightbook.distribute._collectives.collective_ops import as_tensor
+from weightbook.distribute._collectives.rendezvous import Rendezvous, Request, shape_of
+from weightbook.distribute._collectives.rows import exchange_rows, gather_rows
+
+
+@tf.autograph.experimental.do_not_convert
+def allgather(tensor: Any, name: str | None = None) -> tf.Tensor:
+    """Joins the replicas' tensors along the first axis, whose length may differ among them.
+
+    >>> wb.distribute.allgather([wb.distribute.rank()]).numpy().tolist()  # [0, 1] on two replicas.
+    [0]
+    """
+    world, tensor = current_world(), as_tensor(tensor, "allgather", needs_rows=True)
+    rank = world.rank
+
+    @tf.custom_gradient
+    def gather(x: tf.Tensor) -> Any:
+        joined, lengths = gather_rows(world, x)
+
+        def backward(gradient: Any) -> tf.Tensor:
+            start = tf.reduce_sum(lengths[:rank])
+            return reduction.mean(world, gradient)[start : start + lengths[rank]]
+
+        return joined, backward
+
+    with tf.name_scope(name or "allgather"):
+        return gather(tensor)
+
+
+@tf.autograph.experimental.do_not_convert
+def broadcast(tensor: Any, root_rank: int, name: str | None = None) -> tf.Tensor:
+    """The tensor of the replica `root_rank`. Every replica passes one of that shape and type.
+
+    >>> int(wb.distribute.broadcast(7 + wb.distribute.rank(), root_rank=0))  # On every replica.
+    7
+    """
+    world, tensor = current_world(), as_tensor(tensor, "broadcast")
+    root_rank, rank = _checked_rank(world, root_rank), world.rank
+
+    def carry_out(agreed: Rendezvous) -> list[tf.Tensor]:
+        return [_from_root(world, agreed.payloads, root_rank)] * len(world.devices)
+
+    @tf.custom_gradient
+    def send(x: tf.Tensor) -> Any:
+        def backward(gradient: Any) -> tf.Tensor:
+            mean = reduction.mean(world, gradient)
+            return mean if rank == root_rank else tf.zeros_like(mean)
+
+        label = f"broadcast(root_rank={root_rank}) of {x.dtype.name}"
+        return rendezvous.run(world, Request(label, [shape_of(x)], x), carry_out), backward
+
+    with tf.name_scope(name or "broadcast"):
+        return send(tensor)
+
+
+@tf.autograph.experimental.do_not_convert
+def broadcast_variables(variables: Iterable[Any], root_rank: int) -> None:
+    """Gives every replica's copy of each variable the value that it has on `root_rank`.
+
+    >>> epoch = tf.Variable(3 if wb.distribute.rank() == 0 else 0)
+    >>> wb.distribute.broadcast_variables([epoch, *model.weights], root_rank=0)
+    >>> int(epoch)  # On every replica.
+    3
+    """
+    world = current_world()
+    root_rank = _checked_rank(world, root_rank)
+    variables = [v.value if isinstance(v, keras.Variable) else v for v in variables]
+    if others := [v for v in variables if not isinstance(v, tf.Variable)]:
+        raise ValueError(f"broadcast_variables takes variables; got {others[0]!r}. Use broadcast.")
+
+    def copy_on(replica: int, variable: tf.Variable) -> tf.Variable:
+        if not isinstance(variable, tf.distribute.DistributedValues):
+            return variable
+        return variable.values[replica % len(variable.values)]
+
+    def carry_out(agreed: Rendezvous) -> list[None]:
+        for per_replica in zip(*agreed.payloads, strict=True):
+            copies = [copy_on(replica, variable) for replica, variable in enumerate(per_replica)]
+            tensors = [as_tensor(copy, "broadcast_variables") for copy in copies]
+            value = _from_root(world, tensors, root_rank)
+            # The replicas share one copy of a variable that is not distributed.
+            for copy in {id(copy): copy for copy in copies}.values():
+                copy.assign(value)
+        return [None] * len(world.devices)
+
+    dtypes = ", ".join(v.dtype.name for v in variables)
+    label = f"broadcast_variables(root_rank={root_rank}) of {len(variables)}: {dtypes}"
+    shapes = [shape_of(copy_on(0, variable)) for variable in variables]
+    rendezvous.run(world, Request(label, shapes, variables), carry_out)
+
+
+@tf.autograph.experimental.do_not_convert
+def alltoall(tensor: Any, splits: Any = None, name: str | None = None) -> Any:
+    """Sends the first `splits[0]` rows to rank 0, the next `splits[1]` to rank 1, and so on.
+
+    >>> rows, counts = wb.distribute.alltoall([10, 20, 30], splits=[3])  # A split for each rank.
+    >>> rows.numpy().tolist(), counts.numpy().tolist()
+    ([10, 20, 30], [3])
+
+    Without `splits`, every rank is sent equally many rows.
+
+    Returns:
+        The rows that arrive, in the order of their senders' ranks. With `splits`, also how
+        many came from each rank.
+    """
+    world, tensor = current_world(), as_tensor(tensor, "alltoall", needs_rows=True)
+
+    @tf.custom_gradient
+    def exchange(x: tf.Tensor) -> Any:
+        rows, received = exchange_rows(world, x, _checked_splits(world, x, splits))
+
+        def backward(gradient: Any, _: Any) -> tf.Tensor:
+            return exchange_rows(world, tf.convert_to_tensor(gradient), received)[0]
+
+        return (rows, tf.cast(received, tf.int32)), backward
+
+    with tf.name_scope(name or "alltoall"):
+        rows, received = exchange(tensor)
+    return rows if splits is None else (rows, received)
+
+
+@tf.autograph.experimental.do_not_convert
+def barrier() -> None:
+    """Waits until every replica has called it.
+
+    >>> if wb.distribute.rank() == 0:
+    ...     np.save("labels.npy", y)
+    >>> wb.distribute.barrier()
+    >>> np.load("labels.npy").shape  # Now every worker can read the file.
+    (64,)
+    """
+    rendezvous.run(current_world(), Request("barrier()", [], None), lambda agreed: agreed.payloads)
+
+
+def broadcast_text(text: str) -> str:
+    """The chief's text, on every worker."""
+    world = current_world()
+    if world.workers == 1:
+        return text
+    data = text.encode() if world.worker == 0 else b""
+    size = int(broadcast(np.int64(len(data)), 0))
+    words = np.frombuffer(data.ljust(size + -size % 8), np.int64)
+    return broadcast(words, 0).numpy().tobytes()[:size].decode()
+
+
+def _checked_splits(world: World, tensor: tf.Tensor, splits: Any) -> tf.Tensor:
+    length = tf.cast(shape_of(tensor)[0], tf.int64)
+    if splits is None:
+        problem = f"alltoall needs a multiple of {world.size} rows. Pass splits."
+        splits = tf.fill([world.size], length // world.size)
+    else:
+        problem = f"splits must be {world.size} integers from 0 up, which add up to the rows."
+        splits = tf.convert_to_tensor(splits)
+        if not splits.dtype.is_integer or not splits.shape.is_compatible_with([world.size]):
+            raise ValueError(problem)
+        splits = tf.cast(tf.ensure_shape(splits, [world.size]), tf.int64)
+    valid = tf.reduce_all(splits >= 0) & (tf.reduce_sum(splits) == length)
+    if tf.executing_eagerly() and not valid:
+        raise ValueError(problem)
+    with tf.control_dependencies([tf.debugging.Assert(valid, [problem])]):
+        return tf.identity(splits)
+
+
+def _from_root(world: World, tensors: list[tf.Tensor], root_rank: int) -> tf.Tensor:
+    """The root's tensor, given the tensor of each of this worker's replicas."""
+    sender, replica = divmod(root_rank, len(world.devices))
+    received = collective_ops.broadcast(world, tensors[replica], sender)
+    return tf.ensure_shape(received, tensors[replica].shape)
+
+
+def _checked_rank(world: World, rank: Any) -> int:
+    if not isinstance(rank, int | np.integer) or not 0 <= rank < world.size:
+        raise ValueError(f"root_rank must be an integer from 0 to {world.size - 1}; got {rank!r}.")
+    return int(rank)

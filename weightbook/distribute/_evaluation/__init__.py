@@ -1,0 +1,1 @@
+"""An evaluation that resumes after it is killed. Start reading at `evaluator`."""

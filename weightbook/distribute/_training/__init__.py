@@ -1,0 +1,1 @@
+"""`fit`, `evaluate` and `predict` on many replicas. Start reading at `trainer`."""
