@@ -1,4 +1,8 @@
-"""`weightbook launch`. It lives outside the package so that it need not load TensorFlow."""
+"""`weightbook launch`: runs a script as several workers on this machine.
+
+Each worker is a process whose TF_CONFIG describes a cluster on loopback. If one fails, all are
+stopped. This module is outside the package so that the launcher does not load TensorFlow.
+"""
 
 import contextlib
 import ctypes
@@ -15,50 +19,56 @@ import time
 from collections.abc import Sequence
 from typing import IO, Any
 
+# How long a worker gets to end after SIGTERM, before SIGKILL. It is time enough to close files,
+# and short enough that Ctrl-C does not seem to hang.
 _GRACE_SECONDS = 5.0
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-_writing = threading.Lock()
+# From <linux/prctl.h>: sets the signal that a process gets when its parent dies.
+_PR_SET_PDEATHSIG = 1
+# Keeps the lines of different workers from being mixed.
+_output_lock = threading.Lock()
 
 
 def run(workers: int, timeout: int | None, script: str, arguments: list[str], verbose: bool) -> int:
-    """Runs the workers until all have ended or one has failed, and gives the exit status."""
+    """Runs the workers until all have ended or one has failed, and returns the exit status."""
     if not os.path.isfile(script):
         raise FileNotFoundError(f"{script} is not a file. Give the path of a Python script.")
     environments = _environments(workers, timeout, verbose)
-    # Each event is a worker, or None for this process, and its exit status.
+    # An event is a worker and its exit status, or None and the negated signal that we received.
     events: queue.SimpleQueue[tuple[int | None, int]] = queue.SimpleQueue()
     for number in _STOP_SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP, and that must stay.
             signal.signal(number, lambda number, frame: events.put((None, -number)))
 
     processes: list[subprocess.Popen[bytes]] = []
-    copiers = []
+    forwarders = []
     try:
         processes.extend(_start([script, *arguments], env) for env in environments)
         for worker, process in enumerate(processes):
             _in_background(lambda w, p: events.put((w, p.wait())), worker, process)
-            copiers.append(_in_background(_copy, worker, process.stdout, sys.stdout.buffer))
-            copiers.append(_in_background(_copy, worker, process.stderr, sys.stderr.buffer))
+            forwarders.append(_in_background(_forward, worker, process.stdout, sys.stdout.buffer))
+            forwarders.append(_in_background(_forward, worker, process.stderr, sys.stderr.buffer))
         outcomes = (events.get() for _ in processes)
         failed, status = next(((w, status) for w, status in outcomes if status), (None, 0))
     finally:
         _stop(processes)
-        for copier in copiers:
-            copier.join(_GRACE_SECONDS)
+        for forwarder in forwarders:
+            forwarder.join(_GRACE_SECONDS)
     if failed is not None:
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         print(f"weightbook launch: worker {failed} {how}, so all were stopped.", file=sys.stderr)
-    return 128 - status if status < 0 else status
+    return 128 - status if status < 0 else status  # A shell reports the signal N as 128 + N.
 
 
 def _environments(workers: int, timeout: int | None, verbose: bool) -> list[dict[str, str]]:
+    """The environment of each worker. The workers divide the cores and the GPUs equally."""
     cluster = {"worker": [f"127.0.0.1:{port}" for port in _free_ports(workers)]}
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     shared = {"TF_NUM_INTRAOP_THREADS": str(max(1, cores // workers)), "PYTHONUNBUFFERED": "1"}
     if not verbose:
         shared["TF_CPP_MIN_LOG_LEVEL"] = "2"
-    shared |= os.environ
-    # gRPC would send even loopback traffic to a proxy.
+    shared |= os.environ  # The user's own settings take precedence over those above.
+    # If a proxy is set, gRPC would send even loopback traffic through it.
     shared["no_grpc_proxy"] = "127.0.0.1"
     if timeout:
         shared["WEIGHTBOOK_TIMEOUT"] = str(timeout)
@@ -69,17 +79,18 @@ def _environments(workers: int, timeout: int | None, verbose: bool) -> list[dict
             f"{workers} workers cannot share {len(gpus)} GPUs. Start fewer, or run them on the "
             "CPU with CUDA_VISIBLE_DEVICES set to nothing."
         )
-    environments, each = [], len(gpus) // workers
+    environments, gpus_each = [], len(gpus) // workers
     for index in range(workers):
         task = {"type": "worker", "index": index}
         own = {"TF_CONFIG": json.dumps({"cluster": cluster, "task": task})}
         if gpus:
-            own["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[index * each :][:each])
+            own["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[index * gpus_each :][:gpus_each])
         environments.append(shared | own)
     return environments
 
 
 def _free_ports(count: int) -> list[int]:
+    # All the sockets are open at once, so that the system gives each a different port.
     with contextlib.ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [server.getsockname()[1] for server in held]
@@ -97,8 +108,8 @@ def _gpus() -> list[str]:
 
 def _start(arguments: Sequence[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
     def die_with_parent() -> None:
-        set_parent_death_signal = 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        """Leaves no worker behind even if the launcher gets SIGKILL, which it cannot handle."""
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
     return subprocess.Popen(
         [sys.executable, "--", *arguments],
@@ -128,11 +139,12 @@ def _in_background(function: Any, *arguments: Any) -> threading.Thread:
     return thread
 
 
-def _copy(worker: int, source: IO[bytes], target: IO[bytes]) -> None:
+def _forward(worker: int, source: IO[bytes], target: IO[bytes]) -> None:
+    """Copies a worker's output to ours, with the worker's number in front of each line."""
     for line in source:
-        # Of a progress bar that has redrawn its line, the last state.
+        # A progress bar redraws its line after each carriage return. Only its last state is kept.
         text = line.rstrip(b"\r\n").rpartition(b"\r")[2]
-        # If the reader has gone, the worker must still be able to write.
-        with _writing, contextlib.suppress(BrokenPipeError):
+        # If our reader has gone, as `head` does, keep reading so that the worker is not blocked.
+        with _output_lock, contextlib.suppress(BrokenPipeError):
             target.write(b"[%d] %s\n" % (worker, text))
             target.flush()
