@@ -57,6 +57,7 @@ class Base(helpers.TestCase):
             load()
         self.assertIn(str(path), str(caught.exception))
         self.assertSameBits(self.target, self.untouched)
+        return caught.exception
 
 
 class PackedTest(Base):
@@ -71,7 +72,10 @@ class PackedTest(Base):
         self.config = json.loads(zlib.decompress(self.tensors["architecture"]))
 
     def assertRefused(self, message=""):
-        self.refused(lambda: load_packed(self.path, self.target), self.path, message)
+        error = self.refused(lambda: load_packed(self.path, self.target), self.path, message)
+        if "fits another model" not in str(error):
+            same = self.refused(lambda: wb.read_packed(self.path), self.path)
+            self.assertEqual(repr(same), repr(error))
 
     def forge(self, manifest=None, config=None):
         """Writes a changed file whose checksums are right."""
@@ -85,13 +89,14 @@ class PackedTest(Base):
         tensors["manifest.crc32"] = np.uint32([zlib.crc32(text.encode())])
         safetensors.numpy.save_file(tensors, self.path, {"weightbook": text})
 
-    def test_forging_alone_does_no_harm(self):
+    def test_a_file_rewritten_without_changes_still_loads(self):
         expected = load_packed(self.path)
         self.forge()
         self.assertSameBits(load_packed(self.path), expected)
         self.assertLen({entry["encoding"] for entry in self.manifest["weights"]}, 3)
 
-    def test_cut_short(self):
+    @helpers.quick
+    def test_a_truncated_file(self):
         for length in 0, 5, 8, 100, len(self.data) - 200, len(self.data) - 1:
             self.path.write_bytes(self.data[:length])
             self.assertRefused("cut short")
@@ -140,7 +145,8 @@ class PackedTest(Base):
                 self.assertIn(str(self.path), str(error))
         self.assertGreater(refusals, ROUNDS / 15)
 
-    def test_newer(self):
+    @helpers.quick
+    def test_a_newer_file_asks_for_an_upgrade(self):
         self.forge(self.manifest | {"version": 2})
         self.assertRefused("format version 2.*Upgrade weightbook")
         self.manifest["weights"][0]["encoding"] = "groups"
@@ -192,6 +198,7 @@ class PackedTest(Base):
         self.forge()
         self.assertRefused("an asset named '../escaped'")
 
+    @helpers.quick
     def test_no_code_runs_even_if_keras_would_allow_it(self):
         marker = str(self.directory / "ran")
         touch = layers.Lambda(lambda x, path=marker: (pathlib.Path(path).touch(), x)[1])
@@ -232,9 +239,10 @@ class CheckpointTest(Base):
     def assertRefused(self, message=""):
         self.refused(lambda: restore_checkpoint(self.target, self.prefix), self.prefix, message)
 
-    def forge(self, **changes):
+    def forge(self, other_tensors=(), **changes):
         reader = tf.train.load_checkpoint(self.prefix)
         tensors = {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+        tensors.update(other_tensors)
         manifest = json.loads(tensors["weightbook.manifest"]) | changes
         tensors["weightbook.manifest"] = json.dumps(manifest)
         tf.raw_ops.SaveV2(
@@ -270,7 +278,7 @@ class CheckpointTest(Base):
         file.unlink()
         self.assertRefused()
 
-    def test_newer(self):
+    def test_a_newer_checkpoint_asks_for_an_upgrade(self):
         self.forge(version=2)
         self.assertRefused("format version 2.*Upgrade weightbook")
 
@@ -279,6 +287,15 @@ class CheckpointTest(Base):
         weights[0]["shape"] = [10**6, 10**6]
         self.forge(weights=weights)
         self.assertRefused("fits another model")
+
+    def test_a_tensor_of_the_wrong_size_or_an_index_beyond_the_centroids(self):
+        centroids = tf.train.load_variable(self.prefix, "b/kernel/centroids")
+        for damaged, message in [
+            (centroids[:-1], r"b/kernel/centroids claims the shape \[8, 5\]"),
+            (centroids[:, :2], "an index of b/kernel is beyond its centroids"),
+        ]:
+            self.forge({"b/kernel/centroids": damaged})
+            self.assertRefused(message)
 
     def test_an_object_checkpoint(self):
         tf.train.Checkpoint(source()).write(self.prefix)

@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+from unittest import mock
 
 import keras
 import numpy as np
@@ -22,8 +23,8 @@ from weightbook.export import load_packed, save_packed
 def documented_reader():
     page = (helpers.ROOT / "docs" / "packed-format.md").read_text()
     scope = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], scope)
-    return scope["read_packed"]
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], scope)
+    return scope["read_weights"]
 
 
 def one_kernel(kernel, **kwargs):
@@ -108,6 +109,9 @@ class FormatTest(Base):
         for model in clustered, stripped:
             loaded = self.round_trip(model)
             self.assertSameBits(loaded, stripped)
+            kernel = wb.read_packed(self.path)["d/kernel"]
+            self.assertEqual(kernel.dtype.name, stripped.weights[0].dtype)
+            self.assertEqual(kernel.tobytes(), stripped.get_weights()[0].tobytes())
             self.assertEqual(loaded.layers[0].dtype_policy.name, dtype)
             self.assertLess(self.path.stat().st_size, 50_000)
 
@@ -116,6 +120,7 @@ class FormatTest(Base):
         save_packed(wb.cluster_weights(source, 16, "linear"), self.path)
         self.assertGreaterEqual(4 * source.count_params() / self.path.stat().st_size, 7.8)
 
+    @helpers.quick
     def test_the_same_model_gives_the_same_file(self):
         source, _ = models.BY_NAME["nested"].build()
         files = []
@@ -146,6 +151,7 @@ class LoadTest(Base):
             with self.assertRaisesRegex(ValueError, "more values than the model's 3 clusters"):
                 load_packed(self.path, wb.cluster_weights(one_kernel(kernel), 3))
 
+    @helpers.quick
     def test_training_settings_come_back(self):
         kernel = normal(30, 8) * (normal(30, 8, seed=1) > 0)
         saved = wb.cluster_weights(one_kernel(kernel), 5, preserve_sparsity=True)
@@ -155,7 +161,14 @@ class LoadTest(Base):
         helpers.train(loaded, normal(8, 30))
         self.assertAllEqual(codebooks(self.reloaded(loaded))["d/kernel"].dense() == 0, kernel == 0)
 
-    def test_made_up_layer_names_may_differ(self):
+    def test_loading_to_train_on_assigns_each_weight_once(self):
+        save_packed(wb.cluster_weights(models.mlp(), 4), self.path)
+        assign = wb.clustering.assign_weight
+        with mock.patch.object(wb.clustering, "assign_weight", wraps=assign) as spy:
+            loaded = load_packed(self.path, clustered=True)
+        self.assertLen(wb.strip_clustering(loaded).weights, spy.call_count)
+
+    def test_the_numbers_in_default_layer_names_may_differ(self):
         first, second = (sequential((6,), layers.Dense(9), layers.Dense(9)) for _ in range(2))
         clustered = wb.cluster_weights(first, 4)
         save_packed(clustered, self.path)
@@ -221,6 +234,7 @@ class LoadTest(Base):
         with self.assertWarnsRegex(UserWarning, "mlp has no clustered weight"):
             self.assertSameBits(self.round_trip(source), source)
 
+    @helpers.quick
     def test_bad_arguments(self):
         model = wb.cluster_weights(models.mlp(), 4)
         for arguments, options, message in [
@@ -245,6 +259,7 @@ class PathTest(Base):
         for model in load_packed("ram://a/model.safetensors"), restored, served.serve:
             self.assertAllClose(model(x), clustered(x))
 
+    @helpers.quick
     def test_links_permissions_and_missing_folders(self):
         clustered, target = wb.cluster_weights(models.mlp(), 4), self.path.parent / "a" / "b"
         self.addCleanup(os.umask, os.umask(0o022))

@@ -107,6 +107,7 @@ class RuntimeFilesTest(helpers.TestCase):
         self.assertAllClose(runtimes.run_litert(self.litert, x)[0], clustered(x), atol=1e-5)
         self.assertLess(size_of(self.litert), 4 * 90 * 200 / 3)
 
+    @helpers.quick
     def test_two_saved_models_in_one_process(self):
         x, loaded = normal(2, 6), []
         for k in 2, 3:

@@ -44,6 +44,7 @@ class ClusteredV1Test(helpers.TestCase):
         self.assertLess(losses[-1], losses[0])
         self.assertEqual(np.sum(wb.clustering.codebooks(model)["sparse/kernel"].dense() == 0), 30)
 
+    @helpers.quick
     def test_keras_file(self):
         self.check(keras.saving.load_model(self.directory / "model.keras"))
 
@@ -58,6 +59,7 @@ class ClusteredV1Test(helpers.TestCase):
         self.check(model)
 
 
+@helpers.quick
 class ExportedV1Test(helpers.TestCase):
     directory = HERE / "exported_v1"
 
@@ -85,7 +87,8 @@ class CompressedV1Test(helpers.TestCase):
 
     directory = HERE / "compressed_v1"
 
-    def test_models(self):
+    @helpers.quick
+    def test_checkpoint_keras_file_and_packed_file(self):
         restored = subjects.lookup_model()
         wb.export.restore_checkpoint(restored, self.directory / "checkpoint")
         clustered = [

@@ -142,14 +142,6 @@ def decode_blocks(codebook: Codebook) -> Iterator[tuple[blockwise.Block, np.ndar
     return ((block, values_in(block)) for block in blockwise.blocks(spec.shape))
 
 
-def decode_block(codebook: Codebook, part: slice) -> np.ndarray:
-    """`codebook.dense().ravel()[part]`. For a whole weight, `decode_blocks` is much faster."""
-    spec = codebook.spec
-    index: Any = np.unravel_index(np.arange(part.start, part.stop), spec.shape)
-    values_in = decode(spec, codebook.arrays, blockwise.BlockOps(spec.shape))
-    return values_in(blockwise.Block(index, part))
-
-
 def unpacked(codebook: Codebook) -> Codebook:
     """With an array for its indices. One that was read from a file has `PackedIndices`."""
     return dataclasses.replace(codebook, indices=np.asarray(codebook.indices))

@@ -1,4 +1,7 @@
-"""Finds the codebook of an array that has few distinct values, bit for bit."""
+"""Finds the codebook of an array that has few distinct values, such as a stripped kernel.
+
+Nothing is rounded: the codebook gives the array back bit for bit.
+"""
 
 from collections.abc import Iterable
 
@@ -6,15 +9,17 @@ import numpy as np
 
 from weightbook._codebooks import blockwise
 from weightbook._codebooks.codebook import Codebook
-from weightbook._codebooks.packing import MAX_CLUSTERS, index_bits
+from weightbook._codebooks.packing import MAX_CLUSTERS, index_bits, index_type
 from weightbook._codebooks.spec import layout
 
-# Half floats always repeat, and that alone should not count as being clustered.
+# A codebook must save a third of the bytes. Any large float16 array repeats its values, since there
+# are so few of them, and that alone should not count as being clustered.
 _MAX_RELATIVE_SIZE = 2 / 3
 
 
 def find_codebook(values: np.ndarray, axes: Iterable[tuple[int, ...]]) -> Codebook | None:
     """The smallest codebook for the whole array or along one of `axes`, if one is worth having."""
+    # `size` is the most that the next codebook may take.
     best, size = None, values.nbytes * _MAX_RELATIVE_SIZE
     for axis in dict.fromkeys([None, *axes]):
         channels = layout(values.shape, axis)[1]
@@ -28,12 +33,11 @@ def exact_codebook(values: np.ndarray, axis: tuple[int, ...] | None, k: int) -> 
     """A codebook of from 2 to k centroids that gives `values`, if there is one."""
     # As integers, so that 0.0 and -0.0 stay apart and a NaN equals itself.
     patterns = values.view(f"u{values.itemsize}")
-    found = _for_all(patterns.reshape(-1), k) if axis is None else _by_channel(patterns, axis, k)
+    found = _one_table(patterns.ravel(), k) if axis is None else _channel_tables(patterns, axis, k)
     if found is None:
         return None
     table, indices = found
-    narrowest = np.uint8 if table.shape[-1] <= 256 else np.uint16
-    indices = indices.astype(narrowest, copy=False).reshape(values.shape)
+    indices = indices.astype(index_type(table.shape[-1]), copy=False).reshape(values.shape)
     return Codebook(padded(table.view(values.dtype), 2), indices, axis)
 
 
@@ -52,22 +56,24 @@ def _most_clusters(values: np.ndarray, channels: int, size: float) -> int:
     return max(fitting)
 
 
-def _for_all(patterns: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray] | None:
+def _one_table(patterns: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """The distinct values and each value's index, or None as soon as there are more than k."""
     table = patterns[:0]
     for part in blockwise.slices(patterns.size):
         ordered = np.sort(np.concatenate([table, patterns[part]]))
         table = ordered[np.append(True, ordered[1:] != ordered[:-1])]
         if table.size > k:
             return None
-    indices = np.empty(patterns.size, np.uint8 if table.size <= 256 else np.uint16)
+    indices = np.empty(patterns.size, index_type(table.size))
     for part in blockwise.slices(patterns.size):
         indices[part] = np.searchsorted(table, patterns[part])
     return table, indices
 
 
-def _by_channel(
+def _channel_tables(
     patterns: np.ndarray, axis: tuple[int, ...], k: int
 ) -> tuple[np.ndarray, np.ndarray] | None:
+    """The same for each channel. Shorter tables are padded to the length of the longest."""
     outer, channels, inner = shape = layout(patterns.shape, axis)
     patterns, tables = patterns.reshape(shape), []
     indices = np.empty(shape, np.uint8)
@@ -75,6 +81,7 @@ def _by_channel(
         rows = patterns[:, part].transpose(1, 0, 2).reshape(-1, outer * inner)
         order = np.argsort(rows, axis=1)
         ordered = np.take_along_axis(rows, order, 1)
+        # A sorted value's index is the number of changes of value before it.
         ranks = np.cumsum(np.diff(ordered, prepend=ordered[:, :1]) != 0, axis=1)
         if (count := ranks.max() + 1) > k:
             return None

@@ -1,6 +1,6 @@
 """Optimal k-means in one dimension, for many rows at once.
 
-Clusters of sorted values are intervals, so a solution is a list of cuts
+Clusters of sorted values are intervals, so a solution is a list of their borders, or cuts,
 `0 = c[0] <= ... <= c[k] = n`. Dynamic programming finds the best one, but over
 all positions it costs k n log n. Here cut m may only move between its current
 neighbours c[m - 1] and c[m + 1], which costs n log n, and that step is repeated.
@@ -23,10 +23,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+# The longest row that is solved exactly. An exact step costs n log n, and a grid step does not grow
+# with n, yet comes within 0.1% of the least error (the tests of the initializers check that).
 MAX_EXACT_SIZE = 200_000
 
-_COARSE_GRID = 12  # positions tried in each cluster
-_BATCH_SIZE = 2**18  # values solved at once
+# Positions tried in each cluster by the first steps, which need only come near the optimum.
+_COARSE_GRID = 12
+# Values solved at once. It bounds the temporaries, which take several float64s for each.
+_BATCH_SIZE = 2**18
 
 
 def optimal_centroids(
@@ -77,7 +81,7 @@ class _Rows:
         # Optimal clusters span about equal amounts of density^(1/3), which this accumulates.
         gaps = np.cbrt(np.diff(values, prepend=values[:, :1]), dtype=np.float64)
         np.square(gaps, out=gaps)
-        # However wide, one gap is worth only one cut.
+        # One gap can hold only one cut, however wide it is. Capping it lowers the sum, so repeat.
         for _ in range(4):
             np.minimum(gaps, gaps.sum(axis=1, keepdims=True) / k, out=gaps)
         self.spread = np.cumsum(gaps)
@@ -92,6 +96,7 @@ class _Rows:
             self.counts = np.pad(np.cumsum(weights, 1, np.float64), [(0, 0), (1, 0)]).ravel()
 
     def solve(self) -> np.ndarray:
+        """Starts from cuts at equal spread, and improves them on finer and finer grids."""
         k = self.k
         cuts = np.column_stack([self._divide(self.start, self.end, k), self.end])
         lengths = self.end - self.start
@@ -105,7 +110,7 @@ class _Rows:
     def _descend(
         self, cuts: np.ndarray, chosen: np.ndarray, grid: int | None, tolerance: float
     ) -> None:
-        """Improves the chosen rows of `cuts` in place, until a step gains too little."""
+        """Improves the chosen rows in place, until a step gains less than `tolerance`."""
         active = np.flatnonzero(chosen)
         while active.size:
             old = cuts[active]
@@ -129,6 +134,7 @@ class _Rows:
         return np.maximum(sizes, 1)
 
     def _error(self, first: np.ndarray, end: np.ndarray) -> np.ndarray:
+        """The squared error of the cluster that holds the values from `first` up to `end`."""
         total = self.sums[end] - self.sums[first]
         return self.squares[end] - self.squares[first] - total**2 / self._size(first, end)
 
@@ -154,6 +160,7 @@ class _Rows:
         return np.column_stack([cuts[:, 0], low, cuts[:, -1]])
 
     def _grid_step(self, cuts: np.ndarray, grid: int) -> np.ndarray:
+        """The best cuts when each may move to `grid` positions in either cluster beside it."""
         k = cuts.shape[1] - 1
         inside = self._divide(cuts[:, :-1], cuts[:, 1:], grid)
         options = [cuts[:, :1]]
@@ -177,6 +184,7 @@ class _Rows:
         return best
 
     def _exact_step(self, cuts: np.ndarray) -> np.ndarray:
+        """The best cuts when each may move anywhere between its neighbours."""
         k = cuts.shape[1] - 1
         low = np.hstack([cuts[:, :1], cuts[:, :-2], cuts[:, -1:]])
         high = np.hstack([cuts[:, :1], cuts[:, 2:], cuts[:, -1:]])

@@ -1,18 +1,21 @@
 """Indices packed at their true width, in NumPy.
 
-Index i takes the bits from `i * bits` on of one stream, least significant first.
+The bytes form one stream of bits, least significant first, and index i starts at bit `i * bits`.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-MAX_CLUSTERS = 2**16
+MAX_CLUSTERS = 2**16  # An unpacked index is at most a uint16.
 
-_BLOCK_SIZE = 2**16  # A multiple of 8, so that each block ends on a whole byte.
+# Packing takes a temporary byte for each bit, so it is done for this many indices at a time. It is
+# a multiple of 8, so that each block ends on a whole byte.
+_BLOCK_SIZE = 2**16
 
 
 def index_bits(number_of_clusters: int) -> int:
+    """The fewest bits that hold an index into this many centroids, and at least 1."""
     return max(1, int(number_of_clusters - 1).bit_length())
 
 
@@ -22,11 +25,12 @@ def index_type(number_of_clusters: int) -> str:
 
 
 def span(bits: int) -> int:
-    """The most bytes that one index touches."""
+    """The most bytes that one packed index can be spread over."""
     return max(-(-(i * bits % 8 + bits) // 8) for i in range(8))
 
 
 def packed_size(count: int, bits: int) -> int:
+    """The bytes that `count` indices take."""
     return -(-count * bits // 8)
 
 

@@ -6,12 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import numpy as np
 
 from weightbook import _codebooks, _model, _report, clustering, distribute
 from weightbook._codebooks import Codebook, Content
-from weightbook._model import values_of
-from weightbook.clustering import ClusteredWeight, content_of
 from weightbook.embeddings import ClusteredEmbedding
 
 
@@ -27,7 +24,7 @@ class ModelWeight:
 
     weight: _model.Weight
     content: Content
-    clustered: ClusteredWeight | None
+    clustered: clustering.ClusteredWeight | None
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def statistics(self, codebook: Codebook) -> dict[str, Any]:
@@ -35,7 +32,7 @@ class ModelWeight:
         # `compress` moves the latent values onto their centroids, so it measured them beforehand.
         if "histogram" in self.notes:
             return self.notes
-        latent = values_of(self.weight.variable)
+        latent = _model.values_of(self.weight.variable)
         return _report.weight_statistics(latent, codebook, bool(self.clustered)) | self.notes
 
 
@@ -53,14 +50,9 @@ def read(model: keras.Layer, warn: bool = True) -> Iterator[ModelWeight]:
     any_codebook = any(isinstance(layer, ClusteredEmbedding) for layer in _model.layers(model))
     notes = (clustering.record_of(model) or {}).get("weights", {})
     for weight in _model.weights(model):
-        clustered = _model.source_of(weight.variable)
-        if clustered is None:
-            content = content_of(weight, values_of(weight.variable))
-        elif clustered.is_custom:
-            content = content_of(weight, np.asarray(clustered.final_values()))
-        else:
-            content = clustered.codebook()
+        content = clustering.read_weight(weight)
         any_codebook |= isinstance(content, Codebook)
+        clustered = _model.source_of(weight.variable)
         yield ModelWeight(weight, content, clustered, notes.get(weight.key, {}))
     if warn and not any_codebook:
         warnings.warn(

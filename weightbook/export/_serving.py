@@ -20,15 +20,13 @@ def is_read_only(item: _reading.ModelWeight) -> bool:
     """Whether inference surely leaves this weight as it is."""
     is_norm = isinstance(item.weight.layer, keras.layers.BatchNormalization)
     return (
-        bool(item.clustered)
-        or is_norm
-        or clustering.classify(item.weight)[0] < clustering.Tier.STATE
+        bool(item.clustered) or is_norm or clustering.classify(item.weight)[0] < _model.Tier.STATE
     )
 
 
 def save(
     model: keras.Layer,
-    replacements: Sequence[Any],
+    replacements: Sequence[Replacement],
     signature: list[Any],
     directory: str,
     resources: Sequence[Any] = (),
@@ -46,7 +44,7 @@ def save(
     root.serve = tf.function(serve, input_signature=signature, autograph=False)
     root.resources = [*resources, *_lookup_tables(model)]
     root.tables = [state.served() for state in distribute.external_states(model.weights)]
-    with _model.hooked(replacements), _model.fresh_traces(model), kernels.portable():
+    with _model.replaceable(model, replacements), kernels.portable():
         root.state = list(root.serve.get_concrete_function().variables)
         signatures = {"serve": root.serve, "serving_default": root.serve}
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)

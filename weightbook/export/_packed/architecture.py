@@ -47,8 +47,8 @@ def to_json(model: keras.Layer) -> str | None:
     try:
         if isinstance(model, clustering.ClusterWeights):
             model = model.layer
-        elif clustering.wrappers(model):
-            model = clustering.copy_layers([model])[0]
+        elif _model.wrappers(model):
+            model = _model.copy_layers([model])[0]
         with keras_layers.object_sharing_scope(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Keras's own about lambdas, which are refused below.
             config = json.loads(json.dumps(keras.saving.serialize_keras_object(model)))

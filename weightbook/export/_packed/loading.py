@@ -54,7 +54,7 @@ def load_packed(
         else:
             _filling.check(model, file.weights, path)
         assets.check(model, stored_assets, path)
-        wraps = clustered and not clustering.wrappers(model)
+        wraps = clustered and not _model.wrappers(model)
         plan, codebooks = _training_plan(file, model) if wraps else ({}, {})
 
         assets.restore(model, stored_assets)
@@ -86,23 +86,17 @@ def _training_plan(
     weights = _filling.match(model, file.weights, file.path)
     for stored, weight in zip(file.weights, weights, strict=True):
         book, (tier, reason) = stored.load(), clustering.classify(weight)
-        if not isinstance(book, Codebook) or tier is clustering.Tier.IMPOSSIBLE:
+        if not isinstance(book, Codebook) or tier is _model.Tier.IMPOSSIBLE:
             plan[weight.key] = reason or "not clustered in the file"
             continue
         spec, codebooks[weight.key] = book.spec, book
-        if spec.axis not in (None, clustering.channel_axes(weight)):
+        if spec.axis not in (None, _model.channel_axes(weight)):
             plan[weight.key] = "clustered along another axis in the file"
-        elif spec.is_plain:
-            with _codebooks.reporting_damage(file.path, ValueError):
-                options = dict(stored.entry.get("training", {}))
-                options.update(
-                    number_of_clusters=spec.clusters, cluster_per_channel=bool(spec.axis)
-                )
-                plan[weight.key] = clustering.Settings(**clustering.parse_settings(options))
-        elif clustering.can_be_grouped(weight):
-            plan[weight.key] = clustering.GroupedSettings.of(spec.group_bits, spec.column_factors)
-        else:
+        elif not (spec.is_plain or clustering.can_be_grouped(weight)):
             plan[weight.key] = "constrained, and in groups"
+        else:
+            with _codebooks.reporting_damage(file.path, ValueError):
+                plan[weight.key] = clustering.settings_for(spec, **stored.entry.get("training", {}))
     return plan, codebooks
 
 

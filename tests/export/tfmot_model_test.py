@@ -1,4 +1,4 @@
-"""Finding the codebooks of a stripped model."""
+"""A model that tfmot clustered and stripped goes through every exporter."""
 
 import json
 
@@ -9,7 +9,6 @@ import tensorflow as tf
 import weightbook as wb
 from tests import helpers
 from tests.export import runtimes
-from weightbook._codebooks import discovery
 
 _STRIP_WITH_TFMOT = """
 import numpy as np, tensorflow_model_optimization as tfmot, tf_keras as keras
@@ -25,26 +24,8 @@ np.savez("data.npz", x=x, y=stripped(x))
 """
 
 
-class DiscoverTest(helpers.TestCase):
-    def test_any_codebook_is_found_bit_for_bit(self):
-        rng = np.random.default_rng(0)
-        for _ in range(40):
-            shape = tuple(rng.integers(10, 70, 3))
-            axis = [None, (0,), (1,), (2,)][rng.integers(4)]
-            k, dtype = rng.integers(2, 9), rng.choice(["f2", "f4", "f8"])
-            centroids = rng.normal(size=[*(shape[a] for a in axis or ()), k]).astype(dtype)
-            centroids.flat[:2] = [[0.0, -0.0], [np.nan, np.inf], [1, 1]][rng.integers(3)]
-            source = wb.clustering.Codebook(centroids, rng.integers(k, size=shape), axis)
-            found = discovery.find_codebook(source.dense(), [(0,), (1,), (2,)])
-            self.assertEqual(found.dense().tobytes(), source.dense().tobytes())
-            self.assertLessEqual(found.nbytes, source.nbytes)
-
-    def test_ordinary_weights_have_none(self):
-        for dtype in "f2", "f4":
-            values = helpers.normal(900, 900).astype(dtype)
-            self.assertIsNone(discovery.find_codebook(values, [(0,), (1,)]))
-
-    def test_a_model_that_tfmot_stripped(self):
+class TfmotModelTest(helpers.TestCase):
+    def test_its_codebooks_are_found_and_exported(self):
         directory = helpers.temp_dir(self)
         helpers.python("-c", _STRIP_WITH_TFMOT, cwd=directory)
         x, y = np.load(directory / "data.npz").values()

@@ -1,0 +1,105 @@
+"""The bytes of a packed file, on random codebooks."""
+
+import dataclasses
+import types
+
+import numpy as np
+from absl.testing import absltest, parameterized
+
+from tests import helpers
+from tests.codebooks.examples import KINDS, random_codebook, reference_size, reference_values
+from weightbook import _codebooks
+
+
+def encoded(book, key="w", codebook_dtype=None, entropy_coding=False):
+    """A weight's entry and tensors."""
+    variable = types.SimpleNamespace(shape=book.indices.shape, dtype=book.centroids.dtype.name)
+    centroids = _codebooks.round_centroids(key, book.centroids, codebook_dtype)
+    fields, tensors = _codebooks.encode_codebook(book, centroids, entropy_coding)
+    return _codebooks.new_entry(key, variable) | fields, tensors
+
+
+@helpers.quick
+class PackedFileTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.path = helpers.temp_dir(self) / "weights.safetensors"
+
+    def assertRefused(self, entry, tensors, cause=""):
+        refused = self.assertRaisesRegex(ValueError, f"file is damaged: {cause}")
+        with refused, _codebooks.reporting_damage("file"):
+            _codebooks.decode_weight(entry, tensors)
+
+    @parameterized.product(
+        kind=KINDS, codebook_dtype=[None, "float16", "int8"], entropy_coding=[False, True]
+    )
+    def test_weights_come_back_bit_for_bit(self, kind, codebook_dtype, entropy_coding):
+        writer, expected, encodings = _codebooks.PackedWriter(), {}, set()
+        # Deflate pays only for a weight of some size, with indices that are not evenly spread.
+        large = random_codebook(kind, 0, shape=(30, 40))
+        large.indices[np.random.default_rng(0).random((30, 40)) < 0.9] = 0
+        for i, book in enumerate([large, *(random_codebook(kind, seed) for seed in range(10))]):
+            entry, tensors = encoded(book, f"layer:{i}/w", codebook_dtype, entropy_coding)
+            writer.add_weight(entry, tensors)
+            encodings.add(entry["encoding"])
+            rounded = _codebooks.round_centroids("w", book.centroids, codebook_dtype).values()
+            book = dataclasses.replace(book, centroids=rounded.astype(book.centroids.dtype))
+            expected[entry["key"]] = reference_values(book)
+        writer.write(str(self.path))
+        self.assertEqual(any("deflate" in name for name in encodings), entropy_coding)
+        self.assertEqual(
+            [
+                (k, v.dtype, v.shape, v.tobytes())
+                for k, v in _codebooks.read_packed(self.path).items()
+            ],
+            [(k, v.dtype, v.shape, v.tobytes()) for k, v in expected.items()],
+        )
+
+    @parameterized.parameters(*KINDS)
+    def test_the_spec_lists_the_tensors_that_are_written(self, kind):
+        for book in (random_codebook(kind, seed) for seed in range(25)):
+            _, tensors = encoded(book)
+            self.assertEqual(
+                {role: (a.shape, a.dtype) for role, a in book.spec.packed_arrays().items()},
+                {role: (tensor.shape, tensor.dtype.name) for role, tensor in tensors.items()},
+            )
+            self.assertEqual(sum(t.nbytes for t in tensors.values()), reference_size(book))
+
+    def test_the_size_is_exact_and_the_bound_holds(self):
+        writer, largest = _codebooks.PackedWriter(), 10**7
+        writer.add_architecture('{"name": "model"}')
+        for data in np.array(True), np.arange(3), np.zeros((0, 2), "f2"), np.ones(999, "i1"):
+            writer.add_asset(_codebooks.Asset(0, "vocabulary", False, data))
+        bound = writer.size_bound(largest)
+        for seed in range(24):
+            book = random_codebook(KINDS[seed % len(KINDS)], seed)
+            # JSON can write each of these characters in more than one way.
+            entry, tensors = encoded(book, f'"é\\\n\x7f\N{GRINNING FACE}/{seed}'[seed % 7 :])
+            writer.add_weight(entry, tensors)
+            writer.write(str(self.path))
+            bound += _codebooks.weight_bound(entry, book.spec.packed_arrays(), largest)
+            self.assertEqual(writer.size(), self.path.stat().st_size)
+            self.assertBetween(bound - writer.size(), 0, 200 * (seed + 2))
+
+    @parameterized.parameters(*KINDS)
+    def test_a_tensor_that_is_missing_or_does_not_fit_the_spec_is_refused(self, kind):
+        entry, tensors = encoded(random_codebook(kind, 1, shape=(30, 40)))
+        for role, tensor in tensors.items():
+            changes = [tensors | {role: tensor[None]}]
+            if role != "columns":  # Those are optional.
+                changes.append({other: t for other, t in tensors.items() if other != role})
+            if role != "centroids":  # Those may have any length and type.
+                changes += [tensors | {role: t} for t in (tensor[:-1], tensor.astype("f8"))]
+            for changed in changes:
+                self.assertRefused(entry, changed)
+
+    def test_a_channel_in_a_group_that_does_not_exist_is_refused(self):
+        grouping = _codebooks.Grouping(np.uint8([0, 1, 2]), (1, 1, 1), np.ones(3, "f2"))
+        book = _codebooks.Codebook(np.ones((3, 2), "f4"), np.zeros((3, 5), "u1"), (0,), grouping)
+        entry, tensors = encoded(book)
+        tensors["groups"][:] = 255
+        self.assertRefused(entry, tensors, "the groups of w do not fit it")
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,51 @@
+"""The operators that decode a weight in each runtime, against the reference decoder."""
+
+import numpy as np
+import tensorflow as tf
+from absl.testing import absltest, parameterized
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.tools import flatbuffer_utils
+
+from tests import helpers
+from tests.codebooks.examples import KINDS, random_codebook, reference_values
+from weightbook.export import _saved_model
+from weightbook.export._litert import decoding, graph, matching
+
+
+def examples(kind, dtype):
+    books = [random_codebook(kind, seed, [dtype]) for seed in range(12)]
+    # With many channels, LiteRT stores its positions in narrower integers.
+    return books + [random_codebook(kind, seed, [dtype], (40, 50)) for seed in range(4)]
+
+
+@helpers.quick
+@parameterized.parameters(*KINDS)
+class DecodingTest(parameterized.TestCase):
+    def test_saved_model(self, kind):
+        for dtype in ["float32"] if "groups" in kind else ["float32", "bfloat16"]:
+            books = examples(kind, dtype)
+            weights = _saved_model._DecodedWeights(books)
+            tf.function(weights.initialize, autograph=False)()
+            for i, book in enumerate(books):
+                values, expected = weights.read(i).numpy(), reference_values(book)
+                self.assertEqual(values.shape, expected.shape)
+                self.assertEqual(values.tobytes(), expected.tobytes())
+
+    def test_litert(self, kind):
+        empty = {"subgraphs": [], "operatorCodes": [], "buffers": [schema.BufferT()]}
+        model = graph.Model(graph.make(schema.ModelT, version=3, **empty))
+        main, _ = model.add_graph("main")
+        books, ops = examples(kind, "float32"), decoding.LiteRTOps(main)
+        main.subgraph.outputs = [ops.decode(matching.Match(b), b.indices.shape) for b in books]
+        data = bytes(flatbuffer_utils.convert_object_to_bytearray(model.flatbuffer))
+        interpreter = Interpreter(model_content=data)
+        interpreter.allocate_tensors()
+        interpreter.invoke()
+        for output, book in zip(main.subgraph.outputs, books, strict=True):
+            values = interpreter.get_tensor(output)
+            np.testing.assert_array_equal(values, reference_values(book), strict=True)
+
+
+if __name__ == "__main__":
+    absltest.main()
