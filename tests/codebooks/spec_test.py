@@ -1,6 +1,7 @@
 """`Spec` and `decode`, on random codebooks, against the reference in examples.py."""
 
 import dataclasses
+import doctest
 import tracemalloc
 from unittest import mock
 
@@ -111,6 +112,12 @@ class SpecTest(parameterized.TestCase):
             )
             found = _codebooks.remove_column_factors(spec, arrays, book.dense(), NUMPY)
             np.testing.assert_allclose(found.astype("f8"), expected.astype("f8"), atol=1e-3)
+
+
+@helpers.quick
+class DocstringsTest(absltest.TestCase):
+    def test_the_examples_in_spec_py(self):
+        self.assertEqual(doctest.testmod(_codebooks.spec, extraglobs={"np": np}), (0, 7))
 
 
 if __name__ == "__main__":

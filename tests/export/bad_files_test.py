@@ -153,7 +153,7 @@ class PackedTest(Base):
         self.forge()
         self.assertRefused("a/kernel as 'groups'.*Upgrade weightbook")
 
-    def test_other_formats(self):
+    def test_a_file_of_another_format(self):
         self.target.save(self.directory / "m.keras")
         self.target.save_weights(self.directory / "m.weights.h5")
         for data, message in [
@@ -240,6 +240,7 @@ class CheckpointTest(Base):
         self.refused(lambda: restore_checkpoint(self.target, self.prefix), self.prefix, message)
 
     def forge(self, other_tensors=(), **changes):
+        """Writes the checkpoint again, with these tensors and fields of its manifest changed."""
         reader = tf.train.load_checkpoint(self.prefix)
         tensors = {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
         tensors.update(other_tensors)
@@ -254,7 +255,7 @@ class CheckpointTest(Base):
         return manifest
 
     @parameterized.parameters("index", "data-00000-of-00001")
-    def test_cut_flipped_or_missing(self, suffix):
+    def test_a_file_that_is_truncated_altered_or_missing(self, suffix):
         file, expected = pathlib.Path(f"{self.prefix}.{suffix}"), source()
         restore_checkpoint(expected, self.prefix)
         data, refusals = file.read_bytes(), 0
@@ -297,7 +298,7 @@ class CheckpointTest(Base):
             self.forge({"b/kernel/centroids": damaged})
             self.assertRefused(message)
 
-    def test_an_object_checkpoint(self):
+    def test_a_checkpoint_from_tf_train(self):
         tf.train.Checkpoint(source()).write(self.prefix)
         self.assertRefused("not written by save_checkpoint")
 

@@ -1,7 +1,6 @@
 """The operators that decode a weight in each runtime, against the reference decoder."""
 
 import numpy as np
-import tensorflow as tf
 from absl.testing import absltest, parameterized
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
@@ -26,7 +25,7 @@ class DecodingTest(parameterized.TestCase):
         for dtype in ["float32"] if "groups" in kind else ["float32", "bfloat16"]:
             books = examples(kind, dtype)
             weights = _saved_model._DecodedWeights(books)
-            tf.function(weights.initialize, autograph=False)()
+            weights.initialize()
             for i, book in enumerate(books):
                 values, expected = weights.read(i).numpy(), reference_values(book)
                 self.assertEqual(values.shape, expected.shape)

@@ -103,7 +103,7 @@ class FormatTest(Base):
         self.assertSameBits(wb.strip_clustering(clustered), before)
 
     @parameterized.parameters("float16", "bfloat16", "float64", "mixed_float16")
-    def test_other_types(self, dtype):
+    def test_weights_that_are_not_float32(self, dtype):
         clustered = wb.cluster_weights(one_kernel(normal(400, 400), dtype=dtype), 4, "linear")
         stripped = wb.strip_clustering(clustered)
         for model in clustered, stripped:
@@ -192,7 +192,7 @@ class LoadTest(Base):
         self.assertAllEqual(self.round_trip(clustered)(x), clustered(x))
 
     @parameterized.parameters("int", "tf_idf")
-    def test_adapted_preprocessing(self, mode):
+    def test_adapted_preprocessing_layers_are_saved(self, mode):
         if mode == "tf_idf" and keras.__version__.startswith("3.12."):
             self.skipTest("Keras 3.12 cannot load this layer from its own files either.")
         length = {"output_sequence_length": 3} if mode == "int" else {}
@@ -218,7 +218,7 @@ class LoadTest(Base):
         loaded = load_packed(self.path, custom_objects={"Unregistered": Unregistered})
         self.assertSameBits(loaded, wb.strip_clustering(clustered))
 
-    def test_an_architecture_that_cannot_be_stored(self):
+    def test_an_architecture_with_a_lambda_is_left_out(self):
         def build():
             return sequential((6,), layers.Dense(9), layers.Lambda(lambda x: x * 2))
 
@@ -248,7 +248,7 @@ class LoadTest(Base):
 
 
 class PathTest(Base):
-    def test_another_file_system(self):
+    def test_exporters_take_gfile_addresses(self):
         clustered, x = wb.cluster_weights(models.mlp(), 4), normal(2, 6)
         for _ in range(2):
             save_packed(clustered, "ram://a/model.safetensors")

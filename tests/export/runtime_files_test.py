@@ -58,7 +58,7 @@ class RuntimeFilesTest(helpers.TestCase):
         self.assertGreaterEqual(dense / size_of(self.litert), smaller)
         self.assertGreaterEqual(dense / size_of(self.saved), smaller)
 
-    def test_the_benchmark_mlp(self):
+    def test_the_benchmark_mlp_is_seven_times_smaller(self):
         stack = layers.Dense(2048, "relu"), layers.Dense(2048, "relu"), layers.Dense(10)
         self.check_both(wb.cluster_weights(sequential((784,), *stack), 16), normal(3, 784), 7)
 
@@ -69,7 +69,7 @@ class RuntimeFilesTest(helpers.TestCase):
         self.check_both(wb.cluster_weights(with_trained_norms(source), 16), normal(2, 64, 64, 3), 5)
 
     @parameterized.parameters((2, False), (7, True), (20, False), (100, False), (600, False))
-    def test_each_width(self, k, per_channel):
+    def test_indices_of_each_width_stay_packed(self, k, per_channel):
         source = sequential((3, 701), layers.Dense(999, "relu", use_bias=False))
         clustered = wb.cluster_weights(source, k, "linear", cluster_per_channel=per_channel)
         (book,) = wb.clustering.codebooks(clustered).values()
@@ -108,7 +108,7 @@ class RuntimeFilesTest(helpers.TestCase):
         self.assertLess(size_of(self.litert), 4 * 90 * 200 / 3)
 
     @helpers.quick
-    def test_two_saved_models_in_one_process(self):
+    def test_saved_models_in_one_process_keep_their_own_weights(self):
         x, loaded = normal(2, 6), []
         for k in 2, 3:
             clustered = wb.cluster_weights(models.mlp(), k)
@@ -145,7 +145,7 @@ class RuntimeFilesTest(helpers.TestCase):
             self.assertAllEqual(stored == 0, source == 0)
             self.assertEqual(max(np.unique(channel).size for channel in stored), 4)
 
-    def test_integers_throughout(self):
+    def test_int8_io_leaves_no_float_tensor(self):
         source, x = models.BY_NAME["mlp"].build()
         clustered = wb.cluster_weights(source, 4)
         save_litert(clustered, self.litert, encoding="int8", calibration_data=x, int8_io=True)
@@ -171,7 +171,7 @@ class RuntimeFilesTest(helpers.TestCase):
         with self.assertRaisesRegex(ValueError, message):
             save_litert(wb.cluster_weights(models.mlp(), 4), self.litert, **options)
 
-    def test_an_op_that_litert_lacks(self):
+    def test_an_op_that_litert_lacks_is_named_in_the_error(self):
         stack = layers.Dense(6), layers.Lambda(tf.math.special.spence)
         with self.assertRaisesRegex(ValueError, "cannot be converted.*Spence"):
             save_litert(wb.cluster_weights(sequential((6,), *stack), 4), self.litert)

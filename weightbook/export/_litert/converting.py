@@ -69,6 +69,7 @@ def save_litert(
     constants = [_serving.constant(item) for item in items if _serving.is_read_only(item)]
 
     def convert(signature: list[Any]) -> bytes:
+        # The converter's input is a temporary SavedModel, with the weights as float constants.
         with files.staging(path) as folder:
             _serving.save(model, constants, signature, folder)
             return _convert(folder, samples, int8_io)
