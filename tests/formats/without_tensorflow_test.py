@@ -81,6 +81,11 @@ class WithoutTensorFlowTest(absltest.TestCase):
         self.assertEqual(summary["file_bytes"], path.stat().st_size)
         self.assertIn("embed/embeddings", (self.directory / "page.html").read_text())
 
+    def test_the_kernels_need_no_library_for_packed_files(self):
+        missing = "import sys; sys.modules.update(tensorflow=None, safetensors=None, jinja2=None)"
+        result = helpers.python("-c", f"{missing}; import weightbook; print(weightbook.kernels)")
+        self.assertIn("weightbook.kernels", result.stdout)
+
     def test_a_plain_import_still_registers_the_layers_with_keras(self):
         paths = HERE / "clustered_v1" / "model.keras", HERE / "tables_v1" / "model.keras"
         self.assertEqual(helpers.python("-c", _LOAD, *paths).stdout, "stored stored\n")

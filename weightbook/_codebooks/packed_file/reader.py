@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import safetensors
 
 from weightbook._base import files
 from weightbook._codebooks.codebook import Content, dense
@@ -55,6 +54,8 @@ def read_packed(path: files.Path) -> dict[str, np.ndarray]:
 
 @contextlib.contextmanager
 def open_packed(path: str) -> Iterator["PackedReader"]:
+    import safetensors
+
     with files.readable(path) as local:
         try:
             # Not memory-mapped: a map would count towards the process's memory, and would crash
@@ -143,6 +144,8 @@ class PackedReader:
         return tensor
 
     def _reporting_damage(self) -> Any:
+        import safetensors
+
         return manifest.reporting_damage(self.path, safetensors.SafetensorError, ValueError)
 
 

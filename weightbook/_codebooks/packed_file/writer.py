@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from weightbook._base import files
 from weightbook._codebooks.packed_file.manifest import Entry
@@ -60,6 +58,8 @@ class PackedWriter:
         self._manifest["compression"] = summary
 
     def write(self, path: str) -> None:
+        import safetensors.numpy
+
         tensors, metadata = self._contents()
         with files.replacing(path) as staged:
             try:
@@ -69,6 +69,8 @@ class PackedWriter:
 
     def size(self) -> int:
         """The exact size of the file that `write` would make, without making it."""
+        import safetensors.numpy
+
         tensors, metadata = self._contents()
         # The header of a file of empty tensors shows how safetensors names and orders them.
         empty = {name: np.empty(0, tensor.dtype) for name, tensor in tensors.items()}
