@@ -80,10 +80,10 @@ def to_check() -> Iterator[Problem]:
     rng = np.random.default_rng(0)
     for layout, k, dtype in _CASES:
         label = f"{'x'.join(map(str, layout))} {dtype}, k={k}"
-        values, table = _normal(rng, layout, dtype), _normal(rng, (layout[1], k), dtype)
+        values, codebooks = _normal(rng, layout, dtype), _normal(rng, (layout[1], k), dtype)
         indices = rng.integers(k, size=layout).astype(_codebooks.index_type(k))
-        yield Problem("snap", label, (values, table), {"gather": k != 5})
-        yield Problem("gather_centroids", label, (indices, table))
+        yield Problem("snap", label, (values, codebooks), {"gather": k != 5})
+        yield Problem("gather_centroids", label, (indices, codebooks))
         yield Problem("centroid_gradient", label, (values, indices), {"k": k})
     yield from _edge_case_searches(rng)
     yield from _edge_case_sums(rng)
@@ -95,8 +95,8 @@ def to_check_on_a_gpu() -> Iterator[Problem]:
     rng = np.random.default_rng(0)
     for layout in (1, 1, 17_000_001), (4201, 4100, 1):
         label = f"{'x'.join(map(str, layout))} float32, k=4"
-        values, table = _normal(rng, layout, "float32"), _normal(rng, (layout[1], 4), "float32")
-        yield Problem("snap", label, (values, table), {"gather": True})
+        values, codebooks = _normal(rng, layout, "float32"), _normal(rng, (layout[1], 4), "float32")
+        yield Problem("snap", label, (values, codebooks), {"gather": True})
         indices = rng.integers(4, size=layout, dtype=np.uint8)
         yield Problem("centroid_gradient", label, (values, indices), {"k": 4})
     table, ids = _normal(rng, (1000, 64), "float32"), rng.integers(-9, 1009, 300_001)
@@ -111,25 +111,27 @@ def to_time(size: int) -> Iterator[Problem]:
         for k in 16, 256:
             # For normal weights, the quantiles of this wider normal are nearly optimal centroids.
             quantiles = [statistics.NormalDist(0, 3**0.5).inv_cdf((j + 0.5) / k) for j in range(k)]
-            table = np.tile(np.array(quantiles, np.float32), (layout[1], 1))
+            codebooks = np.tile(np.array(quantiles, np.float32), (layout[1], 1))
             values = weights.reshape(layout)
-            indices = np.searchsorted((table[0, 1:] + table[0, :-1]) / 2, values).astype(np.uint8)
+            midpoints = (codebooks[0, 1:] + codebooks[0, :-1]) / 2
+            indices = np.searchsorted(midpoints, values).astype(np.uint8)
             label = f"k={k}{suffix}"
-            yield Problem("snap", label, (values, table), {"gather": True})
-            yield Problem("gather_centroids", label, (indices, table))
+            yield Problem("snap", label, (values, codebooks), {"gather": True})
+            yield Problem("gather_centroids", label, (indices, codebooks))
             yield Problem("centroid_gradient", label, (values, indices), {"k": k})
 
     rows = max(1, side * side // 64)
     ids = rng.permutation(rows)
     yield Problem("gather_rows", "width 64", (np.resize(weights, (rows, 64)), ids))
-    packed, table = rng.integers(256, size=(rows, 32), dtype=np.uint8), _normal(rng, (1, 16), "f4")
-    options = {"width": 64, "axis": None}
-    yield Problem("gather_packed_rows", "width 64, k=16", (packed, table, ids), options)
+    packed = rng.integers(256, size=(rows, 32), dtype=np.uint8)
+    codebooks, options = _normal(rng, (1, 16), "float32"), {"width": 64, "axis": None}
+    yield Problem("gather_packed_rows", "width 64, k=16", (packed, codebooks, ids), options)
 
 
 def _edge_case_sums(rng: np.random.Generator) -> Iterator[Problem]:
     indices = rng.integers(9, size=(1, 1, 18_000)).astype(np.uint8)
     gradient = _normal(rng, indices.shape, "float64")
+    # These two must stay in their own clusters.
     gradient[..., :2], indices[..., :2] = (np.inf, np.nan), (0, 1)
     yield Problem("centroid_gradient", "infinity and NaN", (gradient, indices), {"k": 9})
     yield Problem("centroid_gradient", "counts", (np.ones_like(indices, "i8"), indices), {"k": 9})
@@ -148,32 +150,31 @@ def _row_lookups(rng: np.random.Generator) -> Iterator[Problem]:
     for i, (k, width) in enumerate([(16, 64), (2, 13), (5, 131), (256, 8), (64, 7), (2000, 9)]):
         axis, dtype = (None, 0, 1)[i % 3], FLOATS[i // 2]
         # Any bytes at all, so that some indices lie past their codebook.
-        packed = rng.integers(
-            256, size=(23, _codebooks.packed_size(width, _codebooks.index_bits(k)))
-        )
-        table = _normal(rng, (1 if axis is None else (23, width)[axis], k), dtype)
+        row_bytes = _codebooks.packed_size(width, _codebooks.index_bits(k))
+        packed = rng.integers(256, size=(23, row_bytes)).astype(np.uint8)
+        codebooks = _normal(rng, (1 if axis is None else (23, width)[axis], k), dtype)
         label, options = f"width {width}, {dtype}, k={k}", {"width": width, "axis": axis}
-        yield Problem("gather_packed_rows", label, (packed.astype(np.uint8), table, ids), options)
+        yield Problem("gather_packed_rows", label, (packed, codebooks, ids), options)
 
 
 def _edge_case_searches(rng: np.random.Generator) -> Iterator[Problem]:
-    def search(label: str, values: Any, table: Any) -> Problem:
-        table = np.atleast_2d(np.asarray(table, np.float32))
-        values = np.tile(np.asarray(values, np.float32).reshape(1, 1, -1), (1, len(table), 1))
-        return Problem("snap", label, (values, table), {"gather": True})
+    def search(label: str, values: Any, codebooks: Any) -> Problem:
+        codebooks = np.atleast_2d(np.asarray(codebooks, np.float32))
+        values = np.tile(np.asarray(values, np.float32).reshape(1, 1, -1), (1, len(codebooks), 1))
+        return Problem("snap", label, (values, codebooks), {"gather": True})
 
     for k in 12, 100:
-        table = rng.integers(-k // 2, k // 2, (3, k)) / 2
-        yield search(f"ties and repeats, k={k}", np.arange(-2 * k, 2 * k) / 4, table)
+        codebooks = rng.integers(-k // 2, k // 2, (3, k)) / 2
+        yield search(f"ties and repeats, k={k}", np.arange(-2 * k, 2 * k) / 4, codebooks)
     for scale in 1.0, 1e-20, 1e20:
-        table = _normal(rng, (64,), "float32") * np.float32(scale)
-        ordered = np.sort(table).astype(np.float64)
+        codebooks = _normal(rng, (64,), "float32") * np.float32(scale)
+        ordered = np.sort(codebooks).astype(np.float64)
         middle = ((ordered[1:] + ordered[:-1]) / 2).astype(np.float32)
         beside = [middle, np.nextafter(middle, np.inf), np.nextafter(middle, -np.inf)]
-        yield search(f"beside the midpoints, scale {scale:g}", beside, table)
-    tables = [[1, np.nan, -1, np.inf], [np.nan] * 4, [-1, 1, 1, 3], [2, -0.0, 1e-40, 0.0]]
+        yield search(f"beside the midpoints, scale {scale:g}", beside, codebooks)
+    odd_codebooks = [[1, np.nan, -1, np.inf], [np.nan] * 4, [-1, 1, 1, 3], [2, -0.0, 1e-40, 0.0]]
     values = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40, -1e-40, 3e38, -3e38, 1, 2]
-    yield search("NaN, infinity and zeros", values, tables)
+    yield search("NaN, infinity and zeros", values, odd_codebooks)
 
 
 def _normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> np.ndarray:
