@@ -35,7 +35,8 @@ def sorted_bounds(codebooks: tf.Tensor, dtype: tf.DType) -> tuple[tf.Tensor, tf.
     below = tf.math.nextafter(bounds, tf.fill(tf.shape(bounds), tf.constant(-np.inf, dtype)))
     bounds = tf.where((rounded > midpoints) | tie_goes_up, below, bounds)
     # A bound near zero must keep all the subnormal values on the side where zero belongs.
-    largest_subnormal = tf.bitcast(tiny.view(f"i{dtype.size}") - 1, dtype)
+    integer = np.dtype(f"i{dtype.size}").type  # NumPy 1 would widen the difference with a plain 1.
+    largest_subnormal = tf.bitcast(tiny.view(integer) - integer(1), dtype)
     zero_goes_up = (midpoints < 0) | ((midpoints == 0) & tie_goes_up)
     beside_zero = tf.where(zero_goes_up, -tiny, largest_subnormal)
     bounds = tf.where(tf.abs(bounds) < tiny, beside_zero, bounds)
