@@ -24,6 +24,7 @@ VERSION = "0.1.0"
 DEFER_IMPORTS = False
 
 _FORMATS = "packed", "litert", "litert-dense", "litert-int8", "saved-model", "checkpoint", "keras"
+# These are about the user's input or setup, and are shown as one line with no traceback.
 _EXPECTED_ERRORS = ValueError, OSError, ImportError
 
 
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, verbose = arguments.pop("command"), arguments.pop("verbose")
     os.environ["KERAS_BACKEND"] = "tensorflow"
     try:
-        if command == "launch":
+        if command == "launch":  # It is outside the package too, and passes on its workers' logs.
             return importlib.import_module("_weightbook_launch").run(verbose=verbose, **arguments)
         with contextlib.nullcontext() if verbose else _without_log_noise():
             DEFER_IMPORTS = True
@@ -42,24 +43,26 @@ def main(argv: Sequence[str] | None = None) -> int:
                 module.run(**arguments)
         for warning in caught or []:
             if warning.category is UserWarning and _is_ours(warning.filename):
-                _complain(f"warning: {warning.message}")
+                _print_error(f"warning: {warning.message}")
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        # Otherwise Python would fail again when it flushes stdout at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except _EXPECTED_ERRORS as error:
         if verbose:
             raise
-        _complain(f"weightbook {command}: {error}")
+        _print_error(f"weightbook {command}: {error}")
         return 1
     except KeyboardInterrupt:
-        return 130
+        return 130  # As a shell reports SIGINT.
     return 0
 
 
 def _is_ours(filename: str) -> bool:
+    """Whether a warning comes from weightbook. Those of other libraries count as log noise."""
     return Path(sys.modules["weightbook"].__path__[0]) in Path(filename).parents
 
 
-def _complain(message: str) -> None:
+def _print_error(message: str) -> None:
     # A message may quote a file, which must not be able to drive the terminal.
     print("".join(c if c.isprintable() else " " for c in message), file=sys.stderr)
 
@@ -132,16 +135,16 @@ def _parser() -> argparse.ArgumentParser:
     kernels.add_argument("--benchmark", action="store_true", help="time each beside a copy")
     kernels.add_argument(
         "--size",
-        type=_positive,
+        type=_positive_integer,
         metavar="N",
         help="weights in the benchmark (default: 2^26 on a GPU, 2^22 on a CPU)",
     )
 
     launch = command("launch", "run a script as several workers on this machine")
-    launch.add_argument("-n", "--workers", type=_positive, required=True, help="how many")
+    launch.add_argument("-n", "--workers", type=_positive_integer, required=True, help="how many")
     launch.add_argument(
         "--timeout",
-        type=_positive,
+        type=_positive_integer,
         metavar="SECONDS",
         help="how long a worker waits for the others (default: 600)",
     )
@@ -150,7 +153,7 @@ def _parser() -> argparse.ArgumentParser:
 
     reshard = command("reshard", "copy a checkpoint, with another number of shards in its tables")
     reshard.add_argument("checkpoint", help="its prefix, or a folder for the latest in it")
-    reshard.add_argument("-n", "--shards", type=_positive, required=True, help="how many")
+    reshard.add_argument("-n", "--shards", type=_positive_integer, required=True, help="how many")
     reshard.add_argument(
         "-o", "--output", dest="path", required=True, metavar="DIR", help="a new or empty folder"
     )
@@ -165,7 +168,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _positive(text: str) -> int:
+def _positive_integer(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
@@ -236,9 +239,9 @@ def _add_output(parser: argparse.ArgumentParser, calibration: str) -> None:
 
 @contextlib.contextmanager
 def _without_log_noise() -> Iterator[None]:
-    """Holds back what libraries write to stderr, and shows it only after an unforeseen error.
+    """Hides what libraries write to stderr, and shows it only after an unforeseen error.
 
-    No setting silences TensorFlow's first messages, so this moves the file descriptor.
+    No setting silences TensorFlow's first messages, so this redirects the file descriptor.
     """
     sys.stderr.flush()
     terminal = os.dup(2)

@@ -21,6 +21,7 @@ import weightbook as wb
 from tests import helpers
 from tests.export import runtimes
 from weightbook.cli import _output
+from weightbook.compression import Choice
 
 _CUSTOM_LAYER = """
 import keras
@@ -63,6 +64,7 @@ class CommandsTest(helpers.TestCase):
             self.assertEqual(_weightbook_main.main(line.split()), status, err.getvalue())
         return err.getvalue() if status else out.getvalue() + err.getvalue()
 
+    @helpers.quick
     def test_compress(self):
         printed = self.run_command("compress model.keras --bits 3 -o model.safetensors")
         self.assertIn("Clustering 2/2: out/kernel", printed)
@@ -77,6 +79,30 @@ class CommandsTest(helpers.TestCase):
         report = wb.clustering.report(wb.export.load_packed("model.safetensors", clustered=True))
         expected = "4 clusters (2-bit) in each of 50 channels, zeros kept"
         self.assertEqual(report.clustered, {"hidden/kernel": expected})
+        self.assertIn(b'"F16"', (self.directory / "model.safetensors").read_bytes())
+
+    @parameterized.parameters(
+        ("--bits 3", {"hidden/kernel": Choice(3, "tensor"), "out/kernel": Choice(3, "tensor")}),
+        ("--bits 2 --per-channel --skip hidden", {"out/kernel": Choice(2, "channel")}),
+    )
+    @helpers.quick
+    def test_saving_a_plan_does_not_change_the_model(self, flags, expected):
+        self.run_command(f"compress model.keras {flags} -o a.safetensors")
+        self.run_command(f"compress model.keras {flags} --save-plan plan.json -o b.safetensors")
+        first, second = ((self.directory / f"{name}.safetensors").read_bytes() for name in "ab")
+        self.assertEqual(first, second)
+        self.assertEqual(wb.compression.Plan.load("plan.json"), expected)
+
+        self.run_command("compress model.keras --plan plan.json -o c.safetensors")
+        plain, planned = (wb.export.load_packed(f"{n}.safetensors", clustered=True) for n in "ac")
+        self.assertEqual(*(wb.clustering.report(model).clustered for model in (plain, planned)))
+
+    @parameterized.parameters("--bits 3", "--target-size 12kB", "--plan plan.json")
+    def test_small_weights_are_left_alone_on_request(self, goal):
+        wb.compression.Plan({"hidden/kernel": Choice(3), "out/kernel": Choice(3)}).save("plan.json")
+        self.run_command(f"compress model.keras {goal} --min-size 1501 -o a.safetensors")
+        loaded = wb.export.load_packed("a.safetensors", clustered=True)
+        self.assertCountEqual(wb.clustering.codebooks(loaded), ["hidden/kernel"])
 
     def test_compress_to_a_size_and_again_by_its_plan(self):
         np.savez("x.npz", anything=self.x.astype("float64"))
@@ -108,10 +134,15 @@ class CommandsTest(helpers.TestCase):
         np.savez("named.npz", a=-x, z=x, labels=x[:, 0])
         np.savez("unnamed.npz", x, -x)
         np.savez("wrong.npz", z=x, b=-x)
+
+        def arranged(name):
+            output = _output.Output("a.tflite", None, False, None, False, calibration=name)
+            return output.calibration_data(model)
+
         for name in "named.npz", "unnamed.npz":
-            self.assertAllEqual(_output.inputs(name, model), [x, -x])
+            self.assertAllEqual(arranged(name), [x, -x])
         with self.assertRaisesRegex(ValueError, "each input: z, a. It has z, b"):
-            _output.inputs("wrong.npz", model)
+            arranged("wrong.npz")
 
     def test_sizes(self):
         for text, size in ("40MB", 40e6), ("1.1 gb", 1.1e9), ("2KiB", 2048), ("900", 900):
@@ -151,6 +182,7 @@ class CommandsTest(helpers.TestCase):
             outputs = runtimes.run_litert(f"{name}.tflite", self.x)[0]
             self.assertAllClose(outputs, expected, atol=tolerance)
 
+    @helpers.quick
     def test_inspect(self):
         clustered = wb.cluster_weights(self.model, 16)
         clustered.save("clustered.keras")
@@ -221,6 +253,7 @@ class CommandsTest(helpers.TestCase):
         ("compress model.keras -o a.tflite --plan junk.keras", "cannot be read as a plan"),
         ("compress model.keras -o a.tflite --calibration junk.keras", "not a .npy"),
         ("compress model.keras -o a.tflite --calibration x.npy --per-channel", "plain clustering"),
+        ("compress model.keras -o a.tflite --bits 9 --save-plan p", "A plan cannot hold"),
         ("compress model.keras -o a.tflite --html model.keras --force", "for two things"),
         ("export model.keras -o a.tflite --calibration x.npy", "only to --format litert-int8"),
         ("export model.keras -o a --format litert-int8", "--calibration"),
@@ -228,6 +261,7 @@ class CommandsTest(helpers.TestCase):
         ("inspect model.keras --html model.keras --force", "would replace the model"),
         ("inspect .", "is a folder"),
     )
+    @helpers.quick
     def test_errors_take_one_line(self, line, message):
         (self.directory / "junk.keras").write_text("junk")
         error = self.run_command(line, 1)

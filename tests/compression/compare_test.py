@@ -12,6 +12,7 @@ from tests.conformance import models
 X = subjects.correlated(300)
 
 
+@helpers.quick
 class CompareTest(helpers.TestCase):
     def setUp(self):
         super().setUp()
@@ -67,6 +68,7 @@ class CompareTest(helpers.TestCase):
 
 
 class DistillTest(helpers.TestCase):
+    @helpers.quick
     def test_it_brings_the_outputs_closer(self):
         model, unseen = subjects.mlp(), subjects.correlated(300, seed=1)
         clustered = wb.cluster_weights(model, 4)

@@ -12,7 +12,6 @@ import weightbook as wb
 from tests import helpers
 from tests.compression import subjects
 from tests.conformance import models
-from weightbook._model import data
 from weightbook.clustering import codebooks
 from weightbook.compression import Choice, _objective, plan_of
 
@@ -25,6 +24,7 @@ class GoalsTest(helpers.TestCase):
         wb.export.save_packed(model, path)
         return path.read_bytes()
 
+    @helpers.quick
     def test_each_step_lowers_the_error_on_new_inputs(self):
         model, x = subjects.mlp(), subjects.correlated(1024)
         model.weights[1].assign(helpers.normal(96) / 4)
@@ -56,7 +56,8 @@ class GoalsTest(helpers.TestCase):
         ).values()
         self.assertLess(8 * book.nbytes / (16 * 99), 6)
 
-    def test_a_size_is_kept_and_its_plan_gives_the_same_file(self):
+    @helpers.quick
+    def test_target_bytes_is_met_and_its_plan_gives_the_same_file(self):
         model, options = subjects.mlp(), {"calibration_data": X, "tuning_steps": 5}
         first = wb.compress(model, target_bytes=5500, **options)
         data = self.packed(first)
@@ -71,7 +72,9 @@ class GoalsTest(helpers.TestCase):
         for name in "a", 'é"\\\n' * 9:
             stack = [layers.Dense(int(rng.integers(2, 90)), name=f"{name}{i}") for i in range(2)]
             model = helpers.sequential((3,), layers.Embedding(300, 16), *stack, dtype="int32")
-            model.weights[2].assign(np.arange(stack[0].units) % 2)  # A chance codebook.
+            model.weights[2].assign(
+                np.arange(stack[0].units) % 2
+            )  # So few values are stored as a codebook.
             with self.assertRaisesRegex(ValueError, "smallest size possible") as caught:
                 wb.compress(model, target_bytes=100)
             smallest = int(re.search(r"is (\d+) bytes", str(caught.exception))[1])
@@ -90,13 +93,13 @@ class GoalsTest(helpers.TestCase):
         plan = plan_of(clustered)
         self.assertGreaterEqual(plan["loud/kernel"].bits, plan["quiet/kernel"].bits + 3)
 
-    def test_an_error_is_kept_by_a_model_that_is_not_much_too_large(self):
+    def test_max_error_is_met_without_much_to_spare(self):
         model = subjects.mlp()
         clustered = wb.compress(model, max_error=0.05, calibration_data=X, tuning_steps=0)
         self.assertLessEqual(subjects.error(model, clustered, X), 0.05)
         self.assertBetween(subjects.error(model, clustered, UNSEEN), 0.03, 0.055)
 
-    def test_an_error_that_overrides_rule_out(self):
+    def test_an_error_limit_that_overrides_make_impossible(self):
         with self.assertRaisesRegex(ValueError, "least error possible is 0.[0-9]"):
             options = {"overrides": {"out": {"bits": 1}}, "tuning_steps": 0}
             wb.compress(subjects.mlp(), max_error=1e-4, calibration_data=X, **options)
@@ -109,7 +112,18 @@ class GoalsTest(helpers.TestCase):
         self.assertEqual(plan_of(clustered), {"out/kernel": Choice(5, "channel")})
         self.assertAllClose(clustered.layer.get_weights()[:2], model.get_weights()[:2], 0, 0)
 
-    def test_awkward_weights(self):
+    def test_probabilities_that_do_not_add_up_to_one_are_not_pushed_up(self):
+        model = subjects.mlp("sigmoid")
+        options = {"bits": 2, "calibration_data": X, "outputs": "probabilities"}
+        model.weights[3].assign(helpers.normal(10))
+        untuned, tuned = (wb.compress(model, tuning_steps=n, **options) for n in (0, 100))
+        wb.distill(
+            model, tuned, X, outputs="probabilities", epochs=5, learning_rate=1e-3, verbose=0
+        )
+        self.assertLess(*(subjects.error(model, each, UNSEEN) for each in (tuned, untuned)))
+        self.assertGreater(wb.compare(model, tuned, UNSEEN, outputs="probabilities").divergence, 0)
+
+    def test_constrained_frozen_half_precision_and_zero_weights(self):
         stack = [
             layers.Dense(
                 20, kernel_constraint="non_neg", kernel_initializer="ones", name="bounded"
@@ -131,55 +145,15 @@ class GoalsTest(helpers.TestCase):
         self.assertLess(wb.compare(model, clustered, UNSEEN).error, 0.05)
 
 
-class Batches(keras.utils.PyDataset):
-    def __len__(self):
-        return 2
-
-    def __getitem__(self, i):
-        return X[64 * i : 64 * i + 64], np.zeros(64)
-
-
 class DataTest(helpers.TestCase):
-    @parameterized.named_parameters(
-        ("float64", lambda: X.astype("float64")),
-        ("tensor", lambda: tf.constant(X)),
-        ("list", lambda: [X]),
-        ("with_labels", lambda: (X, np.zeros(128))),
-        ("dataset", lambda: tf.data.Dataset.from_tensor_slices((X, X[:, 0])).batch(50)),
-        ("py_dataset", Batches),
-        ("generator", lambda: ((x,) for x in np.split(X, 4))),
-    )
-    def test_forms(self, make):
-        batches = data.calibration_batches(subjects.mlp(), make(), None)
-        self.assertAllEqual(np.concatenate(keras.tree.flatten(batches)), X)
-        self.assertGreaterEqual(len(batches), 8)
-
-    def test_endless_data_is_cut(self):
-        endless = tf.data.Dataset.from_tensors(X[:100]).repeat()
-        self.assertEqual(
-            sum(map(len, data.calibration_batches(subjects.mlp(), endless, 100))), 4096
-        )
-
-    def test_a_pair_is_both_inputs_of_a_model_with_a_fixed_batch(self):
-        inputs = [keras.Input((48,), batch_size=50) for _ in range(2)]
-        model = keras.Model(
-            inputs, keras.ops.reshape(layers.Dense(2)(inputs[0] - inputs[1]), (100,))
-        )
-        batches = data.calibration_batches(model, (X, -X), None)
-        self.assertAllEqual(batches, [(X[:50], -X[:50]), (X[50:100], -X[50:100])])
-
-    def test_the_batch_that_built_a_model_does_not_bind_it(self):
-        model = keras.Sequential([layers.Dense(2)])
-        model(UNSEEN)
-        self.assertLen(data.calibration_batches(model, X, None), 8)
-
     def test_batches_of_different_lengths(self):
         model, ids = models.BY_NAME["tied"].build()
         data = iter([(ids,), (ids[:, :3],)])
+        unseen = np.random.default_rng(1).permutation(ids.ravel()).reshape(ids.shape)
         clustered = wb.compress(model, bits=5, calibration_data=data, tuning_steps=2)
-        self.assertLess(subjects.error(model, clustered, ids), 0.1)
+        self.assertLess(subjects.error(model, clustered, unseen), 0.1)
 
-    def test_what_the_outputs_are_taken_for(self):
+    def test_the_kind_of_outputs_is_guessed(self):
         compiled = subjects.mlp()
         compiled.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         for model, x, kind in [
@@ -192,6 +166,7 @@ class DataTest(helpers.TestCase):
             self.assertEqual(_objective.Objective.of(model, [model(x)], "auto").kind, kind)
 
 
+@helpers.quick
 class ErrorsTest(helpers.TestCase):
     @parameterized.parameters(
         ({}, "Give one of bits, .*got none"),

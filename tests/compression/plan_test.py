@@ -10,6 +10,7 @@ from tests.compression import subjects
 from weightbook.compression import Choice, Plan, plan_of
 
 
+@helpers.quick
 class PlanTest(helpers.TestCase):
     def setUp(self):
         super().setUp()
@@ -28,14 +29,14 @@ class PlanTest(helpers.TestCase):
         parts = books["hidden/kernel"].grouping.parts()
         self.assertEqual(sum(bits * len(channels) for bits, channels in parts), 2.25 * 96)
 
-    def test_it_fits_the_same_code_run_again_in_any_order(self):
+    def test_it_fits_a_model_whose_layers_keras_numbered_differently(self):
         first, second = (helpers.sequential((9,), layers.Dense(9), layers.Dense(4)) for _ in "12")
         plan = plan_of(wb.compress(first, bits=2, overrides={first.layers[1].name: {"bits": 5}}))
         again = plan_of(wb.compress(second, plan=dict(list(plan.items())[::-1])))
         self.assertEqual([choice.bits for choice in again.values()], [2, 5])
 
     @parameterized.parameters("utf-8-sig", "utf-16")
-    def test_as_windows_saves_it(self, encoding):
+    def test_a_file_as_windows_editors_save_it(self, encoding):
         text = '{"version": 1,\r\n"weights": {"é/kernel": {"bits": 4.0}}}'
         self.path.write_bytes(text.encode(encoding))
         self.assertEqual(Plan.load(self.path), {"é/kernel": Choice(4)})
@@ -56,7 +57,7 @@ class PlanTest(helpers.TestCase):
         with self.assertRaisesRegex(ValueError, f"plan.json cannot be read.*{message}"):
             Plan.load(self.path)
 
-    def test_a_model_without_one(self):
+    def test_a_model_from_cluster_weights_has_no_plan(self):
         with self.assertRaisesRegex(ValueError, "has no plan"):
             plan_of(wb.cluster_weights(subjects.mlp(), 4))
 

@@ -1,4 +1,4 @@
-"""Small models with something for calibration to find."""
+"""Small models and data with the structure that calibration makes use of."""
 
 import functools
 

@@ -108,7 +108,11 @@ def progress(description: str, total: int) -> Iterator[Callable[[int, str], None
 
 
 def track(
-    description: str, items: Sequence[_Item], detail: Callable[[_Item], str] | None = None
+    description: str,
+    items: Sequence[_Item],
+    detail: Callable[[_Item], str] | None = None,
+    *,
+    show: bool = True,
 ) -> Iterator[_Item]:
     """Gives the items in turn, and shows the `progress` through them.
 
@@ -117,7 +121,8 @@ def track(
     Clustering 1/2: hidden/kernel
     Clustering 2/2: out/kernel
     """
-    if not items:
+    if not (show and items):
+        yield from items
         return
     with progress(description, len(items)) as update:
         for step, item in enumerate(items, 1):

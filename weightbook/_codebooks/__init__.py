@@ -57,7 +57,7 @@ from weightbook._codebooks.spec import (
     padded_positions,
     remove_column_factors,
 )
-from weightbook._codebooks.weighted_kmeans import weighted as weighted_centroids
+from weightbook._codebooks.weighted_kmeans import weighted_centroids
 
 __all__ = [
     "BLOCK_SIZE",

@@ -1,4 +1,8 @@
-"""Turns whatever `predict` takes into batches of tensors, of a size that suits the model."""
+"""Turns whatever `predict` takes into batches of tensors, of a size that suits the model.
+
+Every function that takes a user's data reads it here. Each `name` below is the argument that the
+data came in, for error messages.
+"""
 
 import contextlib
 import dataclasses
@@ -13,140 +17,116 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook._base import arguments
+from weightbook._base.batches import slice_batch
 from weightbook._model import inputs
 
+# Inputs, labels and sample weights. The last two may be None.
+Batch = tuple[Any, Any, Any]
+
+# Calibration keeps its inputs in memory, and the data may be a dataset that never ends.
 _MAX_CALIBRATION_INPUTS = 4096
-# The products of a batch make about this many values, which the backward pass keeps.
-_ACTIVATIONS = 2**25
-_PRODUCTS = "MatMul", "Einsum", "Conv", "Softmax"
+# `compress` sets every fourth or eighth batch aside, to judge its result on.
+_MIN_CALIBRATION_BATCHES = 8
+# The largest default batch sizes: Keras's own with a backward pass, and more without one.
+_MAX_TRAINING_BATCH, _MAX_INFERENCE_BATCH = 32, 256
+# A default batch makes at most this many activations, which are 128 MiB of float32. They are
+# counted at the outputs of the operations below, which the backward pass keeps in memory.
+_MAX_ACTIVATIONS = 2**25
+_COUNTED_OPERATIONS = "MatMul", "Einsum", "Conv", "Softmax"
+
+
+def evaluation_batches(
+    model: keras.Model, data: Any, labels: Any, batch_size: int | None
+) -> Iterator[Batch]:
+    """All of `data`, with `labels` or with any that a dataset gives."""
+    _check_ends(data, "data")
+    if labels is not None:
+        if _is_stream(data):
+            raise ValueError("labels go with arrays. Make the dataset give (inputs, labels).")
+        data = iter([(data, labels)])
+    chunks = _chunks(model, data, "data")
+    return _rebatched(model, map(_check_labels, chunks), "data", batch_size, _MAX_INFERENCE_BATCH)
 
 
 def calibration_batches(model: keras.Model, data: Any, batch_size: int | None) -> list[Any]:
-    """The first few thousand inputs, in at least eight batches if there are as many inputs."""
-    name, parts, count = "calibration_data", [], 0
-    for x, _, _ in chunks(model, data, name):
-        parts.append(sliced(x, 0, _MAX_CALIBRATION_INPUTS - count))
-        if (count := count + length(parts[-1])) >= _MAX_CALIBRATION_INPUTS:
+    """The first few thousand inputs, without labels."""
+    name, chunks, count = "calibration_data", [], 0
+    for x, _, _ in _chunks(model, data, name):
+        x = slice_batch(x, 0, _MAX_CALIBRATION_INPUTS - count)
+        chunks.append((x, None, None))
+        count += batch_length(x)
+        if count >= _MAX_CALIBRATION_INPUTS:
             break
-    batching = Batching.of(model, parts[0], name, batch_size, most=min(32, count // 8))
-    batches = [batch for part in parts for batch in batching.split(part)]
-    if not batches:
-        raise batching.unfilled(name)
-    for tensor in keras.tree.flatten(batches):
-        values = tensor if isinstance(tensor, tf.Tensor) else tensor.values
-        if values.dtype.is_floating and not tf.reduce_all(tf.math.is_finite(values)):
-            raise ValueError(f"{name} holds NaN or infinite values. Leave those inputs out.")
+    largest = min(_MAX_TRAINING_BATCH, count // _MIN_CALIBRATION_BATCHES)
+    batches = [x for x, _, _ in _rebatched(model, iter(chunks), name, batch_size, largest)]
+    _check_finite(batches, name)
     return batches
 
 
-def chunks(model: keras.Model, data: Any, name: str) -> Iterator[tuple[Any, Any, Any]]:
-    """Inputs, with labels and sample weights or None: once for arrays, or for each batch."""
-    found = False
-    for item in _items(model, data):
-        x, *others = keras.utils.unpack_x_y_sample_weight(item)
-        x, others = as_arrays(x, name), [y if y is None else as_arrays(y, "labels") for y in others]
-        if length(x):
-            found = True
-            yield _preprocessed(model, x, *others)
-    if not found:
-        raise ValueError(f"{name} is empty. Give some typical inputs.")
+def signature_batches(signature: list[Any], data: Any) -> list[dict[str, np.ndarray]]:
+    """Calibration data for an exported model: arrays by input name, of the signature's types."""
+    name, specs = "calibration_data", keras.tree.flatten(signature)
+    if isinstance(data, tf.data.Dataset):
+        raise ValueError(f"{name} must be arrays. Take a batch of inputs from the dataset.")
+    size = specs[0].shape[0] or 1
+    arrays = inputs.match_specs(data, specs, size, name)
+    _check_finite(arrays, name)
+    by_name = {
+        spec.name: array.astype(spec.dtype.as_numpy_dtype, copy=False)
+        for spec, array in zip(specs, arrays, strict=True)
+    }
+    return list(_BatchSize(size, is_fixed=True).split(by_name))
 
 
-def is_stream(data: Any) -> bool:
-    # The last is PyTorch's DataLoader, which Keras also takes.
-    loader = any(cls.__name__ == "DataLoader" for cls in type(data).__mro__)
-    return isinstance(data, tf.data.Dataset | keras.utils.PyDataset | Iterator) or loader
+def fit_arguments(
+    model: keras.Model, data: Any, batch_size: int | None
+) -> tuple[dict[str, Any], Iterator[Any]]:
+    """The arguments that make `fit` train on `data`, and the same inputs as batches of tensors."""
+    _check_ends(data, "data")
+    if not _is_stream(data):
+        ((x, _, _),) = _chunks(model, data, "data")
+        size = _BatchSize.choose(model, x, "data", batch_size, _MAX_TRAINING_BATCH)
+        if not (count := size.usable(batch_length(x))):
+            raise size.too_few_inputs("data")
+        x = slice_batch(x, 0, count)
+        return {"x": x, "batch_size": size.value}, map(_to_tensors, size.split(x))
+
+    if isinstance(data, Iterator):  # Each epoch reads the data again, which an iterator cannot do.
+        data = _ListDataset(list(data))
+    batches = (_to_tensors(x) for x, _, _ in _chunks(model, data, "data"))
+    if _has_preprocessor(model):  # The model that `fit` trains will not run it.
+        preprocessed = list(batches)
+        return {"x": _ListDataset([(x,) for x in preprocessed])}, iter(preprocessed)
+    return {"x": data, "shuffle": not isinstance(data, tf.data.Dataset)}, batches
 
 
-def check_finite_length(data: Any, name: str) -> None:
-    endless = isinstance(data, tf.data.Dataset) and data.cardinality() == -1
-    if endless or (isinstance(data, keras.utils.PyDataset) and data.num_batches is None):
-        raise ValueError(f"{name} never ends. Take some batches of it.")
-
-
-def as_arrays(data: Any, name: str) -> Any:
-    """The same structure with an array or a tensor at each leaf, all of one length."""
-    if isinstance(data, list) and all(isinstance(x, str | bytes | numbers.Number) for x in data):
-        data = np.array(data)
-    arrays = keras.tree.map_structure(lambda leaf: _as_array(leaf, name), data)
-    lengths = {_length(array) for array in keras.tree.flatten(arrays)}
-    if len(lengths) != 1:
-        raise ValueError(f"The arrays of {name} must have one length; got {sorted(lengths)}.")
-    return arrays
-
-
-def length(batch: Any) -> int:
+def batch_length(batch: Any) -> int:
+    """How many inputs there are in a batch, which may be a nested structure."""
     return _length(keras.tree.flatten(batch)[0])
 
 
-def sliced(batch: Any, start: int, count: int) -> Any:
-    def part(x: Any) -> Any:
-        if not isinstance(x, tf.SparseTensor):
-            return x if x is None else x[start : start + count]
-        return tf.sparse.slice(x, [start] + [0] * (x.shape.rank - 1), [count, *x.shape[1:]])
+def trace_for_batches(
+    function: Callable[..., Any], batches: list[Any], *other_specs: Any
+) -> Callable[..., Any]:
+    """Makes `function(batch, *others)` one graph, even if the batches differ in shape."""
 
-    return keras.tree.map_structure(part, batch)
-
-
-def to_tensors(batch: Any) -> Any:
-    return keras.tree.map_structure(
-        lambda x: x if x is None or tf.is_tensor(x) else tf.constant(x), batch
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class Batching:
-    """A batch size. A model that takes only that size does not get the remainder."""
-
-    size: int
-    is_fixed: bool = False
-
-    @classmethod
-    def of(cls, model: keras.Model, x: Any, name: str, size: int | None, most: int) -> "Batching":
-        """`size` if that is given, and otherwise from the shapes in a traced call."""
-        size = None if size is None else arguments.integer("batch_size", size, 1)
-        call = tf.function(lambda x: model(x, training=False), autograph=False)
-        try:
-            with refusing(model, name):
-                graph = call.get_concrete_function(to_tensors(sliced(x, 0, 1))).graph
-        except ValueError:
-            # Keras records a batch size for many models that take any, so this comes second.
-            if declared := next((spec.shape[0] for spec in _input_specs(model)), None):
-                return cls(declared, is_fixed=True)
-            raise
-        products = (op for op in graph.get_operations() if any(p in op.type for p in _PRODUCTS))
-        values = sum(math.prod(n or 1 for n in op.outputs[0].shape or ()) for op in products)
-        return cls(size or max(1, min(most, _ACTIVATIONS // max(values, 1))))
-
-    def unfilled(self, name: str) -> ValueError:
-        return ValueError(
-            f"{name} must fill a batch of {self.size}, which is all that the model takes."
-        )
-
-    def split(self, batch: Any) -> Iterator[Any]:
-        end = length(batch) - (self.size - 1) * self.is_fixed
-        return (to_tensors(sliced(batch, start, self.size)) for start in range(0, end, self.size))
-
-
-def traced(function: Callable[..., Any], batches: list[Any], *more: Any) -> Callable[..., Any]:
-    """`function(batch, *others)` as one graph for all the batches. `more` are the others' specs."""
-
-    def common(*tensors: Any) -> tf.TypeSpec:
+    def common_spec(*tensors: Any) -> tf.TypeSpec:
         first, *others = map(tf.type_spec_from_value, tensors)
         if (spec := first.most_specific_common_supertype(others)) is None:
             raise ValueError("The batches of calibration_data differ in type. Cast them to one.")
         return spec
 
-    specs = keras.tree.map_structure(common, *batches)
-    return tf.function(function, input_signature=[specs, *more], autograph=False)
+    specs = keras.tree.map_structure(common_spec, *batches)
+    return tf.function(function, input_signature=[specs, *other_specs], autograph=False)
 
 
 @contextlib.contextmanager
-def refusing(model: keras.Model, name: str) -> Iterator[None]:
-    """Blames the data for a call that fails."""
+def explaining_bad_data(model: keras.Model, name: str) -> Iterator[None]:
+    """Turns a failed call of the model into a short error that names the data."""
     try:
         yield
     except (ValueError, TypeError, KeyError, IndexError, tf.errors.InvalidArgumentError) as error:
+        # Keras prints the cause in bold, and then lists the arguments of each layer on the way.
         lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines()]
         cause = " ".join(itertools.takewhile(lambda s: not s.startswith("Arguments rec"), lines))
         cause = cause.replace("\x1b[1m", "").replace("\x1b[0m", "").strip()[-400:].rstrip(".")
@@ -155,16 +135,127 @@ def refusing(model: keras.Model, name: str) -> Iterator[None]:
         ) from error
 
 
+@dataclasses.dataclass(frozen=True)
+class _BatchSize:
+    """A batch size. If it is fixed, the model takes no other, so a short last batch is dropped."""
+
+    value: int
+    is_fixed: bool = False
+
+    @classmethod
+    def choose(
+        cls, model: keras.Model, x: Any, name: str, requested: int | None, largest: int
+    ) -> "_BatchSize":
+        """Traces the model on one input, to see whether it allows that and how large it is."""
+        if requested is not None:
+            requested = arguments.integer("batch_size", requested, 1)
+        call = tf.function(lambda x: model(x, training=False), autograph=False)
+        try:
+            with explaining_bad_data(model, name):
+                graph = call.get_concrete_function(_to_tensors(slice_batch(x, 0, 1))).graph
+        except ValueError:
+            # Keras records a batch size for many models that take any, so we trust it only now.
+            if declared := next((spec.shape[0] for spec in inputs.known_specs(model)), None):
+                return cls(declared, is_fixed=True)
+            raise
+        activations = sum(
+            math.prod(n or 1 for n in op.outputs[0].shape or ())
+            for op in graph.get_operations()
+            if any(word in op.type for word in _COUNTED_OPERATIONS)
+        )
+        return cls(requested or max(1, min(largest, _MAX_ACTIVATIONS // max(activations, 1))))
+
+    def usable(self, count: int) -> int:
+        """How many of `count` inputs end up in batches."""
+        return count - count % self.value if self.is_fixed else count
+
+    def split(self, chunk: Any) -> Iterator[Any]:
+        starts = range(0, self.usable(batch_length(chunk)), self.value)
+        return (slice_batch(chunk, start, start + self.value) for start in starts)
+
+    def too_few_inputs(self, name: str) -> ValueError:
+        return ValueError(
+            f"{name} must fill a batch of {self.value}, which is all that the model takes."
+        )
+
+
+class _ListDataset(keras.utils.PyDataset):
+    def __init__(self, batches: list[Any]) -> None:
+        super().__init__()
+        self._batches = batches
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._batches[index]
+
+
+def _chunks(model: keras.Model, data: Any, name: str) -> Iterator[Batch]:
+    """The data as the user divided it: one chunk for arrays, or one for each batch of a stream."""
+    is_empty = True
+    for item in _items(model, data):
+        x, *others = keras.utils.unpack_x_y_sample_weight(item)
+        x = _as_arrays(x, name)
+        y, weights = (each if each is None else _as_arrays(each, "labels") for each in others)
+        if not batch_length(x):
+            continue
+        is_empty = False
+        if _has_preprocessor(model):
+            preprocessed = model.preprocess_samples(_to_tensors(x), y, weights)
+            x, y, weights = keras.utils.unpack_x_y_sample_weight(preprocessed)
+        yield x, y, weights
+    if is_empty:
+        raise ValueError(f"{name} is empty. Give some typical inputs.")
+
+
+def _rebatched(
+    model: keras.Model, chunks: Iterator[Batch], name: str, requested: int | None, largest: int
+) -> Iterator[Batch]:
+    """Splits each chunk into batches. Chunks are never joined, as their shapes may differ."""
+    first = next(chunks)
+    size = _BatchSize.choose(model, first[0], name, requested, largest)
+    is_empty = True
+    for chunk in itertools.chain([first], chunks):
+        for batch in size.split(chunk):
+            is_empty = False
+            yield _to_tensors(batch)
+    if is_empty:
+        raise size.too_few_inputs(name)
+
+
 def _items(model: keras.Model, data: Any) -> Iterator[Any]:
     if isinstance(data, keras.utils.PyDataset):
         count = data.num_batches
         return (data[i] for i in (itertools.count() if count is None else range(count)))
-    if is_stream(data):
+    if _is_stream(data):
         return iter(data)
-    is_pair = isinstance(data, tuple) and len(data) == 2
     # A pair is the inputs of a model that has two, and otherwise inputs and labels.
-    labelled = is_pair and (keras.tree.is_nested(data[0]) or len(_input_specs(model)) == 1)
-    return iter([data if labelled else (data,)])
+    is_pair = isinstance(data, tuple) and len(data) == 2
+    has_labels = is_pair and (keras.tree.is_nested(data[0]) or len(inputs.known_specs(model)) == 1)
+    return iter([data if has_labels else (data,)])
+
+
+def _is_stream(data: Any) -> bool:
+    # Keras also takes PyTorch's DataLoader. We know it by name, so as not to import PyTorch.
+    is_loader = any(cls.__name__ == "DataLoader" for cls in type(data).__mro__)
+    return isinstance(data, tf.data.Dataset | keras.utils.PyDataset | Iterator) or is_loader
+
+
+def _has_preprocessor(model: keras.Model) -> bool:
+    """A keras-hub task runs its preprocessor in `predict`, and not when it is called."""
+    return getattr(model, "preprocessor", None) is not None and hasattr(model, "preprocess_samples")
+
+
+def _as_arrays(data: Any, name: str) -> Any:
+    """The same structure with an array or a tensor at each leaf, all of one length."""
+    if isinstance(data, list) and all(isinstance(x, str | bytes | numbers.Number) for x in data):
+        data = np.array(data)
+    arrays = keras.tree.map_structure(lambda leaf: _as_array(leaf, name), data)
+    lengths = {_length(array) for array in keras.tree.flatten(arrays)}
+    if len(lengths) != 1:
+        raise ValueError(f"The arrays of {name} must have one length; got {sorted(lengths)}.")
+    return arrays
 
 
 def _as_array(leaf: Any, name: str) -> Any:
@@ -179,7 +270,7 @@ def _as_array(leaf: Any, name: str) -> Any:
             f"{type(leaf).__name__}."
         )
     if isinstance(array, np.ndarray) and array.dtype == np.float64:
-        return array.astype(keras.config.floatx())  # As predict does.
+        return array.astype(keras.config.floatx())  # As `predict` does.
     return array
 
 
@@ -187,15 +278,29 @@ def _length(array: Any) -> int:
     return int(array.nrows() if isinstance(array, tf.RaggedTensor) else array.shape[0])
 
 
-def _preprocessed(model: keras.Model, x: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
-    """A keras-hub task runs its preprocessor in `predict`, and not in a call."""
-    if getattr(model, "preprocessor", None) is None or not hasattr(model, "preprocess_samples"):
-        return x, y, weights
-    return keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(to_tensors(x), y, weights))
+def _to_tensors(batch: Any) -> Any:
+    return keras.tree.map_structure(
+        lambda x: x if x is None or tf.is_tensor(x) else tf.constant(x), batch
+    )
 
 
-def _input_specs(model: keras.Model) -> list[Any]:
-    try:
-        return keras.tree.flatten(inputs.signature_of(model, None))
-    except ValueError:
-        return []
+def _check_ends(data: Any, name: str) -> None:
+    repeats = (
+        isinstance(data, tf.data.Dataset) and data.cardinality() == tf.data.INFINITE_CARDINALITY
+    )
+    if repeats or (isinstance(data, keras.utils.PyDataset) and data.num_batches is None):
+        raise ValueError(f"{name} never ends. Take some batches of it.")
+
+
+def _check_labels(chunk: Batch) -> Batch:
+    x, y, _ = chunk
+    if y is not None and batch_length(x) != batch_length(y):
+        raise ValueError(f"There are {batch_length(x)} inputs, and {batch_length(y)} labels.")
+    return chunk
+
+
+def _check_finite(batches: Any, name: str) -> None:
+    for leaf in keras.tree.flatten(_to_tensors(batches)):
+        values = leaf if isinstance(leaf, tf.Tensor) else leaf.values  # Sparse or ragged.
+        if values.dtype.is_floating and not tf.reduce_all(tf.math.is_finite(values)):
+            raise ValueError(f"{name} holds NaN or infinite values. Leave those inputs out.")

@@ -1,4 +1,4 @@
-"""`weightbook demo`."""
+"""`weightbook demo`: trains, clusters, fine-tunes and exports a small image classifier."""
 
 import contextlib
 import importlib.util
@@ -12,18 +12,22 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import clustering, export
+from weightbook._base import terminal
 from weightbook.cli import _fashion
 
 _CLUSTERS = 8
 _REPLICAS = 2
 # Counted in images, so that the full set takes about as long as the sample.
 _TRAINING_IMAGES, _TUNING_IMAGES = 100_000, 15_000
+# The data repeats, so an epoch is only how often the loss is shown.
+_IMAGES_PER_EPOCH = 10_000
+_BATCH_SIZE, _PREDICTION_BATCH_SIZE = 128, 250
 
 
 def run(data: Path | None, output: Path | None) -> None:
     train, test = _fashion.load(data or _fashion.SAMPLE)
-    output = output or _unused(Path("weightbook-demo"))
-    with _filled_at_once(output) as folder:
+    output = output or _unused_path(Path("weightbook-demo"))
+    with _staging_folder(output) as folder:
         strategy = _two_replicas()
         keras.utils.set_random_seed(0)
         print(f"Fashion-MNIST (Zalando): {len(train[0]):,} training images, {len(test[0]):,} test")
@@ -57,14 +61,15 @@ def run(data: Path | None, output: Path | None) -> None:
     print(f"\nEach file was opened again and measured. They are in {output}")
 
 
-def _unused(path: Path) -> Path:
+def _unused_path(path: Path) -> Path:
+    """`path` or, if that exists, the same with the first free number."""
     numbered = (path.with_name(f"{path.name}-{n}") for n in itertools.count(2))
     return next(p for p in itertools.chain([path], numbered) if not p.exists())
 
 
 @contextlib.contextmanager
-def _filled_at_once(output: Path) -> Iterator[Path]:
-    """A folder whose files move to `output` when all are written."""
+def _staging_folder(output: Path) -> Iterator[Path]:
+    """A folder whose files move to `output` once all are written, so a failure leaves none."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise FileExistsError(f"{output} is in use. Give --output a new or empty folder.")
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -77,7 +82,7 @@ def _filled_at_once(output: Path) -> Iterator[Path]:
 
 
 def _two_replicas() -> tf.distribute.Strategy:
-    """Two GPUs if there are two, and otherwise the CPU twice."""
+    """Two GPUs if there are two, and otherwise two logical devices on the CPU."""
     kind = "GPU"
     if len(tf.config.list_physical_devices(kind)) < _REPLICAS:
         kind = "CPU"
@@ -91,20 +96,21 @@ def _fit(model: keras.Model, train: _fashion.Split, learning_rate: float, images
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(learning_rate), loss, jit_compile=False)
     # Whole batches, so that each replica gets an equal share.
-    batches = tf.data.Dataset.from_tensor_slices(train).shuffle(len(train[0])).repeat().batch(128)
-    epochs = max(1, images // 10_000)
+    batches = (
+        tf.data.Dataset.from_tensor_slices(train).shuffle(len(train[0])).repeat().batch(_BATCH_SIZE)
+    )
+    epochs = max(1, images // _IMAGES_PER_EPOCH)
 
-    def progress(epoch: int, logs: dict[str, float]) -> None:
-        done = round(20 * (epoch + 1) / epochs)
-        print(f"  [{'#' * done:<20}] loss {logs['loss']:.3f}", flush=True)
-
-    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=progress)]
-    steps = images // epochs // 128
-    model.fit(batches, epochs=epochs, steps_per_epoch=steps, verbose=0, callbacks=callbacks)
+    with terminal.progress("  Epoch", epochs) as update:
+        callback = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda epoch, logs: update(epoch + 1, f"loss {logs['loss']:.3f}")
+        )
+        steps = images // epochs // _BATCH_SIZE
+        model.fit(batches, epochs=epochs, steps_per_epoch=steps, verbose=0, callbacks=[callback])
 
 
 def _predict(model: keras.Model, images: np.ndarray) -> np.ndarray:
-    return model.predict(images, 250, verbose=0)
+    return model.predict(images, _PREDICTION_BATCH_SIZE, verbose=0)
 
 
 def _accuracy(logits: np.ndarray, test: _fashion.Split) -> float:
@@ -119,13 +125,16 @@ def _predict_with_file(path: Path, images: np.ndarray) -> np.ndarray:
     from ai_edge_litert.interpreter import Interpreter
 
     serve = Interpreter(model_content=path.read_bytes()).get_signature_runner()
-    batches = (images[start : start + 250] for start in range(0, len(images), 250))
+    batches = np.split(images, range(_PREDICTION_BATCH_SIZE, len(images), _PREDICTION_BATCH_SIZE))
     return np.concatenate([serve(image=batch)["output_0"] for batch in batches])
 
 
 def _print_files(paths: list[Path], test: _fashion.Split) -> None:
-    print(f"\n{'':<20}{'accuracy':>10}{'size':>10}{'smaller':>10}")
+    rows, original_size = [], paths[0].stat().st_size
     for path in paths:
         accuracy, size = _accuracy(_predict_with_file(path, test[0]), test), path.stat().st_size
-        ratio = paths[0].stat().st_size / size
-        print(f"{path.name:<20}{accuracy:>10.1%}{size / 1e3:>7.0f} kB{ratio:>9.1f}x")
+        rows.append(
+            (path.name, f"{accuracy:.1%}", f"{size / 1e3:.0f} kB", f"{original_size / size:.1f}x")
+        )
+    print()
+    print(terminal.format_table(rows, ("file", "accuracy", "size", "smaller"), right=(1, 2, 3)))

@@ -61,6 +61,7 @@ def _read(path: Path, item_shape: tuple[int, ...]) -> np.ndarray:
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
         magic, *shape = np.frombuffer(data, ">u4", 2 + len(item_shape)).tolist()
         values = np.frombuffer(data, np.uint8, offset=4 + 4 * len(shape))
+        # The magic number is 0x08 for unsigned bytes, followed by the number of axes.
         if magic != 0x800 + len(shape) or tuple(shape[1:]) != item_shape:
             raise ValueError("its header is not the expected one")
         if values.size != math.prod(shape):

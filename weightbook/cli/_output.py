@@ -40,11 +40,20 @@ class Output:
             raise ValueError("--codebook-dtype and --entropy-coding apply only to a packed file.")
         if self.kind == "litert-int8" and self.calibration is None:
             raise ValueError("--format litert-int8 needs --calibration. Pass both.")
-        _models.check_unused(self.path + ".index" * (self.kind == "checkpoint"), self.force)
+        # A checkpoint's path is only the prefix of its files.
+        file = f"{self.path}.index" if self.kind == "checkpoint" else self.path
+        _models.check_unused(file, self.force)
 
     @property
     def kind(self) -> str | None:
+        """The format that was asked for, or else the one that the path's suffix implies."""
         return self.format or _FORMAT_OF_SUFFIX.get(os.path.splitext(self.path)[1].lower())
+
+    def calibration_data(self, model: keras.Model) -> Any:
+        """The arrays of `--calibration`, if it was given, in the structure that the model takes."""
+        if not self.calibration:
+            return None
+        return _model.arrange_inputs(model, _read_arrays(self.calibration), self.calibration)
 
     def write(self, model: keras.Model) -> None:
         print(f"Writing {self.path}", flush=True)
@@ -66,7 +75,7 @@ class Output:
                 clustering.strip_clustering(model).save(f"{staged}.keras")
                 os.replace(f"{staged}.keras", staged)
         else:
-            data = inputs(self.calibration, model) if self.kind == "litert-int8" else None
+            data = self.calibration_data(model) if self.kind == "litert-int8" else None
             encoding = _LITERT_ENCODINGS[str(self.kind)]
             export.save_litert(model, self.path, encoding=encoding, calibration_data=data)
         size = sum(map(_models.size_of, paths))
@@ -77,39 +86,12 @@ class Output:
         )
 
 
-def inputs(path: Any, model: keras.Model) -> Any:
-    """The arrays of a .npy or .npz file, in the structure that the model takes."""
-    arrays = _arrays(path)
-    try:
-        (structure,) = _model.signature_of(model, None)
-    except ValueError:  # A subclass that has not said what it takes.
-        structure = None
-    if isinstance(arrays, np.ndarray):
-        arrays = {"arr_0": arrays}
-    if structure is None:
-        return next(iter(arrays.values())) if len(arrays) == 1 else arrays
-    specs = keras.tree.flatten_with_path(structure)
-    names = [place[-1] if place and isinstance(place[-1], str) else s.name for place, s in specs]
-    if not set(names) <= set(arrays):
-        in_order = [f"arr_{i}" for i in range(len(specs))]
-        # The keys of a dict have no order that an unnamed array could follow.
-        if len(arrays) == len(specs) == 1 or (
-            list(arrays) == in_order and not isinstance(structure, dict)
-        ):
-            names = list(arrays)
-        else:
-            raise ValueError(
-                f"{path} must have an array for each input: {', '.join(map(str, names))}. It has "
-                f"{', '.join(arrays) or 'none'}. Write it with numpy.savez, and those names."
-            )
-    return keras.tree.pack_sequence_as(structure, [arrays[name] for name in names])
-
-
-def _arrays(path: str) -> Any:
+def _read_arrays(path: str) -> dict[str, np.ndarray]:
     with files.readable(path) as local:
         try:
             loaded = np.load(local, allow_pickle=False)
-            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+            # The one array of a .npy file gets the name that `numpy.savez` would give it.
+            return {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
         except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise ValueError(
                 f"{path} is not a .npy or .npz file of numbers. Write it with numpy.save."

@@ -8,7 +8,10 @@ from weightbook.cli import _models
 
 
 def checkpoint_at(path: str) -> str | None:
-    """The prefix, given itself, one of its files, a manager's folder or a SavedModel."""
+    """The prefix of the checkpoint that `path` stands for, if there is one.
+
+    `path` may be the prefix, one of its files, a `CheckpointManager`'s folder or a SavedModel.
+    """
     if not _models.is_folder(path):
         prefixes = [path, re.sub(r"\.(index|data-\d{5}-of-\d{5})$", "", path)]
     else:

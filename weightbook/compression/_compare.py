@@ -1,7 +1,6 @@
-"""`compare`."""
+"""`compare`: what a compressed model saves in size, and loses in its outputs and metrics."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -9,13 +8,17 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _model, export
-from weightbook._base.terminal import readable_size
+from weightbook._base import terminal
 from weightbook.compression import _objective
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
     """What compressing a model saved and lost. It prints as a table.
+
+    >>> comparison = wb.compare(model, wb.cluster_weights(model, 16), x)
+    >>> comparison.original_bytes == 4 * model.count_params(), 0 < comparison.error < 0.2
+    (True, True)
 
     Attributes:
         original_bytes: The original's weights, in their own types.
@@ -41,7 +44,7 @@ class Comparison:
         return self.original_bytes / self.compressed_bytes
 
     def __str__(self) -> str:
-        before, after = map(readable_size, (self.original_bytes, self.compressed_bytes))
+        before, after = map(terminal.readable_size, (self.original_bytes, self.compressed_bytes))
         rows = [
             ("size", f"{before} -> {after} ({self.ratio:.1f} times smaller)"),
             ("output error", f"{self.error:.2%} (largest difference {self.max_difference:.3g})"),
@@ -53,8 +56,7 @@ class Comparison:
             ]
         for name, (old, new) in self.metrics.items():
             rows.append((name, f"{old:.4g} -> {new:.4g} ({new - old:+.3g})"))
-        width = max(len(name) for name, _ in rows)
-        return "\n".join(f"{name:<{width}}  {text}" for name, text in rows)
+        return terminal.format_table(rows)
 
 
 def compare(
@@ -69,11 +71,18 @@ def compare(
 ) -> Comparison:
     """Runs both models on `data`, and says what was saved and what was lost.
 
+    >>> print(wb.compare(model, wb.cluster_weights(model, 256), x, y, outputs="logits"))
+    size          848 B -> ...
+    output error  0.00% (largest difference ...)
+    divergence    ...
+    agreement     100.00%
+    accuracy      0... -> 0... (+0)
+
     Args:
         original: The float model.
         compressed: A clustered, stripped or loaded model.
-        data: Inputs in any form that `predict` takes, best not those that calibrated the model.
-            A dataset may give labels too.
+        data: Inputs in any form that `predict` takes, other than those that calibrated the
+            model. A dataset may give labels too.
         labels: The labels, if `data` is arrays.
         metrics: As for `compile`. By default the loss and metrics that `original` is compiled
             with, or else the accuracy or the mean squared error.
@@ -85,14 +94,15 @@ def compare(
     _objective.check_kind(outputs)
 
     error, objective, scores = _objective.RelativeError(), None, None
-    largest, sums = 0.0, np.zeros(3)  # Of the predictions, their divergence and their agreement.
+    largest, divergence, agreeing, count = 0.0, 0.0, 0, 0
     call = tf.function(
         lambda x: compressed(x, training=False), autograph=False, reduce_retracing=True
     )
-    for x, y, weights in _batches(original, data, labels, batch_size):
-        with _model.refusing(original, "data"):
-            predictions = original(x, training=False)  # Eagerly, for the sake of its `losses`.
-        with _model.refusing(compressed, "data"):
+    for x, y, weights in _model.evaluation_batches(original, data, labels, batch_size):
+        with _model.explaining_bad_data(original, "data"):
+            # Not in a graph, as `compute_loss` will read the losses that this call adds.
+            predictions = original(x, training=False)
+        with _model.explaining_bad_data(compressed, "data"):
             changed = call(x)
         expected, actual = _objective.floats(predictions), _objective.floats(changed)
         if (shapes := [tuple(a.shape) for a in expected]) != [tuple(b.shape) for b in actual]:
@@ -105,101 +115,86 @@ def compare(
             same = np.concatenate(
                 [np.ravel(np.argmax(a, -1) == np.argmax(b, -1)) for a, b in pairs]
             )
-            sums += same.size, same.size * float(objective.loss(expected, actual)), same.sum()
+            divergence += same.size * float(objective.loss(expected, actual))
+            agreeing += int(same.sum())
+            count += same.size
         if y is not None:
             scores = scores or _Scores(original, metrics, y, predictions, objective.kind)
             scores.add(x, y, weights, predictions, changed)
     if metrics is not None and scores is None:
         raise ValueError("metrics need labels. Pass labels, or a dataset of (inputs, labels).")
-    divergence, agreement = (sums[1:] / sums[0]).tolist() if sums[0] else (None, None)
     return Comparison(
         export.dense_bytes(original),
         export.packed_bytes(compressed),
         error.result(),
         float(largest),
-        divergence,
-        agreement,
+        divergence / count if count else None,
+        agreeing / count if count else None,
         scores.results() if scores else {},
     )
 
 
-def _batches(
-    model: keras.Model, data: Any, labels: Any, size: int | None
-) -> Iterator[tuple[Any, Any, Any]]:
-    _model.check_finite_length(data, "data")
-    if labels is not None:
-        if _model.is_stream(data):
-            raise ValueError("labels go with arrays. Make the dataset give (inputs, labels).")
-        data = iter([(data, labels)])
-    batching, found = None, False
-    for x, y, weights in _model.chunks(model, data, "data"):
-        if y is not None and _model.length(x) != _model.length(y):
-            raise ValueError(f"There are {_model.length(x)} inputs, and {_model.length(y)} labels.")
-        batching = batching or _model.Batching.of(model, x, "data", size, most=256)
-        for batch in batching.split((x, y, weights)):
-            found = True
-            yield batch
-    if batching and not found:
-        raise batching.unfilled("data")
-
-
 class _Scores:
-    """Two sets of predictions, scored by one compiled model whose metrics take turns."""
+    """Scores the predictions of both models against the labels.
+
+    Keras offers no way to copy compiled metrics. So one compiled model scores both, and the state
+    of its metrics is swapped between them.
+    """
 
     def __init__(self, original: keras.Model, metrics: Any, y: Any, first: Any, kind: str) -> None:
         self._has_loss = metrics is None and bool(getattr(original, "loss", None))
-        self._judge = original
+        self._scorer = original
         if not self._has_loss:
             if metrics is None:
                 pairs = zip(keras.tree.flatten(y), keras.tree.flatten(first), strict=False)
-                usual = [_usual_metric(labels, scores, kind) for labels, scores in pairs]
-                metrics = keras.tree.pack_sequence_as(first, usual)
-            self._judge = keras.Model(name="judge")
+                defaults = [_default_metric(labels, scores, kind) for labels, scores in pairs]
+                metrics = keras.tree.pack_sequence_as(first, defaults)
+            self._scorer = keras.Model(name="scorer")
             if _model.is_functional(original):
-                self._judge.output_names = original.output_names
-            is_bare = not keras.tree.is_nested(metrics)
-            self._judge.compile(None, metrics=[metrics] if is_bare else metrics)
+                self._scorer.output_names = original.output_names
+            metrics = metrics if keras.tree.is_nested(metrics) else [metrics]
+            self._scorer.compile(None, metrics=metrics)
         self._states: list[list[Any] | None] = [None, None]
         self._losses, self._count = np.zeros(2), 0
 
     def add(self, x: Any, y: Any, weights: Any, *predictions: Any) -> None:
-        count = _model.length(x)
+        count = _model.batch_length(x)
         self._count += count
-        for turn, predicted in enumerate(predictions):
-            self._restore(turn)
+        for which, predicted in enumerate(predictions):
+            self._restore(which)
             try:
                 if self._has_loss:
-                    loss = self._judge.compute_loss(x, y, predicted, weights, training=False)
-                    self._losses[turn] += count * float(loss)
-                self._judge.compute_metrics(x, y, predicted, weights)
+                    loss = self._scorer.compute_loss(x, y, predicted, weights, training=False)
+                    self._losses[which] += count * float(loss)
+                self._scorer.compute_metrics(x, y, predicted, weights)
             except (ValueError, TypeError, tf.errors.InvalidArgumentError) as error:
                 raise ValueError(
                     f"The labels or metrics do not fit the outputs: {error}"
                 ) from error
-            self._states[turn] = [v.numpy() for v in self._judge.metrics_variables]
+            self._states[which] = [v.numpy() for v in self._scorer.metrics_variables]
 
     def results(self) -> dict[str, tuple[float, float]]:
         both = []
-        for turn, loss in enumerate(self._losses / self._count):
-            self._restore(turn)
-            found = self._judge.get_metrics_result() | {"loss": loss}
+        for which, loss in enumerate(self._losses / self._count):
+            self._restore(which)
+            found = self._scorer.get_metrics_result() | {"loss": loss}
             both.append({name: float(v) for name, v in found.items() if not np.ndim(v)})
-        self._judge.reset_metrics()
+        self._scorer.reset_metrics()
         names = (name for name in both[0] if self._has_loss or name != "loss")
         return {name: (both[0][name], both[1][name]) for name in names}
 
-    def _restore(self, turn: int) -> None:
-        self._judge.reset_metrics()
+    def _restore(self, which: int) -> None:
+        self._scorer.reset_metrics()
         for variable, value in zip(
-            self._judge.metrics_variables, self._states[turn] or (), strict=False
+            self._scorer.metrics_variables, self._states[which] or (), strict=False
         ):
             variable.assign(value)
 
 
-def _usual_metric(labels: tf.Tensor, scores: tf.Tensor, kind: str) -> str:
-    """The labels may tell of classes where the outputs did not."""
-    numbered = labels.shape.num_elements() < scores.shape.num_elements()
-    binary = np.isin(labels, (0, 1)).all() and 0 <= np.min(scores) <= np.max(scores) <= 1
-    if binary and not numbered and kind == "values":
+def _default_metric(labels: tf.Tensor, scores: tf.Tensor, kind: str) -> str:
+    """Accuracy if the outputs or the labels show that this is a classifier."""
+    are_class_numbers = labels.shape.num_elements() < scores.shape.num_elements()
+    is_binary = np.isin(labels, (0, 1)).all() and 0 <= np.min(scores) <= np.max(scores) <= 1
+    if is_binary and not are_class_numbers and kind == "values":
         return "binary_accuracy"
-    return "accuracy" if numbered or kind != "values" else "mean_squared_error"
+    return "accuracy" if are_class_numbers or kind != "values" else "mean_squared_error"

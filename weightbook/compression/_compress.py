@@ -1,4 +1,4 @@
-"""`compress`."""
+"""`compress`: checks its arguments, runs the steps in order, and wraps the result."""
 
 import math
 import numbers
@@ -10,11 +10,17 @@ import keras
 
 from weightbook import _model, clustering, distribute, export
 from weightbook._base import arguments, files
-from weightbook.compression import _allocation, _budgets, _objective, _scope
-from weightbook.compression._job import Job, Result
-from weightbook.compression._plan import Choice, Plan
-from weightbook.compression._progress import Progress
-from weightbook.compression._sizes import Sizes
+from weightbook._codebooks import Codebook
+from weightbook.compression import _objective, _scope
+from weightbook.compression._measure import sizes
+from weightbook.compression._objective import Objective
+from weightbook.compression._plan import MAX_BITS, Choice, Plan
+from weightbook.compression._solve import budgets
+from weightbook.compression._solve.solver import Solution, Solver
+
+# With `max_error`, one batch in this many is set aside. The error on the inputs that the codebooks
+# were fitted to is lower than on new ones.
+_HELD_OUT_EVERY = 4
 
 
 def compress(
@@ -35,6 +41,12 @@ def compress(
     """Clusters a trained model so that its outputs change little, with no labels and no training.
 
     Give one of `bits`, `target_bytes`, `max_error` and `plan`.
+
+    >>> small = wb.compress(model, bits=4, calibration_data=x[:32], tuning_steps=0)
+    >>> {key: codebook.bits for key, codebook in wb.clustering.codebooks(small).items()}
+    {'hidden/kernel': 4, 'logits/kernel': 4}
+    >>> wb.compare(model, small, x[32:]).error < 0.15
+    True
 
     Args:
         model: A built model.
@@ -65,46 +77,63 @@ def compress(
     _objective.check_kind(outputs)
     if tuning_steps is not None:
         tuning_steps = arguments.integer("tuning_steps", tuning_steps, 0)
-    in_place, progress = arguments.flag("in_place", in_place), Progress(bool(verbose))
+    in_place = arguments.flag("in_place", in_place)
     if max_error is not None and calibration_data is None:
         raise ValueError("max_error is measured on the outputs, so it needs calibration_data.")
     plan = _as_plan(plan)
-    if outputs == "auto":
-        outputs = "values" if max_error is not None else "auto" if plan is None else plan.outputs
+    if outputs == "auto" and max_error is not None:
+        outputs = "values"  # Which is what `max_error` measures.
+    elif outputs == "auto" and plan is not None:
+        outputs = plan.outputs
 
     _model.check_model(model)
     _model.check_unclustered(model)
     if target_bytes is not None:
         export.check_no_table(model, "The packed file that target_bytes is for")
-    _scope.scope_of(model, bits, plan, overrides)  # For its errors, before any long work.
-    batches, objective = [], None
+    batches, held_out, objective = [], [], None
     if calibration_data is not None:
         batches = _model.calibration_batches(model, calibration_data, batch_size)
-        with _model.refusing(model, "calibration_data"):
-            first = model(batches[0], training=False)
-        objective = _objective.Objective.of(model, _objective.floats(first), outputs)
-        del first
+        objective = Objective.for_batch(model, batches[0], outputs, "calibration_data")
+    if max_error is not None:
+        every_few = slice(_HELD_OUT_EVERY - 1, None, _HELD_OUT_EVERY)
+        held_out = batches[every_few]
+        del batches[every_few]
 
-    def solve() -> tuple[Job, Result]:
-        scope = _scope.scope_of(source, bits, plan, overrides)
-        sizes = Sizes(source, scope, objective.kind if objective else None)
+    def solve() -> tuple[Solution, dict[str, Any]]:
+        bounds = sizes.Sizes(source, scope, objective.kind if objective else None)
+        if target_bytes is not None:  # Where we can, we refuse it before the long work.
+            budgets.check_size(int(target_bytes), bounds.smallest())
+        solver = Solver(source, scope, bounds, batches, objective, tuning_steps, verbose)
         if target_bytes is not None:
-            _budgets.check_size(int(target_bytes), sizes.smallest())
-        # The error on inputs that the codebooks were fitted to would flatter them.
-        unseen = batches[3::4] if max_error is not None else []
-        seen = [x for i, x in enumerate(batches) if i % 4 != 3] if unseen else batches
-        job = Job(source, scope, sizes, seen, objective, tuning_steps, progress)
-        if target_bytes is not None:
-            return job, _budgets.for_size(job, int(target_bytes))
-        if max_error is not None:
-            return job, _budgets.for_error(job, max_error, seen, unseen, progress)
-        values = sum(math.prod(weight.variable.shape) for weight in scope.candidates)
-        return job, job.realise(_allocation.at_fair_price(job.menus, values))
+            solution = budgets.for_size(solver, int(target_bytes))
+        elif max_error is not None:
+            solution = budgets.for_error(solver, max_error, held_out, verbose)
+        else:
+            solution = budgets.for_bits(solver)
+        return solution, solver.record(solution)
 
+    # The result's variables belong to the model's strategy. The work is done on one device.
     with distribute.scope_of(model.weights):
         source = model if in_place else clustering.copies([model], "model")[0]
-        job, result = distribute.outside_scope(solve)
-        return job.finish(result)
+        scope = _scope.scope_of(source, bits, plan, overrides)
+        return _wrap(source, scope, *distribute.outside_scope(solve))
+
+
+def _wrap(
+    model: keras.Model, scope: _scope.Scope, solution: Solution, record: dict[str, Any]
+) -> Any:
+    """Makes the clustered model. This is the only step that changes `model`."""
+    settings: dict[str, Any] = scope.reasons | dict.fromkeys(
+        solution.allocation, "kept as it is by compress"
+    )
+    for weight, content in solution.contents.items():
+        if isinstance(content, Codebook):
+            settings[weight.key] = sizes.settings(content.spec)
+    clustered = clustering.wrap_with_settings(model, settings)
+    for weight, content in solution.contents.items():
+        clustering.assign_weight(weight.variable, content)
+    clustering.set_record(clustered, record)
+    return clustered
 
 
 def _check_goal(**goals: Any) -> None:
@@ -115,7 +144,7 @@ def _check_goal(**goals: Any) -> None:
         )
     ((name, value),) = given.items()
     if name == "bits":
-        arguments.integer(name, value, 1, 8)
+        arguments.integer(name, value, 1, MAX_BITS)
     elif name != "plan":
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if not is_number or not 0 < value < math.inf:

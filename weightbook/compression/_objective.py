@@ -1,4 +1,4 @@
-"""What it means for outputs to be close: a loss, its curvature, and the error that users see."""
+"""What it means for outputs to be close: the loss that we minimise, and the error we report."""
 
 import dataclasses
 import math
@@ -11,7 +11,12 @@ import tensorflow as tf
 from weightbook import _model, clustering
 
 KINDS = "values", "logits", "probabilities"
-_TINY = 1e-12
+# Added to a probability, so that zero has a logarithm and a reciprocal.
+_EPSILON = 1e-12
+# How far probabilities may be from adding up to 1. bfloat16 has fewer than three digits.
+_SUM_TOLERANCE = 0.02
+# A reported error has four digits and at most this value, so its length in a file is bounded.
+_MAX_REPORTED_ERROR = 1e6
 
 
 def check_kind(outputs: Any) -> None:
@@ -20,8 +25,9 @@ def check_kind(outputs: Any) -> None:
 
 
 def floats(outputs: Any) -> list[tf.Tensor]:
-    """The floating-point outputs, as float32."""
-    tensors = [y.flat_values if isinstance(y, tf.RaggedTensor) else y for y in _flat(outputs)]
+    """A model's floating-point outputs, as a flat list of float32 tensors."""
+    tensors = [y for y in keras.tree.flatten(outputs) if tf.is_tensor(y)]
+    tensors = [y.flat_values if isinstance(y, tf.RaggedTensor) else y for y in tensors]
     found = [tf.cast(y, tf.float32) for y in tensors if y.dtype.is_floating]
     if not found:
         raise ValueError(
@@ -31,104 +37,131 @@ def floats(outputs: Any) -> list[tf.Tensor]:
     return found
 
 
-def _flat(outputs: Any) -> list[Any]:
-    return [y for y in keras.tree.flatten(outputs) if tf.is_tensor(y)]
-
-
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """The mean KL divergence for classes; else the squared error, relative to `energies`."""
+    """A loss between two sets of outputs: KL divergence for classes, and else squared error.
+
+    Attributes:
+        kind: One of `KINDS`.
+        mean_squares: Of each output. Its squared error is divided by this, so that outputs of
+            different sizes count equally.
+        is_normalized: False for probabilities that do not add up to 1, such as a sigmoid's.
+    """
 
     kind: str
-    energies: tuple[float, ...]
+    mean_squares: tuple[float, ...]
+    is_normalized: bool
 
     @classmethod
     def of(cls, model: keras.Model, outputs: list[tf.Tensor], kind: str) -> "Objective":
-        """Takes the float model's outputs for one batch."""
+        """Checks or guesses the kind, from the float model's outputs for one batch."""
         arrays = [y.numpy() for y in outputs]
         if not all(np.isfinite(y).all() for y in arrays):
             raise ValueError(
                 f"{model.name} gives NaN or infinite outputs. Check the inputs' range."
             )
         in_range = all(y.min() >= 0 and y.max() <= 1 for y in arrays)
+        has_classes = all(y.ndim > 1 and y.shape[-1] > 1 for y in arrays)
+        sums_to_one = has_classes and all(
+            np.allclose(y.sum(-1), 1, atol=_SUM_TOLERANCE) for y in arrays
+        )
         if kind == "probabilities" and not in_range:
             raise ValueError("outputs='probabilities', but some are not from 0 to 1. Try 'logits'.")
-        if kind == "auto":
-            has_classes = all(y.ndim > 1 and y.shape[-1] > 1 for y in arrays)
-            if has_classes and in_range and all(_sums_to_one(y) for y in arrays):
-                kind = "probabilities"
-            else:
-                kind = "logits" if has_classes and _gives_logits(model, arrays) else "values"
-        elif kind != "values" and not all(y.ndim > 1 and y.shape[-1] > 1 for y in arrays):
+        if kind in ("logits", "probabilities") and not has_classes:
             raise ValueError(f"outputs={kind!r} needs a last axis of classes. Try 'values'.")
-        return cls(kind, tuple(float(np.mean(np.square(y), dtype="f8")) or 1.0 for y in arrays))
+        if kind == "auto" and in_range and sums_to_one:
+            kind = "probabilities"
+        elif kind == "auto":
+            kind = "logits" if has_classes and _gives_logits(model, arrays) else "values"
+        mean_squares = (float(np.mean(np.square(y), dtype=np.float64)) or 1.0 for y in arrays)
+        return cls(kind, tuple(mean_squares), kind != "probabilities" or sums_to_one)
+
+    @classmethod
+    def for_batch(cls, model: keras.Model, x: Any, kind: str, name: str) -> "Objective":
+        """As `of`, but it calls the model. `name` is the argument that `x` came from."""
+        with _model.explaining_bad_data(model, name):
+            outputs = model(x, training=False)
+        return cls.of(model, floats(outputs), kind)
 
     def loss(self, expected: list[tf.Tensor], actual: list[tf.Tensor]) -> tf.Tensor:
-        terms = []
-        for a, b, energy in zip(expected, actual, self.energies, strict=True):
-            if self.kind == "values":
-                terms.append(tf.reduce_mean(tf.square(a - b)) / energy)
-            else:
-                a, b = self._logarithms(a), self._logarithms(b)
-                terms.append(tf.reduce_mean(tf.reduce_sum(tf.exp(a) * (a - b), -1)))
+        terms = [
+            tf.reduce_mean(tf.square(a - b)) / mean_square
+            if self.kind == "values"
+            else self._divergence(a, b)
+            for a, b, mean_square in zip(expected, actual, self.mean_squares, strict=True)
+        ]
         return tf.add_n(terms) / len(terms)
 
-    def probes(self, outputs: list[tf.Tensor], seed: tf.Tensor) -> list[tf.Tensor]:
-        """Random gradients v, for which the mean of `sum(v * change)^2` is about the loss."""
-        probes = []
-        for i, (y, energy) in enumerate(zip(outputs, self.energies, strict=True)):
+    def random_gradients(self, outputs: list[tf.Tensor], seed: tf.Tensor) -> list[tf.Tensor]:
+        """A random v for each output, such that `sum(v * change)^2` averages to about the loss.
+
+        In other words, the covariance of v is half the Hessian of the loss. Each is made from
+        random signs, times a square root of that matrix.
+        """
+        gradients = []
+        for i, (y, mean_square) in enumerate(zip(outputs, self.mean_squares, strict=True)):
             signs = tf.sign(tf.random.stateless_uniform(tf.shape(y), [seed, i], -1.0, 1.0))
             count = tf.cast(tf.size(y), tf.float32) * len(outputs)
             if self.kind == "values":
-                probes.append(signs / tf.sqrt(count * energy))
+                gradients.append(signs / tf.sqrt(count * mean_square))
                 continue
+            # The divergence is a sum over the classes, and a mean over the other axes.
             signs /= tf.sqrt(2 * count / tf.cast(tf.shape(y)[-1], tf.float32))
-            if self.kind == "probabilities":
-                probes.append(signs / tf.sqrt(y + _TINY))
-            else:
-                chances = tf.nn.softmax(y)
-                scaled = signs * tf.sqrt(chances)
-                probes.append(scaled - chances * tf.reduce_sum(scaled, -1, keepdims=True))
-        return probes
+            if self.kind == "probabilities":  # The Hessian is diag(1 / p).
+                gradients.append(signs / tf.sqrt(y + _EPSILON))
+            else:  # The Hessian is diag(p) - p p^T.
+                p = tf.nn.softmax(y)
+                scaled = signs * tf.sqrt(p)
+                gradients.append(scaled - p * tf.reduce_sum(scaled, -1, keepdims=True))
+        return gradients
 
-    def _logarithms(self, y: tf.Tensor) -> tf.Tensor:
-        return tf.nn.log_softmax(y) if self.kind == "logits" else tf.math.log(y + _TINY)
+    def _divergence(self, expected: tf.Tensor, actual: tf.Tensor) -> tf.Tensor:
+        log_p, log_q = (
+            tf.nn.log_softmax(y) if self.kind == "logits" else tf.math.log(y + _EPSILON)
+            for y in (expected, actual)
+        )
+        terms = tf.exp(log_p) * (log_p - log_q)
+        if not self.is_normalized:
+            # The generalised divergence. Without this, raising every output would lower the loss.
+            terms += actual - expected
+        return tf.reduce_mean(tf.reduce_sum(terms, -1))
 
 
-def shown(kind: str | None, loss: float) -> float:
-    """A loss in the unit of reports: a divergence, or a relative RMS error."""
-    loss = min(max(loss, 0.0), 1e6) if math.isfinite(loss) else 1e6
+def reported_error(kind: str | None, loss: float) -> float:
+    """A loss in the unit that users see: a divergence, or a relative RMS error.
+
+    `kind` is None if there was no calibration data, and the loss is the weights' squared error.
+    """
+    loss = min(max(loss, 0.0), _MAX_REPORTED_ERROR) if math.isfinite(loss) else _MAX_REPORTED_ERROR
     return float(f"{math.sqrt(loss) if kind in (None, 'values') else loss:.4g}")
 
 
 class RelativeError:
-    """The RMS of the outputs' change over the RMS of the outputs: of the worst, if several."""
+    """The RMS change of an output over its RMS, across batches. With several, it is the worst."""
 
     def __init__(self) -> None:
-        self._sums: Any = 0.0
+        self._sums: Any = 0.0  # For each output, the sums of squared changes and squared values.
 
     def add(self, expected: list[tf.Tensor], actual: list[tf.Tensor]) -> None:
         pairs = ((a - b, a) for a, b in zip(expected, actual, strict=True))
         self._sums += np.array([[np.square(y).sum(dtype="f8") for y in pair] for pair in pairs])
 
     def result(self) -> float:
-        changes, energies = self._sums.T
-        worst = math.sqrt((changes / np.maximum(energies, 1e-300)).max())
+        changes, values = self._sums.T
+        worst = math.sqrt((changes / np.maximum(values, 1e-300)).max())
         return math.inf if math.isnan(worst) else worst
 
 
-def _sums_to_one(y: np.ndarray) -> bool:
-    return np.allclose(y.sum(-1), 1, atol=0.02)
-
-
 def _gives_logits(model: keras.Model, outputs: list[np.ndarray]) -> bool:
-    """Whether it is compiled for logits, or scores each row of one of its embedding tables."""
+    """Whether the model is compiled for logits, or looks like a language model."""
     losses = keras.tree.flatten(getattr(model, "loss", None))
     classes = keras.losses.CategoricalCrossentropy, keras.losses.SparseCategoricalCrossentropy
     if losses and all(
         isinstance(loss, classes) and loss.get_config()["from_logits"] for loss in losses
     ):
         return True
+    # A language model has an output for each row of an embedding table. A table with few rows, or
+    # with as many as some table has columns, may match the size of a hidden state by chance.
     tables = [w.variable.shape for w in _model.weights(model) if clustering.is_looked_up(w)]
     widths = {width for _, width in tables}
     vocabularies = {rows for rows, width in tables if rows > 2 * width} - widths

@@ -9,17 +9,22 @@ from typing import Any
 import keras
 
 from weightbook import clustering
-from weightbook._base import arguments, files
+from weightbook._base import arguments, files, terminal
 from weightbook.compression import _objective
 
 FORMAT_VERSION = 1
 GRANULARITIES = "tensor", "group", "channel", "mixed"
-MAX_BITS = 8
+MAX_BITS = 8  # `compress` keeps its indices in bytes.
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
     """How to store a weight.
+
+    >>> choice = wb.compression.Choice(2, "channel")
+    >>> small = wb.compress(model, bits=4, overrides={"logits": choice})
+    >>> wb.clustering.codebooks(small)["logits/kernel"].centroids.shape
+    (4, 4)
 
     Attributes:
         bits: The width of an index, from 1 to 8. With `"mixed"` it is their mean, and may be a
@@ -63,15 +68,25 @@ def as_choice(value: Any, where: str) -> Choice | None:
 class Plan(MutableMapping[str, Choice | None]):
     """A `Choice` for each weight's key, or None for one that stays as it is.
 
+    >>> plan = wb.compression.Plan({"hidden/kernel": {"bits": 3, "granularity": "tensor"}})
+    >>> plan["logits/kernel"] = None
+    >>> plan.save("plan.json")
+    >>> wb.compression.Plan.load("plan.json")
+    weight          bits  granularity  sensitivity
+    hidden/kernel      3  tensor
+    logits/kernel  float
+
     Attributes:
         outputs: What the model's outputs were taken to be, as in `compress`.
+        sensitivities: In a plan from `plan_of`, the error estimated for each weight alone at 4
+            bits. They are printed, and not saved.
     """
 
     def __init__(self, choices: Mapping[str, Any] | None = None, outputs: str = "auto") -> None:
         _objective.check_kind(outputs)
         self.outputs = outputs
         self._choices: dict[str, Choice | None] = {}
-        self._sensitivities: dict[str, Any] = {}
+        self.sensitivities: dict[str, Any] = {}
         self.update(choices or {})
 
     def __getitem__(self, key: str) -> Choice | None:
@@ -90,17 +105,17 @@ class Plan(MutableMapping[str, Choice | None]):
         return len(self._choices)
 
     def __repr__(self) -> str:
-        width = max(map(len, ["weight", *self]))
-        lines = [f"{'weight':<{width}}   bits  granularity  sensitivity"]
+        rows = []
         for key, choice in self.items():
             bits, granularity = (choice.bits, choice.granularity or "") if choice else ("float", "")
-            sensitivity = self._sensitivities.get(key)
-            last = f"{sensitivity:.3g}" if isinstance(sensitivity, float) else ""
-            lines.append(f"{key:<{width}}  {bits:>5}  {granularity:<11}  {last:>11}".rstrip())
-        return "\n".join(lines)
+            sensitivity = self.sensitivities.get(key)
+            shown = f"{sensitivity:.3g}" if isinstance(sensitivity, float) else ""
+            rows.append((key, bits, granularity, shown))
+        header = "weight", "bits", "granularity", "sensitivity"
+        return terminal.format_table(rows, header, right=(1, 3))
 
     def save(self, path: files.Path) -> None:
-        """Writes JSON with a line for each weight."""
+        """Writes JSON with a line for each weight, so that it is easy to edit."""
         lines = ",\n".join(
             f"    {json.dumps(key)}: {json.dumps(choice and dataclasses.asdict(choice))}"
             for key, choice in self.items()
@@ -111,6 +126,7 @@ class Plan(MutableMapping[str, Choice | None]):
 
     @classmethod
     def load(cls, path: files.Path) -> "Plan":
+        """Reads a file that `save` wrote, or that was edited by hand."""
         path = files.as_path(path)
         with files.readable(path) as local, open(local, "rb") as file:
             data = file.read()
@@ -129,23 +145,29 @@ class Plan(MutableMapping[str, Choice | None]):
 
 
 def plan_of(model: keras.Model) -> Plan:
-    """The plan that `compress` followed for this model, which keeps it when it is saved."""
+    """The plan that `compress` followed for this model, which keeps it when it is saved.
+
+    >>> small = wb.compress(model, bits=3, overrides={"logits": {"bits": 6}})
+    >>> {key: choice.bits for key, choice in wb.compression.plan_of(small).items()}
+    {'hidden/kernel': 3, 'logits/kernel': 6}
+    """
     if (record := clustering.record_of(model)) is None:
         raise ValueError(
             "model has no plan. Give what compress returned, or load its packed file with "
             "clustered=True."
         )
     try:
-        notes = record["weights"]
-        choices = {key: note["plan"] and Choice(*note["plan"]) for key, note in notes.items()}
+        entries = record["weights"]
+        choices = {key: entry["plan"] and Choice(*entry["plan"]) for key, entry in entries.items()}
         plan = Plan(choices, record["summary"]["outputs"] or "auto")
-        plan._sensitivities = {key: note.get("sensitivity") for key, note in notes.items()}
+        plan.sensitivities = {key: entry.get("sensitivity") for key, entry in entries.items()}
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"The plan in the model's file is damaged ({error!r}).") from error
     return plan
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would keep the last of two equal keys, and so silently undo an edit of the first."""
     fields: dict[str, Any] = {}
     for name, value in pairs:
         if name in fields:

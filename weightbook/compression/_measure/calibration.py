@@ -1,7 +1,9 @@
-"""Measures how the loss curves in each weight, from random gradients of the model's outputs.
+"""Estimates how much the loss grows when a weight changes, from gradients on calibration data.
 
-For a weight seen as `[channels, columns]`, a change E costs about the sum over channels c of
-`importance[c] * E[c] @ hessian @ E[c]`. Both factors come from gradients of the final outputs, so
+A weight is seen as a matrix `[channels, columns]`: a channel is one output of its layer, and a
+column is one input. A change E to it costs about the sum over channels c of
+`importance[c] * E[c] @ hessian @ E[c]`. This is a Kronecker-factored approximation of the loss's
+Hessian. Both factors come from random gradients sent back from the model's final outputs, so
 padding counts for nothing, and the costs of different weights can be compared.
 """
 
@@ -14,26 +16,30 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _model, clustering
+from weightbook._base import terminal
 from weightbook._model import Weight
-from weightbook.compression import _running, _uses
+from weightbook.compression import _running
+from weightbook.compression._measure import uses
 from weightbook.compression._objective import Objective
-from weightbook.compression._progress import Progress
 
-# A Hessian is kept in diagonal blocks of at most this many columns.
-_MAX_BLOCK = 4096
-# The share of importance that is spread evenly, for channels that the data did not wake.
-_FLOOR = 0.02
-# A model is probed again, up to four times, while that takes fewer multiplications than this.
-_CHEAP = 1e11
+# A Hessian is kept as diagonal blocks of at most this many columns: 64 MiB each, in float32.
+_MAX_BLOCK_SIZE = 4096
+# This share of the importance is spread evenly, since a channel that was inactive on the
+# calibration data may be active on other data.
+_MIN_EVEN_SHARE = 0.02
+# More passes with new random gradients lower the noise. A small model gets them, as many as fit
+# into a number of multiplications that takes seconds on a CPU.
+_MAX_EXTRA_PASSES, _EXTRA_MULTIPLICATIONS = 3, 1e11
 
 
 @dataclasses.dataclass(frozen=True)
 class Curvature:
-    """The two factors of one weight's cost.
+    """The two factors of the cost of changing one weight.
 
     Attributes:
-        importance: For each channel. It adds up to about 1.
-        blocks: The Hessian's diagonal blocks, each positive definite, or only their diagonal.
+        importance: Of each channel. It adds up to about 1.
+        blocks: The Hessian's diagonal blocks. Each is a positive definite matrix, or a vector if
+            only its diagonal is known.
         is_measured: Whether it comes from data.
     """
 
@@ -49,10 +55,10 @@ def matrix_shape(weight: Weight) -> tuple[int, int]:
     return channels, math.prod(shape) // channels
 
 
-def assumed(weight: Weight, cost: float) -> Curvature:
-    """With nothing measured, the loss is `cost` times the weight's relative squared error."""
+def uniform_curvature(weight: Weight, cost: float) -> Curvature:
+    """For a weight that was not measured: the loss is `cost` times its relative squared error."""
     channels, columns = matrix_shape(weight)
-    diagonal = np.full(columns, cost * channels / _energy(weight))
+    diagonal = np.full(columns, cost * channels / _sum_of_squares(weight))
     return Curvature(np.full(channels, 1 / channels), [diagonal], is_measured=False)
 
 
@@ -61,89 +67,97 @@ def calibrate(
     weights: list[Weight],
     batches: list[Any],
     objective: Objective,
-    progress: Progress,
+    verbose: bool = False,
 ) -> tuple[dict[str, Curvature], float]:
-    """Each weight's curvature, and about how many multiplications a call on one batch takes."""
-    probe = _model.traced(
-        lambda x, seed: _probe(model, weights, objective, x, seed),
+    """Gives each weight's curvature, and about how many multiplications one batch takes."""
+    measure = _model.trace_for_batches(
+        lambda x, seed: _measure_batch(model, weights, objective, x, seed),
         batches,
         tf.TensorSpec([], "int32"),
     )
-    sums: dict[str, list[_Sums]] = {weight.key: [] for weight in weights}
+    sums: dict[str, list[_Sums]] = {weight.key: [] for weight in weights}  # One for each use.
     shapes = {weight.key: matrix_shape(weight) for weight in weights}
-    count = 0
 
-    def add(x: Any) -> None:
-        nonlocal count
-        with _model.refusing(model, "calibration_data"):
-            results = probe(x, count)
-        for key, uses in results.items():
-            sums[key] = sums[key] or [_Sums(*shapes[key]) for _ in uses]
-            for total, use in zip(sums[key], uses, strict=True):
-                total.add(**{name: tensor.numpy() for name, tensor in use.items()})
-        count += 1
+    def add(x: Any, seed: int) -> None:
+        with _model.explaining_bad_data(model, "calibration_data"):
+            measured = measure(x, seed)
+        for key, each_use in measured.items():
+            sums[key] = sums[key] or [_Sums(*shapes[key]) for _ in each_use]
+            for total, terms in zip(sums[key], each_use, strict=True):
+                total.add(**{name: tensor.numpy() for name, tensor in terms.items()})
 
-    for x in progress.through("Calibrating on batch", batches):
-        add(x)
-    work = sum(total.work for totals in sums.values() for total in totals)
-    for x in batches * min(3, int(_CHEAP / max(work, 1))):
-        add(x)
+    for seed, x in enumerate(terminal.track("Calibrating on batch", batches, show=verbose)):
+        add(x, seed)
+    multiplications = sum(total.multiplications for each in sums.values() for total in each)
+    extra_passes = min(_MAX_EXTRA_PASSES, int(_EXTRA_MULTIPLICATIONS / max(multiplications, 1)))
+    for seed, x in enumerate(batches * extra_passes, len(batches)):
+        add(x, seed)
 
-    found = {key: _curvature(sums.pop(key), count, count // len(batches)) for key in list(sums)}
-    curvatures = {key: curvature for key, curvature in found.items() if curvature is not None}
-    # No gradient does not mean no effect: the weight may be behind an argmax, or rarely used.
-    costs = [_cost(w, curvatures[w.key]) for w in weights if w.key in curvatures]
-    typical = float(np.median(costs)) if costs else 1.0
-    curvatures = {w.key: curvatures.get(w.key) or assumed(w, typical) for w in weights}
-    return curvatures, work / len(batches)
+    curvatures, costs = {}, []
+    for weight in weights:
+        if curvature := _curvature(sums.pop(weight.key), len(batches), 1 + extra_passes):
+            curvatures[weight.key] = curvature
+            costs.append(_uniform_cost(weight, curvature))
+    # A weight with no gradient may still matter: it may be behind an argmax, or rarely used.
+    typical_cost = float(np.median(costs)) if costs else 1.0
+    curvatures |= {
+        w.key: uniform_curvature(w, typical_cost) for w in weights if w.key not in curvatures
+    }
+    return curvatures, multiplications / len(batches)
 
 
-def _probe(
+def _measure_batch(
     model: keras.Model, weights: list[Weight], objective: Objective, x: Any, seed: tf.Tensor
 ) -> dict[str, list[dict[str, tf.Tensor]]]:
     """For each use of each weight that has a gradient, the arguments of `_Sums.add`."""
+    # Each weight becomes one tensor in the graph, whose consumers can then be followed.
     values = {weight: tf.identity(_model.latent(weight.variable)) for weight in weights}
     outputs = _running.outputs(model, x, values)
-    sources: list[tuple[Weight, _uses.Use | None]] = []
+    sources: list[tuple[Weight, uses.Use | None]] = []
     for weight, tensor in values.items():
         axis = clustering.channel_axes(weight)
-        uses = _uses.uses_of(tensor, axis) if axis else None
-        sources += [(weight, use) for use in uses] if uses else [(weight, None)]
+        found = uses.uses_of(tensor, axis) if axis else None
+        sources += [(weight, use) for use in found] if found else [(weight, None)]
     tensors = [values[weight] if use is None else use.output for weight, use in sources]
-    gradients = tf.gradients(outputs, tensors, objective.probes(outputs, seed))
+    gradients = tf.gradients(outputs, tensors, objective.random_gradients(outputs, seed))
 
     results: dict[str, list[dict[str, tf.Tensor]]] = {}
     for (weight, use), gradient in zip(sources, gradients, strict=True):
         if gradient is not None:
             gradient = tf.convert_to_tensor(gradient)
-            terms = _factored(*use.factors(gradient)) if use else _whole(weight, gradient)
+            terms = _use_terms(*use.factors(gradient)) if use else _diagonal_terms(weight, gradient)
             results.setdefault(weight.key, []).append(terms)
     return results
 
 
-def _whole(weight: Weight, gradient: tf.Tensor) -> dict[str, tf.Tensor]:
+def _use_terms(by_channel: tf.Tensor, by_column: tf.Tensor) -> dict[str, tf.Tensor]:
+    samples = tf.cast(by_column, tf.float32)
+    if by_channel.dtype.is_integer:
+        return {"ids": by_channel, "samples": samples}
+    squares = tf.square(tf.cast(by_channel, tf.float32))
+    importance = tf.linalg.matvec(squares, tf.reduce_sum(tf.square(samples), 1), transpose_a=True)
+    return {"importance": importance, "samples": samples, "effects": tf.reduce_sum(squares, 1)}
+
+
+def _diagonal_terms(weight: Weight, gradient: tf.Tensor) -> dict[str, tf.Tensor]:
+    """For a weight whose uses we do not understand, so that we have only its own gradient."""
     axis, squares = clustering.channel_axes(weight) or (), tf.square(tf.cast(gradient, tf.float32))
     others = [a for a in range(len(gradient.shape)) if a not in axis]
     sums = {"importance": tf.reduce_sum(squares, others), "diagonal": tf.reduce_sum(squares, axis)}
     return {name: tf.reshape(tensor, [-1]) for name, tensor in sums.items()}
 
 
-def _factored(by_channel: tf.Tensor, by_column: tf.Tensor) -> dict[str, tf.Tensor]:
-    if by_channel.dtype.is_integer:
-        return {"ids": by_channel, "samples": tf.cast(by_column, tf.float32)}
-    squares, samples = tf.square(tf.cast(by_channel, tf.float32)), tf.cast(by_column, tf.float32)
-    importance = tf.linalg.matvec(squares, tf.reduce_sum(tf.square(samples), 1), transpose_a=True)
-    return {"importance": importance, "samples": samples, "effects": tf.reduce_sum(squares, 1)}
-
-
 class _Sums:
     """The running sums for one use of a weight."""
 
     def __init__(self, channels: int, columns: int) -> None:
-        self.channels, self.columns = channels, columns
-        self.importance, self.lookups = np.zeros(channels), np.zeros(channels)
-        self.blocks: list[np.ndarray] = []
-        self.samples, self.work, self._effect, self._tempered = 0, 0.0, 0.0, 0.0
+        self._channels, self._columns = channels, columns
+        self.importance = np.zeros(channels)
+        self.sample_count = 0
+        self.multiplications = 0.0
+        self._blocks: list[np.ndarray] = []
+        self._lookup_counts = np.zeros(channels)
+        self._effect_sum, self._root_sum = 0.0, 0.0
 
     def add(
         self,
@@ -153,79 +167,109 @@ class _Sums:
         samples: Any = None,
         effects: np.ndarray | None = None,
     ) -> None:
+        """Adds one batch.
+
+        A product gives `importance`, `samples` and `effects`. A lookup gives `ids` and `samples`.
+        Any other use gives `importance` and `diagonal`.
+
+        Args:
+            importance: The squared gradient of each channel.
+            diagonal: The squared gradient of each column.
+            ids: The row that each sample looked up.
+            samples: `[n, columns]`, whose outer products make the Hessian.
+            effects: For each sample, the squared gradient at the product's output.
+        """
         if ids is not None:
-            sizes = np.einsum("ij,ij->i", samples, samples)
-            importance = np.bincount(ids % self.channels, sizes, self.channels)
-            self.lookups += np.bincount(ids % self.channels, sizes > 0, self.channels)
+            rows, squares = ids % self._channels, np.einsum("ij,ij->i", samples, samples)
+            importance = np.bincount(rows, squares, self._channels)
+            self._lookup_counts += np.bincount(rows, squares > 0, self._channels)
         if effects is not None:
-            # By the root of its effect, so that a few samples do not make the whole Hessian.
-            tempered = np.sqrt(effects)
-            self._effect += effects.sum(dtype=np.float64)
-            self._tempered += tempered.sum(dtype=np.float64)
-            self.work += float(len(samples)) * self.channels * self.columns
-            samples = samples[tempered > 0] * np.sqrt(tempered[tempered > 0, None])
+            # A sample counts by the root of its effect, so that a few do not make up the whole
+            # Hessian. `hessian` brings the total back to its true size.
+            roots = np.sqrt(effects)
+            self._effect_sum += effects.sum(dtype=np.float64)
+            self._root_sum += roots.sum(dtype=np.float64)
+            self.multiplications += float(len(samples)) * self._channels * self._columns
+            samples = samples[roots > 0] * np.sqrt(roots[roots > 0, None])
         if diagonal is None:
-            self.samples += len(samples)
-            parts = np.array_split(samples, -(-samples.shape[1] // _MAX_BLOCK), axis=1)
+            self.sample_count += len(samples)
+            parts = np.array_split(samples, math.ceil(samples.shape[1] / _MAX_BLOCK_SIZE), axis=1)
             blocks = [part.T @ part for part in parts]
         else:
             blocks = [diagonal]
-        for total, block in zip(self.blocks, blocks, strict=False):
+        for total, block in zip(self._blocks, blocks, strict=False):
             total += block
-        self.blocks = self.blocks or blocks
+        self._blocks = self._blocks or blocks
         self.importance += importance
 
     def hessian(self) -> list[np.ndarray]:
-        scale = self._effect / self._tempered if self._tempered else 1.0
-        positions = self.columns // sum(map(len, self.blocks))  # Of a transposed convolution.
-        return [block * np.float64(scale) for block in self.blocks] * positions
+        scale = self._effect_sum / self._root_sum if self._root_sum else 1.0
+        # A transposed convolution measures one position of its kernel, which stands for them all.
+        positions = self._columns // sum(map(len, self._blocks))
+        return [block * np.float64(scale) for block in self._blocks] * positions
 
-    def shares(self, repeats: int) -> np.ndarray:
-        # Good and Turing: rows that were seen once tell how often a new row will come.
-        unseen = (self.lookups == repeats).sum() * repeats / max(self.lookups.sum(), 1)
-        even = min(1, max(_FLOOR, unseen))
-        return (1 - even) * self.importance / self.importance.sum() + even / self.channels
+    def importance_shares(self, passes: int) -> np.ndarray:
+        # The Good-Turing estimate: the share of lookups whose row was seen only once is the chance
+        # that the next one is of a row that was never seen.
+        counts = self._lookup_counts
+        unseen = (counts == passes).sum() * passes / max(counts.sum(), 1)
+        even = min(1, max(_MIN_EVEN_SHARE, unseen))
+        return (1 - even) * self.importance / self.importance.sum() + even / self._channels
 
 
-def _curvature(uses: list[_Sums], count: int, repeats: int) -> Curvature | None:
-    uses = [use for use in uses if 0 < use.importance.sum() < np.inf]
-    if not uses:
+def _curvature(sums: list[_Sums], batch_count: int, passes: int) -> Curvature | None:
+    """Combines the uses of a weight. It gives None if they have no finite gradient above zero."""
+    sums = [use for use in sums if 0 < use.importance.sum() < np.inf]
+    if not sums:
         return None
-    hessians = [use.hessian() for use in uses]
-    if len({tuple(map(len, hessian)) for hessian in hessians}) > 1:
+    hessians = [use.hessian() for use in sums]
+    if len({tuple(map(len, hessian)) for hessian in hessians}) > 1:  # Their blocks do not line up.
         hessians = [[_diagonal(hessian)] for hessian in hessians]
-    sizes = [_typical(_diagonal(hessian)) for hessian in hessians]
-    importance = np.average([use.shares(repeats) for use in uses], 0, sizes)
+    sizes = [_typical_entry(hessian) for hessian in hessians]
+    importance = np.average([use.importance_shares(passes) for use in sums], 0, sizes)
+    count = batch_count * passes
     blocks = [sum(same[1:], same[0]) / count for same in zip(*hessians, strict=True)]
     if not all(np.isfinite(block).all() for block in blocks):
         return None
+    _add_damping(blocks, count, sum(use.sample_count for use in sums) / passes)
+    return Curvature(importance, [block.astype(np.float32) for block in blocks])
 
-    # The mean would not do here: in a transformer a few columns are thousands of times the rest.
-    typical, samples = _typical(_diagonal(blocks)), sum(use.samples for use in uses) / repeats
+
+def _add_damping(blocks: list[np.ndarray], gradient_count: int, sample_count: float) -> None:
+    """Raises the diagonal, so that rounding does not lean on what is only noise in the estimate.
+
+    This also makes each block positive definite. The factors are heuristics, not derived values.
+    """
+    typical = _typical_entry(blocks)
     for block in blocks:
         if block.ndim == 1:
-            block += typical * max(1 / 4, 8 / count)  # Each probe gave it only one sample.
+            # A whole batch gave each entry just one sample, so it needs much more damping.
+            block += typical * max(1 / 4, 8 / gradient_count)
         else:
-            # The fewer the samples, the less their correlations are to be trusted.
-            doubt = np.clip(0.2 * math.sqrt(len(block) / max(samples, 1)), 0.01, 1)
-            np.fill_diagonal(block, np.diag(block) * (1 + doubt) + typical / 20)
-    return Curvature(importance, [block.astype(np.float32) for block in blocks])
+            # The noise in a covariance grows as the root of its size over the number of samples.
+            # The least damping, 1%, is that of GPTQ.
+            damping = np.clip(0.2 * math.sqrt(len(block) / max(sample_count, 1)), 0.01, 1)
+            # The second term is for inputs that were always zero.
+            np.fill_diagonal(block, np.diag(block) * (1 + damping) + typical / 20)
 
 
 def _diagonal(blocks: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([block if block.ndim == 1 else np.diag(block) for block in blocks])
 
 
-def _typical(diagonal: np.ndarray) -> float:
+def _typical_entry(blocks: list[np.ndarray]) -> float:
+    """The diagonal's median. In a transformer a few entries are thousands of times the rest."""
+    diagonal = _diagonal(blocks)
     positive = diagonal[diagonal > 0]
     return max(float(np.median(positive)) if positive.size else 0, 1e-30)  # Within float32's range.
 
 
-def _energy(weight: Weight) -> float:
-    values = np.asarray(tf.cast(_model.latent(weight.variable), tf.float32))
+def _sum_of_squares(weight: Weight) -> float:
+    values = np.asarray(_model.values_of(weight.variable), np.float32)
     return float(np.square(values).sum(dtype=np.float64)) or 1.0
 
 
-def _cost(weight: Weight, curvature: Curvature) -> float:
-    """The `cost` for which `assumed` would be of this size."""
-    return float(_diagonal(curvature.blocks).mean()) * _energy(weight) / len(curvature.importance)
+def _uniform_cost(weight: Weight, curvature: Curvature) -> float:
+    """The `cost` at which `uniform_curvature` would be as large as this one."""
+    mean = float(_diagonal(curvature.blocks).mean())
+    return mean * _sum_of_squares(weight) / len(curvature.importance)

@@ -1,6 +1,7 @@
-"""Finds, in a traced graph, the products and lookups that a weight takes part in.
+"""Finds, in a traced graph, the products, convolutions and lookups that read a weight.
 
-Reading the graph needs no case for each layer class, and sees a tied weight in every role.
+Calibration needs the inputs that a weight is multiplied with. Reading them from the graph needs no
+case for each layer class, and sees a tied weight in each of its roles.
 """
 
 import dataclasses
@@ -10,10 +11,12 @@ from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
-# For each axis of a tensor, the axes of the weight that it runs over. Those of size 1 are left out.
+# A weight may be transposed or reshaped on its way to an operation. For each axis of the tensor
+# that it has become, this lists the weight's own axes that it runs over, but for those of size 1.
 _Axes = list[tuple[int, ...]]
 _Factors = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 
+# For each op, the attributes that say whether its two operands are transposed.
 _MATMULS = {
     "MatMul": ("transpose_a", "transpose_b"),
     "BatchMatMul": ("adj_x", "adj_y"),
@@ -37,8 +40,8 @@ class Use:
     factors: _Factors
 
 
-class _Unknown(Exception):
-    pass
+class _UnknownUseError(Exception):
+    """The weight is read in a way that this module does not understand."""
 
 
 def uses_of(weight: tf.Tensor, axis: tuple[int, ...]) -> list[Use] | None:
@@ -51,35 +54,39 @@ def uses_of(weight: tf.Tensor, axis: tuple[int, ...]) -> list[Use] | None:
             _use(op, position, seen, channels, columns)
             for op, position, seen in _consumers(weight, axes, weight.shape)
         ]
-    except _Unknown:
+    except _UnknownUseError:
         return None
 
 
 def _consumers(
     tensor: tf.Tensor, axes: _Axes, shape: tf.TensorShape
 ) -> Iterator[tuple[tf.Operation, int, _Axes]]:
-    """Follows the tensor through whatever only casts or rearranges it."""
+    """Each operation that reads the tensor, with the tensor's position among its inputs.
+
+    It follows the tensor through operations that only cast or rearrange it.
+    """
     for op in sorted(set(tensor.consumers()), key=lambda op: op.name):  # The same in every run.
         if op.type in ("Identity", "Cast"):
             yield from _consumers(op.outputs[0], axes, shape)
         elif op.type == "Transpose" and (order := tf.get_static_value(op.inputs[1])) is not None:
             yield from _consumers(op.outputs[0], [axes[a] for a in order], shape)
         elif op.type in ("Reshape", "ExpandDims", "Squeeze"):
-            yield from _consumers(op.outputs[0], _regrouped(axes, op.outputs[0], shape), shape)
+            yield from _consumers(op.outputs[0], _reshaped_axes(axes, op.outputs[0], shape), shape)
         elif op.type not in ("Shape", "Size", "Rank"):
             yield from ((op, i, axes) for i, x in enumerate(op.inputs) if x is tensor)
 
 
-def _regrouped(axes: _Axes, result: tf.Tensor, shape: tf.TensorShape) -> _Axes:
+def _reshaped_axes(axes: _Axes, result: tf.Tensor, shape: tf.TensorShape) -> _Axes:
+    """A reshape may merge the weight's axes, or part them again. It may not split one of them."""
     if not result.shape.is_fully_defined():
-        raise _Unknown
+        raise _UnknownUseError
     remaining, groups = list(sum(axes, ())), []
     for size in result.shape:
         group: tuple[int, ...] = ()
         while math.prod(shape[a] for a in group) < size:
             group += (remaining.pop(0),)
         if math.prod(shape[a] for a in group) != size:
-            raise _Unknown
+            raise _UnknownUseError
         groups.append(group)
     return groups
 
@@ -96,16 +103,21 @@ def _use(
     elif op.type in ("Conv2D", "Conv3D") and position == 1:
         factors, outputs, inputs = _convolution(op), axes[-1], sum(axes[:-1], ())
     elif op.type in ("Conv2DBackpropInput", "Conv3DBackpropInputV2") and position == 1:
-        factors, outputs, inputs = _transposed(op), axes[-2], sum(axes[:-2], ()) + axes[-1]
+        factors, outputs, inputs = (
+            _transposed_convolution(op),
+            axes[-2],
+            sum(axes[:-2], ()) + axes[-1],
+        )
     elif op.type == "GatherV2" and position == 0 and _is_row_lookup(op) and axes[0] == channels:
         factors, outputs, inputs = _lookup(op), axes[0], sum(axes[1:], ())
     else:
-        raise _Unknown
+        raise _UnknownUseError
     if (outputs, inputs) == (channels, columns):
         return Use(op.outputs[0], factors)
+    # The weight is applied transposed: this operation sums over its channels.
     if (inputs, outputs) == (channels, columns) and "Backprop" not in op.type:
         return Use(op.outputs[0], lambda gradient: factors(gradient)[::-1])
-    raise _Unknown
+    raise _UnknownUseError
 
 
 def _product(
@@ -114,10 +126,11 @@ def _product(
     """The factors, and the weight's axes that reach the output and that are summed over."""
     operands, result = _equation(op, position).split("->")
     if len(op.inputs) != 2:
-        raise _Unknown
+        raise _UnknownUseError
     own, other = operands.split(",")[position], operands.split(",")[1 - position]
+    # Each axis of the weight must be either summed over or kept. A batch of matrices is both.
     if len(set(own)) != len(axes) or any((c in other) == (c in result) for c in own):
-        raise _Unknown
+        raise _UnknownUseError
     sizes = dict(zip(own, op.inputs[position].shape, strict=True))
     letters = sorted(own, key=lambda c: axes[own.index(c)])
     summed, kept = ("".join(c for c in letters if c in text) for text in (other, result))
@@ -137,6 +150,7 @@ def _product(
 
 
 def _equation(op: tf.Operation, position: int) -> str:
+    """The product as an einsum, in which the operand that is not the weight may be a batch."""
     if op.type == "Einsum":
         return op.get_attr("equation").decode()
     flips = map(op.get_attr, _MATMULS[op.type])
@@ -148,13 +162,14 @@ def _equation(op: tf.Operation, position: int) -> str:
 
 
 def _convolution(op: tf.Operation) -> _Factors:
+    """A convolution is a product with each patch of the image. A grouped one is not."""
     images, (*window, depth, filters) = op.inputs[0], op.inputs[1].shape
     strides, rates, padding = map(op.get_attr, ("strides", "dilations", "padding"))
     is_2d = len(window) == 2
     if images.shape[_channel_axis(op)] != depth or padding == b"EXPLICIT":
-        raise _Unknown
+        raise _UnknownUseError
     if not is_2d and max(rates) > 1:
-        raise _Unknown
+        raise _UnknownUseError
     if _channel_axis(op) == 1:
         strides, rates = ([1, *steps[2:], 1] for steps in (strides, rates))
 
@@ -172,8 +187,8 @@ def _convolution(op: tf.Operation) -> _Factors:
     return factors
 
 
-def _transposed(op: tf.Operation) -> _Factors:
-    """Takes the positions of the kernel to be independent, and every output to be typical."""
+def _transposed_convolution(op: tf.Operation) -> _Factors:
+    """An approximation: each position of the kernel is alike, and so is each output's gradient."""
     filters, depth = op.inputs[1].shape[-2:]
 
     def factors(gradient: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

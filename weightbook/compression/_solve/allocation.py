@@ -1,4 +1,4 @@
-"""Spends bytes on the weights where they lower the loss the most."""
+"""Picks one candidate for each weight, so that bytes go where they lower the loss the most."""
 
 import dataclasses
 import heapq
@@ -8,89 +8,107 @@ from collections.abc import Mapping
 
 from weightbook.compression._plan import Choice
 
+# In `allocate_at_fixed_bits` the price of a byte and the allocation depend on each other. The loss
+# changes little between candidates of equal bits, so a few rounds are enough.
+_PRICING_ROUNDS = 3
+
 
 @dataclasses.dataclass(frozen=True)
-class Option:
-    """A way to store a weight, with its bytes in the packed file and its estimated loss."""
+class Candidate:
+    """A way to store a weight, with its bytes in the packed file and its estimated loss.
+
+    A `choice` of None keeps the weight's floats.
+    """
 
     choice: Choice | None
     bytes: int
     loss: float
 
 
-Menus = Mapping[str, list[Option]]
-Selection = dict[str, Option]
+# Both are by the weight's key.
+Candidates = Mapping[str, list[Candidate]]
+Allocation = dict[str, Candidate]
 
 
-def size(selection: Selection) -> int:
-    return sum(option.bytes for option in selection.values())
+def total_bytes(allocation: Allocation) -> int:
+    return sum(candidate.bytes for candidate in allocation.values())
 
 
-def loss(selection: Selection) -> float:
-    return sum(option.loss for option in selection.values())
+def total_loss(allocation: Allocation) -> float:
+    return sum(candidate.loss for candidate in allocation.values())
 
 
 class Frontier:
-    """Selections from the smallest to the most exact, each with the least loss for its size."""
+    """Allocations from the smallest to the most exact, each with the least loss for its size.
 
-    def __init__(self, menus: Menus) -> None:
-        self._menus = menus
-        hulls = {key: _hull(options) for key, options in menus.items()}
-        self._first = {key: hull[0] for key, hull in hulls.items()}
-        steps = (
-            [(_slope(old, new), key, old, new) for old, new in itertools.pairwise(hull)]
-            for key, hull in hulls.items()
+    Each differs from the one before it by an upgrade of one weight: the upgrade that lowers the
+    loss the most for each byte that it adds.
+
+    Attributes:
+        sizes: The bytes at each position.
+        losses: The estimated loss at each position.
+    """
+
+    def __init__(self, candidates: Candidates) -> None:
+        self._candidates = candidates
+        hulls = {key: _convex_hull(each) for key, each in candidates.items()}
+        self._smallest = {key: hull[0] for key, hull in hulls.items()}
+        upgrades = (
+            [(key, *pair) for pair in itertools.pairwise(hull)] for key, hull in hulls.items()
         )
-        self._steps = [step[1:] for step in heapq.merge(*steps, key=lambda step: step[0])]
-        self.sizes, self.losses = [size(self._first)], [loss(self._first)]
-        for _, old, new in self._steps:
+        self._upgrades = list(heapq.merge(*upgrades, key=lambda upgrade: _slope(*upgrade[1:])))
+        self.sizes, self.losses = [total_bytes(self._smallest)], [total_loss(self._smallest)]
+        for _, old, new in self._upgrades:
             self.sizes.append(self.sizes[-1] + new.bytes - old.bytes)
             self.losses.append(max(0.0, self.losses[-1] + new.loss - old.loss))
 
-    def at(self, position: int) -> Selection:
-        return self._first | {key: new for key, _, new in self._steps[:position]}
+    def at(self, position: int) -> Allocation:
+        return self._smallest | {key: new for key, _, new in self._upgrades[:position]}
 
-    def within(self, budget: int) -> Selection:
-        """The best selection of at most `budget` bytes, which must allow the smallest."""
-        selection = self.at(sum(size <= budget for size in self.sizes) - 1)
-        # The next step on the frontier is too large, but smaller ones may still fit.
+    def within(self, budget: int) -> Allocation:
+        """The best allocation of at most `budget` bytes, which must allow the smallest."""
+        allocation = self.at(sum(size <= budget for size in self.sizes) - 1)
+        # The next upgrade on the frontier is too large, but smaller ones may still fit.
         while True:
-            spare = budget - size(selection)
+            spare = budget - total_bytes(allocation)
             upgrades = [
-                (_slope(old, new), key, new)
-                for key, old in selection.items()
-                for new in self._menus[key]
+                (key, old, new)
+                for key, old in allocation.items()
+                for new in self._candidates[key]
                 if new.loss < old.loss and 0 < new.bytes - old.bytes <= spare
             ]
             if not upgrades:
-                return selection
-            _, key, selection[key] = min(upgrades, key=lambda upgrade: upgrade[0])
+                return allocation
+            key, _, new = min(upgrades, key=lambda upgrade: _slope(*upgrade[1:]))
+            allocation[key] = new
 
 
-def at_fair_price(menus: Menus, values: int) -> Selection:
-    """Takes larger codebooks only where they gain more than the same bytes would as indices.
+def allocate_at_fixed_bits(candidates: Candidates, value_count: int) -> Allocation:
+    """Chooses among granularities when the bits are given and there is no budget.
 
-    One more bit for each of the model's `values` would take away about three quarters of the loss.
+    More codebooks always lower the loss, so a byte needs a price: what it would gain if it were
+    spent on wider indices. One more bit for each of the model's values takes `value_count / 8`
+    bytes, and divides the loss by about four.
     """
-    selection = {key: min(options, key=lambda o: o.bytes) for key, options in menus.items()}
-    for _ in range(3):
-        price = loss(selection) * math.log(4) * 8 / max(values, 1)
-        for key, options in menus.items():
-            selection[key] = min(options, key=lambda o: (o.loss + price * o.bytes, o.bytes))
-    return selection
+    allocation = {key: min(each, key=lambda c: c.bytes) for key, each in candidates.items()}
+    for _ in range(_PRICING_ROUNDS):
+        price = total_loss(allocation) * math.log(4) * 8 / max(value_count, 1)
+        for key, each in candidates.items():
+            allocation[key] = min(each, key=lambda c: (c.loss + price * c.bytes, c.bytes))
+    return allocation
 
 
-def _hull(options: list[Option]) -> list[Option]:
-    """The lower convex hull, from the smallest option to the most exact."""
-    hull: list[Option] = []
-    for option in sorted(options, key=lambda option: (option.bytes, option.loss)):
-        if hull and option.loss >= hull[-1].loss:
+def _convex_hull(candidates: list[Candidate]) -> list[Candidate]:
+    """The lower convex hull of loss against bytes: each step gains less per byte than the last."""
+    hull: list[Candidate] = []
+    for candidate in sorted(candidates, key=lambda c: (c.bytes, c.loss)):
+        if hull and candidate.loss >= hull[-1].loss:
             continue
-        while len(hull) > 1 and _slope(hull[-2], hull[-1]) >= _slope(hull[-1], option):
+        while len(hull) > 1 and _slope(hull[-2], hull[-1]) >= _slope(hull[-1], candidate):
             hull.pop()
-        hull.append(option)
+        hull.append(candidate)
     return hull
 
 
-def _slope(old: Option, new: Option) -> float:
+def _slope(old: Candidate, new: Candidate) -> float:
     return (new.loss - old.loss) / (new.bytes - old.bytes)

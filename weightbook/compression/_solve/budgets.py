@@ -1,16 +1,19 @@
-"""Finds the model that a size or an error allows."""
+"""Finds the best solution for each kind of goal: given bits, a size, or an error."""
 
 import math
 from typing import Any
 
 from weightbook._base.terminal import readable_size
-from weightbook.compression import _allocation
-from weightbook.compression._job import Job, Result
-from weightbook.compression._progress import Progress
+from weightbook.compression._solve import allocation
+from weightbook.compression._solve.solver import Solution, Solver
 
+# Each trial fits and tunes the whole model, so the search for an error stops after this many,
 _MAX_TRIALS = 8
-# The search ends once a smaller model could save no more than this share.
-_CLOSE_ENOUGH = 0.02
+# or once a smaller model could save no more than this share of the size.
+_SIZE_TOLERANCE = 0.02
+# Until a trial passes, each aims at a loss that is lower by this factor, so that the search does
+# not creep up on the limit from above.
+_MARGIN_GROWTH = 1.1
 
 
 def check_size(target_bytes: int, smallest: int | None) -> None:
@@ -21,45 +24,51 @@ def check_size(target_bytes: int, smallest: int | None) -> None:
         )
 
 
-def for_size(job: Job, target_bytes: int) -> Result:
-    frontier = _allocation.Frontier(job.menus)
-    check_size(target_bytes, job.fixed_bytes + frontier.sizes[0])
-    return job.realise(frontier.within(target_bytes - job.fixed_bytes))
+def for_bits(solver: Solver) -> Solution:
+    """For `bits` or a plan, which leave at most the granularities to choose."""
+    return solver.solve(allocation.allocate_at_fixed_bits(solver.candidates, solver.value_count))
 
 
-def for_error(
-    job: Job, max_error: float, seen: list[Any], unseen: list[Any], progress: Progress
-) -> Result:
-    """Tries selections along the frontier, and keeps the smallest whose measured error passes."""
-    frontier = _allocation.Frontier(job.menus)
-    sizes, losses = [job.fixed_bytes + size for size in frontier.sizes], frontier.losses
+def for_size(solver: Solver, target_bytes: int) -> Solution:
+    frontier = allocation.Frontier(solver.candidates)
+    check_size(target_bytes, solver.fixed_bytes + frontier.sizes[0])
+    return solver.solve(frontier.within(target_bytes - solver.fixed_bytes))
 
-    def trial(position: int) -> tuple[Result, float]:
-        result = job.realise(frontier.at(position))
-        error = max(job.errors(result, *filter(None, (seen, unseen))))
-        progress.say(f"At {readable_size(sizes[position])} the error is {error:.3g}")
-        return result, error
 
+def for_error(solver: Solver, max_error: float, held_out: list[Any], verbose: bool) -> Solution:
+    """Tries allocations along the frontier, and keeps the smallest whose measured error passes.
+
+    The estimated losses say where to try, and each trial corrects their scale.
+    """
+    frontier = allocation.Frontier(solver.candidates)
+    sizes, losses = [solver.fixed_bytes + size for size in frontier.sizes], frontier.losses
+
+    def trial(position: int) -> tuple[Solution, float]:
+        solution = solver.solve(frontier.at(position))
+        error = solver.output_error(solution, held_out)
+        if verbose:
+            print(f"At {readable_size(sizes[position])} the error is {error:.3g}", flush=True)
+        return solution, error
+
+    # The answer lies after the position `failed`, and no later than `passed`.
     failed, passed, best = -1, len(sizes) - 1, None
-    ratio = 1.0  # Of the measured squared error to the estimated loss.
+    correction = 1.0  # The measured squared error over the estimated loss.
     for count in range(_MAX_TRIALS):
-        if passed - failed < 2 or sizes[failed + 1] >= sizes[passed] * (1 - _CLOSE_ENOUGH):
+        if passed - failed < 2 or sizes[failed + 1] >= sizes[passed] * (1 - _SIZE_TOLERANCE):
             break
-        margin = 1 if best else 1.1**count  # Grows until a trial passes.
-        guess = sum(loss * ratio * margin > max_error**2 for loss in losses)
-        if count >= _MAX_TRIALS // 2 and best is not None:
-            guess = (failed + passed) // 2
-        # Each trial must narrow the search by a step that matters.
-        lowest = sum(size <= sizes[failed] * (1 + _CLOSE_ENOUGH / 2) for size in sizes)
-        highest = sum(size < sizes[passed] * (1 - _CLOSE_ENOUGH) for size in sizes) - 1
-        position = max(failed + 1, min(max(guess, lowest if failed >= 0 else 0), highest))
-        result, error = trial(position)
+        if best is not None and count >= _MAX_TRIALS // 2:
+            guess = (failed + passed) // 2  # The estimates have not closed in, so bisect.
+        else:
+            margin = 1 if best else _MARGIN_GROWTH**count
+            guess = sum(loss * correction * margin > max_error**2 for loss in losses)
+        position = _away_from_the_ends(guess, failed, passed, sizes)
+        solution, error = trial(position)
         if error <= max_error:
-            passed, best = position, result
+            passed, best = position, solution
         else:
             failed = position
         if losses[position] and math.isfinite(error):
-            ratio = error**2 / losses[position]
+            correction = error**2 / losses[position]
     if best is None:
         best, error = trial(passed)
         if error > max_error:
@@ -68,3 +77,11 @@ def for_error(
                 "allow that, or give more bits in overrides."
             )
     return best
+
+
+def _away_from_the_ends(guess: int, failed: int, passed: int, sizes: list[int]) -> int:
+    """The position nearest to `guess` at which a trial narrows the search by a useful amount."""
+    if failed >= 0:
+        guess = max(guess, sum(size <= sizes[failed] * (1 + _SIZE_TOLERANCE / 2) for size in sizes))
+    highest = sum(size < sizes[passed] * (1 - _SIZE_TOLERANCE) for size in sizes) - 1
+    return max(failed + 1, min(guess, highest))

@@ -1,115 +1,155 @@
-"""Rounds a matrix a column at a time, and lets later columns make up for the error so far.
+"""Rounds a matrix one column at a time, and lets later columns make up for the error so far.
 
-This is the method of GPTQ (Frantar et al., 2022), in the form that needs no inverse: with
-the Hessian written as `(I + U) D (I + U)^T`, column j is moved by the earlier errors times
-`U[:, j]`, and then rounded. That rounding's squared error, times `D[j]`, is its part of the loss.
+This is the method of GPTQ (Frantar et al., 2022), in the form that needs no inverse. With the
+Hessian written as `(I + U) D (I + U)^T`, column j is moved by the earlier errors times `U[:, j]`,
+and then rounded. That rounding's squared error, times `D[j]`, is its part of the loss.
 
 Matrices here are `[columns, channels]`, so that each step reads contiguous memory.
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
-_BLOCK = 64
+# Columns are rounded in runs of this many. The errors from before a run reach it in one matrix
+# product, which leaves little to do for each column in Python.
+_RUN_LENGTH = 64
 
 
 @dataclasses.dataclass(frozen=True)
-class Feedback:
-    """A factored Hessian.
+class FactoredBlock:
+    """One diagonal block of a Hessian, as U and D.
 
     Attributes:
-        order: The columns, with those that matter most first.
-        carry: `carry[j, i]` is how much of step i's error moves step j, or None if none does.
-        pivots: What a unit of squared rounding error costs, by column.
+        order: The columns in the order of rounding. The costliest come first, while the most
+            columns are left to make up for them.
+        feedback: `feedback[j, i]` is how much of step i's error moves step j. It is None if only
+            the Hessian's diagonal is known, and nothing moves.
+        costs: D: what a unit of squared rounding error costs, in each column.
     """
 
     order: np.ndarray
-    carry: np.ndarray | None
-    pivots: np.ndarray
+    feedback: np.ndarray | None
+    costs: np.ndarray
 
     @classmethod
-    def of(cls, hessian: np.ndarray) -> "Feedback":
+    def of(cls, hessian: np.ndarray) -> "FactoredBlock":
         """Takes a positive definite matrix, or only its diagonal."""
         if hessian.ndim == 1:
             return cls(np.arange(len(hessian)), None, hessian)
         order = np.argsort(-np.diag(hessian), kind="stable")
+        # Cholesky gives a lower triangle. With the order reversed, that is the upper one we need.
         backwards = order[::-1]
         lower = np.linalg.cholesky(hessian[np.ix_(backwards, backwards)].astype(np.float64))
-        roots, pivots = np.diag(lower), np.empty(len(order))
-        pivots[backwards] = roots**2
-        return cls(order, np.ascontiguousarray((lower / roots)[::-1, ::-1].T, np.float32), pivots)
+        roots, costs = np.diag(lower), np.empty(len(order))
+        costs[backwards] = roots**2
+        return cls(order, np.ascontiguousarray((lower / roots)[::-1, ::-1].T, np.float32), costs)
 
 
-class Table:
-    """Sorted centroids `[codebooks, k]`, and which codebook each channel has."""
+class FactoredHessian:
+    """A block-diagonal Hessian, ready to round with.
+
+    Attributes:
+        costs: What a unit of squared rounding error costs, in each column.
+        has_feedback: Whether any column can make up for another.
+    """
+
+    def __init__(self, blocks: list[FactoredBlock]) -> None:
+        ends = np.cumsum([len(block.order) for block in blocks])
+        self._blocks = [
+            (slice(end - len(block.order), end), block)
+            for end, block in zip(ends, blocks, strict=True)
+        ]
+        self.costs = np.concatenate([block.costs for block in blocks])
+        self.has_feedback = any(block.feedback is not None for block in blocks)
+
+    @classmethod
+    def of(cls, blocks: list[np.ndarray]) -> "FactoredHessian":
+        return cls([FactoredBlock.of(block) for block in blocks])
+
+    def scaled(self, factors: np.ndarray) -> "FactoredHessian":
+        """The same loss, for a matrix whose columns are yet to be multiplied by `factors`."""
+        blocks = []
+        for columns, block in self._blocks:
+            own, feedback = factors[columns], block.feedback
+            if feedback is not None:
+                feedback = feedback * own[block.order] / own[block.order, None]
+            blocks.append(FactoredBlock(block.order, feedback, block.costs * own**2))
+        return FactoredHessian(blocks)
+
+    def round(self, matrix: np.ndarray, search: "CentroidSearch") -> "Rounded":
+        """Gives each value a centroid, so that the loss of the whole matrix stays low."""
+        indices, targets = np.empty(matrix.shape, np.uint8), np.empty_like(matrix)
+        losses = np.zeros(matrix.shape[1])
+        for columns, block in self._blocks:
+            losses += _round_block(
+                matrix[columns], block, search, indices[columns], targets[columns]
+            )
+        return Rounded(indices, targets, losses)
+
+
+class Rounded(NamedTuple):
+    """A rounded matrix.
+
+    Attributes:
+        indices: Of the centroid that each value got.
+        targets: The values as they were rounded, after the earlier errors had moved them.
+        losses: Of each channel.
+    """
+
+    indices: np.ndarray
+    targets: np.ndarray
+    losses: np.ndarray
+
+
+class CentroidSearch:
+    """Finds nearest centroids, by a binary search in every channel's codebook at once."""
 
     def __init__(self, centroids: np.ndarray, groups: np.ndarray) -> None:
+        """Takes sorted centroids `[codebooks, k]`, and the codebook that each channel has."""
         k = centroids.shape[1]
         self._bits = (k - 1).bit_length()
         bounds = np.full((len(centroids), 2**self._bits), np.inf, np.float32)
-        middles = centroids[:, 1:] / 2 + centroids[:, :-1] / 2
-        # A repeat of the last centroid only pads a smaller codebook.
-        bounds[:, : k - 1] = np.where(centroids[:, :-1] < centroids[:, -1:], middles, np.inf)
+        midpoints = centroids[:, 1:] / 2 + centroids[:, :-1] / 2
+        # Repeats of the last centroid only pad a smaller codebook, and must never be chosen.
+        bounds[:, : k - 1] = np.where(centroids[:, :-1] < centroids[:, -1:], midpoints, np.inf)
         self._bounds = bounds.ravel()
-        self._values = np.pad(centroids, [(0, 0), (0, 2**self._bits - k)], "edge").ravel()
+        self._centroids = np.pad(centroids, [(0, 0), (0, 2**self._bits - k)], "edge").ravel()
         self._starts = groups.astype(np.intp) << self._bits
 
     def nearest(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The indices and centroids for `[..., channels]`."""
-        places = self._starts
+        """The indices and centroids for values `[..., channels]`."""
+        positions = self._starts
         for bit in reversed(range(self._bits)):
-            places = places + (values > self._bounds[2**bit - 1 :].take(places)) * 2**bit
-        return places - self._starts, self._values.take(places)
+            positions = positions + (values > self._bounds[2**bit - 1 :].take(positions)) * 2**bit
+        return positions - self._starts, self._centroids.take(positions)
 
 
-def scaled(feedbacks: list[Feedback], factors: np.ndarray) -> list[Feedback]:
-    """The same loss, for a matrix whose columns are yet to be multiplied by `factors`."""
-    results = []
-    for feedback, block in zip(feedbacks, _blocks(feedbacks), strict=True):
-        own, carry = factors[block], feedback.carry
-        if carry is not None:
-            carry = carry * own[feedback.order] / own[feedback.order, None]
-        results.append(Feedback(feedback.order, carry, feedback.pivots * own**2))
-    return results
-
-
-def rounded(
-    matrix: np.ndarray, table: Table, feedbacks: list[Feedback]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Gives the indices, the moved values that were rounded, and each channel's loss.
-
-    `feedbacks` are for the diagonal blocks of the Hessian, in turn.
-    """
-    indices, moved = np.empty(matrix.shape, np.uint8), np.empty_like(matrix)
-    losses = np.zeros(matrix.shape[1])
-    for feedback, block in zip(feedbacks, _blocks(feedbacks), strict=True):
-        losses += _round_into(indices[block], moved[block], matrix[block], table, feedback)
-    return indices, moved, losses
-
-
-def _blocks(feedbacks: list[Feedback]) -> list[slice]:
-    ends = np.cumsum([0, *(len(feedback.order) for feedback in feedbacks)])
-    return list(map(slice, ends[:-1], ends[1:]))
-
-
-def _round_into(
-    indices: np.ndarray, moved: np.ndarray, matrix: np.ndarray, table: Table, feedback: Feedback
+def _round_block(
+    matrix: np.ndarray,
+    block: FactoredBlock,
+    search: CentroidSearch,
+    out_indices: np.ndarray,
+    out_targets: np.ndarray,
 ) -> np.ndarray:
-    errors, losses = matrix[feedback.order], np.zeros(matrix.shape[1])
-    for start in range(0, len(matrix), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        columns, own = feedback.order[block], errors[block]
-        if feedback.carry is None:
-            targets, (chosen, near) = own, table.nearest(own)
+    """Fills the two outputs, and returns the loss of each channel."""
+    # Each row holds a column's values until they are rounded, and its errors from then on.
+    work, losses = matrix[block.order], np.zeros(matrix.shape[1])
+    for start in range(0, len(matrix), _RUN_LENGTH):
+        steps = slice(start, start + _RUN_LENGTH)
+        columns, run = block.order[steps], work[steps]
+        if block.feedback is None:
+            targets = run
+            indices, rounded = search.nearest(run)
         else:
-            targets = own + feedback.carry[block, :start] @ errors[:start]
-            chosen, near = np.empty(own.shape, np.uint8), np.empty_like(own)
-            for j, carry in enumerate(feedback.carry[block, block]):
-                # Not BLAS, whose threads take long to meet on a busy machine.
-                targets[j] += np.einsum("i,ic->c", carry[:j], own[:j])
-                chosen[j], near[j] = table.nearest(targets[j])
-                own[j] -= near[j]
-        indices[columns], moved[columns] = chosen, targets
-        losses += np.einsum("i,ic->c", feedback.pivots[columns], np.square(targets - near))
+            targets = run + block.feedback[steps, :start] @ work[:start]
+            indices, rounded = np.empty(run.shape, np.uint8), np.empty_like(run)
+            for j, feedback in enumerate(block.feedback[steps, steps]):
+                # einsum avoids BLAS, whose threads are slow to synchronize on a busy machine.
+                targets[j] += np.einsum("i,ic->c", feedback[:j], run[:j])
+                indices[j], rounded[j] = search.nearest(targets[j])
+                run[j] -= rounded[j]
+        out_indices[columns], out_targets[columns] = indices, targets
+        losses += np.einsum("i,ic->c", block.costs[columns], np.square(targets - rounded))
     return losses

@@ -1,236 +1,262 @@
-"""Fits codebooks to one weight, and estimates what each choice would lose."""
+"""Fits codebooks to one weight, and estimates what each choice of codebooks would lose.
+
+The weight is handled as a float32 matrix `[columns, channels]`, as in `compensation`.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from weightbook import _codebooks, _model, clustering
-from weightbook._codebooks import Codebook, Grouping
+from weightbook._codebooks import Codebook, Spec
 from weightbook._model import Weight
-from weightbook.compression import _compensation
-from weightbook.compression._calibration import Curvature
-from weightbook.compression._plan import MAX_BITS, Choice
+from weightbook.compression._measure.calibration import Curvature
+from weightbook.compression._plan import Choice
+from weightbook.compression._solve.compensation import CentroidSearch, FactoredHessian
+from weightbook.compression._solve.grouping import MIN_SCALE, Channels
 
+# Rounding moves the values that k-means was run on, so the two take this many turns. Each turn
+# costs as much as the first, and the best of them is kept.
 _ROUNDS = 3
-_STRETCHES = 0.85, 0.93, 1.08, 1.2
+# A channel's RMS is only a first guess at its best scale, so these multiples are tried too.
+_SCALE_MULTIPLES = 0.85, 0.93, 1.08, 1.2
+# Lloyd's algorithm falls short of the optimum only where a codebook has few values. Up to this
+# size, and for a codebook per channel, the last round uses the slower exact method.
 _MAX_EXACT_SIZE = 2**18
+# A weight has dozens of choices, so their losses are estimated on at most this many channels.
 _SAMPLED_CHANNELS = 96
-# About the share of a channel's energy that is lost at 1, 2, ... bits.
-_LOSS_AT_WIDTH = np.array([0.45, 0.14, 0.04, 0.011, 0.003, 8e-4, 2e-4, 5e-5])
-# Groups are added until their centroids would be this share of the weight's bytes.
-_CENTROID_SHARE = 0.02
-_MAX_SHAPES = 16
-
-
-@dataclasses.dataclass(frozen=True)
-class _Task:
-    """Values `[columns, channels]` to round, and the codebooks that they are to have."""
-
-    values: np.ndarray
-    importance: np.ndarray
-    feedbacks: list[_compensation.Feedback]
-    groups: np.ndarray
-    bits: tuple[int, ...]
-
-    def centroids(self, targets: np.ndarray, exact: bool = False) -> np.ndarray:
-        """k-means of `targets`, each weighted by what its rounding error costs."""
-        pivots = np.concatenate([feedback.pivots for feedback in self.feedbacks])
-        pivots, k = (pivots / pivots.max()).astype(np.float32), 2 ** max(self.bits)
-        if len(self.bits) == len(self.groups) and len(set(self.bits)) == 1:
-            rows = targets.T[np.argsort(self.groups)]
-            parts = np.array_split(rows, min(len(rows), -(-rows.size // 2**20)))
-            return np.concatenate(
-                [
-                    _codebooks.weighted_centroids(p, np.broadcast_to(pivots, p.shape), k, exact)
-                    for p in parts
-                ]
-            )
-        table = np.zeros((len(self.bits), k), np.float32)
-        for group, bits in enumerate(self.bits):
-            members = np.flatnonzero(self.groups == group)
-            costs = (self.importance[members] / self.importance[members].max()).astype(np.float32)
-            values, weights = targets.take(members, 1), np.outer(pivots, costs + 1e-12)
-            found = _codebooks.weighted_centroids(
-                values.reshape(1, -1), weights.reshape(1, -1), 2**bits, exact
-            )
-            table[group] = np.pad(found[0], (0, k - 2**bits), "edge")
-        return table
+# k-means takes this many values at a time, which bounds its temporary arrays.
+_KMEANS_CHUNK_SIZE = 2**20
+# Values are divided by their column's scale, so that of a constant column must not be zero.
+_MIN_COLUMN_SCALE = 0.01
 
 
 def wants_column_factors(weight: Weight) -> bool:
-    """The rows of an embedding share a large mean, and some of its columns dwarf the others."""
+    """Whether each column should have a scale and an offset.
+
+    The rows of an embedding share a large mean, and a few of its columns are far larger than the
+    rest. Centroids would be wasted on both.
+    """
     return clustering.is_looked_up(weight)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Problem:
+    """Values to round, what their errors cost, and the codebooks that they are to have.
+
+    Attributes:
+        values: `[columns, channels]`, already divided by any scales.
+        importance: Of each channel.
+        hessian: Over the columns.
+        groups: The codebook of each channel.
+        bits: Of each codebook.
+    """
+
+    values: np.ndarray
+    importance: np.ndarray
+    hessian: FactoredHessian
+    groups: np.ndarray
+    bits: tuple[int, ...]
+
+    def kmeans(self, targets: np.ndarray, exact: bool = False) -> np.ndarray:
+        """Centroids `[codebooks, k]` for `targets`, each weighted by what its error costs."""
+        column_costs = (self.hessian.costs / self.hessian.costs.max()).astype(np.float32)
+        k = 2 ** max(self.bits)
+        if len(self.bits) == len(self.groups) and len(set(self.bits)) == 1:
+            # Each codebook has one channel, so many can be solved in one call.
+            rows = targets.T[np.argsort(self.groups)]
+            chunks = np.array_split(rows, min(len(rows), math.ceil(rows.size / _KMEANS_CHUNK_SIZE)))
+            return np.concatenate(
+                [
+                    _codebooks.weighted_centroids(
+                        c, np.broadcast_to(column_costs, c.shape), k, exact
+                    )
+                    for c in chunks
+                ]
+            )
+        centroids = np.zeros((len(self.bits), k), np.float32)
+        for group, bits in enumerate(self.bits):
+            members = np.flatnonzero(self.groups == group)
+            importance = self.importance[members] / self.importance[members].max()
+            costs = np.outer(column_costs, importance.astype(np.float32) + 1e-12)  # Never zero.
+            found = _codebooks.weighted_centroids(
+                targets.take(members, 1).reshape(1, -1), costs.reshape(1, -1), 2**bits, exact
+            )
+            centroids[group] = _padded(found, k)[0]
+        return centroids
+
+
 class Fitter:
-    """One weight and its curvature."""
+    """Fits codebooks to one weight, given its curvature."""
 
     def __init__(self, weight: Weight, curvature: Curvature) -> None:
-        self.weight, self.axis = weight, clustering.channel_axes(weight)
-        self.can_be_grouped = clustering.can_be_grouped(weight)
-        self._importance, self._is_measured = curvature.importance, curvature.is_measured
-        self._feedbacks = [_compensation.Feedback.of(block) for block in curvature.blocks]
-        self._columns: np.ndarray | None = None
-        self._column_feedbacks = self._feedbacks
+        self.weight = weight
+        self._axis = clustering.channel_axes(weight)
+        self._layout = _codebooks.layout(tuple(weight.variable.shape), self._axis)
+        self._importance = curvature.importance
+        self._hessian = FactoredHessian.of(curvature.blocks)
+        # Grouped codebooks fit the matrix after its columns are normalized, if they are.
+        self._column_factors: np.ndarray | None = None
+        self._grouped_hessian = self._hessian
         matrix = self._matrix()
-        self.columns, self.channels = matrix.shape
-        if self.can_be_grouped and wants_column_factors(weight):
-            spreads = matrix.std(1)
-            factors = np.maximum(spreads / (spreads.mean() or 1), 0.01)
-            self._columns = np.stack([factors, matrix.mean(1)])
-            self._column_feedbacks = _compensation.scaled(self._feedbacks, factors)
-            matrix = self._without_columns(matrix)
+        if clustering.can_be_grouped(weight) and wants_column_factors(weight):
+            deviations = matrix.std(1)
+            scales = np.maximum(deviations / (deviations.mean() or 1), _MIN_COLUMN_SCALE)
+            self._column_factors = np.stack([scales, matrix.mean(1)])
+            self._grouped_hessian = self._hessian.scaled(scales)
+            matrix = self._normalize_columns(matrix)
+        self._channels = Channels(
+            matrix, self._grouped_hessian.costs, self._importance, curvature.is_measured
+        )
 
-        pivots = np.concatenate([feedback.pivots for feedback in self._column_feedbacks])
-        shares = (pivots / pivots.sum()).astype(np.float32)
-        squares = np.square(matrix / (np.abs(matrix).max() or 1))
-        energies = (shares @ squares).astype(np.float64)
-        relative = np.sqrt(energies / (energies.mean() or 1))
-        self._scales = np.where(energies > 0, np.clip(relative, 1e-4, 1e4), 0).astype(np.float16)
-        self._stakes = self._importance * np.maximum(relative, 1e-4) ** 2
-        tails = shares @ np.square(squares, out=squares) / np.maximum(energies**2, 1e-300)
-        self._tail_ranks = np.argsort(np.argsort(-tails, kind="stable"))
-
-    def outline(self, choice: Choice) -> Codebook:
-        """A codebook with the size and groups that `fit` will give, and no content."""
+    def spec(self, choice: Choice) -> Spec:
+        """How `fit` will store the weight, which is enough to know its size."""
         shape, dtype = tuple(self.weight.variable.shape), self.weight.variable.dtype
-        indices = np.broadcast_to(np.uint8(0), shape)
-        groups, bits = self._groups(choice)
-        centroids = np.broadcast_to(np.zeros((), dtype), (len(bits), 2 ** max(bits)))
-        if choice.granularity == "tensor":
-            return Codebook(centroids[0], indices)
-        if choice.granularity == "channel":
-            return Codebook(centroids, indices, self.axis)
-        grouping = Grouping(groups.astype(np.uint8), bits, self._scales, self._columns)
-        return Codebook(centroids, indices, self.axis, grouping)
+        groups, bits = self._channels.groups(choice)
+        axis = None if choice.granularity == "tensor" else self._axis
+        spec = Spec(shape, dtype, 2 ** max(bits), axis)
+        if choice.granularity in ("tensor", "channel"):
+            return spec
+        spec = dataclasses.replace(
+            spec, group_bits=bits, column_factors=self._column_factors is not None
+        )
+        return spec.with_group_sizes({"groups": groups})
 
     def fit(self, choice: Choice) -> Codebook:
-        """Takes turns at k-means and at rounding, which moves the values that k-means is for."""
-        task = self._task(self._matrix(), choice, np.arange(self.channels), 1.0)
-        targets, best = task.values, None
-        compensates = any(feedback.carry is not None for feedback in task.feedbacks)
-        # Lloyd's algorithm falls short only where a codebook has few values.
-        is_short = choice.granularity == "channel" or task.values.size <= _MAX_EXACT_SIZE
-        for rounds_left in reversed(range(_ROUNDS if compensates else 1)):
-            centroids = task.centroids(targets, exact=is_short and not rounds_left)
+        """Finds the centroids, the indices and any scales."""
+        spec = self.spec(choice)
+        problem = self._problem(self._matrix(), choice, np.arange(len(self._importance)), 1.0)
+        is_exact = choice.granularity == "channel" or problem.values.size <= _MAX_EXACT_SIZE
+        centroids, indices, losses = min(
+            self._rounds(problem, is_exact), key=lambda result: result[2] @ problem.importance
+        )
+        arrays = {
+            "centroids": spec.from_table(centroids.reshape(spec.table_shape)),
+            "groups": problem.groups,
+            "columns": self._column_factors,
+        }
+        if "channel_scales" in spec.arrays():
+            arrays["channel_scales"] = self._improve_scales(problem, centroids, indices, losses)
+        return Codebook.from_arrays(spec, arrays | {"indices": self._in_weight_shape(indices)})
+
+    def estimate_losses(self, choices: Sequence[Choice]) -> dict[Choice, float]:
+        """What each choice would add to the loss."""
+        # Mixed bits are not tried. Their loss is a blend of the losses of groups at each width.
+        mixed = {
+            c: self._channels.mixed_widths(c.bits) for c in choices if c.granularity == "mixed"
+        }
+        to_try = [choice for choice in choices if choice not in mixed]
+        to_try += [Choice(int(b), "group") for widths in mixed.values() for b in np.unique(widths)]
+        losses = self._try_on_sample(list(dict.fromkeys(to_try)))
+        sensitivities = self._channels.sensitivities
+        for choice, widths in mixed.items():
+            shares = np.bincount(widths, sensitivities) / sensitivities.sum()
+            losses[choice] = sum(
+                share * losses[Choice(bits, "group")] for bits, share in enumerate(shares) if share
+            )
+        return {choice: losses[choice] for choice in choices}
+
+    def _rounds(
+        self, problem: _Problem, is_exact: bool
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Takes turns at k-means and rounding. Gives each turn's centroids, indices and losses."""
+        count = _ROUNDS if problem.hessian.has_feedback else 1
+        targets = problem.values
+        for i in range(count):
+            centroids = problem.kmeans(targets, exact=is_exact and i == count - 1)
             if self.weight.variable.constraint is not None:  # Keeps a bound such as NonNeg.
-                centroids = np.clip(centroids, task.values.min(), task.values.max())
-            table = _compensation.Table(centroids, task.groups)
-            indices, targets, losses = _compensation.rounded(task.values, table, task.feedbacks)
-            if best is None or losses @ task.importance < best[0]:
-                best = losses @ task.importance, centroids, indices, losses
-        assert best is not None
-        _, centroids, indices, losses = best
-        outline, axis = self.outline(choice), self.axis or ()
-        if outline.grouping is not None:
-            scales = self._best_scales(task, centroids, indices, losses)
-            grouping = dataclasses.replace(outline.grouping, scales=scales)
-            outline = dataclasses.replace(outline, grouping=grouping)
-        shape = np.moveaxis(outline.indices, axis, range(len(axis))).shape
-        indices = np.moveaxis(indices.T.reshape(shape), range(len(axis)), axis)
-        centroids = centroids.reshape(outline.centroids.shape).astype(outline.centroids.dtype)
-        return dataclasses.replace(outline, centroids=centroids, indices=indices.copy())
+                centroids = np.clip(centroids, problem.values.min(), problem.values.max())
+            search = CentroidSearch(centroids, problem.groups)
+            indices, targets, losses = problem.hessian.round(problem.values, search)
+            yield centroids, indices, losses
 
-    def losses(self, choices: Sequence[Choice]) -> list[float]:
-        """What each choice would add to the loss, from trying it on some of the channels."""
-        widths = {c: self._widths(c.bits) for c in choices if c.granularity == "mixed"}
-        tried = [choice for choice in choices if choice not in widths]
-        tried += [Choice(int(b), "group") for each in widths.values() for b in np.unique(each)]
-        found = self._try(list(dict.fromkeys(tried)))
-        for choice, each in widths.items():
-            shares = np.bincount(each, self._stakes) / self._stakes.sum()
-            found[choice] = sum(s * found[Choice(b, "group")] for b, s in enumerate(shares) if s)
-        return [found[choice] for choice in choices]
-
-    def _best_scales(
-        self, task: _Task, centroids: np.ndarray, indices: np.ndarray, losses: np.ndarray
+    def _improve_scales(
+        self, problem: _Problem, centroids: np.ndarray, indices: np.ndarray, losses: np.ndarray
     ) -> np.ndarray:
-        """Tries a few other scales for each channel, and updates `indices` where one is better."""
-        table, best = _compensation.Table(centroids, task.groups), self._scales.copy()
-        for stretch in _STRETCHES:
-            scales = (self._scales.astype(np.float32) * stretch).astype(np.float16)
-            ratios = np.where(scales > 0, scales / np.maximum(self._scales, 1e-4, dtype="f4"), 1)
-            others, _, costs = _compensation.rounded(task.values / ratios, table, task.feedbacks)
-            better = costs * ratios**2 < losses
-            losses = np.where(better, costs * ratios**2, losses)
-            best[better] = scales[better]
-            np.copyto(indices, others, where=better)
+        """Gives the best of a few scales for each channel, and updates `indices` to match."""
+        search, first = CentroidSearch(centroids, problem.groups), self._channels.scales
+        best = first.copy()
+        for multiple in _SCALE_MULTIPLES:
+            scales = (first.astype(np.float32) * multiple).astype(np.float16)
+            # The multiple as float16 rounded it. A channel of zeros keeps its scale of zero.
+            ratios = np.where(scales > 0, scales / np.maximum(first, MIN_SCALE, dtype="f4"), 1)
+            trial = problem.hessian.round(problem.values / ratios, search)
+            is_better = trial.losses * ratios**2 < losses
+            losses = np.where(is_better, trial.losses * ratios**2, losses)
+            best[is_better] = scales[is_better]
+            np.copyto(indices, trial.indices, where=is_better)
         return best
 
-    def _try(self, choices: list[Choice]) -> dict[Choice, float]:
-        channels, counts = np.arange(self.channels), np.ones(self.channels)
-        if self.channels > _SAMPLED_CHANNELS:
-            chances = (self._stakes / self._stakes.sum() + 1 / self.channels) / 2
-            marks = (np.arange(_SAMPLED_CHANNELS) + 0.5) / _SAMPLED_CHANNELS
-            channels, hits = np.unique(
-                np.searchsorted(np.cumsum(chances), marks), return_counts=True
-            )
-            counts = hits / (_SAMPLED_CHANNELS * chances[channels])
+    def _try_on_sample(self, choices: list[Choice]) -> dict[Choice, float]:
+        """The loss of each choice after one round on some channels, scaled up to all of them."""
+        channels, counts = self._sample_channels()
         matrix = self._matrix(channels)
-        tasks = {choice: self._task(matrix, choice, channels, counts) for choice in choices}
+        by_hessian: dict[FactoredHessian, dict[Choice, _Problem]] = {}
+        for choice in choices:
+            problem = self._problem(matrix, choice, channels, counts)
+            by_hessian.setdefault(problem.hessian, {})[choice] = problem
         found = {}
-        # Side by side, since most of the time for a narrow matrix is Python's for each column.
-        for feedbacks in {id(task.feedbacks): task.feedbacks for task in tasks.values()}.values():
-            alike = {choice: task for choice, task in tasks.items() if task.feedbacks is feedbacks}
-            k = 2 ** max(max(task.bits) for task in alike.values())
-            tables = [task.centroids(task.values)[task.groups] for task in alike.values()]
-            table = np.concatenate(
-                [np.pad(t, [(0, 0), (0, k - t.shape[1])], "edge") for t in tables]
+        # Most of the time for a narrow matrix goes to Python's loop over the columns, so problems
+        # with the same Hessian are rounded side by side as one wide matrix.
+        for hessian, problems in by_hessian.items():
+            k = 2 ** max(max(problem.bits) for problem in problems.values())
+            centroids = np.concatenate(
+                [_padded(p.kmeans(p.values)[p.groups], k) for p in problems.values()]
             )
-            values = np.hstack([task.values for task in alike.values()])
-            search = _compensation.Table(table, np.arange(len(table)))
-            losses = _compensation.rounded(values, search, feedbacks)[2].reshape(len(alike), -1)
-            for (choice, task), each in zip(alike.items(), losses, strict=True):
-                found[choice] = float(each @ task.importance)
+            values = np.hstack([problem.values for problem in problems.values()])
+            search = CentroidSearch(centroids, np.arange(len(centroids)))
+            all_losses = hessian.round(values, search).losses.reshape(len(problems), -1)
+            for (choice, problem), losses in zip(problems.items(), all_losses, strict=True):
+                found[choice] = float(losses @ problem.importance)
         return found
 
-    def _task(
+    def _sample_channels(self) -> tuple[np.ndarray, np.ndarray]:
+        """Some channels, and how many each one stands for. It is the same sample in every run."""
+        sensitivities = self._channels.sensitivities
+        count = len(sensitivities)
+        if count <= _SAMPLED_CHANNELS:
+            return np.arange(count), np.ones(count)
+        # Half by sensitivity, since a few channels can make most of the loss, and half evenly.
+        chances = (sensitivities / sensitivities.sum() + 1 / count) / 2
+        quantiles = (np.arange(_SAMPLED_CHANNELS) + 0.5) / _SAMPLED_CHANNELS
+        drawn = np.searchsorted(np.cumsum(chances), quantiles)
+        channels, times = np.unique(drawn, return_counts=True)
+        return channels, times / (_SAMPLED_CHANNELS * chances[channels])
+
+    def _problem(
         self, matrix: np.ndarray, choice: Choice, channels: np.ndarray, counts: np.ndarray | float
-    ) -> _Task:
-        """For `matrix`, which has these channels, each standing for `counts` of them."""
-        groups, bits = self._groups(choice)
+    ) -> _Problem:
+        """`matrix` holds only these channels, each of which stands for `counts` of them."""
+        groups, bits = self._channels.groups(choice)
         present, groups = np.unique(groups[channels], return_inverse=True)
         bits, importance = tuple(bits[g] for g in present), self._importance[channels] * counts
         if choice.granularity in ("tensor", "channel"):
-            return _Task(matrix, importance, self._feedbacks, groups, bits)
-        scales = np.maximum(self._scales[channels].astype(np.float32), 1e-4)
-        values = self._without_columns(matrix) / scales
-        return _Task(values, importance * scales**2, self._column_feedbacks, groups, bits)
-
-    def _groups(self, choice: Choice) -> tuple[np.ndarray, tuple[int, ...]]:
-        """The codebook of each channel, and the bits of each codebook."""
-        bits, channels = int(choice.bits), self.channels
-        if choice.granularity == "tensor":
-            return np.zeros(channels, np.intp), (bits,)
-        if choice.granularity == "channel":
-            return np.arange(channels), (bits,) * channels
-        is_mixed = choice.granularity == "mixed"
-        widths = self._widths(choice.bits) if is_mixed else np.full(channels, bits)
-        # Channels with tails of like weight go together, and the heaviest nearly alone.
-        affordable = _CENTROID_SHARE * widths.sum() * self.columns / 32
-        shapes = int(np.clip(affordable / (2 ** np.unique(widths)).sum(), 1, _MAX_SHAPES))
-        kinds = (np.log1p(self._tail_ranks) / np.log(channels + 1) * shapes).astype(np.intp)
-        present, groups = np.unique(widths * shapes + kinds, return_inverse=True)
-        return groups, tuple((present // shapes).tolist())
-
-    def _widths(self, mean: float) -> np.ndarray:
-        """Hands out one bit after another, each to the channel where it gains the most."""
-        widest = min(MAX_BITS, max(6, int(mean) + 2))  # Wide codebooks slow down training.
-        # Without data, a channel of small values may matter as much as any.
-        stakes = self._stakes if self._is_measured else self._stakes**0.01
-        gains = np.outer(stakes, -np.diff(_LOSS_AT_WIDTH[:widest])).ravel()
-        count = int((mean - 1) * self.channels)
-        chosen = np.argsort(-gains, kind="stable")[:count]
-        return 1 + np.bincount(chosen // (widest - 1), minlength=self.channels)
+            return _Problem(matrix, importance, self._hessian, groups, bits)
+        scales = np.maximum(self._channels.scales[channels].astype(np.float32), MIN_SCALE)
+        values = self._normalize_columns(matrix) / scales
+        return _Problem(values, importance * scales**2, self._grouped_hessian, groups, bits)
 
     def _matrix(self, channels: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """The values as float32 `[columns, channels]`."""
-        values, axis = _model.values_of(self.weight.variable), self.axis or ()
-        rows = np.moveaxis(values, axis, range(len(axis))).reshape(len(self._importance), -1)
-        return np.ascontiguousarray(rows[channels].T, np.float32)
+        """The weight's values. They are read again each time, so that no copy stays in memory."""
+        values = _model.values_of(self.weight.variable).reshape(self._layout)
+        rows = values.swapaxes(0, 1)[channels]
+        return np.ascontiguousarray(rows.reshape(len(rows), -1).T, np.float32)
 
-    def _without_columns(self, matrix: np.ndarray) -> np.ndarray:
-        if self._columns is None:
+    def _in_weight_shape(self, matrix: np.ndarray) -> np.ndarray:
+        """Undoes the rearranging of `_matrix`."""
+        outer, channels, inner = self._layout
+        values = matrix.reshape(outer, inner, channels).swapaxes(1, 2)
+        return np.ascontiguousarray(values).reshape(self.weight.variable.shape)
+
+    def _normalize_columns(self, matrix: np.ndarray) -> np.ndarray:
+        if self._column_factors is None:
             return matrix
-        return (matrix - self._columns[1, :, None]) / self._columns[0, :, None]
+        scales, offsets = self._column_factors[:, :, None]
+        return (matrix - offsets) / scales
+
+
+def _padded(centroids: np.ndarray, k: int) -> np.ndarray:
+    """Makes each row k long, by repeating its last centroid."""
+    return np.pad(centroids, [(0, 0), (0, k - centroids.shape[1])], "edge")

@@ -1,4 +1,4 @@
-"""One run of `compress`: the measurements, and the steps that need them."""
+"""Lists each weight's candidates, and makes the codebooks for an allocation of them."""
 
 import dataclasses
 import math
@@ -9,155 +9,186 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _codebooks, _model, clustering, export
+from weightbook._base import terminal
 from weightbook._codebooks import Codebook
-from weightbook.compression import _allocation, _calibration, _objective, _running, _sizes, _tuning
-from weightbook.compression._allocation import Option, Selection
-from weightbook.compression._fitting import Fitter
+from weightbook._model import Weight
+from weightbook.compression import _objective, _record, _running
+from weightbook.compression._measure import calibration
+from weightbook.compression._measure.sizes import Sizes
 from weightbook.compression._objective import Objective
 from weightbook.compression._plan import MAX_BITS, Choice
-from weightbook.compression._progress import Progress
 from weightbook.compression._scope import Scope
+from weightbook.compression._solve import tuning
+from weightbook.compression._solve.allocation import (
+    Allocation,
+    Candidate,
+    Frontier,
+    total_bytes,
+    total_loss,
+)
+from weightbook.compression._solve.fitting import Fitter
 
+# The sensitivity that a plan shows is the error of that weight alone, at this common width.
 _SENSITIVITY_BITS = 4
+# A codebook per channel is a candidate only with this many values for each centroid. With fewer,
+# the centroids take more than 4 bits for each value.
+_MIN_VALUES_PER_CENTROID = 8
+# Mixed bits come in steps of an eighth, so that a budget can be met closely.
+_MIXED_BITS = [eighths / 8 for eighths in range(9, 8 * (MAX_BITS - 1) + 1)]
+# Stands for a loss that overflowed, since the allocation must be able to subtract it.
+_HUGE_LOSS = 1e12
 
 
 @dataclasses.dataclass(frozen=True)
-class Result:
-    selection: Selection
-    contents: _tuning.Contents
-    loss: float | None
-
-
-class Job:
-    """Measures a model. It leaves the model as it is until `finish`.
+class Solution:
+    """A compressed model, before it is wrapped.
 
     Attributes:
-        fixed_bytes: The part of the packed file that no choice changes.
-        menus: For each weight, the options that `scope` allows.
+        allocation: The candidate that each weight got.
+        contents: The codebooks, and the new values of the vectors that were tuned.
+        loss: As tuning measured it or, without calibration data, as it was estimated.
+    """
+
+    allocation: Allocation
+    contents: tuning.Contents
+    loss: float
+
+
+class Solver:
+    """Measures a model once, and can then solve for any allocation. It never changes the model.
+
+    Attributes:
+        candidates: For each weight, the ways to store it that the user's arguments allow.
+        fixed_bytes: The part of the packed file that no allocation changes.
+        value_count: How many values those weights have.
     """
 
     def __init__(
         self,
         model: keras.Model,
         scope: Scope,
-        sizes: _sizes.Sizes,
+        sizes: Sizes,
         batches: list[Any],
         objective: Objective | None,
         tuning_steps: int | None,
-        progress: Progress,
+        verbose: bool,
     ) -> None:
         self._model, self._scope, self._batches = model, scope, batches
-        self._objective, self._progress = objective, progress
+        self._objective, self._verbose = objective, verbose
         self._kind = objective.kind if objective else None
-        self._sizes, self.fixed_bytes = sizes, sizes.fixed
         weights = scope.candidates
+        self.fixed_bytes = sizes.fixed
+        self.value_count = sum(math.prod(weight.variable.shape) for weight in weights)
+
         if objective is None:
-            curvatures = {w.key: _calibration.assumed(w, 1 / len(weights)) for w in weights}
+            curvatures = {
+                w.key: calibration.uniform_curvature(w, 1 / len(weights)) for w in weights
+            }
         else:
-            curvatures, work = _calibration.calibrate(model, weights, batches, objective, progress)
-            default = _tuning.default_steps(work, len(batches))
-            self._steps = default if tuning_steps is None else tuning_steps
+            curvatures, multiplications = calibration.calibrate(
+                model, weights, batches, objective, verbose
+            )
+            default_steps = tuning.default_steps(multiplications, len(batches))
+            self._tuning_steps = default_steps if tuning_steps is None else tuning_steps
 
-        self._fitters: dict[str, Fitter] = {}
+        self.candidates: dict[str, list[Candidate]] = {}
+        # The record describes the usual candidates, whatever the user's arguments allow.
+        self._usual_candidates: dict[str, list[Candidate]] = {}
         self._sensitivities: dict[str, float] = {}
-        self._fitted: dict[str, tuple[Choice, Codebook]] = {}
-        self._all: dict[str, list[Option]] = {}
-        self.menus: dict[str, list[Option]] = {}
-        for weight in progress.through("Measuring weight", weights):
-            self._measure(Fitter(weight, curvatures.pop(weight.key)))
+        self._fitters: dict[str, Fitter] = {}
+        self._last_fitted: dict[str, tuple[Choice, Codebook]] = {}
+        for weight in terminal.track("Measuring weight", weights, show=verbose):
+            # A Hessian is large, so each is dropped as soon as its fitter has factored it.
+            self._fitters[weight.key] = Fitter(weight, curvatures.pop(weight.key))
+            self._list_candidates(weight, sizes)
 
-    def realise(self, selection: Selection) -> Result:
-        """Fits and tunes the codebooks."""
-        contents: _tuning.Contents = {}
-        chosen = [(key, option.choice) for key, option in selection.items() if option.choice]
-        for key, choice in self._progress.through("Clustering weight", chosen):
-            if key not in self._fitted or self._fitted[key][0] != choice:
-                self._fitted[key] = choice, self._fitters[key].fit(choice)
-            contents[self._fitters[key].weight] = self._fitted[key][1]
+    def solve(self, allocation: Allocation) -> Solution:
+        """Fits the codebooks and, with calibration data, tunes them."""
+        contents: tuning.Contents = {}
+        chosen = [(key, each.choice) for key, each in allocation.items() if each.choice]
+        for key, choice in terminal.track("Clustering weight", chosen, show=self._verbose):
+            fitter = self._fitters[key]
+            # The allocations that a search tries have many choices in common.
+            if key not in self._last_fitted or self._last_fitted[key][0] != choice:
+                self._last_fitted[key] = choice, fitter.fit(choice)
+            contents[fitter.weight] = self._last_fitted[key][1]
         if self._objective is None or not contents:
-            return Result(selection, contents, None if contents else 0.0)
+            return Solution(allocation, contents, total_loss(allocation))
         contents |= {weight: _model.values_of(weight.variable) for weight in self._scope.vectors}
-        arguments = self._batches, self._objective, self._steps, self._progress
-        return Result(selection, *_tuning.tune(self._model, contents, *arguments))
-
-    def errors(self, result: Result, *sets: list[Any]) -> list[float]:
-        """The relative error of the outputs, on each set of batches."""
-        values = {weight: tf.constant(_codebooks.dense(c)) for weight, c in result.contents.items()}
-        run = _model.traced(
-            lambda x: [_running.outputs(self._model, x, each) for each in ({}, values)],
-            [x for batches in sets for x in batches],
+        contents, loss = tuning.tune(
+            self._model, contents, self._batches, self._objective, self._tuning_steps, self._verbose
         )
-        errors = [_objective.RelativeError() for _ in sets]
-        for error, batches in zip(errors, sets, strict=True):
+        return Solution(allocation, contents, loss)
+
+    def output_error(self, solution: Solution, held_out: list[Any]) -> float:
+        """The relative error of the outputs: the worse of that in calibration and on these."""
+        values = {w: tf.constant(_codebooks.dense(c)) for w, c in solution.contents.items()}
+        run_both = _model.trace_for_batches(
+            lambda x: [_running.outputs(self._model, x, each) for each in ({}, values)],
+            [*self._batches, *held_out],
+        )
+        worst = 0.0
+        for batches in filter(None, (self._batches, held_out)):
+            error = _objective.RelativeError()
             for x in batches:
-                error.add(*run(x))
-        return [error.result() for error in errors]
+                error.add(*run_both(x))
+            worst = max(worst, error.result())
+        return worst
 
-    def finish(self, result: Result) -> Any:
-        """Wraps the model, and gives it the codebooks."""
-        books = {w.key: c for w, c in result.contents.items() if isinstance(c, Codebook)}
-        notes = {}
-        for key, option in result.selection.items():
-            notes[key] = _sizes.notes(option.choice, self._sensitivities[key])
-            if key in books:
-                original = _model.values_of(self._fitters[key].weight.variable)
-                notes[key] |= export.statistics(original, books[key], has_latent=True)
-        summary = self._summary(result)
-        self._fitters.clear()
-
-        plan: dict[str, Any] = self._scope.reasons | {
-            key: _sizes.settings(books[key]) if key in books else "kept as it is by compress"
-            for key in result.selection
+    def record(self, solution: Solution) -> dict[str, Any]:
+        """What was chosen and measured, to keep with the model."""
+        entries = {
+            key: _record.for_weight(candidate.choice, self._sensitivities[key])
+            for key, candidate in solution.allocation.items()
         }
-        model = self._model
-        clustered = clustering.wrap_with_settings(model, plan)
-        for weight, content in result.contents.items():
-            clustering.assign_weight(weight.variable, content)
-        clustering.set_record(clustered, {"summary": summary, "weights": notes})
-        return clustered
+        for weight, content in solution.contents.items():
+            if isinstance(content, Codebook):
+                original = _model.values_of(weight.variable)
+                entries[weight.key] |= export.statistics(original, content, has_latent=True)
+        size = self.fixed_bytes + total_bytes(solution.allocation)
+        error = _objective.reported_error(self._kind, solution.loss)
+        return {
+            "summary": _record.for_model(self._kind, self._curve(), size, error),
+            "weights": entries,
+        }
 
-    def _measure(self, fitter: Fitter) -> None:
-        weight, wanted = fitter.weight, self._scope.wanted
-        usual = _usual_choices(fitter)
-        allowed = self._scope.choices(weight) if weight.key in wanted else [*usual, None]
-        choices = list(dict.fromkeys(filter(None, [*usual, *allowed])))
-        losses = dict(zip(choices, fitter.losses(choices), strict=True))
-        typical = min(losses[c] for c in usual if c.bits == _SENSITIVITY_BITS)
-        self._sensitivities[weight.key] = _objective.shown(self._kind, typical)
-
-        options: dict[Choice | None, Option] = {
-            None: Option(None, self._sizes.of_floats(weight), 0)
+    def _list_candidates(self, weight: Weight, sizes: Sizes) -> None:
+        key, fitter, usual = weight.key, self._fitters[weight.key], _usual_choices(weight)
+        allowed = self._scope.choices(weight) if key in self._scope.wanted else [*usual, None]
+        losses = fitter.estimate_losses(list(dict.fromkeys(filter(None, [*usual, *allowed]))))
+        by_choice: dict[Choice | None, Candidate] = {
+            None: Candidate(None, sizes.of_floats(weight), 0)
         }
         for choice, loss in losses.items():
-            size = self._sizes.of(weight, choice, fitter.outline(choice))
-            options[choice] = Option(choice, size, loss if math.isfinite(loss) else 1e12)
-        self._fitters[weight.key] = fitter
-        self._all[weight.key] = [options[choice] for choice in (*usual, None)]
-        self.menus[weight.key] = [options[choice] for choice in allowed]
+            size = sizes.of(weight, choice, fitter.spec(choice))
+            by_choice[choice] = Candidate(choice, size, loss if math.isfinite(loss) else _HUGE_LOSS)
+        self.candidates[key] = [by_choice[choice] for choice in allowed]
+        self._usual_candidates[key] = [by_choice[choice] for choice in (*usual, None)]
+        least = min(losses[choice] for choice in usual if choice.bits == _SENSITIVITY_BITS)
+        self._sensitivities[key] = _objective.reported_error(self._kind, least)
 
-    def _summary(self, result: Result) -> dict[str, Any]:
-        """The estimated error at other sizes, and the measured one at this size."""
-        frontier = _allocation.Frontier(self._all)
+    def _curve(self) -> list[list[float]]:
+        """The estimated error at evenly spaced sizes, from 1 bit for each value to the most."""
+        frontier = Frontier(self._usual_candidates)
         sizes = np.add(frontier.sizes, self.fixed_bytes)
-        values = sum(math.prod(w.variable.shape) for w in self._scope.candidates)
-        marks = np.linspace(
-            sizes[0], min(sizes[-1], sizes[0] + values * 7 / 8), _sizes.CURVE_POINTS
-        )
-        positions = np.unique(np.searchsorted(sizes, marks, "right") - 1)
-        curve = [
-            [int(sizes[i]), _objective.shown(self._kind, frontier.losses[i])] for i in positions
+        largest = min(sizes[-1], sizes[0] + self.value_count * (MAX_BITS - 1) / 8)
+        marks = np.linspace(sizes[0], largest, _record.CURVE_POINTS)
+        return [
+            [int(sizes[i]), _objective.reported_error(self._kind, frontier.losses[i])]
+            for i in np.unique(np.searchsorted(sizes, marks, "right") - 1)
         ]
-        loss = _allocation.loss(result.selection) if result.loss is None else result.loss
-        size = self.fixed_bytes + _allocation.size(result.selection)
-        return _sizes.summary(self._kind, curve, size, _objective.shown(self._kind, loss))
 
 
-def _usual_choices(fitter: Fitter) -> list[Choice]:
+def _usual_choices(weight: Weight) -> list[Choice]:
+    """The choices that are considered for a weight, unless the user settles it."""
+    channels, columns = calibration.matrix_shape(weight)
     widths = range(1, MAX_BITS + 1)
     choices = [Choice(bits, "tensor") for bits in widths]
-    if fitter.channels > 1:
-        choices += [Choice(bits, "channel") for bits in widths if 8 * 2**bits <= fitter.columns]
-        if fitter.can_be_grouped:
+    if channels > 1:
+        choices += [
+            Choice(b, "channel") for b in widths if _MIN_VALUES_PER_CENTROID * 2**b <= columns
+        ]
+        if clustering.can_be_grouped(weight):
             choices += [Choice(bits, "group") for bits in widths]
-            choices += [Choice(eighths / 8, "mixed") for eighths in range(9, 8 * MAX_BITS - 7)]
+            choices += [Choice(bits, "mixed") for bits in _MIXED_BITS]
     return choices

@@ -1,8 +1,7 @@
 """With the indices fixed, tunes centroids, scales and biases against the float model's outputs."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -10,27 +9,39 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _codebooks, _model, kernels
-from weightbook._codebooks import Codebook, split_shape
+from weightbook._base import terminal
+from weightbook._codebooks import Codebook, Spec
 from weightbook._model import Weight
 from weightbook.compression import _running
 from weightbook.compression._objective import Objective
-from weightbook.compression._progress import Progress
 
+# For each weight, a codebook or plain values.
 Contents = dict[Weight, _codebooks.Content]
 
-# Adam's step, as a share of the unit of each number. It is lower with fewer steps than these.
-_RATE, _MANY_STEPS = 0.01, 400
-# By default, tuning makes at most this many multiplications in the float model,
-_WORK = 1e12
-# and is left out if that allows fewer steps than these, which would find nothing.
-_FEW_STEPS = 64
+# Adam's peak rate in a run of `_FULL_STEPS`, as a share of each number's unit (see `_Tunable`). A
+# shorter run has less time to average out its noise, and so gets a lower rate.
+_LEARNING_RATE = 0.01
+_FULL_STEPS = 400
+# By default, tuning takes at most this many multiplications in the float model.
+_MAX_MULTIPLICATIONS = 1e12
+# If that allows fewer steps than these, they would find nothing, and tuning is left out.
+_MIN_STEPS = 64
+# More passes over a small set of batches would only overfit it.
+_MAX_EPOCHS = 25
+# One batch in this many is not trained on, and tells whether tuning helped.
+_HELD_OUT_EVERY = 8
+# A part of the way has much less of the steps' noise, and often nearly as much of their gain.
+_SHARES_TO_TRY = 1, 0.5, 0.25
+# A lower loss than this is float32's rounding, and leaves nothing to gain.
+_NEGLIGIBLE_LOSS = 1e-12
+# The memory for the float model's outputs, which a language model would otherwise fill.
 _CACHE_BYTES = 2**28
 
 
-def default_steps(work: float, batches: int) -> int:
-    """From the multiplications that a batch takes, so that it is the same on every machine."""
-    affordable = int(_WORK / max(work, 1))
-    return 0 if affordable < _FEW_STEPS else min(affordable, _MANY_STEPS, 25 * batches)
+def default_steps(multiplications_per_batch: float, batch_count: int) -> int:
+    """It counts multiplications and not seconds, so that every machine takes the same steps."""
+    affordable = int(_MAX_MULTIPLICATIONS / max(multiplications_per_batch, 1))
+    return 0 if affordable < _MIN_STEPS else min(affordable, _FULL_STEPS, _MAX_EPOCHS * batch_count)
 
 
 def tune(
@@ -39,146 +50,166 @@ def tune(
     batches: list[Any],
     objective: Objective,
     steps: int,
-    progress: Progress,
+    verbose: bool = False,
 ) -> tuple[Contents, float]:
-    """The tuned contents and their loss on batches that tuning did not see.
+    """Gives the tuned contents, and their loss on batches that were not trained on.
 
-    If that loss is no lower than before, the contents come back as they were.
+    If that loss is no lower than before, the contents come back as they were. A single batch has
+    to serve for both training and judging.
     """
-    held_out = range(len(batches) - 1, -1, -8)
-    seen = [i for i in range(len(batches)) if i not in held_out] or [0]
-    parts = {weight: _Part(weight, content) for weight, content in contents.items()}
-    sizes = [array.size for part in parts.values() for array in part.starts]
-    # One variable for all, since tracing an optimizer takes long for each that it has.
-    moves = tf.Variable(tf.zeros(sum(sizes)))
-    rate = _RATE * math.sqrt(min(1, steps / _MANY_STEPS))
-    schedule = keras.optimizers.schedules.CosineDecay(
-        0.0, max(1, steps - steps // 8), warmup_target=rate, warmup_steps=steps // 8 + 1
-    )
-    optimizer = keras.optimizers.Adam(schedule, beta_1=0.8, epsilon=1e-12)
-    optimizer.build([moves])
-    optimizer.iterations.assign(1)
-    expected = _remembered(
-        _model.traced(lambda x: _running.outputs(model, x, {}), batches), batches
-    )
+    held_out = range(len(batches) - 1, -1, -_HELD_OUT_EVERY)
+    training = [i for i in range(len(batches)) if i not in held_out] or [0]
+    tunables = {weight: _Tunable(weight, content) for weight, content in contents.items()}
+    sizes = [array.size for tunable in tunables.values() for array in tunable.starts.values()]
+    # One variable holds every change, since tracing an optimizer takes long for each variable.
+    changes = tf.Variable(tf.zeros(sum(sizes)))
+    optimizer = _optimizer(changes, steps)
+    run_float = _model.trace_for_batches(lambda x: _running.outputs(model, x, {}), batches)
+    expected = _cached(run_float, batches)
 
     def loss(x: Any, targets: list[tf.Tensor]) -> tf.Tensor:
-        pieces = iter(tf.split(moves, sizes))
-        values = {weight: part.values(pieces) for weight, part in parts.items()}
+        pieces = iter(tf.split(changes, sizes))
+        values = {weight: tunable.values(pieces) for weight, tunable in tunables.items()}
         return objective.loss(targets, _running.outputs(model, x, values))
 
     def step(x: Any, targets: list[tf.Tensor]) -> None:
-        (gradient,) = tf.gradients(loss(x, targets), moves, unconnected_gradients="zero")
-        optimizer.apply([gradient], [moves])
+        (gradient,) = tf.gradients(loss(x, targets), changes, unconnected_gradients="zero")
+        optimizer.apply([gradient], [changes])
 
     specs = [tf.TensorSpec([None] * len(y.shape)) for y in expected(0)]
-    measure, train = (_model.traced(function, batches, specs) for function in (loss, step))
+    measure, train = (_model.trace_for_batches(f, batches, specs) for f in (loss, step))
 
     def held_out_loss() -> float:
         return float(np.mean([measure(batches[i], expected(i)) for i in held_out]))
 
-    before = held_out_loss()
-    if not steps or not before > 1e-12:
-        return contents, before
-    shuffle = np.random.default_rng(0).permutation
-    order = np.concatenate([shuffle(seen) for _ in range(math.ceil(steps / len(seen)))])[:steps]
-    for i in progress.through("Tuning, step", order.tolist()):
+    best_loss, best_share = held_out_loss(), 0.0
+    if not steps or not best_loss > _NEGLIGIBLE_LOSS:
+        return contents, best_loss
+    shuffled = np.random.default_rng(0).permutation
+    order = np.concatenate([shuffled(training) for _ in range(math.ceil(steps / len(training)))])
+    for i in terminal.track("Tuning, step", order[:steps].tolist(), show=verbose):
         train(batches[i], expected(i))
-    # A shorter move has much less of the steps' noise, and often nearly as much of their gain.
-    best, whole = (before, 0.0), moves.numpy()
-    for share in 1, 0.5, 0.25:
-        moves.assign(share * whole)
-        best = min(best, (np.nan_to_num(held_out_loss(), nan=np.inf), share))
-    after, share = best
-    if not share:
-        return contents, before
-    moves.assign(share * whole)
-    pieces = iter(tf.split(moves, sizes))
-    return {weight: part.content(pieces) for weight, part in parts.items()}, after
+
+    learned = changes.numpy()
+    for share in _SHARES_TO_TRY:
+        changes.assign(share * learned)
+        if (found := held_out_loss()) < best_loss:  # Never true of NaN.
+            best_loss, best_share = found, share
+    if not best_share:
+        return contents, best_loss
+    pieces = iter(tf.split(best_share * learned, sizes))
+    return {weight: tunable.content(pieces) for weight, tunable in tunables.items()}, best_loss
 
 
-def _remembered(function: Callable[[Any], Any], batches: list[Any]) -> Callable[[int], Any]:
-    """`function(batches[i])`, kept while there is room."""
-    kept: dict[int, Any] = {}
+def _optimizer(variable: tf.Variable, steps: int) -> keras.Optimizer:
+    """Adam, which warms up for an eighth of the steps and then decays to zero."""
+    peak, warmup = _LEARNING_RATE * math.sqrt(min(1, steps / _FULL_STEPS)), steps // 8
+    schedule = keras.optimizers.schedules.CosineDecay(
+        0.0, max(1, steps - warmup), warmup_target=peak, warmup_steps=warmup + 1
+    )
+    # The run is short, so the momentum is too. The gradients are tiny, so epsilon must be smaller.
+    optimizer = keras.optimizers.Adam(schedule, beta_1=0.8, epsilon=1e-12)
+    optimizer.build([variable])
+    optimizer.iterations.assign(1)  # At 0 the rate is zero, and the step would be wasted.
+    return optimizer
+
+
+def _cached(function: Callable[[Any], Any], batches: list[Any]) -> Callable[[int], Any]:
+    """A function from i to `function(batches[i])`, which keeps its results while there is room."""
+    cache: dict[int, Any] = {}
 
     def result(i: int) -> Any:
-        outputs = kept[i] if i in kept else function(batches[i])
-        if (len(kept) + 1) * sum(4 * y.shape.num_elements() for y in outputs) <= _CACHE_BYTES:
-            kept[i] = outputs
+        outputs = cache[i] if i in cache else function(batches[i])
+        if (len(cache) + 1) * sum(4 * y.shape.num_elements() for y in outputs) <= _CACHE_BYTES:
+            cache[i] = outputs
         return outputs
 
     return result
 
 
-class _Part:
-    """The numbers of one weight that can be tuned: each is its start, plus a move times a unit."""
+class _Tunable:
+    """The float arrays of one weight. Each number is its start, plus a change times its unit.
+
+    Adam moves every change at about the same rate, so the unit sets how far a number can go.
+
+    Attributes:
+        starts: The arrays before tuning, as float32, by their role in the codebook.
+    """
 
     def __init__(self, weight: Weight, content: _codebooks.Content) -> None:
-        self._content, self._dtype = content, weight.variable.dtype
-        self._units: list[Any]
-        if not isinstance(content, Codebook):
-            self.starts, self._units = [content], [_rms(content)]
+        self._spec: Spec | None = None
+        if isinstance(content, Codebook):
+            self._spec, self._arrays = content.spec, content.arrays
+            self._units = _codebook_units(content)
+            self._indices = tf.constant(content.indices)  # One copy, for all the graphs.
         else:
-            self._indices = tf.constant(content.indices)
-            centroids, grouping = content.centroids.astype(np.float32), content.grouping
-            # The gap to the next centroid but one, which is also about the size of the errors.
-            padded = np.pad(centroids, [(0, 0)] * (centroids.ndim - 1) + [(1, 1)], "edge")
-            gaps = (padded[..., 2:] - padded[..., :-2]) / 2
-            self.starts, self._units = [centroids], [gaps]
-            if grouping is not None:
-                scales = grouping.scales.astype(np.float32)
-                steps = 2.0 ** (2 - np.take(grouping.bits, grouping.groups))
-                self.starts = [centroids[grouping.used()], scales]
-                self._units = [gaps[grouping.used()], scales * steps]
-                if (columns := grouping.columns) is not None:
-                    self.starts.append(columns)
-                    self._units.append(columns[0] * [[steps.mean()], [np.median(self._units[0])]])
-        if weight.variable.constraint is not None or self._dtype != "float32":
-            self._units = [0] * len(self.starts)
+            self._arrays, self._units = {"values": content}, {"values": _rms(content)}
+        self.starts = {role: self._arrays[role].astype(np.float32) for role in self._units}
+        # A change could break a constraint, and would be lost in rounding to a narrower type.
+        if weight.variable.constraint is not None or weight.variable.dtype != "float32":
+            self._units = dict.fromkeys(self._units, 0)
 
-    def values(self, moves: Iterator[tf.Tensor]) -> tf.Tensor:
-        numbers, book = self._numbers(moves), self._content
-        if not isinstance(book, Codebook):
-            return numbers[0]
-        if (grouping := book.grouping) is None:
-            return tf.cast(self._gathered(numbers[0], book), self._dtype)
-        positions = _codebooks.padded_positions(grouping.bits)
-        table = tf.identity(tf.gather(numbers[0], positions))
-        table = tf.gather(table, grouping.groups.astype(np.int32)) * numbers[1][:, None]
-        values = self._gathered(table, book)
-        if grouping.columns is None:
-            return values
-        across = split_shape(book.indices.shape, book.axis or ())[1]
-        scales, offsets = tf.unstack(tf.reshape(numbers[2], [2, *across]))
-        return values * scales + offsets
+    def values(self, changes: Iterator[tf.Tensor]) -> tf.Tensor:
+        """The weight's values, as a differentiable function of the next few changes."""
+        tuned = self._tuned(changes)
+        if self._spec is None:
+            return tuned["values"]
+        arrays = self._arrays | tuned | {"indices": self._indices}
+        return tf.cast(
+            _codebooks.decode(self._spec, arrays, _DifferentiableOps()), self._spec.dtype
+        )
 
-    def content(self, moves: Iterator[tf.Tensor]) -> _codebooks.Content:
-        numbers, book = [tensor.numpy() for tensor in self._numbers(moves)], self._content
-        if not isinstance(book, Codebook):
-            return numbers[0]
-        if (grouping := book.grouping) is None:
-            return dataclasses.replace(book, centroids=numbers[0].astype(self._dtype))
-        columns = None if grouping.columns is None else numbers[2]
-        grouping = dataclasses.replace(grouping, scales=numbers[1].astype("f2"), columns=columns)
-        centroids = numbers[0][_codebooks.padded_positions(grouping.bits)]
-        return dataclasses.replace(book, centroids=centroids, grouping=grouping)
+    def content(self, changes: Iterator[tf.Tensor]) -> _codebooks.Content:
+        """The same weight, as it is to be stored."""
+        tuned = {role: tensor.numpy() for role, tensor in self._tuned(changes).items()}
+        if self._spec is None:
+            return tuned["values"]
+        return Codebook.from_arrays(self._spec, self._arrays | tuned)
 
-    def _numbers(self, moves: Iterator[tf.Tensor]) -> list[tf.Tensor]:
-        return [
-            start + tf.reshape(next(moves), start.shape) * np.asarray(unit, np.float32)
-            for start, unit in zip(self.starts, self._units, strict=True)
-        ]
+    def _tuned(self, changes: Iterator[tf.Tensor]) -> dict[str, tf.Tensor]:
+        units = {role: np.asarray(unit, np.float32) for role, unit in self._units.items()}
+        return {
+            role: start + tf.reshape(next(changes), start.shape) * units[role]
+            for role, start in self.starts.items()
+        }
 
-    def _gathered(self, table: tf.Tensor, book: Codebook) -> tf.Tensor:
+
+def _codebook_units(codebook: Codebook) -> dict[str, Any]:
+    """For each array that can be tuned, a change about as large as the errors of rounding."""
+    spec, arrays = codebook.spec, codebook.arrays
+    # For a centroid, that is the mean distance to its two neighbours.
+    table = codebook.centroids.astype(np.float32)
+    padded = np.pad(table, [(0, 0)] * (table.ndim - 1) + [(1, 1)], "edge")
+    units = {"centroids": spec.from_table((padded[..., 2:] - padded[..., :-2]) / 2)}
+    if "channel_scales" in arrays:
+        # A channel's 2^bits centroids span about four times its RMS.
+        relative_gaps = 2.0 ** (2 - np.take(spec.group_bits, arrays["groups"]))
+        units["channel_scales"] = arrays["channel_scales"].astype(np.float32) * relative_gaps
+        if "columns" in arrays:
+            for_scales, for_offsets = relative_gaps.mean(), np.median(units["centroids"])
+            units["columns"] = arrays["columns"][0] * [[for_scales], [for_offsets]]
+    return units
+
+
+class _DifferentiableOps(_codebooks.KernelOps):
+    """Lets `decode` run in TensorFlow, with gradients for everything but the indices."""
+
+    def gather(self, values: Any, positions: Any) -> tf.Tensor:
+        return tf.gather(values, positions)
+
+    def reshape(self, values: Any, shape: Sequence[int]) -> tf.Tensor:
+        return tf.reshape(values, shape)
+
+    def look_up(self, table: Any, indices: Any, axis: tuple[int, ...] | None) -> tf.Tensor:
         @tf.custom_gradient
-        def gather(table: tf.Tensor) -> Any:
+        def look_up(table: tf.Tensor) -> Any:
             def backward(gradient: Any) -> tf.Tensor:
-                gradient, k = tf.convert_to_tensor(gradient), table.shape[-1]
-                return kernels.centroid_gradient(gradient, self._indices, k, book.axis)
+                gradient = tf.convert_to_tensor(gradient)  # An embedding's is sparse.
+                return kernels.centroid_gradient(gradient, indices, table.shape[-1], axis)
 
-            return kernels.gather_centroids(self._indices, table, book.axis), backward
+            return kernels.gather_centroids(indices, table, axis), backward
 
-        return gather(table)
+        return look_up(table)
 
 
 def _rms(values: np.ndarray) -> float:

@@ -1,0 +1,43 @@
+"""Allocating bytes, against brute force."""
+
+import itertools
+
+import numpy as np
+import tensorflow as tf
+
+from tests import helpers
+from weightbook.compression._solve import allocation
+
+
+@helpers.quick
+class AllocationTest(helpers.TestCase):
+    def test_against_trying_every_allocation(self):
+        rng = np.random.default_rng(0)
+        for _ in range(30):
+            candidates = {
+                key: [
+                    allocation.Candidate(None, int(size), rng.uniform(0.5, 2) / size**2)
+                    for size in rng.integers(10, 100, 5)
+                ]
+                for key in "abc"
+            }
+            every = [
+                dict(zip("abc", o, strict=True)) for o in itertools.product(*candidates.values())
+            ]
+            frontier = allocation.Frontier(candidates)
+            self.assertEqual(frontier.sizes[0], min(map(allocation.total_bytes, every)))
+            for size, loss in zip(frontier.sizes, frontier.losses, strict=True):
+                least = min(
+                    allocation.total_loss(s) for s in every if allocation.total_bytes(s) <= size
+                )
+                self.assertAllClose(loss, least, atol=1e-12)
+                roomier = frontier.within(size + 7)
+                self.assertLessEqual(allocation.total_bytes(roomier), size + 7)
+                self.assertLessEqual(allocation.total_loss(roomier), least + 1e-12)
+                for key, each in candidates.items():  # No upgrade of one weight still fits.
+                    better = [roomier | {key: c} for c in each if c.loss < roomier[key].loss]
+                    self.assertEmpty([a for a in better if allocation.total_bytes(a) <= size + 7])
+
+
+if __name__ == "__main__":
+    tf.test.main()

@@ -1,0 +1,51 @@
+"""Tuning centroids against the float model's outputs."""
+
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+
+import weightbook as wb
+from tests import helpers
+from tests.compression import subjects
+from weightbook import _model
+from weightbook.compression import _running
+from weightbook.compression._objective import Objective
+from weightbook.compression._solve import tuning
+
+
+class TuningTest(helpers.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.model = subjects.lookup_model()
+        codebooks = wb.clustering.codebooks(subjects.grouped(self))
+        weights = {weight.key: weight for weight in _model.weights(self.model)}
+        self.contents = {weights[key]: codebook for key, codebook in codebooks.items()}
+        self.batches = list(map(tf.constant, np.split(subjects.IDS, 4)))
+        self.objective = Objective.for_batch(self.model, self.batches[0], "values", "data")
+
+    def tune(self):
+        """Checks that the loss it reports is that of what it returns, on the batch held out."""
+        contents, loss = tuning.tune(self.model, self.contents, self.batches, self.objective, 60)
+        values = {weight: tf.constant(codebook.dense()) for weight, codebook in contents.items()}
+        outputs = (_running.outputs(self.model, self.batches[-1], each) for each in ({}, values))
+        self.assertAllClose(loss, self.objective.loss(*outputs), rtol=0.01, atol=0)
+        return contents
+
+    def test_it_changes_every_float_array_and_nothing_else(self):
+        for weight, codebook in self.tune().items():
+            for role, array in codebook.arrays.items():
+                is_same = np.array_equal(array, self.contents[weight].arrays[role])
+                self.assertEqual(is_same, role in ("indices", "groups"), (weight.key, role))
+
+    def test_a_worse_result_is_dropped(self):
+        with mock.patch.object(tuning, "_LEARNING_RATE", 1e3):
+            self.assertIs(self.tune(), self.contents)
+
+    def test_the_default_steps_follow_the_cost_and_the_data(self):
+        cases = (1e6, 4), (1e6, 100), (1e10, 100), (2e10, 100)
+        self.assertEqual([tuning.default_steps(*case) for case in cases], [100, 400, 100, 0])
+
+
+if __name__ == "__main__":
+    tf.test.main()

@@ -1,0 +1,102 @@
+"""Turning a user's data into batches."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import parameterized
+from keras import layers
+
+from tests import helpers
+from weightbook._model import data
+
+X = helpers.normal(128, 48)
+
+
+def dense_model():
+    return helpers.sequential((48,), layers.Dense(2))
+
+
+class Preprocessing(keras.Sequential):
+    """Like a keras-hub task, which takes raw inputs in `predict` but not in a call."""
+
+    preprocessor = "halves"
+
+    def preprocess_samples(self, x, y=None, sample_weight=None):
+        return keras.utils.pack_x_y_sample_weight(x / 2, y, sample_weight)
+
+
+class Batches(keras.utils.PyDataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, i):
+        return X[64 * i : 64 * i + 64], np.zeros(64)
+
+
+@helpers.quick
+class CalibrationBatchesTest(helpers.TestCase):
+    @parameterized.named_parameters(
+        ("float64", lambda: X.astype("float64")),
+        ("tensor", lambda: tf.constant(X)),
+        ("list", lambda: [X]),
+        ("with_labels", lambda: (X, np.zeros(128))),
+        ("dataset", lambda: tf.data.Dataset.from_tensor_slices((X, X[:, 0])).batch(50)),
+        ("py_dataset", Batches),
+        ("generator", lambda: ((x,) for x in np.split(X, 4))),
+    )
+    def test_each_form_of_data_gives_the_same_inputs(self, make):
+        batches = data.calibration_batches(dense_model(), make(), None)
+        self.assertAllEqual(np.concatenate(keras.tree.flatten(batches)), X)
+        self.assertGreaterEqual(len(batches), 8)
+
+    def test_endless_data_is_cut(self):
+        endless = tf.data.Dataset.from_tensors(X[:100]).repeat()
+        self.assertEqual(sum(map(len, data.calibration_batches(dense_model(), endless, 100))), 4096)
+
+    def test_a_pair_is_both_inputs_of_a_model_with_a_fixed_batch(self):
+        inputs = [keras.Input((48,), batch_size=50) for _ in range(2)]
+        model = keras.Model(
+            inputs, keras.ops.reshape(layers.Dense(2)(inputs[0] - inputs[1]), (100,))
+        )
+        batches = data.calibration_batches(model, (X, -X), None)
+        self.assertAllEqual(batches, [(X[:50], -X[:50]), (X[50:100], -X[50:100])])
+
+    def test_the_batch_that_built_a_model_does_not_fix_its_batch_size(self):
+        model = keras.Sequential([layers.Dense(2)])
+        model(X[:100])
+        self.assertLen(data.calibration_batches(model, X, None), 8)
+
+
+@helpers.quick
+class OtherBatchesTest(helpers.TestCase):
+    def test_sparse_inputs_stay_with_their_labels(self):
+        x = np.maximum(X[:10], 0)
+        model = keras.Sequential([keras.Input((48,), sparse=True), layers.Dense(2)])
+        batches = list(data.evaluation_batches(model, tf.sparse.from_dense(x), np.arange(10), 4))
+        self.assertEqual([len(y) for _, y, _ in batches], [4, 4, 2])
+        for inputs, labels, _ in batches:
+            self.assertAllEqual(tf.sparse.to_dense(inputs), x[labels])
+
+    def test_fit_gets_a_stream_as_the_preprocessor_leaves_it(self):
+        model = Preprocessing([keras.Input((48,)), layers.Dense(2)])
+        arguments, batches = data.fit_arguments(model, Batches(), None)
+        self.assertAllEqual(np.concatenate(list(batches)), X / 2)
+        self.assertAllEqual(np.concatenate([arguments["x"][i][0] for i in range(2)]), X / 2)
+
+    def test_a_signature_gets_whole_batches_by_name_and_of_its_types(self):
+        signature = [[tf.TensorSpec([3, 48], name="z"), tf.TensorSpec([3], "int32", name="a")]]
+        batches = data.signature_batches(signature, {"a": np.arange(7), "z": X[:7].astype("f8")})
+        self.assertAllEqual([batch["a"] for batch in batches], [[0, 1, 2], [3, 4, 5]])
+        self.assertAllEqual(batches[1]["z"], X[3:6])
+        self.assertEqual([array.dtype for array in batches[0].values()], ["float32", "int32"])
+        for bad, message in [
+            ([X[:2], np.arange(2)], r"a batch for each input \(z \(3, 48\), a"),
+            ([X * np.nan, np.arange(128)], "holds NaN"),
+            (tf.data.Dataset.range(3), "must be arrays"),
+        ]:
+            with self.assertRaisesRegex(ValueError, message):
+                data.signature_batches(signature, bad)
+
+
+if __name__ == "__main__":
+    tf.test.main()
