@@ -5,8 +5,6 @@ which has options of its own. The flags that write extra files never change whic
 """
 
 import contextvars
-import glob
-import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -62,7 +60,7 @@ def run(
 
     print(f"Opening {model}", flush=True)
     source = _models.load(model, imports)
-    if clustering.wrappers(source):
+    if _model.wrappers(source):
         raise ValueError(f"{model} is already clustered. Use `weightbook export` to pack it.")
     if is_plain:
         clustered = _cluster_with_progress(
@@ -83,7 +81,8 @@ def run(
             plan=loaded_plan,
             calibration_data=output.calibration_data(source),
             outputs=outputs,
-            overrides=dict.fromkeys([*skip, *_smaller(source, min_size)]),
+            overrides=dict.fromkeys(skip),
+            min_size=max(min_size, 0),
             in_place=True,
             verbose=True,
         )
@@ -117,12 +116,6 @@ def _check_extra_files(paths: list[str | None], others: list[str | None], force:
             raise ValueError(f"{path} is given for two things. Give each its own name.")
         taken.append(os.path.realpath(path))
         _models.check_unused(path, force)
-
-
-def _smaller(model: keras.Model, min_size: int) -> list[str]:
-    """Patterns for exactly the kernels that have fewer values than this."""
-    kernels = (w for w in _model.weights(model) if not clustering.classify(w)[0])
-    return [glob.escape(w.key) for w in kernels if math.prod(w.variable.shape) < min_size]
 
 
 def _cluster_with_progress(model: keras.Model, **options: Any) -> keras.Model:

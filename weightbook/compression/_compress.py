@@ -11,7 +11,7 @@ import keras
 from weightbook import _model, clustering, distribute, export
 from weightbook._base import arguments, files
 from weightbook._codebooks import Codebook
-from weightbook.compression import _objective, _scope
+from weightbook.compression import _objective, _selection
 from weightbook.compression._measure import sizes
 from weightbook.compression._objective import Objective
 from weightbook.compression._plan import MAX_BITS, Choice, Plan
@@ -35,6 +35,7 @@ def compress(
     overrides: Mapping[str | type, Choice | Mapping[str, Any] | None] | None = None,
     batch_size: int | None = None,
     tuning_steps: int | None = None,
+    min_size: int = 0,
     in_place: bool = False,
     verbose: bool = False,
 ) -> Any:
@@ -61,9 +62,11 @@ def compress(
             and `"values"` the numbers themselves.
         overrides: For key patterns or layer types, as in `cluster_weights`: `{"bits": 8}`, with a
             `"granularity"` if you like, or None to leave those weights alone.
+            `number_of_clusters`, as a power of two, and `cluster_per_channel` say the same.
         batch_size: Inputs to run at once. By default, from the size of the activations.
         tuning_steps: Steps of tuning centroids, scales and biases against the float model's
             outputs. By default, from the model's cost.
+        min_size: Leave alone the weights that have fewer values than this.
         in_place: Compress `model` itself, and not a copy of it.
         verbose: Print the progress.
 
@@ -77,6 +80,7 @@ def compress(
     _objective.check_kind(outputs)
     if tuning_steps is not None:
         tuning_steps = arguments.integer("tuning_steps", tuning_steps, 0)
+    min_size = arguments.integer("min_size", min_size, 0)
     in_place = arguments.flag("in_place", in_place)
     if max_error is not None and calibration_data is None:
         raise ValueError("max_error is measured on the outputs, so it needs calibration_data.")
@@ -100,10 +104,10 @@ def compress(
         del batches[every_few]
 
     def solve() -> tuple[Solution, dict[str, Any]]:
-        bounds = sizes.Sizes(source, scope, objective.kind if objective else None)
+        bounds = sizes.Sizes(source, selection, objective.kind if objective else None)
         if target_bytes is not None:  # Where we can, we refuse it before the long work.
             budgets.check_size(int(target_bytes), bounds.smallest())
-        solver = Solver(source, scope, bounds, batches, objective, tuning_steps, verbose)
+        solver = Solver(source, selection, bounds, batches, objective, tuning_steps, verbose)
         if target_bytes is not None:
             solution = budgets.for_size(solver, int(target_bytes))
         elif max_error is not None:
@@ -114,21 +118,21 @@ def compress(
 
     # The result's variables belong to the model's strategy. The work is done on one device.
     with distribute.scope_of(model.weights):
-        source = model if in_place else clustering.copies([model], "model")[0]
-        scope = _scope.scope_of(source, bits, plan, overrides)
-        return _wrap(source, scope, *distribute.outside_scope(solve))
+        source = model if in_place else _model.copies([model], "model")[0]
+        selection = _selection.select(source, bits, plan, overrides, min_size)
+        return _wrap(source, selection, *distribute.outside_scope(solve))
 
 
 def _wrap(
-    model: keras.Model, scope: _scope.Scope, solution: Solution, record: dict[str, Any]
+    model: keras.Model, selection: _selection.Selection, solution: Solution, record: dict[str, Any]
 ) -> Any:
     """Makes the clustered model. This is the only step that changes `model`."""
-    settings: dict[str, Any] = scope.reasons | dict.fromkeys(
+    settings: dict[str, Any] = selection.reasons | dict.fromkeys(
         solution.allocation, "kept as it is by compress"
     )
     for weight, content in solution.contents.items():
         if isinstance(content, Codebook):
-            settings[weight.key] = sizes.settings(content.spec)
+            settings[weight.key] = clustering.settings_for(content.spec)
     clustered = clustering.wrap_with_settings(model, settings)
     for weight, content in solution.contents.items():
         clustering.assign_weight(weight.variable, content)

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _model, clustering, distribute
+from weightbook import _model, distribute
 from weightbook._base import arguments
 from weightbook.compression import _objective
 
@@ -56,7 +56,7 @@ def distill(
     """
     for model in original, clustered:
         _model.check_model(model)
-    if not clustering.wrappers(clustered):
+    if not _model.wrappers(clustered):
         raise ValueError(f"{clustered.name} is not clustered. Pass the float model first, then it.")
     if {*map(id, original.trainable_weights)} & {*map(id, clustered.trainable_weights)}:
         raise ValueError("The two models share weights. Cluster a copy, with in_place=False.")

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _model, clustering
+from weightbook import _model
 
 KINDS = "values", "logits", "probabilities"
 # Added to a probability, so that zero has a logarithm and a reciprocal.
@@ -162,7 +162,7 @@ def _gives_logits(model: keras.Model, outputs: list[np.ndarray]) -> bool:
         return True
     # A language model has an output for each row of an embedding table. A table with few rows, or
     # with as many as some table has columns, may match the size of a hidden state by chance.
-    tables = [w.variable.shape for w in _model.weights(model) if clustering.is_looked_up(w)]
+    tables = [w.variable.shape for w in _model.weights(model) if _model.is_looked_up(w)]
     widths = {width for _, width in tables}
     vocabularies = {rows for rows, width in tables if rows > 2 * width} - widths
     return all(y.shape[-1] in vocabularies for y in outputs)

@@ -51,18 +51,15 @@ class Choice:
         object.__setattr__(self, "bits", float(bits) if bits % 1 else int(bits))
 
 
-def as_choice(value: Any, where: str) -> Choice | None:
+def parse_choice(value: Any) -> Choice | None:
     """Accepts None, a `Choice`, or a dict of its fields."""
     if value is None or isinstance(value, Choice):
         return value
-    try:
-        if isinstance(value, Mapping):
-            arguments.reject_unknown(value, ["bits", "granularity"])
-        if not isinstance(value, Mapping) or "bits" not in value:
-            raise ValueError(f'give the bits, as in {{"bits": 4}}, or None; got {value!r}.')
-        return Choice(**value)
-    except ValueError as error:
-        raise ValueError(f"In {where}: {error}") from None
+    if isinstance(value, Mapping):
+        arguments.reject_unknown(value, ["bits", "granularity"])
+    if not isinstance(value, Mapping) or "bits" not in value:
+        raise ValueError(f'give the bits, as in {{"bits": 4}}, or None; got {value!r}.')
+    return Choice(**value)
 
 
 class Plan(MutableMapping[str, Choice | None]):
@@ -93,7 +90,10 @@ class Plan(MutableMapping[str, Choice | None]):
         return self._choices[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self._choices[key] = as_choice(value, f"the plan for {key}")
+        try:
+            self._choices[key] = parse_choice(value)
+        except ValueError as error:
+            raise ValueError(f"In the plan for {key}: {error}") from None
 
     def __delitem__(self, key: str) -> None:
         del self._choices[key]

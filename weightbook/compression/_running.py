@@ -12,11 +12,11 @@ from weightbook.compression import _objective
 
 
 def outputs(model: keras.Model, x: Any, values: Mapping[Weight, tf.Tensor]) -> list[tf.Tensor]:
-    """The floating-point outputs at inference."""
-    replacements = [_model.Replacement(w, _giving(v)) for w, v in values.items()]
+    """The floating-point outputs at inference, with `values` read in place of those weights."""
+    replacements = [_model.Replacement(w, _constant_function(v)) for w, v in values.items()]
     with _model.replaceable(model, replacements), _model.substituted(replacements):
         return _objective.floats(model(x, training=False))
 
 
-def _giving(value: tf.Tensor) -> Any:
+def _constant_function(value: tf.Tensor) -> Any:
     return lambda: value

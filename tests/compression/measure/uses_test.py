@@ -7,7 +7,7 @@ from keras import layers, ops
 
 from tests import helpers
 from tests.conformance import models
-from weightbook import _model, clustering
+from weightbook import _model
 from weightbook.compression import _running
 from weightbook.compression._measure import calibration, uses
 
@@ -27,7 +27,7 @@ class UsesTest(helpers.TestCase):
         """How many uses the first weight has, their outer products, and its true gradient."""
         model(x)
         weight = _model.weights(model)[0]
-        axis, counts = clustering.channel_axes(weight), []
+        axis, counts = _model.channel_axes(weight), []
         channels, _ = calibration.matrix_shape(weight)
 
         @tf.function(autograph=False)

@@ -15,7 +15,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _model, clustering
+from weightbook import _model
 from weightbook._base import terminal
 from weightbook._model import Weight
 from weightbook.compression import _running
@@ -51,7 +51,7 @@ class Curvature:
 def matrix_shape(weight: Weight) -> tuple[int, int]:
     """How many channels and columns the weight has. A vector is one channel."""
     shape = weight.variable.shape
-    channels = math.prod(shape[a] for a in clustering.channel_axes(weight) or ())
+    channels = math.prod(shape[a] for a in _model.channel_axes(weight) or ())
     return channels, math.prod(shape) // channels
 
 
@@ -115,7 +115,7 @@ def _measure_batch(
     outputs = _running.outputs(model, x, values)
     sources: list[tuple[Weight, uses.Use | None]] = []
     for weight, tensor in values.items():
-        axis = clustering.channel_axes(weight)
+        axis = _model.channel_axes(weight)
         found = uses.uses_of(tensor, axis) if axis else None
         sources += [(weight, use) for use in found] if found else [(weight, None)]
     tensors = [values[weight] if use is None else use.output for weight, use in sources]
@@ -141,7 +141,7 @@ def _use_terms(by_channel: tf.Tensor, by_column: tf.Tensor) -> dict[str, tf.Tens
 
 def _diagonal_terms(weight: Weight, gradient: tf.Tensor) -> dict[str, tf.Tensor]:
     """For a weight whose uses we do not understand, so that we have only its own gradient."""
-    axis, squares = clustering.channel_axes(weight) or (), tf.square(tf.cast(gradient, tf.float32))
+    axis, squares = _model.channel_axes(weight) or (), tf.square(tf.cast(gradient, tf.float32))
     others = [a for a in range(len(gradient.shape)) if a not in axis]
     sums = {"importance": tf.reduce_sum(squares, others), "diagonal": tf.reduce_sum(squares, axis)}
     return {name: tf.reshape(tensor, [-1]) for name, tensor in sums.items()}

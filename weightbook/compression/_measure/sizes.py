@@ -3,13 +3,12 @@
 import keras
 import numpy as np
 
-from weightbook import _model, export
+from weightbook import _model, clustering, export
 from weightbook._codebooks import Codebook, Spec
 from weightbook._model import Weight
-from weightbook.clustering import GroupedSettings, Settings
 from weightbook.compression import _record
 from weightbook.compression._plan import Choice
-from weightbook.compression._scope import Scope
+from weightbook.compression._selection import Selection
 from weightbook.export import LONGEST_NUMBER
 
 
@@ -22,15 +21,15 @@ class Sizes:
         fixed: The part of the file that no choice changes.
     """
 
-    def __init__(self, model: keras.Model, scope: Scope, kind: str | None) -> None:
-        self._scope, self._bound = scope, export.SizeBound(model)
+    def __init__(self, model: keras.Model, selection: Selection, kind: str | None) -> None:
+        self._selection, self._bound = selection, export.SizeBound(model)
         curve = [[self._bound.largest, LONGEST_NUMBER]] * _record.CURVE_POINTS
         summary = _record.for_model(kind, curve, self._bound.largest, LONGEST_NUMBER)
         self.fixed = self._bound.fixed + self._bound.summary(summary)
-        self.fixed += sum(self._bound.unclustered(weight, {}) for weight in scope.others)
+        self.fixed += sum(self._bound.unclustered(weight, {}) for weight in selection.others)
         self._statistics = {
             w.key: export.statistics(_model.values_of(w.variable), None, has_latent=False)
-            for w in scope.candidates
+            for w in selection.eligible
         }
 
     def of_floats(self, weight: Weight) -> int:
@@ -47,7 +46,7 @@ class Sizes:
         }
         arrays["groups"] = np.repeat(np.arange(len(spec.group_sizes)), spec.group_sizes)
         like = Codebook.from_arrays(spec, arrays)
-        return self._bound.clustered(weight, like, settings(spec), entry)
+        return self._bound.clustered(weight, like, clustering.settings_for(spec), entry)
 
     def smallest(self) -> int | None:
         """The smallest whole file, which has one codebook for each weight.
@@ -55,10 +54,12 @@ class Sizes:
         It is None if the user asked for another granularity, as groups depend on calibration.
         """
         total = self.fixed
-        for weight in self._scope.candidates:
+        for weight in self._selection.eligible:
             choices = [Choice(1, "tensor"), None]
-            if weight.key in self._scope.wanted:
-                choices = self._scope.choices(weight)[:1]  # "tensor" comes first, if it is allowed.
+            if weight.key in self._selection.settled:
+                choices = self._selection.allowed_choices(weight)[
+                    :1
+                ]  # "tensor" comes first, if it is allowed.
             if choices[0] and choices[0].granularity != "tensor":
                 return None
             total += min(self._with_one_codebook(weight, choice) for choice in choices)
@@ -69,10 +70,3 @@ class Sizes:
             return self.of_floats(weight)
         shape, dtype = tuple(weight.variable.shape), weight.variable.dtype
         return self.of(weight, choice, Spec(shape, dtype, 2 ** int(choice.bits)))
-
-
-def settings(spec: Spec) -> Settings:
-    """The settings under which a clustered model holds such a weight. Its file stores them too."""
-    if spec.group_bits:
-        return GroupedSettings.of(spec.group_bits, spec.column_factors)
-    return Settings(spec.clusters, cluster_per_channel=spec.axis is not None)

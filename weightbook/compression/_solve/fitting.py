@@ -39,7 +39,7 @@ def wants_column_factors(weight: Weight) -> bool:
     The rows of an embedding share a large mean, and a few of its columns are far larger than the
     rest. Centroids would be wasted on both.
     """
-    return clustering.is_looked_up(weight)
+    return _model.is_looked_up(weight)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Fitter:
 
     def __init__(self, weight: Weight, curvature: Curvature) -> None:
         self.weight = weight
-        self._axis = clustering.channel_axes(weight)
+        self._axis = _model.channel_axes(weight)
         self._layout = _codebooks.layout(tuple(weight.variable.shape), self._axis)
         self._importance = curvature.importance
         self._hessian = FactoredHessian.of(curvature.blocks)

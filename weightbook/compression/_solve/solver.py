@@ -17,7 +17,7 @@ from weightbook.compression._measure import calibration
 from weightbook.compression._measure.sizes import Sizes
 from weightbook.compression._objective import Objective
 from weightbook.compression._plan import MAX_BITS, Choice
-from weightbook.compression._scope import Scope
+from weightbook.compression._selection import Selection
 from weightbook.compression._solve import tuning
 from weightbook.compression._solve.allocation import (
     Allocation,
@@ -66,17 +66,17 @@ class Solver:
     def __init__(
         self,
         model: keras.Model,
-        scope: Scope,
+        selection: Selection,
         sizes: Sizes,
         batches: list[Any],
         objective: Objective | None,
         tuning_steps: int | None,
         verbose: bool,
     ) -> None:
-        self._model, self._scope, self._batches = model, scope, batches
+        self._model, self._selection, self._batches = model, selection, batches
         self._objective, self._verbose = objective, verbose
         self._kind = objective.kind if objective else None
-        weights = scope.candidates
+        weights = selection.eligible
         self.fixed_bytes = sizes.fixed
         self.value_count = sum(math.prod(weight.variable.shape) for weight in weights)
 
@@ -114,7 +114,9 @@ class Solver:
             contents[fitter.weight] = self._last_fitted[key][1]
         if self._objective is None or not contents:
             return Solution(allocation, contents, total_loss(allocation))
-        contents |= {weight: _model.values_of(weight.variable) for weight in self._scope.vectors}
+        contents |= {
+            weight: _model.values_of(weight.variable) for weight in self._selection.tunable
+        }
         contents, loss = tuning.tune(
             self._model, contents, self._batches, self._objective, self._tuning_steps, self._verbose
         )
@@ -154,7 +156,11 @@ class Solver:
 
     def _list_candidates(self, weight: Weight, sizes: Sizes) -> None:
         key, fitter, usual = weight.key, self._fitters[weight.key], _usual_choices(weight)
-        allowed = self._scope.choices(weight) if key in self._scope.wanted else [*usual, None]
+        allowed = (
+            self._selection.allowed_choices(weight)
+            if key in self._selection.settled
+            else [*usual, None]
+        )
         losses = fitter.estimate_losses(list(dict.fromkeys(filter(None, [*usual, *allowed]))))
         by_choice: dict[Choice | None, Candidate] = {
             None: Candidate(None, sizes.of_floats(weight), 0)

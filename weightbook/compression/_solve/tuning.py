@@ -1,14 +1,14 @@
 """With the indices fixed, tunes centroids, scales and biases against the float model's outputs."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, kernels
+from weightbook import _codebooks, _model, clustering, kernels
 from weightbook._base import terminal
 from weightbook._codebooks import Codebook, Spec
 from weightbook._model import Weight
@@ -191,14 +191,8 @@ def _codebook_units(codebook: Codebook) -> dict[str, Any]:
     return units
 
 
-class _DifferentiableOps(_codebooks.KernelOps):
-    """Lets `decode` run in TensorFlow, with gradients for everything but the indices."""
-
-    def gather(self, values: Any, positions: Any) -> tf.Tensor:
-        return tf.gather(values, positions)
-
-    def reshape(self, values: Any, shape: Sequence[int]) -> tf.Tensor:
-        return tf.reshape(values, shape)
+class _DifferentiableOps(clustering.TensorFlowOps):
+    """Adds our fused lookup to the ops of `decode`, with a gradient for the centroids."""
 
     def look_up(self, table: Any, indices: Any, axis: tuple[int, ...] | None) -> tf.Tensor:
         @tf.custom_gradient

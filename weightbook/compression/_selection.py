@@ -1,0 +1,144 @@
+"""Which weights `compress` may cluster or tune, and what the user has settled for each."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from weightbook import _model, clustering
+from weightbook._base import arguments, names
+from weightbook._model import Tier, Weight
+from weightbook.compression._plan import Choice, Plan, parse_choice
+
+# An error lists at most this many keys.
+_MAX_KEYS_SHOWN = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """A model's weights, sorted by what may be done to them.
+
+    Attributes:
+        eligible: The weights that may be clustered.
+        settled: The user's choice for some of them, by key. Its granularity may still be open.
+        others: The remaining weights.
+        reasons: Why each of those is not clustered.
+        tunable: The biases and other vectors among them, which may be tuned.
+    """
+
+    eligible: list[Weight]
+    settled: dict[str, Choice | None]
+    others: list[Weight]
+    reasons: dict[str, str]
+    tunable: list[Weight]
+
+    def allowed_choices(self, weight: Weight) -> list[Choice | None]:
+        """For a settled weight, the user's choice with each granularity that it leaves open."""
+        if (choice := self.settled[weight.key]) is None:
+            return [None]
+        possible = ["tensor"]
+        if _model.channel_axes(weight):
+            possible.append("channel")
+        if clustering.can_be_grouped(weight):
+            possible += ["group", "mixed"]
+        asked = choice.granularity or ("mixed" if choice.bits % 1 else None)
+        if asked is None:
+            return [Choice(choice.bits, name) for name in possible if name != "mixed"]
+        if asked not in possible:
+            raise ValueError(
+                f"{weight.key} cannot have the granularity {asked!r}. Give it whole bits, and "
+                f"{' or '.join(map(repr, possible))}."
+            )
+        return [Choice(choice.bits, asked)]
+
+
+def select(
+    model: keras.Model,
+    bits: int | None,
+    plan: Plan | None,
+    overrides: Mapping[Any, Any] | None,
+    min_size: int,
+) -> Selection:
+    """Applies the arguments of `compress`. Overrides win over the plan and over `bits`."""
+    if isinstance(overrides, Mapping):
+        overrides = {s: vars(v) if isinstance(v, Choice) else v for s, v in overrides.items()}
+    weights, rules = _model.weights(model), _model.parse_overrides(overrides, _parse_options)
+    by_rules = _model.select(weights, clustering.classify, rules, min_size)
+
+    settled: dict[str, Choice | None] = {}
+    if plan is not None:
+        planned = _with_model_keys(plan, weights)
+        settled = {key: choice for key, choice in planned.items() if key not in by_rules.excluded}
+    elif bits is not None:
+        settled = dict.fromkeys(by_rules.chosen, Choice(bits))
+    settled |= {key: found["choice"] for key, found in by_rules.chosen.items() if "choice" in found}
+
+    keys = set(by_rules.chosen if plan is None else settled)
+    if not keys:
+        raise ValueError(f"{model.name} has no weight to compress. Check overrides and the plan.")
+    _model.check_weights(weights, keys)
+    others = [weight for weight in weights if weight.key not in keys]
+    selection = Selection(
+        eligible=[weight for weight in weights if weight.key in keys],
+        settled=settled,
+        others=others,
+        reasons={w.key: by_rules.skipped.get(w.key, "not in the plan") for w in others},
+        tunable=[w for w in others if w.key not in by_rules.excluded and _is_tunable(w)],
+    )
+    for weight in selection.eligible:
+        _check_clusterable(weight)
+        if weight.key in settled:
+            selection.allowed_choices(weight)  # So that it raises now, and not after calibration.
+    return selection
+
+
+def _parse_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """One entry of `overrides`. Its bits and granularity are one choice, replaced as a whole."""
+    options, parsed = _model.in_bits(options), dict[str, Any]()
+    arguments.reject_unknown(options, ["bits", "granularity", "min_size"])
+    if "min_size" in options:
+        parsed["min_size"] = arguments.integer("min_size", options.pop("min_size"), 0)
+    if options or not parsed:
+        parsed["choice"] = parse_choice(options)
+    return parsed
+
+
+def _check_clusterable(weight: Weight) -> None:
+    tier, reason = clustering.classify(weight)
+    if tier is Tier.IMPOSSIBLE:
+        raise ValueError(f"{weight.key} cannot be clustered, as it is {reason}.")
+    if clustering.custom_algorithm(weight):
+        raise ValueError(
+            f"{weight.key} has its own ClusteringAlgorithm. Use cluster_weights, or pass "
+            f"overrides={{{weight.key!r}: None}}."
+        )
+
+
+def _is_tunable(weight: Weight) -> bool:
+    is_vector = clustering.classify(weight)[0] is Tier.VECTOR
+    return is_vector and weight.variable.trainable and weight.variable.dtype == "float32"
+
+
+def _with_model_keys(plan: Plan, weights: list[Weight]) -> dict[str, Choice | None]:
+    """The plan's choices by this model's keys, which Keras may have numbered differently."""
+    keys = {weight.key for weight in weights}
+    if not (unknown := [key for key in plan if key not in keys]):
+        return dict(plan)
+    # The same code, run again, makes `dense_3` where it made `dense`. The keys are paired in the
+    # order of those numbers, and not of the plan's lines, which an editor may have sorted.
+    kernels = [w.key for w in weights if clustering.classify(w)[0] is Tier.KERNEL]
+    theirs, ours = (sorted(each, key=_name_and_numbers) for each in (plan, kernels))
+    if list(map(names.unnumbered, theirs)) == list(map(names.unnumbered, ours)):
+        return {own: plan[key] for own, key in zip(ours, theirs, strict=True)}
+    more = ", ..." if len(kernels) > _MAX_KEYS_SHOWN else ""
+    raise ValueError(
+        f"The plan has {unknown[0]}, and the model has not. Its kernels are: "
+        f"{', '.join(kernels[:_MAX_KEYS_SHOWN])}{more}."
+    )
+
+
+def _name_and_numbers(key: str) -> tuple[str, list[int]]:
+    numbers = (re.search(r"_(\d+)$", step) for step in key.split("/"))
+    return names.unnumbered(key), [int(found[1]) if found else 0 for found in numbers]
