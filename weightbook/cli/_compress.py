@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from weightbook import _model, clustering, compression, export
+from weightbook import _model, _report, clustering, compression, export
 from weightbook._base import files, terminal
 from weightbook.cli import _models, _output
 
@@ -136,6 +136,6 @@ def _plain_plan(model: keras.Model) -> compression.Plan:
 
 def _write_page(model: keras.Model, model_path: str, path: str) -> None:
     name, size = os.path.basename(model_path), _models.size_of(model_path)
-    page = export.render_page(export.summary_of_model(model, name, size))
+    page = _report.render_page(export.summary_of_model(model, name, size))
     files.write_bytes(path, page.encode(errors="replace"))
     print(f"Wrote {path}")

@@ -29,7 +29,7 @@ def load(path: str, imports: Sequence[str]) -> "keras.Model":
     """Opens a .keras file, a Keras 2 .h5 file or a packed file."""
     import keras
 
-    # Importing these registers our layers with Keras.
+    # Importing the first two registers our layers with Keras.
     from weightbook import clustering, embeddings, export  # noqa: F401
 
     objects = {name: item for module in imports for name, item in _objects_in(module).items()}
@@ -44,32 +44,22 @@ def load(path: str, imports: Sequence[str]) -> "keras.Model":
             raise ValueError(f"Keras cannot open {path}: {_cause(error)}") from error
 
 
-def exists(path: str) -> bool:
-    return os.path.exists(path) if files.is_local(path) else _gfile().exists(path)
-
-
-def is_folder(path: str) -> bool:
-    return os.path.isdir(path) if files.is_local(path) else _gfile().isdir(path)
-
-
-def _gfile() -> Any:
-    import tensorflow as tf
-
-    return tf.io.gfile
-
-
 def check_unused(path: str, force: bool) -> None:
-    if not force and exists(path):
+    if not force and files.exists(path):
         raise FileExistsError(f"{path} exists. Pass --force to replace it.")
 
 
 def size_of(path: str) -> int:
     """The bytes in a file, or in all the files of a folder."""
-    if is_folder(path):
-        return sum(size_of(_gfile().join(path, name)) for name in _gfile().listdir(path))
-    if not exists(path):
+    if files.is_folder(path):
+        return sum(size_of(os.path.join(path, name)) for name in files.list_folder(path))
+    if not files.exists(path):
         return 0
-    return os.path.getsize(path) if files.is_local(path) else _gfile().stat(path).length
+    if files.is_local(path):
+        return os.path.getsize(path)
+    import tensorflow as tf
+
+    return tf.io.gfile.stat(path).length
 
 
 def _objects_in(name: str) -> dict[str, Any]:
@@ -109,4 +99,4 @@ def _cause(error: BaseException) -> str:
         )
     if "lambda" in text.lower() and "safe" in text:
         return "it holds a Python lambda, which is code. Load it in Python, if you trust it."
-    return text[:400]
+    return text[:400]  # The rest is usually a config, which can run to pages.

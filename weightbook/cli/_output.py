@@ -71,9 +71,8 @@ class Output:
             export.save_checkpoint(model, self.path)
             paths = [f"{self.path}.index", *files.data_files(self.path)]
         elif self.kind == "keras":
-            with files.replacing(self.path) as staged:
-                clustering.strip_clustering(model).save(f"{staged}.keras")
-                os.replace(f"{staged}.keras", staged)
+            with files.replacing(self.path, ".keras") as staged:
+                clustering.strip_clustering(model).save(staged)
         else:
             data = self.calibration_data(model) if self.kind == "litert-int8" else None
             encoding = _LITERT_ENCODINGS[str(self.kind)]

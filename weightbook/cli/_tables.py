@@ -3,8 +3,7 @@
 import re
 from typing import Any
 
-from weightbook._base import terminal
-from weightbook.cli import _models
+from weightbook._base import files, terminal
 
 
 def checkpoint_at(path: str) -> str | None:
@@ -12,7 +11,7 @@ def checkpoint_at(path: str) -> str | None:
 
     `path` may be the prefix, one of its files, a `CheckpointManager`'s folder or a SavedModel.
     """
-    if not _models.is_folder(path):
+    if not files.is_folder(path):
         prefixes = [path, re.sub(r"\.(index|data-\d{5}-of-\d{5})$", "", path)]
     else:
         import tensorflow as tf  # Only here, as `inspect` reads a packed file without it.
@@ -20,7 +19,7 @@ def checkpoint_at(path: str) -> str | None:
         prefixes = [tf.io.gfile.join(path, "variables", "variables")]
         if state := tf.train.get_checkpoint_state(path):
             prefixes.append(state.model_checkpoint_path)
-    return next((prefix for prefix in prefixes if _models.exists(f"{prefix}.index")), None)
+    return next((prefix for prefix in prefixes if files.exists(f"{prefix}.index")), None)
 
 
 def print_tables(tables: list[dict[str, Any]]) -> None:

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-from weightbook import _model, clustering, export
+from weightbook import _model, _report, clustering, export
 from weightbook._codebooks import Codebook, Spec
 from weightbook._model import Weight
 from weightbook.compression import _record
@@ -28,7 +28,7 @@ class Sizes:
         self.fixed = self._bound.fixed + self._bound.summary(summary)
         self.fixed += sum(self._bound.unclustered(weight, {}) for weight in selection.others)
         self._statistics = {
-            w.key: export.statistics(_model.values_of(w.variable), None, has_latent=False)
+            w.key: _report.weight_statistics(_model.values_of(w.variable), None, has_latent=False)
             for w in selection.eligible
         }
 
@@ -40,13 +40,7 @@ class Sizes:
         """The bytes of a clustered weight."""
         entry = _record.for_weight(choice, LONGEST_NUMBER) | self._statistics[weight.key]
         entry["error"] = LONGEST_NUMBER
-        arrays = {
-            role: np.broadcast_to(np.zeros((), a.dtype), a.shape)
-            for role, a in spec.arrays().items()
-        }
-        arrays["groups"] = np.repeat(np.arange(len(spec.group_sizes)), spec.group_sizes)
-        like = Codebook.from_arrays(spec, arrays)
-        return self._bound.clustered(weight, like, clustering.settings_for(spec), entry)
+        return self._bound.clustered(weight, _blank(spec), clustering.settings_for(spec), entry)
 
     def smallest(self) -> int | None:
         """The smallest whole file, which has one codebook for each weight.
@@ -70,3 +64,10 @@ class Sizes:
             return self.of_floats(weight)
         shape, dtype = tuple(weight.variable.shape), weight.variable.dtype
         return self.of(weight, choice, Spec(shape, dtype, 2 ** int(choice.bits)))
+
+
+def _blank(spec: Spec) -> Codebook:
+    """A codebook of zeros with this spec. Its indices take no memory."""
+    arrays = {r: np.broadcast_to(np.zeros((), a.dtype), a.shape) for r, a in spec.arrays().items()}
+    groups = np.repeat(np.arange(len(spec.group_sizes)), spec.group_sizes)
+    return Codebook.from_arrays(spec, arrays | {"groups": groups})

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, clustering, export
+from weightbook import _codebooks, _model, _report, clustering
 from weightbook._base import terminal
 from weightbook._codebooks import Codebook
 from weightbook._model import Weight
@@ -146,7 +146,7 @@ class Solver:
         for weight, content in solution.contents.items():
             if isinstance(content, Codebook):
                 original = _model.values_of(weight.variable)
-                entries[weight.key] |= export.statistics(original, content, has_latent=True)
+                entries[weight.key] |= _report.weight_statistics(original, content, has_latent=True)
         size = self.fixed_bytes + total_bytes(solution.allocation)
         error = _objective.reported_error(self._kind, solution.loss)
         return {
