@@ -2,7 +2,7 @@
 
 import importlib.util
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -64,7 +64,7 @@ def save_litert(
         )
 
     signature = _named(_model.signature_of(model, input_signature))
-    samples = _samples(calibration_data, signature) if encoding == "int8" else None
+    samples = _model.signature_batches(signature, calibration_data) if encoding == "int8" else None
     items = list(_reading.read(model))
     constants = [_serving.constant(item) for item in items if _serving.is_read_only(item)]
 
@@ -143,36 +143,3 @@ def _named(signature: list[Any]) -> list[Any]:
 def _with_batch_of_one(spec: tf.TensorSpec) -> tf.TensorSpec:
     shape = spec.shape.as_list()
     return tf.TensorSpec([shape[0] or 1, *shape[1:]] if shape else [], spec.dtype, spec.name)
-
-
-def _samples(data: Any, signature: list[Any]) -> list[dict[str, np.ndarray]]:
-    """Calibration data as batches of the size that the model takes."""
-    specs = keras.tree.flatten(signature)
-    if isinstance(data, tf.data.Dataset):
-        raise ValueError(
-            "calibration_data must be arrays. Take a batch of inputs from the dataset."
-        )
-    if isinstance(data, dict) and set(data) == {spec.name for spec in specs}:
-        data = [data[spec.name] for spec in specs]
-    arrays = [np.asarray(array) for array in keras.tree.flatten(data)]
-    size = specs[0].shape[0] or 1
-    fits = len(arrays) == len(specs) and all(
-        array.ndim
-        and len(array) == len(arrays[0]) >= size
-        and spec.shape[1:].is_compatible_with(array.shape[1:])
-        for array, spec in zip(arrays, specs, strict=True)
-    )
-    if not fits:
-        wanted = ", ".join(f"{spec.name} {spec.shape}" for spec in specs)
-        raise ValueError(
-            f"calibration_data must be a batch for each input ({wanted}); got "
-            f"{[array.shape for array in arrays[:5]]}."
-        )
-    if not all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f"):
-        raise ValueError("calibration_data holds NaN or infinite values. Leave those inputs out.")
-
-    def batch(start: int) -> Iterator[tuple[str, np.ndarray]]:
-        for array, spec in zip(arrays, specs, strict=True):
-            yield spec.name, array[start : start + size].astype(spec.dtype.as_numpy_dtype)
-
-    return [dict(batch(start)) for start in range(0, len(arrays[0]) - size + 1, size)]
