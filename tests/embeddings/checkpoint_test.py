@@ -12,13 +12,15 @@ from absl.testing import absltest, parameterized
 import weightbook as wb
 from tests import helpers
 from tests.embeddings import support
-from weightbook.embeddings import DynamicEmbedding, _contents
+from weightbook.embeddings import DynamicEmbedding
+from weightbook.embeddings._storage import schema as _contents
 
 LIMITS = {"admit_after": 2, "max_size": 12, "eviction": "frequency"}
 
 _KILLED = """
 import os, sys, numpy as np, tensorflow as tf
-from weightbook.embeddings import DynamicEmbedding, _shards
+from weightbook.embeddings import DynamicEmbedding
+from weightbook.embeddings._storage.checkpoints import shard_files as _shards
 layer = DynamicEmbedding(2, shards=3)
 manager = tf.train.CheckpointManager(tf.train.Checkpoint(table=layer), sys.argv[1], 1)
 layer.assign(np.arange(50), np.ones((50, 2)))

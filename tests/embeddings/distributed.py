@@ -8,7 +8,7 @@ import weightbook as wb
 from tests.distribute import cluster
 from tests.embeddings import support, tfra_test
 from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer
-from weightbook.embeddings._layer import table_of
+from weightbook.embeddings._layers.dynamic import table_of
 
 LIMITS = {"admit_after": 2, "max_size": 10}
 

@@ -10,8 +10,9 @@ from absl.testing import absltest, parameterized
 
 from tests import helpers
 from tests.embeddings import support
-from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer, _keys
-from weightbook.embeddings._layer import table_of
+from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer
+from weightbook.embeddings._layers.dynamic import table_of
+from weightbook.embeddings._table import hashing as _keys
 
 TEXTS = [b"", b"a", b"a\0", "é".encode(), b"\xff\xfe", b"x" * 1000]
 

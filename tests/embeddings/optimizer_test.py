@@ -10,7 +10,8 @@ from keras import optimizers
 
 from tests import helpers
 from tests.embeddings import support
-from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer, _sums
+from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer
+from weightbook.embeddings._training import gradients as _sums
 
 KEYS = support.EXTREMES
 

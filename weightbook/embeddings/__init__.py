@@ -1,16 +1,26 @@
-"""Embedding tables that grow with their keys, restore into any shard count, and ship clustered."""
+"""Embedding tables that grow with their keys, restore into any number of shards, and ship small.
 
-from weightbook.embeddings import _checkpoint
-from weightbook.embeddings._clustered import ClusteredEmbedding, cluster_table
-from weightbook.embeddings._layer import DynamicEmbedding
-from weightbook.embeddings._optimizer import DynamicEmbeddingOptimizer
-from weightbook.embeddings._tfra import import_tfra
+The subpackages build on one another in this order: `_table`, `_storage`, `_training`, `_layers`.
+"""
+
+from weightbook.embeddings._layers.clustered import ClusteredEmbedding, cluster_table
+from weightbook.embeddings._layers.dynamic import DynamicEmbedding
+from weightbook.embeddings._storage.checkpoints import saver as _saver
+from weightbook.embeddings._storage.tfra_files import import_tfra
+from weightbook.embeddings._training.optimizer import DynamicEmbeddingOptimizer
 
 # isort: split
 # Not public: for the packages above this one.
-from weightbook.embeddings._reshard import reshard as reshard
-from weightbook.embeddings._summary import of_checkpoint as tables_of_checkpoint  # noqa: F401
-from weightbook.embeddings._summary import of_model as tables_of_model  # noqa: F401
+from weightbook.embeddings._storage.checkpoints.resharding import reshard as reshard
+from weightbook.embeddings._storage.summary import of_checkpoint as tables_of_checkpoint  # noqa: F401
+from weightbook.embeddings._storage.summary import of_model as tables_of_model  # noqa: F401
+
+# isort: split
+# tests/cli/tables_test.py and benchmarks/embeddings.py import these modules by their old names.
+from weightbook.embeddings._storage import schema as _contents  # noqa: F401
+from weightbook.embeddings._storage.checkpoints import resharding as _reshard  # noqa: F401
+from weightbook.embeddings._storage.checkpoints import shard_files as _shards  # noqa: F401
+from weightbook.embeddings._table import hashing as _keys  # noqa: F401
 
 __all__ = [
     "ClusteredEmbedding",
@@ -20,4 +30,4 @@ __all__ = [
     "import_tfra",
 ]
 
-_checkpoint.register()
+_saver.register()

@@ -6,13 +6,13 @@ from typing import Any
 import tensorflow as tf
 
 from weightbook._compat import tf_checkpoints
-from weightbook.embeddings import _shards
-from weightbook.embeddings._contents import ROWS
-from weightbook.embeddings._resources import Counter, at_once
-from weightbook.embeddings._table import Table
+from weightbook.embeddings._storage.checkpoints import shard_files as _shards
+from weightbook.embeddings._storage.schema import ROWS
+from weightbook.embeddings._table.resources import Counter, at_once
+from weightbook.embeddings._table.table import Table
 
 POINTER = "weightbook.served/"
-_LANDMARK = pathlib.Path(__file__).with_name("dynamic_tables.txt")
+_LANDMARK = pathlib.Path(__file__).parent.parent / "dynamic_tables.txt"
 
 
 class Served(Counter, tf_checkpoints.ExportsMore):

@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from weightbook import distribute
 from weightbook._compat import keras_optimizers, tf_checkpoints
-from weightbook.embeddings import _rules
-from weightbook.embeddings._anchor import Anchor
-from weightbook.embeddings._resources import HOST
+from weightbook.embeddings._table.resources import HOST
+from weightbook.embeddings._training import row_updates as _rules
+from weightbook.embeddings._training.anchor import Anchor
 
 _LossScale = keras.optimizers.LossScaleOptimizer
 

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from weightbook.embeddings import _contents, _keys, _transfer
-from weightbook.embeddings._contents import PARTS, Chunk, Contents
-from weightbook.embeddings._table import Table
+from weightbook.embeddings._storage import schema as _contents
+from weightbook.embeddings._storage import transfer as _transfer
+from weightbook.embeddings._storage.schema import PARTS, Chunk, Contents
+from weightbook.embeddings._table import hashing as _keys
+from weightbook.embeddings._table.table import Table
 
 
 def write(table: Table, store: Any, slots: bool) -> None:

@@ -13,13 +13,15 @@ import tensorflow as tf
 from weightbook import distribute
 from weightbook._base import files
 from weightbook._compat import tf_checkpoints, tf_functions
-from weightbook.embeddings import _late_restore, _shards, _transfer
-from weightbook.embeddings._contents import ROWS, Contents
-from weightbook.embeddings._exchange import Partition
-from weightbook.embeddings._resources import at_once
-from weightbook.embeddings._serving import Served
-from weightbook.embeddings._state import TableState
-from weightbook.embeddings._table import Table
+from weightbook.embeddings._storage import transfer as _transfer
+from weightbook.embeddings._storage.checkpoints import deferred_restore as _late_restore
+from weightbook.embeddings._storage.checkpoints import shard_files as _shards
+from weightbook.embeddings._storage.saved_model import Served
+from weightbook.embeddings._storage.schema import ROWS, Contents
+from weightbook.embeddings._storage.state import TableState
+from weightbook.embeddings._table.partition import Partition
+from weightbook.embeddings._table.resources import at_once
+from weightbook.embeddings._table.table import Table
 
 _SAVER = "tables"
 # TensorFlow adds this to the checkpoint's prefix before it calls `_save`.

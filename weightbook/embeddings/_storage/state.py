@@ -8,12 +8,12 @@ import tensorflow as tf
 
 from weightbook import distribute
 from weightbook._compat import tf_checkpoints
-from weightbook.embeddings import _transfer
-from weightbook.embeddings._contents import ROWS, Contents
-from weightbook.embeddings._exchange import Partition
-from weightbook.embeddings._resources import at_once
-from weightbook.embeddings._serving import Served
-from weightbook.embeddings._table import Table
+from weightbook.embeddings._storage import transfer as _transfer
+from weightbook.embeddings._storage.saved_model import Served
+from weightbook.embeddings._storage.schema import ROWS, Contents
+from weightbook.embeddings._table.partition import Partition
+from weightbook.embeddings._table.resources import at_once
+from weightbook.embeddings._table.table import Table
 
 
 class TableState(distribute.ExternalState, tf_checkpoints.ExportsMore):

@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook._base import files
-from weightbook.embeddings import _transfer
-from weightbook.embeddings._contents import ROWS, SLOT, Chunk, Contents
-from weightbook.embeddings._layer import DynamicEmbedding, table_of
-from weightbook.embeddings._resources import at_once
+from weightbook.embeddings._layers.dynamic import DynamicEmbedding, table_of
+from weightbook.embeddings._storage import transfer as _transfer
+from weightbook.embeddings._storage.schema import ROWS, SLOT, Chunk, Contents
+from weightbook.embeddings._table.resources import at_once
 
 gfile = tf.io.gfile
 

@@ -12,9 +12,10 @@ import tensorflow as tf
 
 from weightbook import distribute
 from weightbook._compat import tf_checkpoints, tf_functions
-from weightbook.embeddings import _arrays, _transfer
-from weightbook.embeddings._resources import HOST, at_once
-from weightbook.embeddings._table import Table
+from weightbook.embeddings._storage import keras_files as _arrays
+from weightbook.embeddings._storage import transfer as _transfer
+from weightbook.embeddings._table.resources import HOST, at_once
+from weightbook.embeddings._table.table import Table
 
 # The branch of a tf.cond that did not run gives zeros at index 0, which must not be the key 0.
 _SCRAMBLE = 0x5DEECE66D1B54A33

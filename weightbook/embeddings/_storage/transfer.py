@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from weightbook.embeddings import _keys, _usage
-from weightbook.embeddings._contents import ROWS, Chunk, Contents, Header
-from weightbook.embeddings._exchange import Partition
-from weightbook.embeddings._resources import at_once
-from weightbook.embeddings._table import Table
+from weightbook.embeddings._storage.schema import ROWS, Chunk, Contents, Header
+from weightbook.embeddings._table import eviction as _usage
+from weightbook.embeddings._table import hashing as _keys
+from weightbook.embeddings._table.partition import Partition
+from weightbook.embeddings._table.resources import at_once
+from weightbook.embeddings._table.table import Table
 
 Result = TypeVar("Result")
 

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from keras import initializers
 
-from weightbook.embeddings import _keys
+from weightbook.embeddings._table import hashing as _keys
 
 _UNIFORM_BITS, _NORMAL_BITS = 24, 12
 

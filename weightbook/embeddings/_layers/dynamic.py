@@ -8,13 +8,18 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import distribute
-from weightbook.embeddings import _arrays, _keys, _lookup, _tracking, _transfer, _usage
-from weightbook.embeddings._anchor import Anchor
-from weightbook.embeddings._contents import ROWS, SLOT
-from weightbook.embeddings._exchange import Partition
-from weightbook.embeddings._resources import at_once
-from weightbook.embeddings._state import TableState
-from weightbook.embeddings._table import Options, Table
+from weightbook.embeddings._layers import base as _lookup
+from weightbook.embeddings._storage import keras_files as _arrays
+from weightbook.embeddings._storage import transfer as _transfer
+from weightbook.embeddings._storage.checkpoints import nested_layers as _tracking
+from weightbook.embeddings._storage.schema import ROWS, SLOT
+from weightbook.embeddings._storage.state import TableState
+from weightbook.embeddings._table import eviction as _usage
+from weightbook.embeddings._table import hashing as _keys
+from weightbook.embeddings._table.partition import Partition
+from weightbook.embeddings._table.resources import at_once
+from weightbook.embeddings._table.table import Options, Table
+from weightbook.embeddings._training.anchor import Anchor
 
 
 @keras.saving.register_keras_serializable("weightbook")

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook.embeddings._resources import Column, Map
+from weightbook.embeddings._table.resources import Column, Map
 
 Columns = Mapping[str, Any]
 

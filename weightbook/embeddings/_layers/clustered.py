@@ -9,10 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _codebooks, _model, clustering, distribute, kernels
-from weightbook.embeddings import _keys, _lookup, _transfer
-from weightbook.embeddings._contents import ROWS
-from weightbook.embeddings._layer import DynamicEmbedding, table_of
-from weightbook.embeddings._resources import at_once
+from weightbook.embeddings._layers import base as _lookup
+from weightbook.embeddings._layers.dynamic import DynamicEmbedding, table_of
+from weightbook.embeddings._storage import transfer as _transfer
+from weightbook.embeddings._storage.schema import ROWS
+from weightbook.embeddings._table import hashing as _keys
+from weightbook.embeddings._table.resources import at_once
 
 FORMAT_VERSION = 1
 # About this many rows place the centroids.

@@ -7,9 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook._base import files
-from weightbook.embeddings import _keys, _shards
-from weightbook.embeddings._contents import Chunk, Contents
-from weightbook.embeddings._serving import POINTER
+from weightbook.embeddings._storage.checkpoints import shard_files as _shards
+from weightbook.embeddings._storage.saved_model import POINTER
+from weightbook.embeddings._storage.schema import Chunk, Contents
+from weightbook.embeddings._table import hashing as _keys
 
 
 def reshard(prefix: str, folder: str, shards: int, only: Sequence[str] = ()) -> str:

@@ -8,12 +8,13 @@ from typing import Any
 import tensorflow as tf
 
 from weightbook import kernels
-from weightbook.embeddings import _sums, _usage
-from weightbook.embeddings._contents import ROWS, SLOT, WAITING
-from weightbook.embeddings._exchange import Partition
-from weightbook.embeddings._initial import Initial
-from weightbook.embeddings._resources import HOST, Column, Counter, Map, at_once
-from weightbook.embeddings._store import Columns, Store
+from weightbook.embeddings._storage.schema import ROWS, SLOT, WAITING
+from weightbook.embeddings._table import eviction as _usage
+from weightbook.embeddings._table.initial_rows import Initial
+from weightbook.embeddings._table.partition import Partition
+from weightbook.embeddings._table.resources import HOST, Column, Counter, Map, at_once
+from weightbook.embeddings._table.store import Columns, Store
+from weightbook.embeddings._training import gradients as _sums
 
 # How many keys may wait for admission, for each that max_size allows.
 _WAITING_PER_KEY = 4

@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook._base import files
-from weightbook.embeddings import _contents
-from weightbook.embeddings._contents import PARTS, Chunk, Contents, Header
+from weightbook.embeddings._storage import schema as _contents
+from weightbook.embeddings._storage.schema import PARTS, Chunk, Contents, Header
 
 MARK = "/.DYNAMIC_TABLE/"
 _HEADER = re.compile(rf"(.*){re.escape(MARK)}shard-\d+-of-(\d+)/header")

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from weightbook.embeddings import _keys
+from weightbook.embeddings._table import hashing as _keys
 
 FORMAT_VERSION = 1
 ROWS, WAITING = PARTS = "rows", "waiting"

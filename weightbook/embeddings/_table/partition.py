@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from weightbook import distribute
 from weightbook.distribute import World
-from weightbook.embeddings import _keys
+from weightbook.embeddings._table import hashing as _keys
 
 
 @dataclasses.dataclass(frozen=True)

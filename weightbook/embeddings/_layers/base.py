@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook._compat import tf_checkpoints
-from weightbook.embeddings import _initial, _keys
+from weightbook.embeddings._table import hashing as _keys
+from weightbook.embeddings._table import initial_rows as _initial
 
 COMBINERS = None, "sum", "mean", "sqrtn"
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook.embeddings import _keys
-from weightbook.embeddings._exchange import Partition
-from weightbook.embeddings._resources import Column
-from weightbook.embeddings._store import Store
+from weightbook.embeddings._table import hashing as _keys
+from weightbook.embeddings._table.partition import Partition
+from weightbook.embeddings._table.resources import Column
+from weightbook.embeddings._table.store import Store
 
 POLICIES = "age", "frequency"
 # An eviction looks at every row, so it frees this fraction of the limit in advance.

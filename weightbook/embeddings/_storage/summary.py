@@ -7,8 +7,9 @@ import keras
 import numpy as np
 
 from weightbook import distribute
-from weightbook.embeddings import _shards, _transfer
-from weightbook.embeddings._contents import ROWS, WAITING, Header
+from weightbook.embeddings._storage import transfer as _transfer
+from weightbook.embeddings._storage.checkpoints import shard_files as _shards
+from weightbook.embeddings._storage.schema import ROWS, WAITING, Header
 
 
 def of_checkpoint(prefix: str) -> list[dict[str, Any]]:

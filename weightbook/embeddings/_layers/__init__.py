@@ -1,0 +1,1 @@
+"""The Keras layers: `DynamicEmbedding`, and the frozen `ClusteredEmbedding`."""

@@ -1,0 +1,1 @@
+"""How a dynamic table is copied, saved and loaded. docs/shard-format.md describes the files."""

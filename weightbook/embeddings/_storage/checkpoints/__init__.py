@@ -1,0 +1,1 @@
+"""Dynamic tables in the checkpoints of `tf.train.Checkpoint`."""
