@@ -6,7 +6,8 @@ import tensorflow as tf
 
 import weightbook as wb
 from tests.distribute import cluster
-from tests.embeddings import support, tfra_test
+from tests.embeddings import support
+from tests.embeddings.storage import tfra_test
 from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer
 from weightbook.embeddings._layers.dynamic import table_of
 

@@ -1,4 +1,6 @@
-"""A small recommender, and a table in NumPy to compare with."""
+"""A small recommender with two tables, and what else the tests of tables share."""
+
+from unittest import mock
 
 import keras
 import numpy as np
@@ -6,8 +8,12 @@ import tensorflow as tf
 
 from tests import helpers
 from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer
+from weightbook.embeddings._storage import schema
 
+# The last key is the one whose gradient has the index 0.
 EXTREMES = np.array([-(2**63), 2**63 - 1, -1, 0, 1, 2**32, -(2**32), 0x5DEECE66D1B54A33])
+# Small enough that a few of the batches below meet both admission and eviction.
+LIMITS = {"admit_after": 2, "max_size": 12, "eviction": "frequency"}
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -56,6 +62,21 @@ def recommender(optimizer=None, eager=True, **options):
     optimizer = DynamicEmbeddingOptimizer(optimizer or keras.optimizers.Adam(0.05))
     model.compile(optimizer, "mse", run_eagerly=eager)
     return model
+
+
+def compiled(model):
+    model.compile(DynamicEmbeddingOptimizer("adam"), "mse", run_eagerly=True)
+    return model
+
+
+def sgd():
+    """An optimizer whose step subtracts exactly the gradient."""
+    return DynamicEmbeddingOptimizer(keras.optimizers.SGD(1.0))
+
+
+def small_chunks():
+    """Makes a small table take several chunks."""
+    return mock.patch.object(schema.Header, "chunk_size", 64)
 
 
 def trained(steps=3, **options):

@@ -5,15 +5,15 @@ The subpackages build on one another in this order: `_table`, `_storage`, `_trai
 
 from weightbook.embeddings._layers.clustered import ClusteredEmbedding, cluster_table
 from weightbook.embeddings._layers.dynamic import DynamicEmbedding
+from weightbook.embeddings._layers.tfra_import import import_tfra
 from weightbook.embeddings._storage.checkpoints import saver as _saver
-from weightbook.embeddings._storage.tfra_files import import_tfra
 from weightbook.embeddings._training.optimizer import DynamicEmbeddingOptimizer
 
 # isort: split
 # Not public: for the packages above this one.
 from weightbook.embeddings._storage.checkpoints.resharding import reshard as reshard
-from weightbook.embeddings._storage.summary import of_checkpoint as tables_of_checkpoint  # noqa: F401
-from weightbook.embeddings._storage.summary import of_model as tables_of_model  # noqa: F401
+from weightbook.embeddings._storage.summary import tables_of_checkpoint as tables_of_checkpoint
+from weightbook.embeddings._storage.summary import tables_of_model as tables_of_model
 
 # isort: split
 # tests/cli/tables_test.py and benchmarks/embeddings.py import these modules by their old names.

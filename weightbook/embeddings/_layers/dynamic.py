@@ -1,4 +1,4 @@
-"""`DynamicEmbedding`."""
+"""`DynamicEmbedding`, the layer whose table grows as it trains."""
 
 import dataclasses
 from typing import Any
@@ -8,42 +8,49 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import distribute
-from weightbook.embeddings._layers import base as _lookup
-from weightbook.embeddings._storage import keras_files as _arrays
-from weightbook.embeddings._storage import transfer as _transfer
-from weightbook.embeddings._storage.checkpoints import nested_layers as _tracking
-from weightbook.embeddings._storage.schema import ROWS, SLOT
+from weightbook._base import arguments
+from weightbook.embeddings._layers import base, inputs
+from weightbook.embeddings._storage import keras_files, transfer
+from weightbook.embeddings._storage.checkpoints import nested_layers
 from weightbook.embeddings._storage.state import TableState
-from weightbook.embeddings._table import eviction as _usage
-from weightbook.embeddings._table import hashing as _keys
+from weightbook.embeddings._table import hashing
+from weightbook.embeddings._table.eviction import RULES as EVICTION_RULES
 from weightbook.embeddings._table.partition import Partition
-from weightbook.embeddings._table.resources import at_once
-from weightbook.embeddings._table.table import Options, Table
-from weightbook.embeddings._training.anchor import Anchor
+from weightbook.embeddings._table.resources import eagerly_on_host
+from weightbook.embeddings._table.table import ROWS, SLOT, Options, Table
+from weightbook.embeddings._training.table_variable import TableVariable
 
 
 @keras.saving.register_keras_serializable("weightbook")
-class DynamicEmbedding(_lookup.Lookup):
-    """An embedding table with a row for each key that it has been trained on.
+class DynamicEmbedding(base.BaseEmbedding):
+    """An embedding table that needs no vocabulary: it has a row for each key it was trained on.
 
-    A lookup changes nothing: `DynamicEmbeddingOptimizer` adds the keys. A key without a row gives
-    its initial row, which depends on the key and the initializer alone.
+    >>> users = wb.embeddings.DynamicEmbedding(4)
+    >>> ranker = keras.Sequential([users, keras.layers.Dense(1)])
+    >>> ranker.compile(wb.embeddings.DynamicEmbeddingOptimizer("adam"), "mse")
+    >>> _ = ranker.fit(np.array([7, 2**60, 7, -3]), np.ones(4), verbose=0)
+    >>> keys, rows = users.items()
+    >>> keys.tolist(), rows.shape
+    ([-3, 7, 1152921504606846976], (3, 4))
+
+    A lookup never changes the table: `DynamicEmbeddingOptimizer` adds the keys. A key without a
+    row gives its initial row, which depends only on the key and the initializer.
 
     A layer that is created in the scope of several workers is spread over them. All of them
     must then make the same calls to it, in the same order.
 
     Args:
         output_dim: The number of values in a row.
-        shards: Into how many parts the keys are divided, each with an owner and a checkpoint
-            file of its own. By default, one for each worker.
-        combiner: `"sum"`, `"mean"` or `"sqrtn"`, to join the rows along the ids' last axis.
-        initializer: RandomUniform, RandomNormal, TruncatedNormal, Zeros, Ones or Constant. Its
-            seed is 0 unless it has another.
-        key_dtype: `"int64"` or `"string"`. By default the first keys decide.
-        admit_after: In how many training steps a key must occur before it gets a row.
+        shards: The number of parts into which the keys are divided. Each part belongs to one
+            worker and has its own checkpoint file. By default, one for each worker.
+        combiner: `"sum"`, `"mean"` or `"sqrtn"`, to join the rows along the last axis of the ids.
+        initializer: RandomUniform, RandomNormal, TruncatedNormal, Zeros, Ones or Constant. If it
+            has no seed, the seed is 0.
+        key_dtype: `"int64"` or `"string"`. By default, the first ids decide.
+        admit_after: The number of training steps in which a key must occur to get a row.
         max_size: The most keys that the table holds after a training step.
-        eviction: Which keys go first: by `"age"` those unseen for longest, and by `"frequency"`
-            those seen in the fewest steps.
+        eviction: Which keys are dropped first at `max_size`. With `"age"`, those that have not
+            occurred for longest. With `"frequency"`, those that occurred in the fewest steps.
     """
 
     def __init__(
@@ -60,69 +67,86 @@ class DynamicEmbedding(_lookup.Lookup):
         **kwargs: Any,
     ) -> None:
         super().__init__(output_dim, combiner, initializer, key_dtype, **kwargs)
-        self.shards = None if shards is None else _lookup.positive("shards", shards)
-        self.admit_after = _lookup.positive("admit_after", admit_after)
-        self.max_size = None if max_size is None else _lookup.positive("max_size", max_size)
-        self.eviction = _lookup.one_of("eviction", eviction, _usage.POLICIES)
+        self.shards = None if shards is None else arguments.integer("shards", shards, 1)
+        self.admit_after = arguments.integer("admit_after", admit_after, 1)
+        self.max_size = None if max_size is None else arguments.integer("max_size", max_size, 1)
+        self.eviction = base.one_of("eviction", eviction, tuple(EVICTION_RULES))
         self.supports_jit = False  # XLA has no hash tables.
 
-        world = distribute.world_of(tf.distribute.get_strategy()).of_workers
         options = Options(
-            *(self.output_dim, self.variable_dtype, self._initial),
-            *(self.admit_after, self.max_size, self.eviction),
+            width=self.output_dim,
+            dtype=self.variable_dtype,
+            initial=self._initial,
+            admit_after=self.admit_after,
+            max_size=self.max_size,
+            eviction=self.eviction,
         )
+        world = distribute.world_of(tf.distribute.get_strategy()).of_workers
         table = Table(self.name, options, Partition(world, self.shards or world.workers))
         if self._key_dtype:
-            table.declare(self._key_dtype)
-        anchor = self.add_weight(
+            table.set_key_dtype(self._key_dtype)
+        variable = self.add_weight(
             shape=(1, self.output_dim), initializer="zeros", autocast=False, name="table"
         )
-        anchor.__class__ = Anchor
-        anchor.state = TableState(table)
-        self._anchor, self._state = anchor, anchor.state  # Checkpoints know these names.
-        _tracking.track_makers(self)
+        variable.__class__ = TableVariable  # `add_weight` cannot create a subclass.
+        variable.state = TableState(table)
+        self._anchor, self._state = variable, variable.state  # Checkpoints store these two names.
+        nested_layers.track_in_creators(self)
 
     @property
     def key_dtype(self) -> str | None:
         return table_of(self).key_dtype
 
-    def _accept(self, dtype: Any) -> str:
-        key_dtype = super()._accept(dtype)
-        table_of(self).declare(key_dtype)
+    def _accept_dtype(self, dtype: Any) -> str:
+        key_dtype = super()._accept_dtype(dtype)
+        table_of(self).set_key_dtype(key_dtype)
         return key_dtype
 
-    def _rows(self, ids: tf.Tensor) -> tf.Tensor:
-        _tracking.track_callers(self)
-        keys = _keys.as_int64(ids)
-        return self._anchor.linked(table_of(self).read(keys), keys, ids)
+    def _lookup(self, ids: tf.Tensor) -> tf.Tensor:
+        nested_layers.track_in_callers(self)
+        keys = hashing.to_keys(ids)
+        return self._anchor.attach_gradient(table_of(self).lookup(keys), keys, ids)
 
     def size(self) -> int:
         """The number of keys that have a row."""
-        table = table_of(self)
-        with at_once():
-            return int(table.partition.total(table.rows.size()))
+        return table_of(self).size()
 
     def items(self, slot: str | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The sorted keys, strings as bytes, and their rows or those of an optimizer's slot."""
+        """The sorted keys and their rows, as NumPy arrays. String keys are given as bytes.
+
+        Args:
+            slot: Keras's name for one of the optimizer's slots, such as `"momentum"`, to get that
+                in place of the rows.
+        """
         table = table_of(self)
         if slot is not None and slot not in table.slots:
             raise ValueError(
                 f"{self.name} has no slot {slot!r}. It has {list(table.slots) or 'none'}; slots "
                 "come with the optimizer's first step."
             )
-        header = _transfer.header_of(table)
-        header = dataclasses.replace(header, slots={slot: 0.0} if slot else {}, has_usage=False)
+        header = transfer.rows_only_header(table)
+        if slot:
+            header = dataclasses.replace(header, slots={slot: table.slots[slot]})
         names = "texts" if self.key_dtype == "string" else "keys", SLOT + slot if slot else "values"
-        with at_once():
-            chunks = [columns for _, columns in _transfer.all_chunks(table, header, [ROWS])]
-            chunks.append({name: table.rows.columns[name].blank(0).numpy() for name in names})
+        with eagerly_on_host():
+            # The first chunk is empty, and gives the types and shapes if the table is empty too.
+            chunks = [{name: table.rows.columns[name].default_rows(0).numpy() for name in names}]
+            chunks += transfer.all_chunks(table, header, ROWS)
         keys, values = (np.concatenate([chunk.pop(name) for chunk in chunks]) for name in names)
         order = np.argsort(keys)
         return keys[order], values[order]
 
     def assign(self, keys: Any, values: Any) -> None:
-        """Sets the rows of these keys. New ones skip admission, and of a repeat the last counts."""
-        ids = self._as_ids(keys, "assign")
+        """Sets the rows of these keys.
+
+        >>> table = wb.embeddings.DynamicEmbedding(2)
+        >>> table.assign(["cat", "dog"], [[1, 2], [3, 4]])
+        >>> table(["dog"]).numpy().tolist()
+        [[3.0, 4.0]]
+
+        New keys skip admission. If a key repeats, its last row counts.
+        """
+        ids = self._eager_ids(keys, "assign")
         values = np.asarray(values, self.variable_dtype)
         if values.shape != (*ids.shape, self.output_dim):
             raise ValueError(
@@ -131,39 +155,38 @@ class DynamicEmbedding(_lookup.Lookup):
             )
         if not values.size:
             return
-        self._accept(ids.dtype)
-        table, ids, values = (
-            table_of(self),
-            tf.reshape(ids, [-1]),
-            values.reshape(-1, self.output_dim),
-        )
-        step = _transfer.header_of(table).chunk_size
-        with at_once():
-            for start in range(0, len(ids), step):
-                some = ids[start : start + step]
-                columns = {"keys": _keys.as_int64(some).numpy(), "texts": some.numpy()}
-                _transfer.put(table, ROWS, columns | {"values": values[start : start + step]})
+        self._accept_dtype(ids.dtype)
+        ids, values = tf.reshape(ids, [-1]), values.reshape(-1, self.output_dim)
+        table = table_of(self)
+        chunk_size = transfer.header_of(table).chunk_size
+        with eagerly_on_host():
+            for start in range(0, len(ids), chunk_size):
+                chunk = slice(start, start + chunk_size)
+                texts = ids[chunk]  # Only a table of strings has a column for them.
+                columns = {"keys": hashing.to_keys(texts).numpy(), "texts": texts.numpy()}
+                transfer.put(table, ROWS, columns | {"values": values[chunk]})
 
     def remove(self, keys: Any) -> None:
         """Forgets these keys, with their slots and counters. Unknown keys are ignored."""
-        ids = tf.reshape(self._as_ids(keys, "remove"), [-1])
-        super()._accept(ids.dtype)
-        with at_once():
+        ids = tf.reshape(self._eager_ids(keys, "remove"), [-1])
+        super()._accept_dtype(ids.dtype)  # Checks the type, without fixing it for an empty table.
+        with eagerly_on_host():
+            distinct = tf.unique(hashing.to_keys(ids)).y
             for store in table_of(self).stores.values():
-                store.remove(tf.unique(_keys.as_int64(ids)).y)
+                store.remove(distinct)
 
-    def _as_ids(self, keys: Any, method: str) -> tf.Tensor:
+    def _eager_ids(self, keys: Any, method: str) -> tf.Tensor:
         if not tf.executing_eagerly():
             raise ValueError(f"{method} changes the table at once. Call it outside tf.function.")
-        return _keys.as_tensor(keys, self.key_dtype)
+        return inputs.as_tensor(keys, self.key_dtype)
 
     def save_own_variables(self, store: Any) -> None:
-        with at_once():
-            _arrays.write(table_of(self), store, slots=True)
+        with eagerly_on_host():
+            keras_files.write(table_of(self), store, with_slots=True)
 
     def load_own_variables(self, store: Any) -> None:
-        with at_once():
-            _transfer.replace(table_of(self), _arrays.read(store, f"The file's {self.name}"))
+        with eagerly_on_host():
+            transfer.replace(table_of(self), keras_files.read(store, f"The file's {self.name}"))
 
     def get_config(self) -> dict[str, Any]:
         names = "shards", "admit_after", "max_size", "eviction"
@@ -171,4 +194,4 @@ class DynamicEmbedding(_lookup.Lookup):
 
 
 def table_of(layer: DynamicEmbedding) -> Table:
-    return layer._state.table
+    return layer._state.table  # noqa: SLF001

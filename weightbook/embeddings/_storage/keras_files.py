@@ -1,4 +1,4 @@
-"""A whole table as named arrays, for Keras's files and for `get_weights`."""
+"""A whole table as named arrays, for `.keras` files, `save_weights` and `get_weights`."""
 
 import collections
 from collections.abc import Iterator
@@ -7,62 +7,64 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from weightbook.embeddings._storage import schema as _contents
-from weightbook.embeddings._storage import transfer as _transfer
-from weightbook.embeddings._storage.schema import PARTS, Chunk, Contents
-from weightbook.embeddings._table import hashing as _keys
-from weightbook.embeddings._table.table import Table
+from weightbook.embeddings._storage import schema, transfer
+from weightbook.embeddings._storage.schema import Chunk, StoredTable
+from weightbook.embeddings._table import strings
+from weightbook.embeddings._table.table import PARTS, Table
 
 
-def write(table: Table, store: Any, slots: bool) -> None:
-    header, counts = _transfer.header_of(table, slots), collections.Counter[str]()
-    for part, columns in _transfer.all_chunks(table, header):
-        if "texts" in columns:
-            columns["texts"], columns["text_lengths"] = _keys.join_texts(columns["texts"])
-        for name, values in columns.items():
-            store[f"{part}.{counts[part]}.{name}"] = values
-        counts[part] += 1
-    store["header"] = np.frombuffer(header.to_json(chunks=counts), np.uint8)
+def write(table: Table, arrays: Any, with_slots: bool) -> None:
+    """Writes the rows of all workers into a dict, or into the store that Keras gives a layer."""
+    header, chunk_counts = transfer.header_of(table, with_slots), collections.Counter[str]()
+    for part in table.stores:
+        for columns in transfer.all_chunks(table, header, part):
+            if "texts" in columns:
+                columns["texts"], columns["text_lengths"] = strings.join(columns["texts"])
+            for name, values in columns.items():
+                arrays[f"{part}.{chunk_counts[part]}.{name}"] = values
+            chunk_counts[part] += 1
+    arrays["header"] = np.frombuffer(header.to_json(chunks=chunk_counts), np.uint8)
 
 
-def read(store: Any, source: str) -> Contents:
-    if "header" not in store.keys():  # noqa: SIM118 - Keras's stores differ in `in`.
+def read(arrays: Any, source: str) -> StoredTable:
+    """The table that `write` put into `arrays`. Errors refer to it as `source`."""
+    if "header" not in arrays.keys():  # noqa: SIM118 - `in` does not work on all of Keras's stores.
         raise ValueError(
             f"{source} is not a dynamic table. If it is a clustered one, this model's class cannot "
             "hold it: export what cluster_table gives as a SavedModel."
         )
-    with _contents.reading(source, OSError):
-        header, fields = _contents.parse_header(np.asarray(store["header"]).tobytes())
+    with schema.reporting_damage(source, OSError):
+        header, fields = schema.parse_header(np.asarray(arrays["header"]).tobytes())
 
     def chunks() -> Iterator[Chunk]:
-        with _contents.reading(source, OSError):
+        with schema.reporting_damage(source, OSError):
             for part in PARTS:
                 for i in range(fields["chunks"].get(part, 0)):
-                    columns = {
-                        n: np.asarray(store[f"{part}.{i}.{n}"]) for n in header.columns(part)
-                    }
+                    names = header.columns(part)
+                    columns = {name: np.asarray(arrays[f"{part}.{i}.{name}"]) for name in names}
                     if "texts" in columns:
-                        lengths = np.asarray(store[f"{part}.{i}.text_lengths"])
-                        columns["texts"] = _keys.split_texts(columns["texts"], lengths)
-                    header.check(part, columns)
+                        lengths = np.asarray(arrays[f"{part}.{i}.text_lengths"])
+                        columns["texts"] = strings.split(columns["texts"], lengths)
+                    header.check_chunk(part, columns)
                     yield part, columns
 
-    return Contents(source, header, chunks)
+    return StoredTable(source, header, chunks)
 
 
 def to_bytes(table: Table) -> np.ndarray:
+    """The table without its slots as one array, since `get_weights` gives one for each variable."""
     arrays: dict[str, np.ndarray] = {}
-    write(table, arrays, slots=False)
+    write(table, arrays, with_slots=False)
     return np.frombuffer(safetensors.numpy.save(arrays), np.uint8)
 
 
-def from_bytes(data: np.ndarray, table: str) -> Contents:
-    source = f"The array for {table}"
+def from_bytes(data: np.ndarray, table_name: str) -> StoredTable:
+    source = f"The array for {table_name}"
     if data.dtype != np.uint8:
         raise ValueError(
             f"{source} must be the bytes that get_weights gave; got {data.dtype}. Arithmetic does "
             "not apply to them: use items and assign."
         )
-    with _contents.reading(source, safetensors.SafetensorError):
+    with schema.reporting_damage(source, safetensors.SafetensorError):
         arrays = safetensors.numpy.load(data.tobytes())
     return read(arrays, source)

@@ -1,69 +1,81 @@
-"""What fills a table in a loaded SavedModel, with stock ops alone."""
+"""Fills a table when a SavedModel is loaded, with stock ops alone."""
 
 import pathlib
 from typing import Any
 
 import tensorflow as tf
 
+from weightbook._base import tensor_files
 from weightbook._compat import tf_checkpoints
-from weightbook.embeddings._storage.checkpoints import shard_files as _shards
-from weightbook.embeddings._storage.schema import ROWS
-from weightbook.embeddings._table.resources import Counter, at_once
-from weightbook.embeddings._table.table import Table
+from weightbook.embeddings._storage.checkpoints import shard_files
+from weightbook.embeddings._table.resources import Scalar, eagerly_on_host
+from weightbook.embeddings._table.table import ROWS, Table
 
-POINTER = "weightbook.served/"
-_LANDMARK = pathlib.Path(__file__).parent.parent / "dynamic_tables.txt"
+# The graph is traced before TensorFlow decides on a table's path in the checkpoint. So the saver
+# stores that path in a tensor, whose name starts with this, and the graph reads it from there.
+PATH_TENSOR_PREFIX = "weightbook.served/"
+# An initializer is told the path of no file except an asset. This asset exists only so that the
+# initializer can find the variables folder from it.
+_ASSET = pathlib.Path(__file__).parent.parent / "dynamic_tables.txt"
 
 
-class Served(Counter, tf_checkpoints.ExportsMore):
-    """A resource whose initializer reads the shards' files, as a vocabulary's would.
+class TableLoader(Scalar, tf_checkpoints.Trackable):
+    """A resource whose initializer reads a table's shards, as a vocabulary's reads its file.
 
-    So the rows are stored once, by their owners. An initializer is told the path of no file but
-    an asset's, and finds the variables from there.
+    The shards are those in the SavedModel's own checkpoint, so the rows are stored only once, and
+    each is written by the worker that owns it. The value of the scalar is not used: TensorFlow
+    runs initializers only for resources.
+
+    Attributes:
+        path_tensor: The name of the tensor that holds the table's path in the checkpoint.
     """
 
     def __init__(self, table: Table) -> None:
         super().__init__()
         self.table = table
-        self.pointer = POINTER + self.shared_name  # The tensor that gives the shards' names.
-        with at_once():
-            self._landmark = tf.saved_model.Asset(str(_LANDMARK))
+        self.path_tensor = PATH_TENSOR_PREFIX + self.shared_name
+        with eagerly_on_host():
+            self._asset = tf.saved_model.Asset(str(_ASSET))
 
-    def exported(self) -> dict[str, Any]:
-        rows = self.table.rows
-        resources = {"index": rows.index, "values": rows.columns["values"]}
-        return resources | {"whole": self.table.whole, "landmark": self._landmark}
+    def saved_model_children(self) -> dict[str, Any]:
+        return {
+            "index": self.table.rows.index,
+            "values": self.table.rows.columns["values"],
+            "whole": self.table.holds_all_shards,
+            "landmark": self._asset,
+        }
 
-    def _initialize(self) -> Any:
+    def initialize(self) -> Any:
         table, shards = self.table, self.table.partition.shards
         index, values = table.rows.index, table.rows.columns["values"]
         prefix = tf.strings.regex_replace(
-            self._landmark.asset_path, r"assets[/\\]+[^/\\]+$", "variables/variables"
+            self._asset.asset_path, r"assets[/\\]+[^/\\]+$", "variables/variables"
         )
 
         def read(name: Any, dtype: tf.DType, shape: Any) -> tf.Tensor:
-            (tensor,) = tf.raw_ops.RestoreV2(
-                prefix=prefix, tensor_names=[name], shape_and_slices=[""], dtypes=[dtype]
-            )
-            return tf.ensure_shape(tensor, shape)
+            return tf.ensure_shape(tensor_files.load_tensor(prefix, name, dtype), shape)
 
-        path = read(self.pointer, tf.string, [])
-        names = [path + f"{_shards.shard_name('', s, shards)}/{ROWS}/" for s in range(shards)]
+        path = read(self.path_tensor, tf.string, [])
+        names = [path + f"{shard_files.shard_name('', s, shards)}/{ROWS}/" for s in range(shards)]
         sizes = [read(name + "sizes", tf.int64, [None]) for name in names]
-        chunks = tf.concat(
+        chunk_names = tf.concat(
             [n + tf.as_string(tf.range(tf.size(s))) for n, s in zip(names, sizes, strict=True)], 0
         )
 
-        def load(i: tf.Tensor, start: tf.Tensor) -> list[tf.Tensor]:
-            keys = read(chunks[i] + "/keys", tf.int64, [None])
+        def load_chunk(i: tf.Tensor, start: tf.Tensor) -> list[tf.Tensor]:
+            keys = read(chunk_names[i] + "/keys", tf.int64, [None])
             end = start + tf.size(keys, tf.int64)
-            values.write(
-                tf.range(start, end), read(chunks[i] + "/values", values.dtype, values.shape)
-            )
-            index.insert(keys, tf.range(start, end))
+            rows = tf.range(start, end)
+            values.write(rows, read(chunk_names[i] + "/values", values.dtype, values.shape))
+            index.insert(keys, rows)
             return [i + 1, end]
 
-        values.create(tf.reduce_sum(tf.concat(sizes, 0)) + 1)
-        starts = [tf.constant(0), tf.constant(0, tf.int64)]
-        tf.while_loop(lambda i, _: i < tf.size(chunks), load, starts, parallel_iterations=1)
-        table.whole.assign(1)
+        # One row to spare, because a lookup of an unknown key reads row 0 even of an empty table.
+        values.allocate(tf.reduce_sum(tf.concat(sizes, 0)) + 1)
+        tf.while_loop(
+            lambda i, _: i < tf.size(chunk_names),
+            load_chunk,
+            [tf.constant(0), tf.constant(0, tf.int64)],
+            parallel_iterations=1,  # So that only one chunk is in memory besides the table.
+        )
+        table.holds_all_shards.assign(1)

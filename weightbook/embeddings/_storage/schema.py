@@ -1,6 +1,6 @@
-"""A table as a header and chunks of columns, which every stored form holds.
+"""What every stored form of a table holds: a header, and the rows in chunks.
 
-docs/shard-format.md describes them.
+docs/shard-format.md describes both.
 """
 
 import contextlib
@@ -11,33 +11,39 @@ from typing import Any
 
 import numpy as np
 
-from weightbook.embeddings._table import hashing as _keys
+from weightbook.embeddings._table import hashing
+from weightbook.embeddings._table.table import ROWS, SLOT, WAITING
 
 FORMAT_VERSION = 1
-ROWS, WAITING = PARTS = "rows", "waiting"
-SLOT = "slot."
 
-# Its part, and its columns as arrays or tensors.
+# A chunk has at most this many values, which is 16 MB of float32, and at most this many rows. That
+# bounds the memory that copying and restoring need besides the table itself.
+_MAX_CHUNK_VALUES, _MAX_CHUNK_ROWS = 2**22, 2**18
+# TensorFlow slices a tensor without copying it where the slice starts at a multiple of 64 bytes.
+_ALIGNMENT = 64
+
+# Some rows of a table: the name of their part, and an array or a tensor for each column.
 Chunk = tuple[str, dict[str, Any]]
 
 
-class NewerError(ValueError):
-    """The format is a later release's."""
+class _NewerFormatError(ValueError):
+    """A later release wrote the file."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Header:
-    """What a stored table holds.
+    """Describes a stored table.
 
     Attributes:
-        name: The layer's name, which may differ among workers if Keras made it up.
+        name: The layer's name. It is not compared, because Keras may number it differently on
+            each worker.
         width: The number of values in a row.
-        dtype: Their type, and the slots'.
+        dtype: The type of the values and of the slots.
         key_dtype: "int64" or "string", or None if the table has never had a key.
         step: The number of training steps so far.
-        has_usage: Whether the rows have counters.
-        optimizer: The kind of optimizer that the slots are for, if that is known.
-        slots: The first value of each slot.
+        has_usage: Whether the rows have the counters that eviction needs.
+        optimizer: The class of optimizer that the slots are for, if that is known.
+        slots: The initial value of each slot, by its name.
     """
 
     name: str = dataclasses.field(compare=False, repr=False)
@@ -51,11 +57,12 @@ class Header:
 
     @property
     def chunk_size(self) -> int:
-        """Rows in a chunk. A multiple of 64, at which TensorFlow slices without copying."""
-        return 64 * max(1, min(2**12, 2**16 // self.width))
+        """The number of rows to write in one chunk."""
+        rows = min(_MAX_CHUNK_ROWS, _MAX_CHUNK_VALUES // self.width)
+        return _ALIGNMENT * max(1, rows // _ALIGNMENT)
 
     def columns(self, part: str) -> dict[str, tuple[str, tuple[int, ...]]]:
-        """The type of each column, and the shape of one of its rows."""
+        """For each column of a part, its NumPy type and the shape of one key's entry."""
         columns: dict[str, tuple[str, tuple[int, ...]]] = {"keys": ("int64", ())}
         if part == WAITING or self.has_usage:
             columns["usage"] = "int64", (2,)
@@ -66,19 +73,27 @@ class Header:
                 columns[name] = self.dtype, (self.width,)
         return columns
 
-    def check(self, part: str, columns: dict[str, np.ndarray]) -> None:
+    def check_chunk(self, part: str, columns: dict[str, np.ndarray]) -> None:
+        """Raises ValueError if a column has another type or shape than this header says."""
         for name, (dtype, shape) in self.columns(part).items():
             values, expected = columns[name], (columns["keys"].size, *shape)
             if (values.dtype.name, values.shape) != (dtype, expected):
                 raise ValueError(f"its {name} are {values.dtype} of shape {values.shape}")
 
-    def to_json(self, **more: Any) -> bytes:
-        return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self), **more}).encode()
+    def to_json(self, **extra_fields: Any) -> bytes:
+        fields = {"version": FORMAT_VERSION, **dataclasses.asdict(self), **extra_fields}
+        return json.dumps(fields).encode()
 
 
 @dataclasses.dataclass(frozen=True)
-class Contents:
-    """A stored table. `chunks` reads it anew each time, and raises if it is damaged."""
+class StoredTable:
+    """A table that can be read from somewhere, one chunk at a time.
+
+    Attributes:
+        source: Where it is, for error messages.
+        header: Its header.
+        chunks: Reads it from the start on each call. Raises on reaching a damaged chunk.
+    """
 
     source: str
     header: Header
@@ -86,36 +101,39 @@ class Contents:
 
 
 def parse_header(text: bytes) -> tuple[Header, dict[str, Any]]:
-    """The header, and all the fields that were stored with it."""
+    """The header, and all the fields of its JSON. Call this inside `reporting_damage`."""
     fields = json.loads(text)
     if fields["version"] > FORMAT_VERSION:
-        raise NewerError(
+        raise _NewerFormatError(
             f"has format version {fields['version']}, and this weightbook reads up to "
             f"{FORMAT_VERSION}. Upgrade weightbook."
         )
     header = Header(**{field.name: fields[field.name] for field in dataclasses.fields(Header)})
-    is_sound = (
+    is_valid = (
         isinstance(header.width, int)
         and header.width > 0
         and isinstance(header.step, int)
         and header.dtype in ("float32", "float64")
-        and header.key_dtype in (None, *_keys.KEY_DTYPES)
-        and all(isinstance(fill, int | float) for fill in header.slots.values())
+        and header.key_dtype in (None, *hashing.KEY_DTYPES)
+        and all(isinstance(value, int | float) for value in header.slots.values())
     )
-    if not is_sound:
+    if not is_valid:
         raise ValueError("its header makes no sense")
     return header, fields
 
 
 @contextlib.contextmanager
-def reading(source: str, *errors: type[Exception]) -> Iterator[None]:
-    """Reports whatever is wrong with a stored table as a ValueError that names `source`."""
-    faults = ValueError, LookupError, TypeError, AttributeError
+def reporting_damage(source: str, *errors: type[Exception]) -> Iterator[None]:
+    """Turns what goes wrong while reading a stored table into a ValueError that names `source`.
+
+    It catches the errors that malformed data causes in Python code, and also `errors`.
+    """
+    parsing_errors = ValueError, LookupError, TypeError, AttributeError
     try:
         yield
-    except NewerError as error:
+    except _NewerFormatError as error:
         raise ValueError(f"{source} {error}") from None
-    except faults + errors as error:
+    except parsing_errors + errors as error:
         cause = getattr(error, "message", None) or str(error)
         raise ValueError(
             f"{source} is cut short, damaged or from another save ({cause}). No table was changed; "

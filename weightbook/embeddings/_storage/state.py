@@ -1,4 +1,4 @@
-"""A table, as checkpoints, exporters and copies of a model meet it."""
+"""The object through which checkpoints, exporters and copies of a model reach a table."""
 
 import zlib
 from typing import Any
@@ -8,56 +8,56 @@ import tensorflow as tf
 
 from weightbook import distribute
 from weightbook._compat import tf_checkpoints
-from weightbook.embeddings._storage import transfer as _transfer
-from weightbook.embeddings._storage.saved_model import Served
-from weightbook.embeddings._storage.schema import ROWS, Contents
+from weightbook.embeddings._storage import transfer
+from weightbook.embeddings._storage.saved_model import TableLoader
 from weightbook.embeddings._table.partition import Partition
-from weightbook.embeddings._table.resources import at_once
-from weightbook.embeddings._table.table import Table
+from weightbook.embeddings._table.resources import eagerly_on_host
+from weightbook.embeddings._table.table import ROWS, Table
 
 
-class TableState(distribute.ExternalState, tf_checkpoints.ExportsMore):
+class TableState(distribute.ExternalState, tf_checkpoints.Trackable):
+    """Stands for a table in TensorFlow's graph of objects, where `checkpoints.saver` finds it.
+
+    It also implements `ExternalState`, for the packages that know nothing of tables.
+    """
+
     def __init__(self, table: Table) -> None:
         self.table, self.name = table, table.name
-        self._served: Served | None = None
+        self._loader: TableLoader | None = None
 
-    def exported(self) -> dict[str, Any]:
+    def before_listing_children(self) -> None:
+        # The saver would run on another thread, where an error is held back until the next save.
+        if tf_checkpoints.is_saving_asynchronously():
+            raise ValueError("A table cannot be saved while it trains on. Leave out enable_async.")
+
+    def saved_model_children(self) -> dict[str, Any]:
         return {"served": self.served()}
 
-    def served(self) -> Served:
-        self._served = self._served or Served(self.table)
-        return self._served
+    def served(self) -> TableLoader:
+        self._loader = self._loader or TableLoader(self.table)
+        return self._loader
 
     def copy(self) -> "TableState":
-        source, world = self.table, distribute.world_of(tf.distribute.get_strategy()).of_workers
-        partition = source.partition
-        if world.workers > partition.world.workers:
+        partition = self.table.partition
+        world = distribute.world_of(tf.distribute.get_strategy()).of_workers
+        if world.workers > partition.world.workers:  # A copy in their scope is spread over them.
             partition = Partition(world, max(partition.shards, world.workers))
-        table, header = (
-            Table(self.name, source.options, partition),
-            _transfer.header_of(source, False),
-        )
-
-        def chunks() -> Any:
-            for part in source.stores:
-                for _, columns in _transfer.own_chunks(source, header, part):
-                    yield part, {name: values.numpy() for name, values in columns.items()}
-
-        with at_once():
-            _transfer.replace(table, Contents(self.name, header, chunks))
+        table = Table(self.name, self.table.options, partition)
+        with eagerly_on_host():
+            transfer.copy(self.table, table)
         return TableState(table)
 
     def nbytes(self) -> int:
         options = self.table.options
-        with at_once():
-            count = int(self.table.partition.total(self.table.rows.size()))
-        return count * (8 + options.width * np.dtype(options.dtype).itemsize)
+        row_bytes = options.width * np.dtype(options.dtype).itemsize
+        return self.table.size() * (tf.int64.size + row_bytes)
 
     def checksum(self) -> int:
-        table, total = self.table, zlib.crc32(repr(self.table.options.initial).encode())
-        own = np.zeros(1, np.int64)
-        with at_once():
-            for _, chunk in _transfer.own_chunks(table, _transfer.header_of(table, False), ROWS):
+        # A sum of one hash for each key, so the order of the rows and their owners do not matter.
+        table, own_sum = self.table, np.zeros(1, np.int64)
+        with eagerly_on_host():
+            for _, chunk in transfer.own_chunks(table, transfer.rows_only_header(table), ROWS):
                 rows = [tf.bitcast(chunk["keys"], tf.uint8), tf.fingerprint(chunk["values"])]
-                own += tf.bitcast(tf.fingerprint(tf.concat(rows, 1)), tf.int64).numpy().sum()
-            return total + int(table.partition.gather(own).numpy().sum())
+                own_sum += tf.bitcast(tf.fingerprint(tf.concat(rows, 1)), tf.int64).numpy().sum()
+            total = int(table.partition.all_gather(own_sum).numpy().sum())
+        return total + zlib.crc32(repr(table.options.initial).encode())

@@ -1,4 +1,4 @@
-"""What `weightbook inspect` says of dynamic tables."""
+"""Describes the dynamic tables of a checkpoint or a model, for `weightbook inspect`."""
 
 import math
 from typing import Any
@@ -7,33 +7,37 @@ import keras
 import numpy as np
 
 from weightbook import distribute
-from weightbook.embeddings._storage import transfer as _transfer
-from weightbook.embeddings._storage.checkpoints import shard_files as _shards
-from weightbook.embeddings._storage.schema import ROWS, WAITING, Header
+from weightbook.embeddings._storage import transfer
+from weightbook.embeddings._storage.checkpoints import shard_files
+from weightbook.embeddings._storage.schema import Header
+from weightbook.embeddings._table.table import ROWS, WAITING
 
 
-def of_checkpoint(prefix: str) -> list[dict[str, Any]]:
-    """Reads only each shard's header and counts."""
-    reader, tables = _shards.Reader(prefix), []
+def tables_of_checkpoint(prefix: str) -> list[dict[str, Any]]:
+    """A description of each table. Only the shards' headers and sizes are read."""
+    reader, tables = shard_files.Reader(prefix), []
     for path, count in reader.tables.items():
-        shards = [reader.shard(path, shard) for shard in range(count)]
-        keys, waiting = ([sum(shard.sizes[part]) for shard in shards] for part in (ROWS, WAITING))
+        shards = [reader.shard(path, number) for number in range(count)]
+        keys = [sum(shard.chunk_sizes[ROWS]) for shard in shards]
+        waiting = [sum(shard.chunk_sizes[WAITING]) for shard in shards]
         files = [{"file": shard.file, "keys": n} for shard, n in zip(shards, keys, strict=True)]
-        summary = _summary(shards[0].header, sum(keys), sum(waiting), count)
-        tables.append(summary | {"path": path, "files": files})
+        description = _describe(shards[0].header, sum(keys), sum(waiting), count)
+        tables.append(description | {"path": path, "files": files})
     return tables
 
 
-def of_model(model: keras.Layer) -> list[dict[str, Any]]:
+def tables_of_model(model: keras.Layer) -> list[dict[str, Any]]:
+    """A description of each table, with the keys that this process holds."""
     tables = []
     for table in (state.table for state in distribute.external_states(model.weights)):
         sizes = {part: int(store.size()) for part, store in table.stores.items()}
-        header = _transfer.header_of(table)
-        tables.append(_summary(header, sizes[ROWS], sizes.get(WAITING, 0), table.partition.shards))
+        header = transfer.header_of(table)
+        tables.append(_describe(header, sizes[ROWS], sizes.get(WAITING, 0), table.partition.shards))
     return tables
 
 
-def _summary(header: Header, keys: int, waiting: int, shards: int) -> dict[str, Any]:
+def _describe(header: Header, keys: int, waiting: int, shards: int) -> dict[str, Any]:
+    # The header does not tell how long the strings are, so their bytes are left out.
     columns = (column for name, column in header.columns(ROWS).items() if name != "texts")
     row_bytes = sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in columns)
     return {

@@ -1,122 +1,123 @@
-"""`import_tfra`."""
+"""Reads the files that the FileSystemSaver of TensorFlow Recommenders Addons (TFRA) writes.
+
+TFRA stores a layer's rows as one variable, and each of the optimizer's slots as another. A
+variable has two files for each shard and rank: `STEM-keys` and `STEM-values`. They hold raw
+little-endian arrays, with no header.
+"""
 
 import collections
 import dataclasses
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from weightbook._base import files
-from weightbook.embeddings._layers.dynamic import DynamicEmbedding, table_of
-from weightbook.embeddings._storage import transfer as _transfer
-from weightbook.embeddings._storage.schema import ROWS, SLOT, Chunk, Contents
-from weightbook.embeddings._table.resources import at_once
+from weightbook.embeddings._storage import transfer
+from weightbook.embeddings._storage.schema import Chunk, StoredTable
+from weightbook.embeddings._table.resources import eagerly_on_host
+from weightbook.embeddings._table.table import ROWS, SLOT, Table
 
 gfile = tf.io.gfile
 
 _FOLDER = "TFRADynamicEmbedding"
-_FILE = re.compile(r"(.+)_mht_(\d+)of(\d+)_rank(\d+)_size(\d+)-(?:keys|values)")
-# Keras 2's names for slots, where Keras 3 has others.
-_SLOTS = {
+_FILE = re.compile(
+    r"(?P<variable>.+)_mht_\d+of(?P<shards>\d+)_rank\d+_size(?P<ranks>\d+)-(?:keys|values)"
+)
+# The counts of shards and ranks come from file names, and a wrong one must not exhaust the memory.
+_MAX_FILES = 2**20
+_KEY_BYTES, _VALUE_BYTES = 8, 4
+# Keras 3's names for the slots that Keras 2 names differently.
+_RENAMED_SLOTS = {
     "m": "momentum",
     "v": "velocity",
     "vhat": "velocity_hat",
     "rms": "velocity",
     "mg": "average_gradient",
 }
-_KNOWN_SLOTS = [*_SLOTS, *_SLOTS.values(), "accumulator", "linear"]
-_SLOT_NAME = re.compile(rf".*?[-_]({'|'.join(_KNOWN_SLOTS)})")
+_SLOT_NAMES = [*_RENAMED_SLOTS, *_RENAMED_SLOTS.values(), "accumulator", "linear"]
+_SLOT_SUFFIX = re.compile(rf".*?[-_]({'|'.join(_SLOT_NAMES)})")
 
 
-def import_tfra(table: DynamicEmbedding, directory: files.Path, name: str | None = None) -> None:
-    """Replaces a table's contents by what TFRA's FileSystemSaver wrote, optimizer slots included.
+def load(table: Table, directory: str, name: str | None, default_name: str) -> None:
+    """Replaces the table's contents by those of one of TFRA's layers. See `import_tfra`."""
+    folder, width = _find_folder(directory), table.options.width
+    stems = _stems_by_variable(folder)
+    variable = _choose_variable(folder, stems, name, default_name)
+    slot_stems = {slot: stems[other] for other in stems if (slot := _slot_name(other, variable))}
+    for variable_stems in stems[variable], *slot_stems.values():
+        for stem in variable_stems:
+            _check_sizes(stem, width)
+    header = dataclasses.replace(
+        transfer.header_of(table, with_slots=False),
+        key_dtype="int64",
+        slots=dict.fromkeys(slot_stems, 0.0),
+    )
 
-    Args:
-        table: A layer of the same width, with any number of shards.
-        directory: The folder with the `-keys` and `-values` files, or the SavedModel or
-            checkpoint folder that holds it. Of several checkpoints, the last is read.
-        name: The name of TFRA's layer. By default that of `table`, or else the only one.
-
-    Raises:
-        ValueError, OSError: If a file is missing, cut or of another width. The table is unchanged.
-    """
-    if not isinstance(table, DynamicEmbedding):
-        raise ValueError(f"table must be a DynamicEmbedding; got {type(table).__name__}.")
-    folder, own = _folder(files.as_path(directory, "directory")), table_of(table)
-    stored = _stored(folder)
-    base = _chosen(folder, stored, name, table.name)
-    slots = {
-        _SLOTS.get(match[1], match[1]): stems
-        for other, stems in stored.items()
-        if other.startswith(f"{base}_") and (match := _SLOT_NAME.fullmatch(other[len(base) :]))
-    }
-    width, header = table.output_dim, _transfer.header_of(own, slots=False)
-    header = dataclasses.replace(header, key_dtype="int64", slots=dict.fromkeys(slots, 0.0))
-
-    def chunks(stems: list[str], column: str) -> Iterator[Chunk]:
-        for stem in stems:
+    def chunks(variable_stems: list[str], column: str) -> Iterator[Chunk]:
+        for stem in variable_stems:
             for keys, values in _read(stem, width, header.chunk_size):
                 yield ROWS, {"keys": keys, column: values}
 
-    for stems in stored[base], *slots.values():
-        for stem in stems:
-            _check(stem, width)
-    with at_once():
-        _transfer.replace(own, Contents(folder, header, lambda: chunks(stored[base], "values")))
-        # A slot has its own order, and may have keys that the table has since lost.
-        for slot in slots.keys() & own.slots.keys():
-            for _, columns in chunks(slots[slot], SLOT + slot):
-                known = own.rows.index.find(tf.constant(columns["keys"])).numpy() >= 0
-                _transfer.put(own, ROWS, {n: values[known] for n, values in columns.items()})
+    stored = StoredTable(folder, header, lambda: chunks(stems[variable], "values"))
+    with eagerly_on_host():
+        transfer.replace(table, stored)
+        # A slot's keys have an order of their own, and may include some that have lost their row.
+        for slot in slot_stems.keys() & table.slots.keys():
+            for _, columns in chunks(slot_stems[slot], SLOT + slot):
+                transfer.put(table, ROWS, columns, add_keys=False)
 
 
-def _folder(directory: str) -> str:
+def _find_folder(directory: str) -> str:
+    """The folder with the files: `directory`, or the one that TFRA made inside it."""
     if not gfile.isdir(directory):
         raise FileNotFoundError(f"{directory} is not a folder. Give the one that TFRA saved to.")
     names = [name.rstrip("/") for name in gfile.listdir(directory)]
-    numbers = [match[1] for n in names if (match := re.fullmatch(rf"{_FOLDER}-(\d+)", n))]
-    last = [f"{_FOLDER}-{max(numbers, key=int)}"] if numbers else []
-    inside = (gfile.join(directory, name) for name in (*last, _FOLDER, f"variables/{_FOLDER}"))
-    return (
-        directory
-        if any(map(_FILE.fullmatch, names))
-        else next(filter(gfile.isdir, inside), directory)
-    )
+    if any(map(_FILE.fullmatch, names)):
+        return directory
+    steps = [match[1] for name in names if (match := re.fullmatch(rf"{_FOLDER}-(\d+)", name))]
+    latest = [f"{_FOLDER}-{max(steps, key=int)}"] if steps else []
+    inside = (gfile.join(directory, name) for name in (*latest, _FOLDER, f"variables/{_FOLDER}"))
+    return next(filter(gfile.isdir, inside), directory)
 
 
-def _stored(folder: str) -> dict[str, list[str]]:
-    """The stems of all the files that each of TFRA's variables must have, by its name."""
-    layouts: dict[str, set[tuple[int, int]]] = collections.defaultdict(set)
+def _stems_by_variable(folder: str) -> dict[str, list[str]]:
+    """The stems of all the files that each variable should have, whether or not they exist."""
+    counts: dict[str, set[tuple[int, int]]] = collections.defaultdict(set)
     for match in filter(None, map(_FILE.fullmatch, gfile.listdir(folder))):
-        layouts[match[1]].add((int(match[3]), int(match[5])))
-    stored = {}
-    for name, found in layouts.items():
+        counts[match["variable"]].add((int(match["shards"]), int(match["ranks"])))
+    stems = {}
+    for variable, found in counts.items():
         (shards, ranks), *others = found
-        if others or shards * ranks > 2**20:
+        if others or shards * ranks > _MAX_FILES:
             raise ValueError(
-                f"{folder} has files of {name} for the shard and rank counts {sorted(found)}. Keep "
-                "those of one save."
+                f"{folder} has files of {variable} for the shard and rank counts {sorted(found)}. "
+                "Keep those of one save."
             )
-        stored[name] = [
-            gfile.join(folder, f"{name}_mht_{shard + 1}of{shards}_rank{rank}_size{ranks}")
+        stems[variable] = [
+            gfile.join(folder, f"{variable}_mht_{shard + 1}of{shards}_rank{rank}_size{ranks}")
             for rank in range(ranks)
             for shard in range(shards)
         ]
-    return stored
+    return stems
 
 
-def _chosen(folder: str, stored: dict[str, Any], name: str | None, default: str) -> str:
-    """The variable that holds the rows of the layer `name`."""
+def _slot_name(variable: str, rows_variable: str) -> str | None:
+    """Keras 3's name for the slot that `variable` holds, if it is a slot of `rows_variable`."""
+    if not variable.startswith(f"{rows_variable}_"):
+        return None
+    match = _SLOT_SUFFIX.fullmatch(variable.removeprefix(rows_variable))
+    return _RENAMED_SLOTS.get(match[1], match[1]) if match else None
+
+
+def _choose_variable(
+    folder: str, variables: Collection[str], name: str | None, default_name: str
+) -> str:
+    """The variable that holds the rows of the layer that the user means."""
     layers = {
         variable.removesuffix("-parameter"): variable
-        for variable in sorted(stored)
-        if not any(
-            variable.startswith(f"{v}_") and _SLOT_NAME.fullmatch(variable[len(v) :])
-            for v in stored
-        )
+        for variable in sorted(variables)
+        if not any(_slot_name(variable, other) for other in variables)
     }
     if not layers:
         raise FileNotFoundError(
@@ -124,29 +125,33 @@ def _chosen(folder: str, stored: dict[str, Any], name: str | None, default: str)
         )
     if name is None and len(layers) == 1:
         (name,) = layers
-    if (name or default) not in layers:
-        raise ValueError(
-            f"{folder} has no table {name or default!r}. Pass one of {list(layers)} as name."
-        )
-    return layers[name or default]
+    name = name or default_name
+    if name not in layers:
+        raise ValueError(f"{folder} has no table {name!r}. Pass one of {list(layers)} as name.")
+    return layers[name]
 
 
-def _check(stem: str, width: int) -> None:
+def _check_sizes(stem: str, width: int) -> None:
     """The files have no header, so their sizes are all that can be checked."""
     for file in f"{stem}-keys", f"{stem}-values":
         if not gfile.exists(file):
             raise FileNotFoundError(f"{file} is missing. The table is unchanged; copy every file.")
-    keys, values = (gfile.stat(f"{stem}-{kind}").length for kind in ("keys", "values"))
-    if keys % 8 or values != keys // 8 * width * 4:
+    keys_size, values_size = (gfile.stat(f"{stem}-{kind}").length for kind in ("keys", "values"))
+    count, remainder = divmod(keys_size, _KEY_BYTES)
+    if remainder or values_size != count * width * _VALUE_BYTES:
         raise ValueError(
-            f"{stem}-values has {values} bytes, and {stem}-keys has {keys}, which are not int64 "
-            f"keys with {width} float32 values each. A file is cut short, or the table needs "
-            "another width. It is unchanged."
+            f"{stem}-values has {values_size} bytes, and {stem}-keys has {keys_size}, which are "
+            f"not int64 keys with {width} float32 values each. A file is cut short, or the table "
+            "needs another width. It is unchanged."
         )
 
 
-def _read(stem: str, width: int, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    with gfile.GFile(f"{stem}-keys", "rb") as keys, gfile.GFile(f"{stem}-values", "rb") as values:
-        while data := keys.read(8 * count):
-            rows = np.frombuffer(values.read(len(data) // 2 * width), "<f4")
-            yield np.frombuffer(data, "<i8"), rows.reshape(-1, width)
+def _read(stem: str, width: int, chunk_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    with (
+        gfile.GFile(f"{stem}-keys", "rb") as keys_file,
+        gfile.GFile(f"{stem}-values", "rb") as values_file,
+    ):
+        while data := keys_file.read(chunk_size * _KEY_BYTES):
+            keys = np.frombuffer(data, "<i8")
+            values = np.frombuffer(values_file.read(len(keys) * width * _VALUE_BYTES), "<f4")
+            yield keys, values.reshape(-1, width)

@@ -1,51 +1,46 @@
-"""TensorFlow's variables and hash tables in host memory, by their bare handles.
+"""The hash tables and variables that a table is made of, all in host memory.
 
-No strategy mirrors a bare handle, and no checkpoint or export saves one by itself.
+They are used through their resource handles, without a `tf.Variable`. That way no distribution
+strategy mirrors them, and no checkpoint or export saves them by itself.
 """
 
 import contextlib
-import sys
-import uuid
 from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from weightbook import kernels
+from weightbook._compat import tf_resources
 
 HOST = "/device:CPU:0"
 
 
 @contextlib.contextmanager
-def at_once() -> Iterator[None]:
-    """Runs ops on the host, and now, even while a function is being traced."""
+def eagerly_on_host() -> Iterator[None]:
+    """Runs ops on the CPU right away, even while a function is being traced."""
     with tf.init_scope(), tf.device(HOST):
         yield
 
 
-class _Resource(tf.saved_model.experimental.TrackableResource):
-    """The underscored methods are the ones that a subclass must override."""
-
+class _HostResource(tf_resources.Resource):
     def __init__(self) -> None:
-        with at_once():
+        with eagerly_on_host():
             super().__init__(HOST)
-            self.shared_name = f"weightbook_{uuid.uuid4().hex}"
-            self.handle = self.resource_handle
-
-    def _destroy_resource(self) -> Any:
-        # Not in a loaded model, whose signatures may outlive it.
-        if not sys.is_finalizing() and tf.executing_eagerly():
-            tf.raw_ops.DestroyResourceOp(resource=self.resource_handle)
 
 
-class Map(_Resource):
-    """From int64 keys. TensorFlow's other table reserves two keys, and slows on regular ones."""
+class HashTable(_HostResource):
+    """Maps int64 keys to scalars. A key that it does not hold gives `default`.
+
+    This is TensorFlow's `MutableHashTable`. Its `DenseHashTable` reserves two keys for itself,
+    and is slow on evenly spaced ones.
+    """
 
     def __init__(self, dtype: tf.DType, default: Any) -> None:
         self._dtype, self._default = dtype, default
         super().__init__()
 
-    def _create_resource(self) -> tf.Tensor:
+    def create_handle(self) -> tf.Tensor:
         return tf.raw_ops.MutableHashTableV2(
             key_dtype=tf.int64, value_dtype=self._dtype, shared_name=self.shared_name
         )
@@ -72,13 +67,15 @@ class Map(_Resource):
         tf.raw_ops.LookupTableImportV2(table_handle=self.handle, keys=keys, values=values)
 
 
-class Counter(_Resource):
+class Scalar(_HostResource):
+    """One int64, which starts at 0."""
+
     def __init__(self) -> None:
         super().__init__()
-        with at_once():
+        with eagerly_on_host():
             self.assign(0)
 
-    def _create_resource(self) -> tf.Tensor:
+    def create_handle(self) -> tf.Tensor:
         return tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name=self.shared_name)
 
     def read(self) -> tf.Tensor:
@@ -87,22 +84,25 @@ class Counter(_Resource):
         return value
 
     def assign(self, value: Any) -> None:
-        tf.raw_ops.AssignVariableOp(
-            resource=self.handle, value=tf.convert_to_tensor(value, "int64")
-        )
+        value = tf.convert_to_tensor(value, tf.int64)
+        tf.raw_ops.AssignVariableOp(resource=self.handle, value=value)
 
 
-class Column(_Resource, kernels.BareVariable):
-    """An array with room for more rows. `fill` is the value of a row that nobody has set."""
+class Column(_HostResource, kernels.BareVariable):
+    """An array with an entry of `row_shape` for each key, and spare capacity at its end.
 
-    def __init__(self, dtype: Any, row_shape: tuple[int, ...] = (), fill: Any = 0) -> None:
+    Attributes:
+        default: The value that a new key gets, unless it is given another.
+    """
+
+    def __init__(self, dtype: Any, row_shape: tuple[int, ...] = (), default: Any = 0) -> None:
         self.dtype, self.shape = tf.as_dtype(dtype), tf.TensorShape([None, *row_shape])
-        self.fill: Any = b"" if self.dtype == tf.string else fill
+        self.default: Any = b"" if self.dtype == tf.string else default
         super().__init__()
-        with at_once():
-            self.create(1)
+        with eagerly_on_host():
+            self.allocate(1)
 
-    def _create_resource(self) -> tf.Tensor:
+    def create_handle(self) -> tf.Tensor:
         return tf.raw_ops.VarHandleOp(
             dtype=self.dtype, shape=self.shape, shared_name=self.shared_name
         )
@@ -110,31 +110,33 @@ class Column(_Resource, kernels.BareVariable):
     def capacity(self) -> tf.Tensor:
         return tf.raw_ops.VariableShape(input=self.handle, out_type=tf.int64)[0]
 
-    def blank(self, count: Any) -> tf.Tensor:
-        return tf.fill([count, *self.shape[1:]], tf.constant(self.fill, self.dtype))
+    def default_rows(self, count: Any) -> tf.Tensor:
+        return tf.fill([count, *self.shape[1:]], tf.constant(self.default, self.dtype))
 
     def write(self, rows: tf.Tensor, values: Any) -> Any:
         return tf.raw_ops.ResourceScatterUpdate(resource=self.handle, indices=rows, updates=values)
 
     def view(self) -> tf.Tensor:
-        """The whole array, not copied. While it is held, the next write copies it."""
+        """The whole array, without a copy. Drop it soon: while it is held, a write copies it."""
         tf.raw_ops.DisableCopyOnRead(resource=self.handle)
         values = tf.raw_ops.ReadVariableOp(resource=self.handle, dtype=self.dtype)
         values.set_shape(self.shape)
         return values
 
-    def create(self, capacity: Any) -> None:
-        """The room is left untouched, so it takes no memory until it is used."""
-        shape = [tf.cast(capacity, tf.int32), *self.shape[1:]]
-        room = tf.raw_ops.Empty(shape=shape, dtype=self.dtype)
-        tf.raw_ops.AssignVariableOp(resource=self.handle, value=room)
-
     def allocate(self, capacity: Any) -> None:
-        """Drops the rows, for new room."""
-        tf.raw_ops.DisableCopyOnRead(resource=self.handle)  # Or assigning would copy, and touch it.
-        self.create(capacity)
+        """Creates the array. It is left uninitialized, so it takes no memory until it is used."""
+        shape = [tf.cast(capacity, tf.int32), *self.shape[1:]]
+        array = tf.raw_ops.Empty(shape=shape, dtype=self.dtype)
+        tf.raw_ops.AssignVariableOp(resource=self.handle, value=array)
+
+    def reallocate(self, capacity: Any) -> None:
+        """Replaces the array by an uninitialized one."""
+        # Without this, the assignment would copy the new array, and so use all of its memory.
+        tf.raw_ops.DisableCopyOnRead(resource=self.handle)
+        self.allocate(capacity)
 
     def grow(self, capacity: tf.Tensor, used: tf.Tensor) -> Any:
+        """Moves the first `used` rows into a larger array."""
         kept = self.view()[:used]
-        self.allocate(capacity)
+        self.reallocate(capacity)
         return self.write(tf.range(used), kept)

@@ -1,37 +1,40 @@
-"""Rows by key: a hash table from key to row, and columns that grow. All work in a graph."""
+"""A growing set of rows, found by key."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from weightbook.embeddings._table.resources import Column, Map
+from weightbook.embeddings._table.resources import Column, HashTable
 
+# Arrays or tensors with an entry for each of some keys, by the name of their column.
 Columns = Mapping[str, Any]
+
+# A new column is filled this many rows at a time, so that it is never in memory twice.
+_FILL_ROWS = 2**16
 
 
 class Store:
-    """The first `size` rows of each column are in use, with no gaps. Keys come without repeats."""
+    """A hash table from each key to a row number, and columns that hold the data of each row.
+
+    The first `size()` rows are in use, with no gaps. No method takes the same key twice in one
+    call. All of them but `add_column` also work inside a `tf.function`.
+    """
 
     def __init__(self) -> None:
-        self.index = Map(tf.int64, -1)
+        self.index = HashTable(tf.int64, -1)
         self.columns = {"keys": Column(tf.int64)}
 
     def size(self) -> tf.Tensor:
         return self.index.size()
 
-    def add_column(self, name: str, column: Column) -> None:
-        column.allocate(self.columns["keys"].capacity())
-        size = int(self.size())
-        for start in range(0, size, 2**16):
-            rows = tf.range(start, min(start + 2**16, size), dtype=tf.int64)
-            column.write(rows, column.blank(len(rows)))
-        self.columns[name] = column
+    def keys(self) -> tf.Tensor:
+        """The key of each row. The caution of `Column.view` applies."""
+        return self.columns["keys"].view()[: self.size()]
 
-    def clear(self, capacity: int = 0) -> None:
-        self.index.clear()
-        for column in self.columns.values():
-            column.allocate(max(capacity, 1))
+    def find(self, keys: tf.Tensor) -> tf.Tensor:
+        """The row number of each key, or -1 for a key that is not here."""
+        return self.index.find(keys)
 
     def read(self, name: str, rows: tf.Tensor) -> tf.Tensor:
         return self.columns[name].sparse_read(rows)
@@ -40,47 +43,69 @@ class Store:
         for name, values in columns.items():
             self.columns[name].write(rows, values)
 
-    def append(self, keys: tf.Tensor, given: Columns) -> tf.Tensor:
-        """Adds keys that are not here yet, and gives their rows."""
+    def append(self, keys: tf.Tensor, columns: Columns) -> tf.Tensor:
+        """Adds new keys, and returns their row numbers. A column that is left out has defaults."""
         start, count = self.size(), tf.size(keys, tf.int64)
         self._reserve(start, start + count)
         rows = tf.range(start, start + count)
         rows.set_shape([None])
-        given = {**given, "keys": keys}
+        columns = {**columns, "keys": keys}
         for name, column in self.columns.items():
-            column.write(rows, given[name] if name in given else column.blank(count))
+            column.write(rows, columns[name] if name in columns else column.default_rows(count))
         self.index.insert(keys, rows)
         return rows
 
-    def ensure(self, keys: tf.Tensor, given: Callable[[tf.Tensor], Columns]) -> tf.Tensor:
-        """The keys' rows. Those at the `places` that are new get the columns `given(places)`."""
-        rows = self.index.find(keys)
-        places = tf.where(rows < 0)
+    def find_or_append(
+        self, keys: tf.Tensor, new_columns: Callable[[tf.Tensor], Columns]
+    ) -> tf.Tensor:
+        """The row number of each key, after adding those that are not here.
 
-        def add() -> tf.Tensor:
-            added = self.append(tf.gather(keys, places[:, 0]), given(places[:, 0]))
-            return tf.tensor_scatter_nd_update(rows, places, added)
+        `new_columns` takes the positions of the new keys in `keys`, and returns their columns.
+        """
+        rows = self.find(keys)
+        positions = tf.where(rows < 0)
 
-        return tf.cond(tf.size(places) > 0, add, lambda: rows)
+        def append() -> tf.Tensor:
+            added = self.append(tf.gather(keys, positions[:, 0]), new_columns(positions[:, 0]))
+            return tf.tensor_scatter_nd_update(rows, positions, added)
+
+        return tf.cond(tf.size(positions) > 0, append, lambda: rows)
 
     def remove(self, keys: tf.Tensor) -> None:
         """Removes those of the keys that are here, and moves the last rows into the gaps."""
-        rows = self.index.find(keys)
+        rows = self.find(keys)
         rows, size = rows[rows >= 0], self.size()
-        left = size - tf.size(rows, tf.int64)
-        gaps, moved = rows[rows < left], tf.raw_ops.ListDiff(x=tf.range(left, size), y=rows).out
+        new_size = size - tf.size(rows, tf.int64)
+        gaps = rows[rows < new_size]
+        moved = tf.raw_ops.ListDiff(x=tf.range(new_size, size), y=rows).out
         self.index.remove(keys)
         self.index.insert(self.read("keys", moved), gaps)
         for column in self.columns.values():
             column.write(gaps, column.sparse_read(moved))
 
+    def clear(self, capacity: int) -> None:
+        """Removes every key, and makes room for `capacity` new ones."""
+        self.index.clear()
+        for column in self.columns.values():
+            column.reallocate(max(capacity, 1))  # A lookup of an unknown key reads row 0.
+
+    def add_column(self, name: str, column: Column) -> None:
+        """Adds a column, in which the keys that are already here have its default."""
+        column.reallocate(self.columns["keys"].capacity())
+        size = int(self.size())
+        for start in range(0, size, _FILL_ROWS):
+            rows = tf.range(start, min(start + _FILL_ROWS, size), dtype=tf.int64)
+            column.write(rows, column.default_rows(len(rows)))
+        self.columns[name] = column
+
     def _reserve(self, used: tf.Tensor, needed: tf.Tensor) -> None:
         def grow() -> bool:
-            done: list[Any] = []
+            previous: list[Any] = []
             for column in self.columns.values():
-                # One at a time, so that only one is held twice.
-                with tf.control_dependencies(done):
-                    done = [column.grow(needed + needed // 2, used)]
+                # One column at a time, so that only one is in memory twice.
+                with tf.control_dependencies(previous):
+                    # Growing by a fixed factor keeps the total copying linear in the size.
+                    previous = [column.grow(needed + needed // 2, used)]
             return True
 
         tf.cond(needed > self.columns["keys"].capacity(), grow, lambda: False)

@@ -1,30 +1,30 @@
-"""A worker's part of a dynamic table: how it is read, and how it learns."""
+"""One worker's part of a dynamic table: what it holds, and how it is read."""
 
 import dataclasses
 import itertools
-from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from weightbook import kernels
-from weightbook.embeddings._storage.schema import ROWS, SLOT, WAITING
-from weightbook.embeddings._table import eviction as _usage
+from weightbook.embeddings._table import exchange, usage
 from weightbook.embeddings._table.initial_rows import Initial
 from weightbook.embeddings._table.partition import Partition
-from weightbook.embeddings._table.resources import HOST, Column, Counter, Map, at_once
-from weightbook.embeddings._table.store import Columns, Store
-from weightbook.embeddings._training import gradients as _sums
+from weightbook.embeddings._table.resources import HOST, Column, HashTable, Scalar, eagerly_on_host
+from weightbook.embeddings._table.store import Store
 
-# How many keys may wait for admission, for each that max_size allows.
-_WAITING_PER_KEY = 4
-_MAX_SPELLINGS = 2**18
+# A table has up to two parts, each in its own store: the keys that have a row, and the keys that
+# wait for admission. These names, and those of the columns, are also used in files.
+ROWS, WAITING = PARTS = "rows", "waiting"
+# The column of an optimizer's slot is named by this prefix and Keras's name for the slot.
+SLOT = "slot."
 
-_owners = itertools.count(1)
+_optimizer_ids = itertools.count(1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The layer's arguments. `DynamicEmbedding` describes them."""
+
     width: int
     dtype: str
     initial: Initial
@@ -34,143 +34,109 @@ class Options:
 
 
 class Table:
-    """All the shards of one worker lie in one store. Shards decide only owners and files.
+    """The keys that one worker owns, with their rows, slots and counters.
+
+    All the shards of a worker lie in one store. Shards only decide which worker owns a key, and
+    which file holds it.
 
     Attributes:
-        stores: The rows and, with admission, the keys that wait for it.
-        step: Counts the table's training steps.
-        whole: Set only in a loaded SavedModel, which holds all shards even if a worker wrote it.
-        spellings: The strings of the keys that lately had a gradient, which cannot carry them.
-        optimizer: The kind of optimizer that the slots are for, if that is known.
-        owner: Stands for the optimizer that has been given the slots.
-        loaded_at: The step at which the slots were read from a file.
+        rows: The store of the keys that have a row. Its columns are "keys", "values", one for each
+            slot, "usage" if there is a `max_size`, and "texts" if the ids are strings.
+        stores: `rows` and, with admission, the store of the waiting keys, by their parts' names.
+        key_dtype: "int64" or "string", or None until that is known.
+        step: The number of training steps so far.
+        loaded_at_step: The value of `step` when the slots were last read from a file.
+        optimizer_name: The class of optimizer that the slots are for, if that is known.
+        optimizer_id: Identifies the one optimizer that may train the table, or is 0. It is a
+            variable, so that a step that was traced for an earlier optimizer notices the change.
+        recent_texts: The strings of the keys that recently had a gradient. A gradient carries
+            only int64 keys, and the optimizer needs the string when it adds a row.
+        holds_all_shards: Is 1 in a loaded SavedModel, even if several workers wrote it.
     """
 
     def __init__(self, name: str, options: Options, partition: Partition) -> None:
         self.name, self.options, self.partition = name, options, partition
         self.key_dtype: str | None = None
-        self.optimizer: str | None = None
-        self.loaded_at: int | None = None
-        self.step, self.owner, self.whole = Counter(), Counter(), Counter()
-        self.spellings = Map(tf.string, b"")
+        self.optimizer_name: str | None = None
+        self.loaded_at_step: int | None = None
+        self.step, self.optimizer_id, self.holds_all_shards = Scalar(), Scalar(), Scalar()
+        self.recent_texts = HashTable(tf.string, b"")
         self.rows = Store()
         self.stores = {ROWS: self.rows}
-        with at_once():
+        with eagerly_on_host():
             self.rows.add_column("values", Column(options.dtype, (options.width,)))
             if options.max_size:
-                self.rows.add_column("usage", _usage.column())
+                self.rows.add_column("usage", usage.new_column())
             if options.admit_after > 1:
                 self.stores[WAITING] = Store()
-                self.stores[WAITING].add_column("usage", _usage.column())
+                self.stores[WAITING].add_column("usage", usage.new_column())
 
-    @property
-    def slots(self) -> dict[str, float]:
-        """Each slot's first value."""
-        columns = self.rows.columns.items()
-        return {name.removeprefix(SLOT): c.fill for name, c in columns if name.startswith(SLOT)}
+    def size(self) -> int:
+        """The number of keys that have a row, over all workers. All of them must call this."""
+        with eagerly_on_host():
+            return int(self.partition.all_reduce(self.rows.size()))
 
-    def declare(self, key_dtype: str) -> None:
-        """Settles the type of the keys. It has been checked against an earlier one."""
-        if self.key_dtype is None and key_dtype == "string":
-            with at_once():
-                self.rows.add_column("texts", Column(tf.string))
-        self.key_dtype = key_dtype
-
-    def set_slots(self, slots: dict[str, float], keep: bool) -> None:
-        """Makes these the slots. With `keep`, those that the table has keep their values."""
-        for name in self.slots:
-            if not (keep and name in slots):
-                del self.rows.columns[SLOT + name]
-        for name, fill in slots.items():
-            if SLOT + name not in self.rows.columns:
-                column = Column(self.options.dtype, (self.options.width,), fill)
-                self.rows.add_column(SLOT + name, column)
-            self.rows.columns[SLOT + name].fill = fill
-
-    def attach(self, optimizer: str, slots: dict[str, float]) -> int:
-        """Hands the table to a new optimizer, and gives the `owner` that it must show.
-
-        Slots that come straight from a file are kept, as the optimizer's own variables would be.
-        """
-        with at_once():
-            restored = self.loaded_at == int(self.step.read())
-            self.set_slots(slots, keep=restored and self.optimizer in (None, optimizer))
-            self.optimizer, owner = optimizer, next(_owners)
-            self.owner.assign(owner)
-        return owner
-
-    def read(self, keys: tf.Tensor) -> tf.Tensor:
-        """The row of each key, or else its initial row. Nothing changes."""
+    def lookup(self, keys: tf.Tensor) -> tf.Tensor:
+        """The row of each key, or its initial row if it has none. The table does not change."""
         with tf.device(HOST):
             if not self.partition.is_split:
-                return self._read_own(keys)
+                return self._lookup_locally(keys)
             if tf.executing_eagerly() or self.partition.world.in_replica:
-                return self.partition.fetch(keys, self._read_own, self.name)
-            # This may be an export, whose graph must hold no collective.
+                return exchange.read_from_owners(
+                    self.partition, self.name, keys, self._lookup_locally
+                )
+            # This trace may be for an export, whose graph must hold no collective. Whether it was
+            # is known only when the graph runs.
             problem = (
                 f"{self.name} is spread over the workers. Look keys up eagerly or inside "
                 "strategy.run, and not in a tf.function outside it."
             )
-            with tf.control_dependencies([tf.debugging.Assert(self.whole.read() > 0, [problem])]):
-                return self._read_own(tf.identity(keys))
+            check = tf.debugging.Assert(self.holds_all_shards.read() > 0, [problem])
+            with tf.control_dependencies([check]):
+                return self._lookup_locally(tf.identity(keys))
 
-    def _read_own(self, keys: tf.Tensor) -> tf.Tensor:
-        rows = self.rows.index.find(keys)
+    def _lookup_locally(self, keys: tf.Tensor) -> tf.Tensor:
+        rows = self.rows.find(keys)
         with kernels.uncompiled():  # XLA would compile again whenever the table has grown.
             values = kernels.embedding_gather(self.rows.columns["values"], tf.maximum(rows, 0))
-        return self.options.initial.filled(values, keys, rows < 0)
+        return self.options.initial.fill_missing(values, keys, rows < 0)
 
-    def collect(self, keys: tf.Tensor, gradients: tf.Tensor) -> dict[str, tf.Tensor]:
-        """From this worker's row gradients, the sums over all workers for the keys that it owns."""
-        keys, gradients = _sums.by_key(keys, gradients)
-        texts = None
-        if self.key_dtype == "string":
-            texts = self.spellings.find(keys)
-            tf.cond(self.spellings.size() > _MAX_SPELLINGS, self.spellings.clear, lambda: None)
-        if self.partition.is_split:
-            arrived, gradients, texts = self.partition.send(keys, gradients, texts, self.name)
-            keys, gradients = _sums.by_key(arrived, gradients)
-            if texts is not None:
-                places = tf.unique(arrived).idx
-                firsts = tf.math.unsorted_segment_min(
-                    tf.range(tf.size(places)), places, tf.size(keys)
-                )
-                texts = tf.gather(texts, firsts)
-        return {"keys": keys, "gradients": gradients} | ({} if texts is None else {"texts": texts})
+    def set_key_dtype(self, key_dtype: str) -> None:
+        """Records the type of the ids. The caller has checked that it does not change."""
+        if self.key_dtype is None and key_dtype == "string":
+            with eagerly_on_host():
+                self.rows.add_column("texts", Column(tf.string))
+        self.key_dtype = key_dtype
 
-    def learn(self, owner: int, batch: Columns, update: Callable[..., tf.Tensor]) -> None:
-        """One training step on what `collect` gave. See `Rule.step` for `update`'s arguments."""
-        options = self.options
-        problem = f"Another optimizer has taken {self.name} over. Give a table one optimizer."
-        with tf.control_dependencies([tf.debugging.Assert(self.owner.read() == owner, [problem])]):
-            batch = {name: tf.identity(values) for name, values in batch.items()}
-            step = self.step.read() + 1
-        self.step.assign(step)
-        if WAITING in self.stores:
-            batch = self._admitted(batch, step)
+    @property
+    def slots(self) -> dict[str, float]:
+        """The initial value of each of the optimizer's slots, by its name."""
+        columns = self.rows.columns.items()
+        return {name.removeprefix(SLOT): c.default for name, c in columns if name.startswith(SLOT)}
 
-        def first_columns(places: tf.Tensor) -> Columns:
-            new = {name: tf.gather(batch[name], places) for name in batch if name != "gradients"}
-            return new | {"values": options.initial.rows(new["keys"], options.width, options.dtype)}
+    def set_slots(self, slots: dict[str, float], keep_values: bool) -> None:
+        """Replaces the slots. With `keep_values`, those that the table already has are kept."""
+        for name in self.slots:
+            if not (keep_values and name in slots):
+                del self.rows.columns[SLOT + name]
+        for name, initial_value in slots.items():
+            if SLOT + name not in self.rows.columns:
+                column = Column(self.options.dtype, (self.options.width,), initial_value)
+                self.rows.add_column(SLOT + name, column)
+            self.rows.columns[SLOT + name].default = initial_value
 
-        rows = self.rows.ensure(batch["keys"], first_columns)
-        slots = {name: self.rows.read(SLOT + name, rows) for name in self.slots}
-        values = update(self.rows.read("values", rows), batch["gradients"], slots)
-        self.rows.write(rows, {"values": values} | {SLOT + n: slot for n, slot in slots.items()})
-        if options.max_size:
-            _usage.count(self.rows, rows, step)
-            _usage.evict(self.rows, self.partition, options.max_size, options.eviction)
-            if waiting := self.stores.get(WAITING):
-                _usage.evict(waiting, self.partition, _WAITING_PER_KEY * options.max_size, "age")
+    def is_freshly_loaded(self) -> bool:
+        """Whether the slots come from a file, and no step has been taken since."""
+        return self.loaded_at_step == int(self.step.read())
 
-    def _admitted(self, batch: Columns, step: tf.Tensor) -> dict[str, Any]:
-        """The part of the batch that has a row or has now earned one, with its earlier usage."""
-        waiting, is_known = self.stores[WAITING], self.rows.index.find(batch["keys"]) >= 0
-        places = tf.where(~is_known)
-        strangers = tf.gather(batch["keys"], places[:, 0])
-        counts = _usage.count(waiting, waiting.ensure(strangers, lambda _: {}), step)
-        waiting.remove(strangers[counts >= self.options.admit_after])
-        counts = tf.scatter_nd(places, counts, tf.shape(is_known, tf.int64))
-        kept = tf.where(is_known | (counts >= self.options.admit_after))[:, 0]
-        batch = {**batch, "usage": _usage.of(counts - 1, step)}
-        return {name: tf.gather(values, kept) for name, values in batch.items()}
+    def attach_optimizer(self, name: str, slots: dict[str, float]) -> int:
+        """Gives the table to a new optimizer, and returns the `optimizer_id` of its steps.
+
+        The slots start afresh, unless they were just restored for the same class of optimizer.
+        """
+        with eagerly_on_host():
+            keep_values = self.is_freshly_loaded() and self.optimizer_name in (None, name)
+            self.set_slots(slots, keep_values)
+            self.optimizer_name, optimizer_id = name, next(_optimizer_ids)
+            self.optimizer_id.assign(optimizer_id)
+        return optimizer_id

@@ -1,4 +1,4 @@
-"""`DynamicEmbeddingOptimizer`."""
+"""`DynamicEmbeddingOptimizer`, which trains a model's tables beside its ordinary weights."""
 
 import dataclasses
 import functools
@@ -8,46 +8,62 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.optimizers import LossScaleOptimizer
 
 from weightbook import distribute
-from weightbook._compat import keras_optimizers, tf_checkpoints
+from weightbook._compat import keras_loss_scaling, keras_optimizers
+from weightbook.embeddings._table.partition import Partition
 from weightbook.embeddings._table.resources import HOST
-from weightbook.embeddings._training import row_updates as _rules
-from weightbook.embeddings._training.anchor import Anchor
-
-_LossScale = keras.optimizers.LossScaleOptimizer
+from weightbook.embeddings._table.table import Table
+from weightbook.embeddings._training import gradients, row_updates, table_step
+from weightbook.embeddings._training.table_variable import TableVariable
 
 
 @dataclasses.dataclass(frozen=True)
-class _Step:
-    """What a replica brings to the tables' update."""
+class _ReplicaStep:
+    """What each replica hands over for the tables' update, which runs once on each worker.
 
-    rows: list[tuple[tf.Tensor, tf.Tensor]]  # Keys and their gradients, for each table.
-    rate: tf.Tensor
+    Attributes:
+        row_gradients: For each table, the keys that were looked up and their gradients.
+        learning_rate: The tables' learning rate in this step.
+        number: The number of this step, from 1.
+        dense_squared_norm: What the ordinary weights add to the square of the global norm.
+    """
+
+    row_gradients: list[tuple[tf.Tensor, tf.Tensor]]
+    learning_rate: tf.Tensor
     number: tf.Tensor
-    dense_squares: Any  # What the other weights add to the square of the global norm.
+    dense_squared_norm: Any
 
 
 @keras.saving.register_keras_serializable("weightbook")
 class DynamicEmbeddingOptimizer(keras.Optimizer):
-    """Trains a model that has dynamic tables. In those, a step touches only the keys that it saw.
+    """Trains a model that has dynamic tables. A step changes only the rows that were looked up.
 
-    A key gets one step with the sum of its gradients, over all calls and replicas. Gradients are
-    summed over the replicas before they are clipped.
+    >>> table = wb.embeddings.DynamicEmbedding(1, initializer="zeros")
+    >>> optimizer = wb.embeddings.DynamicEmbeddingOptimizer(keras.optimizers.SGD(0.5))
+    >>> with tf.GradientTape() as tape:
+    ...     loss = tf.reduce_sum(table([7, 7, 42]))
+    >>> optimizer.apply(tape.gradient(loss, table.weights), table.weights)
+    >>> table([7, 42, 99]).numpy().tolist()
+    [[-1.0], [-0.5], [0.0]]
+
+    It also works in `compile`. A key gets one step with the sum of its gradients, over all calls
+    and replicas. Gradients are summed over the replicas before they are clipped.
 
     Args:
         optimizer: The optimizer of the ordinary weights and, by default, of the tables.
-        table_optimizer: Another one for the tables. Tables take SGD, Adagrad, RMSprop, Adam, AdamW
-            or Ftrl, with any schedule, clipping and weight decay.
+        table_optimizer: A separate optimizer for the tables. Tables take SGD, Adagrad, RMSprop,
+            Adam, AdamW or Ftrl, with any schedule, clipping and weight decay.
         name: As for any Keras optimizer.
     """
 
     def __new__(cls, optimizer: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(optimizer, _LossScale):
+        if not isinstance(optimizer, LossScaleOptimizer):
             return super().__new__(cls)
-        # Loss scaling must see the tables' gradients too, so it goes outside.
+        # Loss scaling must see the tables' gradients too, so it has to be the outer optimizer.
         inner = cls(optimizer.inner_optimizer, *args, **kwargs)
-        return _LossScale(inner, optimizer.initial_scale, optimizer.dynamic_growth_steps)
+        return LossScaleOptimizer(inner, optimizer.initial_scale, optimizer.dynamic_growth_steps)
 
     def __init__(
         self, optimizer: Any, table_optimizer: Any = None, name: str | None = None
@@ -58,8 +74,8 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
         self.table_optimizer = (
             None if is_same else _as_optimizer(table_optimizer, "table_optimizer")
         )
-        _rules.of(self._for_tables())
-        for inner in self._inner():
+        row_updates.for_optimizer(self._optimizer_of_tables())  # Refuses what a table cannot take.
+        for inner in self._inner_optimizers():
             if inner.gradient_accumulation_steps or (
                 inner.loss_scale_factor and inner is not self.optimizer
             ):
@@ -68,37 +84,36 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
                     "gradient_accumulation_steps, and set loss_scale_factor on `optimizer` alone."
                 )
         self.loss_scale_factor = self.optimizer.loss_scale_factor
-        owners: dict[Any, int] = {}
-        self._owners = lambda: owners  # Hidden from Keras's tracking.
+        ids_by_table: dict[Table, int] = {}
+        self._ids_by_table = lambda: ids_by_table  # Keras would track a dict, but not a function.
 
-    def _for_tables(self) -> keras.Optimizer:
+    def _optimizer_of_tables(self) -> keras.Optimizer:
         return self.table_optimizer or self.optimizer
 
-    def _inner(self) -> list[keras.Optimizer]:
-        return [self.optimizer, *filter(None, [self.table_optimizer])]
+    def _inner_optimizers(self) -> list[keras.Optimizer]:
+        return [self.optimizer, self.table_optimizer] if self.table_optimizer else [self.optimizer]
 
     def build(self, variables: Sequence[Any]) -> None:
-        # Keras adds loss scaling without telling the optimizer, except by building it.
-        if (
-            outer := next(tf_checkpoints.callers(_LossScale), None)
-        ) and outer.inner_optimizer is self:
-            tf_checkpoints.let_through(outer, Anchor, _all_finite)
-            self.optimizer.loss_scale_factor = None
+        if wrapper := keras_loss_scaling.wrapper_that_is_building(self):
+            keras_loss_scaling.accept_variables(wrapper, TableVariable, gradients.all_finite)
+            self.optimizer.loss_scale_factor = None  # The wrapper unscales the gradients.
         if self.built:
             return
-        self.optimizer.build([v for v in variables if not isinstance(v, Anchor)])
+        self.optimizer.build(_ordinary(variables))
         if self.table_optimizer:
             self.table_optimizer.build([])
         for variable in variables:
-            if isinstance(variable, Anchor):
-                self._owner_of(variable)
+            if isinstance(variable, TableVariable):
+                self._attach_to(variable.table)
         super().build(list(variables))
 
-    def _owner_of(self, anchor: Anchor) -> int:
-        if anchor.table not in self._owners():
-            rule = _rules.of(self._for_tables())
-            self._owners()[anchor.table] = anchor.table.attach(rule.name, rule.slots)
-        return self._owners()[anchor.table]
+    def _attach_to(self, table: Table) -> int:
+        """Gives the table this optimizer's slots, once. Returns this optimizer's id there."""
+        ids = self._ids_by_table()
+        if table not in ids:
+            update = row_updates.for_optimizer(self._optimizer_of_tables())
+            ids[table] = table.attach_optimizer(update.name, update.slots)
+        return ids[table]
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
@@ -116,81 +131,104 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
             raise ValueError("No gradients provided for any variable.")
         if missing := [v.path for g, v in zip(grads, variables, strict=True) if g is None]:
             warnings.warn(f"Gradients do not exist for variables {missing}.", stacklevel=2)
-        tables = [(g, v) for g, v in pairs if isinstance(v, Anchor)]
-        dense = [(g, v) for g, v in pairs if not isinstance(v, Anchor)]
-        dense = keras_optimizers.reduced(self, dense) if dense else []
+        table_pairs = [(g, v) for g, v in pairs if isinstance(v, TableVariable)]
+        dense_pairs = [(g, v) for g, v in pairs if not isinstance(v, TableVariable)]
+        # A global norm is that of the gradients after they are summed over the replicas.
+        dense_pairs = keras_optimizers.reduced(self, dense_pairs) if dense_pairs else []
+        dense_grads = [g for g, _ in dense_pairs]
 
-        # First, while the optimizer's count and schedule still stand at this step.
-        factor = self._update_tables(tables, [g for g, _ in dense]) if tables else None
+        # The tables go first, while the optimizer's count and schedule still stand at this step.
+        clip_factor = self._update_tables(table_pairs, dense_grads) if table_pairs else None
         if self.table_optimizer:
             self.table_optimizer.iterations.assign_add(1)
-        if not dense:
+        if not dense_pairs:
             self.optimizer.iterations.assign_add(1)
             return
-        gradients = [g if factor is None else _scaled(g, factor) for g, _ in dense]
+        if clip_factor is not None:
+            dense_grads = [gradients.scale(g, clip_factor) for g in dense_grads]
         with keras_optimizers.without_reduction(self.optimizer):
-            self.optimizer.apply(gradients, [v for _, v in dense])
+            self.optimizer.apply(dense_grads, [v for _, v in dense_pairs])
 
-    def _update_tables(self, tables: list[Any], dense: list[Any]) -> tf.Tensor | None:
-        """Gives the factor for the other gradients, if they are clipped by one norm with these."""
-        optimizer, anchors = self._for_tables(), [anchor for _, anchor in tables]
+    def _update_tables(self, pairs: list[Any], dense_grads: list[Any]) -> tf.Tensor | None:
+        """Takes one step on each table, given pairs of a gradient and a `TableVariable`.
+
+        Returns:
+            The factor by which to scale `dense_grads`, if one global norm clips them together with
+            the tables' gradients. Otherwise None.
+        """
+        optimizer, tables = self._optimizer_of_tables(), [variable.table for _, variable in pairs]
         world = distribute.world_of(tf.distribute.get_strategy())
-        for anchor in anchors:
-            if world.workers > anchor.table.partition.world.workers:
+        for table in tables:
+            if world.workers > table.partition.world.workers:
                 raise ValueError(
-                    f"{anchor.table.name} was created outside the strategy's scope, so each worker "
+                    f"{table.name} was created outside the strategy's scope, so each worker "
                     "would train its own. Create it in `with strategy.scope():`."
                 )
-        is_joint = optimizer.global_clipnorm and optimizer is self.optimizer
-        step = _Step(
-            [anchor.row_gradients(gradient) for gradient, anchor in tables],
-            tf.convert_to_tensor(optimizer.learning_rate),
-            tf.convert_to_tensor(optimizer.iterations) + 1,
-            sum(map(_squares, dense)) / (self.loss_scale_factor or 1) ** 2 if is_joint else 0.0,
+        shares_norm = optimizer.global_clipnorm and optimizer is self.optimizer
+        dense_squared_norm = sum(map(gradients.squared_norm, dense_grads)) if shares_norm else 0.0
+        own_step = _ReplicaStep(
+            row_gradients=[variable.row_gradients(gradient) for gradient, variable in pairs],
+            learning_rate=tf.convert_to_tensor(optimizer.learning_rate),
+            number=tf.convert_to_tensor(optimizer.iterations) + 1,
+            dense_squared_norm=dense_squared_norm / (self.loss_scale_factor or 1) ** 2,
         )
-        owners = [self._owner_of(anchor) for anchor in anchors]
+        optimizer_ids = [self._attach_to(table) for table in tables]
 
-        def update(steps: list[_Step]) -> list[Any]:
+        def update_on_worker(replica_steps: list[_ReplicaStep]) -> list[Any]:
+            step = replica_steps[0]  # The replicas differ only in their `row_gradients`.
             with tf.device(HOST):
-                batches = [
-                    anchor.table.collect(*(tf.concat(list(x), 0) for x in zip(*rows, strict=True)))
-                    for anchor, *rows in zip(anchors, *(s.rows for s in steps), strict=True)
-                ]
-                factor = self._clip(batches, anchors[0].table.partition, steps[0].dense_squares)
-                for anchor, owner, batch in zip(anchors, owners, batches, strict=True):
-                    anchor.table.learn(owner, batch, functools.partial(self._step, steps[0]))
-            return [factor if is_joint else None] * len(world.devices)
+                batches = []
+                for i, table in enumerate(tables):
+                    keys, grads = zip(*(s.row_gradients[i] for s in replica_steps), strict=True)
+                    batches.append(
+                        table_step.collect(table, tf.concat(keys, 0), tf.concat(grads, 0))
+                    )
+                factor = self._clip_batches(batches, tables[0].partition, step.dense_squared_norm)
+                update = functools.partial(self._update_rows, step)
+                for table, optimizer_id, batch in zip(tables, optimizer_ids, batches, strict=True):
+                    table_step.apply(table, optimizer_id, batch, update)
+            return [factor if shares_norm else None] * len(world.devices)
 
-        return distribute.on_worker(world, step, update)
+        return distribute.on_worker(world, own_step, update_on_worker)
 
-    def _clip(self, batches: list[Any], partition: Any, dense_squares: Any) -> tf.Tensor | None:
-        """Unscales and clips the batches' gradients. Gives the factor of a global norm."""
-        optimizer, factors = self._for_tables(), None
-        gradients = [batch["gradients"] for batch in batches]
+    def _clip_batches(
+        self, batches: list[dict[str, tf.Tensor]], partition: Partition, dense_squared_norm: Any
+    ) -> tf.Tensor | None:
+        """Undoes loss scaling, and clips the "gradients" of each table's batch in place.
+
+        Returns:
+            With `global_clipnorm`, the factor by which the gradients were scaled.
+        """
+        optimizer, factors = self._optimizer_of_tables(), None
+        grads = [batch["gradients"] for batch in batches]
         if self.loss_scale_factor:
-            gradients = [gradient / self.loss_scale_factor for gradient in gradients]
+            grads = [grad / self.loss_scale_factor for grad in grads]
         if limit := optimizer.clipnorm or optimizer.global_clipnorm:
-            squares = partition.total(tf.stack([_squares(gradient) for gradient in gradients]))
+            squares = partition.all_reduce(tf.stack([gradients.squared_norm(g) for g in grads]))
             if optimizer.global_clipnorm:
-                squares = tf.fill([len(batches)], tf.reduce_sum(squares) + dense_squares)
+                squares = tf.fill([len(batches)], tf.reduce_sum(squares) + dense_squared_norm)
             factors = tf.unstack(limit / tf.maximum(tf.sqrt(squares), limit))
-            gradients = list(map(_scaled, gradients, factors))
+            grads = list(map(gradients.scale, grads, factors))
         elif limit := optimizer.clipvalue:
-            gradients = [tf.clip_by_value(gradient, -limit, limit) for gradient in gradients]
-        for batch, gradient in zip(batches, gradients, strict=True):
-            batch["gradients"] = gradient
+            grads = [tf.clip_by_value(grad, -limit, limit) for grad in grads]
+        for batch, grad in zip(batches, grads, strict=True):
+            batch["gradients"] = grad
         return factors[0] if factors else None
 
-    def _step(self, step: _Step, values: tf.Tensor, gradient: tf.Tensor, slots: Any) -> tf.Tensor:
-        optimizer = self._for_tables()
-        rate, number = tf.cast(step.rate, values.dtype), tf.cast(step.number, values.dtype)
+    def _update_rows(
+        self, step: _ReplicaStep, values: tf.Tensor, grad: tf.Tensor, slots: row_updates.Slots
+    ) -> tf.Tensor:
+        optimizer = self._optimizer_of_tables()
+        lr, number = tf.cast(step.learning_rate, values.dtype), tf.cast(step.number, values.dtype)
         if optimizer.weight_decay:
-            values -= values * (optimizer.weight_decay * rate)
-        return _rules.of(optimizer).step(values, gradient, slots, rate, number)
+            values -= values * (optimizer.weight_decay * lr)
+        return row_updates.for_optimizer(optimizer).apply(values, grad, slots, lr, number)
+
+    # The rest of Keras's interface is passed on to the inner optimizers.
 
     @property
     def variables(self) -> list[keras.Variable]:
-        return [variable for inner in self._inner() for variable in inner.variables]
+        return [variable for inner in self._inner_optimizers() for variable in inner.variables]
 
     @property
     def iterations(self) -> Any:
@@ -205,26 +243,27 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
         self.optimizer.learning_rate = learning_rate
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
-        if any(isinstance(variable, Anchor) for variable in var_list or ()):
+        if any(isinstance(variable, TableVariable) for variable in var_list or ()):
             raise ValueError("To keep tables from decaying, pass a table_optimizer without decay.")
         self.optimizer.exclude_from_weight_decay(var_list, var_names)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        self.optimizer.finalize_variable_values([v for v in var_list if not isinstance(v, Anchor)])
+        self.optimizer.finalize_variable_values(_ordinary(var_list))
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         count = len(self.optimizer.variables)
-        for inner, own in zip(self._inner(), (weights[:count], weights[count:]), strict=False):
-            inner.set_weights(own)
+        self.optimizer.set_weights(weights[:count])
+        if self.table_optimizer:
+            self.table_optimizer.set_weights(weights[count:])
 
     def save_own_variables(self, store: Any) -> None:
-        """The inner optimizers and the tables save all that there is."""
+        """Saves nothing. The inner optimizers save their variables, and each table its slots."""
 
     def load_own_variables(self, store: Any) -> None:
-        """See `save_own_variables`."""
+        """Loads nothing, since `save_own_variables` saves nothing."""
 
     def get_config(self) -> dict[str, Any]:
-        inner = zip(("optimizer", "table_optimizer"), self._inner(), strict=False)
+        inner = zip(("optimizer", "table_optimizer"), self._inner_optimizers(), strict=False)
         return {"name": self.name} | {k: keras.saving.serialize_keras_object(v) for k, v in inner}
 
     @classmethod
@@ -237,7 +276,7 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
 
 def _as_optimizer(optimizer: Any, argument: str) -> keras.Optimizer:
     if not isinstance(optimizer, str | keras.Optimizer) or isinstance(
-        optimizer, DynamicEmbeddingOptimizer | _LossScale
+        optimizer, DynamicEmbeddingOptimizer | LossScaleOptimizer
     ):
         raise ValueError(
             f"{argument} must be a plain Keras 3 optimizer or its name; got {optimizer!r}."
@@ -245,26 +284,6 @@ def _as_optimizer(optimizer: Any, argument: str) -> keras.Optimizer:
     return keras.optimizers.get(optimizer)
 
 
-def _values(gradient: Any) -> tf.Tensor:
-    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-
-
-def _squares(gradient: Any) -> tf.Tensor:
-    if isinstance(gradient, tf.IndexedSlices):  # An ordinary embedding's, whose ids may repeat.
-        ids, places = tf.unique(gradient.indices)
-        gradient = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(ids))
-    return tf.cast(tf.reduce_sum(tf.square(gradient)), tf.float32)
-
-
-def _scaled(gradient: Any, factor: tf.Tensor) -> Any:
-    values = _values(gradient) * tf.cast(factor, gradient.dtype)
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
-    return values
-
-
-def _all_finite(grads: Sequence[Any]) -> tf.Tensor:
-    """Whether every replica's gradients are finite. Keras's own check would make them dense."""
-    finite = [tf.reduce_all(tf.math.is_finite(_values(g))) for g in grads if g is not None]
-    faults = tf.cast(~tf.reduce_all(finite), tf.float32)
-    return tf.distribute.get_replica_context().all_reduce("sum", faults) == 0
+def _ordinary(variables: Sequence[Any]) -> list[Any]:
+    """The variables that do not stand for a table."""
+    return [variable for variable in variables if not isinstance(variable, TableVariable)]

@@ -1,4 +1,8 @@
-"""The steps of Keras's optimizers, on some rows of a table. Slots have Keras's names."""
+"""The formulas of Keras's optimizers, for some rows of a table.
+
+Keras's own `update_step` needs a variable of fixed size for the weight and for each slot, so it
+cannot be used. To support another optimizer, write its formula here and list it in `_OPTIMIZERS`.
+"""
 
 import dataclasses
 import functools
@@ -9,97 +13,109 @@ import keras
 import tensorflow as tf
 from keras import optimizers
 
+# The rows of each slot, by Keras's name for the slot.
 Slots = dict[str, tf.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
-class Rule:
-    """An optimizer's kind, its slots with their first values, and its step.
+class RowUpdate:
+    """How one optimizer updates rows.
 
-    `step(values, gradient, slots, rate, number)` gives the new values, and replaces the entries
-    of `slots`. `number` counts the optimizer's steps from 1.
+    Attributes:
+        name: The name of the Keras class whose formula this is.
+        slots: The initial value of each slot.
+        apply: `apply(values, grad, slots, lr, step)` returns the rows' new values, and puts the
+            new slots into `slots`. `lr` is the learning rate, and `step` counts from 1.
     """
 
     name: str
     slots: dict[str, float]
-    step: Callable[..., tf.Tensor]
+    apply: Callable[..., tf.Tensor]
 
 
-def of(optimizer: keras.Optimizer) -> Rule:
+def for_optimizer(optimizer: keras.Optimizer) -> RowUpdate:
+    """Raises ValueError if the optimizer cannot update single rows."""
     for option in "use_ema", "gradient_accumulation_steps":
         if getattr(optimizer, option):
             raise ValueError(
                 f"{option} would touch every row of a table in each step. Pass a table_optimizer "
                 "without it."
             )
-    for kind, (slots, step) in _RULES.items():
-        if type(optimizer).update_step is kind.update_step:
-            return Rule(kind.__name__, slots(optimizer), functools.partial(step, optimizer))
+    for cls, (slots, formula) in _OPTIMIZERS.items():
+        # This accepts a subclass, such as AdamW, only if it has kept the formula.
+        if type(optimizer).update_step is cls.update_step:
+            return RowUpdate(cls.__name__, slots(optimizer), functools.partial(formula, optimizer))
     raise ValueError(
         f"{type(optimizer).__name__} cannot update single rows of a table. Pass SGD, Adagrad, "
         "RMSprop, Adam, AdamW or Ftrl as table_optimizer."
     )
 
 
-def _zeros(**wanted: Any) -> dict[str, float]:
-    return {name: 0.0 for name, is_wanted in wanted.items() if is_wanted}
-
-
-def _sgd(o: Any, values: Any, gradient: Any, slots: Slots, rate: Any, number: Any) -> tf.Tensor:
-    change = gradient * -rate
+def _sgd(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any, step: Any) -> tf.Tensor:
+    change = grad * -lr
     if not slots:
         return values + change
-    momentum = slots["momentum"] = slots["momentum"] * o.momentum + change
-    return values + (momentum * o.momentum + change if o.nesterov else momentum)
+    momentum = slots["momentum"] = slots["momentum"] * opt.momentum + change
+    return values + (momentum * opt.momentum + change if opt.nesterov else momentum)
 
 
-def _adagrad(o: Any, values: Any, gradient: Any, slots: Slots, rate: Any, number: Any) -> tf.Tensor:
-    slots["accumulator"] += tf.square(gradient)
-    return values - rate * gradient / tf.sqrt(slots["accumulator"] + o.epsilon)
+def _adagrad(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any, step: Any) -> tf.Tensor:
+    slots["accumulator"] += tf.square(grad)
+    return values - lr * grad / tf.sqrt(slots["accumulator"] + opt.epsilon)
 
 
-def _rmsprop(o: Any, values: Any, gradient: Any, slots: Slots, rate: Any, number: Any) -> tf.Tensor:
-    spread = slots["velocity"] = o.rho * slots["velocity"] + (1 - o.rho) * tf.square(gradient)
-    if o.centered:
-        slots["average_gradient"] = o.rho * slots["average_gradient"] + (1 - o.rho) * gradient
-        spread -= tf.square(slots["average_gradient"])
-    change = rate * gradient / tf.sqrt(spread + o.epsilon)
-    if o.momentum > 0:
-        change = slots["momentum"] = o.momentum * slots["momentum"] + change
+def _rmsprop(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any, step: Any) -> tf.Tensor:
+    variance = slots["velocity"] = opt.rho * slots["velocity"] + (1 - opt.rho) * tf.square(grad)
+    if opt.centered:
+        slots["average_gradient"] = opt.rho * slots["average_gradient"] + (1 - opt.rho) * grad
+        variance -= tf.square(slots["average_gradient"])
+    change = lr * grad / tf.sqrt(variance + opt.epsilon)
+    if opt.momentum > 0:
+        change = slots["momentum"] = opt.momentum * slots["momentum"] + change
     return values - change
 
 
-def _adam(o: Any, values: Any, gradient: Any, slots: Slots, rate: Any, number: Any) -> tf.Tensor:
-    first, second = (tf.constant(beta, values.dtype) ** number for beta in (o.beta_1, o.beta_2))
-    slots["momentum"] += (gradient - slots["momentum"]) * (1 - o.beta_1)
-    slots["velocity"] += (tf.square(gradient) - slots["velocity"]) * (1 - o.beta_2)
+def _adam(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any, step: Any) -> tf.Tensor:
+    power_1, power_2 = (tf.constant(b, values.dtype) ** step for b in (opt.beta_1, opt.beta_2))
+    slots["momentum"] += (grad - slots["momentum"]) * (1 - opt.beta_1)
+    slots["velocity"] += (tf.square(grad) - slots["velocity"]) * (1 - opt.beta_2)
     velocity = slots["velocity"]
-    if o.amsgrad:
+    if opt.amsgrad:
         velocity = slots["velocity_hat"] = tf.maximum(slots["velocity_hat"], velocity)
-    size = rate * tf.sqrt(1 - second) / (1 - first)
-    return values - slots["momentum"] * size / (tf.sqrt(velocity) + o.epsilon)
+    corrected_lr = lr * tf.sqrt(1 - power_2) / (1 - power_1)
+    return values - slots["momentum"] * corrected_lr / (tf.sqrt(velocity) + opt.epsilon)
 
 
-def _ftrl(o: Any, values: Any, gradient: Any, slots: Slots, rate: Any, number: Any) -> tf.Tensor:
-    before = slots["accumulator"] ** -o.learning_rate_power
-    slots["accumulator"] += tf.square(gradient)
-    after = slots["accumulator"] ** -o.learning_rate_power
-    shrunk = gradient + 2 * o.l2_shrinkage_regularization_strength * values
-    linear = slots["linear"] = slots["linear"] + (shrunk - (after - before) / rate * values)
-    l1, l2 = o.l1_regularization_strength, o.l2_regularization_strength
-    return (tf.clip_by_value(linear, -l1, l1) - linear) / ((after + o.beta) / rate + 2 * l2)
+def _ftrl(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any, step: Any) -> tf.Tensor:
+    before = slots["accumulator"] ** -opt.learning_rate_power
+    slots["accumulator"] += tf.square(grad)
+    after = slots["accumulator"] ** -opt.learning_rate_power
+    with_shrinkage = grad + 2 * opt.l2_shrinkage_regularization_strength * values
+    linear = slots["linear"] = slots["linear"] + (with_shrinkage - (after - before) / lr * values)
+    l1, l2 = opt.l1_regularization_strength, opt.l2_regularization_strength
+    return (tf.clip_by_value(linear, -l1, l1) - linear) / ((after + opt.beta) / lr + 2 * l2)
 
 
-_RULES: dict[Any, tuple[Callable[[Any], dict[str, float]], Callable[..., tf.Tensor]]] = {
-    optimizers.SGD: (lambda o: _zeros(momentum=o.momentum), _sgd),
-    optimizers.Adagrad: (lambda o: {"accumulator": o.initial_accumulator_value}, _adagrad),
+def _zero_slots(**is_needed: Any) -> dict[str, float]:
+    return {name: 0.0 for name in is_needed if is_needed[name]}
+
+
+# For each class: a function that gives an instance's slots, and its formula.
+_OPTIMIZERS: dict[Any, tuple[Callable[[Any], dict[str, float]], Callable[..., tf.Tensor]]] = {
+    optimizers.SGD: (lambda opt: _zero_slots(momentum=opt.momentum), _sgd),
+    optimizers.Adagrad: (lambda opt: {"accumulator": opt.initial_accumulator_value}, _adagrad),
     optimizers.RMSprop: (
-        lambda o: _zeros(velocity=True, momentum=o.momentum > 0, average_gradient=o.centered),
+        lambda opt: _zero_slots(
+            velocity=True, momentum=opt.momentum > 0, average_gradient=opt.centered
+        ),
         _rmsprop,
     ),
     optimizers.Adam: (
-        lambda o: _zeros(momentum=True, velocity=True, velocity_hat=o.amsgrad),
+        lambda opt: _zero_slots(momentum=True, velocity=True, velocity_hat=opt.amsgrad),
         _adam,
     ),
-    optimizers.Ftrl: (lambda o: {"accumulator": o.initial_accumulator_value, "linear": 0.0}, _ftrl),
+    optimizers.Ftrl: (
+        lambda opt: {"accumulator": opt.initial_accumulator_value, "linear": 0.0},
+        _ftrl,
+    ),
 }

@@ -1,11 +1,15 @@
-"""Makes `tf.train.Checkpoint` and SavedModel write and read tables, each shard by its owner."""
+"""Makes `tf.train.Checkpoint` and SavedModel write and read tables.
+
+TensorFlow calls `_save` and `_restore` with all the tables of a checkpoint. Each worker writes
+and reads only its own shards, so no worker ever holds a whole table.
+"""
 
 import dataclasses
 import functools
 import os
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -13,151 +17,175 @@ import tensorflow as tf
 from weightbook import distribute
 from weightbook._base import files
 from weightbook._compat import tf_checkpoints, tf_functions
-from weightbook.embeddings._storage import transfer as _transfer
-from weightbook.embeddings._storage.checkpoints import deferred_restore as _late_restore
-from weightbook.embeddings._storage.checkpoints import shard_files as _shards
-from weightbook.embeddings._storage.saved_model import Served
-from weightbook.embeddings._storage.schema import ROWS, Contents
+from weightbook.embeddings._storage import transfer
+from weightbook.embeddings._storage.checkpoints import deferred_restore, shard_files
+from weightbook.embeddings._storage.saved_model import TableLoader
+from weightbook.embeddings._storage.schema import StoredTable
 from weightbook.embeddings._storage.state import TableState
 from weightbook.embeddings._table.partition import Partition
-from weightbook.embeddings._table.resources import at_once
-from weightbook.embeddings._table.table import Table
+from weightbook.embeddings._table.resources import eagerly_on_host
+from weightbook.embeddings._table.table import ROWS, Table
 
-_SAVER = "tables"
-# TensorFlow adds this to the checkpoint's prefix before it calls `_save`.
-_SUFFIX = f"-weightbook.{_SAVER}"
+# Checkpoints store this name, as "weightbook.tables".
+_SAVER_NAME = "tables"
+# How often a worker looks whether the chief has finished. A save takes up to this much longer.
+_POLL_SECONDS = 0.02
+
+
+def register() -> None:
+    tf_checkpoints.register_saver(_SAVER_NAME, (TableState, TableLoader), _save, _restore)
 
 
 @dataclasses.dataclass
-class _Entry:
-    """A table to write. One that is only served needs no more than its keys and values."""
+class _TableToSave:
+    """A table, and how much of it to write.
+
+    Attributes:
+        table: The table.
+        rows_only: Whether it is only exported for serving, and so needs no slots or counters.
+        path_tensor: In a SavedModel, the tensor that must tell the `TableLoader` the table's path.
+    """
 
     table: Table
-    is_trained: bool = False
-    pointer: str | None = None
+    rows_only: bool
+    path_tensor: str | None = None
+
+    def tensors(self, path: str, shard: int) -> dict[str, Any]:
+        table = self.table
+        header = transfer.rows_only_header(table) if self.rows_only else transfer.header_of(table)
+        parts = [ROWS] if self.rows_only else table.stores
+        chunks = (c for part in parts for c in transfer.own_chunks(table, header, part, shard))
+        name = shard_files.shard_name(path, shard, table.partition.shards)
+        return shard_files.shard_tensors(name, header, chunks)
 
 
-def _entries(trackables: Mapping[str, Any]) -> dict[str, _Entry]:
-    entries = {p: _Entry(x.table, True) for p, x in trackables.items() if isinstance(x, TableState)}
-    for path, served in trackables.items():
-        if isinstance(served, Served):
-            entry = next((e for e in entries.values() if e.table is served.table), None)
-            entry = entry or entries.setdefault(path, _Entry(served.table))
-            entry.pointer = served.pointer
-    return dict(sorted(entries.items()))
-
-
-def _widest(tables: list[Table]) -> Partition:
-    return max((table.partition for table in tables), key=lambda p: p.world.workers)
-
-
-def _save(trackables: Mapping[str, Any], file_prefix: tf.Tensor) -> list[tf.Tensor]:
-    """Gives the prefixes of the shards, which TensorFlow merges into the checkpoint."""
-    if tf_functions.is_saving():  # A SavedModel's own saver. `Served` does its restoring.
+def _save(trackables: Mapping[str, Any], saver_prefix: tf.Tensor) -> list[tf.Tensor]:
+    """Returns the prefixes of the shards' files, which TensorFlow merges into the checkpoint."""
+    # An export also traces a saver into its graph. That one leaves tables to `TableLoader`.
+    if tf_functions.is_saving():
         return []
-    entries = _entries(trackables)
-    partition = _widest([entry.table for entry in entries.values()])
+    entries = _tables_to_save(trackables)
+    partition = _with_most_workers(entry.table for entry in entries.values())
 
-    def write(prefix: tf.Tensor) -> tf.Tensor:
-        with at_once():
-            paths = _write(entries, partition, prefix.numpy().decode().removesuffix(_SUFFIX))
-        return tf.constant(paths)
+    def write(saver_prefix: tf.Tensor) -> tf.Tensor:
+        with eagerly_on_host():
+            prefix = tf_checkpoints.checkpoint_prefix(saver_prefix.numpy().decode(), _SAVER_NAME)
+            prefix = os.path.abspath(prefix) if files.is_local(prefix) else prefix
+            chief_prefix = partition.all_gather_text(prefix)[0]
+            shard_prefixes = _write_own_shards(entries, partition, chief_prefix)
+        if partition.is_chief:
+            return tf.constant(shard_prefixes)
+        _wait_until_merged(shard_prefixes[-1])
+        # TensorFlow goes on to write this worker's copy of the ordinary variables. That must not
+        # overwrite the chief's checkpoint.
+        if os.path.realpath(prefix) == os.path.realpath(chief_prefix):
+            prefix = os.path.join(_scratch_folder().name, "unused")
+        return tf.constant([prefix])
 
     is_eager = tf.executing_eagerly()
-    paths = write(file_prefix) if is_eager else tf.py_function(write, [file_prefix], tf.string)
-    if partition.world.worker == 0:
-        return tf.unstack(paths, sum(entry.table.partition.shards for entry in entries.values()))
-    tf_checkpoints.redirect_save(tf.reshape(paths, []))
+    prefixes = write(saver_prefix) if is_eager else tf.py_function(write, [saver_prefix], tf.string)
+    if partition.is_chief:
+        return tf.unstack(prefixes, sum(entry.table.partition.shards for entry in entries.values()))
+    tf_checkpoints.redirect_save(tf.reshape(prefixes, []))
     return []
 
 
-def _write(entries: dict[str, _Entry], partition: Partition, prefix: str) -> list[str]:
-    """Writes this worker's shards beside the chief's checkpoint, whatever its own prefix is.
+def _tables_to_save(trackables: Mapping[str, Any]) -> dict[str, _TableToSave]:
+    """Each table once, sorted by path. A SavedModel may hold its state, its loader, or both."""
+    entries = {
+        path: _TableToSave(state.table, rows_only=False)
+        for path, state in trackables.items()
+        if isinstance(state, TableState)
+    }
+    for path, loader in trackables.items():
+        if isinstance(loader, TableLoader):
+            entry = next((e for e in entries.values() if e.table is loader.table), None)
+            entry = entry or entries.setdefault(path, _TableToSave(loader.table, rows_only=True))
+            entry.path_tensor = loader.path_tensor
+    return dict(sorted(entries.items()))
 
-    Returns:
-        On the chief, the prefixes of all shards. Elsewhere, once the chief's checkpoint is whole,
-        a prefix at which TensorFlow can write this worker's copy of the rest and do no harm.
-    """
-    prefix = os.path.abspath(prefix) if files.is_local(prefix) else prefix
-    chiefs = partition.gather_text(prefix)[0]
+
+def _with_most_workers(tables: Iterable[Table]) -> Partition:
+    """If any table is spread over the workers, all of them take part in the save or restore."""
+    return max((table.partition for table in tables), key=lambda p: p.world.workers)
+
+
+def _write_own_shards(
+    entries: dict[str, _TableToSave], partition: Partition, chief_prefix: str
+) -> list[str]:
+    """Writes beside the chief's checkpoint, and returns the prefixes of every worker's shards."""
     shards = [(p, s) for p, entry in entries.items() for s in range(entry.table.partition.shards)]
-    # The folder of TensorFlow's own parts, which it removes once they are merged.
-    folder = f"{chiefs}." if chiefs.startswith("s3://") else f"{chiefs}_temp/"
-    prefixes = [f"{folder}shard-{i:05}" for i in range(len(shards))]
-    # Workers that export to one folder each write their own graph there.
-    pointers = {p: partition.gather_text(e.pointer) for p, e in entries.items() if e.pointer}
+    start = tf_checkpoints.temporary_prefix(chief_prefix)
+    prefixes = [f"{start}shard-{i:05}" for i in range(len(shards))]
+    # Workers that export to one folder each write their own graph there, and any may be the last.
+    # So the checkpoint must hold the path under the name that each of these graphs looks for.
+    path_tensors = {
+        path: dict.fromkeys(partition.all_gather_text(entry.path_tensor), path)
+        for path, entry in entries.items()
+        if entry.path_tensor
+    }
 
-    def write_own() -> None:
-        for (path, shard), destination in zip(shards, prefixes, strict=True):
+    def write() -> None:
+        for (path, shard), prefix in zip(shards, prefixes, strict=True):
             own = entries[path].table.partition
-            if shard in own.own_shards and (own.is_split or partition.world.worker == 0):
-                more = dict.fromkeys(pointers.get(path, []) if shard == 0 else [], path)
-                _shards.write(destination, _tensors(path, entries[path], shard) | more)
+            # Every worker has all of a table that is not split, and the chief writes it.
+            if shard in own.own_shards and (own.is_split or partition.is_chief):
+                extra = path_tensors.get(path, {}) if shard == 0 else {}
+                shard_files.write(prefix, entries[path].tensors(path, shard) | extra)
 
-    _transfer.on_all_workers(partition, write_own)
-    if partition.world.worker == 0:
-        return prefixes
+    partition.run_or_fail_together(write)
+    return prefixes
+
+
+def _wait_until_merged(shard_prefix: str) -> None:
+    """The chief's merge removes each shard's own index, once the checkpoint is whole."""
     deadline = time.monotonic() + distribute.worker_timeout()
-    while tf.io.gfile.exists(f"{prefixes[-1]}.index"):
+    while tf.io.gfile.exists(f"{shard_prefix}.index"):
         if time.monotonic() > deadline:
             raise ConnectionError(distribute.lost_worker_message())
-        time.sleep(0.02)
-    is_chiefs = os.path.realpath(prefix) == os.path.realpath(chiefs)
-    return [os.path.join(_spare_folder().name, "unused") if is_chiefs else prefix]
+        time.sleep(_POLL_SECONDS)
 
 
 @functools.cache
-def _spare_folder() -> tempfile.TemporaryDirectory[str]:
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """One folder for the process, which is removed when it exits."""
     return tempfile.TemporaryDirectory(prefix="weightbook-")
 
 
-def _tensors(path: str, entry: _Entry, shard: int) -> dict[str, Any]:
-    table, header = entry.table, _transfer.header_of(entry.table, slots=entry.is_trained)
-    if not entry.is_trained:
-        header = dataclasses.replace(header, has_usage=False)
-    parts = table.stores if entry.is_trained else [ROWS]
-    chunks = (c for part in parts for c in _transfer.own_chunks(table, header, part, shard))
-    name = _shards.shard_name(path, shard, table.partition.shards)
-    return _shards.tensors_of(name, header, chunks)
-
-
-def _restore(trackables: Mapping[str, Any], merged_prefix: tf.Tensor) -> None:
+def _restore(trackables: Mapping[str, Any], prefix: tf.Tensor) -> None:
     tables = {path: x.table for path, x in trackables.items() if isinstance(x, TableState)}
     if tf_functions.is_saving() or not tables:
         return
 
     def read(prefix: tf.Tensor) -> None:
-        with at_once():
-            _read(dict(sorted(tables.items())), prefix.numpy().decode())
+        with eagerly_on_host():
+            _read_tables(dict(sorted(tables.items())), prefix.numpy().decode())
 
     if tf.executing_eagerly():
-        read(merged_prefix)
+        read(prefix)
     else:
-        tf.py_function(read, [merged_prefix], [])
+        tf.py_function(read, [prefix], [])
     with tf.init_scope():
-        _late_restore.complete_running_restore()
+        deferred_restore.take_over_running_restore()
 
 
-def _read(tables: dict[str, Table], prefix: str) -> None:
-    """Reads everything once before it changes any table, on any worker."""
-    partition = _widest(list(tables.values()))
+def _read_tables(tables: dict[str, Table], prefix: str) -> None:
+    """Reads all shards once to check them, on every worker, before it changes any table."""
+    partition = _with_most_workers(tables.values())
 
-    def check() -> list[tuple[Table, Contents, dict[str, int]]]:
-        reader, checked = _shards.Reader(prefix), []
+    def check() -> list[tuple[Table, StoredTable, dict[str, int]]]:
+        reader, checked = shard_files.Reader(prefix), []
         for path, table in tables.items():
-            contents = reader.contents(path, table.partition.shards, table.partition.own_shards)
-            checked.append((table, contents, _transfer.count_own(table, contents)))
+            stored = reader.contents(path, table.partition.shards, table.partition.own_shards)
+            checked.append((table, stored, transfer.check_and_count(table, stored)))
         return checked
 
-    checked = _transfer.on_all_workers(partition, check)
-    if len(set(partition.gather_text(repr([contents.header for _, contents, _ in checked])))) > 1:
+    checked = partition.run_or_fail_together(check)
+    headers = repr([stored.header for _, stored, _ in checked])
+    if len(set(partition.all_gather_text(headers))) > 1:
         raise ValueError(
             f"The workers are restoring different checkpoints; this one has {prefix}. No table was "
             "changed. Give all of them the chief's."
         )
-    for arguments in checked:
-        _transfer.replace(*arguments)
-
-
-def register() -> None:
-    tf_checkpoints.register_saver(_SAVER, (TableState, Served), _save, _restore)
+    for table, stored, counts in checked:
+        transfer.replace(table, stored, counts)

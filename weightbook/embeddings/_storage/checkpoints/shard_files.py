@@ -1,4 +1,7 @@
-"""A table's shards among the files of a TensorFlow checkpoint. See docs/shard-format.md."""
+"""Writes and reads a table's shards, each of which is a data file of a TensorFlow checkpoint.
+
+docs/shard-format.md gives the names of the tensors.
+"""
 
 import collections
 import dataclasses
@@ -10,26 +13,30 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook._base import files
-from weightbook.embeddings._storage import schema as _contents
-from weightbook.embeddings._storage.schema import PARTS, Chunk, Contents, Header
+from weightbook._base import files, tensor_files
+from weightbook.embeddings._storage import schema
+from weightbook.embeddings._storage.schema import Chunk, Header, StoredTable
+from weightbook.embeddings._table.table import PARTS
 
-MARK = "/.DYNAMIC_TABLE/"
-_HEADER = re.compile(rf"(.*){re.escape(MARK)}shard-\d+-of-(\d+)/header")
-# The reader raises plain RuntimeError as well.
-_ERRORS = tf.errors.OpError, RuntimeError
-
-
-def shard_name(table: str, shard: int, shards: int) -> str:
-    return f"{table}{MARK}shard-{shard:05}-of-{shards:05}"
+# Follows the table's path in the name of each of its tensors.
+_MARKER = "/.DYNAMIC_TABLE/"
+_HEADER_NAME = re.compile(rf"(.*){re.escape(_MARKER)}shard-\d+-of-(\d+)/header")
+# TensorFlow's reader raises plain RuntimeError as well as its own errors.
+_READ_ERRORS = tf.errors.OpError, RuntimeError
 
 
-def tensors_of(name: str, header: Header, chunks: Iterable[Chunk]) -> dict[str, Any]:
-    """What the file of the shard `name` holds."""
+def shard_name(path: str, shard: int, shards: int) -> str:
+    """How the names of a shard's tensors start, for the table at `path` in the checkpoint."""
+    return f"{path}{_MARKER}shard-{shard:05}-of-{shards:05}"
+
+
+def shard_tensors(name: str, header: Header, chunks: Iterable[Chunk]) -> dict[str, Any]:
+    """The tensors to write for the shard whose `shard_name` is `name`."""
     tensors: dict[str, Any] = {f"{name}/header": header.to_json()}
     sizes: dict[str, list[int]] = {part: [] for part in PARTS}
     for part, columns in chunks:
-        tensors |= {f"{name}/{part}/{len(sizes[part])}/{n}": x for n, x in columns.items()}
+        chunk_name = f"{name}/{part}/{len(sizes[part])}"
+        tensors |= {f"{chunk_name}/{column}": values for column, values in columns.items()}
         sizes[part].append(len(columns["keys"]))
     return tensors | {f"{name}/{part}/sizes": np.array(sizes[part], np.int64) for part in PARTS}
 
@@ -37,12 +44,7 @@ def tensors_of(name: str, header: Header, chunks: Iterable[Chunk]) -> dict[str, 
 def write(prefix: str, tensors: Mapping[str, Any]) -> None:
     """Writes one data file and its index, to be merged into a checkpoint."""
     try:
-        tf.raw_ops.SaveV2(
-            prefix=prefix,
-            tensor_names=list(tensors),
-            shape_and_slices=[""] * len(tensors),
-            tensors=[tf.convert_to_tensor(tensor) for tensor in tensors.values()],
-        )
+        tensor_files.save_tensors(prefix, tensors)
     except tf.errors.OpError as error:
         raise OSError(
             f"Could not write {prefix}: {error.message}. Check the folder's permissions and free "
@@ -52,10 +54,12 @@ def write(prefix: str, tensors: Mapping[str, Any]) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
+    """What is known about a shard without reading its rows."""
+
     name: str
     file: str
     header: Header
-    sizes: dict[str, list[int]]  # Of each part's chunks.
+    chunk_sizes: dict[str, list[int]]  # For each part.
 
 
 class Reader:
@@ -63,91 +67,90 @@ class Reader:
 
     Attributes:
         tables: The number of shards of each table, by its path in the checkpoint.
-        others: The names of the tensors that belong to no table.
+        other_names: The names of the tensors that belong to no table.
     """
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
         if not tf.io.gfile.exists(f"{prefix}.index"):
             raise FileNotFoundError(f"{prefix}.index does not exist. Give a checkpoint's prefix.")
-        with _contents.reading(f"{prefix}.index", *_ERRORS):
+        with schema.reporting_damage(f"{prefix}.index", *_READ_ERRORS):
             self._reader = tf.compat.v1.train.NewCheckpointReader(prefix)
             self._dtypes = self._reader.get_variable_to_dtype_map()
         names = sorted(self._dtypes)
-        found = filter(None, map(_HEADER.fullmatch, names))
-        self.tables = dict(sorted({match[1]: int(match[2]) for match in found}.items()))
-        self.others = [name for name in names if MARK not in name]
+        headers = filter(None, map(_HEADER_NAME.fullmatch, names))
+        self.tables = dict(sorted({match[1]: int(match[2]) for match in headers}.items()))
+        self.other_names = [name for name in names if _MARKER not in name]
 
-    def any_tensor(self, name: str) -> tf.Tensor:
-        """Also one that NumPy cannot hold, such as a data set's position."""
-        with _contents.reading(self.prefix, *_ERRORS):
-            return tf.raw_ops.RestoreV2(
-                prefix=self.prefix,
-                tensor_names=[name],
-                shape_and_slices=[""],
-                dtypes=[self._dtypes[name]],
-            )[0]
+    def contents(self, path: str, into: int = 1, wanted: Sequence[int] = (0,)) -> StoredTable:
+        """The table at `path`. By default, all of it.
 
-    def tensor(self, name: str, file: str) -> Any:
+        A worker that restores only the shards `wanted`, of a table that now has `into` shards,
+        gets only the stored shards that can hold any of their keys.
+        """
+        if path not in self.tables:
+            raise ValueError(
+                f"{self.prefix} has no shards for {path}. Of a save on several workers, only the "
+                "chief's checkpoint is whole: restore that one."
+            )
+        # A key's shard is its hash modulo the number of shards. So an old and a new shard can
+        # share keys only if they are equal modulo the greatest common divisor of the two numbers.
+        divisor = math.gcd(self.tables[path], into)
+        remainders = {shard % divisor for shard in wanted}
+        numbers = [n for n in range(self.tables[path]) if n % divisor in remainders]
+        shards = [self.shard(path, number) for number in numbers]
+        first = shards[0] if shards else self.shard(path, 0)
+        for shard in shards:
+            if shard.header != first.header:
+                with schema.reporting_damage(shard.file):
+                    raise ValueError(f"its header is not that of {first.file}")
+        return StoredTable(first.file, first.header, lambda: self._chunks(shards))
+
+    def shard(self, path: str, number: int) -> Shard:
+        name, file = shard_name(path, number, self.tables[path]), self._file_of(path, number)
+        text = self._array(f"{name}/header", file)
+        sizes = {part: self._array(f"{name}/{part}/sizes", file) for part in PARTS}
+        with schema.reporting_damage(file):
+            header, _ = schema.parse_header(text)
+            return Shard(name, file, header, {part: sizes[part].tolist() for part in PARTS})
+
+    def other_tensor(self, name: str) -> tf.Tensor:
+        """One of `other_names`. NumPy cannot hold them all: one may be a data set's position."""
+        with schema.reporting_damage(self.prefix, *_READ_ERRORS):
+            return tensor_files.load_tensor(self.prefix, name, self._dtypes[name])
+
+    def _chunks(self, shards: list[Shard]) -> Iterator[Chunk]:
+        for shard in shards:
+            for part, sizes in shard.chunk_sizes.items():
+                for i in range(len(sizes)):
+                    columns = {
+                        name: self._array(f"{shard.name}/{part}/{i}/{name}", shard.file)
+                        for name in shard.header.columns(part)
+                    }
+                    with schema.reporting_damage(shard.file):
+                        shard.header.check_chunk(part, columns)
+                    yield part, columns
+
+    def _array(self, name: str, file: str) -> Any:
         try:
             return self._reader.get_tensor(name)
-        except (*_ERRORS, ValueError, IndexError) as error:
+        except (*_READ_ERRORS, ValueError, IndexError) as error:
             if not tf.io.gfile.exists(file):
                 raise FileNotFoundError(
                     f"{file} is missing, and it holds a table's shard. No table was changed; put "
                     "the file back, or use an earlier checkpoint."
                 ) from None
-            with _contents.reading(file):
+            with schema.reporting_damage(file):
                 raise ValueError(getattr(error, "message", error)) from error
 
-    def shard(self, table: str, shard: int) -> Shard:
-        name, file = shard_name(table, shard, self.tables[table]), self._file(table, shard)
-        text, *sizes = (self.tensor(f"{name}/{x}", file) for x in ("header", *map(_sizes, PARTS)))
-        with _contents.reading(file):
-            header, _ = _contents.parse_header(text)
-            return Shard(
-                name, file, header, {p: s.tolist() for p, s in zip(PARTS, sizes, strict=True)}
-            )
-
-    def contents(self, table: str, into: int = 1, wanted: Sequence[int] = (0,)) -> Contents:
-        """The shards that can hold keys of the `wanted` ones, in a table of `into` shards."""
-        if table not in self.tables:
-            raise ValueError(
-                f"{self.prefix} has no shards for {table}. Of a save on several workers, only the "
-                "chief's checkpoint is whole: restore that one."
-            )
-        # A shard is a hash modulo their number, so two shards share keys only if this agrees.
-        common = math.gcd(self.tables[table], into)
-        classes = {shard % common for shard in wanted}
-        shards = [self.shard(table, s) for s in range(self.tables[table]) if s % common in classes]
-        first = shards[0] if shards else self.shard(table, 0)
-        for shard in shards:
-            if shard.header != first.header:
-                with _contents.reading(shard.file):
-                    raise ValueError(f"its header is not that of {first.file}")
-        return Contents(first.file, first.header, lambda: self._chunks(shards))
-
-    def _chunks(self, shards: list[Shard]) -> Iterator[Chunk]:
-        for shard in shards:
-            for part, sizes in shard.sizes.items():
-                for i in range(len(sizes)):
-                    columns = {
-                        name: self.tensor(f"{shard.name}/{part}/{i}/{name}", shard.file)
-                        for name in shard.header.columns(part)
-                    }
-                    with _contents.reading(shard.file):
-                        shard.header.check(part, columns)
-                    yield part, columns
-
-    def _file(self, table: str, shard: int) -> str:
-        """The shards come first, by their tables' paths, and then the other tensors."""
-        number = shard + sum(count for path, count in self.tables.items() if path < table)
-        least = sum(self.tables.values()) + 1
-        totals = collections.Counter(int(file[-5:]) for file in files.data_files(self.prefix))
-        # An earlier save under this prefix may have left files of another count.
-        total = least if totals[least] or not totals else totals.most_common(1)[0][0]
+    def _file_of(self, path: str, shard: int) -> str:
+        """The data file that holds a shard. TensorFlow's reader knows it, but does not tell."""
+        # The shards come first, sorted by their tables' paths, and then the other tensors.
+        number = shard + sum(count for other, count in self.tables.items() if other < path)
+        total = sum(self.tables.values()) + 1
+        # The other tensors usually take one file, but may take more. An earlier save under this
+        # prefix may also have left files whose names end in another total.
+        seen = collections.Counter(int(file[-5:]) for file in files.data_files(self.prefix))
+        if seen and total not in seen:
+            total = seen.most_common(1)[0][0]
         return f"{self.prefix}.data-{number:05}-of-{total:05}"
-
-
-def _sizes(part: str) -> str:
-    return f"{part}/sizes"

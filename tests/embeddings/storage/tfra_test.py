@@ -10,7 +10,7 @@ from tests import helpers
 from tests.embeddings import support
 from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer, import_tfra
 
-SAMPLE = pathlib.Path(__file__).with_name("tfra")
+SAMPLE = pathlib.Path(__file__).parent.parent / "tfra"
 _VALUES = "user-parameter_mht_2of3_rank0_size1-values"
 _SLOT = "user-parameter_DynamicEmbedding_user-shadow_v_mht_3of3_rank0_size1-keys"
 
@@ -32,7 +32,8 @@ class TfraTest(support.TestCase):
     @parameterized.parameters(
         ("", 1), ("variables/TFRADynamicEmbedding", 3), ("TFRADynamicEmbedding-10", 5)
     )
-    def test_rows_and_slots_arrive_and_an_optimizer_takes_them(self, inside, shards):
+    @helpers.quick
+    def test_rows_and_slots_are_imported_and_a_new_optimizer_keeps_them(self, inside, shards):
         root, _ = self.copied(inside)
         (root / "TFRADynamicEmbedding-9").mkdir() if "-" in inside else None
         layer = DynamicEmbedding(4, shards=shards)
@@ -61,7 +62,7 @@ class TfraTest(support.TestCase):
         (lambda f: [p.unlink() for p in f.iterdir()], 4, "no key/value files"),
         (lambda f: None, 8, "another width"),
     )
-    def test_bad_files_leave_the_table(self, spoil, width, message):
+    def test_bad_files_leave_the_table_unchanged(self, spoil, width, message):
         root, _ = self.copied()
         spoil(root)
         layer = DynamicEmbedding(width)

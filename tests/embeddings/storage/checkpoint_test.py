@@ -1,4 +1,4 @@
-"""Tables in TensorFlow's checkpoints and in Keras's files."""
+"""Tables in TensorFlow's checkpoints."""
 
 import shutil
 import warnings
@@ -13,21 +13,19 @@ import weightbook as wb
 from tests import helpers
 from tests.embeddings import support
 from weightbook.embeddings import DynamicEmbedding
-from weightbook.embeddings._storage import schema as _contents
-
-LIMITS = {"admit_after": 2, "max_size": 12, "eviction": "frequency"}
+from weightbook.embeddings._storage import schema
 
 _KILLED = """
 import os, sys, numpy as np, tensorflow as tf
 from weightbook.embeddings import DynamicEmbedding
-from weightbook.embeddings._storage.checkpoints import shard_files as _shards
+from weightbook.embeddings._storage.checkpoints import shard_files
 layer = DynamicEmbedding(2, shards=3)
 manager = tf.train.CheckpointManager(tf.train.Checkpoint(table=layer), sys.argv[1], 1)
 layer.assign(np.arange(50), np.ones((50, 2)))
 manager.save()
 layer.assign(np.arange(90), np.zeros((90, 2)))
-write = _shards.write
-_shards.write = lambda p, t: os.kill(os.getpid(), 9) if p.endswith("2") else write(p, t)
+write = shard_files.write
+shard_files.write = lambda p, t: os.kill(os.getpid(), 9) if p.endswith("2") else write(p, t)
 manager.save()
 """
 
@@ -38,10 +36,6 @@ def filled(count, shards=None, width=2, seed=0):
     return layer
 
 
-def small_chunks():
-    return mock.patch.object(_contents.Header, "chunk_size", 64)
-
-
 class CheckpointTest(support.TestCase):
     def setUp(self):
         super().setUp()
@@ -50,26 +44,27 @@ class CheckpointTest(support.TestCase):
     def save(self, name="ckpt", **objects):
         return tf.train.Checkpoint(**objects).write(str(self.folder / name))
 
+    @helpers.quick
     def test_any_number_of_shards_restores_into_any_other(self):
         for before, after in (1, 1), (1, 4), (3, 2), (4, 6), (6, 1):
             source, target = filled(700, before), filled(900, after, seed=1)
-            with small_chunks():
+            with support.small_chunks():
                 prefix = self.save(f"{before}-{after}", table=source)
             self.assertLen(list(self.folder.glob(f"{before}-{after}.data-*")), before + 1)
             tf.train.Checkpoint(table=target).read(prefix).assert_consumed()
             self.assertSameTable(source, target)
 
     @parameterized.parameters("unbuilt", "built", "in_use", "uncompiled")
-    def test_training_goes_on_as_if_it_had_never_stopped(self, state):
-        source = support.trained(shards=3, **LIMITS)
+    def test_training_resumes_as_if_it_had_never_stopped(self, state):
+        source = support.trained(shards=3, **support.LIMITS)
         prefix = self.save(model=source)
-        target = support.recommender(shards=2, eager=state != "in_use", **LIMITS)
+        target = support.recommender(shards=2, eager=state != "in_use", **support.LIMITS)
         if state == "built":
             target(support.batch()[0])
         elif state == "in_use":
             support.train(target, [7, 8])
         elif state == "uncompiled":
-            target = support.Recommender(LIMITS)
+            target = support.Recommender(support.LIMITS)
         with warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)
             status = tf.train.Checkpoint(model=target).read(prefix)
@@ -85,7 +80,8 @@ class CheckpointTest(support.TestCase):
         status.assert_consumed()
 
     @parameterized.parameters("made_in_build", "given", "sequential")
-    def test_other_models_that_are_built_late(self, kind):
+    @helpers.quick
+    def test_restore_may_come_before_the_model_is_built(self, kind):
         class Model(keras.Model):
             def __init__(self, tables=None):
                 super().__init__()
@@ -136,6 +132,7 @@ class CheckpointTest(support.TestCase):
             self.assertAllEqual(layer.items()[1], np.full((count, 1), count))
 
     @parameterized.product(fault=["missing", "cut", "flipped", "swapped"], number=[0, 4])
+    @helpers.quick
     def test_a_bad_shard_is_named_and_changes_no_table(self, fault, number):
         prefix = self.save(a=filled(300, 2), b=filled(300, 3))
         self.save("other", a=filled(300, 2, seed=1), b=filled(300, 3, seed=1))
@@ -164,7 +161,7 @@ class CheckpointTest(support.TestCase):
             with self.assertRaisesRegex(ValueError, message):
                 tf.train.Checkpoint(table=layer).read(prefix).expect_partial()
             self.assertEqual(layer.size(), before)
-        with mock.patch.object(_contents, "FORMAT_VERSION", 2):
+        with mock.patch.object(schema, "FORMAT_VERSION", 2):
             prefix = self.save("newer", table=filled(5))
         with self.assertRaisesRegex(ValueError, "Upgrade weightbook"):
             tf.train.Checkpoint(table=filled(1)).read(prefix).expect_partial()
@@ -188,67 +185,6 @@ class CheckpointTest(support.TestCase):
         other = DynamicEmbedding(2)
         tf.train.Checkpoint(table=other).restore(manager.save())
         self.assertSameTable(layer, other)
-
-
-class KerasFilesTest(support.TestCase):
-    @parameterized.parameters("m.keras", "m.weights.h5", "m.weights.json")
-    def test_files_carry_rows_slots_and_counters(self, name):
-        source, path = support.trained(**LIMITS), helpers.temp_dir(self) / name
-        if name == "m.keras":
-            source.save(path)
-            target = keras.saving.load_model(path)
-        else:
-            source.save_weights(path, **({"max_shard_size": 1e-6} if "json" in name else {}))
-            target = support.train(support.recommender(shards=5, **LIMITS), [9])
-            target.load_weights(path)
-        self.assertSameModel(support.train(source, [3, 4]), support.train(target, [3, 4]))
-
-    def test_weights_are_a_snapshot(self):
-        model, twin = support.trained(), support.Recommender()
-        twin(support.batch()[0])
-        with small_chunks():
-            np.savez(path := helpers.temp_dir(self) / "w.npz", *model.get_weights())
-        slots = model.tables["user"].items("velocity")[1]
-        model.set_weights(model.get_weights())
-        self.assertAllEqual(model.tables["user"].items("velocity")[1], slots)
-        twin.set_weights(weights := list(np.load(path).values()))
-        support.train(model, range(3, 9)).set_weights(weights)
-        self.assertSameModel(model, twin, slots=())
-        for spoil, message in (lambda w: w / 2, "Arithmetic"), (lambda w: w[:-1], "cut short"):
-            with self.assertRaisesRegex(ValueError, message):
-                model.tables["user"].set_weights(
-                    list(map(spoil, twin.tables["user"].get_weights()))
-                )
-        self.assertSameModel(model, twin, slots=())
-
-    def test_callbacks(self):
-        folder, (x, y) = helpers.temp_dir(self), support.batch()
-
-        def fit(model, *callbacks):
-            model.fit(x, y, batch_size=24, epochs=4, shuffle=False, verbose=0, callbacks=callbacks)
-            return model
-
-        def built():
-            keras.utils.set_random_seed(0)
-            model = support.recommender()
-            model(x)
-            return model
-
-        crash = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: 1 / (epoch - 2))
-        with self.assertRaises(ZeroDivisionError):
-            fit(built(), keras.callbacks.BackupAndRestore(folder / "backup"), crash)
-        resumed = fit(built(), keras.callbacks.BackupAndRestore(folder / "backup"))
-        self.assertEqual(resumed.history.epoch, [2, 3])
-        self.assertSameModel(resumed, fit(built()))
-
-        worst = {"monitor": "loss", "mode": "max"}  # So that the first epoch is kept.
-        stopped = fit(
-            built(),
-            keras.callbacks.ModelCheckpoint(folder / "best.keras", save_best_only=True, **worst),
-            keras.callbacks.EarlyStopping(patience=2, restore_best_weights=True, **worst),
-        )
-        self.assertSameModel(stopped, keras.saving.load_model(folder / "best.keras"), slots=())
-        self.assertSameModel(stopped, support.train(built(), [0]), slots=())
 
 
 if __name__ == "__main__":

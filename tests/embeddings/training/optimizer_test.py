@@ -11,7 +11,7 @@ from keras import optimizers
 from tests import helpers
 from tests.embeddings import support
 from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer
-from weightbook.embeddings._training import gradients as _sums
+from weightbook.embeddings._training import gradients as gradient_math
 
 KEYS = support.EXTREMES
 
@@ -97,6 +97,7 @@ class OptimizerTest(support.TestCase):
             | {"l2_shrinkage_regularization_strength": 0.3},
         ),
     )
+    @helpers.quick
     def test_equals_keras_when_every_row_is_touched(self, name, options):
         (ours, table), (theirs, _), x, y = twin_models()
         inner, stock = (getattr(optimizers, name)(**{"learning_rate": 0.1} | options) for _ in "ab")
@@ -115,7 +116,7 @@ class OptimizerTest(support.TestCase):
     def test_a_large_batch_is_summed_too(self):
         layer = DynamicEmbedding(64, initializer="zeros")
         ids, gradient = np.random.default_rng(0).zipf(1.3, 2500) % 99, helpers.normal(2500, 64)
-        self.assertGreater(gradient.size, _sums.MIN_COMPILED_SIZE)
+        self.assertGreater(gradient.size, gradient_math.MIN_COMPILED_SIZE)
         support.step(layer, DynamicEmbeddingOptimizer(optimizers.SGD(1.0)), ids, gradient)
         expected = np.zeros((99, 64))
         np.subtract.at(expected, ids, gradient)
@@ -148,6 +149,7 @@ class OptimizerTest(support.TestCase):
         self.assertGreater(steps, 3)
         self.assertAllClose(ours(x), theirs(x), atol=0.02)
 
+    @helpers.quick
     def test_loss_scaling_may_be_given_inside(self):
         (ours, _), (theirs, _), x, y = twin_models()
         loop(ours, DynamicEmbeddingOptimizer(optimizers.LossScaleOptimizer(optimizers.SGD())), x, y)
@@ -207,7 +209,7 @@ class OptimizerTest(support.TestCase):
             step(tf.constant(flag))
             self.assertEqual(layer.items()[0].tolist(), keys)
 
-    def test_gradients_pass_a_traced_function_a_penalty_and_the_users_clipping(self):
+    def test_gradients_survive_a_tf_function_a_penalty_and_manual_clipping(self):
         layer = DynamicEmbedding(1, initializer="zeros")
         lookup = tf.function(layer)
         with tf.GradientTape() as tape:
@@ -240,7 +242,7 @@ class OptimizerTest(support.TestCase):
         (lambda: [optimizers.SGD(gradient_accumulation_steps=2), "sgd"], "step together"),
         (lambda: [None], "must be a plain Keras 3 optimizer"),
     )
-    def test_what_cannot_be_done_is_refused(self, arguments, message):
+    def test_unsupported_optimizers_are_refused(self, arguments, message):
         with self.assertRaisesRegex(ValueError, message):
             DynamicEmbeddingOptimizer(*arguments())
 

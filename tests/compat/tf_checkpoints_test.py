@@ -1,0 +1,112 @@
+"""Fails when TensorFlow changes the private parts of saving that weightbook hooks into."""
+
+import os
+
+import keras
+import tensorflow as tf
+from absl.testing import absltest
+
+from tests import helpers
+from weightbook._base import tensor_files
+from weightbook._compat import tf_checkpoints
+
+
+class Custom(tf_checkpoints.Trackable):
+    """An object whose saver calls `on_save` with the prefix, and records the restores."""
+
+    def __init__(self, on_save):
+        self.on_save, self.restores = on_save, []
+
+
+def _save(trackables, saver_prefix):
+    (custom,) = trackables.values()
+    return custom.on_save(tf_checkpoints.checkpoint_prefix(saver_prefix.numpy().decode(), "test"))
+
+
+def _restore(trackables, prefix):
+    for path, custom in trackables.items():
+        custom.restores.append((path, prefix.numpy().decode()))
+
+
+tf_checkpoints.register_saver("test", (Custom,), _save, _restore)
+
+
+def stored_names(prefix):
+    return " ".join(name for name, _ in tf.train.list_variables(prefix))
+
+
+@helpers.quick
+class CheckpointsTest(helpers.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.folder = helpers.temp_dir(self)
+        self.prefix = str(self.folder / "ckpt")
+
+    def test_a_child_that_is_no_attribute_is_saved(self):
+        layer, variable = keras.layers.Identity(), tf.Variable(1.0)
+        self.assertIsNone(tf_checkpoints.get_child(layer, "extra"))
+        for child in tf.Variable(0.0), variable:
+            tf_checkpoints.add_child(layer, "extra", child)
+        self.assertIs(tf_checkpoints.get_child(layer, "extra"), variable)
+        tf.train.Checkpoint(layer=layer).write(self.prefix)
+        self.assertIn("layer/extra/", stored_names(self.prefix))
+
+    def test_children_may_be_added_late_or_for_a_saved_model_alone(self):
+        late, exported = tf.Variable(1.0), tf.Variable(2.0)
+
+        class Parent(tf_checkpoints.Trackable):
+            def before_listing_children(self):
+                tf_checkpoints.add_child(self, "late", late)
+
+            def saved_model_children(self):
+                return {"exported": exported}
+
+        root = tf.train.Checkpoint(parent=Parent())
+        names = stored_names(root.write(self.prefix))
+        self.assertIn("parent/late/", names)
+        self.assertNotIn("exported", names)
+        tf.saved_model.save(root, self.folder / "saved")
+        self.assertEqual(tf.saved_model.load(self.folder / "saved").parent.exported.numpy(), 2.0)
+
+    def test_an_asynchronous_save_is_noticed(self):
+        class Parent(tf_checkpoints.Trackable):
+            def before_listing_children(self):
+                if tf_checkpoints.is_saving_asynchronously():
+                    raise ValueError("asynchronous")
+
+        tf.train.Checkpoint(parent=Parent()).write(self.prefix)
+        with self.assertRaisesRegex(ValueError, "asynchronous"):
+            options = tf.train.CheckpointOptions(enable_async=True)
+            tf.train.Checkpoint(parent=Parent()).write(self.prefix, options)
+
+    def test_a_savers_file_is_merged_and_its_temporary_folder_removed(self):
+        def write(prefix):
+            self.assertEqual(prefix, self.prefix)
+            own = tf_checkpoints.temporary_prefix(prefix) + "own"
+            tensor_files.save_tensors(own, {"mine": 5})
+            return [tf.constant(own)]
+
+        checkpoint = tf.train.Checkpoint(custom=Custom(write))
+        checkpoint.write(self.prefix)
+        self.assertEqual(tf.train.load_variable(self.prefix, "mine"), 5)
+        self.assertCountEqual(
+            os.listdir(self.folder),
+            ["ckpt.index", "ckpt.data-00000-of-00002", "ckpt.data-00001-of-00002"],
+        )
+        checkpoint.read(self.prefix)
+        self.assertEqual(checkpoint.custom.restores, [("custom", self.prefix)])
+
+    def test_a_saver_can_redirect_the_rest_of_the_save(self):
+        elsewhere = str(helpers.temp_dir(self) / "other")
+
+        def redirect(prefix):
+            tf_checkpoints.redirect_save(tf.constant(elsewhere))
+            return []
+
+        tf.train.Checkpoint(custom=Custom(redirect), weight=tf.Variable(1.0)).write(self.prefix)
+        self.assertEmpty(os.listdir(self.folder))
+        self.assertIn("weight/", stored_names(elsewhere))
+
+
+if __name__ == "__main__":
+    absltest.main()

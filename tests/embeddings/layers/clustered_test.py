@@ -1,0 +1,87 @@
+"""`cluster_table` and `ClusteredEmbedding`."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import absltest, parameterized
+
+import weightbook as wb
+from tests import helpers
+from tests.embeddings import support
+from weightbook import _codebooks
+from weightbook.embeddings import (
+    ClusteredEmbedding,
+    DynamicEmbedding,
+    cluster_table,
+)
+
+
+class ClusterTableTest(support.TestCase):
+    @parameterized.parameters((4, 64, 0.0096), (3, 5, 0.035), (8, 3, 0.0001))
+    def test_rows_are_their_nearest_centroids(self, bits, width, error):
+        """`error` is about that of the best quantizer of a normal variable."""
+        keys, values = np.arange(-1500, 1500) * 2**40, helpers.normal(3000, width)
+        values *= np.arange(1, width + 1)
+        layer = DynamicEmbedding(width, shards=3)
+        layer.assign(keys[::-1], values[::-1])
+        frozen = cluster_table(layer, bits)
+        rows = frozen(keys).numpy()
+        codebook = wb.clustering.Codebook(
+            frozen.get_weights()[2], np.zeros(values.shape, "u1"), (1,)
+        )
+        self.assertAllEqual(rows, helpers.snapped(values, codebook))
+        self.assertLess(np.mean(((rows - values) / np.arange(1, width + 1)) ** 2), error)
+        unseen = [2**63 - 1, -(2**63), 5]
+        self.assertAllEqual(frozen(unseen), layer(unseen))
+        self.assertEqual((frozen.size(), frozen.trainable_weights), (3000, []))
+        if width == 64:
+            self.assertGreater(values.nbytes / sum(w.nbytes for w in frozen.get_weights()), 6)
+
+    @parameterized.parameters((1, 9), (3, 5), (4, 8), (7, 3))
+    @helpers.quick
+    def test_the_packed_lookup_equals_decode(self, bits, width):
+        rng, count = np.random.default_rng(0), 50
+        spec = _codebooks.Spec((count, width), "float32", clusters=2**bits, axis=(1,))
+        arrays = {
+            "centroids": helpers.normal(*spec.table_shape),
+            "indices": rng.integers(spec.clusters, size=spec.shape, dtype="uint8"),
+        }
+        keys, packed = np.arange(count) * 3 - 70, _codebooks.pack_rows(arrays["indices"], 2**bits)
+        layer = ClusteredEmbedding(width, count=count, bits=bits)
+        layer.set_weights([keys, packed, arrays["centroids"]])
+        rows = rng.permutation(count)
+        expected = _codebooks.decode(spec, arrays, _codebooks.NUMPY)[rows]
+        self.assertAllEqual(layer(keys[rows]), expected)
+
+    @helpers.quick
+    def test_a_frozen_model_is_stored_in_every_format(self):
+        inputs = keras.Input((2,), dtype="string")
+        layer = DynamicEmbedding(4, combiner="mean", name="words")
+        model = keras.Model(inputs, keras.layers.Dense(3)(layer(inputs)))
+        layer.assign(["a", "b", "c"], helpers.normal(3, 4))
+        frozen, x = cluster_table(model), tf.constant([["a", "c"], ["b", "new"]])
+        self.assertIsInstance(frozen.get_layer("words"), ClusteredEmbedding)
+        self.assertAllEqual(frozen(x), model(x))  # Three rows fit a codebook exactly.
+        folder = helpers.temp_dir(self)
+        wb.export.save_packed(frozen, folder / "m.safetensors")
+        wb.export.save_checkpoint(frozen, folder / "ckpt")
+        blank = keras.models.clone_model(frozen)
+        wb.export.restore_checkpoint(blank, folder / "ckpt")
+        for loaded in wb.export.load_packed(folder / "m.safetensors"), self.reloaded(frozen), blank:
+            self.assertAllEqual(loaded(x), model(x))
+
+    def test_bad_arguments(self):
+        diverged = DynamicEmbedding(1)
+        diverged.assign([1], [[np.nan]])
+        for arguments, message in (
+            ([DynamicEmbedding(1)], "is empty"),
+            ([diverged], "NaN"),
+            ([diverged, 9], "bits must be"),
+            ([keras.layers.Embedding(2, 2)], "Use cluster_weights"),
+        ):
+            with self.assertRaisesRegex(ValueError, message):
+                cluster_table(*arguments)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,59 @@
+"""The hashes of keys, and the rows of keys that a table does not hold."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import absltest, parameterized
+
+from tests import helpers
+from tests.embeddings import support
+from weightbook.embeddings import (
+    DynamicEmbedding,
+)
+from weightbook.embeddings._table import hashing
+
+
+class InitialRowsTest(support.TestCase):
+    @helpers.quick
+    def test_an_unseen_key_has_the_same_row_in_any_table_and_batch(self):
+        keys = np.random.default_rng(0).integers(-(2**63), 2**63 - 1, 1001)
+        for initializer in "random_uniform", "random_normal":
+            rows = DynamicEmbedding(5, initializer=initializer)(keys).numpy()
+            other = DynamicEmbedding(5, initializer=initializer, shards=7)
+            other.assign(keys[:10], np.ones((10, 5)))
+            self.assertAllEqual(tf.function(other)(keys[::-1])[:-10], rows[::-1][:-10])
+            self.assertAllEqual(other(keys[500]), rows[500])
+
+    @helpers.quick
+    def test_hashes_are_splitmix64(self):
+        expected = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]  # Its first outputs for the seed 0.
+        keys = tf.constant([0, 0x9E3779B97F4A7C15 - 2**64], tf.int64)
+        self.assertEqual(hashing.splitmix64(keys).numpy().tolist(), expected)
+        counts = np.bincount(hashing.shard_of(np.arange(8000) * 2**32, 8))
+        self.assertBetween(counts.min(), 900, 1000)
+
+    @parameterized.parameters(
+        (keras.initializers.RandomUniform(-1, 3),),
+        (keras.initializers.RandomNormal(1, 2, seed=3),),
+        (keras.initializers.TruncatedNormal(1, 2),),
+        (keras.initializers.Constant(0.25),),
+    )
+    def test_initial_rows_follow_the_initializer(self, initializer):
+        rows = DynamicEmbedding(8, initializer=initializer)(np.arange(20000)).numpy()
+        levels = np.linspace(0.01, 0.99, 21)
+        expected = np.quantile(initializer((400000,)), levels)
+        self.assertAllClose(np.quantile(rows, levels), expected, atol=0.05 * rows.std())
+        if rows.std():
+            neighbours = np.concatenate([rows[1:], rows[:-1]], 1)
+            self.assertAllClose(np.corrcoef(neighbours.T), np.eye(16), atol=0.04)
+
+    def test_the_seed_changes_the_rows(self):
+        first, second = (
+            DynamicEmbedding(4, initializer=keras.initializers.RandomUniform(seed=seed))([0, 1, 2])
+            for seed in (1, 2)
+        )
+        self.assertEmpty(np.intersect1d(first, second))
+
+
+if __name__ == "__main__":
+    absltest.main()
