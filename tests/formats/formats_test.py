@@ -1,11 +1,13 @@
 """Files that earlier releases wrote still open. Add a folder for a new version; never edit one."""
 
 import pathlib
+import unittest
 
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
+from packaging.version import Version
 
 import weightbook as wb
 from tests import helpers
@@ -13,6 +15,11 @@ from tests.compression import subjects
 
 HERE = pathlib.Path(__file__).parent
 IDS = np.array([[1, 5, 2], [7, 0, 3]], "int32")
+
+needs_newer_keras = unittest.skipIf(
+    Version(keras.__version__) < Version("3.13"),
+    "This file's layers have `quantization_config`, which Keras knows only from 3.13.",
+)
 
 
 def source():
@@ -88,18 +95,23 @@ class CompressedV1Test(helpers.TestCase):
     directory = HERE / "compressed_v1"
 
     @helpers.quick
-    def test_checkpoint_keras_file_and_packed_file(self):
+    def test_checkpoint(self):
         restored = subjects.lookup_model()
         wb.export.restore_checkpoint(restored, self.directory / "checkpoint")
+        self.assertAllClose(restored(IDS), np.load(self.directory / "outputs.npy"), atol=1e-6)
+
+    @needs_newer_keras
+    @helpers.quick
+    def test_keras_file_and_packed_file(self):
         clustered = [
             keras.saving.load_model(self.directory / "model.keras"),
             wb.export.load_packed(self.directory / "model.safetensors", clustered=True),
         ]
-        for model in restored, *clustered:
-            self.assertAllClose(model(IDS), np.load(self.directory / "outputs.npy"), atol=1e-6)
         for model in clustered:
+            self.assertAllClose(model(IDS), np.load(self.directory / "outputs.npy"), atol=1e-6)
             self.assertEqual(wb.compression.plan_of(model), wb.compression.Plan(subjects.PLAN))
 
+    @needs_newer_keras
     def test_deflated_groups_with_int8_centroids(self):
         model = wb.export.load_packed(self.directory / "deflated.safetensors")
         self.assertAllEqual(model.weights[0], np.load(self.directory / "deflated.npy"))
@@ -107,6 +119,19 @@ class CompressedV1Test(helpers.TestCase):
     def test_plan(self):
         plan = wb.compression.Plan.load(self.directory / "plan.json")
         self.assertEqual((plan, plan.outputs), (wb.compression.Plan(subjects.PLAN), "values"))
+
+
+class ReadPackedTest(helpers.TestCase):
+    @needs_newer_keras
+    def test_it_gives_the_keys_and_bits_of_load_packed(self):
+        paths = list(HERE.glob("*_v1/*.safetensors"))
+        self.assertLen(paths, 7)
+        for path in paths:
+            loaded = {k: v.numpy() for k, v in helpers.by_key(wb.export.load_packed(path)).items()}
+            self.assertEqual(
+                [(k, v.dtype, v.shape, v.tobytes()) for k, v in wb.read_packed(path).items()],
+                [(k, v.dtype, v.shape, v.tobytes()) for k, v in loaded.items()],
+            )
 
 
 if __name__ == "__main__":

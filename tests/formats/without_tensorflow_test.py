@@ -7,7 +7,6 @@ import pickle
 import numpy as np
 from absl.testing import absltest
 
-import weightbook as wb
 from tests import helpers
 from tests.codebooks import examples, packed_file_test
 from weightbook import _codebooks
@@ -52,7 +51,7 @@ class WithoutTensorFlowTest(absltest.TestCase):
         self.directory = helpers.temp_dir(self)
 
     @helpers.quick
-    def test_read_packed_gives_the_weights_of_load_packed(self):
+    def test_read_packed_gives_the_stored_weights(self):
         stored = sorted(HERE.glob("*_v1/*.safetensors"))
         self.assertLen(stored, 7)
         book, writer = (
@@ -66,10 +65,12 @@ class WithoutTensorFlowTest(absltest.TestCase):
         helpers.python("-c", _READ, "bfloat16", *stored, cwd=self.directory)
         (bfloat16, *read), errors = pickle.loads((self.directory / "result.pickle").read_bytes())
         self.assertEqual(bits_of(bfloat16.values()), bits_of([examples.reference_values(book)]))
-        for path, weights in zip(stored, read, strict=True):
-            expected = helpers.by_key(wb.export.load_packed(path))
-            self.assertEqual(list(weights), list(expected))
-            self.assertEqual(bits_of(weights.values()), bits_of(map(np.array, expected.values())))
+        by_name = {path.stem: [*w.values()] for path, w in zip(stored, read, strict=True)}
+        for name in "float32", "float16", "int8", "text":
+            expected = np.load(HERE / "exported_v1" / f"{name}.npz").values()
+            self.assertEqual(bits_of(by_name[name]), bits_of(expected))
+        grouped = np.load(HERE / "compressed_v1" / "deflated.npy")
+        self.assertEqual(bits_of(by_name["deflated"][:1]), bits_of([grouped]))
         self.assertIn("not a packed file", errors[0])
         self.assertIn("weightbook.compress needs TensorFlow", errors[1])
 

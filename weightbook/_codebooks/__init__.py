@@ -8,7 +8,6 @@ from weightbook._codebooks.codebook import (
     Grouping,
     decode_blocks,
     dense,
-    split_shape,
     unpacked,
 )
 from weightbook._codebooks.discovery import exact_codebook, find_codebook, padded
@@ -54,7 +53,6 @@ from weightbook._codebooks.spec import (
     channel_table,
     decode,
     layout,
-    padded_positions,
     remove_column_factors,
 )
 from weightbook._codebooks.weighted_kmeans import weighted_centroids
@@ -106,7 +104,6 @@ __all__ = [
     "packed_fields",
     "packed_size",
     "padded",
-    "padded_positions",
     "read_packed",
     "read_spec",
     "remove_column_factors",
@@ -115,7 +112,6 @@ __all__ = [
     "round_centroids",
     "span",
     "spec_fields",
-    "split_shape",
     "unpack",
     "unpacked",
     "weight_bound",

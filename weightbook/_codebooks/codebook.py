@@ -145,9 +145,3 @@ def decode_blocks(codebook: Codebook) -> Iterator[tuple[blockwise.Block, np.ndar
 def unpacked(codebook: Codebook) -> Codebook:
     """With an array for its indices. One that was read from a file has `PackedIndices`."""
     return dataclasses.replace(codebook, indices=np.asarray(codebook.indices))
-
-
-def split_shape(shape: tuple[int, ...], axis: tuple[int, ...]) -> tuple[list[int], list[int]]:
-    """The shapes that line up with a weight: of a value for each channel, and for each column."""
-    along = [n if a in axis else 1 for a, n in enumerate(shape)]
-    return along, [1 if a in axis else n for a, n in enumerate(shape)]

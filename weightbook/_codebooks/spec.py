@@ -166,7 +166,7 @@ class Spec:
         """`arrays["centroids"]` as that table. A shorter codebook repeats its last centroid."""
         if not self.group_bits:
             return centroids
-        return ops.gather(centroids, padded_positions(self.group_bits))
+        return ops.gather(centroids, _padded_positions(self.group_bits))
 
     def from_table(self, table: np.ndarray) -> np.ndarray:
         """Undoes `to_table`."""
@@ -204,7 +204,7 @@ def _look_up(spec: Spec, arrays: Arrays, ops: Ops) -> Any:
     centroids, positions = _reshaped(arrays["centroids"], [-1], ops), arrays["indices"]
     if spec.axis is not None:
         if spec.group_bits:
-            starts = padded_positions(spec.group_bits)[arrays["groups"], 0]
+            starts = _padded_positions(spec.group_bits)[arrays["groups"], 0]
         else:
             starts = ops.arange(spec.channels * spec.clusters, spec.clusters)
         positions = ops.add(positions, _reshaped(starts, spec.channel_shape, ops))
@@ -270,7 +270,7 @@ def layout(shape: tuple[int, ...], axis: tuple[int, ...] | None) -> tuple[int, i
     return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
 
 
-def padded_positions(group_bits: tuple[int, ...]) -> np.ndarray:
+def _padded_positions(group_bits: tuple[int, ...]) -> np.ndarray:
     """Where each entry of the `[codebooks, k]` table is, among codebooks laid end to end."""
     lengths = 2 ** np.array(group_bits)[:, None]
     return np.cumsum(lengths, 0) - lengths + np.minimum(np.arange(lengths.max()), lengths - 1)

@@ -16,8 +16,6 @@ from weightbook.export._saved_model import save_saved_model
 
 # isort: split
 # Not public: for the packages above this one.
-from weightbook._report import render_page as render_page
-from weightbook._report import weight_statistics as statistics  # noqa: F401
 from weightbook.export._packed.sizes import LONGEST_NUMBER as LONGEST_NUMBER
 from weightbook.export._packed.sizes import SizeBound as SizeBound
 from weightbook.export._packed.sizes import dense_bytes as dense_bytes
