@@ -174,6 +174,11 @@ class CodebookTest(helpers.TestCase):
         (indices,) = helpers.named(clustered, "indices")
         self.assertEqual(indices.numpy().nbytes, 800 * bytes_each)
 
+    def test_an_index_beyond_its_codebook_is_an_error(self):
+        book = Codebook(np.zeros((2, 4), "float32"), np.uint8([[4, 0], [0, 0]]), (0,))
+        with self.assertRaisesRegex(IndexError, "beyond the centroids"):
+            book.dense()
+
     def test_the_config_is_json(self):
         clustered = wb.cluster_weights(models.mlp(), np.int64(4), overrides={layers.Dense: {}})
         rebuilt = keras.models.model_from_json(json.dumps(json.loads(clustered.to_json())))

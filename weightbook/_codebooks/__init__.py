@@ -13,7 +13,7 @@ from weightbook._codebooks.codebook import (
 from weightbook._codebooks.discovery import exact_codebook, find_codebook, padded
 from weightbook._codebooks.graphs import GraphOps, decode_in_graph, index_fields
 from weightbook._codebooks.kmeans import optimal_centroids
-from weightbook._codebooks.ops import NUMPY, KernelOps, Ops
+from weightbook._codebooks.ops import NUMPY, Ops
 from weightbook._codebooks.packed_file.encoding import decode_weight, encode_codebook, packed_fields
 from weightbook._codebooks.packed_file.manifest import (
     KINDS,
@@ -41,11 +41,9 @@ from weightbook._codebooks.packing import (
     Field,
     index_bits,
     index_type,
-    pack,
     pack_rows,
     packed_size,
     span,
-    unpack,
 )
 from weightbook._codebooks.spec import (
     Spec,
@@ -70,7 +68,6 @@ __all__ = [
     "Field",
     "GraphOps",
     "Grouping",
-    "KernelOps",
     "Ops",
     "PackedReader",
     "PackedWriter",
@@ -99,7 +96,6 @@ __all__ = [
     "new_entry",
     "open_packed",
     "optimal_centroids",
-    "pack",
     "pack_rows",
     "packed_fields",
     "packed_size",
@@ -112,7 +108,6 @@ __all__ = [
     "round_centroids",
     "span",
     "spec_fields",
-    "unpack",
     "unpacked",
     "weight_bound",
     "weighted_centroids",

@@ -9,7 +9,7 @@ import numpy as np
 from weightbook._codebooks import blockwise
 from weightbook._codebooks.ops import NUMPY
 from weightbook._codebooks.packing import index_bits
-from weightbook._codebooks.spec import Arrays, Spec, decode
+from weightbook._codebooks.spec import Arrays, Spec, decode, indices_are_in_range
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,6 +85,11 @@ class Codebook:
 
     def dense(self) -> np.ndarray:
         """The weight's values."""
+        # The codebooks are decoded end to end, so a stray index would read a neighbour's centroid.
+        # Packed indices come from a file, and were checked when it was read.
+        is_unchecked = isinstance(self.indices, np.ndarray) and self.indices.size
+        if is_unchecked and not indices_are_in_range(self.spec, self.arrays):
+            raise IndexError("An index is beyond the centroids of its codebook.")
         values = np.empty(self.indices.shape, self.centroids.dtype)
         for block, decoded in decode_blocks(self):
             values[block.region] = decoded

@@ -37,8 +37,7 @@ from weightbook._model.structure.walking import (
     weights,
 )
 from weightbook._model.transforms.hints import hint_of, set_hint
-from weightbook._model.transforms.replacing import Replacement, hooked, replaceable
-from weightbook._model.transforms.shadowing import fresh_traces
+from weightbook._model.transforms.replacing import Replacement, replaceable
 from weightbook._model.transforms.substitution import (
     Latent,
     latent,
@@ -81,9 +80,7 @@ __all__ = [
     "evaluation_batches",
     "explaining_bad_data",
     "fit_arguments",
-    "fresh_traces",
     "hint_of",
-    "hooked",
     "in_bits",
     "in_clusters",
     "is_built",

@@ -47,9 +47,7 @@ def check_unclustered(root: keras.Layer) -> None:
             )
 
 
-def check_weights(
-    weights: list[walking.Weight], chosen: set[str], check_values: bool = True
-) -> None:
+def check_weights(weights: list[walking.Weight], chosen: set[str]) -> None:
     """Checks that the `chosen` keys have no transform yet, and that training has not diverged."""
     for weight in weights:
         is_chosen, variable = weight.key in chosen, weight.variable
@@ -59,7 +57,7 @@ def check_weights(
                 "with in_place=False, and cluster layers that share a weight as one model."
             )
         # Untrained state may hold infinities on purpose, as an attention mask does.
-        if check_values and (is_chosen or (variable.trainable and "float" in variable.dtype)):
+        if is_chosen or (variable.trainable and "float" in variable.dtype):
             with tf.init_scope():
                 values = np.asarray(substitution.latent(variable))
             if not np.isfinite(values).all():

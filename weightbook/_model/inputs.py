@@ -19,11 +19,9 @@ def signature_of(model: keras.Layer, input_signature: Sequence[Any] | None) -> l
         if not isinstance(input_signature, list | tuple):
             input_signature = [input_signature]
         return keras.tree.map_structure(_as_spec, list(input_signature))
-    source = model.layer if isinstance(model, walking.Transparent) else model
-    if walking.is_functional(source):
-        return [keras.tree.map_structure(_as_spec, source.input)]
-    if walking.is_graph(source) and getattr(source, "inputs", None):
-        return [_as_spec(source.inputs[0])]
+    source = walking.unwrapped(model)
+    if (symbolic := walking.symbolic_inputs(source)) is not None:
+        return [keras.tree.map_structure(_as_spec, symbolic)]
     # A subclassed model knows only the shapes that it was built with.
     config = source.get_build_config() or {}
     shapes = list(config.get("shapes_dict", config).values())

@@ -13,14 +13,6 @@ from weightbook.clustering.clusterable_layer import ClusterableLayer
 
 # isort: split
 # Not public: for the packages above this one.
-from weightbook._model import CopyError as CopyError
-from weightbook._model import Tier as Tier
-from weightbook._model import channel_axes as channel_axes
-from weightbook._model import copies as copies
-from weightbook._model import copy_layers as copy_layers
-from weightbook._model import copy_with_values as copy_with_values
-from weightbook._model import is_looked_up as is_looked_up
-from weightbook._model import wrappers as wrappers
 from weightbook.clustering._contents import adapted_to as adapted_to
 from weightbook.clustering._contents import assign_weight as assign_weight
 from weightbook.clustering._contents import clustered_weights as clustered_weights
@@ -31,10 +23,8 @@ from weightbook.clustering._model_wrapper import wrap_with_settings as wrap_with
 from weightbook.clustering._selection import can_be_grouped as can_be_grouped
 from weightbook.clustering._selection import classify as classify
 from weightbook.clustering._selection import custom_algorithm as custom_algorithm
-from weightbook.clustering._settings import GroupedSettings as GroupedSettings
 from weightbook.clustering._settings import Settings as Settings
 from weightbook.clustering._settings import SettingsByKey as SettingsByKey
-from weightbook.clustering._settings import parse as parse_settings  # noqa: F401
 from weightbook.clustering._settings import settings_for as settings_for
 from weightbook.clustering._transform.gradients import TensorFlowOps as TensorFlowOps
 from weightbook.clustering._transform.initializers import initial_centroids as initial_centroids

@@ -8,6 +8,7 @@ import keras
 from weightbook import _model
 from weightbook.clustering import _report
 from weightbook.clustering._settings import Settings, SettingsByKey
+from weightbook.clustering._transform.weight import Start
 from weightbook.clustering._wrapper import ClusterWeights, Options
 
 
@@ -31,4 +32,4 @@ def wrap(layer: keras.Layer, options: Options, name: str | None = None) -> Clust
 def wrap_with_settings(layer: keras.Layer, by_key: SettingsByKey) -> ClusterWeights:
     """Wraps `layer` itself, with blank codebooks for `assign_weight` to fill."""
     # `by_key` settles every weight, so the defaults are never used.
-    return wrap(layer, Options(Settings(2), [], by_key, blank=True))
+    return wrap(layer, Options(Settings(2), [], by_key, Start.BLANK))

@@ -38,14 +38,14 @@ class Options:
         rules: The entries of `overrides`.
         by_key: What those come to for each weight. It is None until the layer is built, unless
             it was read from a file.
-        blank: Whether the caller is about to assign every codebook.
+        start: How much work goes into the first centroids.
         record: What `compress` chose and measured, as JSON values.
     """
 
     defaults: Settings
     rules: list[_model.Rule]
     by_key: SettingsByKey | None = None
-    blank: bool = False
+    start: Start = Start.FITTED
     record: dict[str, Any] | None = None
 
 
@@ -112,13 +112,9 @@ class ClusterWeights(_model.Wrapper):
                 f"{self.layer.name} was saved with the clustered weight {missing[0]}, and has none "
                 "now. Load it with the code that saved it, and give a subclass a build() method."
             )
-        _model.check_weights(list(weights.values()), set(chosen), check_values=not options.blank)
-        if options.blank:
-            start = Start.BLANK
-        else:
-            start = Start.FITTED if options.by_key is None else Start.QUICK
+        _model.check_weights(list(weights.values()), set(chosen))
         keys = progress.get()(list(chosen))
-        transforms = [_clustered(weights[key], chosen[key], start) for key in keys]
+        transforms = [_clustered(weights[key], chosen[key], options.start) for key in keys]
         options.by_key = by_key
         return transforms
 
@@ -148,11 +144,13 @@ class ClusterWeights(_model.Wrapper):
                 f"{config.get('name')} was saved in clustering format {version}, and this "
                 f"weightbook reads format {FORMAT_VERSION}. {remedy}"
             )
+        by_key = _settings.by_key_from_config(config["plan"])
         options = Options(
             _settings.from_config(config["settings"]),
             _settings.rules_from_config(config["overrides"]),
-            _settings.by_key_from_config(config["plan"]),
-            record=json.loads(config.get("record", "null")),
+            by_key,
+            Start.FITTED if by_key is None else Start.QUICK,
+            json.loads(config.get("record", "null")),
         )
         layer = keras.saving.deserialize_keras_object(config["layer"], custom_objects)
         return _model.wrap(cls, layer, options, config["name"])

@@ -70,9 +70,8 @@ def save_saved_model(
 
 def _is_small_constant(item: _reading.ModelWeight) -> bool:
     """As a variable, a small weight would add more bookkeeping to the file than it has data."""
-    return math.prod(item.weight.variable.shape) <= _MAX_CONSTANT_SIZE and _serving.is_read_only(
-        item
-    )
+    is_small = math.prod(item.weight.variable.shape) <= _MAX_CONSTANT_SIZE
+    return is_small and _serving.is_read_only(item)
 
 
 def _check_replaceable(directory: str) -> None:

@@ -19,9 +19,8 @@ def constant(item: _reading.ModelWeight) -> Replacement:
 def is_read_only(item: _reading.ModelWeight) -> bool:
     """Whether inference surely leaves this weight as it is."""
     is_norm = isinstance(item.weight.layer, keras.layers.BatchNormalization)
-    return (
-        bool(item.clustered) or is_norm or clustering.classify(item.weight)[0] < _model.Tier.STATE
-    )
+    is_trained = clustering.classify(item.weight)[0] < _model.Tier.STATE
+    return bool(item.clustered) or is_norm or is_trained
 
 
 def save(

@@ -24,17 +24,11 @@ class Replacement(Source):
 
 
 @contextlib.contextmanager
-def hooked(sources: Iterable[Source]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for source in sources:
-            if substitution.source_of(source.weight.variable) is None:
-                substitution.hook(source)
-                stack.callback(substitution.unhook, source.weight.variable)
-        yield
-
-
-@contextlib.contextmanager
 def replaceable(model: keras.Layer, replacements: Iterable[Replacement]) -> Iterator[None]:
     """Lets `substituted(replacements)` work for a while, on a wrapped model or a plain one."""
-    with hooked(replacements), shadowing.fresh_traces(model):
+    with contextlib.ExitStack() as stack, shadowing.fresh_traces(model):
+        for replacement in replacements:
+            if substitution.source_of(replacement.weight.variable) is None:
+                substitution.hook(replacement)
+                stack.callback(substitution.unhook, replacement.weight.variable)
         yield

@@ -1,10 +1,9 @@
 """How many bytes each choice takes in the packed file, with its entry in the record."""
 
 import keras
-import numpy as np
 
-from weightbook import _model, _report, clustering, export
-from weightbook._codebooks import Codebook, Spec
+from weightbook import _model, _report, export
+from weightbook._codebooks import Spec
 from weightbook._model import Weight
 from weightbook.compression import _record
 from weightbook.compression._plan import Choice
@@ -40,7 +39,7 @@ class Sizes:
         """The bytes of a clustered weight."""
         entry = _record.for_weight(choice, LONGEST_NUMBER) | self._statistics[weight.key]
         entry["error"] = LONGEST_NUMBER
-        return self._bound.clustered(weight, _blank(spec), clustering.settings_for(spec), entry)
+        return self._bound.clustered(weight, spec, entry)
 
     def smallest(self) -> int | None:
         """The smallest whole file, which has one codebook for each weight.
@@ -51,9 +50,8 @@ class Sizes:
         for weight in self._selection.eligible:
             choices = [Choice(1, "tensor"), None]
             if weight.key in self._selection.settled:
-                choices = self._selection.allowed_choices(weight)[
-                    :1
-                ]  # "tensor" comes first, if it is allowed.
+                # "tensor" comes first, if it is allowed.
+                choices = self._selection.allowed_choices(weight)[:1]
             if choices[0] and choices[0].granularity != "tensor":
                 return None
             total += min(self._with_one_codebook(weight, choice) for choice in choices)
@@ -64,10 +62,3 @@ class Sizes:
             return self.of_floats(weight)
         shape, dtype = tuple(weight.variable.shape), weight.variable.dtype
         return self.of(weight, choice, Spec(shape, dtype, 2 ** int(choice.bits)))
-
-
-def _blank(spec: Spec) -> Codebook:
-    """A codebook of zeros with this spec. Its indices take no memory."""
-    arrays = {r: np.broadcast_to(np.zeros((), a.dtype), a.shape) for r, a in spec.arrays().items()}
-    groups = np.repeat(np.arange(len(spec.group_sizes)), spec.group_sizes)
-    return Codebook.from_arrays(spec, arrays | {"groups": groups})

@@ -84,7 +84,7 @@ class _Problem:
             found = _codebooks.weighted_centroids(
                 targets.take(members, 1).reshape(1, -1), costs.reshape(1, -1), 2**bits, exact
             )
-            centroids[group] = _padded(found, k)[0]
+            centroids[group] = _codebooks.padded(found, k)[0]
         return centroids
 
 
@@ -203,7 +203,7 @@ class Fitter:
         for hessian, problems in by_hessian.items():
             k = 2 ** max(max(problem.bits) for problem in problems.values())
             centroids = np.concatenate(
-                [_padded(p.kmeans(p.values)[p.groups], k) for p in problems.values()]
+                [_codebooks.padded(p.kmeans(p.values)[p.groups], k) for p in problems.values()]
             )
             values = np.hstack([problem.values for problem in problems.values()])
             search = CentroidSearch(centroids, np.arange(len(centroids)))
@@ -255,8 +255,3 @@ class Fitter:
             return matrix
         scales, offsets = self._column_factors[:, :, None]
         return (matrix - offsets) / scales
-
-
-def _padded(centroids: np.ndarray, k: int) -> np.ndarray:
-    """Makes each row k long, by repeating its last centroid."""
-    return np.pad(centroids, [(0, 0), (0, k - centroids.shape[1])], "edge")

@@ -128,8 +128,8 @@ def cluster_table(table: keras.Layer, bits: int = 4) -> Any:
         )
     replacements = [(layer, _freeze(layer, bits)) for layer in layers]
     try:
-        return clustering.copy_with_values(table, replacements)
-    except clustering.CopyError as error:
+        return _model.copy_with_values(table, replacements)
+    except _model.CopyError as error:
         raise ValueError(
             f"{table.name} cannot be copied ({error}). Call cluster_table on each table, and build "
             "a model of the results."

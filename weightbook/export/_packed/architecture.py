@@ -16,7 +16,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, clustering
+from weightbook import _codebooks, _model
 from weightbook._compat import keras_layers
 
 # The modules of Keras that a config may name. Its utilities are left out, since some of them
@@ -45,9 +45,8 @@ class Unsafe(Exception):
 def to_json(model: keras.Layer) -> str | None:
     """The source architecture, or None with a warning if it could not be loaded."""
     try:
-        if isinstance(model, clustering.ClusterWeights):
-            model = model.layer
-        elif _model.wrappers(model):
+        model = _model.unwrapped(model)
+        if _model.wrappers(model):
             model = _model.copy_layers([model])[0]
         with keras_layers.object_sharing_scope(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Keras's own about lambdas, which are refused below.

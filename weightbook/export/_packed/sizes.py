@@ -12,8 +12,6 @@ import keras
 import tensorflow as tf
 
 from weightbook import _codebooks, _model, clustering, distribute
-from weightbook._codebooks import Codebook
-from weightbook.clustering import Settings
 from weightbook.export import _reading
 from weightbook.export._packed import saving
 
@@ -71,12 +69,11 @@ class SizeBound:
             sizes.append(_codebooks.weight_bound(entry, tensors, self.largest))
         return max(sizes)
 
-    def clustered(
-        self, weight: _model.Weight, like: Codebook, settings: Settings, notes: dict[str, Any]
-    ) -> int:
-        """For any codebook with the same `spec` as `like`."""
-        spec, entry = like.spec, _codebooks.new_entry(weight.key, weight.variable)
-        entry |= notes | _codebooks.packed_fields(spec) | saving.training_fields(settings)
+    def clustered(self, weight: _model.Weight, spec: _codebooks.Spec, notes: dict[str, Any]) -> int:
+        """For any codebook with this Spec."""
+        entry = _codebooks.new_entry(weight.key, weight.variable) | notes
+        entry |= _codebooks.packed_fields(spec)
+        entry |= saving.training_fields(clustering.settings_for(spec))
         return _codebooks.weight_bound(entry, spec.packed_arrays(), self.largest)
 
 
