@@ -111,7 +111,7 @@ def scale(count):
     """The time and memory, for each key, to grow a table, save it, restore it and reshard it."""
     import tensorflow as tf
 
-    from weightbook.embeddings import _reshard
+    from weightbook.embeddings import reshard
 
     def timed(function, *arguments):
         before = resident()
@@ -133,7 +133,7 @@ def scale(count):
         if other.size() != count:
             raise RuntimeError("The restored table lacks keys.")
         del layer, step, other
-        costs.append(timed(_reshard.reshard, prefix, os.path.join(folder, "resharded"), 7))
+        costs.append(timed(reshard, prefix, os.path.join(folder, "resharded"), 7))
     return costs
 
 

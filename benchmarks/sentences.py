@@ -32,7 +32,9 @@ def methods(wb, model, texts):
         return lambda: wb.compress(model, bits=3, calibration_data=texts, **options)
 
     def without_column_factors():
-        with mock.patch.object(wb.compression._fitting, "wants_column_factors", lambda _: False):
+        # There is no public option for this, since it only makes the result worse.
+        target = "weightbook.compression._solve.fitting.wants_column_factors"
+        with mock.patch(target, return_value=False):
             return three_bits("group")()
 
     return {
