@@ -68,6 +68,18 @@ class CheckpointsTest(helpers.TestCase):
         tf.saved_model.save(root, self.folder / "saved")
         self.assertEqual(tf.saved_model.load(self.folder / "saved").parent.exported.numpy(), 2.0)
 
+    def test_the_export_of_keras_finds_a_resource_that_only_a_saved_model_holds(self):
+        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1], [7]), 0)
+
+        class Parent(tf_checkpoints.Trackable):
+            def saved_model_children(self):
+                return {"table": table}
+
+        layer = keras.layers.Lambda(lambda ids: table.lookup(ids), output_shape=())
+        tf_checkpoints.add_child(layer, "parent", Parent())
+        helpers.sequential((), layer, dtype="int32").export(self.folder / "saved", verbose=False)
+        self.assertAllEqual(tf.saved_model.load(self.folder / "saved").serve([1, 2]), [7, 0])
+
     def test_an_asynchronous_save_is_noticed(self):
         class Parent(tf_checkpoints.Trackable):
             def before_listing_children(self):

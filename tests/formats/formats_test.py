@@ -17,8 +17,8 @@ HERE = pathlib.Path(__file__).parent
 IDS = np.array([[1, 5, 2], [7, 0, 3]], "int32")
 
 needs_newer_keras = unittest.skipIf(
-    Version(keras.__version__) < Version("3.13"),
-    "This file's layers have `quantization_config`, which Keras knows only from 3.13.",
+    Version(keras.__version__) < Version("3.15"),
+    "This file's layers and initializers have options that Keras knows only from 3.15.",
 )
 
 

@@ -27,7 +27,9 @@ class Trackable(_Trackable):
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         self.before_listing_children()
         children = super()._trackable_children(save_type, **kwargs)
-        return children | self.saved_model_children() if save_type == "savedmodel" else children
+        if save_type == "savedmodel" or call_stack.keras_is_collecting_resources_to_export():
+            return children | self.saved_model_children()
+        return children
 
 
 def add_child(parent: Any, name: str, child: Any) -> None:
