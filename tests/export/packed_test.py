@@ -11,6 +11,7 @@ import safetensors.numpy
 import tensorflow as tf
 from absl.testing import parameterized
 from keras import layers
+from packaging.version import Version
 
 import weightbook as wb
 from tests import helpers
@@ -193,8 +194,8 @@ class LoadTest(Base):
 
     @parameterized.parameters("int", "tf_idf")
     def test_adapted_preprocessing_layers_are_saved(self, mode):
-        if mode == "tf_idf" and keras.__version__.startswith("3.12."):
-            self.skipTest("Keras 3.12 cannot load this layer from its own files either.")
+        if mode == "tf_idf" and Version(keras.__version__) < Version("3.13"):
+            self.skipTest("Before 3.13, Keras cannot load this layer from its own files either.")
         length = {"output_sequence_length": 3} if mode == "int" else {}
         text = layers.TextVectorization(output_mode=mode, **length)
         text.adapt(["a b c", "c d", "c é"])
