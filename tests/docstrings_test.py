@@ -40,10 +40,9 @@ class DocstringsTest(parameterized.TestCase):
     )
     def test_of(self, name, value):
         docstrings = _docstrings(name, value)
+        self.assertIn(name, docstrings, "Every public function and class needs an example.")
         for owner, docstring in docstrings.items():
             self.run_example(owner, docstring)
-        if name not in docstrings:
-            self.skipTest(f"{name} has no example.")
 
     def run_example(self, name, docstring):
         example = doctest.DocTestParser().get_doctest(docstring, _given_names(), name, None, None)

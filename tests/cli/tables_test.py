@@ -13,7 +13,10 @@ import _weightbook_main
 from tests import helpers
 from tests.embeddings import support
 from tests.formats import tables_test
-from weightbook.embeddings import DynamicEmbedding, _contents, _keys, _shards
+from weightbook.embeddings import DynamicEmbedding
+from weightbook.embeddings._storage import schema
+from weightbook.embeddings._storage.checkpoints import shard_files
+from weightbook.embeddings._table import hashing
 
 STORED = tables_test.FOLDER / "ckpt"
 
@@ -34,17 +37,19 @@ class TablesTest(support.TestCase):
         layer.assign(np.arange(500), helpers.normal(500, 2))
         next(position)
         checkpoint = tf.train.Checkpoint(table=layer, position=position)
-        with mock.patch.object(_contents.Header, "chunk_size", 64):
+        with mock.patch.object(schema.Header, "chunk_size", 64):
             tf.train.CheckpointManager(checkpoint, self.folder / "old", 1).save()
         status, _ = run("reshard", self.folder / "old", "-n", 5, "-o", self.folder / "new")
         self.assertEqual(status, 0)
 
         prefix = tf.train.latest_checkpoint(self.folder / "new")
-        reader = _shards.Reader(prefix)
+        reader = shard_files.Reader(prefix)
         for shard in range(5):
             chunks = reader.contents(*reader.tables, into=5, wanted=[shard]).chunks()
             keys = np.concatenate([columns["keys"] for _, columns in chunks])
-            self.assertCountEqual(keys, np.flatnonzero(_keys.shard_of(np.arange(500), 5) == shard))
+            self.assertCountEqual(
+                keys, np.flatnonzero(hashing.shard_of(np.arange(500), 5) == shard)
+            )
         other, position = DynamicEmbedding(2), iter(tf.data.Dataset.range(9))
         tf.train.Checkpoint(table=other, position=position).restore(prefix).assert_consumed()
         self.assertSameTable(layer, other)

@@ -30,11 +30,11 @@ from weightbook.distribute._cluster.chief import outside_scope as outside_scope
 from weightbook.distribute._cluster.external_state import ExternalState as ExternalState
 from weightbook.distribute._cluster.external_state import StandIn as StandIn
 from weightbook.distribute._cluster.external_state import external_states as external_states
+from weightbook.distribute._cluster.variables import assign_each_replica as assign_each_replica
 from weightbook.distribute._cluster.variables import (
     replica_local_variable as replica_local_variable,
 )
 from weightbook.distribute._cluster.variables import scope_of as scope_of
-from weightbook.distribute._cluster.variables import update_each_replica as update_each_replica
 from weightbook.distribute._training.trainer import prepare_if_distributed as prepare_if_distributed
 
 # isort: split
@@ -49,12 +49,6 @@ from weightbook.distribute._collectives.collective_ops import (
 from weightbook.distribute._collectives.rendezvous import on_worker as on_worker
 from weightbook.distribute._collectives.rows import RowExchange as RowExchange
 from weightbook.distribute._collectives.rows import gather_rows as gather_rows
-
-# isort: split
-# Not public. The parts of a RowExchange, for the embeddings' own routing of keys:
-from weightbook.distribute._collectives.collective_ops import all_to_all as all_to_all
-from weightbook.distribute._collectives.rendezvous import Request as Part  # noqa: F401
-from weightbook.distribute._collectives.rendezvous import run as meet  # noqa: F401
 
 __all__ = [
     "Adasum",

@@ -15,13 +15,6 @@ from weightbook.embeddings._storage.checkpoints.resharding import reshard as res
 from weightbook.embeddings._storage.summary import tables_of_checkpoint as tables_of_checkpoint
 from weightbook.embeddings._storage.summary import tables_of_model as tables_of_model
 
-# isort: split
-# tests/cli/tables_test.py and benchmarks/embeddings.py import these modules by their old names.
-from weightbook.embeddings._storage import schema as _contents  # noqa: F401
-from weightbook.embeddings._storage.checkpoints import resharding as _reshard  # noqa: F401
-from weightbook.embeddings._storage.checkpoints import shard_files as _shards  # noqa: F401
-from weightbook.embeddings._table import hashing as _keys  # noqa: F401
-
 __all__ = [
     "ClusteredEmbedding",
     "DynamicEmbedding",

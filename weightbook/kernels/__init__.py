@@ -30,7 +30,6 @@ if importlib.util.find_spec("tensorflow"):
     from weightbook.kernels._index_words import from_words as from_words
     from weightbook.kernels._index_words import to_words as to_words
     from weightbook.kernels._index_words import word_count as word_count
-    from weightbook.kernels._layout import Axis as Axis
     from weightbook.kernels._layout import index_dtype as index_dtype
     from weightbook.kernels._layout import shape_of as shape_of
     from weightbook.kernels._variables import BareVariable as BareVariable

@@ -134,8 +134,8 @@ class ClusteredWeight(_model.Transform):
     @kernels.uncompiled()
     def codebook(self) -> Codebook:
         """Brings each replica's indices up to date, and reads those of replica 0."""
-        distribute.update_each_replica(
-            self.indices, lambda _: kernels.to_words(self._current_indices())
+        distribute.assign_each_replica(
+            self.indices, lambda: kernels.to_words(self._current_indices())
         )
         return self._codebook(np.asarray(self.stored_indices()))
 

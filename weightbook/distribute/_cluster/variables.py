@@ -31,14 +31,14 @@ def replica_local_variable(
     )
 
 
-def update_each_replica(variable: keras.Variable, update: Callable[[tf.Tensor], Any]) -> None:
-    """Replaces each replica's copy by `update(copy)`, computed on that replica's device."""
+def assign_each_replica(variable: keras.Variable, compute: Callable[[], tf.Tensor]) -> None:
+    """Sets each replica's copy to what `compute` gives on that replica's device."""
     strategy = strategy_of([variable])
     copies = strategy.experimental_local_results(variable.value) if strategy else [variable.value]
     for copy in copies:
         # In the scope, a mirrored variable is read on the current device.
         with scope_of([variable]), tf.device(copy.device):
-            copy.assign(update(copy.read_value()))
+            copy.assign(compute())
 
 
 def strategy_of(variables: Iterable[keras.Variable]) -> tf.distribute.Strategy | None:

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -28,7 +29,7 @@ from weightbook.distribute._cluster.world import (
     world_of,
     world_of_variables,
 )
-from weightbook.distribute._training import logs, losses, saving, shares
+from weightbook.distribute._training import callbacks, logs, losses, shares
 from weightbook.distribute._training.shares import ReplicaStep, Share
 
 Model = TypeVar("Model", bound=keras.Model)
@@ -96,7 +97,7 @@ class DistributedTrainer:
             # These are the ways into Keras's loops, which need `loop_overrides`.
             **dict.fromkeys(("fit", "evaluate", "predict"), self.run_loop),
             **dict.fromkeys(("train_on_batch", "test_on_batch", "predict_on_batch"), self.run_loop),
-            # Keras runs steps in a loop inside a graph, where collectives fail, with no timeout.
+            # A step needs the timeout, and collectives fail in Keras's graph loop over steps.
             **dict.fromkeys(("make_train_function", "make_test_function"), self.make_function),
             # Every worker would write to the same file, also from ModelCheckpoint.
             **dict.fromkeys(("save", "save_weights"), self.save),
@@ -177,7 +178,7 @@ class DistributedTrainer:
 
         call = _bind(name, method, args, kwargs)
         if world.workers > 1 and isinstance(call.arguments.get("callbacks"), list | tuple):
-            call.arguments["callbacks"] = saving.callbacks_for(world, call.arguments["callbacks"])
+            call.arguments["callbacks"] = callbacks.for_worker(world, call.arguments["callbacks"])
         takes_verbose = "verbose" in call.signature.parameters
         if world.worker and takes_verbose and call.arguments.get("verbose", "auto") == "auto":
             call.arguments["verbose"] = 0  # By default only the chief shows progress.
@@ -219,7 +220,8 @@ class DistributedTrainer:
         def write(path: str) -> None:
             if not is_one_file or not options.get("overwrite", True):
                 return method(path, *args, **kwargs)
-            with saving.replacing_keras_file(path) as staged:
+            # Keras chooses the format by the end of the name.
+            with files.replacing(path, suffix=f"-{os.path.basename(path)}") as staged:
                 method(staged, *args, **kwargs)
 
         return chief.write(world, files.as_path(filepath, "filepath"), write)

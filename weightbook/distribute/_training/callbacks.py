@@ -1,9 +1,8 @@
-"""Adapts the files and callbacks that Keras writes to workers that share a file system."""
+"""Adapts Keras's callbacks that write files to workers that share a file system."""
 
-import contextlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import h5py
@@ -22,22 +21,13 @@ _CHIEF_ONLY = keras.callbacks.CSVLogger, keras.callbacks.TensorBoard, keras.call
 _POSITION = "weightbook_position"
 
 
-def callbacks_for(world: World, callbacks: Sequence[Any]) -> list[Any]:
+def for_worker(world: World, callbacks: Sequence[Any]) -> list[Any]:
     """The callbacks that this worker runs in place of the user's."""
     return [
         _Backup(world, callback) if type(callback) is keras.callbacks.BackupAndRestore else callback
         for callback in callbacks
         if world.worker == 0 or not isinstance(callback, _CHIEF_ONLY)
     ]
-
-
-@contextlib.contextmanager
-def replacing_keras_file(path: str) -> Iterator[str]:
-    """A local path for Keras to write to, which replaces `path` in one step if all goes well."""
-    with files.staging(path) as staged:
-        named = f"{staged}-{os.path.basename(path)}"  # Keras chooses the format by the name's end.
-        yield named
-        files.move_file(named, path)
 
 
 class _Backup(keras.callbacks.Callback):
@@ -69,9 +59,8 @@ class _Backup(keras.callbacks.Callback):
         self._epoch, self._last_batch = epoch, -1
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._batches_since_save += (
-            batch - self._last_batch
-        )  # More than 1 with steps_per_execution.
+        # With steps_per_execution, several batches pass between two calls.
+        self._batches_since_save += batch - self._last_batch
         self._last_batch, frequency = batch, self._original.save_freq
         if frequency != "epoch" and self._batches_since_save >= frequency:
             self._batches_since_save = 0
@@ -88,7 +77,7 @@ class _Backup(keras.callbacks.Callback):
 
     def _save(self, position: dict[str, int]) -> None:
         def write(path: str) -> None:
-            with replacing_keras_file(path) as staged:
+            with files.replacing(path, suffix=".weights.h5") as staged:
                 # The class's method, since the model's own would go through `chief.write` again.
                 type(self.model).save_weights(self.model, staged)
                 with h5py.File(staged, "a") as weights:
