@@ -99,6 +99,10 @@ def to_check_on_a_gpu() -> Iterator[Problem]:
         yield Problem("snap", label, (values, codebooks), {"gather": True})
         indices = rng.integers(4, size=layout, dtype=np.uint8)
         yield Problem("centroid_gradient", label, (values, indices), {"k": 4})
+    for layout, k in ((1, 1, 3_000_001), 256), ((1501, 1000, 1), 300), ((1, 70_001, 40), 16):
+        label = f"{'x'.join(map(str, layout))} float32, k={k}"
+        indices = rng.integers(k, size=layout).astype(_codebooks.index_type(k))
+        yield Problem("centroid_gradient", label, (_normal(rng, layout, "f4"), indices), {"k": k})
     table, ids = _normal(rng, (1000, 64), "float32"), rng.integers(-9, 1009, 300_001)
     yield Problem("gather_rows", "300,001 ids", (table, ids))
 

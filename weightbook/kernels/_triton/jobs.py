@@ -20,14 +20,21 @@ WARPS = 8
 _VALUES_PER_THREAD = 4
 # The values in a tile.
 BLOCK = _VALUES_PER_THREAD * _WARP_SIZE * WARPS
-# Where each column is a channel, a narrow tile keeps its codebooks in the cache.
-_MAX_TILE_CHANNELS = 32
+# Where each column is a channel, a narrow tile keeps its codebooks in the cache. Of 4 to 64, this
+# was the fastest on an H200.
+_MAX_TILE_CHANNELS = 16
 # A wider row of an embedding table is read in several steps. 128 is what one warp loads at once.
 _MAX_ROW_COLUMNS = _VALUES_PER_THREAD * _WARP_SIZE
-# Enough to fill any GPU many times over. In a larger tensor, a program takes several tiles.
+# Enough to fill any GPU many times over, and below CUDA's limit of 65,535 along y and z. In a
+# larger tensor, a program takes several tiles.
 MAX_PROGRAMS = 2**14
-# Each program of a sum ends in a reduction across its threads, so fewer are better.
-_MAX_SUMMING_PROGRAMS = 2**11
+# The clusters that a program sums. Their table is 32 KB, of the 48 KB of shared memory it may have.
+_MAX_SUMMED_CLUSTERS = 256
+# Each program of a sum writes a part, so there are no more than keep the memory busy. Both numbers
+# were the fastest on an H200, which has room for only 792 programs with the largest table.
+_MAX_SUMMING_PROGRAMS, _MAX_SUMMING_PROGRAMS_WITH_LARGE_TABLES = 1536, 768
+# The values that each thread of a sum loads at once, to hide the memory's latency.
+_MAX_BATCH = 32
 # For a size that is not known yet: about as many as a GPU runs at once.
 _GUESSED_PROGRAMS = 2**10
 # Appended to the sizes. If they were all equal, XLA would launch a kernel to fill their vector.
@@ -48,6 +55,7 @@ class Kernel:
     module: str
     name: str
     constants: tuple[tuple[str, Any], ...]
+    warps: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +79,7 @@ def snap(launcher: Launcher, values: Any, codebooks: Any, gather: bool) -> Seque
     """The indices of the nearest centroids and, with `gather`, those centroids."""
     layout, k = launcher.shape_of(values), codebooks.shape[-1]
     trees = _build_trees(launcher, codebooks, layout[1])
-    constants, grid = _tiling(layout, MAX_PROGRAMS)
+    constants, grid = _tiling(layout)
     results = [(layout, _codebooks.index_type(k))]
     if gather:
         results.append((layout, codebooks.dtype.name))
@@ -83,7 +91,7 @@ def snap(launcher: Launcher, values: Any, codebooks: Any, gather: bool) -> Seque
 
 def gather_centroids(launcher: Launcher, indices: Any, codebooks: Any) -> Sequence[Any]:
     layout = launcher.shape_of(indices)
-    constants, grid = _tiling(layout, MAX_PROGRAMS)
+    constants, grid = _tiling(layout)
     kernel = _kernel("gather.gather_centroids", K=codebooks.shape[-1], **constants)
     call = Call(kernel, grid, layout, [(layout, codebooks.dtype.name)])
     return launcher.launch(call, indices, codebooks)
@@ -91,19 +99,10 @@ def gather_centroids(launcher: Launcher, indices: Any, codebooks: Any) -> Sequen
 
 def centroid_gradient(launcher: Launcher, gradient: Any, indices: Any, k: int) -> Sequence[Any]:
     """Sums in two stages, in an order that depends on the shape alone."""
-    layout = launcher.shape_of(indices)
-    channels, dtype = layout[1], gradient.dtype.name
-    # The sums are kept in registers. There is room for 16 clusters, or for 8 if they have 64 bits.
-    clusters = min(k, 8 if dtype.endswith("64") else 16)
-    constants, (_, across, count) = _tiling(layout, _MAX_SUMMING_PROGRAMS)
-    kernel = _kernel("gradient.sum_tiles", K=k, CLUSTERS=clusters, **constants)
-    part_type = "float32" if dtype.endswith("float16") else dtype
-    grid = -(-k // clusters), across, count
-    call = Call(kernel, grid, layout, [((count, channels, k), part_type)])
-    (parts,) = launcher.launch(call, gradient, indices)
-
+    parts = _sum_tiles(launcher, gradient, indices, k)
+    count, channels, dtype = parts.shape[0], launcher.shape_of(indices)[1], gradient.dtype.name
     # Many parts go with few channels, and few with many. So the tile is either tall or wide.
-    rows = 256 if count > 64 else 4
+    rows = 256 if count > 64 else 4 if count > 4 else 1
     kernel = _kernel("gradient.sum_parts", PARTS=rows, COLUMNS=BLOCK // rows)
     grid = _programs(channels * k, BLOCK // rows, MAX_PROGRAMS), 1, 1
     call = Call(kernel, grid, [count, channels * k], [((channels, k), dtype)])
@@ -138,6 +137,34 @@ def _build_trees(launcher: Launcher, codebooks: Any, channels: Size) -> Sequence
     return launcher.launch(Call(kernel, grid, [channels], results), codebooks)
 
 
+def _sum_tiles(launcher: Launcher, gradient: Any, indices: Any, k: int) -> Any:
+    """The first stage of the centroid gradient. It gives partial sums, `[parts, channels, k]`."""
+    layout, dtype = launcher.shape_of(indices), gradient.dtype.name
+    form, channels, members = _form(layout), _known(layout[1]), _known(layout[0] * layout[2])
+    if form == "columns":
+        tile_channels = _power_of_two(channels, 2, _WARP_SIZE)
+    elif channels == 1:
+        tile_channels = 1
+    else:  # Short channels share a program, so that each thread has a full batch.
+        threads = _power_of_two(members and members // _MAX_BATCH, 4, _WARP_SIZE)
+        tile_channels = _WARP_SIZE // threads
+    tile_members = _WARP_SIZE // tile_channels
+    batch = _power_of_two(members and members // tile_members, 1, _MAX_BATCH)
+    if form == "middle":  # Each of its offsets takes a 64-bit division, and many registers.
+        batch = 4
+    most_clusters = _MAX_SUMMED_CLUSTERS // 2 if dtype.endswith("64") else _MAX_SUMMED_CLUSTERS
+    clusters = min(k, most_clusters)
+    constants = {"CLUSTERS": clusters, "FORM": form, "CHANNELS": tile_channels, "BATCH": batch}
+    kernel = _kernel("gradient.sum_tiles", warps=1, K=k, **constants)
+    across = _programs(channels, tile_channels, MAX_PROGRAMS)
+    is_large = clusters > most_clusters // 2
+    most = _MAX_SUMMING_PROGRAMS_WITH_LARGE_TABLES if is_large else _MAX_SUMMING_PROGRAMS
+    along = _programs(members, 2 * batch * tile_members, most // across)
+    parts = (along, layout[1], k), "float32" if dtype.endswith("float16") else dtype
+    call = Call(kernel, (-(-k // clusters), across, along), layout, [parts])
+    return launcher.launch(call, gradient, indices)[0]
+
+
 def _row_call(
     launcher: Launcher, name: str, table: Any, ids: Any, width: int, dtype: str, **constants: Any
 ) -> Call:
@@ -149,22 +176,32 @@ def _row_call(
     return Call(kernel, grid, [count, rows], [((count, width), dtype)])
 
 
-def _tiling(layout: Sequence[Size], max_programs: int) -> tuple[dict[str, Any], Grid]:
+def _tiling(layout: Sequence[Size]) -> tuple[dict[str, Any], Grid]:
     """The constants that `device.tiles` needs for this layout, and the grid."""
-    outer, channels, inner = (size if isinstance(size, int) else None for size in layout)
-    if inner == 1 and outer != 1:
-        form, contiguous = "columns", channels
+    form, (outer, channels, inner) = _form(layout), map(_known, layout)
+    if form == "columns":
+        contiguous = channels
         tile_channels = _power_of_two(channels, 2, _MAX_TILE_CHANNELS)
     else:
-        form, contiguous = "rows" if outer == 1 else "middle", inner
+        contiguous = inner
         members = None if outer is None or inner is None else outer * inner
         # Short channels share a tile, so that its threads are not left idle.
         tile_channels = 1 if channels == 1 else BLOCK // _power_of_two(members, _WARP_SIZE, BLOCK)
-    across = _programs(channels, tile_channels, max_programs)
-    along = _programs(layout[0] * layout[2], BLOCK // tile_channels, max_programs // across)
+    across = _programs(channels, tile_channels, MAX_PROGRAMS)
+    along = _programs(layout[0] * layout[2], BLOCK // tile_channels, MAX_PROGRAMS // across)
     align = math.gcd(contiguous or 1, _VALUES_PER_THREAD)
     constants = {"FORM": form, "ALIGN": align, "CHANNELS": tile_channels, "BLOCK": BLOCK}
     return constants, (1, across, along)
+
+
+def _form(layout: Sequence[Size]) -> str:
+    """How the channels lie in memory. `device.tiles` describes the three forms."""
+    outer, _, inner = map(_known, layout)
+    return "rows" if outer == 1 else "columns" if inner == 1 else "middle"
+
+
+def _known(size: Size) -> int | None:
+    return size if isinstance(size, int) else None
 
 
 def _programs(count: Size, each: int, most: int) -> int:
@@ -178,6 +215,6 @@ def _power_of_two(size: int | None, least: int, most: int) -> int:
     return most if size is None else min(max(1 << (size - 1).bit_length(), least), most)
 
 
-def _kernel(path: str, **constants: Any) -> Kernel:
+def _kernel(path: str, warps: int = WARPS, **constants: Any) -> Kernel:
     module, name = path.split(".")
-    return Kernel(module, name, tuple(constants.items()))
+    return Kernel(module, name, tuple(constants.items()), warps)

@@ -20,7 +20,6 @@ TARGET = "__gpu$xla.gpu.ptx"
 ARCHITECTURE = 80
 
 _OPTIONS = {
-    "num_warps": jobs.WARPS,
     "num_stages": 1,  # No pipelining of loads, which would go through shared memory.
     "enable_fp_fusion": False,  # Round after each operation, as NumPy does.
     "ptx_version": 80,  # Every driver for CUDA 12 loads it.
@@ -81,6 +80,7 @@ def compiled(
     # A tile of several channels needs more registers. Left to choose its own limit, the assembler
     # spills a few of them to memory.
     options = {**_OPTIONS, "maxnreg": 255} if constants.get("CHANNELS", 1) > 1 else _OPTIONS
+    options = {**options, "num_warps": kernel.warps}
     result = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
     ptx = _without_scratch_parameters(
         _without_debug_info(result.asm["ptx"]), kernel.name, len(names)
