@@ -84,7 +84,7 @@ def _load_batch(
     """The values and the indices of `BATCH` tiles, from channel `c` and member `m` on."""
     MEMBERS: tl.constexpr = THREADS // CHANNELS
     channels, members, inner = layout
-    values, clusters = (), ()
+    values, clusters = (), ()  # type: (tuple, tuple)
     if FORM == "middle":
         for i in tl.static_range(BATCH):
             offsets, exists, _ = tile(
