@@ -53,6 +53,9 @@ def pack_rows(indices: Any, number_of_clusters: int) -> np.ndarray:
 
     An index takes the fewest bits that count `number_of_clusters`, least significant first.
 
+    >>> wb.kernels.pack_rows([[1, 2, 3], [0, 0, 1]], number_of_clusters=4).tolist()
+    [[57], [16]]
+
     Returns:
         uint8, of shape `[rows, ceil(width * bits / 8)]`. Each row starts on a byte.
     """
