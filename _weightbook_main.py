@@ -23,7 +23,17 @@ VERSION = "0.1.0"
 # so that a command that needs no TensorFlow does not wait for it to load.
 DEFER_IMPORTS = False
 
-_FORMATS = "packed", "litert", "litert-dense", "litert-int8", "saved-model", "checkpoint", "keras"
+_FORMATS = (
+    "packed",
+    "litert",
+    "litert-dense",
+    "litert-int8",
+    "litert-micro",
+    "onnx",
+    "saved-model",
+    "checkpoint",
+    "keras",
+)
 # These are about the user's input or setup, and are shown as one line with no traceback.
 _EXPECTED_ERRORS = ValueError, OSError, ImportError
 
@@ -95,9 +105,14 @@ def _parser() -> argparse.ArgumentParser:
         help="a new or empty folder for the models (default: weightbook-demo, numbered if taken)",
     )
 
-    compress = command("compress", "cluster a model without training, and write it packed")
+    compress = command("compress", "cluster a model without training, and write it")
     _add_input(compress)
     _add_goal(compress)
+    compress.add_argument(
+        "--runtime",
+        choices=["litert", "onnx", "micro"],
+        help="use the codebooks that this runtime's own kernels take, so that it runs fast there",
+    )
     compress.add_argument("--per-channel", action="store_true", help="a codebook for each channel")
     compress.add_argument("--preserve-sparsity", action="store_true", help="keep the zeros")
     compress.add_argument(
@@ -110,19 +125,23 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN",
         help="leave alone the weights whose keys match; may be repeated",
     )
-    compress.add_argument(
-        "--outputs",
-        choices=["auto", "values", "logits", "probabilities"],
-        default="auto",
-        help="with --calibration: what the model's outputs are",
-    )
+    _add_kind_of_outputs(compress)
     compress.add_argument("--save-plan", metavar="FILE", help="write each weight's bits as JSON")
     compress.add_argument("--html", metavar="FILE", help="also write a page with charts")
     _add_output(compress, "typical inputs, as .npy or .npz, whose outputs are to stay close")
 
     export = command("export", "write a clustered, stripped or packed model in another format")
     _add_input(export)
-    _add_output(export, "litert-int8: typical inputs, as .npy or .npz")
+    _add_output(export, "LiteRT and ONNX: typical inputs of the file, as .npy or .npz")
+
+    compare = command("compare", "run an exported file beside its model, and measure it")
+    _add_input(compare)
+    compare.add_argument("file", help="any file or folder that `compress` or `export` wrote")
+    compare.add_argument(
+        "--data", metavar="FILE", help="inputs, as .npy or .npz (default: made up)"
+    )
+    compare.add_argument("--labels", metavar="FILE", help="their labels, as .npy or .npz")
+    _add_kind_of_outputs(compare)
 
     inspect = command("inspect", "list a model's weights with their bits, bytes and error")
     _add_input(inspect, ", or a checkpoint or SavedModel with dynamic tables")
@@ -200,12 +219,21 @@ def _add_goal(parser: argparse.ArgumentParser) -> None:
         help="bits for each weight, from 1 to 16 (default: 4)",
     )
     goal.add_argument(
-        "--target-size", type=_size, metavar="SIZE", help="the most for the packed file, as 40MB"
+        "--target-size", type=_size, metavar="SIZE", help="the most for the file, as 40MB"
     )
     goal.add_argument(
         "--max-error", type=_share, metavar="SHARE", help="the most that outputs may change, as 2%%"
     )
     goal.add_argument("--plan", metavar="FILE", help="follow a file from --save-plan")
+
+
+def _add_kind_of_outputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--outputs",
+        choices=["auto", "values", "logits", "probabilities"],
+        default="auto",
+        help="what the model's outputs are",
+    )
 
 
 def _add_input(parser: argparse.ArgumentParser, more: str = "") -> None:
@@ -227,7 +255,7 @@ def _add_output(parser: argparse.ArgumentParser, calibration: str) -> None:
         "--format",
         choices=_FORMATS,
         metavar="FORMAT",
-        help=f"{', '.join(_FORMATS)} (default: packed for .safetensors, litert for .tflite)",
+        help=f"{', '.join(_FORMATS)} (default: from the name)",
     )
     group.add_argument("--force", action="store_true", help="replace an existing output")
     group.add_argument(
@@ -235,6 +263,10 @@ def _add_output(parser: argparse.ArgumentParser, calibration: str) -> None:
     )
     group.add_argument("--entropy-coding", action="store_true", help="packed: code the indices")
     group.add_argument("--calibration", metavar="FILE", help=calibration)
+    group.add_argument("--c-array", metavar="FILE", help="LiteRT: also write the file as C source")
+    group.add_argument(
+        "--no-check", dest="check", action="store_false", help="do not run the file that is written"
+    )
 
 
 @contextlib.contextmanager

@@ -33,7 +33,7 @@ def methods(wb, model, texts):
 
     def without_column_factors():
         # There is no public option for this, since it only makes the result worse.
-        target = "weightbook.compression._solve.fitting.wants_column_factors"
+        target = "weightbook.compression._solve.matrix.wants_column_factors"
         with mock.patch(target, return_value=False):
             return three_bits("group")()
 

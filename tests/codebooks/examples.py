@@ -4,14 +4,16 @@ import math
 
 import numpy as np
 
-from weightbook._codebooks import Codebook, Grouping
+from weightbook._codebooks import Codebook, Grid, Grouping
 
-KINDS = "tensor", "channel", "groups", "groups_and_columns"
+KINDS = "tensor", "channel", "groups", "groups_and_columns", "grid", "grid_in_blocks"
 
 
 def random_codebook(kind, seed, dtypes=("float16", "bfloat16", "float32", "float64"), shape=None):
     rng = np.random.default_rng([seed, KINDS.index(kind)])
     shape = shape or tuple(rng.integers(1, 7, rng.integers(1, 5)).tolist())
+    if kind.startswith("grid"):
+        return _random_grid(rng, shape, kind == "grid_in_blocks")
     first = int(rng.integers(len(shape)))
     axis = tuple(range(first, int(rng.integers(first, len(shape))) + 1))
     channels = math.prod(shape[a] for a in axis)
@@ -35,8 +37,24 @@ def random_codebook(kind, seed, dtypes=("float16", "bfloat16", "float32", "float
     return Codebook(np.float32(rows), indices, axis, grouping)
 
 
+def _random_grid(rng, shape, in_blocks):
+    shape = list(shape if len(shape) > 1 else (*shape, 3))
+    axis, bits = int(rng.integers(len(shape))), int(rng.choice([2, 4, 8]))
+    scales_shape, block = [n if a == axis else 1 for a, n in enumerate(shape)], 0
+    if in_blocks:
+        along, block = max(set(range(len(shape))) - {axis}), int(rng.choice([2, 5]))
+        block = 32 if shape[along] > 100 else block
+        shape[along] += -shape[along] % block
+        scales_shape = [n // block if a == along else n for a, n in enumerate(shape)]
+    scales = rng.uniform(0.1, 3, scales_shape).astype("float16" if in_blocks else "float32")
+    columns = rng.normal(size=(2, math.prod(shape) // shape[axis])).astype("float32")
+    grid = Grid(scales, block, columns if rng.integers(2) else None)
+    integers = np.arange(2**bits, dtype="float32") - 2 ** (bits - 1)
+    return Codebook(integers, rng.integers(2**bits, size=shape).astype("uint8"), (axis,), grid=grid)
+
+
 def reference_values(book):
-    """One value at a time, as the docstrings of Codebook and Grouping describe them."""
+    """One value at a time, as the docstrings of Codebook, Grouping and Grid describe them."""
     shape, grouping = book.indices.shape, book.grouping
     values = np.empty(shape, book.centroids.dtype)
     for place in np.ndindex(shape):
@@ -47,7 +65,12 @@ def reference_values(book):
             else:
                 column = column * n + i
         index = book.indices[place]
-        if book.axis is None:
+        if (grid := book.grid) is not None:
+            sizes = zip(place, shape, grid.scales.shape, strict=True)
+            value = book.centroids[index] * grid.scales[tuple(i * m // n for i, n, m in sizes)]
+            if grid.columns is not None:
+                value = value * grid.columns[0, column] + grid.columns[1, column]
+        elif book.axis is None:
             value = book.centroids[index]
         elif grouping is None:
             value = book.centroids[channel, index]
@@ -61,6 +84,9 @@ def reference_values(book):
 
 def reference_size(book):
     """The bytes of the weight's tensors in a packed file, as docs/packed-format.md gives them."""
+    if (grid := book.grid) is not None:
+        columns = 0 if grid.columns is None else grid.columns.nbytes
+        return math.ceil(book.indices.size * book.bits / 8) + grid.scales.nbytes + columns
     if (grouping := book.grouping) is None:
         bits = math.ceil(math.log2(book.centroids.shape[-1]))
         return book.centroids.nbytes + math.ceil(book.indices.size * bits / 8)

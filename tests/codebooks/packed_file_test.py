@@ -42,8 +42,9 @@ class PackedFileTest(parameterized.TestCase):
             entry, tensors = encoded(book, f"layer:{i}/w", codebook_dtype, entropy_coding)
             writer.add_weight(entry, tensors)
             encodings.add(entry["encoding"])
-            rounded = _codebooks.round_centroids("w", book.centroids, codebook_dtype).values()
-            book = dataclasses.replace(book, centroids=rounded.astype(book.centroids.dtype))
+            if book.grid is None:  # A grid stores no centroids.
+                rounded = _codebooks.round_centroids("w", book.centroids, codebook_dtype).values()
+                book = dataclasses.replace(book, centroids=rounded.astype(book.centroids.dtype))
             expected[entry["key"]] = reference_values(book)
         writer.write(str(self.path))
         self.assertEqual(any("deflate" in name for name in encodings), entropy_coding)

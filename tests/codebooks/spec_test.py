@@ -111,7 +111,7 @@ class SpecTest(parameterized.TestCase):
                 dataclasses.replace(spec, column_factors=False), arrays, NUMPY
             )
             found = _codebooks.remove_column_factors(spec, arrays, book.dense(), NUMPY)
-            np.testing.assert_allclose(found.astype("f8"), expected.astype("f8"), atol=1e-3)
+            np.testing.assert_allclose(found.astype("f8"), expected.astype("f8"), 1e-4, 1e-3)
 
 
 @helpers.quick

@@ -52,6 +52,15 @@ PLAN = {
     "conv/kernel": {"bits": 3, "granularity": "group"},
     "out/kernel": {"bits": 2, "granularity": "channel"},
 }
+GRID_PLAN = wb.compression.Plan(
+    {
+        "embed/embeddings": {"bits": 4, "granularity": "channel"},
+        "heads/kernel": {"bits": 2, "granularity": "channel"},
+        "conv/kernel": {"bits": 8, "granularity": "channel"},
+        "out/kernel": {"bits": 4, "granularity": "channel"},
+    },
+    runtime="litert",
+)
 
 
 @functools.cache

@@ -22,6 +22,10 @@ def clustered_and_stripped(case, **options):
     return clustered, wb.strip_clustering(clustered), x
 
 
+def signature_for(case, x):
+    return None if case.stock else [tf.TensorSpec([None, *x.shape[1:]], x.dtype)]
+
+
 @parameterized.named_parameters(*models.NAMED)
 class ExportTest(helpers.TestCase):
     def test_checkpoint(self, case):
@@ -58,7 +62,7 @@ class ExportTest(helpers.TestCase):
     def test_saved_model(self, case):
         clustered, stripped, x = clustered_and_stripped(case)
         expected, path = clustered(x), helpers.temp_dir(self) / "saved"
-        signature = None if case.stock else [tf.TensorSpec([None, *x.shape[1:]], x.dtype)]
+        signature = signature_for(case, x)
         for model in clustered, stripped:
             wb.export.save_saved_model(model, path, input_signature=signature)
             loaded = tf.saved_model.load(str(path))
@@ -76,6 +80,25 @@ class ExportTest(helpers.TestCase):
             self.assertIn(b"weightbook_decode", path.read_bytes())
             expected = keras.tree.flatten(clustered(x))
             self.assertAllClose(runtimes.run_litert(path, x), expected, atol=1e-5)
+
+    def test_onnx(self, case):
+        clustered, _, x = clustered_and_stripped(case, cluster_per_channel=True)
+        path = helpers.temp_dir(self) / "model.onnx"
+        wb.export.save_onnx(clustered, path, input_signature=signature_for(case, x))
+        outputs = list(runtimes.run_onnx(path, x).values())
+        self.assertAllClose(outputs, keras.tree.flatten(clustered(x)), atol=1e-5)
+
+    def test_grids_in_both_runtimes(self, case):
+        source, x = case.build()
+        small = wb.compress(source, bits=4, runtime="litert", calibration_data=x, tuning_steps=2)
+        folder, signature = helpers.temp_dir(self), signature_for(case, x)
+        wb.export.save_onnx(small, folder / "m.onnx", input_signature=signature)
+        signature = [tf.TensorSpec([1, 5], "int32")] if case.name == "recurrent" else signature
+        wb.export.save_litert(small, folder / "m.tflite", input_signature=signature)
+        in_onnx = runtimes.run_onnx(folder / "m.onnx", x).values()
+        for outputs in in_onnx, runtimes.run_litert(folder / "m.tflite", x):
+            for actual, expected in zip(outputs, keras.tree.flatten(small(x)), strict=True):
+                self.assertLess(runtimes.error(actual, expected), 0.03)
 
 
 _RUN_WITHOUT_WEIGHTBOOK = """

@@ -25,7 +25,7 @@ def documented_reader():
     page = (helpers.ROOT / "docs" / "packed-format.md").read_text()
     scope = {}
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], scope)
-    return scope["read_weights"]
+    return scope["read_packed"]
 
 
 def one_kernel(kernel, **kwargs):

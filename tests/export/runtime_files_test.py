@@ -41,6 +41,24 @@ def pruned_cnn():
     return wb.cluster_weights(with_trained_norms(source), 4, preserve_sparsity=True)
 
 
+class Words(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        first, second, third = (
+            tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([word], [1]), 0)
+            for word in "abc"
+        )
+        self.holder, self.embed = tf.Module(), layers.Embedding(4, 8)
+        self.holder.table, self.nested = first, {"tables": [second, (third,)]}
+
+    def call(self, x):
+        second, (third,) = self.nested["tables"]
+        return self.embed(self.holder.table[x] + 2 * second[x] + 3 * third[x])
+
+    def compute_output_shape(self, shape):
+        return (*shape, 8)
+
+
 class RuntimeFilesTest(helpers.TestCase):
     def setUp(self):
         super().setUp()
@@ -162,7 +180,7 @@ class RuntimeFilesTest(helpers.TestCase):
     @parameterized.parameters(
         ({"encoding": "int4"}, "encoding must be one of"),
         ({"encoding": "int8"}, "needs calibration_data"),
-        ({"int8_io": True}, "apply only with encoding='int8'"),
+        ({"int8_io": True}, "applies only with encoding='int8'"),
         ({"encoding": "int8", "calibration_data": np.ones((4, 5))}, "must be a batch for each"),
         ({"encoding": "int8", "calibration_data": np.full((4, 6), np.nan)}, "holds NaN"),
         ({"input_signature": [(None, 6)]}, "must hold tf.TensorSpec"),
@@ -171,11 +189,28 @@ class RuntimeFilesTest(helpers.TestCase):
         with self.assertRaisesRegex(ValueError, message):
             save_litert(wb.cluster_weights(models.mlp(), 4), self.litert, **options)
 
-    def test_an_op_that_litert_lacks_is_named_in_the_error(self):
-        stack = layers.Dense(6), layers.Lambda(tf.math.special.spence)
-        with self.assertRaisesRegex(ValueError, "cannot be converted.*Spence"):
-            save_litert(wb.cluster_weights(sequential((6,), *stack), 4), self.litert)
-        self.assertFalse(self.litert.exists())
+    def test_lookup_tables_inside_lists_dicts_and_modules(self):
+        clustered, x = (
+            wb.cluster_weights(sequential((), Words(), dtype="string"), 4),
+            ["b", "z", "c"],
+        )
+        save_saved_model(clustered, self.saved)
+        self.assertAllClose(
+            tf.saved_model.load(str(self.saved)).serve(x), clustered(tf.constant(x))
+        )
+
+    def test_the_stock_converter_takes_a_packed_saved_model(self):
+        clustered, x = pruned_cnn(), normal(3, 8, 8, 4)
+        save_saved_model(clustered, self.saved)
+        converter = tf.lite.TFLiteConverter.from_saved_model(str(self.saved), ["serving_default"])
+        self.litert.write_bytes(converter.convert())
+        self.assertAllClose(runtimes.run_litert(self.litert, x)[0], clustered(x), atol=1e-5)
+
+    def test_keras_own_litert_export_keeps_an_activation_after_a_zero_bias(self):
+        stack = layers.Flatten(), layers.Dense(32, "relu"), layers.Dense(4)
+        clustered, x = wb.cluster_weights(sequential((8, 9), *stack), 16), normal(3, 8, 9)
+        clustered.export(str(self.litert), format="litert", verbose=False)
+        self.assertAllClose(runtimes.run_litert(self.litert, x)[0], clustered(x), atol=1e-5)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,60 @@
 """Runs exported files on their stock runtimes. This imports neither weightbook nor Keras."""
 
+import collections
+
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
+
+
+def error(actual, expected):
+    return np.linalg.norm(actual - np.asarray(expected)) / np.linalg.norm(expected)
+
+
+def litert_ops(path):
+    """How many of each op the file has, and the same for those that XNNPACK does not take."""
+    interpreter = Interpreter(model_path=str(path))
+    interpreter.allocate_tensors()
+    ops = interpreter._get_ops_details()
+    own = [op for op in ops if op["op_name"] != "DELEGATE"]
+    # An op that stays outside the delegate has a result that is still part of the plan.
+    parts = [op for op in ops if op["op_name"] == "DELEGATE"]
+    makers = {int(i): op for op in own for i in op["outputs"]}
+    taken = set()
+    for part in parts:
+        unvisited = list(map(int, part["outputs"]))
+        while unvisited:
+            if (op := makers.get(unvisited.pop())) and op["index"] not in taken:
+                taken.add(op["index"])
+                unvisited += [int(i) for i in op["inputs"] if i not in part["inputs"]]
+    left = (op["op_name"] for op in own if op["index"] not in taken)
+    return collections.Counter(op["op_name"] for op in own), collections.Counter(left)
+
+
+def run_onnx(path, x):
+    """The outputs by name, for the whole batch at once."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(str(path))
+    inputs = x if isinstance(x, dict) else {session.get_inputs()[0].name: x}
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(names, inputs), strict=True))
+
+
+def onnx_ops(path):
+    import onnx
+
+    return collections.Counter(node.op_type for node in onnx.load(str(path)).graph.node)
+
+
+def run_micro(path, x, arena_size=2**20):
+    from tflite_micro import runtime
+
+    interpreter, outputs = runtime.Interpreter.from_file(str(path), arena_size=arena_size), []
+    for example in x:
+        interpreter.set_input(example[None], 0)
+        interpreter.invoke()
+        outputs.append(interpreter.get_output(0).copy())
+    return np.concatenate(outputs)
 
 
 def run_litert(path, x):

@@ -43,6 +43,15 @@ def list_folder(path: str) -> list[str]:
     return [name.rstrip("/") for name in names]  # An object store marks its folders so.
 
 
+def size_of(path: str) -> int:
+    """The bytes in a file, or in all the files of a folder."""
+    if is_folder(path):
+        return sum(size_of(os.path.join(path, name)) for name in list_folder(path))
+    if not exists(path):
+        return 0
+    return os.path.getsize(path) if is_local(path) else _gfile().stat(path).length
+
+
 @contextlib.contextmanager
 def staging(path: str, suffix: str = "") -> Iterator[str]:
     """A local path to write to in place of `path`, in a folder that is removed afterwards.

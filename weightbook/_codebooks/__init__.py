@@ -5,6 +5,7 @@ from weightbook._codebooks.blockwise import slices as block_slices
 from weightbook._codebooks.codebook import (
     Codebook,
     Content,
+    Grid,
     Grouping,
     decode_blocks,
     dense,
@@ -12,6 +13,14 @@ from weightbook._codebooks.codebook import (
 )
 from weightbook._codebooks.discovery import exact_codebook, find_codebook, padded
 from weightbook._codebooks.graphs import GraphOps, decode_in_graph, index_fields
+from weightbook._codebooks.grids import (
+    GRID_BITS,
+    MIN_GRID_SCALE,
+    GridMatrix,
+    channels_first,
+    integer_range,
+    nearest_on_grid,
+)
 from weightbook._codebooks.kmeans import optimal_centroids
 from weightbook._codebooks.ops import NUMPY, Ops
 from weightbook._codebooks.packed_file.encoding import decode_weight, encode_codebook, packed_fields
@@ -23,6 +32,7 @@ from weightbook._codebooks.packed_file.manifest import (
     checked_codebook,
     key_shape_dtype,
     new_entry,
+    oldest_version,
     read_spec,
     reporting_damage,
     require,
@@ -58,8 +68,10 @@ from weightbook._codebooks.weighted_kmeans import weighted_centroids
 __all__ = [
     "BLOCK_SIZE",
     "CODEBOOK_TYPES",
+    "GRID_BITS",
     "KINDS",
     "MAX_CLUSTERS",
+    "MIN_GRID_SCALE",
     "NUMPY",
     "Asset",
     "Codebook",
@@ -67,6 +79,8 @@ __all__ = [
     "Entry",
     "Field",
     "GraphOps",
+    "Grid",
+    "GridMatrix",
     "Grouping",
     "Ops",
     "PackedReader",
@@ -77,6 +91,7 @@ __all__ = [
     "apply_column_factors",
     "block_slices",
     "channel_table",
+    "channels_first",
     "check_version",
     "checked_codebook",
     "compression_bound",
@@ -91,9 +106,12 @@ __all__ = [
     "index_bits",
     "index_fields",
     "index_type",
+    "integer_range",
     "key_shape_dtype",
     "layout",
+    "nearest_on_grid",
     "new_entry",
+    "oldest_version",
     "open_packed",
     "optimal_centroids",
     "pack_rows",

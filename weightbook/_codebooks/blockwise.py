@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,10 +85,25 @@ class BlockOps(NumPyOps):
     def multiply(self, values: Any, factors: Any) -> Any:
         return lambda block: self._part(values, block) * self._part(factors, block)
 
+    def reshape(self, values: Any, shape: Sequence[int]) -> Any:
+        """A block keeps the weight's shape. `_part` reads an array in the shape that it has."""
+        return values
+
     def _part(self, values: Any, block: Block) -> np.ndarray:
         if callable(values):
             return values(block)
         if isinstance(values, PackedIndices):
             shape = np.broadcast_to(0, self._shape)[block.region].shape
             return values.unpack(block.flat).reshape(shape)
+        if values.ndim > len(self._shape):
+            return self._repeated(values, block)
         return np.broadcast_to(values, self._shape)[block.region]
+
+    def _repeated(self, scales: np.ndarray, block: Block) -> np.ndarray:
+        """The scale of each value in the block, for scales in the shape of `Spec.split_shapes`."""
+        along = next(a for a, n in enumerate(self._shape) if n != scales.shape[a])
+        region = [*block.region, *[slice(None)] * (len(self._shape) - len(block.region))]
+        positions = np.arange(self._shape[along])[region[along]]
+        region[along] = slice(None)
+        repeats = self._shape[along] // scales.shape[along]
+        return scales.squeeze(along + 1)[tuple(region)].take(positions // repeats, along)

@@ -49,6 +49,30 @@ class Grouping:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Grid:
+    """The scales of a weight whose centroids are integers. `compress` makes these for a runtime.
+
+    >>> small = wb.compress(model, bits=2, runtime="litert")
+    >>> book = wb.clustering.codebooks(small)["hidden/kernel"]
+    >>> book.centroids.tolist(), book.grid.scales.shape
+    ([-2.0, -1.0, 0.0, 1.0], (1, 16))
+    >>> np.array_equal(book.dense(), book.centroids[book.indices] * book.grid.scales)
+    True
+
+    Attributes:
+        scales: What the integers are multiplied by, with as many axes as the weight. There is a
+            float32 for each channel, or a float16 for each block.
+        block_size: The values in a block, or 0. Blocks run along the last of the weight's axes
+            that does not count channels.
+        columns: As in `Grouping`.
+    """
+
+    scales: np.ndarray
+    block_size: int = 0
+    columns: np.ndarray | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Codebook:
     """A weight's centroids, and for each of its values the index of a centroid.
 
@@ -66,12 +90,15 @@ class Codebook:
         indices: In the shape of the weight: uint8 up to 256 centroids, else uint16.
         axis: The consecutive axes of the weight that count its channels, or None.
         grouping: How channels share codebooks, if `compress` made them do so.
+        grid: The scales, if `compress` put the weight on a runtime's grid. `centroids` are then
+            its integers, of shape `[k]`.
     """
 
     centroids: np.ndarray
     indices: np.ndarray
     axis: tuple[int, ...] | None = None
     grouping: Grouping | None = None
+    grid: Grid | None = None
 
     @property
     def bits(self) -> int:
@@ -100,6 +127,11 @@ class Codebook:
         """How the weight is stored, without the contents of its arrays."""
         axis = None if self.axis is None else tuple(self.axis)
         spec = Spec(self.indices.shape, self.centroids.dtype.name, self.centroids.shape[-1], axis)
+        if (grid := self.grid) is not None:
+            has_columns = grid.columns is not None
+            return dataclasses.replace(
+                spec, is_grid=True, block_size=grid.block_size, column_factors=has_columns
+            )
         if (grouping := self.grouping) is None:
             return spec
         spec = dataclasses.replace(
@@ -110,12 +142,15 @@ class Codebook:
     @property
     def arrays(self) -> dict[str, np.ndarray]:
         """The arrays that `spec` lists, by role."""
-        arrays = {"centroids": self.spec.from_table(self.centroids), "indices": self.indices}
+        spec = self.spec
+        found: dict[str, Any] = {"centroids": spec.from_table(self.centroids)}
         if (grouping := self.grouping) is not None:
-            arrays |= {"groups": grouping.groups, "channel_scales": grouping.scales}
-            if grouping.columns is not None:
-                arrays["columns"] = grouping.columns
-        return arrays
+            found |= {"groups": grouping.groups, "channel_scales": grouping.scales}
+            found["columns"] = grouping.columns
+        if (grid := self.grid) is not None:
+            found |= {"grid_scales": grid.scales, "columns": grid.columns}
+        found["indices"] = self.indices
+        return {role: found[role] for role in spec.arrays()}
 
     @classmethod
     def from_arrays(cls, spec: Spec, arrays: Arrays) -> "Codebook":
@@ -125,6 +160,9 @@ class Codebook:
             for role, array in spec.arrays().items()
             if role != "indices"
         }
+        if spec.is_grid:
+            grid = Grid(cast["grid_scales"], spec.block_size, cast.get("columns"))
+            return cls(spec.integers, arrays["indices"], spec.axis, grid=grid)
         grouping = None
         if spec.group_bits:
             scales, columns = cast["channel_scales"], cast.get("columns")

@@ -59,6 +59,9 @@ class Spec:
             Its codebook has `2**bits` centroids, which each channel multiplies by its own scale.
         group_sizes: The number of channels in each group. Only the packed size depends on it.
         column_factors: Whether each column is then multiplied by a scale, and gets an offset.
+        is_grid: Whether the centroids are the integers from `-clusters / 2` up, which are not
+            stored. Each channel multiplies them by its own scale.
+        block_size: If not 0, a grid has a scale for each run of this many values in a channel.
     """
 
     shape: tuple[int, ...]
@@ -68,6 +71,8 @@ class Spec:
     group_bits: tuple[int, ...] = ()
     group_sizes: tuple[int, ...] = ()
     column_factors: bool = False
+    is_grid: bool = False
+    block_size: int = 0
 
     def arrays(self) -> dict[str, ArraySpec]:
         """The arrays that `decode` takes, by role."""
@@ -80,6 +85,11 @@ class Spec:
             arrays["centroids"] = ArraySpec((int(self._lengths.sum()),), self.dtype)
             arrays["groups"] = ArraySpec((self.channels,), "uint8", index_bits(len(self._lengths)))
             arrays["channel_scales"] = ArraySpec((self.channels,), "float16")
+        if self.is_grid:
+            del arrays["centroids"]
+            # These are the types that LiteRT takes.
+            dtype = "float16" if self.block_size else "float32"
+            arrays["grid_scales"] = ArraySpec(self.scales_shape, dtype)
         if self.column_factors:
             arrays["columns"] = ArraySpec((2, math.prod(self.column_shape)), "float32")
         return arrays
@@ -123,6 +133,34 @@ class Spec:
         """The shape in which a value for each column broadcasts against the weight."""
         return tuple(1 if a in (self.axis or ()) else n for a, n in enumerate(self.shape))
 
+    # The scales of a grid.
+
+    @property
+    def block_axis(self) -> int:
+        """The axis that blocks run along: the last one that does not count channels."""
+        return max(a for a in range(len(self.shape)) if a not in (self.axis or ()))
+
+    @property
+    def scales_shape(self) -> tuple[int, ...]:
+        if not self.block_size:
+            return self.channel_shape
+        along = self.block_axis
+        return tuple(n // self.block_size if a == along else n for a, n in enumerate(self.shape))
+
+    @property
+    def split_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Shapes for the weight and for its scales, in which the two broadcast together."""
+        if not self.block_size:
+            return self.shape, self.channel_shape
+        end = self.block_axis + 1
+        before, after = self.scales_shape[:end], self.shape[end:]
+        return (*before, self.block_size, *after), (*before, 1, *after)
+
+    @property
+    def integers(self) -> np.ndarray:
+        """The centroids of a grid."""
+        return np.arange(-self.clusters // 2, self.clusters // 2).astype(self.dtype)
+
     # The widths of the indices.
 
     @property
@@ -158,7 +196,7 @@ class Spec:
 
     @property
     def table_shape(self) -> tuple[int, ...]:
-        if self.axis is None:
+        if self.axis is None or self.is_grid:
             return (self.clusters,)
         return len(self.group_bits) or self.channels, self.clusters
 
@@ -188,11 +226,23 @@ def decode(spec: Spec, arrays: Arrays, ops: Ops) -> Any:
     >>> decode(Spec((3,), "float64", clusters=2), arrays, NUMPY).tolist()
     [2.0, -0.5, 2.0]
     """
-    if isinstance(ops, KernelOps):
+    if spec.is_grid:
+        values = _scaled_integers(spec, arrays, ops)
+    elif isinstance(ops, KernelOps):
         values = ops.look_up(channel_table(spec, arrays, ops), arrays["indices"], spec.axis)
     else:
         values = _look_up(spec, arrays, ops)
     return apply_column_factors(spec, arrays, values, ops)
+
+
+def _scaled_integers(spec: Spec, arrays: Arrays, ops: Ops) -> Any:
+    if isinstance(ops, KernelOps):
+        integers = ops.look_up(spec.integers, arrays["indices"], None)
+    else:
+        integers = ops.gather(spec.integers, arrays["indices"])
+    shape, scales_shape = spec.split_shapes
+    scales = _reshaped(_cast(arrays["grid_scales"], spec.dtype), scales_shape, ops)
+    return ops.reshape(ops.multiply(ops.reshape(integers, shape), scales), spec.shape)
 
 
 def _look_up(spec: Spec, arrays: Arrays, ops: Ops) -> Any:
@@ -219,11 +269,15 @@ def channel_table(spec: Spec, arrays: Arrays, ops: Ops, channels: Any = None) ->
     """The centroids that each channel chooses from: `[channels, k]`, or `[k]` with no axis.
 
     `channels` picks some of the rows. This needs no indices, and `groups` may be a tensor too.
+    A grid in blocks gives the centroids of each channel's first block.
     """
 
     def of_channels(values: Any) -> Any:
         return values if channels is None or spec.axis is None else ops.gather(values, channels)
 
+    if spec.is_grid:
+        scales = arrays["grid_scales"].reshape(layout(spec.scales_shape, spec.axis))[0, :, :1]
+        return of_channels(scales) * spec.integers
     if not spec.group_bits:
         return of_channels(arrays["centroids"])
     groups = of_channels(_cast(arrays["groups"], "int32"))

@@ -13,15 +13,17 @@ from weightbook._model.checks import (
 )
 from weightbook._model.copying.copier import CopyError, copies, copy_layers, copy_with_values
 from weightbook._model.data import (
+    Batch,
     batch_length,
     calibration_batches,
     evaluation_batches,
     explaining_bad_data,
     fit_arguments,
+    has_preprocessor,
     signature_batches,
     trace_for_batches,
 )
-from weightbook._model.inputs import arrange_inputs, signature_of
+from weightbook._model.inputs import arrange_inputs, known_specs, signature_of
 from weightbook._model.overrides import Overrides, Rule, in_bits, in_clusters, parse_overrides
 from weightbook._model.selection import select
 from weightbook._model.structure.kinds import Tier, channel_axes, classify, is_looked_up
@@ -51,6 +53,7 @@ from weightbook._model.wrapping.model import ModelWrapper
 from weightbook._model.wrapping.stripping import strip
 
 __all__ = [
+    "Batch",
     "CopyError",
     "Latent",
     "Masked",
@@ -80,6 +83,7 @@ __all__ = [
     "evaluation_batches",
     "explaining_bad_data",
     "fit_arguments",
+    "has_preprocessor",
     "hint_of",
     "in_bits",
     "in_clusters",
@@ -88,6 +92,7 @@ __all__ = [
     "is_graph",
     "is_looked_up",
     "is_stock",
+    "known_specs",
     "latent",
     "layers",
     "options_of",

@@ -63,19 +63,29 @@ def calibration_batches(model: keras.Model, data: Any, batch_size: int | None) -
     return batches
 
 
-def signature_batches(signature: list[Any], data: Any) -> list[dict[str, np.ndarray]]:
-    """Calibration data for an exported model: arrays by input name, of the signature's types."""
+def signature_batches(
+    model: keras.Model, signature: list[Any], data: Any
+) -> list[dict[str, np.ndarray]]:
+    """The inputs of an exported file: its smallest batches, by name and of the signature's types.
+
+    A file has no preprocessor, so `data` has been through it. Only text goes through it here.
+    """
     name, specs = "calibration_data", keras.tree.flatten(signature)
-    if isinstance(data, tf.data.Dataset):
-        raise ValueError(f"{name} must be arrays. Take a batch of inputs from the dataset.")
-    size = specs[0].shape[0] or 1
-    arrays = inputs.match_specs(data, specs, size, name)
-    _check_finite(arrays, name)
-    by_name = {
-        spec.name: array.astype(spec.dtype.as_numpy_dtype, copy=False)
-        for spec, array in zip(specs, arrays, strict=True)
-    }
-    return list(_BatchSize(size, is_fixed=True).split(by_name))
+    size = _BatchSize(specs[0].shape[0] or 1, is_fixed=True)
+    batches: list[dict[str, np.ndarray]] = []
+    for item in _items(model, data) if _is_stream(data) else [(data,)]:
+        x, _, _ = keras.utils.unpack_x_y_sample_weight(item)
+        if has_preprocessor(model) and np.asarray(keras.tree.flatten(x)[0]).dtype.kind in "OSU":
+            ((x, _, _),) = _chunks(model, x, name)
+        arrays = inputs.match_specs(x, specs, 0 if _is_stream(data) else size.value, name)
+        by_name = {spec.name: _cast(a, spec.dtype) for spec, a in zip(specs, arrays, strict=True)}
+        _check_finite(by_name, name)
+        batches += size.split(by_name)
+        if _is_stream(data) and len(batches) * size.value >= _MAX_CALIBRATION_INPUTS:
+            break
+    if not batches:
+        raise size.too_few_inputs(name)
+    return batches
 
 
 def fit_arguments(
@@ -94,7 +104,7 @@ def fit_arguments(
     if isinstance(data, Iterator):  # Each epoch reads the data again, which an iterator cannot do.
         data = _ListDataset(list(data))
     batches = (_to_tensors(x) for x, _, _ in _chunks(model, data, "data"))
-    if _has_preprocessor(model):  # The model that `fit` trains will not run it.
+    if has_preprocessor(model):  # The model that `fit` trains will not run it.
         preprocessed = list(batches)
         return {"x": _ListDataset([(x,) for x in preprocessed])}, iter(preprocessed)
     return {"x": data, "shuffle": not isinstance(data, tf.data.Dataset)}, batches
@@ -103,6 +113,11 @@ def fit_arguments(
 def batch_length(batch: Any) -> int:
     """How many inputs there are in a batch, which may be a nested structure."""
     return _length(keras.tree.flatten(batch)[0])
+
+
+def has_preprocessor(model: keras.Model) -> bool:
+    """A keras-hub task runs its preprocessor in `predict`, and not when it is called."""
+    return getattr(model, "preprocessor", None) is not None and hasattr(model, "preprocess_samples")
 
 
 def trace_for_batches(
@@ -201,7 +216,7 @@ def _chunks(model: keras.Model, data: Any, name: str) -> Iterator[Batch]:
         if not batch_length(x):
             continue
         is_empty = False
-        if _has_preprocessor(model):
+        if has_preprocessor(model):
             preprocessed = model.preprocess_samples(_to_tensors(x), y, weights)
             x, y, weights = keras.utils.unpack_x_y_sample_weight(preprocessed)
         yield x, y, weights
@@ -242,9 +257,10 @@ def _is_stream(data: Any) -> bool:
     return isinstance(data, tf.data.Dataset | keras.utils.PyDataset | Iterator) or is_loader
 
 
-def _has_preprocessor(model: keras.Model) -> bool:
-    """A keras-hub task runs its preprocessor in `predict`, and not when it is called."""
-    return getattr(model, "preprocessor", None) is not None and hasattr(model, "preprocess_samples")
+def _cast(array: np.ndarray, dtype: tf.DType) -> np.ndarray:
+    if dtype == tf.string:
+        return tf.constant(array, dtype).numpy()  # As UTF-8 bytes.
+    return array.astype(dtype.as_numpy_dtype, copy=False)
 
 
 def _as_arrays(data: Any, name: str) -> Any:

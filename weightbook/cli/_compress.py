@@ -1,10 +1,11 @@
 """`weightbook compress`.
 
-With calibration data, a budget or a plan, it runs `compress`. Otherwise it runs `cluster_weights`,
-which has options of its own. The flags that write extra files never change which of them runs.
+With calibration data, a budget, a plan or a runtime, it runs `compress`. Otherwise it runs
+`cluster_weights`, which has options of its own. The flags that write extra files never change which of them runs.
 """
 
 import contextvars
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -13,9 +14,10 @@ import keras
 
 from weightbook import _model, _report, clustering, compression, export
 from weightbook._base import files, terminal
-from weightbook.cli import _models, _output
+from weightbook.cli import _compare, _models, _output
 
 _DEFAULT_BITS = 4
+_FORMAT_OF_RUNTIME = {None: "packed", "litert": "litert", "micro": "litert-micro", "onnx": "onnx"}
 
 
 def run(
@@ -35,18 +37,19 @@ def run(
     **output_options: Any,
 ) -> None:
     output = _output.Output(**output_options)
-    _check_extra_files([save_plan, html], [model, output.path, output.calibration], output.force)
+    others = [model, output.path, output.calibration]
+    _models.check_extra_files([save_plan, html, output.c_array], others, output.force)
     has_goal = any(goal is not None for goal in (target_size, max_error, plan))
     width = bits or _DEFAULT_BITS
     cannot_be_planned = preserve_sparsity or width > compression.MAX_BITS
     needs_plain = per_channel or cannot_be_planned
     # Beside a flag of plain clustering, --calibration can still be for LiteRT's int8 converter.
-    calibrates = output.calibration and not (needs_plain and output.kind == "litert-int8")
-    is_plain = not (has_goal or calibrates)
+    calibrates = output.calibration and not (needs_plain and output.needs_calibration)
+    is_plain = not (has_goal or calibrates or output.runtime)
     if needs_plain and not is_plain:
         raise ValueError(
             "--per-channel, --preserve-sparsity and more than 8 --bits are for plain clustering. "
-            "Leave them out with --calibration, --target-size, --max-error or --plan."
+            "Leave them out with --calibration, --target-size, --max-error, --plan or --runtime."
         )
     if save_plan and cannot_be_planned:
         raise ValueError(
@@ -57,11 +60,14 @@ def run(
         raise ValueError("--preserve-sparsity takes one cluster, so it needs --bits 2 or more.")
     _check_goal(output, target_size, max_error, outputs)
     loaded_plan = None if plan is None else compression.Plan.load(plan)
+    if loaded_plan and not output.runtime:
+        output = dataclasses.replace(output, runtime=loaded_plan.runtime)
 
     print(f"Opening {model}", flush=True)
     source = _models.load(model, imports)
     if _model.wrappers(source):
         raise ValueError(f"{model} is already clustered. Use `weightbook export` to pack it.")
+    data = output.calibration_data(source)
     if is_plain:
         clustered = _cluster_with_progress(
             source,
@@ -79,19 +85,27 @@ def run(
             target_bytes=target_size,
             max_error=max_error,
             plan=loaded_plan,
-            calibration_data=output.calibration_data(source),
+            runtime=output.runtime,
+            calibration_data=data,
             outputs=outputs,
             overrides=dict.fromkeys(skip),
             min_size=max(min_size, 0),
             in_place=True,
             verbose=True,
         )
-    output.write(clustered)
+    if not is_plain and data is not None and _model.has_preprocessor(source):
+        data = ((x,) for x in _model.calibration_batches(source, data, None))
+    output.write(clustered, data)
     if save_plan is not None:
         (_plain_plan if is_plain else compression.plan_of)(clustered).save(save_plan)
         print(f"Wrote {save_plan}")
     if html is not None:
         _write_page(clustered, output.path, html)
+    if output.check and (output.is_for_runtime or calibrates):
+        try:
+            _compare.run(model, output.path, imports, output.calibration, None, outputs)
+        except _compare.NoInputs as error:  # The file is written, so the command has not failed.
+            print(error)
 
 
 def _check_goal(
@@ -99,23 +113,13 @@ def _check_goal(
 ) -> None:
     if output.calibration is None and (max_error or outputs != "auto"):
         raise ValueError("--max-error and --outputs are about outputs, so they need --calibration.")
-    if target_size and output.kind != "packed":
+    if target_size and output.kind != _FORMAT_OF_RUNTIME[output.runtime]:
         raise ValueError(
-            "--target-size is the size of a packed file. Write a .safetensors file, and convert "
-            "that with `weightbook export`."
+            "--target-size is the size of a packed file, or with --runtime of that runtime's. Write "
+            "that file, and convert it with `weightbook export` if you need another."
         )
     if output.codebook_dtype and (target_size or max_error):
         raise ValueError("--codebook-dtype would change the size and the error. Leave it out.")
-
-
-def _check_extra_files(paths: list[str | None], others: list[str | None], force: bool) -> None:
-    """Makes sure that none of `paths` would replace another file, even with --force."""
-    taken = [os.path.realpath(path) for path in others if path]
-    for path in filter(None, paths):
-        if os.path.realpath(path) in taken:
-            raise ValueError(f"{path} is given for two things. Give each its own name.")
-        taken.append(os.path.realpath(path))
-        _models.check_unused(path, force)
 
 
 def _cluster_with_progress(model: keras.Model, **options: Any) -> keras.Model:
@@ -135,7 +139,7 @@ def _plain_plan(model: keras.Model) -> compression.Plan:
 
 
 def _write_page(model: keras.Model, model_path: str, path: str) -> None:
-    name, size = os.path.basename(model_path), _models.size_of(model_path)
+    name, size = os.path.basename(model_path), files.size_of(model_path)
     page = _report.render_page(export.summary_of_model(model, name, size))
     files.write_bytes(path, page.encode(errors="replace"))
     print(f"Wrote {path}")

@@ -8,7 +8,11 @@ from weightbook.cli import _models, _output
 
 def run(model: str, imports: Sequence[str], **output_options: Any) -> None:
     output = _output.Output(**output_options)
-    if output.calibration is not None and output.kind != "litert-int8":
-        raise ValueError("--calibration applies only to --format litert-int8. Pass both.")
+    _models.check_extra_files(
+        [output.c_array], [model, output.path, output.calibration], output.force
+    )
+    if output.calibration is not None and not output.is_for_runtime:
+        raise ValueError("--calibration applies only to LiteRT and ONNX files. Leave it out.")
     print(f"Opening {model}", flush=True)
-    output.write(_models.load(model, imports))
+    loaded = _models.load(model, imports)
+    output.write(loaded, output.calibration_data(loaded))

@@ -46,7 +46,7 @@ def _describe_keras_file(path: str, imports: Sequence[str]) -> tuple[_report.Sum
     from weightbook import embeddings, export
 
     model = _models.load(path, imports)
-    summary = export.summary_of_model(model, os.path.basename(path), _models.size_of(path))
+    summary = export.summary_of_model(model, os.path.basename(path), files.size_of(path))
     return summary, embeddings.tables_of_model(model)
 
 

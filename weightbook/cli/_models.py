@@ -49,17 +49,14 @@ def check_unused(path: str, force: bool) -> None:
         raise FileExistsError(f"{path} exists. Pass --force to replace it.")
 
 
-def size_of(path: str) -> int:
-    """The bytes in a file, or in all the files of a folder."""
-    if files.is_folder(path):
-        return sum(size_of(os.path.join(path, name)) for name in files.list_folder(path))
-    if not files.exists(path):
-        return 0
-    if files.is_local(path):
-        return os.path.getsize(path)
-    import tensorflow as tf
-
-    return tf.io.gfile.stat(path).length
+def check_extra_files(paths: list[str | None], others: list[str | None], force: bool) -> None:
+    """Makes sure that none of `paths` would replace another file, even with --force."""
+    taken = [os.path.realpath(path) for path in others if path]
+    for path in filter(None, paths):
+        if os.path.realpath(path) in taken:
+            raise ValueError(f"{path} is given for two things. Give each its own name.")
+        taken.append(os.path.realpath(path))
+        check_unused(path, force)
 
 
 def _objects_in(name: str) -> dict[str, Any]:

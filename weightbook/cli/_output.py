@@ -2,19 +2,27 @@
 
 import dataclasses
 import os
-import zipfile
-import zlib
 from typing import Any
 
 import keras
-import numpy as np
 
-from weightbook import _model, clustering, export
+from weightbook import clustering, export
 from weightbook._base import files, terminal
-from weightbook.cli import _models
+from weightbook.cli import _arrays, _c_array, _models
 
-_FORMAT_OF_SUFFIX = {".safetensors": "packed", ".tflite": "litert", ".keras": "keras"}
-_LITERT_ENCODINGS = {"litert": "packed", "litert-dense": "dense", "litert-int8": "int8"}
+_FORMAT_OF_SUFFIX = {
+    ".safetensors": "packed",
+    ".tflite": "litert",
+    ".onnx": "onnx",
+    ".keras": "keras",
+}
+_LITERT_ENCODINGS = {
+    "litert": "packed",
+    "litert-dense": "dense",
+    "litert-int8": "int8",
+    "litert-micro": "micro",
+}
+_NEEDS_CALIBRATION = "litert-int8", "litert-micro"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +35,9 @@ class Output:
     codebook_dtype: str | None
     entropy_coding: bool
     calibration: str | None
+    c_array: str | None
+    check: bool
+    runtime: str | None = None
 
     def __post_init__(self) -> None:
         if self.kind is None:
@@ -38,8 +49,12 @@ class Output:
             raise ValueError(f"Keras needs a name that ends in .keras; got {self.path}.")
         if self.kind != "packed" and (self.codebook_dtype or self.entropy_coding):
             raise ValueError("--codebook-dtype and --entropy-coding apply only to a packed file.")
-        if self.kind == "litert-int8" and self.calibration is None:
-            raise ValueError("--format litert-int8 needs --calibration. Pass both.")
+        if self.needs_calibration and self.calibration is None:
+            raise ValueError(f"--format {self.kind} needs --calibration. Pass both.")
+        if self.c_array and self.kind not in _LITERT_ENCODINGS:
+            raise ValueError("--c-array applies only to a LiteRT file.")
+        if self.kind in ("litert", "litert-micro", "onnx"):
+            export.check_installed(self.kind.removeprefix("litert-"))
         # A checkpoint's path is only the prefix of its files.
         file = f"{self.path}.index" if self.kind == "checkpoint" else self.path
         _models.check_unused(file, self.force)
@@ -47,17 +62,26 @@ class Output:
     @property
     def kind(self) -> str | None:
         """The format that was asked for, or else the one that the path's suffix implies."""
-        return self.format or _FORMAT_OF_SUFFIX.get(os.path.splitext(self.path)[1].lower())
+        implied = _FORMAT_OF_SUFFIX.get(os.path.splitext(self.path)[1].lower())
+        is_micro = implied == "litert" and self.runtime == "micro"
+        return self.format or ("litert-micro" if is_micro else implied)
+
+    @property
+    def is_for_runtime(self) -> bool:
+        return self.kind == "onnx" or self.kind in _LITERT_ENCODINGS
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.kind in _NEEDS_CALIBRATION
 
     def calibration_data(self, model: keras.Model) -> Any:
         """The arrays of `--calibration`, if it was given, in the structure that the model takes."""
-        if not self.calibration:
-            return None
-        return _model.arrange_inputs(model, _read_arrays(self.calibration), self.calibration)
+        return _arrays.inputs_for(model, self.calibration) if self.calibration else None
 
-    def write(self, model: keras.Model) -> None:
+    def write(self, model: keras.Model, data: Any) -> None:
+        """`data` are typical inputs of the file, or None."""
         print(f"Writing {self.path}", flush=True)
-        paths = [self.path]
+        paths, report = [self.path], None
         if self.kind == "packed":
             export.save_packed(
                 model,
@@ -73,25 +97,21 @@ class Output:
         elif self.kind == "keras":
             with files.replacing(self.path, ".keras") as staged:
                 clustering.strip_clustering(model).save(staged)
+        elif self.kind == "onnx":
+            report = export.save_onnx(model, self.path, calibration_data=data, check=self.check)
         else:
-            data = self.calibration_data(model) if self.kind == "litert-int8" else None
             encoding = _LITERT_ENCODINGS[str(self.kind)]
-            export.save_litert(model, self.path, encoding=encoding, calibration_data=data)
-        size = sum(map(_models.size_of, paths))
+            report = export.save_litert(
+                model, self.path, encoding=encoding, calibration_data=data, check=self.check
+            )
+        size = sum(map(files.size_of, paths))
         dense = export.dense_bytes(model)
         print(
             f"Wrote {terminal.readable_size(size)}. Dense, the weights take "
             f"{terminal.readable_size(dense)}: {dense / size:.1f} times as much."
         )
-
-
-def _read_arrays(path: str) -> dict[str, np.ndarray]:
-    with files.readable(path) as local:
-        try:
-            loaded = np.load(local, allow_pickle=False)
-            # The one array of a .npy file gets the name that `numpy.savez` would give it.
-            return {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise ValueError(
-                f"{path} is not a .npy or .npz file of numbers. Write it with numpy.save."
-            ) from error
+        if report:
+            print(report)
+        if self.c_array:
+            _c_array.write(self.path, self.c_array)
+            print(f"Wrote {self.c_array}")

@@ -1,6 +1,6 @@
 """Weight clustering, with the names and arguments of `tfmot.clustering.keras`."""
 
-from weightbook._codebooks import Codebook, Grouping
+from weightbook._codebooks import Codebook, Grid, Grouping
 from weightbook.clustering import clusterable_layer, experimental
 from weightbook.clustering._callbacks import ClusteringSummaries
 from weightbook.clustering._cluster_weights import cluster_scope, cluster_weights, strip_clustering
@@ -13,6 +13,7 @@ from weightbook.clustering.clusterable_layer import ClusterableLayer
 
 # isort: split
 # Not public: for the packages above this one.
+from weightbook.clustering._contents import Clustered as Clustered
 from weightbook.clustering._contents import adapted_to as adapted_to
 from weightbook.clustering._contents import assign_weight as assign_weight
 from weightbook.clustering._contents import clustered_weights as clustered_weights
@@ -21,14 +22,16 @@ from weightbook.clustering._contents import misfit as misfit
 from weightbook.clustering._contents import read_weight as read_weight
 from weightbook.clustering._model_wrapper import wrap_with_settings as wrap_with_settings
 from weightbook.clustering._selection import can_be_grouped as can_be_grouped
+from weightbook.clustering._selection import can_be_on_grid as can_be_on_grid
+from weightbook.clustering._selection import can_hold as can_hold
 from weightbook.clustering._selection import classify as classify
 from weightbook.clustering._selection import custom_algorithm as custom_algorithm
 from weightbook.clustering._settings import Settings as Settings
 from weightbook.clustering._settings import SettingsByKey as SettingsByKey
 from weightbook.clustering._settings import settings_for as settings_for
 from weightbook.clustering._transform.gradients import TensorFlowOps as TensorFlowOps
+from weightbook.clustering._transform.grid import GridWeight as GridWeight
 from weightbook.clustering._transform.initializers import initial_centroids as initial_centroids
-from weightbook.clustering._transform.weight import ClusteredWeight as ClusteredWeight
 from weightbook.clustering._wrapper import progress as progress
 from weightbook.clustering._wrapper import record_of as record_of
 from weightbook.clustering._wrapper import set_record as set_record
@@ -41,6 +44,7 @@ __all__ = [
     "ClusteringSummaries",
     "Codebook",
     "GradientAggregation",
+    "Grid",
     "Grouping",
     "Report",
     "cluster_scope",

@@ -7,8 +7,12 @@ import tensorflow as tf
 from weightbook import _codebooks, _model
 from weightbook._codebooks import Codebook, Content
 from weightbook.clustering import _selection
-from weightbook.clustering._transform import remembered_groups
+from weightbook.clustering._transform import remembered_scales
+from weightbook.clustering._transform.grid import GridWeight
 from weightbook.clustering._transform.weight import ClusteredWeight
+
+# The transforms that have a codebook.
+Clustered = ClusteredWeight | GridWeight
 
 
 def codebooks(model: keras.Layer) -> dict[str, Codebook]:
@@ -24,10 +28,10 @@ def codebooks(model: keras.Layer) -> dict[str, Codebook]:
     return {key: weight.codebook() for key, weight in clustered_weights(model).items()}
 
 
-def clustered_weights(model: keras.Layer) -> dict[str, ClusteredWeight]:
+def clustered_weights(model: keras.Layer) -> dict[str, Clustered]:
     _model.check_layer(model, "model")
     sources = {weight.key: _model.source_of(weight.variable) for weight in _model.weights(model)}
-    return {key: source for key, source in sources.items() if isinstance(source, ClusteredWeight)}
+    return {key: source for key, source in sources.items() if isinstance(source, Clustered)}
 
 
 def read_weight(weight: _model.Weight) -> Content:
@@ -39,7 +43,7 @@ def read_weight(weight: _model.Weight) -> Content:
 
 def content_of(weight: _model.Weight, values: np.ndarray) -> Content:
     """The codebook that gives exactly these values, as after stripping, or else the values."""
-    if recalled := remembered_groups.recall(weight.variable, values):
+    if recalled := remembered_scales.recall(weight.variable, values):
         return recalled
     tier, _ = _selection.classify(weight)
     if tier >= _model.Tier.STATE:
@@ -58,7 +62,7 @@ def assign_weight(variable: keras.Variable, content: Content) -> None:
         variable.assign(content)
         return
     variable.assign(_dense_tensor(content))
-    _model.set_hint(variable, remembered_groups.as_hint(content))
+    _model.set_hint(variable, remembered_scales.as_hint(content))
     if clustered := _model.source_of(variable):
         clustered.assign(_codebooks.unpacked(content))
 
@@ -78,7 +82,7 @@ def adapted_to(weight: _model.Weight, content: Content, path: str) -> Content:
     spec = clustered.spec
     if not spec.is_plain:
         raise ValueError(
-            f"{path} fits another model: {weight.key} has other groups there. Fill the "
+            f"{path} fits another model: {weight.key} has other groups or another grid there. Fill the "
             "unclustered model, or one that was compressed with the same plan and data."
         )
     find = _codebook_with_zero_first if clustered.settings.preserve_sparsity else _exact_codebook

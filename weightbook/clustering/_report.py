@@ -7,7 +7,6 @@ import keras
 from weightbook import _model
 from weightbook._base import terminal
 from weightbook.clustering import _contents, _wrapper
-from weightbook.clustering._transform.weight import ClusteredWeight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,10 +58,13 @@ def report(model: keras.Layer) -> Report:
     return Report(clustered, skipped)
 
 
-def _in_words(clustered: ClusteredWeight) -> str:
+def _in_words(clustered: _contents.Clustered) -> str:
     spec = clustered.spec
     words = f"{spec.clusters} clusters ({spec.bits}-bit)"
-    if widths := spec.group_bits:
+    if spec.is_grid:
+        unit = f"block of {spec.block_size}" if spec.block_size else "channel"
+        words = f"{spec.bits}-bit integers, with a scale for each {unit}"
+    elif widths := spec.group_bits:
         if (low := min(widths)) < spec.bits:
             words = f"{2**low} to {spec.clusters} clusters ({low}- to {spec.bits}-bit)"
         if len(widths) > 1:

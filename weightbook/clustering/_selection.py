@@ -3,6 +3,7 @@
 import dataclasses
 
 from weightbook import _model
+from weightbook._codebooks import Spec
 from weightbook._model import Tier, Weight
 from weightbook.clustering._settings import Settings, SettingsByKey
 from weightbook.clustering._transform.algorithm import ClusteringAlgorithm
@@ -43,6 +44,16 @@ def can_be_grouped(weight: Weight) -> bool:
     variable = weight.variable
     is_suitable = variable.dtype == "float32" and variable.constraint is None
     return is_suitable and _model.channel_axes(weight) is not None
+
+
+def can_be_on_grid(weight: Weight) -> bool:
+    axis = _model.channel_axes(weight)
+    return weight.variable.dtype == "float32" and 0 < len(axis or ()) < len(weight.variable.shape)
+
+
+def can_hold(weight: Weight, spec: Spec) -> bool:
+    """Whether the weight can be trained with this kind of codebook."""
+    return spec.is_plain or (can_be_on_grid if spec.is_grid else can_be_grouped)(weight)
 
 
 def _listing(weight: Weight) -> tuple[ClusterableLayer, str] | None:

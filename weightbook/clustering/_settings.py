@@ -7,7 +7,7 @@ from typing import Any
 
 from weightbook import _model
 from weightbook._base import arguments
-from weightbook._codebooks import MAX_CLUSTERS, Spec
+from weightbook._codebooks import MAX_CLUSTERS, Spec, index_bits
 
 
 class CentroidInitialization(str, enum.Enum):
@@ -102,12 +102,40 @@ class GroupedSettings(Settings):
         return {"group_bits": list(self.group_bits), "column_factors": self.column_factors}
 
 
+@dataclasses.dataclass(frozen=True)
+class GridSettings(Settings):
+    """The settings of a weight on an integer grid. Only `compress` chooses these."""
+
+    block_size: int = 0
+    column_factors: bool = False
+
+    @classmethod
+    def of(cls, grid_bits: int, block_size: int, column_factors: bool) -> "GridSettings":
+        return cls(
+            2 ** arguments.integer("grid_bits", grid_bits, 2, 8),
+            cluster_per_channel=True,
+            block_size=arguments.integer("block_size", block_size, 0),
+            column_factors=arguments.flag("column_factors", column_factors),
+        )
+
+    def spec(self, weight: _model.Weight) -> Spec:
+        return dataclasses.replace(super().spec(weight), is_grid=True, **self._fields())
+
+    def to_config(self) -> dict[str, Any]:
+        return {"grid_bits": index_bits(self.number_of_clusters)} | self._fields()
+
+    def _fields(self) -> dict[str, Any]:
+        return {"block_size": self.block_size, "column_factors": self.column_factors}
+
+
 # For each key, the weight's settings or the reason why it is left alone.
 SettingsByKey = dict[str, Settings | str]
 
 
 def settings_for(spec: Spec, **others: Any) -> Settings:
     """The settings that give `spec`. `others` are the fields that only affect training."""
+    if spec.is_grid:
+        return GridSettings.of(spec.bits, spec.block_size, spec.column_factors)
     if spec.group_bits:
         return GroupedSettings.of(spec.group_bits, spec.column_factors)
     fields = {"number_of_clusters": spec.clusters, "cluster_per_channel": spec.axis is not None}
@@ -125,6 +153,8 @@ def parse(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_config(config: Mapping[str, Any]) -> Settings:
+    if "grid_bits" in config:
+        return GridSettings.of(**config)
     if "group_bits" in config:
         return GroupedSettings.of(**config)
     arguments.reject_unknown(config, _PARSERS)

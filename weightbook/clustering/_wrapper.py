@@ -15,14 +15,17 @@ from weightbook.clustering import _selection, _settings
 from weightbook.clustering._settings import (
     CentroidInitialization,
     GradientAggregation,
+    GridSettings,
     Settings,
     SettingsByKey,
 )
 from weightbook.clustering._transform.custom import CustomClusteredWeight
+from weightbook.clustering._transform.grid import GridWeight
 from weightbook.clustering._transform.weight import ClusteredWeight, Start
 from weightbook.clustering._transform.zeros import KeptZeros
 
-FORMAT_VERSION = 1
+# Version 2 added grids. A model that has none is saved as version 1, for older releases to read.
+FORMAT_VERSION = 2
 
 # Iterates over the keys that are about to be clustered. A command sets one that shows progress.
 progress: contextvars.ContextVar[Callable[[list[str]], Iterable[str]]]
@@ -125,8 +128,9 @@ class ClusterWeights(_model.Wrapper):
 
     def get_config(self) -> dict[str, Any]:
         options: Options = _model.options_of(self)
+        has_grid = any(isinstance(each, GridSettings) for each in settings_by_key(self).values())
         config = {
-            "format_version": FORMAT_VERSION,
+            "format_version": 2 if has_grid else 1,
             "name": self.name,
             "layer": keras.saving.serialize_keras_object(self.layer),
             "settings": options.defaults.to_config(),
@@ -138,11 +142,11 @@ class ClusterWeights(_model.Wrapper):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "ClusterWeights":
-        if (version := config.get("format_version")) != FORMAT_VERSION:
+        if (version := config.get("format_version")) not in range(1, FORMAT_VERSION + 1):
             remedy = "Upgrade weightbook." if version else "If tfmot saved it, strip it there."
             raise ValueError(
                 f"{config.get('name')} was saved in clustering format {version}, and this "
-                f"weightbook reads format {FORMAT_VERSION}. {remedy}"
+                f"weightbook reads up to format {FORMAT_VERSION}. {remedy}"
             )
         by_key = _settings.by_key_from_config(config["plan"])
         options = Options(
@@ -172,9 +176,11 @@ def set_record(wrapper: ClusterWeights, record: dict[str, Any] | None) -> None:
 
 def _clustered(weight: _model.Weight, settings: Settings, start: Start) -> _model.Transform:
     """The stack of transforms for one weight."""
-    if not settings.spec(weight).is_plain and not _selection.can_be_grouped(weight):
-        raise ValueError(f"{weight.key} was saved in groups, which it cannot have now.")
+    if not _selection.can_hold(weight, settings.spec(weight)):
+        raise ValueError(f"{weight.key} was saved with scales, which it cannot have now.")
     latent = _model.Latent(weight)
+    if isinstance(settings, GridSettings):
+        return GridWeight(latent, settings)
     if algorithm := _selection.custom_algorithm(weight):
         clustered: ClusteredWeight = CustomClusteredWeight(latent, settings, start, algorithm)
     else:

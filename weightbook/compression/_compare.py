@@ -1,6 +1,9 @@
 """`compare`: what a compressed model saves in size, and loses in its outputs and metrics."""
 
 import dataclasses
+import itertools
+import os
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -8,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _model, export
-from weightbook._base import terminal
+from weightbook._base import files, terminal
 from weightbook.compression import _objective
 
 
@@ -22,12 +25,16 @@ class Comparison:
 
     Attributes:
         original_bytes: The original's weights, in their own types.
-        compressed_bytes: The file that `save_packed` writes for the compressed model.
+        compressed_bytes: The file. For a model, the one that `save_packed` would write.
         error: The RMS change of the outputs over their RMS; of the worst output, if several.
         max_difference: The largest change of any one number.
         divergence: For logits and probabilities, the mean KL divergence in nats.
         agreement: For those too, the share of predictions that keep their top class.
         metrics: With labels, each metric of the original and of the compressed model.
+        runtime: For a file, the runtime that ran it.
+        latency: For a file, the seconds that one input takes there, on one thread.
+        memory: For a file, the bytes that loading and running it add to a process on Linux. For
+            LiteRT Micro, it is the arena.
     """
 
     original_bytes: int
@@ -37,6 +44,9 @@ class Comparison:
     divergence: float | None
     agreement: float | None
     metrics: dict[str, tuple[float, float]]
+    runtime: str | None = None
+    latency: float | None = None
+    memory: int | None = None
 
     @property
     def ratio(self) -> float:
@@ -56,12 +66,16 @@ class Comparison:
             ]
         for name, (old, new) in self.metrics.items():
             rows.append((name, f"{old:.4g} -> {new:.4g} ({new - old:+.3g})"))
+        if self.latency is not None:
+            rows.append(("latency", f"{1000 * self.latency:.3g} ms in {self.runtime}"))
+        if self.memory is not None:
+            rows.append(("memory", terminal.readable_size(self.memory)))
         return terminal.format_table(rows)
 
 
 def compare(
     original: keras.Model,
-    compressed: keras.Model,
+    compressed: keras.Model | files.Path,
     data: Any,
     labels: Any = None,
     *,
@@ -80,7 +94,8 @@ def compare(
 
     Args:
         original: The float model.
-        compressed: A clustered, stripped or loaded model.
+        compressed: A clustered, stripped or loaded model. Or the path of any exported file, which
+            then runs in its own runtime.
         data: Inputs in any form that `predict` takes, other than those that calibrated the
             model. A dataset may give labels too.
         labels: The labels, if `data` is arrays.
@@ -89,21 +104,46 @@ def compare(
         outputs: As in `compress`.
         batch_size: Inputs to run at once.
     """
-    for model in original, compressed:
-        _model.check_model(model)
-    _objective.check_kind(outputs)
+    _model.check_model(original)
+    if not isinstance(compressed, str | os.PathLike):
+        _model.check_model(compressed)
+    batches = _model.evaluation_batches(original, data, labels, batch_size)
+    return compare_batches(original, compressed, batches, metrics, outputs)
 
+
+def compare_batches(
+    original: keras.Model,
+    compressed: keras.Model | files.Path,
+    batches: Iterator[_model.Batch],
+    metrics: Any,
+    outputs: str,
+) -> Comparison:
+    """`compare`, for data that is in batches and has been through any preprocessor."""
+    _objective.check_kind(outputs)
+    if not isinstance(compressed, str | os.PathLike):
+        model = export.InKeras(compressed, export.packed_bytes(compressed))
+        return _compare(original, model, batches, metrics, outputs)
+    with export.opened(files.as_path(compressed, "compressed"), original) as file:
+        first = next(batches)
+        latency, memory = file.measure(first[0])
+        found = _compare(original, file, itertools.chain([first], batches), metrics, outputs)
+    return dataclasses.replace(found, runtime=file.runtime, latency=latency, memory=memory)
+
+
+def _compare(
+    original: keras.Model,
+    compressed: export.InChild | export.InKeras,
+    batches: Iterator[_model.Batch],
+    metrics: Any,
+    outputs: str,
+) -> Comparison:
     error, objective, scores = _objective.RelativeError(), None, None
     largest, divergence, agreeing, count = 0.0, 0.0, 0, 0
-    call = tf.function(
-        lambda x: compressed(x, training=False), autograph=False, reduce_retracing=True
-    )
-    for x, y, weights in _model.evaluation_batches(original, data, labels, batch_size):
+    for x, y, weights in batches:
         with _model.explaining_bad_data(original, "data"):
             # Not in a graph, as `compute_loss` will read the losses that this call adds.
             predictions = original(x, training=False)
-        with _model.explaining_bad_data(compressed, "data"):
-            changed = call(x)
+        changed = compressed.predict(x, predictions)
         expected, actual = _objective.floats(predictions), _objective.floats(changed)
         if (shapes := [tuple(a.shape) for a in expected]) != [tuple(b.shape) for b in actual]:
             raise ValueError(f"compressed is another model: its outputs are not of shape {shapes}.")
@@ -125,7 +165,7 @@ def compare(
         raise ValueError("metrics need labels. Pass labels, or a dataset of (inputs, labels).")
     return Comparison(
         export.dense_bytes(original),
-        export.packed_bytes(compressed),
+        compressed.nbytes,
         error.result(),
         float(largest),
         divergence / count if count else None,

@@ -11,10 +11,10 @@ import keras
 from weightbook import _model, clustering, distribute, export
 from weightbook._base import arguments, files
 from weightbook._codebooks import Codebook
-from weightbook.compression import _objective, _selection
+from weightbook.compression import _objective, _runtimes, _selection
 from weightbook.compression._measure import sizes
 from weightbook.compression._objective import Objective
-from weightbook.compression._plan import MAX_BITS, Choice, Plan
+from weightbook.compression._plan import MAX_BITS, Choice, Plan, check_runtime
 from weightbook.compression._solve import budgets
 from weightbook.compression._solve.solver import Solution, Solver
 
@@ -30,6 +30,7 @@ def compress(
     target_bytes: float | None = None,
     max_error: float | None = None,
     plan: Plan | files.Path | None = None,
+    runtime: str | None = None,
     calibration_data: Any = None,
     outputs: str = "auto",
     overrides: Mapping[str | type, Choice | Mapping[str, Any] | None] | None = None,
@@ -52,10 +53,14 @@ def compress(
     Args:
         model: A built model.
         bits: The width of every index, from 1 to 8.
-        target_bytes: The most that the file from `save_packed` may take.
+        target_bytes: The most that the file from `save_packed` may take, or that of `runtime`.
         max_error: The most that the outputs may change, as `compare` measures it: 0.01 is 1% of
             their RMS. The result is the smallest model found that keeps to it.
         plan: A `Plan`, or the path of a saved one.
+        runtime: Where the model is to run fast. `"litert"` and `"onnx"` get integer grids of 2, 4
+            or 8 bits, for `save_litert` and `save_onnx`. `"micro"` gets the lookup tables of
+            `save_litert(encoding="micro")`. By default the codebooks are free, which is the most
+            accurate for a size, and computes in floats.
         calibration_data: Typical inputs, in any form that `predict` takes. The first 4,096 are
             used. Without them, only the weights are.
         outputs: `"logits"` or `"probabilities"` keeps the distribution over the last axis close,
@@ -85,6 +90,10 @@ def compress(
     if max_error is not None and calibration_data is None:
         raise ValueError("max_error is measured on the outputs, so it needs calibration_data.")
     plan = _as_plan(plan)
+    runtime = _runtime_of(runtime, plan)
+    _runtimes.check_bits(bits, runtime)
+    if runtime == "micro" and target_bytes is not None and calibration_data is None:
+        raise ValueError("A file for LiteRT Micro is int8, so its size needs calibration_data.")
     if outputs == "auto" and max_error is not None:
         outputs = "values"  # Which is what `max_error` measures.
     elif outputs == "auto" and plan is not None:
@@ -93,7 +102,9 @@ def compress(
     _model.check_model(model)
     _model.check_unclustered(model)
     if target_bytes is not None:
-        export.check_no_table(model, "The packed file that target_bytes is for")
+        export.check_no_table(model, "The file that target_bytes is for")
+        if runtime:
+            export.check_installed(runtime)
     batches, held_out, objective = [], [], None
     if calibration_data is not None:
         batches = _model.calibration_batches(model, calibration_data, batch_size)
@@ -103,12 +114,17 @@ def compress(
         held_out = batches[every_few]
         del batches[every_few]
 
+    def measure(solution: Solution) -> int:
+        if verbose:
+            print(f"Measuring the file for {runtime}", flush=True)
+        return export.runtime_bytes(source, solution.contents, str(runtime), batches[:1])
+
     def solve() -> tuple[Solution, dict[str, Any]]:
-        bounds = sizes.Sizes(source, selection, objective.kind if objective else None)
-        if target_bytes is not None:  # Where we can, we refuse it before the long work.
-            budgets.check_size(int(target_bytes), bounds.smallest())
+        bounds = _sizes(source, selection, objective, target_bytes)
         solver = Solver(source, selection, bounds, batches, objective, tuning_steps, verbose)
-        if target_bytes is not None:
+        if target_bytes is not None and runtime:
+            solution = budgets.for_measured_size(solver, int(target_bytes), measure)
+        elif target_bytes is not None:
             solution = budgets.for_size(solver, int(target_bytes))
         elif max_error is not None:
             solution = budgets.for_error(solver, max_error, held_out, verbose)
@@ -119,8 +135,28 @@ def compress(
     # The result's variables belong to the model's strategy. The work is done on one device.
     with distribute.scope_of(model.weights):
         source = model if in_place else _model.copies([model], "model")[0]
-        selection = _selection.select(source, bits, plan, overrides, min_size)
+        selection = _selection.select(
+            source, bits, plan, overrides, min_size, runtime, target_bytes
+        )
         return _wrap(source, selection, *distribute.outside_scope(solve))
+
+
+def _sizes(
+    model: keras.Model,
+    selection: _selection.Selection,
+    objective: Objective | None,
+    target_bytes: float | None,
+) -> sizes.Sizes | sizes.RuntimeSizes:
+    """The bytes of each choice. Where it can, it refuses `target_bytes` before the long work."""
+    if selection.runtime:
+        estimates = sizes.RuntimeSizes(selection)
+        if target_bytes is not None:
+            budgets.check_lower_bound(int(target_bytes), estimates.smallest())
+        return estimates
+    bounds = sizes.Sizes(model, selection, objective.kind if objective else None)
+    if target_bytes is not None:
+        budgets.check_size(int(target_bytes), bounds.smallest())
+    return bounds
 
 
 def _wrap(
@@ -153,6 +189,15 @@ def _check_goal(**goals: Any) -> None:
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if not is_number or not 0 < value < math.inf:
             raise ValueError(f"{name} must be a number above 0; got {value!r}.")
+
+
+def _runtime_of(runtime: Any, plan: Plan | None) -> str | None:
+    check_runtime(runtime)
+    if plan is None or plan.runtime is None:
+        return runtime
+    if _runtimes.has_grids(runtime or plan.runtime) != _runtimes.has_grids(plan.runtime):
+        raise ValueError(f"The plan is for {plan.runtime}, not {runtime}. Leave runtime out.")
+    return runtime or plan.runtime
 
 
 def _as_plan(plan: Any) -> Plan | None:

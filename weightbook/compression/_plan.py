@@ -12,8 +12,10 @@ from weightbook import clustering
 from weightbook._base import arguments, files, terminal
 from weightbook.compression import _objective
 
-FORMAT_VERSION = 1
-GRANULARITIES = "tensor", "group", "channel", "mixed"
+# Version 2 added the runtime. A plan that has none is saved as version 1.
+FORMAT_VERSION = 2
+GRANULARITIES = "tensor", "group", "channel", "mixed", "block"
+RUNTIMES = "litert", "onnx", "micro"
 MAX_BITS = 8  # `compress` keeps its indices in bytes.
 
 
@@ -31,6 +33,7 @@ class Choice:
             fraction.
         granularity: One codebook for the `"tensor"`, for each `"group"` of similar channels, or
             for each `"channel"`; or `"mixed"` groups, which get more bits the more they matter.
+            On a runtime's grid, a scale for each `"channel"`, or for each `"block"` of 32 values.
             None leaves it to `compress`.
     """
 
@@ -49,6 +52,11 @@ class Choice:
         if bits % 1 and granularity not in (None, "mixed"):
             raise ValueError(f"bits={bits} needs the granularity 'mixed', or a whole number.")
         object.__setattr__(self, "bits", float(bits) if bits % 1 else int(bits))
+
+
+def check_runtime(runtime: Any) -> None:
+    if runtime is not None and runtime not in RUNTIMES:
+        raise ValueError(f"runtime must be one of {', '.join(RUNTIMES)}; got {runtime!r}.")
 
 
 def parse_choice(value: Any) -> Choice | None:
@@ -75,13 +83,20 @@ class Plan(MutableMapping[str, Choice | None]):
 
     Attributes:
         outputs: What the model's outputs were taken to be, as in `compress`.
+        runtime: The runtime that the choices are for, as in `compress`.
         sensitivities: In a plan from `plan_of`, the error estimated for each weight alone at 4
             bits. They are printed, and not saved.
     """
 
-    def __init__(self, choices: Mapping[str, Any] | None = None, outputs: str = "auto") -> None:
+    def __init__(
+        self,
+        choices: Mapping[str, Any] | None = None,
+        outputs: str = "auto",
+        runtime: str | None = None,
+    ) -> None:
         _objective.check_kind(outputs)
-        self.outputs = outputs
+        check_runtime(runtime)
+        self.outputs, self.runtime = outputs, runtime
         self._choices: dict[str, Choice | None] = {}
         self.sensitivities: dict[str, Any] = {}
         self.update(choices or {})
@@ -120,7 +135,9 @@ class Plan(MutableMapping[str, Choice | None]):
             f"    {json.dumps(key)}: {json.dumps(choice and dataclasses.asdict(choice))}"
             for key, choice in self.items()
         )
-        head = f'  "version": {FORMAT_VERSION},\n  "outputs": {json.dumps(self.outputs)},'
+        head = f'  "version": {2 if self.runtime else 1},\n  "outputs": {json.dumps(self.outputs)},'
+        if self.runtime:
+            head += f'\n  "runtime": {json.dumps(self.runtime)},'
         text = f'{{\n{head}\n  "weights": {{\n{lines}\n  }}\n}}\n'
         files.write_bytes(files.as_path(path), text.encode())
 
@@ -135,11 +152,11 @@ class Plan(MutableMapping[str, Choice | None]):
             if not isinstance(fields, dict) or not isinstance(fields.get("weights"), dict):
                 raise ValueError('it has no "weights". Write one with Plan.save or --save-plan.')
             if type(version := fields.get("version")) is not int or version < 1:
-                raise ValueError(f'it needs "version": {FORMAT_VERSION}.')
+                raise ValueError('it needs "version": 1.')
             if version > FORMAT_VERSION:
                 raise ValueError(f"it has format version {version}. Upgrade weightbook.")
-            arguments.reject_unknown(fields, ["version", "outputs", "weights"])
-            return cls(fields["weights"], fields.get("outputs", "auto"))
+            arguments.reject_unknown(fields, ["version", "outputs", "runtime", "weights"])
+            return cls(fields["weights"], fields.get("outputs", "auto"), fields.get("runtime"))
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} cannot be read as a plan: {error}") from None
 
@@ -159,7 +176,8 @@ def plan_of(model: keras.Model) -> Plan:
     try:
         entries = record["weights"]
         choices = {key: entry["plan"] and Choice(*entry["plan"]) for key, entry in entries.items()}
-        plan = Plan(choices, record["summary"]["outputs"] or "auto")
+        summary = record["summary"]
+        plan = Plan(choices, summary["outputs"] or "auto", summary.get("runtime"))
         plan.sensitivities = {key: entry.get("sensitivity") for key, entry in entries.items()}
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"The plan in the model's file is damaged ({error!r}).") from error

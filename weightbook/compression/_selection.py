@@ -10,6 +10,7 @@ import keras
 from weightbook import _model, clustering
 from weightbook._base import arguments, names
 from weightbook._model import Tier, Weight
+from weightbook.compression import _runtimes
 from weightbook.compression._plan import Choice, Plan, parse_choice
 
 # An error lists at most this many keys.
@@ -26,6 +27,7 @@ class Selection:
         others: The remaining weights.
         reasons: Why each of those is not clustered.
         tunable: The biases and other vectors among them, which may be tuned.
+        runtime: The runtime whose kinds of codebook to use, or None for the packed file's.
     """
 
     eligible: list[Weight]
@@ -33,11 +35,14 @@ class Selection:
     others: list[Weight]
     reasons: dict[str, str]
     tunable: list[Weight]
+    runtime: str | None = None
 
     def allowed_choices(self, weight: Weight) -> list[Choice | None]:
         """For a settled weight, the user's choice with each granularity that it leaves open."""
         if (choice := self.settled[weight.key]) is None:
             return [None]
+        if self.runtime:
+            return self._allowed_by_runtime(weight, choice, self.runtime)
         possible = ["tensor"]
         if _model.channel_axes(weight):
             possible.append("channel")
@@ -53,6 +58,16 @@ class Selection:
             )
         return [Choice(choice.bits, asked)]
 
+    def _allowed_by_runtime(self, weight: Weight, choice: Choice, runtime: str) -> list[Any]:
+        possible = _runtimes.choices(weight, runtime)
+        allowed = [c for c in possible if choice in (c, Choice(c.bits))]
+        if not allowed:
+            raise ValueError(
+                f"For {runtime}, {weight.key} cannot have {choice}. Its choices are: "
+                f"{', '.join(f'{c.bits} bits by {c.granularity}' for c in possible)}."
+            )
+        return allowed
+
 
 def select(
     model: keras.Model,
@@ -60,6 +75,8 @@ def select(
     plan: Plan | None,
     overrides: Mapping[Any, Any] | None,
     min_size: int,
+    runtime: str | None = None,
+    target_bytes: float | None = None,
 ) -> Selection:
     """Applies the arguments of `compress`. Overrides win over the plan and over `bits`."""
     if isinstance(overrides, Mapping):
@@ -67,12 +84,21 @@ def select(
     weights, rules = _model.weights(model), _model.parse_overrides(overrides, _parse_options)
     by_rules = _model.select(weights, clustering.classify, rules, min_size)
 
+    for weight in weights:
+        if weight.key in by_rules.chosen and (reason := _runtimes.why_not(weight, runtime)):
+            del by_rules.chosen[weight.key]
+            by_rules.skipped[weight.key] = reason
+
     settled: dict[str, Choice | None] = {}
     if plan is not None:
         planned = _with_model_keys(plan, weights)
         settled = {key: choice for key, choice in planned.items() if key not in by_rules.excluded}
     elif bits is not None:
         settled = dict.fromkeys(by_rules.chosen, Choice(bits))
+    if plan is None and _runtimes.has_grids(runtime):
+        chosen = [weight for weight in weights if weight.key in by_rules.chosen]
+        kept = _runtimes.kept_at_8_bits(chosen, bits, target_bytes)
+        settled |= {weight.key: Choice(8) for weight in kept}
     settled |= {key: found["choice"] for key, found in by_rules.chosen.items() if "choice" in found}
 
     keys = set(by_rules.chosen if plan is None else settled)
@@ -86,9 +112,10 @@ def select(
         others=others,
         reasons={w.key: by_rules.skipped.get(w.key, "not in the plan") for w in others},
         tunable=[w for w in others if w.key not in by_rules.excluded and _is_tunable(w)],
+        runtime=runtime,
     )
     for weight in selection.eligible:
-        _check_clusterable(weight)
+        _check_clusterable(weight, runtime)
         if weight.key in settled:
             selection.allowed_choices(weight)  # So that it raises now, and not after calibration.
     return selection
@@ -105,10 +132,10 @@ def _parse_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return parsed
 
 
-def _check_clusterable(weight: Weight) -> None:
+def _check_clusterable(weight: Weight, runtime: str | None) -> None:
     tier, reason = clustering.classify(weight)
-    if tier is Tier.IMPOSSIBLE:
-        raise ValueError(f"{weight.key} cannot be clustered, as it is {reason}.")
+    if why_not := reason if tier is Tier.IMPOSSIBLE else _runtimes.why_not(weight, runtime):
+        raise ValueError(f"{weight.key} cannot be clustered, as it is {why_not}.")
     if clustering.custom_algorithm(weight):
         raise ValueError(
             f"{weight.key} has its own ClusteringAlgorithm. Use cluster_weights, or pass "

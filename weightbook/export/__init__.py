@@ -9,9 +9,11 @@ that was stripped after clustering.
 # traces the model with `_serving`, and decodes by giving `_codebooks.decode_in_graph` the
 # operators of its runtime, as `_TensorFlowOps` in _saved_model.py does.
 from weightbook.export._checkpoint import restore_checkpoint, save_checkpoint
-from weightbook.export._litert.converting import save_litert
+from weightbook.export._litert.saving import save_litert
+from weightbook.export._onnx.saving import save_onnx
 from weightbook.export._packed.loading import load_packed
 from weightbook.export._packed.saving import save_packed
+from weightbook.export._runtime.report import Report
 from weightbook.export._saved_model import save_saved_model
 
 # isort: split
@@ -20,14 +22,22 @@ from weightbook.export._packed.sizes import LONGEST_NUMBER as LONGEST_NUMBER
 from weightbook.export._packed.sizes import SizeBound as SizeBound
 from weightbook.export._packed.sizes import dense_bytes as dense_bytes
 from weightbook.export._packed.sizes import packed_bytes as packed_bytes
+from weightbook.export._opening import InChild as InChild
+from weightbook.export._opening import InKeras as InKeras
+from weightbook.export._opening import made_up_inputs as made_up_inputs
+from weightbook.export._opening import opened as opened
 from weightbook.export._reading import check_no_table as check_no_table
 from weightbook.export._reading import summary_of_model as summary_of_model
+from weightbook.export._runtime.extras import check_installed as check_installed
+from weightbook.export._sizes import runtime_bytes as runtime_bytes
 
 __all__ = [
+    "Report",
     "load_packed",
     "restore_checkpoint",
     "save_checkpoint",
     "save_litert",
+    "save_onnx",
     "save_packed",
     "save_saved_model",
 ]

@@ -15,7 +15,7 @@ from weightbook._base import files, tensor_files
 from weightbook._codebooks import Codebook, require
 from weightbook.export import _filling, _reading
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "weightbook.manifest"
 
 
@@ -43,12 +43,14 @@ def save_checkpoint(model: keras.Layer, prefix: files.Path) -> str:
         if isinstance(content, Codebook):
             entries.append(entry | _codebooks.spec_fields(content.spec))
             # The centroids are stored as `Codebook` has them, with a row for each codebook.
-            for role, array in (content.arrays | {"centroids": content.centroids}).items():
+            for role, array in content.arrays.items():
+                array = content.centroids if role == "centroids" else array
                 tensors[_tensor_name(key, role)] = tf.constant(array)
         else:
             entries.append(entry | {"encoding": "raw"})
             tensors[key] = tf.constant(content)
-    tensors[_MANIFEST] = tf.constant(json.dumps({"version": FORMAT_VERSION, "weights": entries}))
+    manifest = {"version": _codebooks.oldest_version(entries), "weights": entries}
+    tensors[_MANIFEST] = tf.constant(json.dumps(manifest))
     _write(tensors, prefix)
     return prefix
 
@@ -84,8 +86,8 @@ def restore_checkpoint(model: keras.Layer, prefix: files.Path) -> None:
 
 
 def _tensor_name(key: str, role: str) -> str:
-    # The name follows the attribute of `Grouping`.
-    return f"{key}/{'scales' if role == 'channel_scales' else role}"
+    # The name follows the attribute of `Grouping` and `Grid`.
+    return f"{key}/{'scales' if role.endswith('_scales') else role}"
 
 
 def _as_prefix(prefix: files.Path) -> str:
@@ -134,7 +136,8 @@ class _Reader:
             for role, array in spec.arrays().items():
                 shape = spec.table_shape if role == "centroids" else array.shape
                 arrays[role] = np.asarray(self.get(_tensor_name(key, role), shape, array.dtype))
-            arrays["centroids"] = spec.from_table(arrays["centroids"])
+            if "centroids" in arrays:
+                arrays["centroids"] = spec.from_table(arrays["centroids"])
             return _codebooks.checked_codebook(key, spec, arrays)
 
 

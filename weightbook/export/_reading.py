@@ -24,7 +24,7 @@ class ModelWeight:
 
     weight: _model.Weight
     content: Content
-    clustered: clustering.ClusteredWeight | None
+    clustered: clustering.Clustered | None
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def statistics(self, codebook: Codebook) -> dict[str, Any]:

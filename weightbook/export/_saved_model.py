@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +32,8 @@ def save_saved_model(
 ) -> None:
     """Writes a SavedModel for inference, with the endpoint `serve`, as Keras's export does.
 
-    It runs on stock TensorFlow, which decodes the weights once, when it loads them.
+    It runs on stock TensorFlow, which decodes the weights once, when it loads them. A keras-hub
+    preprocessor is kept in a second endpoint, `serve_raw`.
 
     >>> clustered = wb.cluster_weights(model, 4)
     >>> wb.export.save_saved_model(clustered, "saved")
@@ -61,11 +63,44 @@ def save_saved_model(
         for i, (weight, _) in enumerate(pairs):
             read = functools.partial(resources[-1].read, i)
             replacements.append(_model.Replacement(weight, read))
-    # TensorFlow exports in this order, and a resource needs its variable to be there already.
-    tracked = [*(resource.packed for resource in resources), *resources]
+    # TensorFlow exports in this order, and a resource needs its variables to be there already.
+    tracked = [*(v for each in resources for v in (each.packed, each.decoded)), *resources]
+
+    def serve(*inputs: Any) -> Any:
+        with _model.substituted(replacements):
+            return model(*inputs, training=False)
+
+    endpoints: dict[str, Any] = {"serve": (serve, signature)}
+    if _model.has_preprocessor(model):
+        if raw := _raw_signature(model, signature):
+            endpoints["serve_raw"] = lambda x: serve(model.preprocessor(x)), raw
+        else:
+            warnings.warn(
+                f"{directory} cannot hold the preprocessor of {model.name}, which runs in Python. "
+                "Its inputs are what model.preprocessor returns. save_packed keeps it.",
+                stacklevel=2,
+            )
     with files.staging(directory) as staged:
-        _serving.save(model, replacements, signature, staged, tracked)
+        _serving.save(model, replacements, endpoints, staged, tracked)
         files.move_folder(staged, directory)
+
+
+def _raw_signature(model: keras.Model, signature: list[Any]) -> list[tf.TensorSpec] | None:
+    """What the preprocessor takes, if it is all TensorFlow ops: text, or images of any size."""
+    first, *others = keras.tree.flatten(signature)
+    spec = tf.TensorSpec([None], tf.string, "text")
+    if not others and first.shape.rank == 4:
+        spec = tf.TensorSpec([first.shape[0], None, None, first.shape[3]], tf.float32, "images")
+    try:
+        trace = tf.function(model.preprocessor, autograph=False).get_concrete_function(spec)
+        outputs = keras.tree.flatten(trace.structured_outputs)
+        fits = all(
+            a.shape.is_compatible_with(b.shape)
+            for a, b in zip(outputs, [first, *others], strict=True)
+        )
+    except Exception:  # It may be any code.
+        return None
+    return [spec] if fits and not any("PyFunc" in op for op in _serving.op_types(trace)) else None
 
 
 def _is_small_constant(item: _reading.ModelWeight) -> bool:
@@ -87,31 +122,36 @@ def _check_replaceable(directory: str) -> None:
 class _DecodedWeights(tf_resources.Resource):
     """Weights of one type, end to end in a variable that is filled when the model is loaded.
 
+    It is a resource only because TensorFlow runs `initialize` for each resource that it loads.
+
     Attributes:
         packed: The indices of all of them. They are a variable, since with constants TensorFlow
             would compute every step of decoding ahead of time, and keep each result.
+        decoded: The weights. It is empty in the file. TensorFlow loads a variable onto the GPU if
+            there is one, and any other resource onto the CPU, from where each call would copy it.
     """
 
     def __init__(self, codebooks: list[Codebook]) -> None:
         fields = [_codebooks.index_fields(book) for book in codebooks]
         # Inside a function, the lists are hidden from TensorFlow's tracking.
         self._weights = lambda: (codebooks, fields)
-        self._dtype = tf.as_dtype(codebooks[0].centroids.dtype)
         sizes = [book.indices.size + -book.indices.size % _ALIGNMENT for book in codebooks]
         self._starts = np.cumsum([0, *sizes])
         super().__init__()
         packed = [field.packed for widths in fields for width in widths for field in width]
         self.packed = tf.Variable(np.concatenate(packed), trainable=False)
+        empty = np.zeros(0, codebooks[0].centroids.dtype)
+        self.decoded = tf.Variable(empty, trainable=False, shape=[None])
 
     def read(self, i: int) -> tf.Tensor:
         """The values of the ith weight."""
         indices = self._weights()[0][i].indices
-        values = tf.raw_ops.ReadVariableOp(resource=self.resource_handle, dtype=self._dtype)
-        return tf.reshape(_slice(values, self._starts[i], indices.size), indices.shape)
+        return tf.reshape(_slice(self.decoded, self._starts[i], indices.size), indices.shape)
 
     def create_handle(self) -> tf.Tensor:
-        shape = [self._starts[-1]]
-        return tf.raw_ops.VarHandleOp(dtype=self._dtype, shape=shape, shared_name=self.shared_name)
+        # Nothing uses it. LiteRT's converter expects the op to have the resource's name.
+        name = self.shared_name
+        return tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[], shared_name=name, name=name)
 
     def initialize(self) -> Any:
         ops = _TensorFlowOps(self.packed.read_value())
@@ -125,8 +165,7 @@ class _DecodedWeights(tf_resources.Resource):
                 vector = ops.reshape(values, [book.indices.size])
                 spare = -book.indices.size % _ALIGNMENT
                 vectors.append(tf.pad(vector, [[0, spare]]) if spare else vector)
-        values = tf.concat(vectors, 0)
-        return tf.raw_ops.AssignVariableOp(resource=self.resource_handle, value=values)
+        return self.decoded.assign(tf.concat(vectors, 0), read_value=False)
 
 
 class _TensorFlowOps(_codebooks.GraphOps):

@@ -1,6 +1,6 @@
 """Traces a model's inference with other tensors in place of its weights, and saves that."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from weightbook import _codebooks, _model, clustering, distribute, kernels
 from weightbook._model import Replacement
-from weightbook.export import _reading
+from weightbook.export import _lookups, _reading
 
 
 def constant(item: _reading.ModelWeight) -> Replacement:
@@ -23,34 +23,34 @@ def is_read_only(item: _reading.ModelWeight) -> bool:
     return bool(item.clustered) or is_norm or is_trained
 
 
+def op_types(trace: Any) -> set[str]:
+    """Of a traced function, and of those that it calls."""
+    graph = trace.graph.as_graph_def()
+    inner = (node for function in graph.library.function for node in function.node_def)
+    return {node.op for node in (*graph.node, *inner)}
+
+
 def save(
     model: keras.Layer,
     replacements: Sequence[Replacement],
-    signature: list[Any],
+    endpoints: Mapping[str, tuple[Callable[..., Any], list[Any]]],
     directory: str,
     resources: Sequence[Any] = (),
 ) -> None:
-    """Writes a SavedModel that holds only the variables that its graph still reads.
+    """Writes a SavedModel that holds only the variables that its graphs still read.
 
-    `resources` are further objects for it to hold, which the replacements read from.
+    Each endpoint is a function and its input signature, and "serve" is the default. They call the
+    model within `substituted(replacements)`, which read from any further `resources`.
     """
-
-    def serve(*inputs: Any) -> Any:
-        with _model.substituted(replacements):
-            return model(*inputs, training=False)
-
-    root = tf.Module()
-    root.serve = tf.function(serve, input_signature=signature, autograph=False)
-    root.resources = [*resources, *_lookup_tables(model)]
+    root, signatures = tf.Module(), {}
+    for name, (function, signature) in endpoints.items():
+        signatures[name] = tf.function(function, input_signature=signature, autograph=False)
+        setattr(root, name, signatures[name])
+    root.resources = [*resources, *_lookups.resources(model)]
     root.tables = [state.served() for state in distribute.external_states(model.weights)]
     with _model.replaceable(model, replacements), kernels.portable():
-        root.state = list(root.serve.get_concrete_function().variables)
-        signatures = {"serve": root.serve, "serving_default": root.serve}
+        traces = [function.get_concrete_function() for function in signatures.values()]
+        read = {id(variable): variable for trace in traces for variable in trace.variables}
+        root.state = [read[key] for key in read if key not in map(id, resources)]
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(root, directory, signatures, options)
-
-
-def _lookup_tables(model: keras.Layer) -> list[Any]:
-    """The hash tables of layers such as StringLookup, which a SavedModel must hold too."""
-    members = (member for layer in _model.layers(model) for member in vars(layer).values())
-    return [m for m in members if isinstance(m, tf.saved_model.experimental.TrackableResource)]
+        tf.saved_model.save(root, directory, signatures | {"serving_default": root.serve}, options)

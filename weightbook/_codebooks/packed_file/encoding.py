@@ -36,22 +36,23 @@ def encode_codebook(
     indices = _joined([packing.pack(part, bits) for bits, part in parts])
     if entropy_coding:
         # Deflate's symbols are bytes, so it does best when no index straddles two.
-        width = 2 ** math.ceil(math.log2(spec.bits)) if spec.is_plain else 8
+        width = 8 if spec.group_bits else 2 ** math.ceil(math.log2(spec.bits))
         aligned = indices
         if any(bits != width for bits, _ in parts):
             aligned = _joined([packing.pack(part, width) for _, part in parts])
         if len(deflated := _deflate(aligned)) < len(indices):
             indices = deflated
             fields["encoding"] += "+deflate"
-            if spec.is_plain:
+            if not spec.group_bits:
                 fields["bits"] = width
 
     # The order of the tensors shows in the manifest, and has always been this one.
-    tensors: dict[str, Any] = {} if spec.is_plain else dict.fromkeys(["centroids", "scales"])
+    tensors: dict[str, Any] = dict.fromkeys(["centroids", "scales"]) if spec.group_bits else {}
     for role, array in spec.arrays().items():
         tensors[role] = packing.pack(arrays[role], array.bits) if array.bits else arrays[role]
-    numbers = spec.from_table(centroids.numbers)
-    tensors |= {"centroids": numbers, "scales": centroids.scales, "indices": indices}
+    if "centroids" in arrays:
+        tensors |= {"centroids": spec.from_table(centroids.numbers), "scales": centroids.scales}
+    tensors["indices"] = indices
     return fields, {role: tensor for role, tensor in tensors.items() if tensor is not None}
 
 
@@ -76,7 +77,7 @@ def decode_weight(entry: Entry, tensors: Mapping[str, np.ndarray]) -> Content:
         fits = type_fits and tensor.shape == expected.shape
         require(fits, f"{key} claims the shape {shape}, which its {role} do not fit")
         arrays[role] = packing.unpack(tensor, array.bits, *array.shape) if array.bits else tensor
-    if arrays["centroids"].dtype == np.int8:
+    if "centroids" in arrays and arrays["centroids"].dtype == np.int8:
         rounded = Rounded(spec.to_table(arrays["centroids"], NUMPY), tensors["scales"])
         require(tensors["scales"].shape == spec.table_shape[:-1], f"the scales of {key} do not fit")
         arrays["centroids"] = spec.from_table(rounded.values())
@@ -86,7 +87,7 @@ def decode_weight(entry: Entry, tensors: Mapping[str, np.ndarray]) -> Content:
 
 
 def _decode_indices(entry: Entry, spec: Spec, arrays: Arrays, data: np.ndarray) -> Any:
-    if spec.is_plain:
+    if not spec.group_bits:
         bits = entry["bits"]
         require(type(bits) is int and 1 <= bits <= 16, f"{entry['key']} claims the width {bits}")
         data = _index_bytes(entry, data, packing.packed_size(spec.size, bits))

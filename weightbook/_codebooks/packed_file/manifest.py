@@ -8,17 +8,18 @@ import contextlib
 import dataclasses
 import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from weightbook._codebooks.codebook import Codebook, Content
+from weightbook._codebooks.grids import GRID_BITS
 from weightbook._codebooks.packing import MAX_CLUSTERS
 from weightbook._codebooks.spec import Arrays, Spec, indices_are_in_range
 
 Entry = dict[str, Any]
 
 # The `encoding` of an entry that has a codebook.
-KINDS = ("codebook", "grouped")
+KINDS = ("codebook", "grouped", "grid")
 
 _FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 _MAX_AXES = 32  # The most that NumPy 1 allows.
@@ -59,6 +60,11 @@ def check_version(path: str, version: Any, newest: int) -> None:
         )
 
 
+def oldest_version(entries: Iterable[Entry]) -> int:
+    """The version to write: 2 added grids, and any other file stays readable to older releases."""
+    return 2 if any(entry["encoding"].startswith("grid") for entry in entries) else 1
+
+
 @dataclasses.dataclass(frozen=True)
 class StoredWeight:
     """A weight in a file. `load` reads and checks its content, each time it is called."""
@@ -91,6 +97,8 @@ def key_shape_dtype(entry: Entry) -> tuple[str, tuple[int, ...], str]:
 
 def spec_fields(spec: Spec) -> Entry:
     """The fields that describe a codebook. The shapes of its tensors tell the rest."""
+    if spec.is_grid:
+        return {"encoding": "grid", "axis": spec.axis, "bits": spec.bits, "block": spec.block_size}
     if spec.group_bits:
         return {"encoding": "grouped", "axis": spec.axis, "bits": spec.group_bits}
     return {"encoding": "codebook", "axis": spec.axis}
@@ -106,6 +114,16 @@ def read_spec(entry: Entry, shapes: Mapping[str, tuple[int, ...]]) -> Spec:
         require(consecutive and exist, f"{key} claims the axes {axis}")
     require(dtype in _FLOAT_TYPES and math.prod(shape), f"{key} cannot have a codebook")
 
+    if entry["encoding"].startswith("grid"):
+        bits, block = entry["bits"], entry["block"]
+        require(type(bits) is int and bits in GRID_BITS, f"{key} claims the width {bits}")
+        has_columns = axis and len(axis) < len(shape)
+        require(has_columns and dtype == "float32", f"{key} cannot be on a grid")
+        spec = Spec(shape, dtype, 2**bits, axis, (), (), "columns" in shapes, True, block)
+        is_size = type(block) is int and block >= 0 and block != 1
+        fits = is_size and not (block and shape[spec.block_axis] % block)
+        require(fits, f"{key} claims blocks of {block}")
+        return spec
     if entry["encoding"].startswith("grouped"):
         bits = tuple(entry["bits"])
         are_widths = all(type(b) is int and 1 <= b <= _MAX_GROUP_BITS for b in bits)
@@ -128,5 +146,7 @@ def checked_group_sizes(key: str, spec: Spec, arrays: Arrays) -> Spec:
 def checked_codebook(key: str, spec: Spec, arrays: Arrays) -> Codebook:
     """`Codebook.from_arrays`, for arrays of the right shapes that came from a file."""
     spec = checked_group_sizes(key, spec, arrays)
+    if spec.is_grid:
+        require((arrays["grid_scales"] > 0).all(), f"a scale of {key} is not above zero")
     require(indices_are_in_range(spec, arrays), f"an index of {key} is beyond its centroids")
     return Codebook.from_arrays(spec, arrays)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from weightbook._base import files
-from weightbook._codebooks.packed_file.manifest import Entry
+from weightbook._codebooks.packed_file.manifest import Entry, oldest_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The manifest is the only item of metadata, since safetensors writes several in a varying order.
 METADATA_KEY = "weightbook"
 MANIFEST_CHECKSUM = "manifest.crc32"
@@ -39,7 +39,7 @@ class PackedWriter:
 
     def __init__(self) -> None:
         self._tensors: dict[str, np.ndarray] = {}
-        self._manifest: dict[str, Any] = {"version": FORMAT_VERSION, "weights": [], "assets": []}
+        self._manifest: dict[str, Any] = {"version": 1, "weights": [], "assets": []}
 
     def add_weight(self, entry: Entry, tensors: dict[str, np.ndarray]) -> None:
         self._manifest["weights"].append(entry)
@@ -90,7 +90,8 @@ class PackedWriter:
     def _contents(self) -> tuple[dict[str, np.ndarray], dict[str, str]]:
         tensors = {name: np.asarray(tensor, order="C") for name, tensor in self._tensors.items()}
         checksums = {name: checksum(tensor) for name, tensor in tensors.items()}
-        text = _json(self._manifest | {"crc32": checksums})
+        version = oldest_version(self._manifest["weights"])
+        text = _json(self._manifest | {"version": version, "crc32": checksums})
         tensors[MANIFEST_CHECKSUM] = np.array([zlib.crc32(text.encode())], np.uint32)
         return tensors, {METADATA_KEY: text}
 

@@ -4,14 +4,17 @@ import inspect
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from weightbook import distribute, kernels
 from weightbook._compat import keras_layers
 from weightbook._model.structure import walking
-from weightbook._model.transforms import shadowing
+from weightbook._model.transforms import shadowing, substitution
+from weightbook._model.transforms.replacing import Replacement
+from weightbook._model.transforms.transform import Transform
 from weightbook._model.wrapping import custom_steps
-from weightbook._model.wrapping.layer import Wrapper
+from weightbook._model.wrapping.layer import Wrapper, transforms_of
 
 
 class ModelWrapper(Wrapper, keras.Model):
@@ -81,5 +84,14 @@ class ModelWrapper(Wrapper, keras.Model):
                 lambda x: tf.TensorSpec(x.shape, x.dtype, x.name), inputs
             )
             bound.arguments["input_signature"] = [specs]
-        with kernels.portable():
+        # LiteRT's converter drops the activation after a product whose weight is computed, if the
+        # bias is zero. So it gets constants.
+        is_litert = bound.arguments.get("format") == "litert"
+        constants = list(map(_as_constant, transforms_of(self))) if is_litert else []
+        with kernels.portable(), substitution.substituted(constants):
             return super().export(*bound.args, **bound.kwargs)
+
+
+def _as_constant(transform: Transform) -> Replacement:
+    values = np.asarray(substitution.source_of(transform.weight.variable).final_values())
+    return Replacement(transform.weight, lambda: tf.constant(values))

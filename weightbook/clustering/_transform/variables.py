@@ -15,6 +15,7 @@ from weightbook._codebooks import Spec
 _FIXED = {
     "groups": ("groups", "int64", 0),
     "channel_scales": ("scales", "float32", 1),
+    "grid_scales": ("scales", "float32", 1),
     "columns": ("columns", "float32", [[1], [0]]),
 }
 STORED_NAMES = {role: name for role, (name, _, _) in _FIXED.items()}

@@ -1,4 +1,6 @@
-"""How many bytes each choice takes in the packed file, with its entry in the record."""
+"""How many bytes each choice takes in the file that `compress` aims at."""
+
+import math
 
 import keras
 
@@ -10,9 +12,12 @@ from weightbook.compression._plan import Choice
 from weightbook.compression._selection import Selection
 from weightbook.export import LONGEST_NUMBER
 
+# About what a transformer's graph takes in a LiteRT or ONNX file, for each of its weights.
+_GRAPH_BYTES_PER_WEIGHT = 1500
+
 
 class Sizes:
-    """Upper bounds, which need no calibration and still hold after fine-tuning.
+    """Upper bounds for the packed file, which need no calibration and hold after fine-tuning.
 
     A number that is not measured yet is counted at the longest that it can be in JSON.
 
@@ -62,3 +67,38 @@ class Sizes:
             return self.of_floats(weight)
         shape, dtype = tuple(weight.variable.shape), weight.variable.dtype
         return self.of(weight, choice, Spec(shape, dtype, 2 ** int(choice.bits)))
+
+
+class RuntimeSizes:
+    """Estimates for a runtime's file, with the methods of `Sizes`.
+
+    How large the graph is shows only once it is converted. So `budgets` measures a real file,
+    and corrects `fixed`.
+    """
+
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+        self.fixed = sum(map(self.of_floats, selection.others))
+        if selection.runtime != "micro":
+            self.fixed += _GRAPH_BYTES_PER_WEIGHT * len(selection.others + selection.eligible)
+
+    def of_floats(self, weight: Weight) -> int:
+        return 4 * math.prod(weight.variable.shape)
+
+    def of(self, weight: Weight, choice: Choice, spec: Spec) -> int:
+        if self._selection.runtime == "onnx":
+            return spec.nbytes
+        if (
+            self._selection.runtime == "litert"
+        ):  # It has an int64 zero point beside a channel's scale.
+            return spec.nbytes + (0 if spec.block_size else 8 * spec.channels)
+        # Each centroid takes a byte. At 8 bits there is no table, and the values are stored.
+        tables = math.prod(spec.table_shape) if spec.bits < 8 else 0
+        return math.ceil(spec.size * spec.bits / 8) + tables
+
+    def smallest(self) -> int:
+        """A lower bound, which counts only the narrowest indices."""
+        bits = 1 if self._selection.runtime == "micro" else 2
+        return (
+            sum(math.prod(weight.variable.shape) for weight in self._selection.eligible) * bits // 8
+        )

@@ -1,6 +1,7 @@
 """Finds the best solution for each kind of goal: given bits, a size, or an error."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from weightbook._base.terminal import readable_size
@@ -14,6 +15,10 @@ _SIZE_TOLERANCE = 0.02
 # Until a trial passes, each aims at a loss that is lower by this factor, so that the search does
 # not creep up on the limit from above.
 _MARGIN_GROWTH = 1.1
+# A runtime's file is fitted again if it leaves more than this share of `target_bytes` unused.
+_UNUSED_SHARE = 0.03
+# Room for what may differ when the user writes the file, such as a fixed `input_signature`.
+_SPARE_SHARE = 0.002
 
 
 def check_size(target_bytes: int, smallest: int | None) -> None:
@@ -21,6 +26,14 @@ def check_size(target_bytes: int, smallest: int | None) -> None:
         raise ValueError(
             f"{target_bytes:,} bytes are too few. The smallest size possible is {smallest} bytes "
             f"({readable_size(smallest)})."
+        )
+
+
+def check_lower_bound(target_bytes: int, bound: int) -> None:
+    if target_bytes < bound:
+        raise ValueError(
+            f"{target_bytes:,} bytes are too few. The narrowest indices alone take {bound} bytes "
+            f"({readable_size(bound)})."
         )
 
 
@@ -33,6 +46,33 @@ def for_size(solver: Solver, target_bytes: int) -> Solution:
     frontier = allocation.Frontier(solver.candidates)
     check_size(target_bytes, solver.fixed_bytes + frontier.sizes[0])
     return solver.solve(frontier.within(target_bytes - solver.fixed_bytes))
+
+
+def for_measured_size(
+    solver: Solver, target_bytes: int, measure: Callable[[Solution], int]
+) -> Solution:
+    """For a runtime's file, whose size is known only by writing it. `measure` does that.
+
+    Each measurement corrects the solver's estimate of the bytes that no allocation changes.
+    """
+    frontier, limit = allocation.Frontier(solver.candidates), target_bytes * (1 - _SPARE_SHARE)
+    best, last = None, None
+    for count in range(_MAX_TRIALS):
+        # If it keeps missing, it aims lower each time.
+        aim = limit * (1 - _SPARE_SHARE * 2**count)
+        chosen = frontier.within(max(frontier.sizes[0], int(aim) - solver.fixed_bytes))
+        if chosen != last:
+            solution, last = solver.solve(chosen), chosen
+            size = measure(solution)
+            solver.fixed_bytes = size - allocation.total_bytes(chosen)
+        is_smallest = allocation.total_bytes(chosen) == frontier.sizes[0]
+        if size <= (target_bytes if is_smallest else limit):
+            best = solution
+        elif is_smallest:
+            check_size(target_bytes, size)
+        if best and (count or size >= target_bytes * (1 - _UNUSED_SHARE)):
+            return best
+    raise ValueError(f"No file of {target_bytes:,} bytes was found. The last took {size:,}.")
 
 
 def for_error(solver: Solver, max_error: float, held_out: list[Any], verbose: bool) -> Solution:

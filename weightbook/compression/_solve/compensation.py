@@ -8,7 +8,7 @@ Matrices here are `[columns, channels]`, so that each step reads contiguous memo
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -78,13 +78,13 @@ class FactoredHessian:
             blocks.append(FactoredBlock(block.order, feedback, block.costs * own**2))
         return FactoredHessian(blocks)
 
-    def round(self, matrix: np.ndarray, search: "CentroidSearch") -> "Rounded":
+    def round(self, matrix: np.ndarray, search: "Search") -> "Rounded":
         """Gives each value a centroid, so that the loss of the whole matrix stays low."""
         indices, targets = np.empty(matrix.shape, np.uint8), np.empty_like(matrix)
         losses = np.zeros(matrix.shape[1])
         for columns, block in self._blocks:
             losses += _round_block(
-                matrix[columns], block, search, indices[columns], targets[columns]
+                matrix[columns], block, columns.start, search, indices[columns], targets[columns]
             )
         return Rounded(indices, targets, losses)
 
@@ -103,6 +103,11 @@ class Rounded(NamedTuple):
     losses: np.ndarray
 
 
+class Search(Protocol):
+    def nearest(self, values: np.ndarray, columns: Any, /) -> tuple[np.ndarray, np.ndarray]:
+        """The indices and centroids for the values `[..., channels]` of one column or several."""
+
+
 class CentroidSearch:
     """Finds nearest centroids, by a binary search in every channel's codebook at once."""
 
@@ -118,8 +123,7 @@ class CentroidSearch:
         self._centroids = np.pad(centroids, [(0, 0), (0, 2**self._bits - k)], "edge").ravel()
         self._starts = groups.astype(np.intp) << self._bits
 
-    def nearest(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The indices and centroids for values `[..., channels]`."""
+    def nearest(self, values: np.ndarray, columns: Any = None) -> tuple[np.ndarray, np.ndarray]:
         positions = self._starts
         for bit in reversed(range(self._bits)):
             positions = positions + (values > self._bounds[2**bit - 1 :].take(positions)) * 2**bit
@@ -129,7 +133,8 @@ class CentroidSearch:
 def _round_block(
     matrix: np.ndarray,
     block: FactoredBlock,
-    search: CentroidSearch,
+    first_column: int,
+    search: Search,
     out_indices: np.ndarray,
     out_targets: np.ndarray,
 ) -> np.ndarray:
@@ -141,14 +146,14 @@ def _round_block(
         columns, run = block.order[steps], work[steps]
         if block.feedback is None:
             targets = run
-            indices, rounded = search.nearest(run)
+            indices, rounded = search.nearest(run, first_column + columns)
         else:
             targets = run + block.feedback[steps, :start] @ work[:start]
             indices, rounded = np.empty(run.shape, np.uint8), np.empty_like(run)
             for j, feedback in enumerate(block.feedback[steps, steps]):
                 # einsum avoids BLAS, whose threads are slow to synchronize on a busy machine.
                 targets[j] += np.einsum("i,ic->c", feedback[:j], run[:j])
-                indices[j], rounded[j] = search.nearest(targets[j])
+                indices[j], rounded[j] = search.nearest(targets[j], first_column + columns[j])
                 run[j] -= rounded[j]
         out_indices[columns], out_targets[columns] = indices, targets
         losses += np.einsum("i,ic->c", block.costs[columns], np.square(targets - rounded))

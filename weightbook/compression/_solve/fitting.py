@@ -1,7 +1,4 @@
-"""Fits codebooks to one weight, and estimates what each choice of codebooks would lose.
-
-The weight is handled as a float32 matrix `[columns, channels]`, as in `compensation`.
-"""
+"""Fits codebooks to one weight, and estimates what each choice of codebooks would lose."""
 
 import dataclasses
 import math
@@ -14,6 +11,7 @@ from weightbook._codebooks import Codebook, Spec
 from weightbook._model import Weight
 from weightbook.compression._measure.calibration import Curvature
 from weightbook.compression._plan import Choice
+from weightbook.compression._solve import matrix
 from weightbook.compression._solve.compensation import CentroidSearch, FactoredHessian
 from weightbook.compression._solve.grouping import MIN_SCALE, Channels
 
@@ -25,21 +23,8 @@ _SCALE_MULTIPLES = 0.85, 0.93, 1.08, 1.2
 # Lloyd's algorithm falls short of the optimum only where a codebook has few values. Up to this
 # size, and for a codebook per channel, the last round uses the slower exact method.
 _MAX_EXACT_SIZE = 2**18
-# A weight has dozens of choices, so their losses are estimated on at most this many channels.
-_SAMPLED_CHANNELS = 96
 # k-means takes this many values at a time, which bounds its temporary arrays.
 _KMEANS_CHUNK_SIZE = 2**20
-# Values are divided by their column's scale, so that of a constant column must not be zero.
-_MIN_COLUMN_SCALE = 0.01
-
-
-def wants_column_factors(weight: Weight) -> bool:
-    """Whether each column should have a scale and an offset.
-
-    The rows of an embedding share a large mean, and a few of its columns are far larger than the
-    rest. Centroids would be wasted on both.
-    """
-    return _model.is_looked_up(weight)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,24 +76,26 @@ class _Problem:
 class Fitter:
     """Fits codebooks to one weight, given its curvature."""
 
-    def __init__(self, weight: Weight, curvature: Curvature) -> None:
+    def __init__(self, weight: Weight, curvature: Curvature, one_table: bool = False) -> None:
+        """With `one_table`, "group" is one codebook and a scale for each channel, and no more."""
         self.weight = weight
         self._axis = _model.channel_axes(weight)
-        self._layout = _codebooks.layout(tuple(weight.variable.shape), self._axis)
         self._importance = curvature.importance
         self._hessian = FactoredHessian.of(curvature.blocks)
         # Grouped codebooks fit the matrix after its columns are normalized, if they are.
         self._column_factors: np.ndarray | None = None
         self._grouped_hessian = self._hessian
-        matrix = self._matrix()
-        if clustering.can_be_grouped(weight) and wants_column_factors(weight):
-            deviations = matrix.std(1)
-            scales = np.maximum(deviations / (deviations.mean() or 1), _MIN_COLUMN_SCALE)
-            self._column_factors = np.stack([scales, matrix.mean(1)])
-            self._grouped_hessian = self._hessian.scaled(scales)
-            matrix = self._normalize_columns(matrix)
+        values = matrix.read(weight)
+        wants_factors = matrix.wants_column_factors(weight) and not one_table
+        if wants_factors and clustering.can_be_grouped(weight):
+            self._column_factors = matrix.column_factors(values)
+            self._grouped_hessian = self._hessian.scaled(self._column_factors[0])
         self._channels = Channels(
-            matrix, self._grouped_hessian.costs, self._importance, curvature.is_measured
+            matrix.without_factors(values, self._column_factors),
+            self._grouped_hessian.costs,
+            self._importance,
+            curvature.is_measured,
+            one_table,
         )
 
     def spec(self, choice: Choice) -> Spec:
@@ -127,7 +114,9 @@ class Fitter:
     def fit(self, choice: Choice) -> Codebook:
         """Finds the centroids, the indices and any scales."""
         spec = self.spec(choice)
-        problem = self._problem(self._matrix(), choice, np.arange(len(self._importance)), 1.0)
+        problem = self._problem(
+            matrix.read(self.weight), choice, np.arange(len(self._importance)), 1.0
+        )
         is_exact = choice.granularity == "channel" or problem.values.size <= _MAX_EXACT_SIZE
         centroids, indices, losses = min(
             self._rounds(problem, is_exact), key=lambda result: result[2] @ problem.importance
@@ -139,7 +128,8 @@ class Fitter:
         }
         if "channel_scales" in spec.arrays():
             arrays["channel_scales"] = self._improve_scales(problem, centroids, indices, losses)
-        return Codebook.from_arrays(spec, arrays | {"indices": self._in_weight_shape(indices)})
+        arrays["indices"] = matrix.in_shape(indices, spec.shape, self.weight)
+        return Codebook.from_arrays(spec, arrays)
 
     def estimate_losses(self, choices: Sequence[Choice]) -> dict[Choice, float]:
         """What each choice would add to the loss."""
@@ -191,11 +181,11 @@ class Fitter:
 
     def _try_on_sample(self, choices: list[Choice]) -> dict[Choice, float]:
         """The loss of each choice after one round on some channels, scaled up to all of them."""
-        channels, counts = self._sample_channels()
-        matrix = self._matrix(channels)
+        channels, counts = matrix.sample_channels(self._channels.sensitivities)
+        sample = matrix.read(self.weight, channels)
         by_hessian: dict[FactoredHessian, dict[Choice, _Problem]] = {}
         for choice in choices:
-            problem = self._problem(matrix, choice, channels, counts)
+            problem = self._problem(sample, choice, channels, counts)
             by_hessian.setdefault(problem.hessian, {})[choice] = problem
         found = {}
         # Most of the time for a narrow matrix goes to Python's loop over the columns, so problems
@@ -212,46 +202,15 @@ class Fitter:
                 found[choice] = float(losses @ problem.importance)
         return found
 
-    def _sample_channels(self) -> tuple[np.ndarray, np.ndarray]:
-        """Some channels, and how many each one stands for. It is the same sample in every run."""
-        sensitivities = self._channels.sensitivities
-        count = len(sensitivities)
-        if count <= _SAMPLED_CHANNELS:
-            return np.arange(count), np.ones(count)
-        # Half by sensitivity, since a few channels can make most of the loss, and half evenly.
-        chances = (sensitivities / sensitivities.sum() + 1 / count) / 2
-        quantiles = (np.arange(_SAMPLED_CHANNELS) + 0.5) / _SAMPLED_CHANNELS
-        drawn = np.searchsorted(np.cumsum(chances), quantiles)
-        channels, times = np.unique(drawn, return_counts=True)
-        return channels, times / (_SAMPLED_CHANNELS * chances[channels])
-
     def _problem(
-        self, matrix: np.ndarray, choice: Choice, channels: np.ndarray, counts: np.ndarray | float
+        self, values: np.ndarray, choice: Choice, channels: np.ndarray, counts: np.ndarray | float
     ) -> _Problem:
-        """`matrix` holds only these channels, each of which stands for `counts` of them."""
+        """`values` has only these channels, each of which stands for `counts` of them."""
         groups, bits = self._channels.groups(choice)
         present, groups = np.unique(groups[channels], return_inverse=True)
         bits, importance = tuple(bits[g] for g in present), self._importance[channels] * counts
         if choice.granularity in ("tensor", "channel"):
-            return _Problem(matrix, importance, self._hessian, groups, bits)
+            return _Problem(values, importance, self._hessian, groups, bits)
         scales = np.maximum(self._channels.scales[channels].astype(np.float32), MIN_SCALE)
-        values = self._normalize_columns(matrix) / scales
+        values = matrix.without_factors(values, self._column_factors) / scales
         return _Problem(values, importance * scales**2, self._grouped_hessian, groups, bits)
-
-    def _matrix(self, channels: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """The weight's values. They are read again each time, so that no copy stays in memory."""
-        values = _model.values_of(self.weight.variable).reshape(self._layout)
-        rows = values.swapaxes(0, 1)[channels]
-        return np.ascontiguousarray(rows.reshape(len(rows), -1).T, np.float32)
-
-    def _in_weight_shape(self, matrix: np.ndarray) -> np.ndarray:
-        """Undoes the rearranging of `_matrix`."""
-        outer, channels, inner = self._layout
-        values = matrix.reshape(outer, inner, channels).swapaxes(1, 2)
-        return np.ascontiguousarray(values).reshape(self.weight.variable.shape)
-
-    def _normalize_columns(self, matrix: np.ndarray) -> np.ndarray:
-        if self._column_factors is None:
-            return matrix
-        scales, offsets = self._column_factors[:, :, None]
-        return (matrix - offsets) / scales

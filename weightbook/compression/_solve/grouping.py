@@ -33,10 +33,12 @@ class Channels:
         column_costs: np.ndarray,
         importance: np.ndarray,
         is_measured: bool,
+        one_group: bool = False,
     ) -> None:
         """Takes values `[columns, channels]`, and what an error costs along each axis."""
         self._columns, self._count = matrix.shape
         self._is_measured = is_measured
+        self._most_per_width = 1 if one_group else _MAX_GROUPS_PER_WIDTH
         shares = (column_costs / column_costs.sum()).astype(np.float32)
         squares = np.square(matrix / (np.abs(matrix).max() or 1))
         mean_squares = (shares @ squares).astype(np.float64)
@@ -58,7 +60,7 @@ class Channels:
         widths = self.mixed_widths(choice.bits) if is_mixed else np.full(count, bits)
         affordable = _CENTROID_SHARE * widths.sum() * self._columns / 32  # In float32 centroids.
         needed = (2 ** np.unique(widths)).sum()  # For one group of each width.
-        per_width = int(np.clip(affordable / needed, 1, _MAX_GROUPS_PER_WIDTH))
+        per_width = int(np.clip(affordable / needed, 1, self._most_per_width))
         # Channels whose values have a similar distribution, by kurtosis, share one codebook. The
         # logarithm leaves those with the most extreme outliers in groups of very few.
         bands = (np.log1p(self._kurtosis_ranks) / np.log(count + 1) * per_width).astype(np.intp)

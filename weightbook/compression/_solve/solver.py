@@ -12,9 +12,9 @@ from weightbook import _codebooks, _model, _report, clustering
 from weightbook._base import terminal
 from weightbook._codebooks import Codebook
 from weightbook._model import Weight
-from weightbook.compression import _objective, _record, _running
+from weightbook.compression import _objective, _record, _running, _runtimes
 from weightbook.compression._measure import calibration
-from weightbook.compression._measure.sizes import Sizes
+from weightbook.compression._measure.sizes import RuntimeSizes, Sizes
 from weightbook.compression._objective import Objective
 from weightbook.compression._plan import MAX_BITS, Choice
 from weightbook.compression._selection import Selection
@@ -27,6 +27,7 @@ from weightbook.compression._solve.allocation import (
     total_loss,
 )
 from weightbook.compression._solve.fitting import Fitter
+from weightbook.compression._solve.grid_fitting import GridFitter
 
 # The sensitivity that a plan shows is the error of that weight alone, at this common width.
 _SENSITIVITY_BITS = 4
@@ -59,7 +60,7 @@ class Solver:
 
     Attributes:
         candidates: For each weight, the ways to store it that the user's arguments allow.
-        fixed_bytes: The part of the packed file that no allocation changes.
+        fixed_bytes: The part of the file that no allocation changes.
         value_count: How many values those weights have.
     """
 
@@ -67,7 +68,7 @@ class Solver:
         self,
         model: keras.Model,
         selection: Selection,
-        sizes: Sizes,
+        sizes: Sizes | RuntimeSizes,
         batches: list[Any],
         objective: Objective | None,
         tuning_steps: int | None,
@@ -95,11 +96,13 @@ class Solver:
         # The record describes the usual candidates, whatever the user's arguments allow.
         self._usual_candidates: dict[str, list[Candidate]] = {}
         self._sensitivities: dict[str, float] = {}
-        self._fitters: dict[str, Fitter] = {}
+        self._fitters: dict[str, Fitter | GridFitter] = {}
         self._last_fitted: dict[str, tuple[Choice, Codebook]] = {}
         for weight in terminal.track("Measuring weight", weights, show=verbose):
             # A Hessian is large, so each is dropped as soon as its fitter has factored it.
-            self._fitters[weight.key] = Fitter(weight, curvatures.pop(weight.key))
+            self._fitters[weight.key] = _fitter(
+                weight, curvatures.pop(weight.key), selection.runtime
+            )
             self._list_candidates(weight, sizes)
 
     def solve(self, allocation: Allocation) -> Solution:
@@ -149,18 +152,18 @@ class Solver:
                 entries[weight.key] |= _report.weight_statistics(original, content, has_latent=True)
         size = self.fixed_bytes + total_bytes(solution.allocation)
         error = _objective.reported_error(self._kind, solution.loss)
-        return {
-            "summary": _record.for_model(self._kind, self._curve(), size, error),
-            "weights": entries,
-        }
+        summary = _record.for_model(self._kind, self._curve(), size, error)
+        if self._selection.runtime:
+            summary["runtime"] = self._selection.runtime
+        return {"summary": summary, "weights": entries}
 
-    def _list_candidates(self, weight: Weight, sizes: Sizes) -> None:
-        key, fitter, usual = weight.key, self._fitters[weight.key], _usual_choices(weight)
-        allowed = (
-            self._selection.allowed_choices(weight)
-            if key in self._selection.settled
-            else [*usual, None]
-        )
+    def _list_candidates(self, weight: Weight, sizes: Sizes | RuntimeSizes) -> None:
+        key, fitter, runtime = weight.key, self._fitters[weight.key], self._selection.runtime
+        usual = _runtimes.choices(weight, runtime) if runtime else _usual_choices(weight)
+        # In a runtime, a kernel in floats would be slow, and 8 bits lose next to nothing.
+        allowed: list[Choice | None] = [*usual] if runtime else [*usual, None]
+        if key in self._selection.settled:
+            allowed = self._selection.allowed_choices(weight)
         losses = fitter.estimate_losses(list(dict.fromkeys(filter(None, [*usual, *allowed]))))
         by_choice: dict[Choice | None, Candidate] = {
             None: Candidate(None, sizes.of_floats(weight), 0)
@@ -183,6 +186,14 @@ class Solver:
             [int(sizes[i]), _objective.reported_error(self._kind, frontier.losses[i])]
             for i in np.unique(np.searchsorted(sizes, marks, "right") - 1)
         ]
+
+
+def _fitter(
+    weight: Weight, curvature: calibration.Curvature, runtime: str | None
+) -> Fitter | GridFitter:
+    if _runtimes.has_grids(runtime):
+        return GridFitter(weight, curvature)
+    return Fitter(weight, curvature, one_table=runtime == "micro")
 
 
 def _usual_choices(weight: Weight) -> list[Choice]:

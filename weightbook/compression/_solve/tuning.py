@@ -164,6 +164,8 @@ class _Tunable:
         tuned = {role: tensor.numpy() for role, tensor in self._tuned(changes).items()}
         if self._spec is None:
             return tuned["values"]
+        if "grid_scales" in tuned:
+            tuned["grid_scales"] = np.maximum(tuned["grid_scales"], _codebooks.MIN_GRID_SCALE)
         return Codebook.from_arrays(self._spec, self._arrays | tuned)
 
     def _tuned(self, changes: Iterator[tf.Tensor]) -> dict[str, tf.Tensor]:
@@ -177,6 +179,13 @@ class _Tunable:
 def _codebook_units(codebook: Codebook) -> dict[str, Any]:
     """For each array that can be tuned, a change about as large as the errors of rounding."""
     spec, arrays = codebook.spec, codebook.arrays
+    if spec.is_grid:
+        # Such a change of scale moves the grid's outermost value by one step.
+        units = {"grid_scales": arrays["grid_scales"].astype(np.float32) * 2.0 ** (1 - spec.bits)}
+        if "columns" in arrays:
+            step = np.median(arrays["grid_scales"].astype(np.float32))
+            units["columns"] = arrays["columns"][0] * [[2.0 ** (1 - spec.bits)], [step]]
+        return units
     # For a centroid, that is the mean distance to its two neighbours.
     table = codebook.centroids.astype(np.float32)
     padded = np.pad(table, [(0, 0)] * (table.ndim - 1) + [(1, 1)], "edge")
@@ -203,6 +212,8 @@ class _DifferentiableOps(clustering.TensorFlowOps):
 
             return kernels.gather_centroids(indices, table, axis), backward
 
+        if isinstance(table, np.ndarray):  # The integers of a grid, which are not tuned.
+            return kernels.gather_centroids(indices, table, axis)
         return look_up(table)
 
 

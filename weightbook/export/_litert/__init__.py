@@ -1,6 +1,9 @@
 """LiteRT files.
 
-converting.py runs TensorFlow's converter, whose result has float weights. For the packed encoding,
-packing.py then replaces those: matching.py finds the codebook of each constant, and decoding.py
-adds the operators that decode it. graph.py edits the flatbuffer for them.
+saving.py runs TensorFlow's converter, whose result has float weights, and then replaces those:
+- integer_ops.py gives grids to the runtime's integer kernels.
+- packing.py packs any other codebook. matching.py finds it, and decoding.py adds its decoder.
+
+For integer activations, int8.py drives the converter's own quantization, and micro.py adds lookup
+tables to the result. graph.py edits the flatbuffer for all of them.
 """

@@ -40,14 +40,18 @@ class LiteRTOps(_codebooks.GraphOps):
             # Each byte is looked up in a table of the numbers that a byte can hold.
             table = (np.arange(256)[:, None] >> np.arange(0, 8, field.width)) % 2**field.width
             numbers = self._as_int32(self.gather(table.astype(np.uint8), numbers))
-        count, size = math.prod(self._shape(numbers)), math.prod(shape)
+        count, size = math.prod(self._graph.shape(numbers)), math.prod(shape)
         if count != size:  # The last byte has spare bits.
-            inputs = [self.reshape(numbers, [count]), self._integers([0]), self._integers([size])]
+            inputs = [
+                self.reshape(numbers, [count]),
+                self._graph.integers([0]),
+                self._graph.integers([size]),
+            ]
             numbers = self._apply(Op.SLICE, inputs, [size])
         return self.reshape(numbers, shape)
 
     def join_channels(self, parts: list[int], order: np.ndarray) -> int:
-        outer, _, inner = self._shape(parts[0])
+        outer, _, inner = self._graph.shape(parts[0])
         shape = outer, len(order), inner
         joined = self._apply(
             Op.CONCATENATION, parts, shape, make(schema.ConcatenationOptionsT, axis=1)
@@ -57,25 +61,25 @@ class LiteRTOps(_codebooks.GraphOps):
 
     def gather(self, values: np.ndarray, positions: int) -> int:
         inputs = [self._graph.constant(values), positions]
-        shape = [*self._shape(positions), *values.shape[1:]]
+        shape = [*self._graph.shape(positions), *values.shape[1:]]
         return self._apply(Op.GATHER, inputs, shape, schema.GatherOptionsT())
 
     def reshape(self, values: int, shape: Sequence[int]) -> int:
-        if self._shape(values) == list(shape):
+        if self._graph.shape(values) == list(shape):
             return values
-        return self._apply(Op.RESHAPE, [values, self._integers(shape)], shape)
+        return self._apply(Op.RESHAPE, [values, self._graph.integers(shape)], shape)
 
     def transpose(self, values: int, order: Sequence[int]) -> int:
-        shape = [self._shape(values)[axis] for axis in order]
-        return self._apply(Op.TRANSPOSE, [values, self._integers(order)], shape)
+        shape = [self._graph.shape(values)[axis] for axis in order]
+        return self._apply(Op.TRANSPOSE, [values, self._graph.integers(order)], shape)
 
     def add(self, values: int, terms: Operand) -> int:
         inputs = [values, self._tensor(terms)]
-        return self._apply(Op.ADD, inputs, self._shape(values), schema.AddOptionsT())
+        return self._apply(Op.ADD, inputs, self._graph.shape(values), schema.AddOptionsT())
 
     def multiply(self, values: int, factors: Operand) -> int:
         inputs = [values, self._tensor(factors)]
-        return self._apply(Op.MUL, inputs, self._shape(values), schema.MulOptionsT())
+        return self._apply(Op.MUL, inputs, self._graph.shape(values), schema.MulOptionsT())
 
     def _tensor(self, operand: Operand) -> int:
         """An array becomes a float32 or int32 tensor, stored in as few bytes as it can be."""
@@ -93,19 +97,13 @@ class LiteRTOps(_codebooks.GraphOps):
                 if key not in self._widened:
                     self._widened[key] = self._as_int32(self._graph.constant(narrow))
                 return self._widened[key]
-        return self._integers(values)
-
-    def _integers(self, values: Any) -> int:
-        return self._graph.constant(np.asarray(values, np.int32))
+        return self._graph.integers(values)
 
     def _as_int32(self, values: int) -> int:
-        return self._graph.apply(Op.CAST, [values], self._shape(values), Type.INT32)
+        return self._graph.apply(Op.CAST, [values], self._graph.shape(values), Type.INT32)
 
     def _apply(
         self, code: int, inputs: list[int], shape: Sequence[int], options: Any = None
     ) -> int:
         """Appends an operator whose result has the type of its first input."""
         return self._graph.apply(code, inputs, shape, self._graph.tensors[inputs[0]].type, options)
-
-    def _shape(self, tensor: int) -> list[int]:
-        return list(self._graph.tensors[tensor].shape)

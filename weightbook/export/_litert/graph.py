@@ -1,11 +1,13 @@
 """Edits the graph in a LiteRT flatbuffer."""
 
 import copy
+import pathlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.tools import flatbuffer_utils
 
 Op = schema.BuiltinOperator
 Type = schema.TensorType
@@ -14,9 +16,31 @@ Type = schema.TensorType
 class Model:
     """A whole file: its subgraphs, and the buffers and operator codes that they share."""
 
-    def __init__(self, flatbuffer: Any) -> None:
-        self.flatbuffer = flatbuffer
+    def __init__(self, path: str) -> None:
+        self.flatbuffer = flatbuffer_utils.read_model_from_bytearray(
+            pathlib.Path(path).read_bytes()
+        )
         self._buffers: dict[bytes, int] = {}
+
+    def write(self, path: str) -> None:
+        """Writes the file, without the tensors and buffers that the edits have left unused."""
+        model = self.flatbuffer
+        # The converter worked out the oldest runtime for the ops that it wrote, and not for ours.
+        model.metadata = [m for m in model.metadata or [] if m.name != b"min_runtime_version"]
+        for position, graph in enumerate(self.graphs()):
+            moved = graph.drop_unused_tensors()
+            for signature in (s for s in model.signatureDefs if s.subgraphIndex == position):
+                for port in *signature.inputs, *signature.outputs:
+                    port.tensorIndex = moved[port.tensorIndex]
+        users = [*(t for graph in model.subgraphs for t in graph.tensors), *model.metadata]
+        for user in users:  # By convention, the first buffer is the empty one.
+            user.buffer = 0 if model.buffers[user.buffer].data is None else user.buffer
+        kept = sorted({0, *(user.buffer for user in users)})
+        model.buffers = [make(_AlignedBuffer, data=model.buffers[i].data) for i in kept]
+        places = _places(kept)
+        for user in users:
+            user.buffer = places[user.buffer]
+        pathlib.Path(path).write_bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
     def graphs(self) -> list["Graph"]:
         return [Graph(self, subgraph) for subgraph in self.flatbuffer.subgraphs]
@@ -39,28 +63,26 @@ class Model:
         return _builtin_code(self.flatbuffer.operatorCodes[operator.opcodeIndex])
 
     def operator(
-        self, code: int, inputs: list[int], outputs: list[int], options: Any = None
+        self,
+        code: int,
+        inputs: list[int],
+        outputs: list[int],
+        options: Any = None,
+        version: int = 1,
     ) -> Any:
-        """A new operator, which is in no subgraph yet."""
+        """A new operator, which is in no subgraph yet. An older runtime refuses its `version`."""
         codes = self.flatbuffer.operatorCodes
         known = list(map(_builtin_code, codes))
         if code not in known:
             older = min(code, Op.PLACEHOLDER_FOR_GREATER_OP_CODES)
             codes.append(make(schema.OperatorCodeT, builtinCode=code, deprecatedBuiltinCode=older))
         index = [*known, code].index(code)
+        codes[index].version = max(codes[index].version, version)
         operator = make(schema.OperatorT, opcodeIndex=index, inputs=inputs, outputs=outputs)
         if options is not None:
             kind = getattr(schema.BuiltinOptions, type(options).__name__.removesuffix("T"))
             operator.builtinOptions, operator.builtinOptionsType = options, kind
         return operator
-
-    def drop_unused_buffers(self) -> None:
-        model = self.flatbuffer
-        used = {tensor.buffer for subgraph in model.subgraphs for tensor in subgraph.tensors or []}
-        used |= {metadata.buffer for metadata in model.metadata or []}
-        for i, buffer in enumerate(model.buffers):
-            if i not in used:
-                buffer.data = None
 
 
 class Graph:
@@ -84,21 +106,85 @@ class Graph:
         dtype = getattr(Type, values.dtype.name.upper())
         return self.tensor(values.shape, dtype, self.model.buffer(values.tobytes()))
 
-    def float_constant(self, index: int) -> np.ndarray | None:
-        """The tensor's values, if it is a dense float32 constant."""
+    def values(self, index: int, dtype: str = "float32") -> np.ndarray | None:
+        """The tensor's values, if it is a dense constant of this type."""
         tensor = self.tensors[index]
         data = self.model.flatbuffer.buffers[tensor.buffer].data
-        if tensor.type != Type.FLOAT32 or data is None or tensor.isVariable or tensor.sparsity:
+        is_plain = not (data is None or tensor.isVariable or tensor.sparsity)
+        if tensor.type != getattr(Type, dtype.upper()) or not is_plain or not len(data):
             return None
-        return np.frombuffer(data, np.float32).reshape(tensor.shape or ()) if len(data) else None
+        return np.frombuffer(data, dtype).reshape(self.shape(index))
+
+    def shape(self, index: int) -> list[int]:
+        """An axis of open size counts as 1."""
+        return _as_list(self.tensors[index].shape)
+
+    def open_shape(self, index: int) -> list[int]:
+        """An axis of open size is -1."""
+        return _as_list(self.tensors[index].shapeSignature) or self.shape(index)
+
+    def integers(self, values: Any) -> int:
+        return self.constant(np.asarray(values, np.int32))
+
+    def take_operators(self) -> list[Any]:
+        """Empties the list of operators, for the caller to fill again."""
+        operators, self.subgraph.operators = self.subgraph.operators or [], []
+        return operators
+
+    def drop_unused_tensors(self) -> dict[int, int]:
+        """Returns the new index of each that stays."""
+        users = [(self.subgraph, "inputs"), (self.subgraph, "outputs")]
+        fields = "inputs", "outputs", "intermediates"
+        users += [(op, field) for op in self.subgraph.operators or [] for field in fields]
+        lists = [(user, field, _as_list(getattr(user, field))) for user, field in users]
+        used = {index for _, _, indices in lists for index in indices} - {-1}
+        # A tensor in blocks has its scales in another tensor.
+        blocks = [getattr(self.tensors[index].quantization, "details", None) for index in used]
+        kept = sorted(used | {each.scales for each in blocks if each})
+        self.tensors[:], moved = [self.tensors[i] for i in kept], _places(kept) | {-1: -1}
+        for each in filter(None, blocks):
+            each.scales = moved[each.scales]
+        for user, field, indices in lists:
+            if indices:
+                setattr(user, field, [moved[index] for index in indices])
+        return moved
 
     def apply(
-        self, code: int, inputs: list[int], shape: Sequence[int], dtype: int, options: Any = None
+        self,
+        code: int,
+        inputs: list[int],
+        shape: Sequence[int],
+        dtype: int,
+        options: Any = None,
+        version: int = 1,
     ) -> int:
         """Appends an operator, and returns its output."""
         output = self.tensor(shape, dtype)
-        self.subgraph.operators.append(self.model.operator(code, inputs, [output], options))
+        self.subgraph.operators.append(
+            self.model.operator(code, inputs, [output], options, version)
+        )
         return output
+
+
+class _AlignedBuffer(schema.BufferT):
+    """The schema asks for data on 16-byte boundaries, which its Python classes overlook."""
+
+    def Pack(self, builder: Any) -> int:
+        if self.data is not None:
+            builder.Prep(16, len(self.data))
+        return super().Pack(builder)
+
+
+def name_of(code: int) -> str:
+    return next(name for name, value in vars(Op).items() if value == code)
+
+
+def _as_list(values: Any) -> list[int]:
+    return [] if values is None else list(map(int, values))
+
+
+def _places(kept: list[int]) -> dict[int, int]:
+    return {old: new for new, old in enumerate(kept)}
 
 
 def _builtin_code(code: Any) -> int:

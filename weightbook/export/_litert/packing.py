@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.tools import flatbuffer_utils
 
 from weightbook._codebooks import Codebook
 from weightbook.export._litert import decoding, matching
@@ -19,9 +18,8 @@ from weightbook.export._litert.graph import Graph, Model, Op, Type, make
 _OVERHEAD_BYTES = 2048
 
 
-def pack(data: bytes, codebooks: Sequence[Codebook]) -> bytes:
+def pack(model: Model, codebooks: Sequence[Codebook]) -> None:
     """Packs each constant that has a codebook. `codebooks` are those of the Keras model."""
-    model = Model(flatbuffer_utils.read_model_from_bytearray(bytearray(data)))
     graphs = model.graphs()
     decoder, decoder_index = model.add_graph("weightbook_decode")
     ops = decoding.LiteRTOps(decoder)
@@ -29,9 +27,10 @@ def pack(data: bytes, codebooks: Sequence[Codebook]) -> bytes:
     variables: dict[tuple[Any, ...], str | None] = {}
     for graph in graphs:
         packed, matrices = {}, _matrices(graph)
+        used = {index for op in graph.subgraph.operators or [] for index in op.inputs or []}
         for index, tensor in enumerate(list(graph.tensors)):
-            values = graph.float_constant(index)
-            if values is None or index in graph.subgraph.outputs:
+            values = graph.values(index)
+            if values is None or index not in used or index in graph.subgraph.outputs:
                 continue
             values = values.reshape(len(values), -1) if index in matrices else values
             constant = tensor.buffer, values.shape  # Several tensors may share a buffer.
@@ -45,11 +44,10 @@ def pack(data: bytes, codebooks: Sequence[Codebook]) -> bytes:
                 tensor.buffer, tensor.shape, tensor.shapeSignature = 0, list(values.shape), None
         _read_variables(graph, packed, matrices & set(packed))
     if not any(variables.values()):
-        return data
+        model.flatbuffer.subgraphs.pop(decoder_index)
+        return
     once = make(schema.CallOnceOptionsT, initSubgraphIndex=decoder_index)
     graphs[0].subgraph.operators.insert(0, model.operator(Op.CALL_ONCE, [], [], once))
-    model.drop_unused_buffers()
-    return bytes(flatbuffer_utils.convert_object_to_bytearray(model.flatbuffer))
 
 
 def _match_if_smaller(values: np.ndarray, known: Sequence[Codebook]) -> matching.Match | None:
@@ -69,9 +67,8 @@ def _handle(graph: Graph, name: str) -> int:
 
 def _read_variables(graph: Graph, packed: dict[int, str], matrices: set[int]) -> None:
     """Reads each packed weight just before its first use, so that they can share memory."""
-    operators, unread = graph.subgraph.operators or [], dict(packed)
-    graph.subgraph.operators = []
-    for operator in operators:
+    unread = dict(packed)
+    for operator in graph.take_operators():
         for index in operator.inputs or []:
             if index in unread:
                 handle = _handle(graph, unread.pop(index))

@@ -92,8 +92,8 @@ def _training_plan(
         spec, codebooks[weight.key] = book.spec, book
         if spec.axis not in (None, _model.channel_axes(weight)):
             plan[weight.key] = "clustered along another axis in the file"
-        elif not (spec.is_plain or clustering.can_be_grouped(weight)):
-            plan[weight.key] = "constrained, and in groups"
+        elif not clustering.can_hold(weight, spec):
+            plan[weight.key] = "constrained, and scaled in the file"
         else:
             with _codebooks.reporting_damage(file.path, ValueError):
                 plan[weight.key] = clustering.settings_for(spec, **stored.entry.get("training", {}))

@@ -54,7 +54,9 @@ def save_packed(
     with _centroids_rounded(model, codebook_dtype) as rounded:
         for item in _reading.read(model):
             key, content = item.weight.key, item.content
-            if codebook_dtype and isinstance(content, Codebook) and item.clustered is None:
+            has_centroids = isinstance(content, Codebook) and content.grid is None
+            if codebook_dtype and has_centroids and item.clustered is None:
+                assert isinstance(content, Codebook)
                 rounded[key] = _codebooks.round_centroids(key, content.centroids, codebook_dtype)
             entry, tensors = encode(item, rounded.get(key), entropy_coding)
             writer.add_weight(entry, tensors)
@@ -88,6 +90,8 @@ def _centroids_rounded(model: keras.Layer, dtype: str | None) -> Iterator[dict[s
     rounded = {}
     with contextlib.ExitStack() as undo:
         for key, weight in weights.items():
+            if isinstance(weight, clustering.GridWeight):  # It stores no centroids.
+                continue
             if weight.is_custom:
                 raise ValueError(f"{key} has its own ClusteringAlgorithm. Strip the model first.")
             centroids = weight.all_centroids()

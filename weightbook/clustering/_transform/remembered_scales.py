@@ -1,4 +1,4 @@
-"""Lets a stripped or loaded weight be exported in the groups that it had.
+"""Lets a stripped or loaded weight be exported in the groups, or on the grid, that it had.
 
 Groups and scales cannot be found from the values alone, so the variable keeps its codebook as a
 hint. The hint holds no indices, and is used only while it still gives the values bit for bit.
@@ -26,8 +26,11 @@ def recall(variable: keras.Variable, values: np.ndarray) -> Codebook | None:
     if (hint := _model.hint_of(variable)) is None:
         return None
     spec, arrays = hint.spec, hint.arrays
-    normalized = _codebooks.remove_column_factors(spec, arrays, values, NUMPY)
-    table = _codebooks.channel_table(spec, arrays, NUMPY)
-    indices = kernels.nearest_centroid(normalized, table, spec.axis).numpy()
+    if spec.is_grid:
+        indices = _codebooks.nearest_on_grid(spec, arrays, values)
+    else:
+        normalized = _codebooks.remove_column_factors(spec, arrays, values, NUMPY)
+        table = _codebooks.channel_table(spec, arrays, NUMPY)
+        indices = kernels.nearest_centroid(normalized, table, spec.axis).numpy()
     codebook = dataclasses.replace(hint, indices=indices)
     return codebook if np.array_equal(codebook.dense(), values) else None

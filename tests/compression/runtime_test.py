@@ -1,0 +1,125 @@
+"""`compress(runtime=...)`: the grids that it fits, and what can be done with them afterwards."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import parameterized
+from keras import layers
+
+import weightbook as wb
+from tests import helpers
+from tests.compression import subjects
+from tests.compression.subjects import correlated, error
+from tests.helpers import normal, sequential
+from weightbook.clustering import codebooks
+from weightbook.compression import Choice, Plan, plan_of
+
+
+def rounded(model, bits):
+    """The usual quantization: each channel's largest value sets its scale."""
+    copy = keras.models.clone_model(model)
+    for own, source in zip(copy.weights, model.get_weights(), strict=True):
+        steps = np.abs(source).max(0) / (2 ** (bits - 1) - 1)
+        own.assign(np.rint(source / steps) * steps if source.ndim > 1 else source)
+    return copy
+
+
+class RuntimeTest(helpers.TestCase):
+    @helpers.quick
+    @parameterized.parameters(2, 4)
+    def test_grids_beat_plain_rounding_on_new_inputs(self, bits):
+        model, new = subjects.mlp(), correlated(200, seed=1)
+        options = {"bits": bits, "runtime": "onnx", "tuning_steps": 0}
+        blind = wb.compress(model, **options)
+        small = wb.compress(model, calibration_data=correlated(256), **options)
+        self.assertLess(error(model, blind, new), error(model, rounded(model, bits), new))
+        self.assertLess(error(model, small, new), error(model, blind, new) / 2)
+        for book in codebooks(small).values():
+            self.assertAllEqual(book.centroids, np.arange(2**bits) - 2 ** (bits - 1))
+
+    def test_tuning_lowers_the_error_further(self):
+        model, new, errors = subjects.mlp(), correlated(200, seed=1), []
+        for steps in 0, 100:
+            options = {"calibration_data": correlated(512), "tuning_steps": steps}
+            errors.append(
+                error(model, wb.compress(model, bits=2, runtime="litert", **options), new)
+            )
+        self.assertLess(errors[1], 0.9 * errors[0])
+
+    @helpers.quick
+    def test_a_convolution_with_few_filters_stays_int8(self):
+        stack = layers.Conv2D(32, 3, name="early"), layers.Conv2D(256, 3, name="late")
+        model = sequential((8, 8, 3), *stack)
+        for overrides, bits in (None, [8, 4]), ({"early": {"bits": 2}}, [2, 4]):
+            small = wb.compress(model, bits=4, runtime="litert", overrides=overrides)
+            self.assertEqual([book.bits for book in codebooks(small).values()], bits)
+
+    @parameterized.parameters(("litert", wb.export.save_litert), ("onnx", wb.export.save_onnx))
+    def test_target_bytes_bounds_the_runtimes_file(self, runtime, save):
+        model = sequential((64,), *(layers.Dense(64, "relu") for _ in range(8)))
+        small = wb.compress(model, target_bytes=33_000, runtime=runtime)
+        report = save(small, helpers.temp_dir(self) / "file")
+        self.assertBetween(report.file_bytes, 30_500, 33_000)
+        self.assertGreater(len({book.bits for book in codebooks(small).values()}), 1)
+
+    def test_max_error(self):
+        model, x = subjects.mlp(), correlated(256)
+        small = wb.compress(
+            model, max_error=0.05, runtime="litert", calibration_data=x, tuning_steps=0
+        )
+        self.assertLess(error(model, small, correlated(200, seed=1)), 0.055)
+        self.assertLess(min(book.bits for book in codebooks(small).values()), 8)
+
+    @helpers.quick
+    def test_a_plan_keeps_its_runtime(self):
+        small = wb.compress(subjects.lookup_model(), plan=subjects.GRID_PLAN)
+        plan_of(small).save(path := helpers.temp_dir(self) / "plan.json")
+        self.assertEqual(Plan.load(path).runtime, "litert")
+        self.assertSameBits(wb.compress(subjects.lookup_model(), plan=path), small)
+
+    def test_fine_tuning_stays_on_the_grid(self):
+        small = wb.compress(subjects.lookup_model(), plan=subjects.GRID_PLAN)
+        before = codebooks(small)
+        losses = helpers.train(small, subjects.IDS, 30, keras.optimizers.Adam(0.01))
+        self.assertLess(losses[-1], losses[0])
+        stripped = helpers.by_key(wb.strip_clustering(small))
+        for key, book in codebooks(small).items():
+            self.assertAllEqual(book.grid.scales, before[key].grid.scales)
+            self.assertNotAllEqual(book.indices, before[key].indices)
+            self.assertAllEqual(stripped[key], book.dense())
+
+    def test_every_other_exporter_takes_grids(self):
+        small, x = wb.compress(subjects.lookup_model(), plan=subjects.GRID_PLAN), subjects.IDS
+        folder, restored = helpers.temp_dir(self), subjects.lookup_model()
+        wb.export.save_checkpoint(small, folder / "checkpoint")
+        wb.export.restore_checkpoint(restored, folder / "checkpoint")
+        wb.export.save_saved_model(small, folder / "saved")
+        wb.export.save_packed(wb.strip_clustering(small), folder / "packed", entropy_coding=True)
+        loaded = [
+            wb.export.load_packed(folder / "packed", clustered=each) for each in (False, True)
+        ]
+        served = tf.saved_model.load(str(folder / "saved"))
+        for model in restored, served.serve, self.reloaded(small), *loaded:
+            self.assertAllClose(model(x), small(x), atol=1e-6)
+        self.assertEqual(
+            [book.spec for book in codebooks(loaded[1]).values()],
+            [book.spec for book in codebooks(small).values()],
+        )
+
+    @helpers.quick
+    @parameterized.parameters(
+        ({"bits": 4, "runtime": "coreml"}, "runtime must be one of litert, onnx, micro"),
+        ({"bits": 3, "runtime": "litert"}, "take 2, 4 or 8 bits"),
+        ({"bits": 4, "runtime": "onnx", "overrides": {"out": {"bits": 5}}}, "Its choices are"),
+        ({"bits": 4, "overrides": {"out": Choice(4, "block")}}, "cannot have the granularity"),
+        ({"target_bytes": 900, "runtime": "litert"}, "too few"),
+        ({"target_bytes": 9000, "runtime": "micro"}, "needs calibration_data"),
+        ({"plan": Plan({"out/kernel": Choice(4)}, runtime="onnx"), "runtime": "micro"}, "for onnx"),
+    )
+    def test_bad_arguments(self, options, message):
+        with self.assertRaisesRegex(ValueError, message):
+            wb.compress(subjects.mlp(), **options)
+
+
+if __name__ == "__main__":
+    tf.test.main()

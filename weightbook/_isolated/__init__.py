@@ -1,0 +1,34 @@
+"""Converters and runtimes, each in a child process.
+
+They are native code that can crash, and must not take the user's process with them. child.py
+starts the process and talks to it. converters.py and runners.py are what runs there.
+"""
+
+from weightbook._isolated.child import Child, ChildError, Crash
+from weightbook._isolated.converters import LiteRTConverter, MicroCompressor, OnnxConverter
+from weightbook._isolated.fingerprints import fingerprint, has_match
+from weightbook._isolated.runners import (
+    Arrays,
+    LiteRTRunner,
+    MicroRunner,
+    OnnxRunner,
+    Runner,
+    SavedModelRunner,
+)
+
+__all__ = [
+    "Arrays",
+    "Child",
+    "ChildError",
+    "Crash",
+    "LiteRTConverter",
+    "LiteRTRunner",
+    "MicroCompressor",
+    "MicroRunner",
+    "OnnxConverter",
+    "OnnxRunner",
+    "Runner",
+    "SavedModelRunner",
+    "fingerprint",
+    "has_match",
+]

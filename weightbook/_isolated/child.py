@@ -1,0 +1,144 @@
+"""An object that lives in a child process, and whose methods the parent can call."""
+
+import contextlib
+import importlib
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from typing import IO, Any
+
+import numpy as np
+
+# The child finds modules where its parent does. It loads TensorFlow only if its object needs that,
+# and then without the packages that TensorFlow would spend seconds importing for nothing.
+_START = """
+import sys
+sys.path[:] = sys.argv[1:]
+sys.modules.update(jax=None, keras=None, tf_keras=None)
+import _weightbook_main
+_weightbook_main.DEFER_IMPORTS = True
+from weightbook._isolated import child
+child.serve()
+"""
+# The files are for a CPU. And the child must neither take the parent's GPU memory, nor its place in
+# a cluster of workers.
+_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "-1", "TF_CONFIG": "{}", "TF_CPP_MIN_LOG_LEVEL": "2"}
+# So much of the end of a child's output goes into the message about its crash.
+_LOG_CHARACTERS = 300
+
+
+class ChildError(Exception):
+    """The method raised an exception, and this has its text.
+
+    Attributes:
+        log: What the child printed during the call.
+    """
+
+    def __init__(self, message: str, log: str) -> None:
+        super().__init__(message)
+        self.log = log
+
+
+class Crash(ChildError):
+    """The child died. The next call starts another."""
+
+
+class Child(contextlib.AbstractContextManager):
+    """Makes `cls(*arguments)` in a child process, at the first call.
+
+    Arguments and results may be anything that JSON can hold, and NumPy arrays.
+
+    Attributes:
+        log: What the child printed during the last call.
+    """
+
+    def __init__(self, cls: type, *arguments: Any) -> None:
+        self._recipe = cls.__module__, cls.__name__, arguments
+        self._process: subprocess.Popen[bytes] | None = None
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (`__exit__` closes it.)
+        self.log = ""
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        self._process = process = self._process or self._start()
+        assert process.stdin and process.stdout
+        self._output.truncate(0)
+        with contextlib.suppress(BrokenPipeError):  # If it died, there will be no reply either.
+            _send(process.stdin, [self._recipe, method, arguments])
+        reply = _receive(process.stdout)
+        self._output.seek(0)
+        self.log = self._output.read().decode(errors="replace")
+        if reply is None:
+            code = process.wait()
+            self._stop()
+            how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+            last_words = " ".join(self.log.split())[-_LOG_CHARACTERS:]
+            raise Crash(f"it crashed ({how}). {last_words}".rstrip(". "), self.log)
+        if "error" in reply:
+            raise ChildError(reply["error"], self.log)
+        return reply["result"]
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop()
+        self._output.close()
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(
+            [sys.executable, "-Wignore", "-c", _START, *map(os.path.abspath, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._output,
+            env=os.environ | _ENVIRONMENT,
+        )
+
+    def _stop(self) -> None:
+        if self._process is not None:
+            with contextlib.suppress(BrokenPipeError), self._process:
+                self._process.kill()
+            self._process = None
+
+
+def serve() -> None:
+    """The child's side: answers calls until the parent hangs up."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What a library prints must not end up among the replies.
+    target = None
+    while (request := _receive(sys.stdin.buffer)) is not None:
+        (module, name, construction), method, arguments = request
+        try:
+            target = target or getattr(importlib.import_module(module), name)(*construction)
+            reply = {"result": getattr(target, method)(*arguments)}
+        except Exception as error:  # Each library has its own classes of error.
+            reply = {"error": str(error) or type(error).__name__}
+        sys.stdout.flush()
+        _send(replies, reply)
+
+
+def _send(stream: IO[bytes], message: Any) -> None:
+    """A message is its length, and an .npz file of its arrays and of the rest as JSON."""
+    arrays: list[np.ndarray] = []
+
+    def set_aside(array: np.ndarray) -> dict[str, str]:
+        arrays.append(array.astype(bytes) if array.dtype == object else array)
+        return {"$array": f"arr_{len(arrays) - 1}"}
+
+    text, buffer = json.dumps(message, default=set_aside), io.BytesIO()
+    np.savez(buffer, *arrays, text=np.array(text.encode()))
+    stream.write(buffer.tell().to_bytes(8, "little"))
+    stream.write(buffer.getbuffer())
+    stream.flush()
+
+
+def _receive(stream: IO[bytes]) -> Any:
+    """The next message, or None if the other side has gone."""
+    size = int.from_bytes(stream.read(8), "little")
+    if not size or len(data := stream.read(size)) < size:
+        return None
+    with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+        return json.loads(
+            arrays["text"].item(),
+            object_hook=lambda item: arrays[item["$array"]] if "$array" in item else item,
+        )

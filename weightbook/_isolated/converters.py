@@ -1,0 +1,114 @@
+"""The converters, for a `Child`. Each reads one path and writes another."""
+
+import pathlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from weightbook._isolated.runners import Arrays
+
+
+class LiteRTConverter:
+    """TensorFlow's converter, from a SavedModel to built-in ops."""
+
+    def to_float(self, folder: str, path: str) -> None:
+        pathlib.Path(path).write_bytes(self._converter(folder).convert())
+
+    def to_int8(
+        self, folder: str, path: str, samples: list[Arrays], int8_io: bool, float_nodes: list[str]
+    ) -> None:
+        """With integers throughout, except in the nodes whose outputs have these names."""
+        import tensorflow as tf
+
+        converter = self._converter(folder)
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
+        converter.representative_dataset = lambda: iter(samples)
+        if int8_io:
+            converter.inference_input_type = converter.inference_output_type = tf.int8
+        if not float_nodes:
+            pathlib.Path(path).write_bytes(converter.convert())
+            return
+        # The debugger is the converter's only public way to leave some nodes alone.
+        debugger = tf.lite.experimental.QuantizationDebugger(
+            converter=converter,
+            debug_dataset=converter.representative_dataset,
+            debug_options=tf.lite.experimental.QuantizationDebugOptions(
+                denylisted_nodes=float_nodes
+            ),
+        )
+        pathlib.Path(path).write_bytes(debugger.get_nondebug_quantized_model())
+
+    def _converter(self, folder: str) -> Any:
+        import tensorflow as tf
+
+        return tf.lite.TFLiteConverter.from_saved_model(folder, ["serving_default"])
+
+
+class MicroCompressor:
+    """LiteRT Micro's own tool, which replaces int8 tensors by indices and lookup tables."""
+
+    def compress(self, source: str, path: str, tensors: list[tuple[int, int, bool]]) -> None:
+        """Each of `tensors` is its index, its bits, and whether each channel has a table."""
+        from tflite_micro import compression
+
+        builder = compression.SpecBuilder()
+        for index, bits, by_channel in tensors:
+            mode = compression.spec.PerChannel(0) if by_channel else compression.spec.PerTensor()
+            builder.add_tensor(0, index).with_lut(bits, mode)
+        data = compression.compress(pathlib.Path(source).read_bytes(), builder.build())
+        pathlib.Path(path).write_bytes(data)
+
+
+class OnnxConverter:
+    """tf2onnx. It logs the ops that it does not know, and leaves them in the graph."""
+
+    # tf2onnx would take an Einsum apart into many ops, among which the weight is hard to find.
+    # Under this name it is left alone, for the caller to rename.
+    KEPT_EINSUM = "KeptEinsum"
+
+    def convert(self, folder: str, path: str, opset: int) -> None:
+        from tf2onnx import convert, handler
+
+        own = {"Einsum": self._keep_einsum, "Erfc": _erfc, "FloorDiv": _floor, "FloorMod": _floor}
+        for op, function in own.items():
+            handler.tf_op(op).register_compat_handler(function, opset)
+        # Only the command reads a SavedModel, with its lookup tables.
+        sys.argv[1:] = "--saved-model", folder, "--output", path, "--opset", str(opset)
+        convert.main()
+
+    def _keep_einsum(self, graph: Any, node: Any, **_: Any) -> None:
+        node.type = self.KEPT_EINSUM
+        del node.attr["N"]
+
+
+def _erfc(graph: Any, node: Any, **_: Any) -> None:
+    """1 - erf(x). TensorFlow's GELU needs it."""
+    one = graph.make_const(f"{node.name}/one", np.ones((), "float32")).output[0]
+    erf = _apply(graph, "Erf", *node.input)
+    _become(graph, node, "Sub", _apply(graph, "CastLike", one, erf), erf)
+
+
+def _floor(graph: Any, node: Any, **_: Any) -> None:
+    """FloorDiv and FloorMod. tf2onnx's own round a negative integer the wrong way."""
+    from tf2onnx import utils
+
+    (x, y), is_mod = node.input, node.type == "FloorMod"
+    if np.issubdtype(utils.map_onnx_to_numpy_type(graph.get_dtype(x)), np.integer):
+        multiple = _apply(graph, "Sub", x, _apply(graph, "Mod", x, y))
+        _become(graph, node, *(("Mod", x, y) if is_mod else ("Div", multiple, y)))
+    elif is_mod:
+        quotient = _apply(graph, "Floor", _apply(graph, "Div", x, y))
+        _become(graph, node, "Sub", x, _apply(graph, "Mul", quotient, y))
+    else:
+        _become(graph, node, "Floor", _apply(graph, "Div", x, y))
+
+
+def _apply(graph: Any, op: str, *inputs: str) -> str:
+    return graph.make_node(op, list(inputs)).output[0]
+
+
+def _become(graph: Any, node: Any, op: str, *inputs: str) -> None:
+    node.type = op
+    graph.replace_inputs(node, list(inputs))

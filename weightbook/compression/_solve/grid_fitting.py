@@ -1,0 +1,127 @@
+"""Fits an integer grid to one weight, and estimates what each choice of grid would lose."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from weightbook import _codebooks
+from weightbook._codebooks import Codebook, Spec
+from weightbook._model import Weight
+from weightbook.compression._measure.calibration import Curvature
+from weightbook.compression._plan import Choice
+from weightbook.compression._runtimes import grid_spec
+from weightbook.compression._solve import matrix
+from weightbook.compression._solve.compensation import FactoredHessian, Rounded
+
+# The scales that are tried, as shares of the one that just covers every value. A smaller scale
+# clips a few values, and rounds all the others more finely.
+_SCALE_SHARES = {2: np.linspace(1, 0.2, 17), 4: np.linspace(1, 0.45, 12), 8: np.ones(1)}
+# Compensation spreads the values, which that search cannot foresee. So each channel is then
+# rounded with these multiples of its scales, and keeps the best.
+_SCALE_MULTIPLES = 1.0, 0.93, 1.07, 1.15
+# The search takes this many values at a time, which stay in the processor's cache.
+_CHUNK_SIZE = 2**16
+
+
+@dataclasses.dataclass(frozen=True)
+class _GridSearch:
+    """Rounds to a grid, for `FactoredHessian.round`. `scales` are `[blocks, channels]`."""
+
+    scales: np.ndarray
+    block_length: int
+    lowest: int
+    highest: int
+    zero_index: int
+
+    def nearest(self, values: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scales = self.scales[columns // self.block_length]
+        integers = np.rint(values / scales).clip(self.lowest, self.highest)
+        return integers + self.zero_index, integers * scales
+
+
+class GridFitter:
+    """Fits a grid to one weight, given its curvature. It has the methods of `Fitter`."""
+
+    def __init__(self, weight: Weight, curvature: Curvature) -> None:
+        self.weight = weight
+        self._importance = curvature.importance
+        self._hessian = FactoredHessian.of(curvature.blocks)
+        values, self._column_factors = matrix.read(weight), None
+        is_constrained = weight.variable.constraint is not None
+        self._stays_positive = is_constrained and values.min() >= 0
+        if matrix.wants_column_factors(weight) and not is_constrained:
+            self._column_factors = matrix.column_factors(values)
+            self._hessian = self._hessian.scaled(self._column_factors[0])
+        squares = np.square(matrix.without_factors(values, self._column_factors))
+        self._sensitivities = self._importance * (self._hessian.costs @ squares) + 1e-300
+
+    def spec(self, choice: Choice) -> Spec:
+        has_factors = self._column_factors is not None
+        return dataclasses.replace(grid_spec(self.weight, choice), column_factors=has_factors)
+
+    def fit(self, choice: Choice) -> Codebook:
+        spec, values = self.spec(choice), self._values()
+        first = self._search_scales(values, spec)
+        scales, (indices, _, losses) = first.copy(), self._round(values, first, spec)
+        # Without compensation the search was exact, and 8 bits have too little to gain.
+        for multiple in (
+            _SCALE_MULTIPLES[1:] if self._hessian.has_feedback and spec.bits < 8 else ()
+        ):
+            others = _as_stored(first * multiple, spec)
+            trial = self._round(values, others, spec)
+            is_better = trial.losses < losses
+            losses = np.minimum(losses, trial.losses)
+            np.copyto(scales, others, where=is_better)
+            np.copyto(indices, trial.indices, where=is_better)
+        arrays = {
+            "indices": matrix.in_shape(indices, spec.shape, self.weight),
+            "grid_scales": matrix.in_shape(scales, spec.scales_shape, self.weight),
+            "columns": self._column_factors,
+        }
+        return Codebook.from_arrays(spec, arrays)
+
+    def estimate_losses(self, choices: Sequence[Choice]) -> dict[Choice, float]:
+        channels, counts = matrix.sample_channels(self._sensitivities)
+        values, losses = self._values(channels), {}
+        for choice in choices:
+            spec = self.spec(choice)
+            rounded = self._round(values, self._search_scales(values, spec), spec)
+            losses[choice] = float(rounded.losses @ (self._importance[channels] * counts))
+        return losses
+
+    def _values(self, channels: np.ndarray | slice = slice(None)) -> np.ndarray:
+        return matrix.without_factors(matrix.read(self.weight, channels), self._column_factors)
+
+    def _round(self, values: np.ndarray, scales: np.ndarray, spec: Spec) -> Rounded:
+        lowest, highest = _codebooks.integer_range(spec.bits)
+        lowest = 0 if self._stays_positive else lowest
+        length = spec.block_size or len(values)
+        search = _GridSearch(scales, length, lowest, highest, spec.clusters // 2)
+        return self._hessian.round(values, search)
+
+    def _search_scales(self, values: np.ndarray, spec: Spec) -> np.ndarray:
+        """The `[blocks, channels]` scales at which plain rounding loses the least."""
+        lowest, highest = _codebooks.integer_range(spec.bits)
+        length, found = spec.block_size or len(values), []
+        costs = self._hessian.costs / self._hessian.costs.max()
+        costs = costs.astype(np.float32).reshape(-1, length)
+        step = max(1, _CHUNK_SIZE // len(values))
+        for start in range(0, values.shape[1], step):
+            blocks = np.ascontiguousarray(values[:, start : start + step].T)
+            blocks = blocks.reshape(len(blocks), -1, length)
+            covering = np.maximum(blocks.max(2) / highest, blocks.min(2) / lowest)
+            trials = _as_stored(np.multiply.outer(_SCALE_SHARES[spec.bits], covering), spec)
+            losses = []
+            for scales in trials[..., None]:
+                errors = blocks - np.rint(blocks / scales).clip(lowest, highest) * scales
+                losses.append(np.einsum("cbi,cbi,bi->cb", errors, errors, costs))
+            found.append(np.take_along_axis(trials, np.argmin(losses, 0)[None], 0)[0])
+        return np.ascontiguousarray(np.concatenate(found).T)
+
+
+def _as_stored(scales: np.ndarray, spec: Spec) -> np.ndarray:
+    """The float32 values that these scales have once they are stored."""
+    dtype = spec.arrays()["grid_scales"].dtype
+    scales = np.clip(scales, _codebooks.MIN_GRID_SCALE, np.finfo(dtype).max)
+    return scales.astype(dtype).astype(np.float32)

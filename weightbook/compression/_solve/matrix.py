@@ -1,0 +1,59 @@
+"""A weight as the float32 matrix `[columns, channels]` that fitting and `compensation` work on."""
+
+import numpy as np
+
+from weightbook import _codebooks, _model
+from weightbook._model import Weight
+
+# A weight has dozens of choices, so their losses are estimated on at most this many channels.
+_SAMPLED_CHANNELS = 96
+# Values are divided by their column's scale, so that of a constant column must not be zero.
+_MIN_COLUMN_SCALE = 0.01
+
+
+def read(weight: Weight, channels: np.ndarray | slice = slice(None)) -> np.ndarray:
+    """The weight's values. They are read again each time, so that no copy stays in memory."""
+    layout = _codebooks.layout(tuple(weight.variable.shape), _model.channel_axes(weight))
+    rows = _model.values_of(weight.variable).reshape(layout).swapaxes(0, 1)[channels]
+    return np.ascontiguousarray(rows.reshape(len(rows), -1).T, np.float32)
+
+
+def in_shape(matrix: np.ndarray, shape: tuple[int, ...], weight: Weight) -> np.ndarray:
+    """Undoes the rearranging of `read`, for an array that has the weight's channels."""
+    outer, channels, inner = _codebooks.layout(shape, _model.channel_axes(weight))
+    return np.ascontiguousarray(matrix.reshape(outer, inner, channels).swapaxes(1, 2)).reshape(
+        shape
+    )
+
+
+def wants_column_factors(weight: Weight) -> bool:
+    """Whether each column should have a scale and an offset.
+
+    The rows of an embedding share a large mean, and a few of its columns are far larger than the
+    rest. Centroids would be wasted on both.
+    """
+    return _model.is_looked_up(weight)
+
+
+def column_factors(matrix: np.ndarray) -> np.ndarray:
+    """`[2, columns]`: each column's deviation relative to the others', and its mean."""
+    deviations = matrix.std(1)
+    scales = np.maximum(deviations / (deviations.mean() or 1), _MIN_COLUMN_SCALE)
+    return np.stack([scales, matrix.mean(1)])
+
+
+def without_factors(matrix: np.ndarray, factors: np.ndarray | None) -> np.ndarray:
+    return matrix if factors is None else (matrix - factors[1, :, None]) / factors[0, :, None]
+
+
+def sample_channels(sensitivities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Some channels, and how many each one stands for. It is the same sample in every run."""
+    count = len(sensitivities)
+    if count <= _SAMPLED_CHANNELS:
+        return np.arange(count), np.ones(count)
+    # Half by sensitivity, since a few channels can make most of the loss, and half evenly.
+    chances = (sensitivities / sensitivities.sum() + 1 / count) / 2
+    quantiles = (np.arange(_SAMPLED_CHANNELS) + 0.5) / _SAMPLED_CHANNELS
+    drawn = np.searchsorted(np.cumsum(chances), quantiles)
+    channels, times = np.unique(drawn, return_counts=True)
+    return channels, times / (_SAMPLED_CHANNELS * chances[channels])
