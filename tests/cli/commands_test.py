@@ -1,24 +1,21 @@
 """`weightbook compress`, `export` and `inspect`."""
 
 import argparse
-import contextlib
 import html.parser
-import io
 import json
 import os
 import sys
-import warnings
 from unittest import mock
 
 import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
-from keras import layers
 
 import _weightbook_main
 import weightbook as wb
 from tests import helpers
+from tests.cli.support import CommandTestCase
 from tests.export import runtimes
 from weightbook.cli import _output
 from weightbook.compression import Choice
@@ -46,24 +43,7 @@ class Page(html.parser.HTMLParser):
         self.text += data
 
 
-class CommandsTest(helpers.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.directory = helpers.temp_dir(self)
-        self.addCleanup(os.chdir, os.getcwd())
-        os.chdir(self.directory)
-        stack = layers.Dense(50, "relu", name="hidden"), layers.Dense(30, name="out")
-        self.model, self.x = helpers.sequential((40,), *stack), helpers.normal(20, 40)
-        self.model.save("model.keras")
-
-    def run_command(self, line, status=0):
-        """Runs it in this process, which spares loading TensorFlow again."""
-        out, err = io.StringIO(), io.StringIO()
-        warnings.simplefilter("always")
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            self.assertEqual(_weightbook_main.main(line.split()), status, err.getvalue())
-        return err.getvalue() if status else out.getvalue() + err.getvalue()
-
+class CommandsTest(CommandTestCase):
     @helpers.quick
     def test_compress(self):
         printed = self.run_command("compress model.keras --bits 3 -o model.safetensors")

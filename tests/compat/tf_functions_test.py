@@ -20,6 +20,17 @@ class TfFunctionsTest(tf.test.TestCase):
         with tf.device("CPU:0"):
             self.assertAllEqual(negate(tf.constant(2.0)), [-2])
 
+    def test_forget_jit_compile(self):
+        folder, root = self.get_temp_dir(), tf.Module()
+        # XLA has no strings.
+        upper = tf.function(lambda x: tf.strings.upper(x), jit_compile=True)
+        root.f = tf.function(lambda x: upper(x), [tf.TensorSpec([], tf.string)])
+        tf.saved_model.save(root, folder)
+        with self.assertRaises(tf.errors.InvalidArgumentError):
+            tf.saved_model.load(folder).f("a")
+        tf_functions.forget_jit_compile(folder)
+        self.assertEqual(tf.saved_model.load(folder).f("a"), b"A")
+
     def test_is_saving(self):
         seen, root = [], tf.Module()
         root.f = tf.function(lambda: seen.append(tf_functions.is_saving()), [])

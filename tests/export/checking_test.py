@@ -74,7 +74,7 @@ class ExportersTest(helpers.TestCase):
             save(clustered, self.path)
         self.assertUntouched()
 
-    def test_a_file_that_crashes_the_interpreter_is_refused(self):
+    def test_a_product_that_crashes_the_interpreter_falls_back_to_floats(self):
         small = wb.compress(
             sequential((64,), layers.Dense(8)),
             plan={"dense/kernel": {"bits": 4, "granularity": "block"}},

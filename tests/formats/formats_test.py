@@ -121,11 +121,59 @@ class CompressedV1Test(helpers.TestCase):
         self.assertEqual((plan, plan.outputs), (wb.compression.Plan(subjects.PLAN), "values"))
 
 
+def grid_source():
+    stack = (
+        layers.Embedding(80, 32, name="embed"),
+        layers.Flatten(name="flatten"),
+        layers.Dense(7, "tanh", name="blocks"),
+        layers.Dense(5, "tanh", name="narrow"),
+        layers.Dense(3, name="wide"),
+    )
+    return keras.Sequential([keras.Input((3,), dtype="int32", name="ids"), *stack], name="grids")
+
+
+GRID_PLAN = {
+    "embed/embeddings": {"bits": 4, "granularity": "channel"},
+    "blocks/kernel": {"bits": 4, "granularity": "block"},
+    "narrow/kernel": {"bits": 2, "granularity": "channel"},
+    "wide/kernel": {"bits": 8, "granularity": "channel"},
+}
+
+
+class GridsV2Test(helpers.TestCase):
+    """Version 2 added integer grids: of each width, by channel, in blocks, with column factors."""
+
+    directory = HERE / "grids_v2"
+
+    def check(self, model):
+        expected = list(np.load(self.directory / "weights.npz").values())
+        self.assertAllClose(wb.strip_clustering(model).get_weights(), expected, 0, 0)
+
+    @helpers.quick
+    def test_plan_checkpoint_and_weights_file(self):
+        plan = wb.compression.Plan.load(self.directory / "plan.json")
+        self.assertEqual((plan, plan.runtime), (wb.compression.Plan(GRID_PLAN), "litert"))
+        plain, on_grids = grid_source(), wb.compress(grid_source(), plan=plan)
+        wb.export.restore_checkpoint(plain, self.directory / "checkpoint")
+        on_grids.load_weights(self.directory / "model.weights.h5")
+        self.check(plain)
+        self.check(on_grids)
+
+    @needs_newer_keras
+    def test_keras_file_and_packed_file(self):
+        for model in (
+            keras.saving.load_model(self.directory / "model.keras"),
+            wb.export.load_packed(self.directory / "model.safetensors", clustered=True),
+        ):
+            self.check(model)
+            self.assertEqual(wb.compression.plan_of(model), wb.compression.Plan(GRID_PLAN))
+
+
 class ReadPackedTest(helpers.TestCase):
     @needs_newer_keras
     def test_it_gives_the_keys_and_bits_of_load_packed(self):
-        paths = list(HERE.glob("*_v1/*.safetensors"))
-        self.assertLen(paths, 7)
+        paths = list(HERE.glob("*_v?/*.safetensors"))
+        self.assertLen(paths, 8)
         for path in paths:
             loaded = {k: v.numpy() for k, v in helpers.by_key(wb.export.load_packed(path)).items()}
             self.assertEqual(

@@ -207,6 +207,16 @@ class StandInGpuCases(tf.test.TestCase, parameterized.TestCase):
             with tf.device("CPU:0"), self.assertRaisesRegex(tf.errors.OpError, "platform"):
                 kernels.nearest_centroid(VALUES, CENTROIDS)
 
+    def test_a_packed_saved_model_keeps_its_weights_on_the_gpu(self):
+        with tempfile.TemporaryDirectory() as path:
+            with tf.device("CPU:0"):
+                model = wb.cluster_weights(helpers.sequential((2**16,), Scale()), 4)
+                wb.export.save_saved_model(model, path)
+            loaded = tf.saved_model.load(path)
+        (decoded,) = loaded.signatures["serving_default"].graph.variables
+        self.assertIn("GPU", decoded.handle.device)
+        self.assertEqual(decoded.numpy().size, 2**16)
+
     def test_exported_models_hold_no_ptx(self):
         with tf.device("CPU:0"):
             model = clustered_model()

@@ -1,5 +1,6 @@
 """TensorFlow's private names for what happens while a `tf.function` is traced."""
 
+import pathlib
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -18,6 +19,19 @@ def call_module(
     return xla.call_module(
         operands, version=9, module=module, Tout=dtypes, Sout=shapes, platforms=platforms
     )
+
+
+def forget_jit_compile(folder: str) -> None:
+    """Rewrites a SavedModel so that its functions with `jit_compile=True` become ordinary ones."""
+    from tensorflow.core.protobuf import saved_model_pb2
+
+    path = pathlib.Path(folder, "saved_model.pb")
+    saved = saved_model_pb2.SavedModel.FromString(path.read_bytes())
+    for function in saved.meta_graphs[0].graph_def.library.function:
+        for each in function, *function.node_def:
+            for name in {"_XlaMustCompile", "_noinline"}.intersection(each.attr):
+                del each.attr[name]
+    path.write_bytes(saved.SerializeToString())
 
 
 def is_saving() -> bool:

@@ -71,6 +71,10 @@ class OnnxConverter:
     def convert(self, folder: str, path: str, opset: int) -> None:
         from tf2onnx import convert, handler
 
+        from weightbook._compat import tf_functions
+
+        # Keras compiles grouped convolutions, and tf2onnx does not look into such a function.
+        tf_functions.forget_jit_compile(folder)
         own = {"Einsum": self._keep_einsum, "Erfc": _erfc, "FloorDiv": _floor, "FloorMod": _floor}
         for op, function in own.items():
             handler.tf_op(op).register_compat_handler(function, opset)

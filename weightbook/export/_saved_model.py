@@ -78,7 +78,7 @@ def save_saved_model(
             warnings.warn(
                 f"{directory} cannot hold the preprocessor of {model.name}, which runs in Python. "
                 "Its inputs are what model.preprocessor returns. save_packed keeps it.",
-                stacklevel=2,
+                stacklevel=3,
             )
     with files.staging(directory) as staged:
         _serving.save(model, replacements, endpoints, staged, tracked)

@@ -45,7 +45,7 @@ def view(source: keras.Model, wrapper: keras.Model) -> Any:
             return getattr(source, name)
 
     def put(self: Any, name: str, value: Any) -> None:
-        setattr(source if _is_users_attribute(source, name) else wrapper, name, value)
+        setattr(source if is_users_attribute(source, name) else wrapper, name, value)
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         return wrapper(*args, **kwargs)
@@ -54,6 +54,8 @@ def view(source: keras.Model, wrapper: keras.Model) -> Any:
     return object.__new__(type(type(source).__name__, (type(source),), members))
 
 
-def _is_users_attribute(model: keras.Model, name: str) -> bool:
+def is_users_attribute(model: keras.Model, name: str) -> bool:
     """Whether `model` has an attribute of this name that Keras does not give every model."""
-    return name in vars(model) and name not in walking.base_attributes(keras.Model)
+    is_property = isinstance(getattr(type(model), name, None), property) and defines(model, name)
+    is_keras = name in walking.base_attributes(keras.Model) or hasattr(keras.Model, name)
+    return (name in vars(model) or is_property) and not is_keras

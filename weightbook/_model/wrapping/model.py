@@ -38,14 +38,25 @@ class ModelWrapper(Wrapper, keras.Model):
 
     def __getattr__(self, name: str) -> Any:
         """Finds `inputs`, `output_names` and a subclass's own members in the model inside."""
-        # Until the wrapper is set up, Keras would take the inner model's state for the wrapper's.
-        is_set_up = "_view" in vars(self)
-        if not is_set_up or name.startswith("_") or keras_layers.is_bookkeeping(self, name):
+        if not self._may_be_inside(name):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         member = getattr(self.layer, name)
         if inspect.ismethod(member) and custom_steps.defines(self.layer, name):
             return shadowing.with_substitutes(member, self._state.transforms)
         return member
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Sets such a member where it is read from, as for `model.preprocessor = None`."""
+        is_own = name in vars(self) or hasattr(type(self), name) or not self._may_be_inside(name)
+        if not is_own and custom_steps.is_users_attribute(self.layer, name):
+            setattr(self.layer, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _may_be_inside(self, name: str) -> bool:
+        # Until the wrapper is set up, Keras would take the inner model's state for the wrapper's.
+        is_set_up = "_view" in vars(self)
+        return is_set_up and not (name.startswith("_") or keras_layers.is_bookkeeping(self, name))
 
     @property
     def layers(self) -> list[keras.Layer]:

@@ -71,7 +71,7 @@ def save_litert(
     if encoding in ("packed", "micro"):
         extras.check_installed("micro" if encoding == "micro" else "litert")
     elif check and extras.missing_packages("litert"):
-        warnings.warn(f"{path} is not checked. For that, pip install ai-edge-litert", stacklevel=2)
+        warnings.warn(f"{path} is not checked. For that, pip install ai-edge-litert", stacklevel=3)
         check = False
 
     source = Source.of(model, input_signature, "LiteRT")
@@ -82,7 +82,7 @@ def save_litert(
         warnings.warn(
             f"LiteRT needs a fixed batch size for {model.name}, so {path} takes batches of 1. "
             "Pass input_signature for another size.",
-            stacklevel=2,
+            stacklevel=3,
         )
     warn_of_preprocessor(model, path)
     return report

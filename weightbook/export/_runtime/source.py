@@ -180,7 +180,7 @@ def warn_of_preprocessor(model: keras.Layer, path: str) -> None:
         warnings.warn(
             f"{path} cannot hold the preprocessor of {model.name}. The file's inputs, and any "
             "calibration_data, are what model.preprocessor returns. save_packed keeps it.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
