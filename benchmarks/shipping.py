@@ -73,7 +73,8 @@ def quantize_litert(folder, recipe):
     ranges = None
     if peer.need_calibration:
         data = dict(np.load(f"{folder}/calibration.npz"))
-        inputs = [dict(zip(data, (x[None] for x in xs))) for xs in zip(*data.values())]  # noqa: B905
+        count = min(map(len, data.values()))
+        inputs = [{key: x[i : i + 1] for key, x in data.items()} for i in range(count)]
         ranges = peer.calibrate({"serving_default": inputs}, num_threads=1)
     pathlib.Path(f"{folder}/peer-{recipe}.tflite").write_bytes(
         peer.quantize(ranges).quantized_model

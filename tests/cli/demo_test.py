@@ -33,6 +33,12 @@ class DemoTest(parameterized.TestCase):
             self.assertEqual(int(printed[2]), round(size / 1e3))
         self.assertLess(size, 4 * stripped.count_params() / 7)
         self.assertGreater(accuracy, 0.8)
+        floats, fast = (
+            re.search(rf"{name}.tflite +([\d.]+)% +(\d+) kB .* \d+ us +LiteRT", result.stdout)
+            for name in ("float", "fast")
+        )
+        self.assertAlmostEqual(float(fast[1]), float(floats[1]), delta=1)
+        self.assertLess(int(fast[2]), int(floats[2]) / 6)
         self.assertLen(np.unique(stripped.get_layer("hidden").kernel), 8)
 
     def test_an_output_in_use_is_left_alone(self):

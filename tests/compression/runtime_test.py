@@ -10,7 +10,7 @@ import weightbook as wb
 from tests import helpers
 from tests.compression import subjects
 from tests.compression.subjects import correlated, error
-from tests.helpers import normal, sequential
+from tests.helpers import sequential
 from weightbook.clustering import codebooks
 from weightbook.compression import Choice, Plan, plan_of
 

@@ -104,6 +104,7 @@ class GridsTest(helpers.TestCase):
         in_litert, in_onnx = self.export_both(on_grids(convolutions(11, 14)), normal(2, 11, 14, 32))
         everything, left_out = runtimes.litert_ops(self.litert)
         self.assertEqual((everything["CONV_2D"], everything["FULLY_CONNECTED"]), (4, 12))
+        self.assertEqual(everything["DEQUANTIZE"], 2)  # Those that have three input channels.
         self.assertNoCommonElements(left_out, ["CONV_2D", "FULLY_CONNECTED", "CALL_ONCE"])
         self.assertEqual((len(in_litert.slow), len(in_onnx.slow)), (0, 16))
 
@@ -116,6 +117,23 @@ class GridsTest(helpers.TestCase):
             layer = small.get_layer(key.split("/")[0])
             self.assertEqual((layer.padding, max(layer.strides) > 1), ("same", True))
         self.assertNotEmpty(report.slow)
+
+    @parameterized.parameters((9, 12), (None, None))
+    def test_wide_convolutions_are_integer_products_in_onnx(self, *size):
+        image = keras.Input((*size, 192))
+        stack = [
+            layers.Conv2D(256, (2, 3), padding="same", name="c0_even"),
+            layers.Conv2D(256, 3, (2, 1), name="c1_strided"),
+            layers.Conv2D(256, (3, 2), padding="same", dilation_rate=(1, 2), name="c1_dilated"),
+            layers.Conv2D(256, 3, 2, "same", name="c1_padded_by_size"),
+            layers.Conv2D(256, 3, name="c2_would_overflow"),
+        ]
+        small = on_grids(keras.Model(image, {layer.name: layer(image) for layer in stack}))
+        report, x = wb.export.save_onnx(small, self.onnx, check=False), normal(2, 9, 12, 192)
+        self.check_outputs(runtimes.run_onnx(self.onnx, x).values(), small(x))
+        slow = stack[4:] if size[0] else stack[3:]
+        self.assertCountEqual(report.slow, [f"{layer.name}/kernel" for layer in slow])
+        self.assertEqual(runtimes.onnx_ops(self.onnx)["DynamicQuantizeMatMul"], 5 - len(slow))
 
     def test_dense_and_einsum_products(self):
         reports = self.export_both(on_grids(products()), normal(3, 6, 64))

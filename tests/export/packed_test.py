@@ -16,6 +16,7 @@ from packaging.version import Version
 import weightbook as wb
 from tests import helpers
 from tests.conformance import models
+from tests.formats import formats_test
 from tests.helpers import normal, sequential
 from weightbook.clustering import codebooks
 from weightbook.export import load_packed, save_packed
@@ -72,6 +73,21 @@ class FormatTest(Base):
         self.assertEqual(np.array_equal(model(x), before), options["codebook_dtype"] is None)
         centroids = safetensors.numpy.load_file(self.path)["embed/embeddings:centroids"]
         self.assertEqual(centroids.dtype, options["codebook_dtype"] or "float32")
+
+    @parameterized.parameters(False, True)
+    def test_numpy_decodes_grids(self, entropy_coding):
+        stored = helpers.ROOT / "tests" / "formats" / "grids_v2"
+        model = wb.compress(formats_test.grid_source(), plan=formats_test.GRID_PLAN, runtime="onnx")
+        model.load_weights(stored / "model.weights.h5")
+        save_packed(model, self.path, entropy_coding=entropy_coding)
+        expected = list(np.load(stored / "weights.npz").values())
+        self.assertAllClose(list(documented_reader()(self.path).values()), expected, 0, 0)
+
+    def test_numpy_decodes_integers_that_no_float_holds(self):
+        layer, counts = layers.Dense(3, name="d"), [2**62 + 1, -(2**53) - 1]
+        layer.add_weight((2,), "zeros", "int64", trainable=False, name="counts").assign(counts)
+        save_packed(wb.cluster_weights(sequential((40,), layer), 4, in_place=True), self.path)
+        self.assertEqual(documented_reader()(self.path)["d/counts"].tolist(), counts)
 
     @parameterized.parameters(5, 16, 40, 300)
     def test_entropy_coding_comes_close_to_the_entropy(self, k):

@@ -61,7 +61,7 @@ class GridMatrix:
         return cls(codebook.bits, integers, scales, grid.block_size, grid.columns)
 
     def packed(self, multiple: int, offset: int = 0) -> np.ndarray:
-        """The bytes of `integers + offset`, once each row has zeros up to a `multiple` of columns."""
+        """The bytes of `integers + offset`, with rows padded to a `multiple` of columns."""
         padded = np.pad(self.integers, [(0, 0), (0, -self.integers.shape[1] % multiple)])
         fields = (padded.view(np.uint8) + np.uint8(offset)) & np.uint8(2**self.bits - 1)
         shifts = np.arange(0, 8, self.bits, dtype=np.uint8)

@@ -1,7 +1,8 @@
 """`weightbook compress`.
 
 With calibration data, a budget, a plan or a runtime, it runs `compress`. Otherwise it runs
-`cluster_weights`, which has options of its own. The flags that write extra files never change which of them runs.
+`cluster_weights`, which has options of its own. The flags that write extra files never change which
+of them runs.
 """
 
 import contextvars
@@ -115,8 +116,8 @@ def _check_goal(
         raise ValueError("--max-error and --outputs are about outputs, so they need --calibration.")
     if target_size and output.kind != _FORMAT_OF_RUNTIME[output.runtime]:
         raise ValueError(
-            "--target-size is the size of a packed file, or with --runtime of that runtime's. Write "
-            "that file, and convert it with `weightbook export` if you need another."
+            "--target-size is the size of a packed file, or with --runtime of that runtime's. "
+            "Write that file, and convert it with `weightbook export` if you need another."
         )
     if output.codebook_dtype and (target_size or max_error):
         raise ValueError("--codebook-dtype would change the size and the error. Leave it out.")

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import itertools
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import clustering, export
+from weightbook import clustering, compression, export
 from weightbook._base import terminal
 from weightbook.cli import _fashion
 
@@ -22,6 +23,7 @@ _TRAINING_IMAGES, _TUNING_IMAGES = 100_000, 15_000
 # The data repeats, so an epoch is only how often the loss is shown.
 _IMAGES_PER_EPOCH = 10_000
 _BATCH_SIZE, _PREDICTION_BATCH_SIZE = 128, 250
+_CALIBRATION_IMAGES = 512
 
 
 def run(data: Path | None, output: Path | None) -> None:
@@ -42,7 +44,7 @@ def run(data: Path | None, output: Path | None) -> None:
         with strategy.scope():
             clustered = clustering.cluster_weights(model, _CLUSTERS)
         print(clustering.report(clustered))
-        print(f"Accuracy before fine-tuning: {_accuracy(_predict(clustered, test[0]), test):.1%}")
+        print(f"Accuracy before fine-tuning: {_accuracy(clustered, test):.1%}")
 
         print(f"\n3. Fine-tuning on {strategy.num_replicas_in_sync} replicas")
         with strategy.scope():
@@ -53,11 +55,10 @@ def run(data: Path | None, output: Path | None) -> None:
         export.save_packed(clustered, folder / "packed.safetensors")
         files = ["original.keras", "stripped.keras", "packed.safetensors"]
         if importlib.util.find_spec("ai_edge_litert"):
-            files.append("packed.tflite")
-            export.save_litert(clustered, folder / files[-1])
+            files += _write_for_litert(model, clustered, train[0][:_CALIBRATION_IMAGES], folder)
         else:
             print("  No LiteRT file: that needs the extra `litert` (pip install ai-edge-litert).")
-        _print_files([folder / name for name in files], test)
+        _print_files(model, [folder / name for name in files], test)
     print(f"\nEach file was opened again and measured. They are in {output}")
 
 
@@ -109,32 +110,42 @@ def _fit(model: keras.Model, train: _fashion.Split, learning_rate: float, images
         model.fit(batches, epochs=epochs, steps_per_epoch=steps, verbose=0, callbacks=[callback])
 
 
-def _predict(model: keras.Model, images: np.ndarray) -> np.ndarray:
-    return model.predict(images, _PREDICTION_BATCH_SIZE, verbose=0)
+def _write_for_litert(
+    model: keras.Model, clustered: keras.Model, images: np.ndarray, folder: Path
+) -> list[str]:
+    export.save_litert(clustered, folder / "packed.tflite")
+    print("\n5. Compressing the original for LiteRT's integer kernels, with no training")
+    fast = compression.compress(model, bits=4, calibration_data=images, runtime="litert")
+    export.save_litert(fast, folder / "fast.tflite", calibration_data=images)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*no clustered weight")
+        export.save_litert(model, folder / "float.tflite", encoding="dense")
+    return ["packed.tflite", "float.tflite", "fast.tflite"]
 
 
-def _accuracy(logits: np.ndarray, test: _fashion.Split) -> float:
+def _accuracy(model: keras.Model, test: _fashion.Split) -> float:
+    logits = model.predict(test[0], _PREDICTION_BATCH_SIZE, verbose=0)
     return float(np.mean(logits.argmax(-1) == test[1]))
 
 
-def _predict_with_file(path: Path, images: np.ndarray) -> np.ndarray:
-    if path.suffix == ".keras":
-        return _predict(keras.saving.load_model(path), images)
-    if path.suffix == ".safetensors":
-        return _predict(export.load_packed(path), images)
-    from ai_edge_litert.interpreter import Interpreter
-
-    serve = Interpreter(model_content=path.read_bytes()).get_signature_runner()
-    batches = np.split(images, range(_PREDICTION_BATCH_SIZE, len(images), _PREDICTION_BATCH_SIZE))
-    return np.concatenate([serve(image=batch)["output_0"] for batch in batches])
-
-
-def _print_files(paths: list[Path], test: _fashion.Split) -> None:
+def _print_files(model: keras.Model, paths: list[Path], test: _fashion.Split) -> None:
     rows, original_size = [], paths[0].stat().st_size
-    for path in paths:
-        accuracy, size = _accuracy(_predict_with_file(path, test[0]), test), path.stat().st_size
-        rows.append(
-            (path.name, f"{accuracy:.1%}", f"{size / 1e3:.0f} kB", f"{original_size / size:.1f}x")
+    for path in terminal.track("Measuring", paths, lambda path: path.name):
+        metrics = [keras.metrics.SparseCategoricalAccuracy("accuracy")]
+        found = compression.compare(
+            model, path, *test, metrics=metrics, batch_size=_PREDICTION_BATCH_SIZE
         )
+        size = found.compressed_bytes
+        rows.append(
+            (
+                path.name,
+                f"{found.metrics['accuracy'][1]:.1%}",
+                f"{size / 1e3:.0f} kB",
+                f"{original_size / size:.1f}x",
+                f"{1e6 * (found.latency or 0):.0f} us",
+                found.runtime or "",
+            )
+        )
+    header = "file", "accuracy", "size", "smaller", "one image", "runs in"
     print()
-    print(terminal.format_table(rows, ("file", "accuracy", "size", "smaller"), right=(1, 2, 3)))
+    print(terminal.format_table(rows, header, right=(1, 2, 3, 4)))

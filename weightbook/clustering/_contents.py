@@ -82,8 +82,8 @@ def adapted_to(weight: _model.Weight, content: Content, path: str) -> Content:
     spec = clustered.spec
     if not spec.is_plain:
         raise ValueError(
-            f"{path} fits another model: {weight.key} has other groups or another grid there. Fill the "
-            "unclustered model, or one that was compressed with the same plan and data."
+            f"{path} fits another model: {weight.key} has other groups or another grid there. "
+            "Fill the unclustered model, or one that was compressed with the same plan and data."
         )
     find = _codebook_with_zero_first if clustered.settings.preserve_sparsity else _exact_codebook
     if (codebook := find(_codebooks.dense(content), spec)) is None:

@@ -18,14 +18,14 @@ from weightbook.export._saved_model import save_saved_model
 
 # isort: split
 # Not public: for the packages above this one.
-from weightbook.export._packed.sizes import LONGEST_NUMBER as LONGEST_NUMBER
-from weightbook.export._packed.sizes import SizeBound as SizeBound
-from weightbook.export._packed.sizes import dense_bytes as dense_bytes
-from weightbook.export._packed.sizes import packed_bytes as packed_bytes
 from weightbook.export._opening import InChild as InChild
 from weightbook.export._opening import InKeras as InKeras
 from weightbook.export._opening import made_up_inputs as made_up_inputs
 from weightbook.export._opening import opened as opened
+from weightbook.export._packed.sizes import LONGEST_NUMBER as LONGEST_NUMBER
+from weightbook.export._packed.sizes import SizeBound as SizeBound
+from weightbook.export._packed.sizes import dense_bytes as dense_bytes
+from weightbook.export._packed.sizes import packed_bytes as packed_bytes
 from weightbook.export._reading import check_no_table as check_no_table
 from weightbook.export._reading import summary_of_model as summary_of_model
 from weightbook.export._runtime.extras import check_installed as check_installed

@@ -36,7 +36,7 @@ def static_tables(model: keras.Layer) -> list[tf.lookup.StaticHashTable]:
 
 @contextlib.contextmanager
 def searching_integer_tables(model: keras.Layer) -> Iterator[None]:
-    """Makes each table of numbers a binary search for a while. LiteRT and ONNX have no such table."""
+    """Turns each table of numbers, which LiteRT and ONNX lack, into a binary search."""
     tables = [
         table
         for table in static_tables(model)

@@ -88,9 +88,7 @@ class RuntimeSizes:
     def of(self, weight: Weight, choice: Choice, spec: Spec) -> int:
         if self._selection.runtime == "onnx":
             return spec.nbytes
-        if (
-            self._selection.runtime == "litert"
-        ):  # It has an int64 zero point beside a channel's scale.
+        if self._selection.runtime == "litert":  # Each channel has an int64 zero point too.
             return spec.nbytes + (0 if spec.block_size else 8 * spec.channels)
         # Each centroid takes a byte. At 8 bits there is no table, and the values are stored.
         tables = math.prod(spec.table_shape) if spec.bits < 8 else 0

@@ -21,6 +21,9 @@ from weightbook.export._runtime.writing import TOO_COARSE, Uses
 _TYPES = {2: Type.INT2, 4: Type.INT4, 8: Type.INT8}
 # The versions of these ops that first took a scale for each channel.
 _VERSIONS = {Op.FULLY_CONNECTED: 12, Op.CONV_2D: 5, Op.EMBEDDING_LOOKUP: 4, Op.DEQUANTIZE: 5}
+# The integer kernels pad an image's channels to this many. With fewer, as in a photograph, floats
+# are several times faster.
+_MIN_INPUT_CHANNELS = 8
 
 
 def use_integers(model: Model, finder: Finder, floats: set[str]) -> Uses:
@@ -72,8 +75,12 @@ class _Rewriter:
         elif self._graph.shape(x)[-1] != kernel[-1]:  # Its channels are in groups.
             return False
         elif match.grid.bits == 8 and match.rows is None and match.grid.columns is None:
-            inputs = [x, self._weight(match.grid, kernel), bias]
-            self._apply(Op.CONV_2D, inputs, shape, copy.copy(options))
+            filters = self._weight(match.grid, kernel)
+            if in_floats := kernel[-1] < _MIN_INPUT_CHANNELS:  # XNNPACK does this only once.
+                filters = self._apply(Op.DEQUANTIZE, [filters], kernel)
+            self._apply(Op.CONV_2D, [x, filters, bias], shape, copy.copy(options))
+            if in_floats:
+                return True
         elif (rows := patches.extract(self._graph, x, kernel, options, shape)) is not None:
             # Below 8 bits, CONV_2D is slow at best. With blocks or 2 bits, it is silently wrong.
             self._product(rows, match, bias, activation, shape, keeps_axes=True)
@@ -85,7 +92,7 @@ class _Rewriter:
     def _product(
         self, x: int, match: Match, bias: int, activation: int, shape: list[int], keeps_axes: bool
     ) -> int:
-        """`activation(x @ matrix.T + bias)`. What the integers cannot hold is applied around them."""
+        """`activation(x @ matrix.T + bias)`. What the integers cannot hold goes around them."""
         graph, grid = self._graph, match.grid
 
         def multiply(x: int, weight: int, bias: int = -1, activation: int = 0) -> int:

@@ -49,8 +49,11 @@ def add_tables(path: str, codebooks: Sequence[Codebook]) -> None:
 
 
 def _stay_on_shared_tables(path: str) -> None:
-    """The interpreter moves on by a table's stride for each channel that has a scale, even if they
-    all share the table. It then reads past its end, and is silently wrong. A stride of 0 is right."""
+    """Sets the stride of each table that all channels share to 0.
+
+    The interpreter moves on by the stride for each channel that has a scale. It would read past the
+    end of a shared table, and be silently wrong.
+    """
     model = Model(path)
     graph = model.graphs()[0]
     for operator in graph.subgraph.operators:

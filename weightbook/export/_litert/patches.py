@@ -42,10 +42,8 @@ def extract(
         slices.append(graph.apply(Op.STRIDED_SLICE, [image, *bounds], shape, Type.FLOAT32, options))
     if len(slices) == 1:
         return slices[0]
-    shape, options = (
-        [*output[:-1], channels * len(slices)],
-        make(schema.ConcatenationOptionsT, axis=3),
-    )
+    shape = [*output[:-1], channels * len(slices)]
+    options = make(schema.ConcatenationOptionsT, axis=3)
     return graph.apply(Op.CONCATENATION, slices, shape, Type.FLOAT32, options)
 
 

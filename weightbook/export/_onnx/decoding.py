@@ -25,7 +25,9 @@ class OnnxOps(_codebooks.GraphOps):
         values = _codebooks.decode_in_graph(codebook, _codebooks.index_fields(codebook), self)
         self._graph.apply("Identity", [values], name)
 
-    def unpack(self, field: _codebooks.Field, shape: Sequence[int]) -> str:
+    def unpack(
+        self, field: _codebooks.Field, shape: Sequence[int], to: int = onnx.TensorProto.INT32
+    ) -> str:
         numbers = self._graph.constant(field.packed)
         if field.width < 8:
             shifts = np.arange(0, 8, field.width, dtype=np.uint8)
@@ -35,7 +37,7 @@ class OnnxOps(_codebooks.GraphOps):
             if field.packed.size * len(shifts) != (size := np.prod(shape, dtype=np.int64)):
                 bounds = np.zeros(1, np.int64), size.reshape(1)  # The last byte has spare bits.
                 numbers = self._graph.apply("Slice", [self.reshape(numbers, [-1]), *bounds])
-        return self._graph.apply("Cast", [self.reshape(numbers, shape)], to=onnx.TensorProto.INT32)
+        return self._graph.apply("Cast", [self.reshape(numbers, shape)], to=to)
 
     def join_channels(self, parts: list[str], order: np.ndarray) -> str:
         joined = self._graph.apply("Concat", parts, axis=1)

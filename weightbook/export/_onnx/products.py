@@ -1,13 +1,16 @@
 """Gives the products and lookups of an ONNX graph the kernels that suit their weights."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import onnx
 
-from weightbook._codebooks import Codebook, GridMatrix
+from weightbook._codebooks import Codebook, Field, GridMatrix
+from weightbook.export._onnx import decoding, patches
 from weightbook.export._onnx.graph import RUNTIME_DOMAIN, Graph, attributes_of
 from weightbook.export._runtime.grids import Finder
 from weightbook.export._runtime.writing import TOO_COARSE, Uses
@@ -16,6 +19,9 @@ from weightbook.export._runtime.writing import TOO_COARSE, Uses
 _BLOCK_SIZES = 128, 64, 32, 16
 # MatMulNBits's `accuracy_level`: whether it rounds its inputs to 8 bits, or computes in floats.
 _IN_INTEGERS, _IN_FLOATS = 4, 1
+# The float convolution is fast, and patches must be copied. As a product of integers, only a
+# convolution with this many filters, and values in each of them, gains more than that costs.
+_MIN_FILTERS, _MIN_PATCH_SIZE = 256, 1024
 
 
 def use_integers(
@@ -42,6 +48,7 @@ class _Rewriter:
 
     def add(self, node: Any) -> None:
         replace = {
+            "Conv": self._convolution,
             "Einsum": self._einsum,
             "Gather": self._gather,
             "Gemm": self._product,
@@ -127,6 +134,32 @@ class _Rewriter:
         for term in bias:
             y = graph.apply("Add", [y, term])
         return y
+
+    def _convolution(self, node: Any, attributes: dict[str, Any]) -> str | None:
+        graph, (x, weight, *bias) = self._graph, node.input
+        if weight not in self._weights or attributes.get("group", 1) != 1:
+            return None
+        values = self._weights[weight]()
+        if values.ndim != 4 or len(values) < _MIN_FILTERS or values[0].size < _MIN_PATCH_SIZE:
+            return None
+        match = self._finder.find(values.transpose(0, 2, 3, 1).reshape(len(values), -1))
+        if not match or match.rows is not None or match.key in self._floats:
+            return None
+        grid = match.grid
+        # With so many patches, the kernel for blocks is no faster than floats. The kernel for
+        # channels adds pairs of products in 16 bits on some processors, which 8 bits overflow.
+        if grid.block_size or grid.bits == 8 or grid.columns is not None:
+            return None
+        if (rows := patches.extract(graph, x, values.shape[2:], attributes)) is None:
+            return None
+        self.uses.rounding.add(match.key)
+        zero = 2 ** (grid.bits - 1)
+        flat = dataclasses.replace(grid, integers=grid.integers.T.reshape(1, -1))
+        field = Field(0, grid.bits, flat.packed(8 // grid.bits, offset=zero)[0])
+        matrix = decoding.OnnxOps(graph).unpack(field, grid.integers.T.shape, onnx.TensorProto.INT8)
+        inputs = [rows, matrix, grid.scales[:, 0], np.array(zero, np.int8), *bias]
+        y = graph.apply("DynamicQuantizeMatMul", inputs, domain=RUNTIME_DOMAIN)
+        return graph.apply("Transpose", [y], perm=[0, 3, 1, 2])
 
     def _gather(self, node: Any, attributes: dict[str, Any]) -> str | None:
         graph, (table, ids) = self._graph, node.input

@@ -25,7 +25,7 @@ from weightbook.export._runtime.source import (
 
 # The newest that tf2onnx writes.
 _OPSET = 18
-_NO_KERNEL = "no integer kernel for its op, so it is decoded when the file is loaded"
+_NO_KERNEL = "no faster integer kernel for its op, so it is decoded when the file is loaded"
 
 
 @distribute.chief_writes

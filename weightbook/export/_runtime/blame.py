@@ -16,9 +16,8 @@ def first_wrong_op(source: Source, batch: Arrays, output: str, found: list[list[
     A converter fuses and renames ops, so many right tensors are missing from the file. The search
     therefore goes back from the wrong output, and stops at each tensor that the file does have.
     """
-    derived: dict[
-        str, tf.Tensor
-    ] = {}  # The floats that depend on the inputs, in the graph's order.
+    # The floats that depend on the inputs, in the graph's order.
+    derived: dict[str, tf.Tensor] = {}
     ends: list[tf.Tensor] = []
 
     def all_tensors(inputs: dict[str, tf.Tensor]) -> Any:

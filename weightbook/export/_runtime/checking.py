@@ -84,15 +84,13 @@ class Checker:
             with RunningFile(runner, path) as file:
                 actual, arena_bytes = list(map(file.run, self._batches)), file.arena_bytes()
         except _isolated.ChildError as error:
-            cause = " ".join(
-                f"{error} {'' if isinstance(error, _isolated.Crash) else error.log}".split()
-            )
+            log = "" if isinstance(error, _isolated.Crash) else error.log
+            cause = " ".join(f"{error} {log}".split())
             return Outcome(math.inf, failure=cause[:500].rstrip("."))
+        names = pair_outputs(self._source.model, self._expected[0], actual[0])
         errors = {
             ours: relative_error([y[ours] for y in self._expected], [y[theirs] for y in actual])
-            for ours, theirs in pair_outputs(
-                self._source.model, self._expected[0], actual[0]
-            ).items()
+            for ours, theirs in names.items()
         }
         worst = max(errors, key=errors.__getitem__)
         if errors[worst] > FLOAT_LIMIT and self._is_random():
@@ -113,9 +111,8 @@ class Checker:
             try:
                 with RunningFile(runner, path) as file:
                     found = file.fingerprints(batch)
-                cause += (
-                    f", from {blame.first_wrong_op(self._source, batch, outcome.output, found)} on"
-                )
+                op = blame.first_wrong_op(self._source, batch, outcome.output, found)
+                cause += f", from {op} on"
             except _isolated.ChildError as error:
                 cause += f". The search for the op that is wrong failed: {error}"
         return ValueError(

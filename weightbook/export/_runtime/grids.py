@@ -43,20 +43,17 @@ class Finder:
             (key, part) for key, grid in self.grids.items() for part in _parts(grid, values.shape)
         ]
         probe = slice(_PROBED_ROWS)
+        slices = [probe, *_codebooks.block_slices(*values.shape)]
         for key, grid in candidates:
-            if np.array_equal(grid.values(probe), values[probe]):  # noqa: SIM102
-                if all(np.array_equal(grid.values(s), values[s]) for s in _slices(values)):
-                    return Match(key, grid)
+            if all(np.array_equal(grid.values(rows), values[rows]) for rows in slices):
+                return Match(key, grid)
+        if min(values.shape) == 1:  # Factors for each row and column would fit anything.
+            return None
         for key, grid in candidates:
-            # Factors for each row and column would fit any single row.
-            if min(values.shape) > 1 and _factors(grid.values(probe), values[probe]):  # noqa: SIM102
-                if factors := _factors(grid.values(), values):
-                    return _with_factors(key, grid, *factors)
+            may_fit = _factors(grid.values(probe), values[probe])
+            if may_fit and (factors := _factors(grid.values(), values)):
+                return _with_factors(key, grid, *factors)
         return None
-
-
-def _slices(values: np.ndarray) -> Iterator[slice]:
-    return iter(_codebooks.block_slices(*values.shape))
 
 
 def _parts(grid: GridMatrix, shape: tuple[int, ...]) -> Iterator[GridMatrix]:

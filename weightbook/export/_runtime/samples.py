@@ -54,7 +54,7 @@ def made_up(source: Source) -> list[Arrays] | None:
             return False
         return not any(y.dtype.kind == "f" and np.isnan(y).any() for y in outputs.values())
 
-    # The safest pools show which shapes the model takes. Then each input gets the widest that works.
+    # The safest pools show which shapes the model takes. Each input then gets the widest it can.
     options = {name: list(_pools(source.model, spec, rng)) for name, spec in source.specs.items()}
     pools = {name: each[-1] for name, each in options.items()}
     sizes = _OPEN_SIZES if has_open_axes else _OPEN_SIZES[:1]

@@ -1,0 +1,54 @@
+"""Flash, arena, accuracy and time of the Fashion-MNIST CNN in LiteRT Micro's interpreter."""
+
+import argparse
+import pathlib
+import tempfile
+
+import _common
+import keras
+import numpy as np
+
+import weightbook as wb
+from weightbook.cli import _fashion
+
+WEIGHTS = pathlib.Path(__file__).parent / "data" / "fashion_cnn_weights.npz"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--data",
+        type=pathlib.Path,
+        default=_fashion.SAMPLE,
+        help="the folder of Fashion-MNIST's IDX files (default: the demo's sample)",
+    )
+    (x, _), test = _fashion.load(parser.parse_args().data)
+    model, calibration = _fashion.cnn(), x[:512]
+    model.set_weights(list(np.load(WEIGHTS).values()))
+    goals = {"8 bits, with no table": {"bits": 8}, "40 kB": {"target_bytes": 40_000}}
+
+    _common.print_machine()
+    _common.print_header("", "flash", "arena", "accuracy", "float's", "same class", "latency")
+    for name, goal in goals.items():
+        small = wb.compress(
+            model, calibration_data=calibration, outputs="logits", runtime="micro", **goal
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            path = pathlib.Path(folder, "model.tflite")
+            report = wb.export.save_litert(
+                small, path, encoding="micro", calibration_data=calibration
+            )
+            metrics = [keras.metrics.SparseCategoricalAccuracy("accuracy")]
+            found = wb.compare(model, path, *test, metrics=metrics, outputs="logits")
+        before, after = found.metrics["accuracy"]
+        _common.print_row(
+            name,
+            f"{report.file_bytes:,} B",
+            f"{report.arena_bytes:,} B",
+            *(f"{share:.1%}" for share in (after, before, found.agreement)),
+            f"{1000 * found.latency:.2f} ms in {found.runtime}",
+        )
+
+
+if __name__ == "__main__":
+    main()
