@@ -49,10 +49,10 @@ class PackageTest(absltest.TestCase):
     def test_each_lower_bound_is_among_the_oldest_versions_that_ci_installs(self):
         pyproject = (helpers.ROOT / "pyproject.toml").read_text("utf-8")
         oldest = (helpers.ROOT / "constraints-oldest.txt").read_text("utf-8")
-        pinned = dict(re.findall(r"(?m)^([\w-]+)==([\d.]+)", oldest))
+        pinned = dict(re.findall(r"(?m)^([\w-]+)==([\w.]+)", oldest))
         # This leaves out the extra `gpu` and what follows it, which that environment lacks.
         required = pyproject[pyproject.index("\ndependencies = ") : pyproject.index("\ngpu = ")]
-        bounds = dict(re.findall(r'"([\w-]+)>=([\d.]+)', required))
+        bounds = dict(re.findall(r'"([\w-]+)>=([\w.]+)', required))
         self.assertIn("tensorflow", bounds)
         for name, bound in bounds.items():
             self.assertEqual(Version(pinned[name]), Version(bound), name)

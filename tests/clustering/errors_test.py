@@ -107,7 +107,7 @@ class ErrorsTest(helpers.TestCase):
     def test_a_newer_format(self):
         clustered = wb.cluster_weights(models.mlp(), 4)
         with self.assertRaisesRegex(ValueError, "format 2.*Upgrade weightbook"):
-            type(clustered).from_config(clustered.get_config() | {"format_version": 2})
+            type(clustered).from_config(clustered.get_config() | {"format_version": 3})
 
     def test_keras_2(self):
         script = "import tf_keras\nmodel = tf_keras.Sequential([tf_keras.layers.Dense(2)])"

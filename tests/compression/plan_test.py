@@ -45,7 +45,7 @@ class PlanTest(helpers.TestCase):
         ('{"version": 1, "weights": {},}', "line 1 column"),
         ("[]", 'no "weights"'),
         ('{"weights": {}}', 'needs "version": 1'),
-        ('{"version": 2, "weights": {}}', "Upgrade weightbook"),
+        ('{"version": 3, "weights": {}}', "Upgrade weightbook"),
         ('{"version": 1, "weights": {"a": null, "a": null}}', "a is there twice"),
         ('{"version": 1, "weights": {"a": 4}}', "plan for a: give the bits"),
         ('{"version": 1, "weights": {"a": {"bits": "4"}}}', "bits must be a number"),

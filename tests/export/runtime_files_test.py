@@ -1,5 +1,7 @@
 """SavedModel and LiteRT files: their sizes, and what survives in them."""
 
+import gc
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -136,6 +138,15 @@ class RuntimeFilesTest(helpers.TestCase):
         for model, expected in loaded:
             self.assertAllClose(model.serve(x), expected)
         self.assertAllClose(layers.TFSMLayer(self.saved)(x), expected)
+
+    def test_an_endpoint_outlives_the_loaded_model(self):
+        clustered, x = wb.cluster_weights(models.mlp(), 4), normal(2, 6)
+        save_saved_model(clustered, self.saved)
+        serve = tf.saved_model.load(str(self.saved)).serve
+        signature = tf.saved_model.load(str(self.saved)).signatures["serving_default"]
+        gc.collect()
+        self.assertAllClose(serve(x), clustered(x))
+        self.assertAllClose(signature(tf.constant(x))["output_0"], clustered(x))
 
     def test_a_large_plain_weight_and_mixed_precision(self):
         stack = layers.Dense(400, name="plain"), layers.Dense(30, dtype="mixed_bfloat16")

@@ -210,12 +210,13 @@ class StandInGpuCases(tf.test.TestCase, parameterized.TestCase):
     def test_a_packed_saved_model_keeps_its_weights_on_the_gpu(self):
         with tempfile.TemporaryDirectory() as path:
             with tf.device("CPU:0"):
-                model = wb.cluster_weights(helpers.sequential((2**16,), Scale()), 4)
+                model = wb.cluster_weights(helpers.sequential((64,), keras.layers.Dense(64)), 4)
                 wb.export.save_saved_model(model, path)
             loaded = tf.saved_model.load(path)
-        (decoded,) = loaded.signatures["serving_default"].graph.variables
-        self.assertIn("GPU", decoded.handle.device)
-        self.assertEqual(decoded.numpy().size, 2**16)
+        (decoded,) = loaded.signatures["serving_default"].captured_inputs
+        values = tf.raw_ops.ReadVariableOp(resource=decoded, dtype="float32")
+        self.assertEqual(values.shape, [64 * 64])
+        self.assertIn("GPU", values.backing_device)
 
     def test_exported_models_hold_no_ptx(self):
         with tf.device("CPU:0"):

@@ -1,6 +1,7 @@
 """A SavedModel with packed weights, which TensorFlow decodes once when it loads them."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
@@ -63,8 +64,8 @@ def save_saved_model(
         for i, (weight, _) in enumerate(pairs):
             read = functools.partial(resources[-1].read, i)
             replacements.append(_model.Replacement(weight, read))
-    # TensorFlow exports in this order, and a resource needs its variables to be there already.
-    tracked = [*(v for each in resources for v in (each.packed, each.decoded)), *resources]
+    # TensorFlow exports in this order, and a resource needs its variable to be there already.
+    tracked = [*(each.packed for each in resources), *resources]
 
     def serve(*inputs: Any) -> Any:
         with _model.substituted(replacements):
@@ -122,36 +123,41 @@ def _check_replaceable(directory: str) -> None:
 class _DecodedWeights(tf_resources.Resource):
     """Weights of one type, end to end in a variable that is filled when the model is loaded.
 
-    It is a resource only because TensorFlow runs `initialize` for each resource that it loads.
-
     Attributes:
         packed: The indices of all of them. They are a variable, since with constants TensorFlow
             would compute every step of decoding ahead of time, and keep each result.
-        decoded: The weights. It is empty in the file. TensorFlow loads a variable onto the GPU if
-            there is one, and any other resource onto the CPU, from where each call would copy it.
     """
 
     def __init__(self, codebooks: list[Codebook]) -> None:
         fields = [_codebooks.index_fields(book) for book in codebooks]
         # Inside a function, the lists are hidden from TensorFlow's tracking.
         self._weights = lambda: (codebooks, fields)
+        self._dtype = tf.as_dtype(codebooks[0].centroids.dtype)
         sizes = [book.indices.size + -book.indices.size % _ALIGNMENT for book in codebooks]
         self._starts = np.cumsum([0, *sizes])
         super().__init__()
         packed = [field.packed for widths in fields for width in widths for field in width]
         self.packed = tf.Variable(np.concatenate(packed), trainable=False)
-        empty = np.zeros(0, codebooks[0].centroids.dtype)
-        self.decoded = tf.Variable(empty, trainable=False, shape=[None])
 
     def read(self, i: int) -> tf.Tensor:
         """The values of the ith weight."""
         indices = self._weights()[0][i].indices
-        return tf.reshape(_slice(self.decoded, self._starts[i], indices.size), indices.shape)
+        values = tf.raw_ops.ReadVariableOp(resource=self.resource_handle, dtype=self._dtype)
+        return tf.reshape(_slice(values, self._starts[i], indices.size), indices.shape)
 
     def create_handle(self) -> tf.Tensor:
-        # Nothing uses it. LiteRT's converter expects the op to have the resource's name.
-        name = self.shared_name
-        return tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[], shared_name=name, name=name)
+        name, shape = self.shared_name, [self._starts[-1]]
+        with contextlib.ExitStack() as stack:
+            if tf.inside_function():
+                # TensorFlow loads variables onto the GPU, if there is one. It would put this on the
+                # CPU, from where each call would copy the weights.
+                beside = self.packed.is_initialized()
+                stack.enter_context(beside.graph.colocate_with(beside.op))
+                stack.enter_context(tf.control_dependencies([beside]))
+            # LiteRT's converter expects the op to have the resource's name.
+            return tf.raw_ops.VarHandleOp(
+                dtype=self._dtype, shape=shape, shared_name=name, name=name
+            )
 
     def initialize(self) -> Any:
         ops = _TensorFlowOps(self.packed.read_value())
@@ -165,7 +171,8 @@ class _DecodedWeights(tf_resources.Resource):
                 vector = ops.reshape(values, [book.indices.size])
                 spare = -book.indices.size % _ALIGNMENT
                 vectors.append(tf.pad(vector, [[0, spare]]) if spare else vector)
-        return self.decoded.assign(tf.concat(vectors, 0), read_value=False)
+        values = tf.concat(vectors, 0)
+        return tf.raw_ops.AssignVariableOp(resource=self.resource_handle, value=values)
 
 
 class _TensorFlowOps(_codebooks.GraphOps):
