@@ -106,7 +106,7 @@ class ErrorsTest(helpers.TestCase):
 
     def test_a_newer_format(self):
         clustered = wb.cluster_weights(models.mlp(), 4)
-        with self.assertRaisesRegex(ValueError, "format 2.*Upgrade weightbook"):
+        with self.assertRaisesRegex(ValueError, "format 3.*Upgrade weightbook"):
             type(clustered).from_config(clustered.get_config() | {"format_version": 3})
 
     def test_keras_2(self):

@@ -33,7 +33,10 @@ class DecodingTest(parameterized.TestCase):
 
     def test_litert(self, kind):
         empty = {"subgraphs": [], "operatorCodes": [], "buffers": [schema.BufferT()]}
-        model = graph.Model(graph.make(schema.ModelT, version=3, **empty))
+        path = helpers.temp_dir(self) / "empty.tflite"
+        blank = graph.make(schema.ModelT, version=3, **empty)
+        path.write_bytes(flatbuffer_utils.convert_object_to_bytearray(blank))
+        model = graph.Model(str(path))
         main, _ = model.add_graph("main")
         books, ops = examples(kind, "float32"), decoding.LiteRTOps(main)
         main.subgraph.outputs = [ops.decode(matching.Match(b), b.indices.shape) for b in books]

@@ -160,6 +160,17 @@ class GridsTest(helpers.TestCase):
         self.assertLess(self.litert.stat().st_size, 1.4 * once)
         self.assertLess(self.onnx.stat().st_size, 1.3 * once)
 
+    def test_a_large_plain_weight_is_stored_once_in_onnx(self):
+        ids = keras.Input((5,), dtype="int32")
+        model = keras.Model(ids, layers.Dense(3, name="c1_out")(TiedTable(1024, 64, name="t")(ids)))
+        small, x = (
+            wb.cluster_weights(model, 4, overrides={"t": None}),
+            np.int32([[0, 5, 9, 1023, 7]]),
+        )
+        report = wb.export.save_onnx(small, self.onnx, check=False)
+        self.assertAllClose(runtimes.run_onnx(self.onnx, x)["c1_out"], small(x), atol=1e-5)
+        self.assertLess(report.file_bytes, 1.1 * 4 * 1024 * 64)
+
     def test_what_has_no_kernel_stays_right_and_small_and_is_named(self):
         stack = [layers.Conv2DTranspose(33, 3, name=f"c{i}_up") for i in range(3)]
         stack.append(layers.Conv2D(33, 3, groups=3, name="c1_groups"))

@@ -210,6 +210,7 @@ class OnnxRunner(Runner):
     def _open(self, model: str | bytes) -> Any:
         options = self._library.SessionOptions()
         options.intra_op_num_threads = 1
+        options.log_severity_level = 4  # Its exceptions say the same as its log.
         return self._library.InferenceSession(model, options, ["CPUExecutionProvider"])
 
     def _decoded_text(self, inputs: Arrays) -> Arrays:

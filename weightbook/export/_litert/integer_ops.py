@@ -132,8 +132,10 @@ class _Rewriter:
         (count,), width = graph.shape(flat), grid.integers.shape[1]
         rows = self._apply(Op.EMBEDDING_LOOKUP, [flat, weight], [count, graph.shape(weight)[1]])
         if graph.shape(weight)[1] != width:
-            bounds = graph.integers([0, 0]), graph.integers([-1, width])
-            rows = self._apply(Op.SLICE, [rows, *bounds], [count, width])
+            # With SLICE, older versions of XNNPACK would fix the number of rows.
+            bounds = map(graph.integers, ([0, 0], [0, width], [1, 1]))
+            all_rows = make(schema.StridedSliceOptionsT, endMask=1)
+            rows = self._apply(Op.STRIDED_SLICE, [rows, *bounds], [count, width], all_rows)
         if grid.columns is not None:
             rows = self._elementwise(Op.MUL, rows, graph.constant(grid.columns[0]))
             rows = self._elementwise(Op.ADD, rows, graph.constant(grid.columns[1]))

@@ -51,8 +51,11 @@ class Graph:
         key = values.dtype, values.shape, values.tobytes()
         name = self._known.setdefault(key, next(self._names))
         if name not in self.constants:
-            self.constants[name] = numpy_helper.from_array(values, name)
+            self.set_constant(name, values)
         return name
+
+    def set_constant(self, name: str, values: np.ndarray) -> None:
+        self.constants[name] = numpy_helper.from_array(values, name)
 
     def values(self, name: str) -> np.ndarray | None:
         return numpy_helper.to_array(self.constants[name]) if name in self.constants else None

@@ -21,10 +21,14 @@ from weightbook.export._runtime.source import (
     input_name,
     output_name,
     warn_of_preprocessor,
+    widened,
 )
 
 # The newest that tf2onnx writes.
 _OPSET = 18
+# tf2onnx takes some 50 times the memory of the constants that it sees. So it is not shown a weight
+# with this many values.
+_MIN_HIDDEN_SIZE = 2**16
 _NO_KERNEL = "no faster integer kernel for its op, so it is decoded when the file is loaded"
 
 
@@ -76,11 +80,16 @@ def write(source: Source, path: str, data: Any, check: bool) -> Report:
     model, converted = source.model, f"{path}.converted"
     check_size(model, sum(content.nbytes for content in source.contents.values()), "in ONNX")
     examples = [] if data is None else _model.signature_batches(model, source.signature, data)
-    clustered = {w: c for w, c in source.contents.items() if isinstance(c, Codebook)}
-    outputs = layer_names(model, source.save(f"{path}.saved", list(clustered)))
+    hidden = [
+        weight
+        for weight, content in source.contents.items()
+        if isinstance(content, Codebook) or content.size >= _MIN_HIDDEN_SIZE
+    ]
+    outputs = layer_names(model, source.save(f"{path}.saved", hidden))
     _convert(model, f"{path}.saved", converted)
-    weights = {input_name(i): weight for i, weight in enumerate(clustered, len(source.specs))}
-    codebooks = {name: clustered[weight] for name, weight in weights.items()}
+    weights = {input_name(i): weight for i, weight in enumerate(hidden, len(source.specs))}
+    contents = {name: source.contents[weight] for name, weight in weights.items()}
+    codebooks = {name: each for name, each in contents.items() if isinstance(each, Codebook)}
     finder = grids.Finder(source.codebooks)
 
     def write_with(floats: set[str]) -> writing.Uses:
@@ -88,10 +97,13 @@ def write(source: Source, path: str, data: Any, check: bool) -> Report:
         for node in graph.with_nested(edited.nodes):
             if node.op_type == OnnxConverter.KEPT_EINSUM:
                 node.op_type = "Einsum"
+        for name, content in contents.items():
+            if not isinstance(content, Codebook):
+                edited.set_constant(name, content.astype(widened(content.dtype.name), copy=False))
         uses = products.use_integers(edited, codebooks, finder, floats)
         # A weight that some node still reads is decoded, ahead of all the others.
         used, nodes = edited.drop_unused(), edited.take_nodes()
-        for name in filter(used.__contains__, weights):
+        for name in filter(used.__contains__, codebooks):
             decoding.OnnxOps(edited).decode(codebooks[name], name)
             is_grid = weights[name].key in finder.grids
             uses.slow[weights[name].key] = _NO_KERNEL if is_grid else writing.FREE_CODEBOOK
