@@ -184,6 +184,22 @@ class MirroredTest(helpers.TestCase):
                 runtimes.run_litert(directory / "litert", x)[0], expected, atol=1e-5
             )
 
+    def test_grids_are_exported_from_replica_0(self):
+        x, directory = helpers.normal(64, 64), helpers.temp_dir(self)
+        with STRATEGY.scope():
+            source = helpers.sequential((64,), keras.layers.Dense(64))
+            small = wb.compress(source, bits=4, runtime="onnx")
+            expected = small(x)
+            for variable in small.weights:
+                for copy in copies(variable)[1:]:
+                    copy.assign(-copy - 1)
+            wb.export.save_onnx(small, directory / "onnx")
+            wb.export.save_litert(small, directory / "litert")
+        self.assertIn("MatMulNBits", runtimes.onnx_ops(directory / "onnx"))
+        (from_onnx,) = runtimes.run_onnx(directory / "onnx", x).values()
+        for outputs in from_onnx, runtimes.run_litert(directory / "litert", x)[0]:
+            self.assertLess(runtimes.error(outputs, expected), 0.02)
+
     def test_exported_files_fill_every_replica(self):
         def build():
             stack = keras.layers.Dense(400, name="plain"), keras.layers.Dense(400)
