@@ -1,6 +1,6 @@
 """Size, quality, time and memory of exported files in their own runtimes, beside the peers'.
 
-It needs keras-hub, scikit-image, scikit-learn, and WikiText-2's valid.txt and test.txt.
+It needs keras-hub, onnx-ir, scikit-image, scikit-learn, and WikiText-2's valid.txt and test.txt.
 ai-edge-quantizer needs an environment of its own, whose Python is given with --peer. The files and
 their qualities are kept in the work folder. Time and memory are measured anew in each run.
 """

@@ -26,7 +26,7 @@ from weightbook.export._runtime.source import (
 
 # The newest that tf2onnx writes.
 _OPSET = 18
-# tf2onnx takes some 50 times the memory of the constants that it sees. So it is not shown a weight
+# tf2onnx takes many times the memory of the constants that it sees. So it is not shown a weight
 # with this many values.
 _MIN_HIDDEN_SIZE = 2**16
 _NO_KERNEL = "no faster integer kernel for its op, so it is decoded when the file is loaded"
