@@ -8,7 +8,9 @@ their qualities are kept in the work folder. Time and memory are measured anew i
 import argparse
 import json
 import pathlib
+import resource
 import statistics
+import sys
 import time
 
 import _common
@@ -19,6 +21,8 @@ ROUNDS = 5
 # Rows for the language model are judged on this many sequences, unless --full names them.
 SEQUENCES = 8
 PEER_INPUTS = 128
+# A recipe that asks for more than this fails by itself, and leaves the machine alone.
+PEER_MEMORY = 12 * 2**30
 LITERT_RECIPES = "int8", "int4-octav", "int4-blocks", "int4-blocks-gptq"
 ONNX_RECIPES = "int8", "int4-blocks"
 
@@ -60,6 +64,7 @@ def export(folder, name, wikitext, kind):
 def quantize_litert(folder, recipe):
     from ai_edge_quantizer import algorithm_manager, qtyping, quantizer
 
+    resource.setrlimit(resource.RLIMIT_AS, (PEER_MEMORY, PEER_MEMORY))
     peer = quantizer.Quantizer(f"{folder}/float.tflite")
     names, ops = algorithm_manager.AlgorithmName, qtyping.TFLOperationName
     # An op that a later rule cannot have, such as a convolution in blocks, keeps these 8 bits.
@@ -85,6 +90,7 @@ def quantize_onnx(folder, recipe):
     from onnxruntime import quantization
     from onnxruntime.quantization import matmul_nbits_quantizer as nbits
 
+    resource.setrlimit(resource.RLIMIT_AS, (PEER_MEMORY, PEER_MEMORY))
     source, path = f"{folder}/float.onnx", f"{folder}/peer-{recipe}.onnx"
     if recipe == "int8":
         return quantization.quantize_dynamic(
@@ -169,16 +175,22 @@ def report(name, arguments):
     print(f"\n{name}: compress took {seconds:.0f} s")
     once("float", export, name, arguments.wikitext, "float")
     print(*once("weightbook", export, name, arguments.wikitext, "weightbook"), sep="\n")
-    for recipe in LITERT_RECIPES:
-        once(f"litert-{recipe}", quantize_litert, recipe, python=arguments.peer)
-    for recipe in ONNX_RECIPES:
-        once(f"onnx-{recipe}", quantize_onnx, recipe)
 
     kind = models.SUBJECTS[name].quality
-    for suffix, recipes in ("tflite", LITERT_RECIPES), ("onnx", ONNX_RECIPES):
-        files = [
-            f"{stem}.{suffix}" for stem in ("float", "weightbook", *(f"peer-{r}" for r in recipes))
-        ]
+    for suffix, recipes, quantize, python in (
+        ("tflite", LITERT_RECIPES, quantize_litert, arguments.peer),
+        ("onnx", ONNX_RECIPES, quantize_onnx, sys.executable),
+    ):
+        files = [f"float.{suffix}", f"weightbook.{suffix}"]
+        for recipe in recipes:
+            file = f"peer-{recipe}.{suffix}"
+            try:
+                once(file, quantize, recipe, python=python)
+                files.append(file)
+            except SystemExit as failure:
+                if recipe == "int8":  # Every ratio needs it.
+                    raise
+                print(f"\n{file} could not be made: {str(failure).splitlines()[-1]}")
         # The files take turns, so that a slow moment of the machine falls on all of them.
         rounds = [[_common.in_process(cost, str(folder), f) for f in files] for _ in range(ROUNDS)]
         times, memories = np.array(rounds).T
