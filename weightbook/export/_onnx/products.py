@@ -157,8 +157,11 @@ class _Rewriter:
         flat = dataclasses.replace(grid, integers=grid.integers.T.reshape(1, -1))
         field = Field(0, grid.bits, flat.packed(8 // grid.bits, offset=zero)[0])
         matrix = decoding.OnnxOps(graph).unpack(field, grid.integers.T.shape, onnx.TensorProto.INT8)
-        inputs = [rows, matrix, grid.scales[:, 0], np.array(zero, np.int8), *bias]
-        y = graph.apply("DynamicQuantizeMatMul", inputs, domain=RUNTIME_DOMAIN)
+        y = graph.apply(
+            "DynamicQuantizeMatMul",
+            [rows, matrix, grid.scales[:, 0], np.array(zero, np.int8), *bias],
+            domain=RUNTIME_DOMAIN,
+        )
         return graph.apply("Transpose", [y], perm=[0, 3, 1, 2])
 
     def _gather(self, node: Any, attributes: dict[str, Any]) -> str | None:
