@@ -17,7 +17,7 @@ import weightbook as wb
 from tests import helpers
 from tests.cli.support import CommandTestCase
 from tests.export import runtimes
-from weightbook.cli import _output
+from weightbook.cli import _arrays
 from weightbook.compression import Choice
 
 _CUSTOM_LAYER = """
@@ -116,8 +116,7 @@ class CommandsTest(CommandTestCase):
         np.savez("wrong.npz", z=x, b=-x)
 
         def arranged(name):
-            output = _output.Output("a.tflite", None, False, None, False, calibration=name)
-            return output.calibration_data(model)
+            return _arrays.inputs_for(model, name)
 
         for name in "named.npz", "unnamed.npz":
             self.assertAllEqual(arranged(name), [x, -x])
@@ -222,7 +221,7 @@ class CommandsTest(CommandTestCase):
     @parameterized.parameters(
         ("compress missing.keras -o a.tflite", "missing.keras does not exist"),
         ("compress junk.keras -o a.tflite", "Keras cannot open junk.keras"),
-        ("compress model.keras -o a.onnx", "a.onnx does not tell the format"),
+        ("compress model.keras -o a.bin", "a.bin does not tell the format"),
         ("compress model.keras -o a.tflite --skip head", "'head' matches no weight"),
         ("compress model.keras -o a.tflite --entropy-coding", "only to a packed file"),
         ("compress model.keras -o a.tflite --bits 1 --preserve-sparsity", "--bits 2 or more"),
@@ -235,7 +234,7 @@ class CommandsTest(CommandTestCase):
         ("compress model.keras -o a.tflite --calibration x.npy --per-channel", "plain clustering"),
         ("compress model.keras -o a.tflite --bits 9 --save-plan p", "A plan cannot hold"),
         ("compress model.keras -o a.tflite --html model.keras --force", "for two things"),
-        ("export model.keras -o a.tflite --calibration x.npy", "only to --format litert-int8"),
+        ("export model.keras -o a.safetensors --calibration x.npy", "only to LiteRT and ONNX"),
         ("export model.keras -o a --format litert-int8", "--calibration"),
         ("export model.keras -o a --format litert-int8 --calibration junk.keras", "not a .npy"),
         ("inspect model.keras --html model.keras --force", "would replace the model"),
