@@ -1,5 +1,7 @@
 """`compress(runtime=...)`: the grids that it fits, and what can be done with them afterwards."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -61,6 +63,19 @@ class RuntimeTest(helpers.TestCase):
         report = save(small, helpers.temp_dir(self) / "file")
         self.assertBetween(report.file_bytes, 30_500, 33_000)
         self.assertGreater(len({book.bits for book in codebooks(small).values()}), 1)
+
+    @parameterized.parameters(0.7, 1, 1.3)
+    def test_target_bytes_is_used_up_when_the_estimates_are_wrong(self, factor):
+        def file_bytes(books):
+            return 3000 + int(factor * sum(book.bits * 64 * 64 / 8 for book in books))
+
+        def measure(model, contents, *_):
+            return file_bytes(contents.values())
+
+        model = sequential((64,), *(layers.Dense(64, "relu", use_bias=False) for _ in range(8)))
+        with mock.patch.object(wb.export, "runtime_bytes", measure):
+            small = wb.compress(model, target_bytes=25_000, runtime="onnx")
+        self.assertBetween(file_bytes(codebooks(small).values()), 19_000, 25_000)
 
     def test_max_error(self):
         model, x = subjects.mlp(), correlated(256)

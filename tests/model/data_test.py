@@ -84,18 +84,21 @@ class OtherBatchesTest(helpers.TestCase):
         self.assertAllEqual(np.concatenate([arguments["x"][i][0] for i in range(2)]), X / 2)
 
     def test_a_signature_gets_whole_batches_by_name_and_of_its_types(self):
+        model = keras.Sequential()
         signature = [[tf.TensorSpec([3, 48], name="z"), tf.TensorSpec([3], "int32", name="a")]]
-        batches = data.signature_batches(signature, {"a": np.arange(7), "z": X[:7].astype("f8")})
+        batches = data.signature_batches(
+            model, signature, {"a": np.arange(7), "z": X[:7].astype("f8")}
+        )
         self.assertAllEqual([batch["a"] for batch in batches], [[0, 1, 2], [3, 4, 5]])
         self.assertAllEqual(batches[1]["z"], X[3:6])
         self.assertEqual([array.dtype for array in batches[0].values()], ["float32", "int32"])
         for bad, message in [
             ([X[:2], np.arange(2)], r"a batch for each input \(z \(3, 48\), a"),
             ([X * np.nan, np.arange(128)], "holds NaN"),
-            (tf.data.Dataset.range(3), "must be arrays"),
+            (tf.data.Dataset.range(3), "a batch for each input"),
         ]:
             with self.assertRaisesRegex(ValueError, message):
-                data.signature_batches(signature, bad)
+                data.signature_batches(model, signature, bad)
 
 
 if __name__ == "__main__":

@@ -68,11 +68,14 @@ def for_measured_size(
         is_smallest = allocation.total_bytes(chosen) == frontier.sizes[0]
         if size <= (target_bytes if is_smallest else limit):
             best = solution
+            # Only the first trial's estimate is rough enough to be worth a second try.
+            if count or size >= target_bytes * (1 - _UNUSED_SHARE):
+                break
         elif is_smallest:
             check_size(target_bytes, size)
-        if best and (count or size >= target_bytes * (1 - _UNUSED_SHARE)):
-            return best
-    raise ValueError(f"No file of {target_bytes:,} bytes was found. The last took {size:,}.")
+    if best is None:
+        raise ValueError(f"No file of {target_bytes:,} bytes was found. The last took {size:,}.")
+    return best
 
 
 def for_error(solver: Solver, max_error: float, held_out: list[Any], verbose: bool) -> Solution:
