@@ -18,6 +18,8 @@ import _shipped_models as models
 import numpy as np
 
 ROUNDS = 5
+# Within a round the files take this many short turns, so that a slow moment falls on all of them.
+TURNS, TURN_SECONDS = 20, 0.05
 # Rows for the language model are judged on this many sequences, unless --full names them.
 SEQUENCES = 8
 PEER_INPUTS = 128
@@ -87,11 +89,17 @@ def quantize_litert(folder, recipe):
 
 
 def quantize_onnx(folder, recipe):
+    import onnxruntime
     from onnxruntime import quantization
     from onnxruntime.quantization import matmul_nbits_quantizer as nbits
 
     resource.setrlimit(resource.RLIMIT_AS, (PEER_MEMORY, PEER_MEMORY))
-    source, path = f"{folder}/float.onnx", f"{folder}/peer-{recipe}.onnx"
+    source, path = f"{folder}/folded.onnx", f"{folder}/peer-{recipe}.onnx"
+    # The quantizers pass over a weight that is transposed in the graph, unless that is folded.
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = source
+    onnxruntime.InferenceSession(f"{folder}/float.onnx", options)
     if recipe == "int8":
         return quantization.quantize_dynamic(
             source, path, weight_type=quantization.QuantType.QUInt8
@@ -120,19 +128,36 @@ def load(path):
     return lambda x: serve(**x)["output_0"], before
 
 
-def cost(folder, file):
-    """The median milliseconds for one input, and the megabytes that loading and running add."""
+def one_input(folder):
     x = {name: each[:1].copy() for name, each in np.load(f"{folder}/test.npz").items()}
     if "segment_ids" not in x and "token_ids" in x:
         x = {name: each[:, : models.SHORT_INPUT].copy() for name, each in x.items()}
+    return x
+
+
+def milliseconds(folder, files):
+    """Each file's median time for one input."""
+    x, runs = one_input(folder), [load(f"{folder}/{file}")[0] for file in files]
+    times = [[] for _ in files]
+    for _ in range(TURNS):
+        for run, own in zip(runs, times, strict=True):
+            run(x)  # The other files have pushed this one out of the caches.
+            end = time.perf_counter() + TURN_SECONDS
+            while (start := time.perf_counter()) < end:
+                run(x)
+                own.append(time.perf_counter() - start)
+    return [1000 * statistics.median(own) for own in times]
+
+
+def megabytes(folder, file):
+    """The memory that loading the file and running it add."""
+    x = one_input(folder)
     _common.release_free_memory()
     _common.reset_peak_memory()
-    (run, before), times = load(f"{folder}/{file}"), []
-    while len(times) < 5 or sum(times) < 1:
-        start = time.perf_counter()
+    run, before = load(f"{folder}/{file}")
+    for _ in range(5):
         run(x)
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times), _common.memory_mb() - before
+    return _common.memory_mb() - before
 
 
 def quality(folder, name, file, count):
@@ -191,13 +216,12 @@ def report(name, arguments):
                 if recipe == "int8":  # Every ratio needs it.
                     raise
                 print(f"\n{file} could not be made: {str(failure).splitlines()[-1]}")
-        # The files take turns, so that a slow moment of the machine falls on all of them.
-        rounds = [[_common.in_process(cost, str(folder), f) for f in files] for _ in range(ROUNDS)]
-        times, memories = np.array(rounds).T
+        rounds = [_common.in_process(milliseconds, str(folder), files) for _ in range(ROUNDS)]
+        times = np.transpose(rounds)
         _common.print_header(
             "", "size", kind, "ms", "time over float", "over the peer's int8", "memory"
         )
-        for file, own, memory in zip(files, times, memories, strict=True):
+        for file, own in zip(files, times, strict=True):
             count = SEQUENCES if kind == "perplexity" else None
             _common.print_row(
                 file,
@@ -206,7 +230,7 @@ def report(name, arguments):
                 f"{np.median(own):.1f}",
                 _common.median_and_range(own / times[0]),
                 _common.median_and_range(own / times[2]),
-                f"{np.median(memory):.0f} MB",
+                f"{_common.in_process(megabytes, str(folder), file):.0f} MB",
             )
     for file in arguments.full if kind == "perplexity" else ():
         print(f"All of test.txt, {file}: {once(f'full-{file}', quality, name, file, None):.2f}")
