@@ -56,6 +56,23 @@ class RuntimeTest(helpers.TestCase):
             small = wb.compress(model, bits=4, runtime="litert", overrides=overrides)
             self.assertEqual([book.bits for book in codebooks(small).values()], bits)
 
+    def test_blocks_go_only_where_they_are_worth_their_time(self):
+        # In both kernels one block of rows is smaller, so that blocks would lower the error.
+        stack = layers.Dense(64, name="busy"), layers.GlobalMaxPooling1D(), layers.Dense(64)
+        model = sequential((100, 64), *stack)
+        for layer in stack[::2]:
+            layer.kernel.assign(layer.kernel * np.repeat([[1], [0.1]], 32, 0))
+        x = np.random.default_rng(0).normal(size=(64, 100, 64)).astype("float32")
+
+        def block_sizes(**options):
+            small = wb.compress(model, bits=4, runtime="litert", tuning_steps=0, **options)
+            return [book.grid.block_size for book in codebooks(small).values()]
+
+        self.assertEqual(block_sizes(), [32, 32])
+        self.assertEqual(block_sizes(calibration_data=x), [0, 32])
+        asked = {"busy": Choice(4, "block")}
+        self.assertEqual(block_sizes(calibration_data=x, overrides=asked), [32, 32])
+
     @parameterized.parameters(("litert", wb.export.save_litert), ("onnx", wb.export.save_onnx))
     def test_target_bytes_bounds_the_runtimes_file(self, runtime, save):
         model = sequential((64,), *(layers.Dense(64, "relu") for _ in range(8)))

@@ -68,8 +68,8 @@ def calibrate(
     batches: list[Any],
     objective: Objective,
     verbose: bool = False,
-) -> tuple[dict[str, Curvature], float]:
-    """Gives each weight's curvature, and about how many multiplications one batch takes."""
+) -> tuple[dict[str, Curvature], dict[str, float]]:
+    """Gives each weight's curvature, and about how many multiplications it takes for one batch."""
     measure = _model.trace_for_batches(
         lambda x, seed: _measure_batch(model, weights, objective, x, seed),
         batches,
@@ -88,8 +88,9 @@ def calibrate(
 
     for seed, x in enumerate(terminal.track("Calibrating on batch", batches, show=verbose)):
         add(x, seed)
-    multiplications = sum(total.multiplications for each in sums.values() for total in each)
-    extra_passes = min(_MAX_EXTRA_PASSES, int(_EXTRA_MULTIPLICATIONS / max(multiplications, 1)))
+    multiplications = {key: sum(use.multiplications for use in each) for key, each in sums.items()}
+    affordable = int(_EXTRA_MULTIPLICATIONS / max(sum(multiplications.values()), 1))
+    extra_passes = min(_MAX_EXTRA_PASSES, affordable)
     for seed, x in enumerate(batches * extra_passes, len(batches)):
         add(x, seed)
 
@@ -103,7 +104,7 @@ def calibrate(
     curvatures |= {
         w.key: uniform_curvature(w, typical_cost) for w in weights if w.key not in curvatures
     }
-    return curvatures, multiplications / len(batches)
+    return curvatures, {key: count / len(batches) for key, count in multiplications.items()}
 
 
 def _measure_batch(

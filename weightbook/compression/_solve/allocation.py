@@ -11,6 +11,9 @@ from weightbook.compression._plan import Choice
 # In `allocate_at_fixed_bits` the price of a byte and the allocation depend on each other. The loss
 # changes little between candidates of equal bits, so a few rounds are enough.
 _PRICING_ROUNDS = 3
+# The share of the loss that blocks must save, for each share of the multiplications that they slow
+# down. At 1 ResNet-18 loses too much accuracy, and at 0 MiniLM takes twice as long.
+_PRICE_OF_TIME = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +99,25 @@ def allocate_at_fixed_bits(candidates: Candidates, value_count: int) -> Allocati
         for key, each in candidates.items():
             allocation[key] = min(each, key=lambda c: (c.loss + price * c.bytes, c.bytes))
     return allocation
+
+
+def without_slow_blocks(
+    candidates: Candidates, multiplications: Mapping[str, float]
+) -> dict[str, list[Candidate]]:
+    """Keeps a weight's blocks only if they are worth their time, or the user asked for them.
+
+    A product in blocks can take more than twice as long as one by channel.
+    """
+    by_channel, in_blocks = Choice(4, "channel"), Choice(4, "block")
+    losses = {key: {c.choice: c.loss for c in each} for key, each in candidates.items()}
+    loss = sum(each.get(by_channel, min(each.values())) for each in losses.values())
+    price = _PRICE_OF_TIME * loss / max(sum(multiplications.values()), 1)
+    kept = dict(candidates)
+    for key, count in multiplications.items():
+        own = losses[key]
+        if by_channel in own and own[by_channel] - own.get(in_blocks, 0) < price * count:
+            kept[key] = [c for c in candidates[key] if c.choice != in_blocks]
+    return kept
 
 
 def _convex_hull(candidates: list[Candidate]) -> list[Candidate]:

@@ -25,6 +25,7 @@ from weightbook.compression._solve.allocation import (
     Frontier,
     total_bytes,
     total_loss,
+    without_slow_blocks,
 )
 from weightbook.compression._solve.fitting import Fitter
 from weightbook.compression._solve.grid_fitting import GridFitter
@@ -81,6 +82,7 @@ class Solver:
         self.fixed_bytes = sizes.fixed
         self.value_count = sum(math.prod(weight.variable.shape) for weight in weights)
 
+        multiplications: dict[str, float] = {}
         if objective is None:
             curvatures = {
                 w.key: calibration.uniform_curvature(w, 1 / len(weights)) for w in weights
@@ -89,7 +91,7 @@ class Solver:
             curvatures, multiplications = calibration.calibrate(
                 model, weights, batches, objective, verbose
             )
-            default_steps = tuning.default_steps(multiplications, len(batches))
+            default_steps = tuning.default_steps(sum(multiplications.values()), len(batches))
             self._tuning_steps = default_steps if tuning_steps is None else tuning_steps
 
         self.candidates: dict[str, list[Candidate]] = {}
@@ -104,6 +106,7 @@ class Solver:
                 weight, curvatures.pop(weight.key), selection.runtime
             )
             self._list_candidates(weight, sizes)
+        self.candidates = without_slow_blocks(self.candidates, multiplications)
 
     def solve(self, allocation: Allocation) -> Solution:
         """Fits the codebooks and, with calibration data, tunes them."""
