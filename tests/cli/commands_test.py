@@ -115,13 +115,10 @@ class CommandsTest(CommandTestCase):
         np.savez("unnamed.npz", x, -x)
         np.savez("wrong.npz", z=x, b=-x)
 
-        def arranged(name):
-            return _arrays.inputs_for(model, name)
-
         for name in "named.npz", "unnamed.npz":
-            self.assertAllEqual(arranged(name), [x, -x])
+            self.assertAllEqual(_arrays.inputs_for(model, name), [x, -x])
         with self.assertRaisesRegex(ValueError, "each input: z, a. It has z, b"):
-            arranged("wrong.npz")
+            _arrays.inputs_for(model, "wrong.npz")
 
     def test_sizes(self):
         for text, size in ("40MB", 40e6), ("1.1 gb", 1.1e9), ("2KiB", 2048), ("900", 900):

@@ -95,7 +95,7 @@ class OtherBatchesTest(helpers.TestCase):
         for bad, message in [
             ([X[:2], np.arange(2)], r"a batch for each input \(z \(3, 48\), a"),
             ([X * np.nan, np.arange(128)], "holds NaN"),
-            (tf.data.Dataset.range(3), "a batch for each input"),
+            (tf.data.Dataset.range(3), r"a batch for each input .*; got \[\(\)\]"),
         ]:
             with self.assertRaisesRegex(ValueError, message):
                 data.signature_batches(model, signature, bad)

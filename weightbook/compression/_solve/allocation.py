@@ -11,8 +11,8 @@ from weightbook.compression._plan import Choice
 # In `allocate_at_fixed_bits` the price of a byte and the allocation depend on each other. The loss
 # changes little between candidates of equal bits, so a few rounds are enough.
 _PRICING_ROUNDS = 3
-# The share of the loss that blocks must save, for each share of the multiplications that they slow
-# down. At 1 ResNet-18 loses too much accuracy, and at 0 MiniLM takes twice as long.
+# A weight with 10% of the model's multiplications gets blocks if they lower the model's loss by
+# this factor times 10%. At 1 ResNet-18 loses too much accuracy, and at 0 MiniLM is twice as slow.
 _PRICE_OF_TIME = 0.5
 
 
@@ -104,18 +104,20 @@ def allocate_at_fixed_bits(candidates: Candidates, value_count: int) -> Allocati
 def without_slow_blocks(
     candidates: Candidates, multiplications: Mapping[str, float]
 ) -> dict[str, list[Candidate]]:
-    """Keeps a weight's blocks only if they are worth their time, or the user asked for them.
+    """Drops the `"block"` granularity where it gains too little accuracy for the time it takes.
 
-    A product in blocks can take more than twice as long as one by channel.
+    A matrix product can take more than twice as long with a scale for each block as with one for
+    each channel. A weight that the user has set to `"block"` has no other candidate, and keeps it.
     """
     by_channel, in_blocks = Choice(4, "channel"), Choice(4, "block")
     losses = {key: {c.choice: c.loss for c in each} for key, each in candidates.items()}
-    loss = sum(each.get(by_channel, min(each.values())) for each in losses.values())
-    price = _PRICE_OF_TIME * loss / max(sum(multiplications.values()), 1)
+    model_loss = sum(each.get(by_channel, min(each.values())) for each in losses.values())
+    price = _PRICE_OF_TIME * model_loss / max(sum(multiplications.values()), 1)
     kept = dict(candidates)
     for key, count in multiplications.items():
         own = losses[key]
-        if by_channel in own and own[by_channel] - own.get(in_blocks, 0) < price * count:
+        has_both = by_channel in own and in_blocks in own
+        if has_both and own[by_channel] - own[in_blocks] < price * count:
             kept[key] = [c for c in candidates[key] if c.choice != in_blocks]
     return kept
 

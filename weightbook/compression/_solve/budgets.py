@@ -68,7 +68,7 @@ def for_measured_size(
         is_smallest = allocation.total_bytes(chosen) == frontier.sizes[0]
         if size <= (target_bytes if is_smallest else limit):
             best = solution
-            # Only the first trial's estimate is rough enough to be worth a second try.
+            # Only the first trial is repeated for being too small: no measurement guided it.
             if count or size >= target_bytes * (1 - _UNUSED_SHARE):
                 break
         elif is_smallest:
