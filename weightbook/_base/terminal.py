@@ -6,6 +6,8 @@ is: it is never read as rich's markup, and it cannot send commands to the termin
 
 import contextlib
 import io
+import itertools
+import math
 import sys
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -17,11 +19,14 @@ import rich.table
 import rich.text
 
 _Item = TypeVar("_Item")
+# Whether to show progress. None shows it once a job proves slow, if a person is watching.
+Show = bool | None
 
 # Wider than any table, so that rich never wraps or cuts a cell.
 _UNLIMITED_WIDTH = 2**30
 # Often enough to show that a job is alive, and seldom enough to keep a log short.
 _SECONDS_BETWEEN_LINES = 5
+_SECONDS_BEFORE_ESTIMATE = 3
 
 
 def readable_size(size: float) -> str:
@@ -112,31 +117,56 @@ def track(
     items: Sequence[_Item],
     detail: Callable[[_Item], str] | None = None,
     *,
-    show: bool = True,
+    show: Show = True,
+    work: Sequence[float] | None = None,
 ) -> Iterator[_Item]:
-    """Gives the items in turn, and shows the `progress` through them.
+    """Gives the items in turn, and shows the `progress` through them, with the time left.
 
     >>> for key in track("Clustering", ["hidden/kernel", "out/kernel"], detail=str):
     ...     pass
     Clustering 1/2: hidden/kernel
     Clustering 2/2: out/kernel
+
+    `work` says how long each item takes, in any unit, if they differ.
     """
-    if not (show and items):
+    if not items or not (show or (show is None and _has_audience())):
         yield from items
         return
-    with progress(description, len(items)) as update:
+    done = list(itertools.accumulate(work or [1] * len(items), initial=0))
+    times, update = [], None
+    with contextlib.ExitStack() as stack:
         for step, item in enumerate(items, 1):
-            update(step, detail(item) if detail else "")
+            times.append(time.monotonic())
+            is_slow = times[-1] - times[0] > _SECONDS_BEFORE_ESTIMATE
+            if update is None and (show or is_slow):
+                update = stack.enter_context(progress(description, len(items)))
+            parts = [detail(item)] if detail else []
+            # The first item may include one-off work, such as tracing a graph.
+            if is_slow and done[step - 1] > done[1]:
+                pace = (times[-1] - times[1]) / (done[step - 1] - done[1])
+                parts.append(_time_left(pace * (done[-1] - done[step - 1])))
+            if update is not None:
+                update(step, ", ".join(parts))
             yield item
+
+
+def _has_audience() -> bool:
+    """Whether a person is likely to be watching: the output is a terminal or a notebook."""
+    return "ipykernel" in sys.modules or bool(sys.stdout and sys.stdout.isatty())
+
+
+def _time_left(seconds: float) -> str:
+    amount = f"{seconds / 60:.0f} min" if seconds > 100 else f"{math.ceil(seconds)} s"
+    return f"about {amount} left"
 
 
 def _line_printer(description: str, total: int) -> Callable[[int, str], None]:
     """Prints the first step, the last one, and one every few seconds between them."""
-    printed_at = time.monotonic()
+    printed_at = -math.inf
 
     def update(step: int, detail: str) -> None:
         nonlocal printed_at
-        if step in (1, total) or time.monotonic() - printed_at > _SECONDS_BETWEEN_LINES:
+        if step == total or time.monotonic() - printed_at > _SECONDS_BETWEEN_LINES:
             line = f"{description} {step}/{total}"
             print(f"{line}: {printable(detail)}" if detail else line, flush=True)
             printed_at = time.monotonic()

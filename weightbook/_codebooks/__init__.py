@@ -18,12 +18,15 @@ from weightbook._codebooks.grids import (
     MIN_GRID_SCALE,
     GridMatrix,
     channels_first,
+    coded_spec,
     integer_range,
     nearest_on_grid,
 )
 from weightbook._codebooks.kmeans import optimal_centroids
 from weightbook._codebooks.ops import NUMPY, Ops
+from weightbook._codebooks.packed_file.coded import coded_bytes, encode_coded
 from weightbook._codebooks.packed_file.encoding import decode_weight, encode_codebook, packed_fields
+from weightbook._codebooks.packed_file.entropy import mean_bits as mean_coded_bits
 from weightbook._codebooks.packed_file.manifest import (
     KINDS,
     Entry,
@@ -56,6 +59,7 @@ from weightbook._codebooks.packing import (
     span,
 )
 from weightbook._codebooks.spec import (
+    ArraySpec,
     Spec,
     apply_column_factors,
     channel_table,
@@ -73,6 +77,7 @@ __all__ = [
     "MAX_CLUSTERS",
     "MIN_GRID_SCALE",
     "NUMPY",
+    "ArraySpec",
     "Asset",
     "Codebook",
     "Content",
@@ -94,6 +99,8 @@ __all__ = [
     "channels_first",
     "check_version",
     "checked_codebook",
+    "coded_bytes",
+    "coded_spec",
     "compression_bound",
     "decode",
     "decode_blocks",
@@ -101,6 +108,7 @@ __all__ = [
     "decode_weight",
     "dense",
     "encode_codebook",
+    "encode_coded",
     "exact_codebook",
     "find_codebook",
     "index_bits",
@@ -109,6 +117,7 @@ __all__ = [
     "integer_range",
     "key_shape_dtype",
     "layout",
+    "mean_coded_bits",
     "nearest_on_grid",
     "new_entry",
     "oldest_version",

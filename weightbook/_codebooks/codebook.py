@@ -50,7 +50,7 @@ class Grouping:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grid:
-    """The scales of a weight whose centroids are integers. `compress` makes these for a runtime.
+    """The scales of a weight whose centroids are integers. `compress` makes these.
 
     >>> small = wb.compress(model, bits=2, runtime="litert")
     >>> book = wb.clustering.codebooks(small)["hidden/kernel"]
@@ -65,11 +65,14 @@ class Grid:
         block_size: The values in a block, or 0. Blocks run along the last of the weight's axes
             that does not count channels.
         columns: As in `Grouping`.
+        is_coded: True for a grid that is entropy-coded in the packed file, and False for one that
+            a runtime's kernels take.
     """
 
     scales: np.ndarray
     block_size: int = 0
     columns: np.ndarray | None = None
+    is_coded: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,8 +93,8 @@ class Codebook:
         indices: In the shape of the weight: uint8 up to 256 centroids, else uint16.
         axis: The consecutive axes of the weight that count its channels, or None.
         grouping: How channels share codebooks, if `compress` made them do so.
-        grid: The scales, if `compress` put the weight on a runtime's grid. `centroids` are then
-            its integers, of shape `[k]`.
+        grid: The scales, if `compress` put the weight on a grid. `centroids` are then its
+            integers, of shape `[k]`.
     """
 
     centroids: np.ndarray
@@ -107,7 +110,10 @@ class Codebook:
 
     @property
     def nbytes(self) -> int:
-        """The size of the centroids, of any scales, and of the indices packed at their width."""
+        """The size of the centroids, of any scales, and of the indices packed at their width.
+
+        An entropy-coded grid takes less than this in a packed file.
+        """
         return self.spec.nbytes
 
     def dense(self) -> np.ndarray:
@@ -128,10 +134,8 @@ class Codebook:
         axis = None if self.axis is None else tuple(self.axis)
         spec = Spec(self.indices.shape, self.centroids.dtype.name, self.centroids.shape[-1], axis)
         if (grid := self.grid) is not None:
-            has_columns = grid.columns is not None
-            return dataclasses.replace(
-                spec, is_grid=True, block_size=grid.block_size, column_factors=has_columns
-            )
+            spec = dataclasses.replace(spec, is_grid=True, column_factors=grid.columns is not None)
+            return dataclasses.replace(spec, block_size=grid.block_size, is_coded=grid.is_coded)
         if (grouping := self.grouping) is None:
             return spec
         spec = dataclasses.replace(
@@ -161,7 +165,7 @@ class Codebook:
             if role != "indices"
         }
         if spec.is_grid:
-            grid = Grid(cast["grid_scales"], spec.block_size, cast.get("columns"))
+            grid = Grid(cast["grid_scales"], spec.block_size, cast.get("columns"), spec.is_coded)
             return cls(spec.integers, arrays["indices"], spec.axis, grid=grid)
         grouping = None
         if spec.group_bits:

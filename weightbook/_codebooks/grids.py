@@ -14,6 +14,11 @@ GRID_BITS = 2, 4, 8
 MIN_GRID_SCALE = 2.0**-24
 
 
+def coded_spec(shape: tuple[int, ...], axis: tuple[int, ...] | None) -> Spec:
+    """An entropy-coded grid. Its integers take a byte in memory, however few bits in the file."""
+    return Spec(shape, "float32", 256, axis, column_factors=True, is_grid=True, is_coded=True)
+
+
 def integer_range(bits: int) -> tuple[int, int]:
     """The lowest and highest integer to round to. Some int8 kernels overflow on -128."""
     return max(-(2 ** (bits - 1)), -127), 2 ** (bits - 1) - 1

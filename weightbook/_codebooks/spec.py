@@ -62,6 +62,8 @@ class Spec:
         is_grid: Whether the centroids are the integers from `-clusters / 2` up, which are not
             stored. Each channel multiplies them by its own scale.
         block_size: If not 0, a grid has a scale for each run of this many values in a channel.
+        is_coded: Whether a packed file entropy-codes the grid's integers. Its size there depends
+            on their values, and is not `nbytes`.
     """
 
     shape: tuple[int, ...]
@@ -73,6 +75,7 @@ class Spec:
     column_factors: bool = False
     is_grid: bool = False
     block_size: int = 0
+    is_coded: bool = False
 
     def arrays(self) -> dict[str, ArraySpec]:
         """The arrays that `decode` takes, by role."""

@@ -26,6 +26,7 @@ from weightbook._model.data import (
 from weightbook._model.inputs import arrange_inputs, known_specs, signature_of
 from weightbook._model.overrides import Overrides, Rule, in_bits, in_clusters, parse_overrides
 from weightbook._model.selection import select
+from weightbook._model.state import State
 from weightbook._model.structure.kinds import Tier, channel_axes, classify, is_looked_up
 from weightbook._model.structure.walking import (
     Transparent,
@@ -62,6 +63,7 @@ __all__ = [
     "Replacement",
     "Rule",
     "Source",
+    "State",
     "Tier",
     "Transform",
     "Transparent",

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from weightbook._base import arguments
 from weightbook._base.batches import slice_batch
-from weightbook._model import inputs
+from weightbook._model import inputs, outliers
 
 # Inputs, labels and sample weights. The last two may be None.
 Batch = tuple[Any, Any, Any]
@@ -48,8 +48,10 @@ def evaluation_batches(
     return _rebatched(model, map(_check_labels, chunks), "data", batch_size, _MAX_INFERENCE_BATCH)
 
 
-def calibration_batches(model: keras.Model, data: Any, batch_size: int | None) -> list[Any]:
-    """The first few thousand inputs, without labels."""
+def calibration_batches(
+    model: keras.Model, data: Any, batch_size: int | None, least_count: int = 1
+) -> list[Any]:
+    """The first few thousand inputs, without labels, in `least_count` batches if they can be."""
     name, chunks, count = "calibration_data", [], 0
     for x, _, _ in _chunks(model, data, name):
         x = slice_batch(x, 0, _MAX_CALIBRATION_INPUTS - count)
@@ -57,10 +59,12 @@ def calibration_batches(model: keras.Model, data: Any, batch_size: int | None) -
         count += batch_length(x)
         if count >= _MAX_CALIBRATION_INPUTS:
             break
+    if batch_size is not None:
+        batch_size = min(arguments.integer("batch_size", batch_size, 1), count // least_count or 1)
     largest = min(_MAX_TRAINING_BATCH, count // _MIN_CALIBRATION_BATCHES)
     batches = [x for x, _, _ in _rebatched(model, iter(chunks), name, batch_size, largest)]
     _check_finite(batches, name)
-    return batches
+    return _to_tensors(outliers.clipped(batches, name))
 
 
 def signature_batches(
@@ -85,7 +89,7 @@ def signature_batches(
             break
     if not batches:
         raise size.too_few_inputs(name)
-    return batches
+    return outliers.clipped(batches, name)
 
 
 def fit_arguments(

@@ -63,7 +63,7 @@ class Row:
             dtype=spec.dtype,
             clusters=spec.clusters,
             codebooks=math.prod(spec.table_shape[:-1]),
-            bits=round(spec.mean_bits, 2),
+            bits=round(8 * size / spec.size if spec.is_coded else spec.mean_bits, 2),
             bytes=size,
             dense_bytes=spec.size * content.centroids.itemsize,
             error=None if error is None else float(error),
@@ -102,7 +102,8 @@ class Curve:
         ]
         unit = _UNIT_OF_OUTPUTS.get(summary["outputs"], "KL divergence of the outputs")
         size, error = int(_measurement(summary["size"])), _measurement(summary["error"])
-        return cls(unit, points, size, error, summary["outputs"] is not None)
+        is_measured = summary["outputs"] is not None and not summary.get("is_estimate")
+        return cls(unit, points, size, error, is_measured)
 
 
 @dataclasses.dataclass(frozen=True)

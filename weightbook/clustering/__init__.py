@@ -18,6 +18,7 @@ from weightbook.clustering._contents import adapted_to as adapted_to
 from weightbook.clustering._contents import assign_weight as assign_weight
 from weightbook.clustering._contents import clustered_weights as clustered_weights
 from weightbook.clustering._contents import content_of as content_of
+from weightbook.clustering._contents import keep_within_bytes as keep_within_bytes
 from weightbook.clustering._contents import misfit as misfit
 from weightbook.clustering._contents import read_weight as read_weight
 from weightbook.clustering._model_wrapper import wrap_with_settings as wrap_with_settings

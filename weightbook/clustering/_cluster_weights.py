@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from weightbook import _model, distribute
 from weightbook._base import arguments
-from weightbook.clustering import _model_wrapper, _settings
+from weightbook.clustering import _contents, _model_wrapper, _settings
 from weightbook.clustering._settings import CentroidInitialization, GradientAggregation, Settings
 from weightbook.clustering._wrapper import ClusterWeights, Options
 
@@ -110,6 +110,7 @@ def strip_clustering(model: Any) -> Any:
     Args:
         model: A clustered model or layer, or a model with clustered layers in it.
     """
+    _contents.keep_within_bytes(model)
     return _model.strip(model)
 
 

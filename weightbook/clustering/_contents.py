@@ -7,7 +7,7 @@ import tensorflow as tf
 from weightbook import _codebooks, _model
 from weightbook._codebooks import Codebook, Content
 from weightbook.clustering import _selection
-from weightbook.clustering._transform import remembered_scales
+from weightbook.clustering._transform import coded, remembered_scales
 from weightbook.clustering._transform.grid import GridWeight
 from weightbook.clustering._transform.weight import ClusteredWeight
 
@@ -32,6 +32,13 @@ def clustered_weights(model: keras.Layer) -> dict[str, Clustered]:
     _model.check_layer(model, "model")
     sources = {weight.key: _model.source_of(weight.variable) for weight in _model.weights(model)}
     return {key: source for key, source in sources.items() if isinstance(source, Clustered)}
+
+
+def keep_within_bytes(model: keras.Layer) -> None:
+    """Undoes any growth of the entropy-coded weights, so that the file keeps its size."""
+    for clustered in clustered_weights(model).values():
+        if isinstance(clustered, GridWeight):
+            coded.keep_within_bytes(clustered)
 
 
 def read_weight(weight: _model.Weight) -> Content:

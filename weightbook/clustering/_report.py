@@ -44,6 +44,8 @@ def report(model: keras.Layer) -> Report:
       logits/bias    bias
     """
     clustered = {key: _in_words(w) for key, w in _contents.clustered_weights(model).items()}
+    notes = (_wrapper.record_of(model) or {}).get("notes", {})
+    clustered |= {key: f"{words}; {notes[key]}" for key, words in clustered.items() if key in notes}
     reasons = {}
     for wrapper in _model.wrappers(model):
         # A wrapper's keys start at its own layer, so the variable is what identifies a weight.
@@ -61,7 +63,9 @@ def report(model: keras.Layer) -> Report:
 def _in_words(clustered: _contents.Clustered) -> str:
     spec = clustered.spec
     words = f"{spec.clusters} clusters ({spec.bits}-bit)"
-    if spec.is_grid:
+    if spec.is_coded:
+        words = "entropy-coded integers, with a scale for each channel and column"
+    elif spec.is_grid:
         unit = f"block of {spec.block_size}" if spec.block_size else "channel"
         words = f"{spec.bits}-bit integers, with a scale for each {unit}"
     elif widths := spec.group_bits:

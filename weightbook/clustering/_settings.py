@@ -7,7 +7,7 @@ from typing import Any
 
 from weightbook import _model
 from weightbook._base import arguments
-from weightbook._codebooks import MAX_CLUSTERS, Spec, index_bits
+from weightbook._codebooks import MAX_CLUSTERS, Spec, coded_spec, index_bits
 
 
 class CentroidInitialization(str, enum.Enum):
@@ -128,12 +128,32 @@ class GridSettings(Settings):
         return {"block_size": self.block_size, "column_factors": self.column_factors}
 
 
+@dataclasses.dataclass(frozen=True)
+class CodedSettings(Settings):
+    """The settings of an entropy-coded weight, which may take `max_bytes` unless that is 0."""
+
+    max_bytes: int = 0
+
+    @classmethod
+    def of(cls, max_bytes: int = 0) -> "CodedSettings":
+        limit = arguments.integer("max_bytes", max_bytes, 0)
+        return cls(256, cluster_per_channel=True, max_bytes=limit)
+
+    def spec(self, weight: _model.Weight) -> Spec:
+        return coded_spec(tuple(weight.variable.shape), _model.channel_axes(weight))
+
+    def to_config(self) -> dict[str, Any]:
+        return {"max_bytes": self.max_bytes}
+
+
 # For each key, the weight's settings or the reason why it is left alone.
 SettingsByKey = dict[str, Settings | str]
 
 
-def settings_for(spec: Spec, **others: Any) -> Settings:
-    """The settings that give `spec`. `others` are the fields that only affect training."""
+def settings_for(spec: Spec, max_bytes: int = 0, **others: Any) -> Settings:
+    """The settings that give `spec`. The other arguments only affect training."""
+    if spec.is_coded:
+        return CodedSettings.of(max_bytes)
     if spec.is_grid:
         return GridSettings.of(spec.bits, spec.block_size, spec.column_factors)
     if spec.group_bits:
@@ -153,6 +173,8 @@ def parse(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_config(config: Mapping[str, Any]) -> Settings:
+    if "max_bytes" in config:
+        return CodedSettings.of(**config)
     if "grid_bits" in config:
         return GridSettings.of(**config)
     if "group_bits" in config:

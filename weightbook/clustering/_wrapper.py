@@ -14,6 +14,7 @@ from weightbook._base import arguments
 from weightbook.clustering import _selection, _settings
 from weightbook.clustering._settings import (
     CentroidInitialization,
+    CodedSettings,
     GradientAggregation,
     GridSettings,
     Settings,
@@ -24,8 +25,9 @@ from weightbook.clustering._transform.grid import GridWeight
 from weightbook.clustering._transform.weight import ClusteredWeight, Start
 from weightbook.clustering._transform.zeros import KeptZeros
 
-# Version 2 added grids. A model that has none is saved as version 1, for older releases to read.
-FORMAT_VERSION = 2
+# A model is saved as the oldest version that has its kinds of codebook, for older releases to read.
+FORMAT_VERSION = 3
+_VERSION_THAT_ADDED: dict[type, int] = {GridSettings: 2, CodedSettings: 3}
 
 # Iterates over the keys that are about to be clustered. A command sets one that shows progress.
 progress: contextvars.ContextVar[Callable[[list[str]], Iterable[str]]]
@@ -128,9 +130,9 @@ class ClusterWeights(_model.Wrapper):
 
     def get_config(self) -> dict[str, Any]:
         options: Options = _model.options_of(self)
-        has_grid = any(isinstance(each, GridSettings) for each in settings_by_key(self).values())
+        versions = [_VERSION_THAT_ADDED.get(type(s), 1) for s in settings_by_key(self).values()]
         config = {
-            "format_version": 2 if has_grid else 1,
+            "format_version": max(versions, default=1),
             "name": self.name,
             "layer": keras.saving.serialize_keras_object(self.layer),
             "settings": options.defaults.to_config(),
@@ -179,7 +181,7 @@ def _clustered(weight: _model.Weight, settings: Settings, start: Start) -> _mode
     if not _selection.can_hold(weight, settings.spec(weight)):
         raise ValueError(f"{weight.key} was saved with scales, which it cannot have now.")
     latent = _model.Latent(weight)
-    if isinstance(settings, GridSettings):
+    if isinstance(settings, GridSettings | CodedSettings):
         return GridWeight(latent, settings)
     if algorithm := _selection.custom_algorithm(weight):
         clustered: ClusteredWeight = CustomClusteredWeight(latent, settings, start, algorithm)

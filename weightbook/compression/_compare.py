@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from weightbook import _model, export
 from weightbook._base import files, terminal
-from weightbook.compression import _objective
+from weightbook.compression import _objective, _outputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,19 +139,20 @@ def _compare(
 ) -> Comparison:
     error, objective, scores = _objective.RelativeError(), None, None
     largest, divergence, agreeing, count = 0.0, 0.0, 0, 0
-    for x, y, weights in batches:
+    first = next(batches)
+    run_original, run_compressed = _from_one_state(original, compressed, first[0])
+    for x, y, weights in itertools.chain([first], batches):
         with _model.explaining_bad_data(original, "data"):
-            # Not in a graph, as `compute_loss` will read the losses that this call adds.
-            predictions = original(x, training=False)
-        changed = compressed.predict(x, predictions)
-        expected, actual = _objective.floats(predictions), _objective.floats(changed)
-        if (shapes := [tuple(a.shape) for a in expected]) != [tuple(b.shape) for b in actual]:
-            raise ValueError(f"compressed is another model: its outputs are not of shape {shapes}.")
+            predictions = run_original(x)
+        changed = run_compressed(x, predictions)
+        expected, actual = _outputs.floats(predictions), _outputs.floats(changed)
+        _outputs.check_shapes(original, x, expected, actual)
         objective = objective or _objective.Objective.of(original, expected, outputs)
         error.add(expected, actual)
-        pairs = list(zip(expected, actual, strict=True))
-        largest = np.max([largest, *(tf.reduce_max(tf.abs(a - b)) for a, b in pairs)])
+        differences = (tf.reduce_max(tf.abs(a - b)) for a, b in _outputs.pairs(expected, actual))
+        largest = np.max([largest, *differences])
         if objective.kind != "values":
+            pairs = _outputs.pairs(expected, actual, objective.kind == "logits")
             same = np.concatenate(
                 [np.ravel(np.argmax(a, -1) == np.argmax(b, -1)) for a, b in pairs]
             )
@@ -172,6 +173,20 @@ def _compare(
         agreeing / count if count else None,
         scores.results() if scores else {},
     )
+
+
+def _from_one_state(
+    original: keras.Model, compressed: export.InChild | export.InKeras, x: Any
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Functions that run the two models from the same state and seeds, and change neither."""
+    state = _model.State(original, x, "data")
+    # Not in a graph, as `compute_loss` will read the losses that this call adds.
+    run_original = state.in_sequence(lambda x: original(x, training=False))
+    if not isinstance(compressed, export.InKeras):
+        return run_original, compressed.predict
+    other = _model.State(compressed.model, x, "data")
+    run = compressed.predict_eagerly if other.has_own_noise else compressed.predict
+    return run_original, other.in_sequence(run, state.start_for(other))
 
 
 class _Scores:

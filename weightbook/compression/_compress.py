@@ -8,19 +8,16 @@ from typing import Any
 
 import keras
 
-from weightbook import _model, clustering, distribute, export
-from weightbook._base import arguments, files
+from weightbook import _codebooks, _model, clustering, distribute, export
+from weightbook._base import arguments, files, terminal
 from weightbook._codebooks import Codebook
-from weightbook.compression import _objective, _runtimes, _selection
+from weightbook.compression import _objective, _outputs, _runtimes, _selection
 from weightbook.compression._measure import sizes
 from weightbook.compression._objective import Objective
 from weightbook.compression._plan import MAX_BITS, Choice, Plan, check_runtime
+from weightbook.compression._running import HELD_OUT_EVERY, Runner
 from weightbook.compression._solve import budgets
 from weightbook.compression._solve.solver import Solution, Solver
-
-# With `max_error`, one batch in this many is set aside. The error on the inputs that the codebooks
-# were fitted to is lower than on new ones.
-_HELD_OUT_EVERY = 4
 
 
 def compress(
@@ -31,6 +28,7 @@ def compress(
     max_error: float | None = None,
     plan: Plan | files.Path | None = None,
     runtime: str | None = None,
+    entropy_coding: bool | None = None,
     calibration_data: Any = None,
     outputs: str = "auto",
     overrides: Mapping[str | type, Choice | Mapping[str, Any] | None] | None = None,
@@ -38,7 +36,7 @@ def compress(
     tuning_steps: int | None = None,
     min_size: int = 0,
     in_place: bool = False,
-    verbose: bool = False,
+    verbose: bool | str = "auto",
 ) -> Any:
     """Clusters a trained model so that its outputs change little, with no labels and no training.
 
@@ -59,8 +57,11 @@ def compress(
         plan: A `Plan`, or the path of a saved one.
         runtime: Where the model is to run fast. `"litert"` and `"onnx"` get integer grids of 2, 4
             or 8 bits, for `save_litert` and `save_onnx`. `"micro"` gets the lookup tables of
-            `save_litert(encoding="micro")`. By default the codebooks are free, which is the most
-            accurate for a size, and computes in floats.
+            `save_litert(encoding="micro")`. By default the codebooks are for the packed file, which
+            is the most accurate for a size, and computes in floats.
+        entropy_coding: Whether to store the weights as entropy-coded integers. This is the most
+            accurate for the size of the packed file, and any other export takes a byte for each
+            value. By default it is on with `target_bytes`, unless there is a `runtime`.
         calibration_data: Typical inputs, in any form that `predict` takes. The first 4,096 are
             used. Without them, only the weights are.
         outputs: `"logits"` or `"probabilities"` keeps the distribution over the last axis close,
@@ -73,7 +74,8 @@ def compress(
             outputs. By default, from the model's cost.
         min_size: Leave alone the weights that have fewer values than this.
         in_place: Compress `model` itself, and not a copy of it.
-        verbose: Print the progress.
+        verbose: Print the progress with the time left, and the weights that did not get the whole
+            method. `"auto"` shows only the slow steps, and only in a terminal or a notebook.
 
     Returns:
         A clustered model, to export or to compile and fine-tune.
@@ -87,11 +89,16 @@ def compress(
         tuning_steps = arguments.integer("tuning_steps", tuning_steps, 0)
     min_size = arguments.integer("min_size", min_size, 0)
     in_place = arguments.flag("in_place", in_place)
+    show = None if verbose == "auto" else bool(verbose)
     if max_error is not None and calibration_data is None:
         raise ValueError("max_error is measured on the outputs, so it needs calibration_data.")
     plan = _as_plan(plan)
     runtime = _runtime_of(runtime, plan)
     _runtimes.check_bits(bits, runtime)
+    if entropy_coding is None:
+        entropy_coding = target_bytes is not None and runtime is None
+    elif arguments.flag("entropy_coding", entropy_coding) and runtime:
+        raise ValueError(f"entropy_coding is for the packed file. Leave it out for {runtime}.")
     if runtime == "micro" and target_bytes is not None and calibration_data is None:
         raise ValueError("A file for LiteRT Micro is int8, so its size needs calibration_data.")
     if outputs == "auto" and max_error is not None:
@@ -105,38 +112,50 @@ def compress(
         export.check_no_table(model, "The file that target_bytes is for")
         if runtime:
             export.check_installed(runtime)
-    batches, held_out, objective = [], [], None
+    batches = []
     if calibration_data is not None:
-        batches = _model.calibration_batches(model, calibration_data, batch_size)
-        objective = Objective.for_batch(model, batches[0], outputs, "calibration_data")
-    if max_error is not None:
-        every_few = slice(_HELD_OUT_EVERY - 1, None, _HELD_OUT_EVERY)
-        held_out = batches[every_few]
-        del batches[every_few]
+        least = HELD_OUT_EVERY if max_error else 1
+        batches = _model.calibration_batches(model, calibration_data, batch_size, least)
 
     def measure(solution: Solution) -> int:
-        if verbose:
+        if show:
             print(f"Measuring the file for {runtime}", flush=True)
         return export.runtime_bytes(source, solution.contents, str(runtime), batches[:1])
 
     def solve() -> tuple[Solution, dict[str, Any]]:
+        runner, objective = None, None
+        if batches:
+            runner = Runner(source, batches, holds_out=max_error is not None)
+            first = _outputs.floats(runner.state.first_outputs, required=max_error is not None)
+            objective = Objective.of(model, first, outputs)
         bounds = _sizes(source, selection, objective, target_bytes)
-        solver = Solver(source, selection, bounds, batches, objective, tuning_steps, verbose)
+        solver = Solver(selection, bounds, runner, objective, tuning_steps, show)
         if target_bytes is not None and runtime:
             solution = budgets.for_measured_size(solver, int(target_bytes), measure)
         elif target_bytes is not None:
             solution = budgets.for_size(solver, int(target_bytes))
         elif max_error is not None:
-            solution = budgets.for_error(solver, max_error, held_out, verbose)
+            solution = budgets.for_error(solver, max_error, bool(show))
         else:
             solution = budgets.for_bits(solver)
-        return solution, solver.record(solution)
+        record = solver.record(solution)
+        if show and record["notes"]:
+            print(terminal.format_table(record["notes"].items()), flush=True)
+        return solution, record
 
     # The result's variables belong to the model's strategy. The work is done on one device.
     with distribute.scope_of(model.weights):
         source = model if in_place else _model.copies([model], "model")[0]
         selection = _selection.select(
-            source, bits, plan, overrides, min_size, runtime, target_bytes
+            source,
+            bits,
+            plan,
+            overrides,
+            min_size,
+            runtime,
+            target_bytes,
+            entropy_coding,
+            bool(batches),
         )
         return _wrap(source, selection, *distribute.outside_scope(solve))
 
@@ -163,12 +182,11 @@ def _wrap(
     model: keras.Model, selection: _selection.Selection, solution: Solution, record: dict[str, Any]
 ) -> Any:
     """Makes the clustered model. This is the only step that changes `model`."""
-    settings: dict[str, Any] = selection.reasons | dict.fromkeys(
-        solution.allocation, "kept as it is by compress"
-    )
+    settings: dict[str, Any] = selection.reasons | record["notes"]
     for weight, content in solution.contents.items():
-        if isinstance(content, Codebook):
-            settings[weight.key] = clustering.settings_for(content.spec)
+        if isinstance(content, Codebook) and (choice := solution.allocation[weight.key].choice):
+            max_bytes = _codebooks.coded_bytes(content.spec, choice.bits)
+            settings[weight.key] = clustering.settings_for(content.spec, max_bytes)
     clustered = clustering.wrap_with_settings(model, settings)
     for weight, content in solution.contents.items():
         clustering.assign_weight(weight.variable, content)

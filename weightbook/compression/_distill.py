@@ -4,6 +4,7 @@ import itertools
 import math
 import numbers
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -12,7 +13,7 @@ import tensorflow as tf
 
 from weightbook import _model, distribute
 from weightbook._base import arguments
-from weightbook.compression import _objective
+from weightbook.compression import _objective, _outputs
 
 # The loss is measured on this many batches before and after, which is cheap beside an epoch.
 _CHECKED_BATCHES = 8
@@ -67,15 +68,26 @@ def distill(
 
     fit_arguments, batches = _model.fit_arguments(original, data, batch_size)
     checked = list(itertools.islice(batches, _CHECKED_BATCHES))
-    objective = _objective.Objective.for_batch(original, checked[0], outputs, "data")
+    teacher, own = (_model.State(model, checked[0], "data") for model in (original, clustered))
+    objective = _objective.Objective.of(original, _outputs.floats(teacher.first_outputs), outputs)
+    if any(getattr(layer, "stateful", False) for layer in _model.layers(original)):
+        fit_arguments["shuffle"] = False  # Each batch goes on from the one before it.
     with distribute.scope_of(clustered.weights):
         student = _Student(original, clustered, objective)
         student.compile(keras.optimizers.Adam(learning_rate), jit_compile=False)
     measure = _model.trace_for_batches(lambda x: student.distance(x, student(x)), checked)
 
-    before, weights = np.mean([measure(x) for x in checked]), clustered.get_weights()
-    history = student.fit(**fit_arguments, epochs=epochs, callbacks=callbacks, verbose=verbose)
-    after = np.mean([measure(x) for x in checked])
+    def from_one_state(function: Callable[[], Any]) -> Any:
+        """Both models start from the same state and seeds, and get their own back afterwards."""
+        return teacher.in_sequence(own.in_sequence(function, teacher.start_for(own)))()
+
+    def mean_loss() -> float:
+        return from_one_state(lambda: np.mean([measure(x) for x in checked]))
+
+    before, weights = mean_loss(), clustered.get_weights()
+    fit_arguments |= {"epochs": epochs, "callbacks": callbacks, "verbose": verbose}
+    history = from_one_state(lambda: student.fit(**fit_arguments))
+    after = mean_loss()
     if not after <= before:  # Also true of NaN.
         clustered.set_weights(weights)
         warnings.warn(
@@ -113,6 +125,6 @@ class _Student(keras.Model):
         return self.distance(x, y_pred)
 
     def distance(self, x: Any, predictions: Any) -> tf.Tensor:
-        expected = _objective.floats(self._original()(x, training=False))
+        expected = _outputs.floats(self._original()(x, training=False))
         targets = [tf.stop_gradient(y) for y in expected]
-        return self._objective.loss(targets, _objective.floats(predictions))
+        return self._objective.loss(targets, _outputs.floats(predictions))

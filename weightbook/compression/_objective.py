@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _model
+from weightbook.compression import _outputs
 
 KINDS = "values", "logits", "probabilities"
 # Added to a probability, so that zero has a logarithm and a reciprocal.
@@ -22,19 +23,6 @@ _MAX_REPORTED_ERROR = 1e6
 def check_kind(outputs: Any) -> None:
     if not isinstance(outputs, str) or outputs not in ("auto", *KINDS):
         raise ValueError(f"outputs must be one of auto, {', '.join(KINDS)}; got {outputs!r}.")
-
-
-def floats(outputs: Any) -> list[tf.Tensor]:
-    """A model's floating-point outputs, as a flat list of float32 tensors."""
-    tensors = [y for y in keras.tree.flatten(outputs) if tf.is_tensor(y)]
-    tensors = [y.flat_values if isinstance(y, tf.RaggedTensor) else y for y in tensors]
-    found = [tf.cast(y, tf.float32) for y in tensors if y.dtype.is_floating]
-    if not found:
-        raise ValueError(
-            "The model has no floating-point output to measure. Use the part of it that gives "
-            "the scores."
-        )
-    return found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,12 +43,14 @@ class Objective:
     @classmethod
     def of(cls, model: keras.Model, outputs: list[tf.Tensor], kind: str) -> "Objective":
         """Checks or guesses the kind, from the float model's outputs for one batch."""
-        arrays = [y.numpy() for y in outputs]
+        arrays = [_outputs.unmasked(y).numpy() for y in outputs]
+        if not arrays:  # Calibration will measure the last products, as values.
+            return cls("values", (), True)
         if not all(np.isfinite(y).all() for y in arrays):
             raise ValueError(
                 f"{model.name} gives NaN or infinite outputs. Check the inputs' range."
             )
-        in_range = all(y.min() >= 0 and y.max() <= 1 for y in arrays)
+        in_range = all(((y >= 0) & (y <= 1)).all() for y in arrays)
         has_classes = all(y.ndim > 1 and y.shape[-1] > 1 for y in arrays)
         sums_to_one = has_classes and all(
             np.allclose(y.sum(-1), 1, atol=_SUM_TOLERANCE) for y in arrays
@@ -73,22 +63,16 @@ class Objective:
             kind = "probabilities"
         elif kind == "auto":
             kind = "logits" if has_classes and _gives_logits(model, arrays) else "values"
-        mean_squares = (float(np.mean(np.square(y), dtype=np.float64)) or 1.0 for y in arrays)
+        mean_squares = (float(np.square(y).sum(dtype="f8")) / (y.size or 1) or 1.0 for y in arrays)
         return cls(kind, tuple(mean_squares), kind != "probabilities" or sums_to_one)
 
-    @classmethod
-    def for_batch(cls, model: keras.Model, x: Any, kind: str, name: str) -> "Objective":
-        """As `of`, but it calls the model. `name` is the argument that `x` came from."""
-        with _model.explaining_bad_data(model, name):
-            outputs = model(x, training=False)
-        return cls.of(model, floats(outputs), kind)
-
     def loss(self, expected: list[tf.Tensor], actual: list[tf.Tensor]) -> tf.Tensor:
+        pairs = _outputs.pairs(expected, actual, self.kind == "logits")
         terms = [
-            tf.reduce_mean(tf.square(a - b)) / mean_square
+            _mean(tf.square(a - b)) / mean_square
             if self.kind == "values"
             else self._divergence(a, b)
-            for a, b, mean_square in zip(expected, actual, self.mean_squares, strict=True)
+            for (a, b), mean_square in zip(pairs, self.mean_squares, strict=True)
         ]
         return tf.add_n(terms) / len(terms)
 
@@ -103,14 +87,16 @@ class Objective:
             signs = tf.sign(tf.random.stateless_uniform(tf.shape(y), [seed, i], -1.0, 1.0))
             count = tf.cast(tf.size(y), tf.float32) * len(outputs)
             if self.kind == "values":
-                gradients.append(signs / tf.sqrt(count * mean_square))
+                gradients.append(
+                    tf.where(_outputs.is_masked(y), 0.0, signs) / tf.sqrt(count * mean_square)
+                )
                 continue
             # The divergence is a sum over the classes, and a mean over the other axes.
             signs /= tf.sqrt(2 * count / tf.cast(tf.shape(y)[-1], tf.float32))
             if self.kind == "probabilities":  # The Hessian is diag(1 / p).
                 gradients.append(signs / tf.sqrt(y + _EPSILON))
             else:  # The Hessian is diag(p) - p p^T.
-                p = tf.nn.softmax(y)
+                p = tf.nn.softmax(_outputs.unmasked(y, are_logits=True))
                 scaled = signs * tf.sqrt(p)
                 gradients.append(scaled - p * tf.reduce_sum(scaled, -1, keepdims=True))
         return gradients
@@ -124,7 +110,12 @@ class Objective:
         if not self.is_normalized:
             # The generalised divergence. Without this, raising every output would lower the loss.
             terms += actual - expected
-        return tf.reduce_mean(tf.reduce_sum(terms, -1))
+        return _mean(tf.reduce_sum(terms, -1))
+
+
+def _mean(values: tf.Tensor) -> tf.Tensor:
+    """It is zero if there are none, as for an image without detections."""
+    return tf.reduce_sum(values) / tf.cast(tf.maximum(tf.size(values, tf.int64), 1), values.dtype)
 
 
 def reported_error(kind: str | None, loss: float) -> float:
@@ -143,7 +134,7 @@ class RelativeError:
         self._sums: Any = 0.0  # For each output, the sums of squared changes and squared values.
 
     def add(self, expected: list[tf.Tensor], actual: list[tf.Tensor]) -> None:
-        pairs = ((a - b, a) for a, b in zip(expected, actual, strict=True))
+        pairs = ((a - b, a) for a, b in _outputs.pairs(expected, actual))
         self._sums += np.array([[np.square(y).sum(dtype="f8") for y in pair] for pair in pairs])
 
     def result(self) -> float:

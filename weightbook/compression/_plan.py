@@ -12,11 +12,12 @@ from weightbook import clustering
 from weightbook._base import arguments, files, terminal
 from weightbook.compression import _objective
 
-# Version 2 added the runtime. A plan that has none is saved as version 1.
-FORMAT_VERSION = 2
-GRANULARITIES = "tensor", "group", "channel", "mixed", "block"
+# Version 2 added the runtime, and 3 "coded". A plan is saved as the oldest version that holds it.
+FORMAT_VERSION = 3
+GRANULARITIES = "tensor", "group", "channel", "mixed", "block", "coded"
 RUNTIMES = "litert", "onnx", "micro"
 MAX_BITS = 8  # `compress` keeps its indices in bytes.
+MIN_CODED_BITS = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +31,12 @@ class Choice:
 
     Attributes:
         bits: The width of an index, from 1 to 8. With `"mixed"` it is their mean, and may be a
-            fraction.
+            fraction. With `"coded"` it is the mean in the packed file, from 0.25 up.
         granularity: One codebook for the `"tensor"`, for each `"group"` of similar channels, or
             for each `"channel"`; or `"mixed"` groups, which get more bits the more they matter.
             On a runtime's grid, a scale for each `"channel"`, or for each `"block"` of 32 values.
-            None leaves it to `compress`.
+            `"coded"` is a grid with a scale for each channel and column, whose integers are
+            entropy-coded. None leaves it to `compress`.
     """
 
     bits: float
@@ -47,9 +49,10 @@ class Choice:
                 f"granularity must be one of {', '.join(GRANULARITIES)}; got {granularity!r}."
             )
         is_number = isinstance(bits, numbers.Real) and not isinstance(bits, bool)
-        if not is_number or not 1 <= bits <= MAX_BITS:
-            raise ValueError(f"bits must be a number from 1 to {MAX_BITS}; got {bits!r}.")
-        if bits % 1 and granularity not in (None, "mixed"):
+        least = MIN_CODED_BITS if granularity == "coded" else 1
+        if not is_number or not least <= bits <= MAX_BITS:
+            raise ValueError(f"bits must be a number from {least} to {MAX_BITS}; got {bits!r}.")
+        if bits % 1 and granularity not in (None, "mixed", "coded"):
             raise ValueError(f"bits={bits} needs the granularity 'mixed', or a whole number.")
         object.__setattr__(self, "bits", float(bits) if bits % 1 else int(bits))
 
@@ -135,7 +138,9 @@ class Plan(MutableMapping[str, Choice | None]):
             f"    {json.dumps(key)}: {json.dumps(choice and dataclasses.asdict(choice))}"
             for key, choice in self.items()
         )
-        head = f'  "version": {2 if self.runtime else 1},\n  "outputs": {json.dumps(self.outputs)},'
+        is_coded = any(choice and choice.granularity == "coded" for choice in self.values())
+        version = 3 if is_coded else 2 if self.runtime else 1
+        head = f'  "version": {version},\n  "outputs": {json.dumps(self.outputs)},'
         if self.runtime:
             head += f'\n  "runtime": {json.dumps(self.runtime)},'
         text = f'{{\n{head}\n  "weights": {{\n{lines}\n  }}\n}}\n'

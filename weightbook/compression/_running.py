@@ -1,6 +1,7 @@
-"""Calls a model with other tensors in place of some weights, and leaves it as it was."""
+"""Runs a model on calibration data, with other values for some weights, and leaves it as it was."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -8,14 +9,71 @@ import tensorflow as tf
 
 from weightbook import _model
 from weightbook._model import Weight
-from weightbook.compression import _objective
+from weightbook.compression import _outputs
+
+# With `max_error`, one batch in this many is set aside. The error on the inputs that the codebooks
+# were fitted to is lower than on new ones.
+HELD_OUT_EVERY = 4
 
 
-def outputs(model: keras.Model, x: Any, values: Mapping[Weight, tf.Tensor]) -> list[tf.Tensor]:
-    """The floating-point outputs at inference, with `values` read in place of those weights."""
-    replacements = [_model.Replacement(w, _constant_function(v)) for w, v in values.items()]
-    with _model.replaceable(model, replacements), _model.substituted(replacements):
-        return _objective.floats(model(x, training=False))
+class Runner:
+    """A model and its batches.
+
+    A batch always runs from the state that the float model is in after the batches before it. So
+    a stateful RNN sees its sequences whole, and random outputs get the same noise each time.
+
+    Attributes:
+        fitted: The numbers of the batches to fit to.
+        held_out: Those of the others.
+    """
+
+    def __init__(self, model: keras.Model, batches: list[Any], holds_out: bool) -> None:
+        if holds_out and len(batches) < 2:
+            raise ValueError(
+                "max_error is judged on inputs that are set aside, so calibration_data must fill "
+                "at least two batches. Give more inputs."
+            )
+        self.model, self.batches = model, batches
+        self.state = _model.State(model, batches[0], "calibration_data")
+        self.held_out = range(len(batches) - 1, 0, -HELD_OUT_EVERY) if holds_out else range(0)
+        self.fitted = [i for i in range(len(batches)) if i not in self.held_out]
+        self._run_float = self._prepared(lambda x: self.outputs(x, {}))
+        self._starts = [self.state.initial]
+        for i, x in enumerate(batches[:-1]):
+            run = functools.partial(self._run_float, x)
+            self._starts.append(self._starts[i] and self.state.call(run, self._starts[i], i)[1])
+
+    def outputs(self, x: Any, values: Mapping[Weight, tf.Tensor]) -> list[tf.Tensor]:
+        """The floating-point outputs at inference, with `values` read in place of those weights."""
+        replacements = [_model.Replacement(w, _constant_function(v)) for w, v in values.items()]
+        with _model.replaceable(self.model, replacements), _model.substituted(replacements):
+            return _outputs.floats(self.model(x, training=False), required=False)
+
+    def expected(self, i: int) -> list[tf.Tensor]:
+        """The float model's outputs for batch i."""
+        return self._call(self._run_float, i)
+
+    def by_batch(
+        self, function: Callable[..., Any], *specs: Any, needs_graph: bool = False
+    ) -> Callable[..., Any]:
+        """Makes `function(x, *others)` take a batch's number for x. `specs` are of the others."""
+        prepared = self._prepared(function, *specs, needs_graph=needs_graph)
+        return functools.partial(self._call, prepared)
+
+    def in_sequence(self, values: Mapping[Weight, tf.Tensor]) -> Iterator[list[tf.Tensor]]:
+        """The outputs for each batch in turn, with the state that these values lead to."""
+        run = self._prepared(lambda x: self.outputs(x, values)) if values else self._run_float
+        return map(self.state.in_sequence(run), self.batches)
+
+    def _prepared(
+        self, function: Callable[..., Any], *specs: Any, needs_graph: bool = False
+    ) -> Callable[..., Any]:
+        if self.state.has_own_noise and not needs_graph:
+            return function
+        return _model.trace_for_batches(function, self.batches, *specs)
+
+    def _call(self, function: Callable[..., Any], i: int, *others: Any) -> Any:
+        return self.state.call(lambda: function(self.batches[i], *others), self._starts[i], i)[0]
 
 
 def _constant_function(value: tf.Tensor) -> Any:

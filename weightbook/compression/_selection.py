@@ -1,6 +1,7 @@
 """Which weights `compress` may cluster or tune, and what the user has settled for each."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,12 +10,16 @@ import keras
 
 from weightbook import _model, clustering
 from weightbook._base import arguments, names
+from weightbook._codebooks import Codebook
 from weightbook._model import Tier, Weight
 from weightbook.compression import _runtimes
 from weightbook.compression._plan import Choice, Plan, parse_choice
 
 # An error lists at most this many keys.
 _MAX_KEYS_SHOWN = 8
+_MAX_BITS_KEPT_EXACT = 4
+# Losses are sums of squares in float32, which larger values could overflow.
+_MAX_VALUE = 1e12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Selection:
         reasons: Why each of those is not clustered.
         tunable: The biases and other vectors among them, which may be tuned.
         runtime: The runtime whose kinds of codebook to use, or None for the packed file's.
+        entropy_coding: Whether the weights that are not settled are entropy-coded, if they can be.
+        by_bits_alone: The weights that only `bits` settles. They stay float if that is smaller.
     """
 
     eligible: list[Weight]
@@ -36,6 +43,15 @@ class Selection:
     reasons: dict[str, str]
     tunable: list[Weight]
     runtime: str | None = None
+    entropy_coding: bool = False
+    by_bits_alone: tuple[Weight, ...] = ()
+
+    def is_coded(self, weight: Weight) -> bool:
+        """Whether the weight's candidates are entropy-coded grids."""
+        if weight.key not in self.settled:
+            return self.entropy_coding and _is_worth_coding(weight)
+        choice = self.settled[weight.key]
+        return choice is not None and choice.granularity == "coded" and _can_be_coded(weight)
 
     def allowed_choices(self, weight: Weight) -> list[Choice | None]:
         """For a settled weight, the user's choice with each granularity that it leaves open."""
@@ -48,9 +64,13 @@ class Selection:
             possible.append("channel")
         if clustering.can_be_grouped(weight):
             possible += ["group", "mixed"]
+        if _can_be_coded(weight):
+            possible.append("coded")
         asked = choice.granularity or ("mixed" if choice.bits % 1 else None)
         if asked is None:
-            return [Choice(choice.bits, name) for name in possible if name != "mixed"]
+            return [
+                Choice(choice.bits, name) for name in possible if name not in ("mixed", "coded")
+            ]
         if asked not in possible:
             raise ValueError(
                 f"{weight.key} cannot have the granularity {asked!r}. Give it whole bits, and "
@@ -77,6 +97,8 @@ def select(
     min_size: int,
     runtime: str | None = None,
     target_bytes: float | None = None,
+    entropy_coding: bool = False,
+    is_calibrated: bool = False,
 ) -> Selection:
     """Applies the arguments of `compress`. Overrides win over the plan and over `bits`."""
     if isinstance(overrides, Mapping):
@@ -95,6 +117,8 @@ def select(
         settled = {key: choice for key, choice in planned.items() if key not in by_rules.excluded}
     elif bits is not None:
         settled = dict.fromkeys(by_rules.chosen, Choice(bits))
+        coded = (w for w in weights if entropy_coding and w.key in settled and _is_worth_coding(w))
+        settled |= {weight.key: Choice(bits, "coded") for weight in coded}
     if plan is None and _runtimes.has_grids(runtime):
         chosen = [weight for weight in weights if weight.key in by_rules.chosen]
         kept = _runtimes.kept_at_8_bits(chosen, bits, target_bytes)
@@ -102,6 +126,11 @@ def select(
     settled |= {key: found["choice"] for key, found in by_rules.chosen.items() if "choice" in found}
 
     keys = set(by_rules.chosen if plan is None else settled)
+    if is_calibrated and plan is None and runtime is None:
+        # A depthwise kernel may need more bits than the others. With data, that can be measured,
+        # so it is left unsettled, and gets the bits that it is worth.
+        depthwise = (w for w in weights if _is_depthwise(w) and w.key not in by_rules.excluded)
+        keys |= {w.key for w in depthwise if math.prod(w.variable.shape) >= min_size}
     if not keys:
         raise ValueError(f"{model.name} has no weight to compress. Check overrides and the plan.")
     _model.check_weights(weights, keys)
@@ -113,6 +142,12 @@ def select(
         reasons={w.key: by_rules.skipped.get(w.key, "not in the plan") for w in others},
         tunable=[w for w in others if w.key not in by_rules.excluded and _is_tunable(w)],
         runtime=runtime,
+        entropy_coding=entropy_coding,
+        by_bits_alone=tuple(
+            w
+            for w in weights
+            if bits and not runtime and w.key in settled and "choice" not in by_rules.chosen[w.key]
+        ),
     )
     for weight in selection.eligible:
         _check_clusterable(weight, runtime)
@@ -141,6 +176,28 @@ def _check_clusterable(weight: Weight, runtime: str | None) -> None:
             f"{weight.key} has its own ClusteringAlgorithm. Use cluster_weights, or pass "
             f"overrides={{{weight.key!r}: None}}."
         )
+    values = _model.values_of(weight.variable)
+    if (largest := max(float(values.max()), -float(values.min()))) > _MAX_VALUE:
+        raise ValueError(
+            f"{weight.key} holds a value of size {largest:.3g}, and compress takes up to "
+            f"{_MAX_VALUE:g}. If training did not diverge, pass overrides={{{weight.key!r}: None}}."
+        )
+
+
+def _is_depthwise(weight: Weight) -> bool:
+    return clustering.classify(weight) == (Tier.SENSITIVE, "depthwise kernel")
+
+
+def _can_be_coded(weight: Weight) -> bool:
+    return clustering.can_be_on_grid(weight) and weight.variable.constraint is None
+
+
+def _is_worth_coding(weight: Weight) -> bool:
+    """A weight that has few distinct values already gets them exactly from a free codebook."""
+    if not _can_be_coded(weight):
+        return False
+    content = clustering.content_of(weight, _model.values_of(weight.variable))
+    return not isinstance(content, Codebook) or content.bits > _MAX_BITS_KEPT_EXACT
 
 
 def _is_tunable(weight: Weight) -> bool:
@@ -156,6 +213,8 @@ def _with_model_keys(plan: Plan, weights: list[Weight]) -> dict[str, Choice | No
     # The same code, run again, makes `dense_3` where it made `dense`. The keys are paired in the
     # order of those numbers, and not of the plan's lines, which an editor may have sorted.
     kernels = [w.key for w in weights if clustering.classify(w)[0] is Tier.KERNEL]
+    if len(kernels) < len(plan):
+        kernels += [weight.key for weight in weights if _is_depthwise(weight)]
     theirs, ours = (sorted(each, key=_name_and_numbers) for each in (plan, kernels))
     if list(map(names.unnumbered, theirs)) == list(map(names.unnumbered, ours)):
         return {own: plan[key] for own, key in zip(ours, theirs, strict=True)}

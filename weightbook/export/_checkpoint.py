@@ -15,7 +15,7 @@ from weightbook._base import files, tensor_files
 from weightbook._codebooks import Codebook, require
 from weightbook.export import _filling, _reading
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MANIFEST = "weightbook.manifest"
 
 

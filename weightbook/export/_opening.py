@@ -81,14 +81,18 @@ class InKeras:
     runtime = "TensorFlow"
 
     def __init__(self, model: keras.Model, nbytes: int) -> None:
-        self._model, self.nbytes = model, nbytes
+        self.model, self.nbytes = model, nbytes
         self._call = tf.function(
             lambda x: model(x, training=False), autograph=False, reduce_retracing=True
         )
 
     def predict(self, x: Any, like: Any) -> Any:
-        with _model.explaining_bad_data(self._model, "data"):
+        with _model.explaining_bad_data(self.model, "data"):
             return self._call(x)
+
+    def predict_eagerly(self, x: Any, like: Any) -> Any:
+        with _model.explaining_bad_data(self.model, "data"):
+            return self.model(x, training=False)
 
     def measure(self, x: Any) -> tuple[float | None, int | None]:
         """Of the loaded model, whose graph and weights go to a child process as a SavedModel."""
@@ -101,11 +105,11 @@ class InKeras:
 
         def serve(*tensors: tf.Tensor) -> Any:
             return named_outputs(
-                self._model(keras.tree.pack_sequence_as(x, tensors), training=False)
+                self.model(keras.tree.pack_sequence_as(x, tensors), training=False)
             )
 
         with tempfile.TemporaryDirectory() as folder:
-            _serving.save(self._model, [], {"serve": (serve, signature)}, folder)
+            _serving.save(self.model, [], {"serve": (serve, signature)}, folder)
             with RunningFile(_isolated.SavedModelRunner, folder) as file:
                 return file.measure(inputs)
 

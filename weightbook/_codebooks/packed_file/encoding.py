@@ -11,19 +11,21 @@ from weightbook._codebooks import blockwise, packing
 from weightbook._codebooks.codebook import Codebook, Content
 from weightbook._codebooks.graphs import indices_by_width
 from weightbook._codebooks.ops import NUMPY
-from weightbook._codebooks.packed_file import manifest
+from weightbook._codebooks.packed_file import coded, manifest
 from weightbook._codebooks.packed_file.manifest import Entry, require
 from weightbook._codebooks.packed_file.rounding import Rounded
 from weightbook._codebooks.spec import Arrays, Spec, channels_by_width, layout
 
-ENCODINGS = ("raw", *manifest.KINDS, *(f"{kind}+deflate" for kind in manifest.KINDS))
+ENCODINGS = ("raw", *manifest.KINDS, "codebook+deflate", "grouped+deflate", "grid+deflate")
 
 # Deflate can expand its input about a thousandfold, so a piece of this size gives at most 4 MB.
 _INFLATE_PIECE_BYTES = 2**12
 
 
 def packed_fields(spec: Spec) -> Entry:
-    """The fields of a codebook's entry in a packed file, which always gives the indices' width."""
+    """The fields of a codebook's entry in a packed file, with the indices' width if fixed."""
+    if spec.is_coded:
+        return manifest.spec_fields(spec)
     return {"encoding": None, "bits": spec.bits} | manifest.spec_fields(spec)
 
 
@@ -32,6 +34,8 @@ def encode_codebook(
 ) -> tuple[Entry, dict[str, np.ndarray]]:
     """The fields of the weight's entry, and its tensors by role."""
     spec, arrays = codebook.spec, codebook.arrays
+    if spec.is_coded:
+        return packed_fields(spec), {"coded": coded.encode_coded(codebook)}
     fields, parts = packed_fields(spec), list(indices_by_width(codebook))
     indices = _joined([packing.pack(part, bits) for bits, part in parts])
     if entropy_coding:
@@ -66,6 +70,8 @@ def decode_weight(entry: Entry, tensors: Mapping[str, np.ndarray]) -> Content:
         return values
 
     spec = manifest.read_spec(entry, {role: tensor.shape for role, tensor in tensors.items()})
+    if spec.is_coded:
+        return manifest.checked_codebook(key, spec, coded.decode_coded(key, spec, tensors["coded"]))
     arrays: dict[str, Any] = {}
     packed_arrays = spec.packed_arrays()
     for role, array in spec.arrays().items():

@@ -12,14 +12,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from weightbook._codebooks.codebook import Codebook, Content
-from weightbook._codebooks.grids import GRID_BITS
+from weightbook._codebooks.grids import GRID_BITS, coded_spec
 from weightbook._codebooks.packing import MAX_CLUSTERS
 from weightbook._codebooks.spec import Arrays, Spec, indices_are_in_range
 
 Entry = dict[str, Any]
 
 # The `encoding` of an entry that has a codebook.
-KINDS = ("codebook", "grouped", "grid")
+KINDS = ("codebook", "grouped", "grid", "coded")
+_VERSION_THAT_ADDED = {"grid": 2, "coded": 3}
 
 _FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 _MAX_AXES = 32  # The most that NumPy 1 allows.
@@ -61,8 +62,9 @@ def check_version(path: str, version: Any, newest: int) -> None:
 
 
 def oldest_version(entries: Iterable[Entry]) -> int:
-    """The version to write: 2 added grids, and any other file stays readable to older releases."""
-    return 2 if any(entry["encoding"].startswith("grid") for entry in entries) else 1
+    """The version to write: the oldest that has these encodings, for older releases to read."""
+    versions = (_VERSION_THAT_ADDED.get(e["encoding"].removesuffix("+deflate"), 1) for e in entries)
+    return max(versions, default=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +99,8 @@ def key_shape_dtype(entry: Entry) -> tuple[str, tuple[int, ...], str]:
 
 def spec_fields(spec: Spec) -> Entry:
     """The fields that describe a codebook. The shapes of its tensors tell the rest."""
+    if spec.is_coded:
+        return {"encoding": "coded", "axis": spec.axis}
     if spec.is_grid:
         return {"encoding": "grid", "axis": spec.axis, "bits": spec.bits, "block": spec.block_size}
     if spec.group_bits:
@@ -114,11 +118,14 @@ def read_spec(entry: Entry, shapes: Mapping[str, tuple[int, ...]]) -> Spec:
         require(consecutive and exist, f"{key} claims the axes {axis}")
     require(dtype in _FLOAT_TYPES and math.prod(shape), f"{key} cannot have a codebook")
 
+    if entry["encoding"].startswith(("grid", "coded")):
+        has_columns = axis and len(axis) < len(shape)
+        require(has_columns and dtype == "float32", f"{key} cannot be on a grid")
+    if entry["encoding"] == "coded":
+        return coded_spec(shape, axis)
     if entry["encoding"].startswith("grid"):
         bits, block = entry["bits"], entry["block"]
         require(type(bits) is int and bits in GRID_BITS, f"{key} claims the width {bits}")
-        has_columns = axis and len(axis) < len(shape)
-        require(has_columns and dtype == "float32", f"{key} cannot be on a grid")
         spec = Spec(shape, dtype, 2**bits, axis, (), (), "columns" in shapes, True, block)
         is_size = type(block) is int and block >= 0 and block != 1
         fits = is_size and not (block and shape[spec.block_axis] % block)

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import dataclasses
+import functools
 import json
 import os
 import zlib
@@ -16,8 +18,6 @@ from weightbook._codebooks.packed_file import encoding, manifest, writer
 from weightbook._codebooks.packed_file.manifest import Entry, StoredWeight, require
 from weightbook._codebooks.packed_file.writer import MANIFEST_CHECKSUM, Asset
 
-# Far more than any model's config. It keeps a small forged file from inflating to fill the memory.
-_MAX_ARCHITECTURE_BYTES = 2**27
 # The first bytes of files that users may pass by mistake.
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a .keras or zip file",
@@ -104,14 +104,11 @@ class PackedReader:
             return None
         with self._reporting_damage():
             data = self._tensor("architecture").tobytes()
-            return json.loads(zlib.decompressobj().decompress(data, _MAX_ARCHITECTURE_BYTES))
+            return json.loads(zlib.decompressobj().decompress(data, writer.MAX_INFLATED_BYTES))
 
     def assets(self) -> list[Asset]:
         with self._reporting_damage():
-            assets = [
-                Asset(**fields, data=self._tensor(f"asset.{i}"))
-                for i, fields in enumerate(self._manifest["assets"])
-            ]
+            assets = [self._asset(i, **fields) for i, fields in enumerate(self._manifest["assets"])]
             for asset in assets:
                 safe = type(asset.layer) is int and _stays_in_its_folder(asset.name)
                 require(safe, f"it has an asset named {asset.name!r}")
@@ -135,7 +132,20 @@ class PackedReader:
                 f"{self.path} stores {entry['key']} as {entry['encoding']!r}, which this "
                 "weightbook does not know. Upgrade weightbook."
             )
-        return StoredWeight.of(entry, lambda entry: self.read(entry)[0])
+        weight = StoredWeight.of(entry, lambda entry: self.read(entry)[0])
+        if entry["encoding"] != "coded":
+            return weight
+        # Loading reads a weight more than once, and decoding is slow. This keeps a byte a value.
+        return dataclasses.replace(weight, load=functools.cache(weight.load))
+
+    def _asset(self, number: int, deflated: bool = False, **fields: Any) -> Asset:
+        data = self._tensor(f"asset.{number}")
+        if deflated:
+            inflater = zlib.decompressobj()
+            inflated = inflater.decompress(data.tobytes(), writer.MAX_INFLATED_BYTES)
+            require(inflater.eof, f"asset.{number} does not end")
+            data = np.frombuffer(inflated, np.uint8)
+        return Asset(**fields, data=data)
 
     def _tensor(self, name: str) -> np.ndarray:
         tensor = self._file.get_tensor(name)

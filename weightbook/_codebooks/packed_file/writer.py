@@ -11,10 +11,12 @@ import numpy as np
 from weightbook._base import files
 from weightbook._codebooks.packed_file.manifest import Entry, oldest_version
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # The manifest is the only item of metadata, since safetensors writes several in a varying order.
 METADATA_KEY = "weightbook"
 MANIFEST_CHECKSUM = "manifest.crc32"
+# Far more than any model's config. It keeps a small forged file from inflating to fill the memory.
+MAX_INFLATED_BYTES = 2**27
 
 # A safetensors file starts with the length of its header in this many bytes, and pads the header
 # to a multiple of them.
@@ -42,6 +44,9 @@ class PackedWriter:
         self._manifest: dict[str, Any] = {"version": 1, "weights": [], "assets": []}
 
     def add_weight(self, entry: Entry, tensors: dict[str, np.ndarray]) -> None:
+        # A file that needs version 3 in any case may as well use all of it.
+        if entry["encoding"] == "coded" and oldest_version(self._manifest["weights"]) < 3:
+            self.deflate_assets()
         self._manifest["weights"].append(entry)
         self._tensors |= {tensor_name(entry, role): tensor for role, tensor in tensors.items()}
 
@@ -49,6 +54,14 @@ class PackedWriter:
         assets = self._manifest["assets"]
         self._tensors[f"asset.{len(assets)}"] = asset.data
         assets.append({"layer": asset.layer, "name": asset.name, "is_file": asset.is_file})
+
+    def deflate_assets(self) -> None:
+        """Compresses the assets that are files, such as a vocabulary. This needs version 3."""
+        for i, fields in enumerate(self._manifest["assets"]):
+            if fields["is_file"] and self._tensors[f"asset.{i}"].size < MAX_INFLATED_BYTES:
+                deflated = zlib.compress(self._tensors[f"asset.{i}"].tobytes(), 9)
+                self._tensors[f"asset.{i}"] = np.frombuffer(deflated, np.uint8)
+                fields["deflated"] = True
 
     def add_architecture(self, text: str) -> None:
         self._tensors["architecture"] = np.frombuffer(zlib.compress(text.encode(), 9), np.uint8)

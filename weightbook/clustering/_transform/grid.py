@@ -15,7 +15,7 @@ from weightbook.clustering._transform.gradients import TENSORFLOW
 
 
 class GridWeight(_model.Transform):
-    """Keeps a weight on the grid that `compress` fitted for a runtime.
+    """Keeps a weight on the grid that `compress` fitted.
 
     The latent values train, and the scales stay fixed. Rounding is cheap enough to repeat in each
     call, so there is no variable for the indices. The methods that read and write the codebook

@@ -11,16 +11,15 @@ import dataclasses
 import math
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from weightbook import _model
 from weightbook._base import terminal
 from weightbook._model import Weight
-from weightbook.compression import _running
-from weightbook.compression._measure import uses
+from weightbook.compression._measure.gradients import matrix_shape, measure_batch
 from weightbook.compression._objective import Objective
+from weightbook.compression._running import Runner
 
 # A Hessian is kept as diagonal blocks of at most this many columns: 64 MiB each, in float32.
 _MAX_BLOCK_SIZE = 4096
@@ -41,111 +40,65 @@ class Curvature:
         blocks: The Hessian's diagonal blocks. Each is a positive definite matrix, or a vector if
             only its diagonal is known.
         is_measured: Whether it comes from data.
+        shortfall: What the data could not tell about this weight, for the user to read.
     """
 
     importance: np.ndarray
     blocks: list[np.ndarray]
     is_measured: bool = True
+    shortfall: str = ""
 
 
-def matrix_shape(weight: Weight) -> tuple[int, int]:
-    """How many channels and columns the weight has. A vector is one channel."""
-    shape = weight.variable.shape
-    channels = math.prod(shape[a] for a in _model.channel_axes(weight) or ())
-    return channels, math.prod(shape) // channels
-
-
-def uniform_curvature(weight: Weight, cost: float) -> Curvature:
+def uniform_curvature(weight: Weight, cost: float, shortfall: str = "") -> Curvature:
     """For a weight that was not measured: the loss is `cost` times its relative squared error."""
     channels, columns = matrix_shape(weight)
     diagonal = np.full(columns, cost * channels / _sum_of_squares(weight))
-    return Curvature(np.full(channels, 1 / channels), [diagonal], is_measured=False)
+    return Curvature(np.full(channels, 1 / channels), [diagonal], False, shortfall)
 
 
 def calibrate(
-    model: keras.Model,
-    weights: list[Weight],
-    batches: list[Any],
-    objective: Objective,
-    verbose: bool = False,
+    runner: Runner, weights: list[Weight], objective: Objective, verbose: terminal.Show = False
 ) -> tuple[dict[str, Curvature], dict[str, float]]:
     """Gives each weight's curvature, and about how many multiplications it takes for one batch."""
-    measure = _model.trace_for_batches(
-        lambda x, seed: _measure_batch(model, weights, objective, x, seed),
-        batches,
+    measure = runner.by_batch(
+        lambda x, seed: measure_batch(runner, weights, objective, x, seed),
         tf.TensorSpec([], "int32"),
+        needs_graph=True,
     )
+    batches = runner.fitted
     sums: dict[str, list[_Sums]] = {weight.key: [] for weight in weights}  # One for each use.
     shapes = {weight.key: matrix_shape(weight) for weight in weights}
 
-    def add(x: Any, seed: int) -> None:
-        with _model.explaining_bad_data(model, "calibration_data"):
-            measured = measure(x, seed)
+    def add(batch: int, seed: int) -> None:
+        with _model.explaining_bad_data(runner.model, "calibration_data"):
+            measured = measure(batch, seed)
         for key, each_use in measured.items():
             sums[key] = sums[key] or [_Sums(*shapes[key]) for _ in each_use]
             for total, terms in zip(sums[key], each_use, strict=True):
                 total.add(**{name: tensor.numpy() for name, tensor in terms.items()})
 
-    for seed, x in enumerate(terminal.track("Calibrating on batch", batches, show=verbose)):
-        add(x, seed)
+    for seed, batch in enumerate(terminal.track("Calibrating on batch", batches, show=verbose)):
+        add(batch, seed)
     multiplications = {key: sum(use.multiplications for use in each) for key, each in sums.items()}
     affordable = int(_EXTRA_MULTIPLICATIONS / max(sum(multiplications.values()), 1))
     extra_passes = min(_MAX_EXTRA_PASSES, affordable)
-    for seed, x in enumerate(batches * extra_passes, len(batches)):
-        add(x, seed)
+    for seed, batch in enumerate(batches * extra_passes, len(batches)):
+        add(batch, seed)
 
-    curvatures, costs = {}, []
+    curvatures, costs, causes = {}, [], {}
     for weight in weights:
+        causes[weight.key] = _why_unmeasured(sums[weight.key])
         if curvature := _curvature(sums.pop(weight.key), len(batches), 1 + extra_passes):
             curvatures[weight.key] = curvature
             costs.append(_uniform_cost(weight, curvature))
-    # A weight with no gradient may still matter: it may be behind an argmax, or rarely used.
+    # A weight with no gradient may still matter: it may be rarely used.
     typical_cost = float(np.median(costs)) if costs else 1.0
     curvatures |= {
-        w.key: uniform_curvature(w, typical_cost) for w in weights if w.key not in curvatures
+        w.key: uniform_curvature(w, typical_cost, f"fitted to its values alone: {causes[w.key]}")
+        for w in weights
+        if w.key not in curvatures
     }
     return curvatures, {key: count / len(batches) for key, count in multiplications.items()}
-
-
-def _measure_batch(
-    model: keras.Model, weights: list[Weight], objective: Objective, x: Any, seed: tf.Tensor
-) -> dict[str, list[dict[str, tf.Tensor]]]:
-    """For each use of each weight that has a gradient, the arguments of `_Sums.add`."""
-    # Each weight becomes one tensor in the graph, whose consumers can then be followed.
-    values = {weight: tf.identity(_model.latent(weight.variable)) for weight in weights}
-    outputs = _running.outputs(model, x, values)
-    sources: list[tuple[Weight, uses.Use | None]] = []
-    for weight, tensor in values.items():
-        axis = _model.channel_axes(weight)
-        found = uses.uses_of(tensor, axis) if axis else None
-        sources += [(weight, use) for use in found] if found else [(weight, None)]
-    tensors = [values[weight] if use is None else use.output for weight, use in sources]
-    gradients = tf.gradients(outputs, tensors, objective.random_gradients(outputs, seed))
-
-    results: dict[str, list[dict[str, tf.Tensor]]] = {}
-    for (weight, use), gradient in zip(sources, gradients, strict=True):
-        if gradient is not None:
-            gradient = tf.convert_to_tensor(gradient)
-            terms = _use_terms(*use.factors(gradient)) if use else _diagonal_terms(weight, gradient)
-            results.setdefault(weight.key, []).append(terms)
-    return results
-
-
-def _use_terms(by_channel: tf.Tensor, by_column: tf.Tensor) -> dict[str, tf.Tensor]:
-    samples = tf.cast(by_column, tf.float32)
-    if by_channel.dtype.is_integer:
-        return {"ids": by_channel, "samples": samples}
-    squares = tf.square(tf.cast(by_channel, tf.float32))
-    importance = tf.linalg.matvec(squares, tf.reduce_sum(tf.square(samples), 1), transpose_a=True)
-    return {"importance": importance, "samples": samples, "effects": tf.reduce_sum(squares, 1)}
-
-
-def _diagonal_terms(weight: Weight, gradient: tf.Tensor) -> dict[str, tf.Tensor]:
-    """For a weight whose uses we do not understand, so that we have only its own gradient."""
-    axis, squares = _model.channel_axes(weight) or (), tf.square(tf.cast(gradient, tf.float32))
-    others = [a for a in range(len(gradient.shape)) if a not in axis]
-    sums = {"importance": tf.reduce_sum(squares, others), "diagonal": tf.reduce_sum(squares, axis)}
-    return {name: tf.reshape(tensor, [-1]) for name, tensor in sums.items()}
 
 
 class _Sums:
@@ -167,11 +120,12 @@ class _Sums:
         ids: np.ndarray | None = None,
         samples: Any = None,
         effects: np.ndarray | None = None,
+        products: float = 0.0,
     ) -> None:
         """Adds one batch.
 
-        A product gives `importance`, `samples` and `effects`. A lookup gives `ids` and `samples`.
-        Any other use gives `importance` and `diagonal`.
+        A product gives `importance`, `samples`, `effects` and `products`. A lookup gives `ids` and
+        `samples`. Any other use gives `importance` and `samples` or, for a vector, `diagonal`.
 
         Args:
             importance: The squared gradient of each channel.
@@ -179,6 +133,7 @@ class _Sums:
             ids: The row that each sample looked up.
             samples: `[n, columns]`, whose outer products make the Hessian.
             effects: For each sample, the squared gradient at the product's output.
+            products: How many inputs the weight was multiplied with.
         """
         if ids is not None:
             rows, squares = ids % self._channels, np.einsum("ij,ij->i", samples, samples)
@@ -190,7 +145,7 @@ class _Sums:
             roots = np.sqrt(effects)
             self._effect_sum += effects.sum(dtype=np.float64)
             self._root_sum += roots.sum(dtype=np.float64)
-            self.multiplications += float(len(samples)) * self._channels * self._columns
+            self.multiplications += float(products) * self._channels * self._columns
             samples = samples[roots > 0] * np.sqrt(roots[roots > 0, None])
         if diagonal is None:
             self.sample_count += len(samples)
@@ -233,7 +188,16 @@ def _curvature(sums: list[_Sums], batch_count: int, passes: int) -> Curvature | 
     if not all(np.isfinite(block).all() for block in blocks):
         return None
     _add_damping(blocks, count, sum(use.sample_count for use in sums) / passes)
-    return Curvature(importance, [block.astype(np.float32) for block in blocks])
+    shortfall = "" if blocks[0].ndim > 1 else "no error compensation: its inputs are not known"
+    return Curvature(importance, [block.astype(np.float32) for block in blocks], True, shortfall)
+
+
+def _why_unmeasured(sums: list[_Sums]) -> str:
+    if not sums:
+        return "no gradient reaches it from the outputs"
+    if all(use.importance.sum() == 0 for use in sums):
+        return "its gradient is zero on the calibration data"
+    return "its gradient is not finite on the calibration data"
 
 
 def _add_damping(blocks: list[np.ndarray], gradient_count: int, sample_count: float) -> None:

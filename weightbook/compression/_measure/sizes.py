@@ -4,11 +4,11 @@ import math
 
 import keras
 
-from weightbook import _model, _report, export
+from weightbook import _codebooks, _model, _report, export
 from weightbook._codebooks import Spec
 from weightbook._model import Weight
 from weightbook.compression import _record
-from weightbook.compression._plan import Choice
+from weightbook.compression._plan import MIN_CODED_BITS, Choice
 from weightbook.compression._selection import Selection
 from weightbook.export import LONGEST_NUMBER
 
@@ -29,8 +29,13 @@ class Sizes:
         self._selection, self._bound = selection, export.SizeBound(model)
         curve = [[self._bound.largest, LONGEST_NUMBER]] * _record.CURVE_POINTS
         summary = _record.for_model(kind, curve, self._bound.largest, LONGEST_NUMBER)
-        self.fixed = self._bound.fixed + self._bound.summary(summary)
+        self.fixed = self._bound.fixed + self._bound.summary(summary | {"is_estimate": True})
         self.fixed += sum(self._bound.unclustered(weight, {}) for weight in selection.others)
+        coded = [weight for weight in selection.eligible if selection.is_coded(weight)]
+        self._coded_keys = {weight.key for weight in coded}
+        # The assets are deflated if any weight is coded. The largest answers for that.
+        self._largest_coded = max(coded, key=lambda w: math.prod(w.variable.shape), default=None)
+        self.fixed -= self._bound.deflated_assets if coded else 0
         self._statistics = {
             w.key: _report.weight_statistics(_model.values_of(w.variable), None, has_latent=False)
             for w in selection.eligible
@@ -38,34 +43,40 @@ class Sizes:
 
     def of_floats(self, weight: Weight) -> int:
         """The bytes of a weight that could have been clustered, and is not."""
-        return self._bound.unclustered(weight, _record.for_weight(None, LONGEST_NUMBER))
+        size = self._bound.unclustered(weight, _record.for_weight(None, LONGEST_NUMBER))
+        return size + (self._bound.deflated_assets if weight is self._largest_coded else 0)
 
     def of(self, weight: Weight, choice: Choice, spec: Spec) -> int:
         """The bytes of a clustered weight."""
         entry = _record.for_weight(choice, LONGEST_NUMBER) | self._statistics[weight.key]
         entry["error"] = LONGEST_NUMBER
-        return self._bound.clustered(weight, spec, entry)
+        return self._bound.clustered(weight, spec, entry, _codebooks.coded_bytes(spec, choice.bits))
 
     def smallest(self) -> int | None:
-        """The smallest whole file, which has one codebook for each weight.
+        """The smallest whole file, in which a weight has one codebook or is entropy-coded.
 
         It is None if the user asked for another granularity, as groups depend on calibration.
         """
         total = self.fixed
         for weight in self._selection.eligible:
-            choices = [Choice(1, "tensor"), None]
+            is_coded = weight.key in self._coded_keys
+            choices = [Choice(MIN_CODED_BITS, "coded") if is_coded else Choice(1, "tensor"), None]
             if weight.key in self._selection.settled:
                 # "tensor" comes first, if it is allowed.
                 choices = self._selection.allowed_choices(weight)[:1]
-            if choices[0] and choices[0].granularity != "tensor":
+            if choices[0] and choices[0].granularity not in ("tensor", "coded"):
                 return None
-            total += min(self._with_one_codebook(weight, choice) for choice in choices)
+            total += min(self._without_calibration(weight, choice) for choice in choices)
         return total
 
-    def _with_one_codebook(self, weight: Weight, choice: Choice | None) -> int:
+    def _without_calibration(self, weight: Weight, choice: Choice | None) -> int:
         if choice is None:
             return self.of_floats(weight)
         shape, dtype = tuple(weight.variable.shape), weight.variable.dtype
+        if choice.granularity == "coded":
+            return self.of(
+                weight, choice, _codebooks.coded_spec(shape, _model.channel_axes(weight))
+            )
         return self.of(weight, choice, Spec(shape, dtype, 2 ** int(choice.bits)))
 
 

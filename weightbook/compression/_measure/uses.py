@@ -5,16 +5,20 @@ case for each layer class, and sees a tied weight in each of its roles.
 """
 
 import dataclasses
+import functools
 import math
 import string
 from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
+from weightbook.compression._measure import convolutions
+from weightbook.compression._measure.convolutions import Factors
+
 # A weight may be transposed or reshaped on its way to an operation. For each axis of the tensor
 # that it has become, this lists the weight's own axes that it runs over, but for those of size 1.
 _Axes = list[tuple[int, ...]]
-_Factors = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+_Factors = Callable[[tf.Tensor, int, tf.Tensor], Factors]
 
 # For each op, the attributes that say whether its two operands are transposed.
 _MATMULS = {
@@ -31,9 +35,9 @@ class Use:
 
     Attributes:
         output: The operation's result.
-        factors: From the gradient at `output`, gives `[n, channels]` and `[n, columns]`, whose n
-            outer products add up to the weight's gradient. For a lookup the first is n ids.
-            A transposed convolution gives the columns of one position in its kernel.
+        factors: Takes the gradient at `output`, the most patches that a convolution should give,
+            and a seed to draw them with. A transposed convolution gives the columns of one
+            position in its kernel.
     """
 
     output: tf.Tensor
@@ -100,14 +104,12 @@ def _use(
 ) -> Use:
     if op.type == "Einsum" or op.type in _MATMULS:
         factors, outputs, inputs = _product(op, position, axes)
-    elif op.type in ("Conv2D", "Conv3D") and position == 1:
-        factors, outputs, inputs = _convolution(op), axes[-1], sum(axes[:-1], ())
+    elif op.type in ("Conv2D", "Conv3D") and position == 1 and convolutions.is_understood(op):
+        factors = functools.partial(convolutions.factors, op)
+        outputs, inputs = axes[-1], sum(axes[:-1], ())
     elif op.type in ("Conv2DBackpropInput", "Conv3DBackpropInputV2") and position == 1:
-        factors, outputs, inputs = (
-            _transposed_convolution(op),
-            axes[-2],
-            sum(axes[:-2], ()) + axes[-1],
-        )
+        factors = _transposed_convolution(op)
+        outputs, inputs = axes[-2], sum(axes[:-2], ()) + axes[-1]
     elif op.type == "GatherV2" and position == 0 and _is_row_lookup(op) and axes[0] == channels:
         factors, outputs, inputs = _lookup(op), axes[0], sum(axes[1:], ())
     else:
@@ -116,7 +118,7 @@ def _use(
         return Use(op.outputs[0], factors)
     # The weight is applied transposed: this operation sums over its channels.
     if (inputs, outputs) == (channels, columns) and "Backprop" not in op.type:
-        return Use(op.outputs[0], lambda gradient: factors(gradient)[::-1])
+        return Use(op.outputs[0], lambda *arguments: _swapped(factors(*arguments)))
     raise _UnknownUseError
 
 
@@ -142,8 +144,9 @@ def _product(
         moved = tf.einsum(f"{text}->{samples}{last}", tensor)
         return tf.reshape(moved, [-1, math.prod(sizes[c] for c in last)])
 
-    def factors(gradient: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return matrix(gradient, result, kept), matrix(op.inputs[1 - position], other, summed)
+    def factors(gradient: tf.Tensor, *_: object) -> Factors:
+        inputs = op.inputs[1 - position]
+        return Factors(matrix(gradient, result, kept), matrix(inputs, other, summed))
 
     outputs, inputs = (sum((axes[own.index(c)] for c in text), ()) for text in (kept, summed))
     return factors, outputs, inputs
@@ -161,52 +164,12 @@ def _equation(op: tf.Operation, position: int) -> str:
     return f"{','.join(operands)}->...ik"
 
 
-def _convolution(op: tf.Operation) -> _Factors:
-    """A convolution is a product with each patch of the image. A grouped one is not."""
-    images, (*window, depth, filters) = op.inputs[0], op.inputs[1].shape
-    strides, rates, padding = map(op.get_attr, ("strides", "dilations", "padding"))
-    is_2d = len(window) == 2
-    if images.shape[_channel_axis(op)] != depth or padding == b"EXPLICIT":
-        raise _UnknownUseError
-    if not is_2d and max(rates) > 1:
-        raise _UnknownUseError
-    if _channel_axis(op) == 1:
-        strides, rates = ([1, *steps[2:], 1] for steps in (strides, rates))
-
-    def factors(gradient: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        arguments = tf.cast(_channels_last(op, images), tf.float32), [1, *window, 1], strides
-        if is_2d:
-            patches = tf.image.extract_patches(*arguments, rates, padding.decode())
-        else:
-            patches = tf.extract_volume_patches(*arguments, padding.decode())
-        return (
-            tf.reshape(_channels_last(op, gradient), [-1, filters]),
-            tf.reshape(patches, [-1, math.prod(window) * depth]),
-        )
-
-    return factors
+def _swapped(factors: Factors) -> Factors:
+    return Factors(factors.by_column, factors.by_channel, factors.stands_for)
 
 
 def _transposed_convolution(op: tf.Operation) -> _Factors:
-    """An approximation: each position of the kernel is alike, and so is each output's gradient."""
-    filters, depth = op.inputs[1].shape[-2:]
-
-    def factors(gradient: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        inputs = tf.reshape(_channels_last(op, op.inputs[2]), [-1, depth])
-        outputs = tf.cast(tf.reshape(_channels_last(op, gradient), [-1, filters]), tf.float32)
-        typical = tf.sqrt(tf.reduce_mean(tf.square(outputs), 0))
-        return tf.broadcast_to(typical, [tf.shape(inputs)[0], filters]), inputs
-
-    return factors
-
-
-def _channel_axis(op: tf.Operation) -> int:
-    return 1 if op.get_attr("data_format").startswith(b"NC") else -1
-
-
-def _channels_last(op: tf.Operation, tensor: tf.Tensor) -> tf.Tensor:
-    rank = op.inputs[1].shape.rank
-    return tensor if _channel_axis(op) == -1 else tf.transpose(tensor, [0, *range(2, rank), 1])
+    return lambda gradient, *_: convolutions.transposed_factors(op, gradient)
 
 
 def _is_row_lookup(op: tf.Operation) -> bool:
@@ -215,4 +178,5 @@ def _is_row_lookup(op: tf.Operation) -> bool:
 
 def _lookup(op: tf.Operation) -> _Factors:
     width = math.prod(op.inputs[0].shape[1:])
-    return lambda gradient: (tf.reshape(op.inputs[1], [-1]), tf.reshape(gradient, [-1, width]))
+    ids = tf.reshape(op.inputs[1], [-1])
+    return lambda gradient, *_: Factors(ids, tf.reshape(gradient, [-1, width]))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from weightbook._base.terminal import readable_size
 from weightbook.compression._solve import allocation
@@ -78,7 +77,7 @@ def for_measured_size(
     return best
 
 
-def for_error(solver: Solver, max_error: float, held_out: list[Any], verbose: bool) -> Solution:
+def for_error(solver: Solver, max_error: float, verbose: bool) -> Solution:
     """Tries allocations along the frontier, and keeps the smallest whose measured error passes.
 
     The estimated losses say where to try, and each trial corrects their scale.
@@ -88,7 +87,7 @@ def for_error(solver: Solver, max_error: float, held_out: list[Any], verbose: bo
 
     def trial(position: int) -> tuple[Solution, float]:
         solution = solver.solve(frontier.at(position))
-        error = solver.output_error(solution, held_out)
+        error = solver.output_error(solution)
         if verbose:
             print(f"At {readable_size(sizes[position])} the error is {error:.3g}", flush=True)
         return solution, error

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-# Columns are rounded in runs of this many. The errors from before a run reach it in one matrix
-# product, which leaves little to do for each column in Python.
-_RUN_LENGTH = 64
+# Columns are rounded in runs of this many, each in parts of this many. The errors from before a
+# run or a part reach it in one matrix product, which leaves little to do for each column in Python.
+_RUN_LENGTH, _PART_LENGTH = 128, 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,9 +150,14 @@ def _round_block(
         else:
             targets = run + block.feedback[steps, :start] @ work[:start]
             indices, rounded = np.empty(run.shape, np.uint8), np.empty_like(run)
-            for j, feedback in enumerate(block.feedback[steps, steps]):
-                # einsum avoids BLAS, whose threads are slow to synchronize on a busy machine.
-                targets[j] += np.einsum("i,ic->c", feedback[:j], run[:j])
+            feedback = block.feedback[steps, steps]
+            for j in range(len(run)):
+                if (first := j - j % _PART_LENGTH) == j:
+                    part = slice(j, j + _PART_LENGTH)
+                    targets[part] += feedback[part, :j] @ run[:j]
+                else:
+                    # einsum avoids BLAS, whose threads are slow to synchronize on a busy machine.
+                    targets[j] += np.einsum("i,ic->c", feedback[j, first:j], run[first:j])
                 indices[j], rounded[j] = search.nearest(targets[j], first_column + columns[j])
                 run[j] -= rounded[j]
         out_indices[columns], out_targets[columns] = indices, targets

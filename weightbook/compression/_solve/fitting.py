@@ -20,6 +20,8 @@ from weightbook.compression._solve.grouping import MIN_SCALE, Channels
 _ROUNDS = 3
 # A channel's RMS is only a first guess at its best scale, so these multiples are tried too.
 _SCALE_MULTIPLES = 0.85, 0.93, 1.08, 1.2
+# With this many channels, NumPy's work on a column outweighs the cost of calling it.
+_WIDE = 2048
 # Lloyd's algorithm falls short of the optimum only where a codebook has few values. Up to this
 # size, and for a codebook per channel, the last round uses the slower exact method.
 _MAX_EXACT_SIZE = 2**18
@@ -166,17 +168,24 @@ class Fitter:
         self, problem: _Problem, centroids: np.ndarray, indices: np.ndarray, losses: np.ndarray
     ) -> np.ndarray:
         """Gives the best of a few scales for each channel, and updates `indices` to match."""
-        search, first = CentroidSearch(centroids, problem.groups), self._channels.scales
-        best = first.copy()
-        for multiple in _SCALE_MULTIPLES:
-            scales = (first.astype(np.float32) * multiple).astype(np.float16)
+        first = self._channels.scales
+        best, channels = first.copy(), len(first)
+        # Python's loop over the columns takes most of the time for a narrow matrix, so several
+        # multiples are rounded side by side.
+        passes = min(len(_SCALE_MULTIPLES), math.ceil(len(_SCALE_MULTIPLES) * channels / _WIDE))
+        for multiples in np.array_split(np.array(_SCALE_MULTIPLES, np.float32), passes):
+            scales = np.outer(multiples, first.astype(np.float32)).astype(np.float16)
             # The multiple as float16 rounded it. A channel of zeros keeps its scale of zero.
             ratios = np.where(scales > 0, scales / np.maximum(first, MIN_SCALE, dtype="f4"), 1)
-            trial = problem.hessian.round(problem.values / ratios, search)
-            is_better = trial.losses * ratios**2 < losses
-            losses = np.where(is_better, trial.losses * ratios**2, losses)
-            best[is_better] = scales[is_better]
-            np.copyto(indices, trial.indices, where=is_better)
+            values = (problem.values[:, None] / ratios).reshape(len(indices), -1)
+            search = CentroidSearch(centroids, np.tile(problem.groups, len(multiples)))
+            trial = problem.hessian.round(values, search)
+            trial_losses = trial.losses.reshape(scales.shape) * ratios**2
+            for i, trial_indices in enumerate(np.split(trial.indices, len(multiples), 1)):
+                is_better = trial_losses[i] < losses
+                losses = np.where(is_better, trial_losses[i], losses)
+                best[is_better] = scales[i, is_better]
+                np.copyto(indices, trial_indices, where=is_better)
         return best
 
     def _try_on_sample(self, choices: list[Choice]) -> dict[Choice, float]:

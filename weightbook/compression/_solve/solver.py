@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -12,11 +11,13 @@ from weightbook import _codebooks, _model, _report, clustering
 from weightbook._base import terminal
 from weightbook._codebooks import Codebook
 from weightbook._model import Weight
-from weightbook.compression import _objective, _record, _running, _runtimes
+from weightbook.compression import _objective, _record, _runtimes
 from weightbook.compression._measure import calibration
+from weightbook.compression._measure.gradients import matrix_shape
 from weightbook.compression._measure.sizes import RuntimeSizes, Sizes
 from weightbook.compression._objective import Objective
-from weightbook.compression._plan import MAX_BITS, Choice
+from weightbook.compression._plan import MAX_BITS, MIN_CODED_BITS, Choice
+from weightbook.compression._running import Runner
 from weightbook.compression._selection import Selection
 from weightbook.compression._solve import tuning
 from weightbook.compression._solve.allocation import (
@@ -25,8 +26,10 @@ from weightbook.compression._solve.allocation import (
     Frontier,
     total_bytes,
     total_loss,
+    without_larger_than,
     without_slow_blocks,
 )
+from weightbook.compression._solve.coded_fitting import CodedFitter
 from weightbook.compression._solve.fitting import Fitter
 from weightbook.compression._solve.grid_fitting import GridFitter
 
@@ -37,6 +40,12 @@ _SENSITIVITY_BITS = 4
 _MIN_VALUES_PER_CENTROID = 8
 # Mixed bits come in steps of an eighth, so that a budget can be met closely.
 _MIXED_BITS = [eighths / 8 for eighths in range(9, 8 * (MAX_BITS - 1) + 1)]
+# Entropy-coded bits come in finer steps, which grow with the bits.
+_CODED_BITS = [
+    *(n / 32 for n in range(int(32 * MIN_CODED_BITS), 96)),
+    *(n / 8 for n in range(24, 8 * MAX_BITS + 1)),
+]
+_SMALL_SIZE = 2**14
 # Stands for a loss that overflowed, since the allocation must be able to subtract it.
 _HUGE_LOSS = 1e12
 
@@ -67,15 +76,14 @@ class Solver:
 
     def __init__(
         self,
-        model: keras.Model,
         selection: Selection,
         sizes: Sizes | RuntimeSizes,
-        batches: list[Any],
+        runner: Runner | None,
         objective: Objective | None,
         tuning_steps: int | None,
-        verbose: bool,
+        verbose: terminal.Show,
     ) -> None:
-        self._model, self._selection, self._batches = model, selection, batches
+        self._selection, self._runner = selection, runner
         self._objective, self._verbose = objective, verbose
         self._kind = objective.kind if objective else None
         weights = selection.eligible
@@ -83,65 +91,62 @@ class Solver:
         self.value_count = sum(math.prod(weight.variable.shape) for weight in weights)
 
         multiplications: dict[str, float] = {}
-        if objective is None:
+        if runner is None or objective is None:
             curvatures = {
                 w.key: calibration.uniform_curvature(w, 1 / len(weights)) for w in weights
             }
         else:
-            curvatures, multiplications = calibration.calibrate(
-                model, weights, batches, objective, verbose
-            )
-            default_steps = tuning.default_steps(sum(multiplications.values()), len(batches))
+            curvatures, multiplications = calibration.calibrate(runner, weights, objective, verbose)
+            default_steps = tuning.default_steps(sum(multiplications.values()), len(runner.fitted))
             self._tuning_steps = default_steps if tuning_steps is None else tuning_steps
 
         self.candidates: dict[str, list[Candidate]] = {}
         # The record describes the usual candidates, whatever the user's arguments allow.
         self._usual_candidates: dict[str, list[Candidate]] = {}
         self._sensitivities: dict[str, float] = {}
-        self._fitters: dict[str, Fitter | GridFitter] = {}
+        self._fitters: dict[str, Fitter | GridFitter | CodedFitter] = {}
         self._last_fitted: dict[str, tuple[Choice, Codebook]] = {}
+        self._shortfalls = {key: each.shortfall for key, each in curvatures.items()}
         for weight in terminal.track("Measuring weight", weights, show=verbose):
             # A Hessian is large, so each is dropped as soon as its fitter has factored it.
-            self._fitters[weight.key] = _fitter(
-                weight, curvatures.pop(weight.key), selection.runtime
-            )
+            self._fitters[weight.key] = _fitter(weight, curvatures.pop(weight.key), selection)
             self._list_candidates(weight, sizes)
-        self.candidates = without_slow_blocks(self.candidates, multiplications)
+        self._all_candidates = without_slow_blocks(self.candidates, multiplications)
+        floats = {w.key: Candidate(None, sizes.of_floats(w), 0) for w in selection.by_bits_alone}
+        self.candidates = without_larger_than(floats, self._all_candidates)
 
     def solve(self, allocation: Allocation) -> Solution:
         """Fits the codebooks and, with calibration data, tunes them."""
         contents: tuning.Contents = {}
         chosen = [(key, each.choice) for key, each in allocation.items() if each.choice]
-        for key, choice in terminal.track("Clustering weight", chosen, show=self._verbose):
+        work = [math.prod(self._fitters[key].weight.variable.shape) for key, _ in chosen]
+        for key, choice in terminal.track(
+            "Clustering weight", chosen, show=self._verbose, work=work
+        ):
             fitter = self._fitters[key]
             # The allocations that a search tries have many choices in common.
             if key not in self._last_fitted or self._last_fitted[key][0] != choice:
                 self._last_fitted[key] = choice, fitter.fit(choice)
             contents[fitter.weight] = self._last_fitted[key][1]
-        if self._objective is None or not contents:
+        if not (self._runner and self._objective and self._objective.mean_squares and contents):
             return Solution(allocation, contents, total_loss(allocation))
         contents |= {
             weight: _model.values_of(weight.variable) for weight in self._selection.tunable
         }
         contents, loss = tuning.tune(
-            self._model, contents, self._batches, self._objective, self._tuning_steps, self._verbose
+            self._runner, contents, self._objective, self._tuning_steps, self._verbose
         )
         return Solution(allocation, contents, loss)
 
-    def output_error(self, solution: Solution, held_out: list[Any]) -> float:
-        """The relative error of the outputs: the worse of that in calibration and on these."""
+    def output_error(self, solution: Solution) -> float:
+        """The relative error of the outputs, on the fitted or the held-out batches: the worse."""
+        assert self._runner is not None
         values = {w: tf.constant(_codebooks.dense(c)) for w, c in solution.contents.items()}
-        run_both = _model.trace_for_batches(
-            lambda x: [_running.outputs(self._model, x, each) for each in ({}, values)],
-            [*self._batches, *held_out],
-        )
-        worst = 0.0
-        for batches in filter(None, (self._batches, held_out)):
-            error = _objective.RelativeError()
-            for x in batches:
-                error.add(*run_both(x))
-            worst = max(worst, error.result())
-        return worst
+        fitted, held_out = _objective.RelativeError(), _objective.RelativeError()
+        both = zip(self._runner.in_sequence({}), self._runner.in_sequence(values), strict=True)
+        for i, (expected, actual) in enumerate(both):
+            (held_out if i in self._runner.held_out else fitted).add(expected, actual)
+        return max(fitted.result(), held_out.result())
 
     def record(self, solution: Solution) -> dict[str, Any]:
         """What was chosen and measured, to keep with the model."""
@@ -158,15 +163,37 @@ class Solver:
         summary = _record.for_model(self._kind, self._curve(), size, error)
         if self._selection.runtime:
             summary["runtime"] = self._selection.runtime
-        return {"summary": summary, "weights": entries}
+        if self._objective and not self._objective.mean_squares:
+            summary["is_estimate"] = True
+        return {"summary": summary, "weights": entries, "notes": self._notes(solution)}
+
+    def _notes(self, solution: Solution) -> dict[str, str]:
+        """Why a weight stayed float, or did not get the whole method."""
+        notes = {}
+        for key, chosen in solution.allocation.items():
+            others = [each for each in self._all_candidates[key] if each.choice]
+            if chosen.choice:
+                notes[key] = self._shortfalls[key]
+            elif not others:
+                notes[key] = "kept as it is by compress: the plan says so"
+            elif chosen.bytes <= min(each.bytes for each in others):
+                notes[key] = "kept as it is by compress: so small that the file would not gain"
+            else:
+                notes[key] = "kept as it is by compress: too sensitive for the bytes it would save"
+        return {key: note for key, note in notes.items() if note}
 
     def _list_candidates(self, weight: Weight, sizes: Sizes | RuntimeSizes) -> None:
         key, fitter, runtime = weight.key, self._fitters[weight.key], self._selection.runtime
         usual = _runtimes.choices(weight, runtime) if runtime else _usual_choices(weight)
+        if isinstance(fitter, CodedFitter):
+            usual = [Choice(bits, "coded") for bits in _CODED_BITS]
         # In a runtime, a kernel in floats would be slow, and 8 bits lose next to nothing.
         allowed: list[Choice | None] = [*usual] if runtime else [*usual, None]
         if key in self._selection.settled:
             allowed = self._selection.allowed_choices(weight)
+        if isinstance(fitter, Fitter) and math.prod(weight.variable.shape) > _SMALL_SIZE:
+            # Each takes long to try, and for the record the kinds that usually win are enough.
+            usual = [c for c in usual if c.granularity in ("group", "mixed")] or usual
         losses = fitter.estimate_losses(list(dict.fromkeys(filter(None, [*usual, *allowed]))))
         by_choice: dict[Choice | None, Candidate] = {
             None: Candidate(None, sizes.of_floats(weight), 0)
@@ -192,16 +219,18 @@ class Solver:
 
 
 def _fitter(
-    weight: Weight, curvature: calibration.Curvature, runtime: str | None
-) -> Fitter | GridFitter:
-    if _runtimes.has_grids(runtime):
+    weight: Weight, curvature: calibration.Curvature, selection: Selection
+) -> Fitter | GridFitter | CodedFitter:
+    if selection.is_coded(weight):
+        return CodedFitter(weight, curvature)
+    if _runtimes.has_grids(selection.runtime):
         return GridFitter(weight, curvature)
-    return Fitter(weight, curvature, one_table=runtime == "micro")
+    return Fitter(weight, curvature, one_table=selection.runtime == "micro")
 
 
 def _usual_choices(weight: Weight) -> list[Choice]:
     """The choices that are considered for a weight, unless the user settles it."""
-    channels, columns = calibration.matrix_shape(weight)
+    channels, columns = matrix_shape(weight)
     widths = range(1, MAX_BITS + 1)
     choices = [Choice(bits, "tensor") for bits in widths]
     if channels > 1:

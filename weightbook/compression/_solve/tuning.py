@@ -8,12 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, clustering, kernels
+from weightbook import _codebooks, clustering, kernels
 from weightbook._base import terminal
 from weightbook._codebooks import Codebook, Spec
 from weightbook._model import Weight
-from weightbook.compression import _running
 from weightbook.compression._objective import Objective
+from weightbook.compression._running import Runner
 
 # For each weight, a codebook or plain values.
 Contents = dict[Weight, _codebooks.Content]
@@ -45,50 +45,53 @@ def default_steps(multiplications_per_batch: float, batch_count: int) -> int:
 
 
 def tune(
-    model: keras.Model,
+    runner: Runner,
     contents: Contents,
-    batches: list[Any],
     objective: Objective,
     steps: int,
-    verbose: bool = False,
+    verbose: terminal.Show = False,
 ) -> tuple[Contents, float]:
     """Gives the tuned contents, and their loss on batches that were not trained on.
 
     If that loss is no lower than before, the contents come back as they were. A single batch has
     to serve for both training and judging.
     """
-    held_out = range(len(batches) - 1, -1, -_HELD_OUT_EVERY)
-    training = [i for i in range(len(batches)) if i not in held_out] or [0]
+    held_out = runner.fitted[::-_HELD_OUT_EVERY]
+    training = [i for i in runner.fitted if i not in held_out] or held_out
     tunables = {weight: _Tunable(weight, content) for weight, content in contents.items()}
     sizes = [array.size for tunable in tunables.values() for array in tunable.starts.values()]
+    # A step needs a graph, in which noise from `tf.random` cannot be repeated.
+    steps = steps if sizes and not runner.state.has_own_noise else 0
     # One variable holds every change, since tracing an optimizer takes long for each variable.
     changes = tf.Variable(tf.zeros(sum(sizes)))
     optimizer = _optimizer(changes, steps)
-    run_float = _model.trace_for_batches(lambda x: _running.outputs(model, x, {}), batches)
-    expected = _cached(run_float, batches)
+    expected = _cached(runner.expected)
 
     def loss(x: Any, targets: list[tf.Tensor]) -> tf.Tensor:
-        pieces = iter(tf.split(changes, sizes))
+        pieces = iter(tf.split(changes, sizes) if sizes else ())
         values = {weight: tunable.values(pieces) for weight, tunable in tunables.items()}
-        return objective.loss(targets, _running.outputs(model, x, values))
+        return objective.loss(targets, runner.outputs(x, values))
 
     def step(x: Any, targets: list[tf.Tensor]) -> None:
         (gradient,) = tf.gradients(loss(x, targets), changes, unconnected_gradients="zero")
         optimizer.apply([gradient], [changes])
 
-    specs = [tf.TensorSpec([None] * len(y.shape)) for y in expected(0)]
-    measure, train = (_model.trace_for_batches(f, batches, specs) for f in (loss, step))
+    specs = [tf.TensorSpec([None] * len(y.shape)) for y in expected(held_out[0])]
+    measure, train = (runner.by_batch(function, specs) for function in (loss, step))
 
     def held_out_loss() -> float:
-        return float(np.mean([measure(batches[i], expected(i)) for i in held_out]))
+        return float(np.mean([measure(i, expected(i)) for i in held_out]))
 
     best_loss, best_share = held_out_loss(), 0.0
     if not steps or not best_loss > _NEGLIGIBLE_LOSS:
         return contents, best_loss
     shuffled = np.random.default_rng(0).permutation
     order = np.concatenate([shuffled(training) for _ in range(math.ceil(steps / len(training)))])
-    for i in terminal.track("Tuning, step", order[:steps].tolist(), show=verbose):
-        train(batches[i], expected(i))
+    try:
+        for i in terminal.track("Tuning, step", order[:steps].tolist(), show=verbose):
+            train(i, expected(i))
+    except LookupError:  # An operation of the model has no gradient.
+        return contents, best_loss
 
     learned = changes.numpy()
     for share in _SHARES_TO_TRY:
@@ -114,12 +117,12 @@ def _optimizer(variable: tf.Variable, steps: int) -> keras.Optimizer:
     return optimizer
 
 
-def _cached(function: Callable[[Any], Any], batches: list[Any]) -> Callable[[int], Any]:
-    """A function from i to `function(batches[i])`, which keeps its results while there is room."""
+def _cached(function: Callable[[int], Any]) -> Callable[[int], Any]:
+    """Keeps the outputs that `function` gives for each batch, while there is room."""
     cache: dict[int, Any] = {}
 
     def result(i: int) -> Any:
-        outputs = cache[i] if i in cache else function(batches[i])
+        outputs = cache[i] if i in cache else function(i)
         if (len(cache) + 1) * sum(4 * y.shape.num_elements() for y in outputs) <= _CACHE_BYTES:
             cache[i] = outputs
         return outputs
@@ -179,6 +182,8 @@ class _Tunable:
 def _codebook_units(codebook: Codebook) -> dict[str, Any]:
     """For each array that can be tuned, a change about as large as the errors of rounding."""
     spec, arrays = codebook.spec, codebook.arrays
+    if spec.is_coded:  # Its scales take few bits only as long as they keep their coarse values.
+        return {}
     if spec.is_grid:
         # Such a change of scale moves the grid's outermost value by one step.
         units = {"grid_scales": arrays["grid_scales"].astype(np.float32) * 2.0 ** (1 - spec.bits)}

@@ -16,7 +16,7 @@ from weightbook.export import _reading
 from weightbook.export._packed import architecture, assets
 
 # The settings that training needs, and that a codebook's shape does not tell.
-_TRAINING_SETTINGS = "preserve_sparsity", "cluster_gradient_aggregation"
+_TRAINING_SETTINGS = "preserve_sparsity", "cluster_gradient_aggregation", "max_bytes"
 
 
 @distribute.chief_writes
@@ -50,6 +50,7 @@ def save_packed(
         choices = ", ".join(_codebooks.CODEBOOK_TYPES)
         raise ValueError(f"codebook_dtype must be one of {choices}; got {codebook_dtype!r}.")
 
+    clustering.keep_within_bytes(model)
     writer, stripped_to_round = writer_without_weights(model), []
     with _centroids_rounded(model, codebook_dtype) as rounded:
         for item in _reading.read(model):

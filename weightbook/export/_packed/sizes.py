@@ -46,12 +46,15 @@ class SizeBound:
     Attributes:
         largest: No size or offset in the file is larger.
         fixed: The bound on everything but the weights and the record of `compress`.
+        deflated_assets: What comes off `fixed` if any weight is entropy-coded.
     """
 
     def __init__(self, model: keras.Layer) -> None:
         writer = _writer_without_weights(model)
         self.largest = 10 ** len(str(writer.size() + _MAX_GROWTH * dense_bytes(model))) - 1
         self.fixed = writer.size_bound(self.largest)
+        writer.deflate_assets()
+        self.deflated_assets = self.fixed - writer.size_bound(self.largest)
 
     def summary(self, summary: dict[str, Any]) -> int:
         """For the record that `compress` keeps of the whole model."""
@@ -69,12 +72,16 @@ class SizeBound:
             sizes.append(_codebooks.weight_bound(entry, tensors, self.largest))
         return max(sizes)
 
-    def clustered(self, weight: _model.Weight, spec: _codebooks.Spec, notes: dict[str, Any]) -> int:
-        """For any codebook with this Spec."""
+    def clustered(
+        self, weight: _model.Weight, spec: _codebooks.Spec, notes: dict[str, Any], max_bytes: int
+    ) -> int:
+        """For any codebook with this Spec. Only an entropy-coded one needs `max_bytes`."""
         entry = _codebooks.new_entry(weight.key, weight.variable) | notes
         entry |= _codebooks.packed_fields(spec)
-        entry |= saving.training_fields(clustering.settings_for(spec))
-        return _codebooks.weight_bound(entry, spec.packed_arrays(), self.largest)
+        entry |= saving.training_fields(clustering.settings_for(spec, max_bytes))
+        coded = {"coded": _codebooks.ArraySpec((max_bytes,), "uint8")}
+        tensors = coded if spec.is_coded else spec.packed_arrays()
+        return _codebooks.weight_bound(entry, tensors, self.largest)
 
 
 def _writer_without_weights(model: keras.Layer) -> _codebooks.PackedWriter:

@@ -31,7 +31,9 @@ class Finder:
     """Finds matrices among the grids of one model."""
 
     def __init__(self, codebooks: Mapping[str, Codebook]) -> None:
-        self.grids = {key: GridMatrix.of(book) for key, book in codebooks.items() if book.grid}
+        # An entropy-coded grid has a scale for each column too, which the kernels do not take.
+        books = {key: b for key, b in codebooks.items() if b.grid and not b.grid.is_coded}
+        self.grids = {key: GridMatrix.of(book) for key, book in books.items()}
 
     def find(self, values: np.ndarray) -> Match | None:
         """`values` are `[channels, columns]`.

@@ -1,0 +1,48 @@
+"""Keeps an entropy-coded weight within its bytes, however training has changed its integers."""
+
+import warnings
+
+import numpy as np
+
+from weightbook import _codebooks, _model
+from weightbook._codebooks import NUMPY, Codebook
+from weightbook.clustering._settings import CodedSettings
+from weightbook.clustering._transform.grid import GridWeight
+
+# How far each value may be pulled towards zero, in steps of the grid. The least that is enough is
+# taken. Up to a half, it only moves values that training has left between two integers.
+_PULLS = np.concatenate([np.linspace(0, 0.5, 33)[1:-1], np.geomspace(0.51, 128, 64)])
+# Moving a larger share of a weight's integers may show in the model's accuracy.
+_HARMLESS_SHARE = 0.01
+
+
+def keep_within_bytes(clustered: GridWeight) -> None:
+    """If the weight has outgrown its `max_bytes`, rounds the least certain values towards zero."""
+    settings, spec = clustered.settings, clustered.spec
+    if not isinstance(settings, CodedSettings) or not settings.max_bytes:
+        return
+    trained = clustered.codebook()
+    if (size := _codebooks.encode_coded(trained).size) <= settings.max_bytes:
+        return
+    arrays, latent = trained.arrays, _model.values_of(clustered.weight.variable)
+    exact = _codebooks.remove_column_factors(spec, arrays, latent, NUMPY) / arrays["grid_scales"]
+
+    def pulled(pull: float) -> Codebook:
+        integers = np.sign(exact) * np.rint((np.abs(exact) - np.float32(pull)).clip(0, 127))
+        return Codebook.from_arrays(spec, arrays | {"indices": (integers + 128).astype(np.uint8)})
+
+    low, high = 0, len(_PULLS) - 1
+    while low < high:
+        middle = (low + high) // 2
+        fits = _codebooks.encode_coded(pulled(_PULLS[middle])).size <= settings.max_bytes
+        low, high = (low, middle) if fits else (middle + 1, high)
+    fitting = pulled(_PULLS[low])
+    moved = fitting.indices != trained.indices
+    if moved.mean() > _HARMLESS_SHARE:
+        warnings.warn(
+            f"Training grew {clustered.weight.key} from {settings.max_bytes:,} to {size:,} bytes, "
+            f"so {moved.mean():.0%} of its values were moved towards zero. Evaluate the model "
+            "again. To avoid this, train at a lower rate, or compress with entropy_coding=False.",
+            stacklevel=2,
+        )
+    clustered.weight.variable.assign(np.where(moved, fitting.dense(), latent))

@@ -1,0 +1,77 @@
+"""A convolution as a product of its kernel with patches of the image."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import tensorflow as tf
+
+
+class Factors(NamedTuple):
+    """Samples whose outer products add up to a weight's gradient.
+
+    Attributes:
+        by_channel: `[n, channels]`, or for a lookup the n ids.
+        by_column: `[n, columns]`.
+        stands_for: If these are only some of the samples, how many each one stands for.
+    """
+
+    by_channel: tf.Tensor
+    by_column: tf.Tensor
+    stands_for: tf.Tensor | float = 1.0
+
+
+def is_understood(op: tf.Operation) -> bool:
+    """A grouped convolution is not one product."""
+    is_grouped = op.inputs[0].shape[_channel_axis(op)] != op.inputs[1].shape[-2]
+    return not is_grouped and op.get_attr("padding") != b"EXPLICIT"
+
+
+def factors(op: tf.Operation, gradient: tf.Tensor, most: int, seed: tf.Tensor) -> Factors:
+    """The patches at `most` places. An image has far more of them than a Hessian needs."""
+    *window, depth, filters = op.inputs[1].shape
+    images, gradient = _channels_last(op, op.inputs[0]), _channels_last(op, gradient)
+    strides, rates = (
+        op.get_attr(name)[2:] if _channel_axis(op) == 1 else op.get_attr(name)[1:-1]
+        for name in ("strides", "dilations")
+    )
+    out_shape = tf.shape(gradient)[:-1]
+    count = tf.reduce_prod(out_shape)
+    taken = tf.minimum(count, most)
+    # One place is drawn from each of `taken` equal runs, so none is drawn twice.
+    edges = tf.cast(tf.range(taken + 1), tf.int64) * tf.cast(count, tf.int64)
+    edges = tf.cast(edges // tf.cast(tf.maximum(taken, 1), tf.int64), tf.int32)
+    draws = tf.random.stateless_uniform([taken], [seed, depth], 0, 2**30, tf.int32)
+    places = edges[:-1] + draws % (edges[1:] - edges[:-1])
+
+    if op.get_attr("padding") == b"SAME":
+        spans = [(size - 1) * rate + 1 for size, rate in zip(window, rates, strict=True)]
+        extra = tf.maximum((out_shape[1:] - 1) * strides + spans - tf.shape(images)[1:-1], 0)
+        sides = tf.stack([extra // 2, extra - extra // 2], 1)
+        images = tf.pad(images, tf.pad(sides, [(1, 1), (0, 0)]))
+    corners = tf.transpose(tf.unravel_index(places, out_shape)) * [1, *strides]
+    offsets = tf.constant(list(itertools.product([0], *map(range, window)))) * [1, *rates]
+    patches = tf.gather_nd(images, corners[:, None] + offsets)
+    return Factors(
+        tf.gather(tf.reshape(gradient, [-1, filters]), places),
+        tf.reshape(patches, [-1, math.prod(window) * depth]),
+        tf.cast(count / tf.maximum(taken, 1), tf.float32),
+    )
+
+
+def transposed_factors(op: tf.Operation, gradient: tf.Tensor) -> Factors:
+    """An approximation: each position of the kernel is alike, and so is each output's gradient."""
+    filters, depth = op.inputs[1].shape[-2:]
+    inputs = tf.reshape(_channels_last(op, op.inputs[2]), [-1, depth])
+    outputs = tf.cast(tf.reshape(_channels_last(op, gradient), [-1, filters]), tf.float32)
+    typical = tf.sqrt(tf.reduce_mean(tf.square(outputs), 0))
+    return Factors(tf.broadcast_to(typical, [tf.shape(inputs)[0], filters]), inputs)
+
+
+def _channel_axis(op: tf.Operation) -> int:
+    return 1 if op.get_attr("data_format").startswith(b"NC") else -1
+
+
+def _channels_last(op: tf.Operation, tensor: tf.Tensor) -> tf.Tensor:
+    rank = op.inputs[1].shape.rank
+    return tensor if _channel_axis(op) == -1 else tf.transpose(tensor, [0, *range(2, rank), 1])
