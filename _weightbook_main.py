@@ -16,6 +16,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 VERSION = "0.1.0"
 
@@ -34,6 +35,7 @@ _FORMATS = (
     "checkpoint",
     "keras",
 )
+_DATA = ".npy, .npz, .csv, .txt with one on each line, or a folder of images"
 # These are about the user's input or setup, and are shown as one line with no traceback.
 _EXPECTED_ERRORS = ValueError, OSError, ImportError
 
@@ -107,11 +109,17 @@ def _parser() -> argparse.ArgumentParser:
 
     compress = command("compress", "cluster a model without training, and write it")
     _add_input(compress)
+    _add_preset_options(compress)
     _add_goal(compress)
     compress.add_argument(
         "--runtime",
         choices=["litert", "onnx", "micro"],
         help="use the codebooks that this runtime's own kernels take, so that it runs fast there",
+    )
+    compress.add_argument(
+        "--fixed-width",
+        action="store_true",
+        help="with --target-size, do not entropy-code, so that other formats are as small",
     )
     compress.add_argument("--per-channel", action="store_true", help="a codebook for each channel")
     compress.add_argument("--preserve-sparsity", action="store_true", help="keep the zeros")
@@ -128,19 +136,19 @@ def _parser() -> argparse.ArgumentParser:
     _add_kind_of_outputs(compress)
     compress.add_argument("--save-plan", metavar="FILE", help="write each weight's bits as JSON")
     compress.add_argument("--html", metavar="FILE", help="also write a page with charts")
-    _add_output(compress, "typical inputs, as .npy or .npz, whose outputs are to stay close")
+    _add_output(compress, f"typical inputs, whose outputs are to stay close: {_DATA}")
 
     export = command("export", "write a clustered, stripped or packed model in another format")
     _add_input(export)
-    _add_output(export, "LiteRT and ONNX: typical inputs of the file, as .npy or .npz")
+    _add_output(export, f"LiteRT and ONNX: typical inputs of the file: {_DATA}")
 
     compare = command("compare", "run an exported file beside its model, and measure it")
     _add_input(compare)
+    _add_preset_options(compare)
     compare.add_argument("file", help="any file or folder that `compress` or `export` wrote")
-    compare.add_argument(
-        "--data", metavar="FILE", help="inputs, as .npy or .npz (default: made up)"
-    )
-    compare.add_argument("--labels", metavar="FILE", help="their labels, as .npy or .npz")
+    compare.add_argument("--data", metavar="FILE", help=f"inputs: {_DATA} (default: made up)")
+    _add_pixel_range(compare)
+    compare.add_argument("--labels", metavar="FILE", help="their labels, as .npy, .npz or .csv")
     _add_kind_of_outputs(compare)
 
     inspect = command("inspect", "list a model's weights with their bits, bytes and error")
@@ -237,7 +245,10 @@ def _add_kind_of_outputs(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_input(parser: argparse.ArgumentParser, more: str = "") -> None:
-    parser.add_argument("model", help=f"a .keras, Keras 2 .h5 or packed .safetensors file{more}")
+    parser.add_argument(
+        "model",
+        help=f"a .keras, Keras 2 .h5 or packed .safetensors file, or a keras-hub preset{more}",
+    )
     parser.add_argument(
         "--import",
         dest="imports",
@@ -245,6 +256,28 @@ def _add_input(parser: argparse.ArgumentParser, more: str = "") -> None:
         default=[],
         metavar="MODULE",
         help="a module or .py file that defines the model's custom layers; may be repeated",
+    )
+
+
+def _add_preset_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--task", metavar="CLASS", help="for a preset, its class in keras_hub.models, as MaskedLM"
+    )
+    parser.add_argument(
+        "--sequence-length",
+        type=_positive_integer,
+        metavar="N",
+        help="the tokens that the model's preprocessor pads or cuts each text to",
+    )
+
+
+def _add_pixel_range(parser: Any) -> None:
+    parser.add_argument(
+        "--pixel-range",
+        type=float,
+        nargs=2,
+        metavar=("BLACK", "WHITE"),
+        help="for a folder of images, the values that the model takes (default: 0 255)",
     )
 
 
@@ -263,6 +296,7 @@ def _add_output(parser: argparse.ArgumentParser, calibration: str) -> None:
     )
     group.add_argument("--entropy-coding", action="store_true", help="packed: code the indices")
     group.add_argument("--calibration", metavar="FILE", help=calibration)
+    _add_pixel_range(group)
     group.add_argument("--c-array", metavar="FILE", help="LiteRT: also write the file as C source")
     group.add_argument(
         "--no-check", dest="check", action="store_false", help="do not run the file that is written"

@@ -17,7 +17,7 @@ import weightbook as wb
 from tests import helpers
 from tests.cli.support import CommandTestCase
 from tests.export import runtimes
-from weightbook.cli import _arrays
+from weightbook.cli import _data
 from weightbook.compression import Choice
 
 _CUSTOM_LAYER = """
@@ -116,9 +116,9 @@ class CommandsTest(CommandTestCase):
         np.savez("wrong.npz", z=x, b=-x)
 
         for name in "named.npz", "unnamed.npz":
-            self.assertAllEqual(_arrays.inputs_for(model, name), [x, -x])
+            self.assertAllEqual(_data.Source(name).inputs_for(model), [x, -x])
         with self.assertRaisesRegex(ValueError, "each input: z, a. It has z, b"):
-            _arrays.inputs_for(model, "wrong.npz")
+            _data.Source("wrong.npz").inputs_for(model)
 
     def test_sizes(self):
         for text, size in ("40MB", 40e6), ("1.1 gb", 1.1e9), ("2KiB", 2048), ("900", 900):

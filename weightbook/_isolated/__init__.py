@@ -1,12 +1,13 @@
 """Converters and runtimes, each in a child process.
 
 They are native code that can crash, and must not take the user's process with them. child.py
-starts the process and talks to it. converters.py and runners.py are what runs there.
+starts the process and talks to it. The other modules are what runs there.
 """
 
 from weightbook._isolated.child import Child, ChildError, Crash
 from weightbook._isolated.converters import LiteRTConverter, MicroCompressor, OnnxConverter
 from weightbook._isolated.fingerprints import fingerprint, has_match
+from weightbook._isolated.hdf5 import Hdf5Checker
 from weightbook._isolated.runners import (
     Arrays,
     LiteRTRunner,
@@ -21,6 +22,7 @@ __all__ = [
     "Child",
     "ChildError",
     "Crash",
+    "Hdf5Checker",
     "LiteRTConverter",
     "LiteRTRunner",
     "MicroCompressor",

@@ -19,10 +19,12 @@ from weightbook._model.data import (
     evaluation_batches,
     explaining_bad_data,
     fit_arguments,
+    frame_as_inputs,
     has_preprocessor,
     signature_batches,
     trace_for_batches,
 )
+from weightbook._model.frames import numbers as column_as_numbers
 from weightbook._model.inputs import arrange_inputs, known_specs, signature_of
 from weightbook._model.overrides import Overrides, Rule, in_bits, in_clusters, parse_overrides
 from weightbook._model.selection import select
@@ -79,12 +81,14 @@ __all__ = [
     "check_unclustered",
     "check_weights",
     "classify",
+    "column_as_numbers",
     "copies",
     "copy_layers",
     "copy_with_values",
     "evaluation_batches",
     "explaining_bad_data",
     "fit_arguments",
+    "frame_as_inputs",
     "has_preprocessor",
     "hint_of",
     "in_bits",

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from weightbook._base import arguments
 from weightbook._base.batches import slice_batch
-from weightbook._model import inputs, outliers
+from weightbook._model import frames, inputs, outliers
 
 # Inputs, labels and sample weights. The last two may be None.
 Batch = tuple[Any, Any, Any]
@@ -79,6 +79,10 @@ def signature_batches(
     batches: list[dict[str, np.ndarray]] = []
     for item in _items(model, data) if _is_stream(data) else [(data,)]:
         x, _, _ = keras.utils.unpack_x_y_sample_weight(item)
+        if frames.is_frame(x) and has_preprocessor(model):
+            x = frame_as_inputs(model, x, name)
+        elif frames.is_frame(x):
+            x = frames.as_inputs(x, signature[0] if len(signature) == 1 else signature, name)
         if has_preprocessor(model) and np.asarray(keras.tree.flatten(x)[0]).dtype.kind in "OSU":
             ((x, _, _),) = _chunks(model, x, name)
         arrays = inputs.match_specs(x, specs, 0 if _is_stream(data) else size.value, name)
@@ -112,6 +116,13 @@ def fit_arguments(
         preprocessed = list(batches)
         return {"x": _ListDataset([(x,) for x in preprocessed])}, iter(preprocessed)
     return {"x": data, "shuffle": not isinstance(data, tf.data.Dataset)}, batches
+
+
+def frame_as_inputs(model: keras.Model, frame: Any, name: str) -> Any:
+    """A DataFrame as the arrays that `predict` takes. A preprocessor takes one column of text."""
+    text = tf.TensorSpec([None], tf.string, "text")
+    structure = text if has_preprocessor(model) else inputs.known_structure(model)
+    return frames.as_inputs(frame, structure, name)
 
 
 def batch_length(batch: Any) -> int:
@@ -215,7 +226,7 @@ def _chunks(model: keras.Model, data: Any, name: str) -> Iterator[Batch]:
     is_empty = True
     for item in _items(model, data):
         x, *others = keras.utils.unpack_x_y_sample_weight(item)
-        x = _as_arrays(x, name)
+        x = _as_arrays(frame_as_inputs(model, x, name) if frames.is_frame(x) else x, name)
         y, weights = (each if each is None else _as_arrays(each, "labels") for each in others)
         if not batch_length(x):
             continue
@@ -249,10 +260,15 @@ def _items(model: keras.Model, data: Any) -> Iterator[Any]:
         return (data[i] for i in (itertools.count() if count is None else range(count)))
     if _is_stream(data):
         return iter(data)
-    # A pair is the inputs of a model that has two, and otherwise inputs and labels.
     is_pair = isinstance(data, tuple) and len(data) == 2
-    has_labels = is_pair and (keras.tree.is_nested(data[0]) or len(inputs.known_specs(model)) == 1)
-    return iter([data if has_labels else (data,)])
+    return iter([data if is_pair and _is_all_inputs(model, data[0]) else (data,)])
+
+
+def _is_all_inputs(model: keras.Model, first: Any) -> bool:
+    """Whether the first of a pair is the inputs and the second the labels, or both are inputs."""
+    names = inputs.input_names(inputs.known_specs(model))
+    has_each_column = frames.is_frame(first) and frames.has_columns(first, names)
+    return keras.tree.is_nested(first) or len(names) == 1 or has_each_column
 
 
 def _is_stream(data: Any) -> bool:
@@ -283,6 +299,7 @@ def _as_array(leaf: Any, name: str) -> Any:
         entries = leaf.tocoo()
         places = np.column_stack([entries.row, entries.col]).astype(np.int64)
         return tf.sparse.reorder(tf.SparseTensor(places, _as_array(entries.data, name), leaf.shape))
+    leaf = frames.as_array(leaf, name) if frames.is_pandas(leaf) else leaf
     array = leaf if tf.is_tensor(leaf) else np.asarray(leaf)
     if not len(array.shape):
         raise ValueError(

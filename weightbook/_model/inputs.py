@@ -46,19 +46,31 @@ def known_specs(model: keras.Layer) -> list[Any]:
         return []
 
 
+def known_structure(model: keras.Layer) -> Any:
+    """The specs of the model's one argument, or None for a subclassed model that does not tell."""
+    try:
+        (structure,) = signature_of(model, None)
+    except ValueError:
+        return None
+    return structure
+
+
+def input_names(structure: Any) -> list[str]:
+    """The name of each spec in a structure: its key in a dict, or else its own."""
+    return [
+        path[-1] if path and isinstance(path[-1], str) else spec.name
+        for path, spec in keras.tree.flatten_with_path(structure)
+    ]
+
+
 def arrange_inputs(model: keras.Layer, arrays: Mapping[str, np.ndarray], name: str) -> Any:
     """Puts the arrays of a .npz file into the structure that the model takes.
 
     They are matched by name or, if `numpy.savez` had to name them itself, by position.
     """
-    try:
-        (structure,) = signature_of(model, None)
-    except ValueError:  # A subclassed model that does not tell what it takes.
+    if (structure := known_structure(model)) is None:
         return next(iter(arrays.values())) if len(arrays) == 1 else arrays
-    wanted = [
-        path[-1] if path and isinstance(path[-1], str) else spec.name
-        for path, spec in keras.tree.flatten_with_path(structure)
-    ]
+    wanted = input_names(structure)
     if not set(wanted) <= set(arrays):
         is_only_input = len(arrays) == len(wanted) == 1
         are_unnamed = list(arrays) == [f"arr_{i}" for i in range(len(wanted))]

@@ -24,6 +24,8 @@ _FORMAT_OF_RUNTIME = {None: "packed", "litert": "litert", "micro": "litert-micro
 def run(
     model: str,
     imports: Sequence[str],
+    task: str | None,
+    sequence_length: int | None,
     bits: int | None,
     target_size: int | None,
     max_error: float | None,
@@ -32,6 +34,7 @@ def run(
     preserve_sparsity: bool,
     min_size: int,
     skip: Sequence[str],
+    fixed_width: bool,
     outputs: str,
     save_plan: str | None,
     html: str | None,
@@ -65,7 +68,7 @@ def run(
         output = dataclasses.replace(output, runtime=loaded_plan.runtime)
 
     print(f"Opening {model}", flush=True)
-    source = _models.load(model, imports)
+    source = _models.load(model, imports, task, sequence_length)
     if _model.wrappers(source):
         raise ValueError(f"{model} is already clustered. Use `weightbook export` to pack it.")
     data = output.calibration_data(source)
@@ -87,6 +90,7 @@ def run(
             max_error=max_error,
             plan=loaded_plan,
             runtime=output.runtime,
+            entropy_coding=False if fixed_width else None,
             calibration_data=data,
             outputs=outputs,
             overrides=dict.fromkeys(skip),
@@ -94,9 +98,7 @@ def run(
             in_place=True,
             verbose=True,
         )
-    if not is_plain and data is not None and _model.has_preprocessor(source):
-        data = ((x,) for x in _model.calibration_batches(source, data, None))
-    output.write(clustered, data)
+    output.write(clustered, data, is_raw=not is_plain)
     if save_plan is not None:
         (_plain_plan if is_plain else compression.plan_of)(clustered).save(save_plan)
         print(f"Wrote {save_plan}")
@@ -104,7 +106,8 @@ def run(
         _write_page(clustered, output.path, html)
     if output.check and (output.is_for_runtime or calibrates):
         try:
-            _compare.run(model, output.path, imports, output.calibration, None, outputs)
+            original = _models.load(model, imports, task, sequence_length)
+            _compare.show(original, model, output.path, output.source, None, outputs)
         except _compare.NoInputs as error:  # The file is written, so the command has not failed.
             print(error)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from weightbook import _report
 from weightbook._base import files, terminal
-from weightbook.cli import _models, _tables
+from weightbook.cli import _models, _presets, _tables
 
 
 def run(model: str, imports: Sequence[str], as_json: bool, html: str | None, force: bool) -> None:
@@ -20,7 +20,7 @@ def run(model: str, imports: Sequence[str], as_json: bool, html: str | None, for
         _models.check_unused(html, force)
         if os.path.realpath(html) == os.path.realpath(model):
             raise ValueError(f"--html would replace the model, {model}. Give another name.")
-    if _models.is_keras_file(model):
+    if _models.is_keras_file(model) or _presets.is_preset(model):
         summary, tables = _describe_keras_file(model, imports)
     else:
         summary, tables = _report.summary_of_packed_file(model), []
@@ -46,7 +46,8 @@ def _describe_keras_file(path: str, imports: Sequence[str]) -> tuple[_report.Sum
     from weightbook import embeddings, export
 
     model = _models.load(path, imports)
-    summary = export.summary_of_model(model, os.path.basename(path), files.size_of(path))
+    size = export.dense_bytes(model) if _presets.is_preset(path) else files.size_of(path)
+    summary = export.summary_of_model(model, os.path.basename(path), size)
     return summary, embeddings.tables_of_model(model)
 
 

@@ -13,7 +13,9 @@ import types
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from weightbook import _isolated
 from weightbook._base import files
+from weightbook.cli import _presets
 
 if TYPE_CHECKING:
     import keras
@@ -25,23 +27,54 @@ def is_keras_file(path: str) -> bool:
     return path.lower().endswith(_KERAS_SUFFIXES)
 
 
-def load(path: str, imports: Sequence[str]) -> "keras.Model":
-    """Opens a .keras file, a Keras 2 .h5 file or a packed file."""
+def load(
+    path: str, imports: Sequence[str], task: str | None = None, sequence_length: int | None = None
+) -> "keras.Model":
+    """Opens a .keras file, a Keras 2 .h5 file, a packed file or a keras-hub preset."""
+    if task and not _presets.is_preset(path):
+        raise ValueError("--task applies only to a keras-hub preset. Leave it out.")
+    model = _open(path, imports, task)
+    if sequence_length:
+        if not hasattr(getattr(model, "preprocessor", None), "sequence_length"):
+            raise ValueError(
+                "--sequence-length needs a model that preprocesses text. Leave it out."
+            )
+        model.preprocessor.sequence_length = sequence_length
+    return model
+
+
+def _open(path: str, imports: Sequence[str], task: str | None) -> "keras.Model":
     import keras
 
     # Importing the first two registers our layers with Keras.
     from weightbook import clustering, embeddings, export  # noqa: F401
 
     objects = {name: item for module in imports for name, item in _objects_in(module).items()}
+    if _presets.is_preset(path):
+        return _presets.load(path, task)
     if not is_keras_file(path):
         return export.load_packed(path, custom_objects=objects)
     if path.endswith(".weights.h5"):
         raise ValueError(f"{path} holds only weights. Save the whole model with model.save.")
     with files.readable(path) as local, keras.saving.custom_object_scope(objects):
+        if not path.lower().endswith(".keras"):  # That is a zip file, which has checksums.
+            _check_hdf5(local, path)
         try:
             return keras.saving.load_model(local, compile=False, safe_mode=True)
         except Exception as error:  # A layer's from_config may raise anything.
             raise ValueError(f"Keras cannot open {path}: {_cause(error)}") from error
+
+
+def _check_hdf5(local: str, path: str) -> None:
+    try:
+        with _isolated.Child(_isolated.Hdf5Checker) as child:
+            child.call("check", os.path.abspath(local))
+    except _isolated.ChildError as error:
+        cause = "reading it hangs or crashes" if isinstance(error, _isolated.Crash) else error
+        raise ValueError(
+            f"Keras cannot open {path}: it is damaged, or not an HDF5 file ({str(cause)[:200]}). "
+            "Copy or save it again."
+        ) from error
 
 
 def check_unused(path: str, force: bool) -> None:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
-from weightbook import clustering, export
+from weightbook import _model, clustering, export
 from weightbook._base import files, terminal
-from weightbook.cli import _arrays, _c_array, _models
+from weightbook.cli import _c_array, _data, _images, _models
 
 _FORMAT_OF_SUFFIX = {
     ".safetensors": "packed",
@@ -37,6 +38,7 @@ class Output:
     calibration: str | None
     c_array: str | None
     check: bool
+    pixel_range: Sequence[float] | None
     runtime: str | None = None
 
     def __post_init__(self) -> None:
@@ -74,12 +76,19 @@ class Output:
     def needs_calibration(self) -> bool:
         return self.kind in _NEEDS_CALIBRATION
 
-    def calibration_data(self, model: keras.Model) -> Any:
-        """The arrays of `--calibration`, if it was given, in the structure that the model takes."""
-        return _arrays.inputs_for(model, self.calibration) if self.calibration else None
+    @property
+    def source(self) -> _data.Source | None:
+        return _data.Source(self.calibration, self.pixel_range) if self.calibration else None
 
-    def write(self, model: keras.Model, data: Any) -> None:
-        """`data` are typical inputs of the file, or None."""
+    def calibration_data(self, model: keras.Model) -> Any:
+        """The inputs of `--calibration`, if it was given, in the form that the model takes."""
+        return self.source and self.source.inputs_for(model)
+
+    def write(self, model: keras.Model, data: Any, is_raw: bool = False) -> None:
+        """`data` are typical inputs of the file, or None. Raw ones are those of `predict`."""
+        is_raw = data is not None and (is_raw or isinstance(data, _images.ImageFolder))
+        if is_raw and self.is_for_runtime and _model.has_preprocessor(model):
+            data = ((x,) for x in _model.calibration_batches(model, data, None))
         print(f"Writing {self.path}", flush=True)
         paths, report = [self.path], None
         if self.kind == "packed":

@@ -68,8 +68,9 @@ def summary_of_model(model: keras.Layer, name: str, file_bytes: int) -> _report.
     for item in read(model, warn=False):
         content = item.content
         notes = item.statistics(content) if isinstance(content, Codebook) else item.notes
-        is_coded = isinstance(content, Codebook) and content.spec.is_coded
-        size = (_codebooks.encode_coded(content) if is_coded else content).nbytes
+        size = content.nbytes
+        if isinstance(content, Codebook) and content.spec.is_coded:
+            size = _codebooks.encode_coded(content).nbytes
         rows.append(_report.Row.of(item.weight.key, content, size, notes))
     record = clustering.record_of(model)
     with _codebooks.reporting_damage(name, ValueError):
