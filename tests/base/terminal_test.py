@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import sys
 from unittest import mock
 
 from absl.testing import absltest
@@ -44,19 +45,33 @@ class TableTest(absltest.TestCase):
 
 @helpers.quick
 class ProgressTest(absltest.TestCase):
-    def shown(self, stream, items, **environment):
+    def shown(self, stream, items, clock=None, show=True, **environment):
+        """With a mock `clock`, each item takes four seconds."""
+        seen = []
+        if clock:
+            clock.monotonic.side_effect = lambda: 4 * len(seen)
         with (
             mock.patch.dict(os.environ, {"TERM": "xterm", "COLUMNS": "120", **environment}),
             contextlib.redirect_stdout(stream),
         ):
-            self.assertEqual(list(terminal.track("Step", items, str)), items)
+            for item in terminal.track("Step", items, str, show=show):
+                seen.append(item)
+        self.assertEqual(seen, items)
         return stream.getvalue()
 
     def test_a_log_gets_the_first_and_last_steps_and_one_every_few_seconds(self):
         with mock.patch.object(terminal, "time") as clock:
-            clock.monotonic.side_effect = [0, 0, 1, 9, 9, 10, 11]
-            text = self.shown(io.StringIO(), [*"abcd", "\x1b"], FORCE_COLOR="1")
-        self.assertEqual(text, "Step 1/5: a\nStep 3/5: c\nStep 5/5: \\x1b\n")
+            text = self.shown(io.StringIO(), [*"abcd", "\x1b"], clock, FORCE_COLOR="1")
+        lines = "Step 1/5: a", "Step 3/5: c, about 12 s left", "Step 5/5: \\x1b, about 4 s left"
+        self.assertEqual(text.splitlines(), list(lines))
+
+    def test_by_default_a_slow_job_is_shown_only_if_someone_is_watching(self):
+        with mock.patch.object(terminal, "time") as clock:
+            self.assertIn("about 4 s left", self.shown(Terminal(), [*"abc"], clock, show=None))
+            self.assertEqual(self.shown(io.StringIO(), [*"abc"], clock, show=None), "")
+            with mock.patch.dict(sys.modules, ipykernel=mock.Mock()):
+                self.assertIn("left", self.shown(io.StringIO(), [*"abc"], clock, show=None))
+        self.assertEqual(self.shown(Terminal(), [*"abc"], show=None), "")
 
     def test_a_terminal_gets_a_bar(self):
         text = self.shown(Terminal(), ["a", f"{MARKUP}\x1b[2J"])

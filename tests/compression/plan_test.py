@@ -30,7 +30,7 @@ class PlanTest(helpers.TestCase):
         self.assertEqual(sum(bits * len(channels) for bits, channels in parts), 2.25 * 96)
 
     def test_it_fits_a_model_whose_layers_keras_numbered_differently(self):
-        first, second = (helpers.sequential((9,), layers.Dense(9), layers.Dense(4)) for _ in "12")
+        first, second = (helpers.sequential((40,), layers.Dense(40), layers.Dense(30)) for _ in "12")
         plan = plan_of(wb.compress(first, bits=2, overrides={first.layers[1].name: {"bits": 5}}))
         again = plan_of(wb.compress(second, plan=dict(list(plan.items())[::-1])))
         self.assertEqual([choice.bits for choice in again.values()], [2, 5])
@@ -45,7 +45,7 @@ class PlanTest(helpers.TestCase):
         ('{"version": 1, "weights": {},}', "line 1 column"),
         ("[]", 'no "weights"'),
         ('{"weights": {}}', 'needs "version": 1'),
-        ('{"version": 3, "weights": {}}', "Upgrade weightbook"),
+        ('{"version": 4, "weights": {}}', "Upgrade weightbook"),
         ('{"version": 1, "weights": {"a": null, "a": null}}', "a is there twice"),
         ('{"version": 1, "weights": {"a": 4}}', "plan for a: give the bits"),
         ('{"version": 1, "weights": {"a": {"bits": "4"}}}', "bits must be a number"),

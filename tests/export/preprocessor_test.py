@@ -21,6 +21,10 @@ class Task(keras.Model):
         return self.preprocessor(x)
 
 
+class Preprocessor(layers.TextVectorization):
+    """It has the name of keras-hub's base class."""
+
+
 def task(inputs, layer, preprocessor):
     model = Task(inputs, layer(inputs), name="task")
     model.preprocessor = preprocessor
@@ -52,6 +56,19 @@ class PreprocessorTest(helpers.TestCase):
         self.assertIsNone(wb.strip_clustering(model).preprocessor)
         wb.export.save_saved_model(model, self.path)
         self.assertNotIn("serve_raw", tf.saved_model.load(self.path).signatures)
+
+    @parameterized.parameters(None, "xy")
+    def test_a_packed_file_leaves_out_a_preprocessor_that_was_replaced(self, words):
+        def model_with(*vocabularies):
+            model = Task(ids := keras.Input((4,), dtype="int64"), layers.Embedding(5, 8)(ids))
+            for each in vocabularies:
+                model.preprocessor = each and Preprocessor(vocabulary=list(each))
+            return model
+
+        wb.export.save_packed(wb.cluster_weights(model_with("abc", words), 4), self.path)
+        loaded = wb.export.load_packed(self.path, model_with(words and "pq"))
+        if words:
+            self.assertEqual(loaded.preprocessor.get_vocabulary(False), list(words))
 
     def test_a_saved_model_says_that_it_cannot_hold_python(self):
         def in_python(texts):

@@ -22,16 +22,17 @@ class CalibrationTest(helpers.TestCase):
     def test_the_curvature_predicts_the_loss(self, kind, activation):
         model = helpers.sequential((12,), layers.Dense(10, "tanh"), layers.Dense(6, activation))
         x = tf.constant(helpers.normal(1500, 12) * np.linspace(0.1, 1, 12, dtype="float32"))
-        expected, weights = _running.outputs(model, x, {}), _model.weights(model)[::2]
+        runner = _running.Runner(model, [x], holds_out=False)
+        expected, weights = runner.expected(0), _model.weights(model)[::2]
         objective = _objective.Objective.of(model, expected, kind)
-        found, _ = calibration.calibrate(model, weights, [x], objective)
+        found, _ = calibration.calibrate(runner, weights, objective)
         for weight in weights:
             curvature, predicted, measured = found[weight.key], 0, 0
             for seed in range(8):
                 change = 0.02 * helpers.normal(*weight.variable.shape, seed=seed)
                 costs = np.einsum("ic,ij,jc->c", change, curvature.blocks[0], change)
                 predicted += costs @ curvature.importance
-                actual = _running.outputs(model, x, {weight: weight.variable + change})
+                actual = runner.outputs(x, {weight: weight.variable + change})
                 measured += objective.loss(expected, actual)
             self.assertBetween(predicted / float(measured), 0.8, 1.35)
 

@@ -9,7 +9,7 @@ from tests import helpers
 from tests.conformance import models
 from weightbook import _model
 from weightbook.compression import _running
-from weightbook.compression._measure import calibration, uses
+from weightbook.compression._measure import gradients, uses
 
 
 class Custom(layers.Layer):
@@ -25,26 +25,27 @@ class Custom(layers.Layer):
 class UsesTest(helpers.TestCase):
     def summed(self, model, x):
         """How many uses the first weight has, their outer products, and its true gradient."""
-        model(x)
+        model(x := tf.constant(x))
         weight = _model.weights(model)[0]
         axis, counts = _model.channel_axes(weight), []
-        channels, _ = calibration.matrix_shape(weight)
+        channels, _ = gradients.matrix_shape(weight)
+        runner = _running.Runner(model, [x], holds_out=False)
 
         @tf.function(autograph=False)
         def run(x):
             tensor = tf.identity(weight.variable.value)
-            (y,) = _running.outputs(model, x, {weight: tensor})
+            (y,) = runner.outputs(x, {weight: tensor})
             found = uses.uses_of(tensor, axis) or []
             counts.append(len(found))
             whole, *parts = tf.gradients(tf.sin(y), [tensor, *(use.output for use in found)])
             total = 0.0
             for use, gradient in zip(found, parts, strict=True):
-                left, right = use.factors(gradient)
+                left, right, _ = use.factors(gradient, 10**6, tf.constant(0))
                 left = tf.one_hot(left, channels) if left.dtype.is_integer else left
                 total += tf.matmul(left, right, transpose_a=True)
             return total, tf.convert_to_tensor(whole)
 
-        total, whole = run(tf.constant(x))
+        total, whole = run(x)
         return counts[0], total, np.moveaxis(whole, axis, range(len(axis))).reshape(channels, -1)
 
     @parameterized.named_parameters(

@@ -22,13 +22,14 @@ class TuningTest(helpers.TestCase):
         weights = {weight.key: weight for weight in _model.weights(self.model)}
         self.contents = {weights[key]: codebook for key, codebook in codebooks.items()}
         self.batches = list(map(tf.constant, np.split(subjects.IDS, 4)))
-        self.objective = Objective.for_batch(self.model, self.batches[0], "values", "data")
+        self.runner = _running.Runner(self.model, self.batches, holds_out=False)
+        self.objective = Objective.of(self.model, self.runner.expected(0), "values")
 
     def tune(self):
         """Checks that the loss it reports is that of what it returns, on the batch held out."""
-        contents, loss = tuning.tune(self.model, self.contents, self.batches, self.objective, 60)
+        contents, loss = tuning.tune(self.runner, self.contents, self.objective, 60)
         values = {weight: tf.constant(codebook.dense()) for weight, codebook in contents.items()}
-        outputs = (_running.outputs(self.model, self.batches[-1], each) for each in ({}, values))
+        outputs = (self.runner.outputs(self.batches[-1], each) for each in ({}, values))
         self.assertAllClose(loss, self.objective.loss(*outputs), rtol=0.01, atol=0)
         return contents
 

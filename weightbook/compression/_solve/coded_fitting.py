@@ -20,6 +20,10 @@ from weightbook.compression._plan import Choice
 from weightbook.compression._solve import matrix
 from weightbook.compression._solve.compensation import FactoredHessian, Rounded
 
+# Importances are raised to this power. The calibration data overrates the channels that it happens
+# to use, such as the words of its topics, and here the others would get no bits at all. From 0.4 to
+# 0.7 there was little difference, on validation data for two transformers and a CNN.
+_FLATTENING = 0.6
 # A channel's largest value is at most this many steps, which leaves room below 127 for the errors
 # that compensation adds to it.
 _MAX_STEPS = 104
@@ -62,7 +66,8 @@ class CodedFitter:
         self._spec = _codebooks.coded_spec(
             tuple(weight.variable.shape), _model.channel_axes(weight)
         )
-        self._importance = curvature.importance
+        flattened = curvature.importance**_FLATTENING
+        self._importance = flattened / flattened.sum()
         hessian = FactoredHessian.of(curvature.blocks)
         scales = _coarse(np.sqrt(np.median(hessian.costs) / hessian.costs))
         self._column_factors = np.stack([scales, _offsets(matrix.read(weight))])

@@ -15,7 +15,7 @@ from weightbook._compat import keras_layers
 
 def collect(model: keras.Layer) -> list[Asset]:
     assets = []
-    for i, layer in enumerate(_layers_with_assets(model)):
+    for i, layer in enumerate(_layers_with_assets(model, with_detached=False)):
         with tempfile.TemporaryDirectory() as folder:
             layer.save_assets(folder)
             for file in sorted(p for p in pathlib.Path(folder).rglob("*") if p.is_file()):
@@ -48,14 +48,23 @@ def restore(model: keras.Layer, assets: Sequence[Asset]) -> None:
                 layer.load_assets(folder)
 
 
-def _layers_with_assets(model: keras.Layer) -> list[keras.Layer]:
+def _layers_with_assets(model: keras.Layer, with_detached: bool = True) -> list[keras.Layer]:
     # Depth first, so that wrappers do not change the order.
     found, stack = {}, [model]
     while stack:
         layer = stack.pop()
         if id(layer) not in found:
             found[id(layer)] = layer
-            stack.extend(reversed(keras_layers.sublayers(layer)))
+            sublayers = keras_layers.sublayers(layer)
+            held = [each for each in sublayers if not _is_detached(each, layer)]
+            detached = [each for each in sublayers if with_detached and _is_detached(each, layer)]
+            stack.extend(reversed(held + detached))
     # A wrapper passes these calls on to the model inside it, which is in the list itself.
     plain = (layer for layer in found.values() if not isinstance(layer, _model.Transparent))
     return [layer for layer in plain if hasattr(layer, "save_assets")]
+
+
+def _is_detached(layer: keras.Layer, parent: keras.Layer) -> bool:
+    """Keras still lists a keras-hub task's preprocessor once it is replaced, but does not save it."""
+    is_preprocessor = any(cls.__name__ == "Preprocessor" for cls in type(layer).__mro__)
+    return is_preprocessor and getattr(parent, "preprocessor", layer) is not layer
