@@ -105,7 +105,9 @@ class ImagesTest(CommandTestCase):
         self.model = helpers.sequential((8, 6, 3), layers.Conv2D(4, 3))
         with self.assertWarnsRegex(UserWarning, "--pixel-range 0 1"):
             self.assertEqual(self.read().shape, (1, 8, 6, 3))
-        pathlib.Path("images/cut.jpg").write_bytes(pathlib.Path("images/grey.jpg").read_bytes()[:99])
+        pathlib.Path("images/cut.jpg").write_bytes(
+            pathlib.Path("images/grey.jpg").read_bytes()[:99]
+        )
         with self.assertRaisesRegex(ValueError, "Cannot read images/cut.jpg"):
             self.read([0, 1])
 
@@ -148,7 +150,10 @@ class CommandsTest(CommandTestCase):
         )
         with mock.patch.dict(sys.modules, keras_hub=hub):
             self.assertIs(_models.load("hf://owner/name", []), self.model)
-            for task, message in ("MaskedLM", "cannot open hf://a/b: No such model"), ("X", "--task"):
+            for task, message in (
+                ("MaskedLM", "cannot open hf://a/b: No such model"),
+                ("X", "--task"),
+            ):
                 with self.assertRaisesRegex(ValueError, message):
                     _models.load("hf://a/b", [], task)
 
@@ -173,7 +178,9 @@ class DamageTest(CommandTestCase):
         content = whole[:5000] if damage == "cut" else whole.replace(shape.data, huge.data)
         self.assertNotEqual(content, whole)
         pathlib.Path("model.h5").write_bytes(content)
-        self.assertRegex(self.run_command("inspect model.h5", 1), r"\A.*model.h5: it is damaged.*\n\Z")
+        self.assertRegex(
+            self.run_command("inspect model.h5", 1), r"\A.*model.h5: it is damaged.*\n\Z"
+        )
 
 
 if __name__ == "__main__":

@@ -76,7 +76,9 @@ class NotesTest(helpers.TestCase):
     def test_the_report_and_the_log_say_which_weights_got_less_and_why(self):
         x = keras.Input((48,))
         hidden = layers.Dense(64, name="hidden")(x)
-        dead = layers.Dense(64, "relu", bias_initializer=keras.initializers.Constant(-99), name="dead")
+        dead = layers.Dense(
+            64, "relu", bias_initializer=keras.initializers.Constant(-99), name="dead"
+        )
         tiny = layers.Dense(2, name="tiny")(hidden[:, :2])
         model = keras.Model(x, [hidden + dead(x), tiny])
         with contextlib.redirect_stdout(printed := io.StringIO()):

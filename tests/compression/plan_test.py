@@ -30,7 +30,9 @@ class PlanTest(helpers.TestCase):
         self.assertEqual(sum(bits * len(channels) for bits, channels in parts), 2.25 * 96)
 
     def test_it_fits_a_model_whose_layers_keras_numbered_differently(self):
-        first, second = (helpers.sequential((40,), layers.Dense(40), layers.Dense(30)) for _ in "12")
+        first, second = (
+            helpers.sequential((40,), layers.Dense(40), layers.Dense(30)) for _ in "12"
+        )
         plan = plan_of(wb.compress(first, bits=2, overrides={first.layers[1].name: {"bits": 5}}))
         again = plan_of(wb.compress(second, plan=dict(list(plan.items())[::-1])))
         self.assertEqual([choice.bits for choice in again.values()], [2, 5])

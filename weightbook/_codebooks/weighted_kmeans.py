@@ -8,7 +8,7 @@ import numpy as np
 from weightbook._codebooks import kmeans
 
 # Lloyd's algorithm starts near the optimum here, so it needs few steps.
-_MAX_STEPS = 30
+_MAX_STEPS = 12
 # A long row is replaced by a histogram, to avoid sorting it. This is 32 bins for each of the most
 # centroids that `compress` asks for.
 _BINS = 8192

@@ -40,7 +40,7 @@ class UsesTest(helpers.TestCase):
             whole, *parts = tf.gradients(tf.sin(y), [tensor, *(use.output for use in found)])
             total = 0.0
             for use, gradient in zip(found, parts, strict=True):
-                left, right, _ = use.factors(gradient, 10**6, tf.constant(0))
+                left, right, *_ = use.factors(gradient, 10**6, tf.constant(0))
                 left = tf.one_hot(left, channels) if left.dtype.is_integer else left
                 total += tf.matmul(left, right, transpose_a=True)
             return total, tf.convert_to_tensor(whole)

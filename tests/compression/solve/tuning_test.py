@@ -44,7 +44,7 @@ class TuningTest(helpers.TestCase):
             self.assertIs(self.tune(), self.contents)
 
     def test_the_default_steps_follow_the_cost_and_the_data(self):
-        cases = (1e6, 4), (1e6, 100), (1e10, 100), (2e10, 100)
+        cases = (1e6, 4), (1e6, 100), (2e9, 100), (4e9, 100)
         self.assertEqual([tuning.default_steps(*case) for case in cases], [100, 400, 100, 0])
 
 

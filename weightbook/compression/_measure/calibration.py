@@ -18,11 +18,10 @@ from weightbook import _model
 from weightbook._base import terminal
 from weightbook._model import Weight
 from weightbook.compression._measure.gradients import matrix_shape, measure_batch
+from weightbook.compression._measure.outer_products import OuterProducts
 from weightbook.compression._objective import Objective
 from weightbook.compression._running import Runner
 
-# A Hessian is kept as diagonal blocks of at most this many columns: 64 MiB each, in float32.
-_MAX_BLOCK_SIZE = 4096
 # This share of the importance is spread evenly, since a channel that was inactive on the
 # calibration data may be active on other data.
 _MIN_EVEN_SHARE = 0.02
@@ -41,12 +40,14 @@ class Curvature:
             only its diagonal is known.
         is_measured: Whether it comes from data.
         shortfall: What the data could not tell about this weight, for the user to read.
+        channel_covariance: Of the gradients at the channels, in any unit, if it was measured.
     """
 
     importance: np.ndarray
     blocks: list[np.ndarray]
     is_measured: bool = True
     shortfall: str = ""
+    channel_covariance: np.ndarray | None = None
 
 
 def uniform_curvature(weight: Weight, cost: float, shortfall: str = "") -> Curvature:
@@ -109,7 +110,8 @@ class _Sums:
         self.importance = np.zeros(channels)
         self.sample_count = 0
         self.multiplications = 0.0
-        self._blocks: list[np.ndarray] = []
+        self.by_channel, self._by_column = OuterProducts(), OuterProducts()
+        self._diagonal = np.zeros(columns, np.float32)
         self._lookup_counts = np.zeros(channels)
         self._effect_sum, self._root_sum = 0.0, 0.0
 
@@ -121,6 +123,7 @@ class _Sums:
         samples: Any = None,
         effects: np.ndarray | None = None,
         products: float = 0.0,
+        channel_samples: np.ndarray | None = None,
     ) -> None:
         """Adds one batch.
 
@@ -134,7 +137,11 @@ class _Sums:
             samples: `[n, columns]`, whose outer products make the Hessian.
             effects: For each sample, the squared gradient at the product's output.
             products: How many inputs the weight was multiplied with.
+            channel_samples: `[n, channels]`, whose outer products make the channels' covariance.
         """
+        if channel_samples is not None:
+            sizes = np.linalg.norm(channel_samples, axis=1)  # They count as `effects` do, below.
+            self.by_channel.add(channel_samples[sizes > 0] / np.sqrt(sizes[sizes > 0, None]))
         if ids is not None:
             rows, squares = ids % self._channels, np.einsum("ij,ij->i", samples, samples)
             importance = np.bincount(rows, squares, self._channels)
@@ -149,20 +156,17 @@ class _Sums:
             samples = samples[roots > 0] * np.sqrt(roots[roots > 0, None])
         if diagonal is None:
             self.sample_count += len(samples)
-            parts = np.array_split(samples, math.ceil(samples.shape[1] / _MAX_BLOCK_SIZE), axis=1)
-            blocks = [part.T @ part for part in parts]
+            self._by_column.add(samples)
         else:
-            blocks = [diagonal]
-        for total, block in zip(self._blocks, blocks, strict=False):
-            total += block
-        self._blocks = self._blocks or blocks
+            self._diagonal += diagonal
         self.importance += importance
 
     def hessian(self) -> list[np.ndarray]:
         scale = self._effect_sum / self._root_sum if self._root_sum else 1.0
         # A transposed convolution measures one position of its kernel, which stands for them all.
-        positions = self._columns // sum(map(len, self._blocks))
-        return [block * np.float64(scale) for block in self._blocks] * positions
+        blocks = self._by_column.blocks() or [self._diagonal]
+        positions = self._columns // sum(map(len, blocks))
+        return [block * np.float64(scale) for block in blocks] * positions
 
     def importance_shares(self, passes: int) -> np.ndarray:
         # The Good-Turing estimate: the share of lookups whose row was seen only once is the chance
@@ -187,9 +191,24 @@ def _curvature(sums: list[_Sums], batch_count: int, passes: int) -> Curvature | 
     blocks = [sum(same[1:], same[0]) / count for same in zip(*hessians, strict=True)]
     if not all(np.isfinite(block).all() for block in blocks):
         return None
-    _add_damping(blocks, count, sum(use.sample_count for use in sums) / passes)
+    sample_count = sum(use.sample_count for use in sums) / passes
+    _add_damping(blocks, count, sample_count)
     shortfall = "" if blocks[0].ndim > 1 else "no error compensation: its inputs are not known"
-    return Curvature(importance, [block.astype(np.float32) for block in blocks], True, shortfall)
+    blocks = [block.astype(np.float32) for block in blocks]
+    return Curvature(importance, blocks, True, shortfall, _channel_covariance(sums, sample_count))
+
+
+def _channel_covariance(sums: list[_Sums], sample_count: float) -> np.ndarray | None:
+    """It is known only if every use of the weight gave one."""
+    known = [block for use in sums for block in use.by_channel.blocks()]
+    total = sum(known[1:], known[0]) if len(known) == len(sums) else None
+    if total is None or not np.isfinite(total).all():
+        return None
+    # The inputs decide which channels are active, so the Kronecker form fits this side less well,
+    # and it needs much more damping than the Hessian. On MiniLM 0.4 lost 4% less than 0.1.
+    damping = 0.3 + math.sqrt(len(total) / max(sample_count, 1))
+    np.fill_diagonal(total, np.diag(total) * (1 + damping) + _typical_entry([total]) / 20)
+    return total
 
 
 def _why_unmeasured(sums: list[_Sums]) -> str:

@@ -14,11 +14,13 @@ class Factors(NamedTuple):
         by_channel: `[n, channels]`, or for a lookup the n ids.
         by_column: `[n, columns]`.
         stands_for: If these are only some of the samples, how many each one stands for.
+        is_exact: False if `by_channel` has only the right size, and not the right signs.
     """
 
     by_channel: tf.Tensor
     by_column: tf.Tensor
     stands_for: tf.Tensor | float = 1.0
+    is_exact: bool = True
 
 
 def is_understood(op: tf.Operation) -> bool:
@@ -65,7 +67,7 @@ def transposed_factors(op: tf.Operation, gradient: tf.Tensor) -> Factors:
     inputs = tf.reshape(_channels_last(op, op.inputs[2]), [-1, depth])
     outputs = tf.cast(tf.reshape(_channels_last(op, gradient), [-1, filters]), tf.float32)
     typical = tf.sqrt(tf.reduce_mean(tf.square(outputs), 0))
-    return Factors(tf.broadcast_to(typical, [tf.shape(inputs)[0], filters]), inputs)
+    return Factors(tf.broadcast_to(typical, [tf.shape(inputs)[0], filters]), inputs, is_exact=False)
 
 
 def _channel_axis(op: tf.Operation) -> int:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from weightbook import _codebooks, _model
 from weightbook._model import Weight
 from weightbook.compression._measure import uses
+from weightbook.compression._measure.outer_products import MAX_BLOCK_SIZE
 from weightbook.compression._objective import Objective
 from weightbook.compression._running import Runner
 
@@ -94,13 +95,18 @@ def _use_terms(factors: uses.Factors) -> Terms:
     samples = tf.cast(factors.by_column, tf.float32)
     if factors.by_channel.dtype.is_integer:
         return {"ids": factors.by_channel, "samples": samples}
-    squares = tf.square(tf.cast(factors.by_channel, tf.float32)) * factors.stands_for
-    return {
-        "importance": tf.reduce_sum(squares * tf.reduce_sum(tf.square(samples), 1, True), 0),
+    by_channel = tf.cast(factors.by_channel, tf.float32)
+    squares = tf.square(by_channel) * factors.stands_for
+    sizes = tf.reduce_sum(tf.square(samples), 1, True)
+    terms = {
+        "importance": tf.reduce_sum(squares * sizes, 0),
         "samples": samples,
         "effects": tf.reduce_sum(squares, 1),
         "products": tf.cast(tf.shape(samples)[0], tf.float32) * factors.stands_for,
     }
+    if factors.is_exact and (by_channel.shape[1] or 0) <= MAX_BLOCK_SIZE:
+        terms["channel_samples"] = by_channel * tf.sqrt(sizes)
+    return terms
 
 
 def _own_gradient_terms(weight: Weight, gradient: tf.Tensor) -> Terms:

@@ -18,6 +18,7 @@ from weightbook._model import Weight
 from weightbook.compression._measure.calibration import Curvature
 from weightbook.compression._plan import Choice
 from weightbook.compression._solve import matrix
+from weightbook.compression._solve.channel_feedback import ChannelFeedback
 from weightbook.compression._solve.compensation import FactoredHessian, Rounded
 
 # Importances are raised to this power. The calibration data overrates the channels that it happens
@@ -67,7 +68,10 @@ class CodedFitter:
             tuple(weight.variable.shape), _model.channel_axes(weight)
         )
         flattened = curvature.importance**_FLATTENING
-        self._importance = flattened / flattened.sum()
+        self._feedback = ChannelFeedback(
+            dataclasses.replace(curvature, importance=flattened / flattened.sum())
+        )
+        self._importance = self._feedback.importance
         hessian = FactoredHessian.of(curvature.blocks)
         scales = _coarse(np.sqrt(np.median(hessian.costs) / hessian.costs))
         self._column_factors = np.stack([scales, _offsets(matrix.read(weight))])
@@ -106,8 +110,7 @@ class CodedFitter:
         )
         for count in range(1, 4 * _ENOUGH_TRIALS):
             scales = self._scales(octave)
-            indices = self._round(values, scales, self._variances).indices
-            trial = self._codebook(indices, scales, self._column_factors)
+            trial = self._codebook(self._indices(values, scales), scales, self._column_factors)
             size = _codebooks.encode_coded(trial).size
             if size <= limit:
                 best, best_octave = trial, octave
@@ -134,6 +137,17 @@ class CodedFitter:
 
     def _octave_at(self, bits: float) -> float:
         return float(np.interp(bits, self._sampled_bits[::-1], _SAMPLED_OCTAVES[::-1]))
+
+    def _indices(self, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        indices = np.empty(values.shape, np.uint8)
+
+        def round_part(channels: np.ndarray, targets: np.ndarray) -> np.ndarray:
+            found = self._round(targets, scales[channels], self._variances[channels]).indices
+            indices[:, channels] = found
+            return (found - np.float32(128)) * scales[channels]
+
+        self._feedback.round(values, round_part)
+        return indices
 
     def _round(self, values: np.ndarray, scales: np.ndarray, variances: np.ndarray) -> Rounded:
         in_steps = (variances / scales / scales).astype(np.float32)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,19 +12,15 @@ from weightbook._model import Weight
 from weightbook.compression._measure.calibration import Curvature
 from weightbook.compression._plan import Choice
 from weightbook.compression._solve import matrix
+from weightbook.compression._solve.channel_feedback import ChannelFeedback
 from weightbook.compression._solve.compensation import CentroidSearch, FactoredHessian
 from weightbook.compression._solve.grouping import MIN_SCALE, Channels
 
-# Rounding moves the values that k-means was run on, so the two take this many turns. Each turn
-# costs as much as the first, and the best of them is kept.
-_ROUNDS = 3
-# A channel's RMS is only a first guess at its best scale, so these multiples are tried too.
-_SCALE_MULTIPLES = 0.85, 0.93, 1.08, 1.2
-# With this many channels, NumPy's work on a column outweighs the cost of calling it.
-_WIDE = 2048
+# A channel's RMS is only a first guess at its best scale, so these multiples are tried.
+_SCALE_MULTIPLES = 1.0, 0.85, 0.93, 1.08, 1.2
 # Lloyd's algorithm falls short of the optimum only where a codebook has few values. Up to this
-# size, and for a codebook per channel, the last round uses the slower exact method.
-_MAX_EXACT_SIZE = 2**18
+# size, and for a codebook per channel, the slower exact method is used.
+_MAX_EXACT_SIZE = 2**16
 # k-means takes this many values at a time, which bounds its temporary arrays.
 _KMEANS_CHUNK_SIZE = 2**20
 
@@ -82,7 +78,8 @@ class Fitter:
         """With `one_table`, "group" is one codebook and a scale for each channel, and no more."""
         self.weight = weight
         self._axis = _model.channel_axes(weight)
-        self._importance = curvature.importance
+        self._feedback = ChannelFeedback(curvature)
+        self._importance = self._feedback.importance
         self._hessian = FactoredHessian.of(curvature.blocks)
         # Grouped codebooks fit the matrix after its columns are normalized, if they are.
         self._column_factors: np.ndarray | None = None
@@ -120,18 +117,18 @@ class Fitter:
             matrix.read(self.weight), choice, np.arange(len(self._importance)), 1.0
         )
         is_exact = choice.granularity == "channel" or problem.values.size <= _MAX_EXACT_SIZE
-        centroids, indices, losses = min(
-            self._rounds(problem, is_exact), key=lambda result: result[2] @ problem.importance
-        )
+        centroids = self._centroids(problem, is_exact)
+        has_scales = "channel_scales" in spec.arrays()
+        indices, scales = self._round(problem, centroids, has_scales)
         arrays = {
             "centroids": spec.from_table(centroids.reshape(spec.table_shape)),
             "groups": problem.groups,
             "columns": self._column_factors,
+            "indices": matrix.in_shape(indices, spec.shape, self.weight),
         }
-        if "channel_scales" in spec.arrays():
-            arrays["channel_scales"] = self._improve_scales(problem, centroids, indices, losses)
-        arrays["indices"] = matrix.in_shape(indices, spec.shape, self.weight)
-        return Codebook.from_arrays(spec, arrays)
+        return Codebook.from_arrays(
+            spec, arrays | ({"channel_scales": scales} if has_scales else {})
+        )
 
     def estimate_losses(self, choices: Sequence[Choice]) -> dict[Choice, float]:
         """What each choice would add to the loss."""
@@ -150,43 +147,40 @@ class Fitter:
             )
         return {choice: losses[choice] for choice in choices}
 
-    def _rounds(
-        self, problem: _Problem, is_exact: bool
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Takes turns at k-means and rounding. Gives each turn's centroids, indices and losses."""
-        count = _ROUNDS if problem.hessian.has_feedback else 1
+    def _centroids(self, problem: _Problem, is_exact: bool) -> np.ndarray:
+        """Rounding moves the values, so k-means is run again on where they were moved to."""
         targets = problem.values
-        for i in range(count):
-            centroids = problem.kmeans(targets, exact=is_exact and i == count - 1)
-            if self.weight.variable.constraint is not None:  # Keeps a bound such as NonNeg.
-                centroids = np.clip(centroids, problem.values.min(), problem.values.max())
-            search = CentroidSearch(centroids, problem.groups)
-            indices, targets, losses = problem.hessian.round(problem.values, search)
-            yield centroids, indices, losses
+        if problem.hessian.has_feedback:
+            search = CentroidSearch(problem.kmeans(targets), problem.groups)
+            targets = problem.hessian.round(targets, search).targets
+        centroids = problem.kmeans(targets, is_exact)
+        if self.weight.variable.constraint is not None:  # Keeps a bound such as NonNeg.
+            centroids = np.clip(centroids, problem.values.min(), problem.values.max())
+        return centroids
 
-    def _improve_scales(
-        self, problem: _Problem, centroids: np.ndarray, indices: np.ndarray, losses: np.ndarray
-    ) -> np.ndarray:
-        """Gives the best of a few scales for each channel, and updates `indices` to match."""
-        first = self._channels.scales
-        best, channels = first.copy(), len(first)
-        # Python's loop over the columns takes most of the time for a narrow matrix, so several
-        # multiples are rounded side by side.
-        passes = min(len(_SCALE_MULTIPLES), math.ceil(len(_SCALE_MULTIPLES) * channels / _WIDE))
-        for multiples in np.array_split(np.array(_SCALE_MULTIPLES, np.float32), passes):
-            scales = np.outer(multiples, first.astype(np.float32)).astype(np.float16)
-            # The multiple as float16 rounded it. A channel of zeros keeps its scale of zero.
-            ratios = np.where(scales > 0, scales / np.maximum(first, MIN_SCALE, dtype="f4"), 1)
-            values = (problem.values[:, None] / ratios).reshape(len(indices), -1)
-            search = CentroidSearch(centroids, np.tile(problem.groups, len(multiples)))
-            trial = problem.hessian.round(values, search)
-            trial_losses = trial.losses.reshape(scales.shape) * ratios**2
-            for i, trial_indices in enumerate(np.split(trial.indices, len(multiples), 1)):
-                is_better = trial_losses[i] < losses
-                losses = np.where(is_better, trial_losses[i], losses)
-                best[is_better] = scales[i, is_better]
-                np.copyto(indices, trial_indices, where=is_better)
-        return best
+    def _round(
+        self, problem: _Problem, centroids: np.ndarray, has_scales: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The indices, and for each channel the best of a few scales."""
+        first = self._channels.scales if has_scales else np.ones(len(problem.groups), np.float16)
+        multiples = np.float32(_SCALE_MULTIPLES if has_scales else [1])
+        indices, chosen = np.empty(problem.values.shape, np.uint8), first.copy()
+
+        def round_part(channels: np.ndarray, targets: np.ndarray) -> np.ndarray:
+            groups, stored = problem.groups[channels], np.outer(multiples, first[channels])
+            stored = stored.astype(np.float16)  # A channel of zeros keeps its scale of zero.
+            scales = np.maximum(stored.astype(np.float32), MIN_SCALE / 2)
+            search = CentroidSearch(centroids, np.tile(groups, len(multiples)))
+            trials = problem.hessian.round(
+                (targets[:, None] / scales).reshape(len(targets), -1), search
+            )
+            best = matrix.best_trials(trials.losses.reshape(scales.shape) * scales**2)
+            indices[:, channels] = found = trials.indices.take(best, 1)
+            chosen[channels] = stored.take(best)
+            return centroids[groups, found] * chosen[channels]
+
+        self._feedback.round(problem.values * first.astype(np.float32), round_part)
+        return indices, chosen
 
     def _try_on_sample(self, choices: list[Choice]) -> dict[Choice, float]:
         """The loss of each choice after one round on some channels, scaled up to all of them."""

@@ -12,6 +12,7 @@ from weightbook.compression._measure.calibration import Curvature
 from weightbook.compression._plan import Choice
 from weightbook.compression._runtimes import grid_spec
 from weightbook.compression._solve import matrix
+from weightbook.compression._solve.channel_feedback import ChannelFeedback
 from weightbook.compression._solve.compensation import FactoredHessian, Rounded
 
 # The scales that are tried, as shares of the one that just covers every value. A smaller scale
@@ -45,7 +46,8 @@ class GridFitter:
 
     def __init__(self, weight: Weight, curvature: Curvature) -> None:
         self.weight = weight
-        self._importance = curvature.importance
+        self._feedback = ChannelFeedback(curvature)
+        self._importance = self._feedback.importance
         self._hessian = FactoredHessian.of(curvature.blocks)
         values, self._column_factors = matrix.read(weight), None
         is_constrained = weight.variable.constraint is not None
@@ -62,18 +64,22 @@ class GridFitter:
 
     def fit(self, choice: Choice) -> Codebook:
         spec, values = self.spec(choice), self._values()
-        first = self._search_scales(values, spec)
-        scales, (indices, _, losses) = first.copy(), self._round(values, first, spec)
-        # Without compensation the search was exact, and 8 bits have too little to gain.
-        for multiple in (
-            _SCALE_MULTIPLES[1:] if self._hessian.has_feedback and spec.bits < 8 else ()
-        ):
-            others = _as_stored(first * multiple, spec)
-            trial = self._round(values, others, spec)
-            is_better = trial.losses < losses
-            losses = np.minimum(losses, trial.losses)
-            np.copyto(scales, others, where=is_better)
-            np.copyto(indices, trial.indices, where=is_better)
+        # Without compensation the search is exact, and 8 bits have too little to gain.
+        multiples = _SCALE_MULTIPLES if self._hessian.has_feedback and spec.bits < 8 else (1.0,)
+        length = spec.block_size or len(values)
+        indices = np.empty(values.shape, np.uint8)
+        scales = np.empty((len(values) // length, values.shape[1]), np.float32)
+
+        def round_part(channels: np.ndarray, targets: np.ndarray) -> np.ndarray:
+            first = self._search_scales(targets, spec)
+            tried = np.hstack([_as_stored(first * multiple, spec) for multiple in multiples])
+            trials = self._round(np.tile(targets, len(multiples)), tried, spec)
+            best = matrix.best_trials(trials.losses.reshape(len(multiples), -1))
+            indices[:, channels], scales[:, channels] = trials.indices[:, best], tried[:, best]
+            integers = trials.indices[:, best] - np.float32(spec.clusters // 2)
+            return integers * tried[:, best].repeat(length, 0)
+
+        self._feedback.round(values, round_part)
         arrays = {
             "indices": matrix.in_shape(indices, spec.shape, self.weight),
             "grid_scales": matrix.in_shape(scales, spec.scales_shape, self.weight),

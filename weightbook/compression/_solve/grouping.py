@@ -38,6 +38,7 @@ class Channels:
         """Takes values `[columns, channels]`, and what an error costs along each axis."""
         self._columns, self._count = matrix.shape
         self._is_measured = is_measured
+        self._upgrades: dict[int, np.ndarray] = {}
         self._most_per_width = 1 if one_group else _MAX_GROUPS_PER_WIDTH
         shares = (column_costs / column_costs.sum()).astype(np.float32)
         squares = np.square(matrix / (np.abs(matrix).max() or 1))
@@ -70,10 +71,15 @@ class Channels:
     def mixed_widths(self, mean_bits: float) -> np.ndarray:
         """The bits of each channel. All get one, and each further bit goes where it gains most."""
         widest = min(MAX_BITS, max(_USUAL_MAX_BITS, int(mean_bits) + 2))
+        if widest not in self._upgrades:
+            self._upgrades[widest] = self._upgrades_in_order(widest)
+        extra_bits = int((mean_bits - 1) * self._count)
+        return 1 + np.bincount(self._upgrades[widest][:extra_bits], minlength=self._count)
+
+    def _upgrades_in_order(self, widest: int) -> np.ndarray:
+        """The channel that gets each further bit."""
         # Without data, a channel of small values may matter as much as any. The small power then
         # makes the sensitivities nearly equal, and keeps their order to break ties.
         sensitivities = self.sensitivities if self._is_measured else self.sensitivities**0.01
         gains = np.outer(sensitivities, -np.diff(_ERROR_AT_WIDTH[:widest])).ravel()
-        extra_bits = int((mean_bits - 1) * self._count)
-        chosen = np.argsort(-gains, kind="stable")[:extra_bits]
-        return 1 + np.bincount(chosen // (widest - 1), minlength=self._count)
+        return np.argsort(-gains, kind="stable") // (widest - 1)

@@ -46,6 +46,15 @@ def without_factors(matrix: np.ndarray, factors: np.ndarray | None) -> np.ndarra
     return matrix if factors is None else (matrix - factors[1, :, None]) / factors[0, :, None]
 
 
+def best_trials(losses: np.ndarray) -> np.ndarray:
+    """Takes `[trials, channels]`, and gives the flat position of each channel's least loss.
+
+    Most of the time for a narrow matrix goes to Python's loop over the columns, so trials are
+    rounded side by side, as one wide matrix.
+    """
+    return losses.argmin(0) * losses.shape[1] + np.arange(losses.shape[1])
+
+
 def sample_channels(sensitivities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Some channels, and how many each one stands for. It is the same sample in every run."""
     count = len(sensitivities)

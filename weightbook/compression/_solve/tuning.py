@@ -23,7 +23,7 @@ Contents = dict[Weight, _codebooks.Content]
 _LEARNING_RATE = 0.01
 _FULL_STEPS = 400
 # By default, tuning takes at most this many multiplications in the float model.
-_MAX_MULTIPLICATIONS = 1e12
+_MAX_MULTIPLICATIONS = 2e11
 # If that allows fewer steps than these, they would find nothing, and tuning is left out.
 _MIN_STEPS = 64
 # More passes over a small set of batches would only overfit it.
