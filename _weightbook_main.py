@@ -119,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     compress.add_argument(
         "--fixed-width",
         action="store_true",
-        help="with --target-size, do not entropy-code, so that other formats are as small",
+        help="with --target-size, do not entropy-code, so that a later export is as small",
     )
     compress.add_argument("--per-channel", action="store_true", help="a codebook for each channel")
     compress.add_argument("--preserve-sparsity", action="store_true", help="keep the zeros")

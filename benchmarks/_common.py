@@ -20,7 +20,7 @@ def in_process(function, *arguments, python=sys.executable, **environment):
     """Calls a function of the running script in a new process, and returns its JSON result."""
     script = pathlib.Path(sys.modules["__main__"].__file__)
     program = (
-        "import json, runpy, sys; sys.path.insert(0, sys.argv[1]);"
+        "import json, runpy, sys; sys.path[0] = sys.argv[1];"  # In place of the working folder.
         "sys.modules['jax'] = None;"  # TensorFlow would import JAX, which uses memory.
         "print(json.dumps(runpy.run_path(sys.argv[2])[sys.argv[3]](*json.loads(sys.argv[4]))))"
     )

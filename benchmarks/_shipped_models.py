@@ -114,3 +114,25 @@ def score(quality, outputs, inputs, expected):
     if quality == "cosine":
         return (outputs * expected).sum() / np.linalg.norm(outputs) / np.linalg.norm(expected)
     return (np.exp(log_softmax(expected)) * (log_softmax(expected) - log_softmax(outputs))).sum()
+
+
+def judge(original, quality, test):
+    """A function that gives a Keras model's mean `score` on the test inputs, as text."""
+    import tensorflow as tf
+
+    count, size = len(next(iter(test.values()))), 1 if quality == "perplexity" else 32
+    batches = [{name: x[i : i + size] for name, x in test.items()} for i in range(0, count, size)]
+
+    def outputs(model):
+        call = tf.function(lambda x: model(x if len(x) > 1 else next(iter(x.values()))))
+        return (y[None] for batch in batches for y in call(batch).numpy())
+
+    def mean_score(model):
+        expected = [None] * count if quality == "perplexity" else outputs(original)
+        inputs = ({name: x[i : i + 1] for name, x in test.items()} for i in range(count))
+        mean = np.mean(
+            [score(quality, *each) for each in zip(outputs(model), inputs, expected, strict=True)]
+        )
+        return f"{np.exp(mean):.2f}" if quality == "perplexity" else f"{mean:.4f}"
+
+    return mean_score

@@ -12,20 +12,21 @@ WEIGHTS = pathlib.Path(__file__).parent / "data" / "fashion_cnn_weights.npz"
 NAMES = "plain", "weightbook", "compress", "tfmot"
 
 
+def trained_model(keras):
+    layers, model = keras.layers, keras.Sequential([keras.Input((28, 28, 1))])
+    for filters in 16, 32:
+        model.add(layers.Conv2D(filters, 3, activation="relu"))
+        model.add(layers.MaxPooling2D())
+    for layer in layers.Flatten(), layers.Dense(128, "relu"), layers.Dense(10):
+        model.add(layer)
+    model.set_weights(list(np.load(WEIGHTS).values()))
+    return model
+
+
 def measure(name, clusters, data, seeds):
     keras, cluster, strip = _common.library(name)
-    layers, data = keras.layers, np.load(data)
+    data = np.load(data)
     train, test = (data["x"], data["y"]), (data["test_x"], data["test_y"])
-
-    def trained_model():
-        model = keras.Sequential([keras.Input((28, 28, 1))])
-        for filters in 16, 32:
-            model.add(layers.Conv2D(filters, 3, activation="relu"))
-            model.add(layers.MaxPooling2D())
-        for layer in layers.Flatten(), layers.Dense(128, "relu"), layers.Dense(10):
-            model.add(layer)
-        model.set_weights(list(np.load(WEIGHTS).values()))
-        return model
 
     def accuracy(model):
         return 100 * np.mean(model.predict(test[0], 500, verbose=0).argmax(-1) == test[1])
@@ -46,9 +47,9 @@ def measure(name, clusters, data, seeds):
 
     results = []
     for k in clusters:
-        before, after = accuracy(reloaded(cluster(trained_model(), k))), []
+        before, after = accuracy(reloaded(cluster(trained_model(keras), k))), []
         for seed in range(seeds):
-            model = cluster(trained_model(), k)
+            model = cluster(trained_model(keras), k)
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
             model.compile(keras.optimizers.Adam(1e-4), loss, jit_compile=False)
             # Both libraries see the same batches.

@@ -101,7 +101,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wikitext", help="the folder of valid.txt and test.txt")
     parser.add_argument("work", type=pathlib.Path, help="a folder for models and finished rows")
-    parser.add_argument("--sizes", type=float, nargs="*", default=[47, 35, 30.7], metavar="MB")
+    parser.add_argument("--sizes", type=float, nargs="*", default=[47, 35, 21], metavar="MB")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--full", nargs="*", default=[], help="float or sizes, on all of test.txt")
     parser.add_argument("--plot", type=pathlib.Path, help="an SVG file to write")

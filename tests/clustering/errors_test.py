@@ -106,8 +106,8 @@ class ErrorsTest(helpers.TestCase):
 
     def test_a_newer_format(self):
         clustered = wb.cluster_weights(models.mlp(), 4)
-        with self.assertRaisesRegex(ValueError, "format 3.*Upgrade weightbook"):
-            type(clustered).from_config(clustered.get_config() | {"format_version": 3})
+        with self.assertRaisesRegex(ValueError, "format 4.*Upgrade weightbook"):
+            type(clustered).from_config(clustered.get_config() | {"format_version": 4})
 
     def test_keras_2(self):
         script = "import tf_keras\nmodel = tf_keras.Sequential([tf_keras.layers.Dense(2)])"

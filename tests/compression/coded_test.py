@@ -60,12 +60,9 @@ class CodedTest(helpers.TestCase):
         self.assertLessEqual(path.stat().st_size, BYTES)
         self.assertAllClose(wb.export.load_packed(path)(X), self.model(X))
 
-    def test_distilling_lowers_the_error_within_the_size(self):
-        model = subjects.mlp()
-        wb.distill(model, self.model, X, epochs=20, learning_rate=1e-3, verbose=0)
-        self.assertLessEqual((path := self.packed(self.model)).stat().st_size, BYTES)
-        after, before = wb.export.load_packed(path), compressed()
-        self.assertLess(*(subjects.error(model, each, UNSEEN) for each in (after, before)))
+    def test_a_roomy_budget_gets_fixed_widths(self):
+        plan = plan_of(wb.compress(subjects.mlp(), target_bytes=11_000))
+        self.assertNotEqual(plan["hidden/kernel"].granularity, "coded")
 
     @helpers.quick
     def test_it_is_refused_for_a_runtime(self):

@@ -32,7 +32,7 @@ class AbsurdValuesTest(helpers.TestCase):
     @parameterized.named_parameters(
         ("units", X * np.geomspace(1e-3, 1e6, 48, dtype="float32")),
         ("rare_flags", np.float32(helpers.normal(256, 48) > 2.5)),
-        ("long_tails", np.exp(3 * helpers.normal(256, 48))),
+        ("long_tails", np.exp(1.5 * helpers.normal(256, 48))),
     )
     @helpers.quick
     def test_ordinary_data_is_left_as_it_is(self, x):

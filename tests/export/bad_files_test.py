@@ -147,8 +147,8 @@ class PackedTest(Base):
 
     @helpers.quick
     def test_a_newer_file_asks_for_an_upgrade(self):
-        self.forge(self.manifest | {"version": 3})
-        self.assertRefused("format version 3.*Upgrade weightbook")
+        self.forge(self.manifest | {"version": 4})
+        self.assertRefused("format version 4.*Upgrade weightbook")
         self.manifest["weights"][0]["encoding"] = "groups"
         self.forge()
         self.assertRefused("a/kernel as 'groups'.*Upgrade weightbook")
@@ -280,8 +280,8 @@ class CheckpointTest(Base):
         self.assertRefused()
 
     def test_a_newer_checkpoint_asks_for_an_upgrade(self):
-        self.forge(version=3)
-        self.assertRefused("format version 3.*Upgrade weightbook")
+        self.forge(version=4)
+        self.assertRefused("format version 4.*Upgrade weightbook")
 
     def test_an_absurd_shape(self):
         weights = self.forge()["weights"]

@@ -83,6 +83,18 @@ class FormatTest(Base):
         expected = list(np.load(stored / "weights.npz").values())
         self.assertAllClose(list(documented_reader()(self.path).values()), expected, 0, 0)
 
+    @parameterized.parameters(0.5, 2, 6)
+    def test_numpy_decodes_entropy_coded_weights(self, bits):
+        stack = layers.Embedding(300, 40), layers.EinsumDense("abc,dce->abde", (3, 2, 50))
+        model = sequential((3,), *stack, layers.Conv2D(40, 2), dtype="int32")
+        spreads = np.exp(normal(300, 1) / 2 + normal(40, seed=1) / 2)
+        model.weights[0].assign(normal(300, 40, seed=2) * spreads + normal(40, seed=3))
+        coded = {"bits": bits, "granularity": "coded"}
+        clustered = wb.compress(model, bits=4, overrides={"*embeddings": coded, "*kernel": coded})
+        self.assertSameBits(loaded := self.round_trip(clustered), wb.strip_clustering(clustered))
+        found = list(documented_reader()(self.path).values())
+        self.assertAllClose(found, loaded.get_weights(), 0, 0)
+
     def test_numpy_decodes_integers_that_no_float_holds(self):
         layer, counts = layers.Dense(3, name="d"), [2**62 + 1, -(2**53) - 1]
         layer.add_weight((2,), "zeros", "int64", trainable=False, name="counts").assign(counts)

@@ -62,13 +62,15 @@ class PreprocessorTest(helpers.TestCase):
         def model_with(*vocabularies):
             model = Task(ids := keras.Input((4,), dtype="int64"), layers.Embedding(5, 8)(ids))
             for each in vocabularies:
-                model.preprocessor = each and Preprocessor(vocabulary=list(each))
+                model.preprocessor = each and Preprocessor()
+                if each:
+                    model.preprocessor.set_vocabulary(list(each))
             return model
 
         wb.export.save_packed(wb.cluster_weights(model_with("abc", words), 4), self.path)
         loaded = wb.export.load_packed(self.path, model_with(words and "pq"))
-        if words:
-            self.assertEqual(loaded.preprocessor.get_vocabulary(False), list(words))
+        found = loaded.preprocessor and loaded.preprocessor.get_vocabulary(False)
+        self.assertEqual(found, words and list(words))
 
     def test_a_saved_model_says_that_it_cannot_hold_python(self):
         def in_python(texts):

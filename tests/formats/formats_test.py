@@ -169,11 +169,56 @@ class GridsV2Test(helpers.TestCase):
             self.assertEqual(wb.compression.plan_of(model), wb.compression.Plan(GRID_PLAN))
 
 
+def coded_source(vocabulary=None):
+    stack = (
+        layers.TextVectorization(80, vocabulary=vocabulary, output_sequence_length=3, name="words"),
+        *grid_source().layers,
+    )
+    return keras.Sequential([keras.Input((1,), dtype="string", name="text"), *stack], name="coded")
+
+
+CODED_PLAN = {
+    "embed/embeddings": {"bits": 2.5, "granularity": "coded"},
+    "blocks/kernel": {"bits": 5, "granularity": "coded"},
+    "narrow/kernel": {"bits": 2, "granularity": "tensor"},
+}
+
+
+class CodedV3Test(helpers.TestCase):
+    """Version 3 added entropy-coded weights, with one table or several, and deflated assets."""
+
+    directory = HERE / "coded_v3"
+
+    def check(self, model):
+        expected = list(np.load(self.directory / "weights.npz").values())
+        self.assertAllClose(wb.strip_clustering(model).get_weights(), expected, 0, 0)
+
+    @helpers.quick
+    def test_plan_checkpoint_and_weights_file(self):
+        plan = wb.compression.Plan.load(self.directory / "plan.json")
+        self.assertEqual(plan, wb.compression.Plan(CODED_PLAN))
+        plain, coded = coded_source(["x"]), wb.compress(coded_source(["x"]), plan=plan)
+        wb.export.restore_checkpoint(plain, self.directory / "checkpoint")
+        coded.load_weights(self.directory / "model.weights.h5")
+        self.check(plain)
+        self.check(coded)
+
+    @needs_newer_keras
+    def test_keras_file_and_packed_file(self):
+        for model in (
+            keras.saving.load_model(self.directory / "model.keras"),
+            wb.export.load_packed(self.directory / "model.safetensors", clustered=True),
+        ):
+            self.check(model)
+            self.assertEqual(wb.compression.plan_of(model), wb.compression.Plan(CODED_PLAN))
+            self.assertEqual(model.layer.layers[0].get_vocabulary(False), ["b", "a"])
+
+
 class ReadPackedTest(helpers.TestCase):
     @needs_newer_keras
     def test_it_gives_the_keys_and_bits_of_load_packed(self):
         paths = list(HERE.glob("*_v?/*.safetensors"))
-        self.assertLen(paths, 8)
+        self.assertLen(paths, 9)
         for path in paths:
             loaded = {k: v.numpy() for k, v in helpers.by_key(wb.export.load_packed(path)).items()}
             self.assertEqual(

@@ -83,7 +83,7 @@ def signature_batches(
             x = frame_as_inputs(model, x, name)
         elif frames.is_frame(x):
             x = frames.as_inputs(x, signature[0] if len(signature) == 1 else signature, name)
-        if has_preprocessor(model) and np.asarray(keras.tree.flatten(x)[0]).dtype.kind in "OSU":
+        if has_preprocessor(model) and _is_text(np.asarray(keras.tree.flatten(x)[0])):
             ((x, _, _),) = _chunks(model, x, name)
         arrays = inputs.match_specs(x, specs, 0 if _is_stream(data) else size.value, name)
         by_name = {spec.name: _cast(a, spec.dtype) for spec, a in zip(specs, arrays, strict=True)}
@@ -107,6 +107,8 @@ def fit_arguments(
         if not (count := size.usable(batch_length(x))):
             raise size.too_few_inputs("data")
         x = slice_batch(x, 0, count)
+        # `fit` takes text only as a tensor.
+        x = keras.tree.map_structure(lambda a: tf.constant(a) if _is_text(a) else a, x)
         return {"x": x, "batch_size": size.value}, map(_to_tensors, size.split(x))
 
     if isinstance(data, Iterator):  # Each epoch reads the data again, which an iterator cannot do.
@@ -275,6 +277,10 @@ def _is_stream(data: Any) -> bool:
     # Keras also takes PyTorch's DataLoader. We know it by name, so as not to import PyTorch.
     is_loader = any(cls.__name__ == "DataLoader" for cls in type(data).__mro__)
     return isinstance(data, tf.data.Dataset | keras.utils.PyDataset | Iterator) or is_loader
+
+
+def _is_text(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.kind in "OSU"
 
 
 def _cast(array: np.ndarray, dtype: tf.DType) -> np.ndarray:

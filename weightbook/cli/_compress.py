@@ -90,7 +90,7 @@ def run(
             max_error=max_error,
             plan=loaded_plan,
             runtime=output.runtime,
-            entropy_coding=False if fixed_width else None,
+            entropy_coding=False if fixed_width or output.kind != "packed" else None,
             calibration_data=data,
             outputs=outputs,
             overrides=dict.fromkeys(skip),

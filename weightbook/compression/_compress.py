@@ -1,5 +1,6 @@
 """`compress`: checks its arguments, runs the steps in order, and wraps the result."""
 
+import dataclasses
 import math
 import numbers
 import os
@@ -19,6 +20,10 @@ from weightbook.compression._running import HELD_OUT_EVERY, Runner
 from weightbook.compression._solve import budgets
 from weightbook.compression._solve.solver import Solution, Solver
 
+# Entropy-coded integers have at most 8 bits, and most are far below the largest, so they cannot use
+# more bits than about this. With more room, codebooks of fixed width are the more accurate.
+_MAX_CODED_BITS = 6.5
+
 
 def compress(
     model: keras.Model,
@@ -36,7 +41,8 @@ def compress(
     tuning_steps: int | None = None,
     min_size: int = 0,
     in_place: bool = False,
-    verbose: bool | str = "auto",
+    verbose: bool = False,
+    progress: bool = True,
 ) -> Any:
     """Clusters a trained model so that its outputs change little, with no labels and no training.
 
@@ -61,7 +67,8 @@ def compress(
             is the most accurate for a size, and computes in floats.
         entropy_coding: Whether to store the weights as entropy-coded integers. This is the most
             accurate for the size of the packed file, and any other export takes a byte for each
-            value. By default it is on with `target_bytes`, unless there is a `runtime`.
+            value. By default it is on with `target_bytes`, unless there is a `runtime` or there
+            is room for nearly 8 bits.
         calibration_data: Typical inputs, in any form that `predict` takes. The first 4,096 are
             used. Without them, only the weights are.
         outputs: `"logits"` or `"probabilities"` keeps the distribution over the last axis close,
@@ -74,8 +81,8 @@ def compress(
             outputs. By default, from the model's cost.
         min_size: Leave alone the weights that have fewer values than this.
         in_place: Compress `model` itself, and not a copy of it.
-        verbose: Print the progress with the time left, and the weights that did not get the whole
-            method. `"auto"` shows only the slow steps, and only in a terminal or a notebook.
+        verbose: Print every step, and the weights that did not get the whole method.
+        progress: Show the slow steps with their time left, in a terminal or a notebook.
 
     Returns:
         A clustered model, to export or to compile and fine-tune.
@@ -89,15 +96,13 @@ def compress(
         tuning_steps = arguments.integer("tuning_steps", tuning_steps, 0)
     min_size = arguments.integer("min_size", min_size, 0)
     in_place = arguments.flag("in_place", in_place)
-    show = None if verbose == "auto" else bool(verbose)
+    show = True if verbose else None if arguments.flag("progress", progress) else False
     if max_error is not None and calibration_data is None:
         raise ValueError("max_error is measured on the outputs, so it needs calibration_data.")
     plan = _as_plan(plan)
     runtime = _runtime_of(runtime, plan)
     _runtimes.check_bits(bits, runtime)
-    if entropy_coding is None:
-        entropy_coding = target_bytes is not None and runtime is None
-    elif arguments.flag("entropy_coding", entropy_coding) and runtime:
+    if entropy_coding is not None and arguments.flag("entropy_coding", entropy_coding) and runtime:
         raise ValueError(f"entropy_coding is for the packed file. Leave it out for {runtime}.")
     if runtime == "micro" and target_bytes is not None and calibration_data is None:
         raise ValueError("A file for LiteRT Micro is int8, so its size needs calibration_data.")
@@ -154,10 +159,20 @@ def compress(
             min_size,
             runtime,
             target_bytes,
-            entropy_coding,
+            bool(entropy_coding),
             bool(batches),
         )
+        if entropy_coding is None and target_bytes is not None and runtime is None:
+            selection = _coded_if_it_pays(source, selection, target_bytes)
         return _wrap(source, selection, *distribute.outside_scope(solve))
+
+
+def _coded_if_it_pays(
+    model: keras.Model, selection: _selection.Selection, target_bytes: float
+) -> _selection.Selection:
+    coded = dataclasses.replace(selection, entropy_coding=True)
+    pays = sizes.Sizes(model, coded, None).mean_bits(target_bytes) < _MAX_CODED_BITS
+    return coded if pays else selection
 
 
 def _sizes(

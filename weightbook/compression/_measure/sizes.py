@@ -69,6 +69,11 @@ class Sizes:
             total += min(self._without_calibration(weight, choice) for choice in choices)
         return total
 
+    def mean_bits(self, target_bytes: float) -> float:
+        """About what a file of this size leaves for each value of the eligible weights."""
+        count = sum(math.prod(weight.variable.shape) for weight in self._selection.eligible)
+        return 8 * (target_bytes - (self.smallest() or self.fixed)) / count
+
     def _without_calibration(self, weight: Weight, choice: Choice | None) -> int:
         if choice is None:
             return self.of_floats(weight)

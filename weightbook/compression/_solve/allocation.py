@@ -125,12 +125,12 @@ def without_slow_blocks(
 def without_larger_than(floats: Allocation, candidates: Candidates) -> dict[str, list[Candidate]]:
     """Leaves a weight of `floats` as it is if its codebooks would take no fewer bytes.
 
-    In a model so small that this is true of every weight, they are all clustered as asked.
+    In a model so small that this is true of them all, they are all clustered as asked.
     """
     kept = dict(candidates)
     for key, plain in floats.items():
         kept[key] = [each for each in candidates[key] if each.bytes < plain.bytes] or [plain]
-    return kept if any(c.choice for each in kept.values() for c in each) else dict(candidates)
+    return kept if any(c.choice for key in floats for c in kept[key]) else dict(candidates)
 
 
 def _convex_hull(candidates: list[Candidate]) -> list[Candidate]:

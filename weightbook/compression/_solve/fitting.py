@@ -163,7 +163,7 @@ class Fitter:
     ) -> tuple[np.ndarray, np.ndarray]:
         """The indices, and for each channel the best of a few scales."""
         first = self._channels.scales if has_scales else np.ones(len(problem.groups), np.float16)
-        multiples = np.float32(_SCALE_MULTIPLES if has_scales else [1])
+        multiples = np.array(_SCALE_MULTIPLES if has_scales else [1], np.float32)
         indices, chosen = np.empty(problem.values.shape, np.uint8), first.copy()
 
         def round_part(channels: np.ndarray, targets: np.ndarray) -> np.ndarray:

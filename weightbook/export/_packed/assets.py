@@ -65,6 +65,6 @@ def _layers_with_assets(model: keras.Layer, with_detached: bool = True) -> list[
 
 
 def _is_detached(layer: keras.Layer, parent: keras.Layer) -> bool:
-    """Keras still lists a keras-hub task's preprocessor once it is replaced, but does not save it."""
+    """Keras still lists a keras-hub task's replaced preprocessor, but does not rebuild it."""
     is_preprocessor = any(cls.__name__ == "Preprocessor" for cls in type(layer).__mro__)
     return is_preprocessor and getattr(parent, "preprocessor", layer) is not layer
