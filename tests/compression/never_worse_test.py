@@ -88,6 +88,16 @@ class NotesTest(helpers.TestCase):
             self.assertRegex(text, "dead/kernel .*values alone: its gradient is zero")
             self.assertRegex(text, "tiny/kernel .*the file would not gain")
 
+    @helpers.quick
+    def test_a_small_weight_that_needs_large_codebooks_stays_float(self):
+        model = helpers.sequential((9,), layers.Dense(16, name="first"), layers.Dense(400))
+        # One codebook would lose the small channels, and one for each takes more than the floats.
+        scales = np.geomspace(0.01, 100, 16)
+        model.weights[0].assign(model.weights[0] * scales)
+        model.weights[2].assign(model.weights[2] / scales[:, None])
+        clustered = wb.compress(model, bits=3, calibration_data=X[:, :9], tuning_steps=0)
+        self.assertIsNone(wb.compression.plan_of(clustered)["first/kernel"])
+
 
 if __name__ == "__main__":
     tf.test.main()

@@ -36,6 +36,15 @@ class CalibrationTest(helpers.TestCase):
                 measured += objective.loss(expected, actual)
             self.assertBetween(predicted / float(measured), 0.8, 1.35)
 
+    @parameterized.parameters((layers.GlobalAveragePooling2D, 5, 20), (layers.Flatten, 0.8, 1.3))
+    def test_before_pooling_an_error_that_is_alike_everywhere_costs_more(self, last, low, high):
+        model = helpers.sequential((12, 12, 2), layers.Conv2D(4, 3), last())
+        runner = _running.Runner(model, [tf.constant(helpers.normal(64, 12, 12, 2))], False)
+        objective = _objective.Objective.of(model, runner.expected(0), "values")
+        found, _ = calibration.calibrate(runner, _model.weights(model)[:1], objective)
+        (hessian,), signs = next(iter(found.values())).blocks, np.repeat([1, -1] * 4 + [0], 2)
+        self.assertBetween(hessian.sum() / 18 / (signs @ hessian @ signs / 16), low, high)
+
 
 if __name__ == "__main__":
     tf.test.main()

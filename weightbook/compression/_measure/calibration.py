@@ -108,9 +108,10 @@ class _Sums:
     def __init__(self, channels: int, columns: int) -> None:
         self._channels, self._columns = channels, columns
         self.importance = np.zeros(channels)
-        self.sample_count = 0
+        self.sample_count = 0.0
         self.multiplications = 0.0
         self.by_channel, self._by_column = OuterProducts(), OuterProducts()
+        self._window_means = OuterProducts()
         self._diagonal = np.zeros(columns, np.float32)
         self._lookup_counts = np.zeros(channels)
         self._effect_sum, self._root_sum = 0.0, 0.0
@@ -124,6 +125,7 @@ class _Sums:
         effects: np.ndarray | None = None,
         products: float = 0.0,
         channel_samples: np.ndarray | None = None,
+        window_means: np.ndarray | None = None,
     ) -> None:
         """Adds one batch.
 
@@ -138,7 +140,9 @@ class _Sums:
             effects: For each sample, the squared gradient at the product's output.
             products: How many inputs the weight was multiplied with.
             channel_samples: `[n, channels]`, whose outer products make the channels' covariance.
+            window_means: See `Factors`.
         """
+        stands_for = 1.0
         if channel_samples is not None:
             sizes = np.linalg.norm(channel_samples, axis=1)  # They count as `effects` do, below.
             self.by_channel.add(channel_samples[sizes > 0] / np.sqrt(sizes[sizes > 0, None]))
@@ -153,20 +157,33 @@ class _Sums:
             self._effect_sum += effects.sum(dtype=np.float64)
             self._root_sum += roots.sum(dtype=np.float64)
             self.multiplications += float(products) * self._channels * self._columns
-            samples = samples[roots > 0] * np.sqrt(roots[roots > 0, None])
+            stands_for = float(products) / max(len(samples), 1)
+            counts, factors = roots > 0, np.sqrt(roots[roots > 0, None])
+            samples = samples[counts] * factors
+            if window_means is not None:
+                self._window_means.add(window_means[counts] * factors)
         if diagonal is None:
-            self.sample_count += len(samples)
+            self.sample_count += len(samples) * stands_for
             self._by_column.add(samples)
         else:
             self._diagonal += diagonal
         self.importance += importance
 
     def hessian(self) -> list[np.ndarray]:
-        scale = self._effect_sum / self._root_sum if self._root_sum else 1.0
         # A transposed convolution measures one position of its kernel, which stands for them all.
         blocks = self._by_column.blocks() or [self._diagonal]
         positions = self._columns // sum(map(len, blocks))
-        return [block * np.float64(scale) for block in blocks] * positions
+        return [block * self._scale() for block in blocks] * positions
+
+    def add_shared_costs(self, blocks: list[np.ndarray], count: int) -> None:
+        """Adds to a convolution's Hessian, in which each place has the same input channels."""
+        if len(means := self._window_means.blocks()) == 1 and blocks[0].ndim > 1:
+            channels = np.arange(self._columns) % len(means[0])
+            for block, own in zip(blocks, np.array_split(channels, len(blocks)), strict=True):
+                block += means[0][np.ix_(own, own)] * (self._scale() / count)
+
+    def _scale(self) -> np.float64:
+        return np.float64(self._effect_sum / self._root_sum if self._root_sum else 1)
 
     def importance_shares(self, passes: int) -> np.ndarray:
         # The Good-Turing estimate: the share of lookups whose row was seen only once is the chance
@@ -193,20 +210,22 @@ def _curvature(sums: list[_Sums], batch_count: int, passes: int) -> Curvature | 
         return None
     sample_count = sum(use.sample_count for use in sums) / passes
     _add_damping(blocks, count, sample_count)
+    for use in sums:  # This comes after the damping, which would otherwise grow with it.
+        use.add_shared_costs(blocks, count)
     shortfall = "" if blocks[0].ndim > 1 else "no error compensation: its inputs are not known"
     blocks = [block.astype(np.float32) for block in blocks]
     return Curvature(importance, blocks, True, shortfall, _channel_covariance(sums, sample_count))
 
 
 def _channel_covariance(sums: list[_Sums], sample_count: float) -> np.ndarray | None:
-    """It is known only if every use of the weight gave one."""
+    """It is known only if every use of the weight gave one, with a sample for each channel."""
     known = [block for use in sums for block in use.by_channel.blocks()]
     total = sum(known[1:], known[0]) if len(known) == len(sums) else None
-    if total is None or not np.isfinite(total).all():
+    if total is None or sample_count < len(total) or not np.isfinite(total).all():
         return None
     # The inputs decide which channels are active, so the Kronecker form fits this side less well,
     # and it needs much more damping than the Hessian. On MiniLM 0.4 lost 4% less than 0.1.
-    damping = 0.3 + math.sqrt(len(total) / max(sample_count, 1))
+    damping = 0.3 + math.sqrt(len(total) / sample_count)
     np.fill_diagonal(total, np.diag(total) * (1 + damping) + _typical_entry([total]) / 20)
     return total
 

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+# A window's mean varies more than an image's, which it stands in for, so its weight is limited.
+_MAX_SHARED_COST = 16.0
+
 
 class Factors(NamedTuple):
     """Samples whose outer products add up to a weight's gradient.
@@ -14,13 +17,16 @@ class Factors(NamedTuple):
         by_channel: `[n, channels]`, or for a lookup the n ids.
         by_column: `[n, columns]`.
         stands_for: If these are only some of the samples, how many each one stands for.
-        is_exact: False if `by_channel` has only the right size, and not the right signs.
+        is_convolution: Whether they are from one.
+        window_means: For each patch `[n, depth]`, the mean over its places, weighted by how much
+            more an error costs if neighbouring outputs share it.
     """
 
     by_channel: tf.Tensor
     by_column: tf.Tensor
     stands_for: tf.Tensor | float = 1.0
-    is_exact: bool = True
+    is_convolution: bool = False
+    window_means: tf.Tensor | None = None
 
 
 def is_understood(op: tf.Operation) -> bool:
@@ -58,6 +64,8 @@ def factors(op: tf.Operation, gradient: tf.Tensor, most: int, seed: tf.Tensor) -
         tf.gather(tf.reshape(gradient, [-1, filters]), places),
         tf.reshape(patches, [-1, math.prod(window) * depth]),
         tf.cast(count / tf.maximum(taken, 1), tf.float32),
+        is_convolution=True,
+        window_means=_window_means(patches, gradient) if math.prod(window) > 1 else None,
     )
 
 
@@ -67,7 +75,22 @@ def transposed_factors(op: tf.Operation, gradient: tf.Tensor) -> Factors:
     inputs = tf.reshape(_channels_last(op, op.inputs[2]), [-1, depth])
     outputs = tf.cast(tf.reshape(_channels_last(op, gradient), [-1, filters]), tf.float32)
     typical = tf.sqrt(tf.reduce_mean(tf.square(outputs), 0))
-    return Factors(tf.broadcast_to(typical, [tf.shape(inputs)[0], filters]), inputs, is_exact=False)
+    return Factors(
+        tf.broadcast_to(typical, [tf.shape(inputs)[0], filters]), inputs, is_convolution=True
+    )
+
+
+def _window_means(patches: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
+    """The Hessian takes the gradients at different places to be independent.
+
+    Before a pooling layer they are alike, and an error in the smooth part of an image adds up. In
+    ResNet-18 their sum has about ten times the variance that independent ones would give it.
+    """
+    gradient = tf.cast(gradient, tf.float32)
+    sums = tf.reduce_sum(gradient, list(range(1, gradient.shape.rank - 1)))
+    ratio = tf.math.divide_no_nan(tf.nn.l2_loss(sums), tf.nn.l2_loss(gradient))
+    extra = tf.clip_by_value(ratio - 1, 0.0, _MAX_SHARED_COST)
+    return tf.reduce_mean(tf.cast(patches, tf.float32), 1) * tf.sqrt(extra)
 
 
 def _channel_axis(op: tf.Operation) -> int:

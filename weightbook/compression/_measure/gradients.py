@@ -104,7 +104,10 @@ def _use_terms(factors: uses.Factors) -> Terms:
         "effects": tf.reduce_sum(squares, 1),
         "products": tf.cast(tf.shape(samples)[0], tf.float32) * factors.stands_for,
     }
-    if factors.is_exact and (by_channel.shape[1] or 0) <= MAX_BLOCK_SIZE:
+    if factors.window_means is not None:
+        terms["window_means"] = factors.window_means
+    # The gradients at a convolution's channels were too weakly correlated to be of use.
+    if not factors.is_convolution and (by_channel.shape[1] or 0) <= MAX_BLOCK_SIZE:
         terms["channel_samples"] = by_channel * tf.sqrt(sizes)
     return terms
 

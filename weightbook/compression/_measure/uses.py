@@ -165,7 +165,9 @@ def _equation(op: tf.Operation, position: int) -> str:
 
 
 def _swapped(factors: Factors) -> Factors:
-    return Factors(factors.by_column, factors.by_channel, factors.stands_for)
+    return factors._replace(
+        by_channel=factors.by_column, by_column=factors.by_channel, window_means=None
+    )
 
 
 def _transposed_convolution(op: tf.Operation) -> _Factors:

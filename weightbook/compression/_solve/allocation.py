@@ -123,13 +123,14 @@ def without_slow_blocks(
 
 
 def without_larger_than(floats: Allocation, candidates: Candidates) -> dict[str, list[Candidate]]:
-    """Leaves a weight of `floats` as it is if its codebooks would take no fewer bytes.
+    """Puts a weight's `floats` in the place of any candidates that take no fewer bytes.
 
     In a model so small that this is true of them all, they are all clustered as asked.
     """
     kept = dict(candidates)
     for key, plain in floats.items():
-        kept[key] = [each for each in candidates[key] if each.bytes < plain.bytes] or [plain]
+        smaller = [each for each in candidates[key] if each.bytes < plain.bytes]
+        kept[key] = smaller if smaller == candidates[key] else [*smaller, plain]
     return kept if any(c.choice for key in floats for c in kept[key]) else dict(candidates)
 
 

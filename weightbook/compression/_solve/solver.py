@@ -1,11 +1,13 @@
 """Lists each weight's candidates, and makes the codebooks for an allocation of them."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import threadpoolctl
 
 from weightbook import _codebooks, _model, _report, clustering
 from weightbook._base import terminal
@@ -46,6 +48,8 @@ _CODED_BITS = [
     *(n / 8 for n in range(24, 8 * MAX_BITS + 1)),
 ]
 _SMALL_SIZE = 2**14
+# With more columns than this, the products are large enough to share out.
+_MAX_COLUMNS_FOR_ONE_THREAD = 2560
 # Stands for a loss that overflowed, since the allocation must be able to subtract it.
 _HUGE_LOSS = 1e12
 
@@ -109,8 +113,9 @@ class Solver:
         self._shortfalls = {key: each.shortfall for key, each in curvatures.items()}
         for weight in terminal.track("Measuring weight", weights, show=verbose):
             # A Hessian is large, so each is dropped as soon as its fitter has factored it.
-            self._fitters[weight.key] = _fitter(weight, curvatures.pop(weight.key), selection)
-            self._list_candidates(weight, sizes)
+            with _blas_threads(weight):
+                self._fitters[weight.key] = _fitter(weight, curvatures.pop(weight.key), selection)
+                self._list_candidates(weight, sizes)
         self._all_candidates = without_slow_blocks(self.candidates, multiplications)
         floats = {w.key: Candidate(None, sizes.of_floats(w), 0) for w in selection.by_bits_alone}
         self.candidates = without_larger_than(floats, self._all_candidates)
@@ -126,7 +131,8 @@ class Solver:
             fitter = self._fitters[key]
             # The allocations that a search tries have many choices in common.
             if key not in self._last_fitted or self._last_fitted[key][0] != choice:
-                self._last_fitted[key] = choice, fitter.fit(choice)
+                with _blas_threads(fitter.weight):
+                    self._last_fitted[key] = choice, fitter.fit(choice)
             contents[fitter.weight] = self._last_fitted[key][1]
         if not (self._runner and self._objective and self._objective.mean_squares and contents):
             return Solution(allocation, contents, total_loss(allocation))
@@ -216,6 +222,17 @@ class Solver:
             [int(sizes[i]), _objective.reported_error(self._kind, frontier.losses[i])]
             for i in np.unique(np.searchsorted(sizes, marks, "right") - 1)
         ]
+
+
+def _blas_threads(weight: Weight) -> Any:
+    """Idle BLAS threads spin between the small products of rounding, and gain no time."""
+    is_small = matrix_shape(weight)[1] <= _MAX_COLUMNS_FOR_ONE_THREAD
+    return _thread_pools().limit(limits=1 if is_small else None, user_api="blas")
+
+
+@functools.cache
+def _thread_pools() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController()
 
 
 def _fitter(
