@@ -11,8 +11,12 @@ import _common
 import _shipped_models
 import language
 
-# Layers and width. The first is the shape of distilgpt2, and the second that of GPT-2 medium.
-SHAPES = (6, 768), (24, 1024)
+# Layers, width and vocabulary.
+SHAPES = {
+    "distilgpt2": (6, 768, 50257),
+    "four-times": (24, 768, 4 * 50257),
+    "gpt2-medium": (24, 1024, 50257),
+}
 
 
 def timed(model, **options):
@@ -35,12 +39,11 @@ def at_four_bits(name, wikitext):
     return cost, judge(wb.strip_clustering(clustered))
 
 
-def made_up(layers, width):
+def made_up(layers, width, vocabulary):
     """A GPT-2 with random weights, at 3 bits, with the amount of data that language.py uses."""
     import keras_hub
     import numpy as np
 
-    vocabulary = 50257
     backbone = keras_hub.models.GPT2Backbone(vocabulary, layers, width // 64, width, 4 * width)
     model = keras_hub.models.GPT2CausalLM(backbone)
     ids = np.random.default_rng(0).zipf(1.2, (language.CALIBRATION, language.LENGTH)) % vocabulary
@@ -58,6 +61,7 @@ def main():
     parser.add_argument("wikitext", help="the folder of valid.txt and test.txt")
     parser.add_argument("--baseline", metavar="CHECKOUT", help="another version, to compare with")
     parser.add_argument("--only", choices=["models", "growth"])
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     arguments = parser.parse_args()
     titles = "processor time", "time", "peak memory"
     _common.print_machine()
@@ -75,13 +79,13 @@ def main():
                 )
                 _common.print_row(name, version, quality, *cells(cost, first := first or cost))
     if arguments.only != "models":
-        _common.print_header("weights", *titles)
+        _common.print_header("shape", "weights", *titles)
         first = None
-        for shape in SHAPES:
-            cost, count = _common.in_process(made_up, *shape)
+        for shape in arguments.shapes:
+            cost, count = _common.in_process(made_up, *SHAPES[shape])
             first = first or (cost, count)
             size = f"{count / 1e6:.0f}M ({count / first[1]:.2f}x)"
-            _common.print_row(size, *cells(cost, first[0]))
+            _common.print_row(shape, size, *cells(cost, first[0]))
 
 
 if __name__ == "__main__":
