@@ -18,11 +18,12 @@ import language
 import numpy as np
 
 SIZES = {"minilm": [6e6], "distilgpt2": [21e6], "cnn": [20e3, 12e3]}
+SMALLEST_AT_FIXED_WIDTHS = 19_700  # The CNN at one bit for each value.
 SEQUENCES = 16  # Of distilgpt2's test text, evenly spaced.
 # There are no public options for these, since they only make the result worse.
 _PACKAGE = "weightbook.compression"
 _WITHOUT = {
-    "without rate-aware rounding": (f"{_PACKAGE}._solve.coded_fitting._MAX_PULL", 0.0),
+    "without rate-aware rounding": (f"{_PACKAGE}._solve.coded_fitting._MAX_PULLS", [0.0]),
     "without flattening": (f"{_PACKAGE}._solve.coded_fitting._FLATTENING", 1.0),
     "without feedback between channels": (f"{_PACKAGE}._measure.gradients.MAX_BLOCK_SIZE", 0),
 }
@@ -63,9 +64,9 @@ def measure(name, size, method, wikitext, fashion):
         wb.export.save_packed(clustered, path := pathlib.Path(folder, "model.safetensors"))
         seconds = []
         for _ in range(3):
-            start = time.perf_counter()
+            start = time.process_time()
             loaded = wb.export.load_packed(path)
-            seconds.append(time.perf_counter() - start)
+            seconds.append(time.process_time() - start)
         return path.stat().st_size, judge(loaded), judge(model), statistics.median(seconds)
 
 
@@ -77,10 +78,14 @@ def main():
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     arguments = parser.parse_args()
     _common.print_machine()
-    _common.print_header("model", "method", "bytes", "quality", "as floats", "time to load")
+    _common.print_header(
+        "model", "method", "bytes", "quality", "as floats", "processor time to load"
+    )
     for name in arguments.models:
         for size in SIZES[name]:
             for method in arguments.methods:
+                if method == "fixed widths" and size < SMALLEST_AT_FIXED_WIDTHS:
+                    continue
                 found, quality, floats, seconds = _common.in_process(
                     measure, name, size, method, arguments.wikitext, arguments.fashion
                 )

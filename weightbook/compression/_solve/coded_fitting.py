@@ -28,8 +28,9 @@ _FLATTENING = 0.6
 # A channel's largest value is at most this many steps, which leaves room below 127 for the errors
 # that compensation adds to it.
 _MAX_STEPS = 104
-# The most that a value is moved towards zero before it is rounded, in steps.
-_MAX_PULL = 0.35
+# The most that a value is moved towards zero before it is rounded, in steps. Each is tried on a
+# sample. A pull usually pays, but not where the larger errors that it feeds back cost more bits.
+_MAX_PULLS = 0.35, 0.0
 # The steps that are tried on a sample, in octaves from the RMS of the values.
 _SAMPLED_OCTAVES = np.array([-9.0, -6, -4, -3, -2, -1, 0, 1, 2, 3.5])
 # The search ends once it leaves less than this share of a weight's bytes unused.
@@ -51,12 +52,29 @@ class _RateAwareSearch:
 
     channel_variances: np.ndarray
     column_factors: np.ndarray
+    max_pull: float
 
     def nearest(self, values: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         variances = np.multiply.outer(12 * self.column_factors[columns], self.channel_variances)
-        pull = (values / (variances + 1)).clip(-_MAX_PULL, _MAX_PULL)
+        pull = (values / (variances + 1)).clip(-self.max_pull, self.max_pull)
         integers = np.rint(values - pull).clip(-127, 127)
         return integers + 128, integers
+
+
+@dataclasses.dataclass(frozen=True)
+class _Curve:
+    """The bits and the loss of a sample of channels, at each of `_SAMPLED_OCTAVES`."""
+
+    max_pull: float
+    bits: np.ndarray
+    losses: np.ndarray
+
+    def loss_at(self, bits: float) -> float:
+        logarithms = np.log(np.maximum(self.losses, 1e-300))
+        return math.exp(np.interp(bits, self.bits[::-1], logarithms[::-1]))
+
+    def octave_at(self, bits: float) -> float:
+        return float(np.interp(bits, self.bits[::-1], _SAMPLED_OCTAVES[::-1]))
 
 
 class CodedFitter:
@@ -88,29 +106,25 @@ class CodedFitter:
         relative = self._variances / scales**2
         typical = np.median(relative[relative > 0]) if relative.any() else 1 / scales[0] ** 2
         self._unit_scales = scales * math.sqrt(typical)
-        self._sampled_bits, self._sampled_losses = self._try_on_sample()
+        self._curves = list(map(self._try_on_sample, _MAX_PULLS))
 
     def spec(self, choice: Choice) -> Spec:
         return self._spec
 
     def estimate_losses(self, choices: Sequence[Choice]) -> dict[Choice, float]:
-        logarithms = np.log(np.maximum(self._sampled_losses, 1e-300))
-        found = np.interp([c.bits for c in choices], self._sampled_bits[::-1], logarithms[::-1])
-        return dict(zip(choices, np.exp(found).tolist(), strict=True))
+        return {c: min(curve.loss_at(c.bits) for curve in self._curves) for c in choices}
 
     def fit(self, choice: Choice) -> Codebook:
         """The finest grid that is found whose tensor keeps to `coded_bytes`."""
         limit, values = _codebooks.coded_bytes(self._spec, choice.bits), self._values()
         aim = limit * (1 - _UNUSED_SHARE / 2)
-        octave, too_fine, best, best_octave = (
-            self._octave_at(choice.bits),
-            -math.inf,
-            None,
-            math.inf,
-        )
+        curve = min(self._curves, key=lambda curve: curve.loss_at(choice.bits))
+        octave, too_fine = curve.octave_at(choice.bits), -math.inf
+        best, best_octave = None, math.inf
         for count in range(1, 4 * _ENOUGH_TRIALS):
             scales = self._scales(octave)
-            trial = self._codebook(self._indices(values, scales), scales, self._column_factors)
+            indices = self._indices(values, scales, curve.max_pull)
+            trial = self._codebook(indices, scales, self._column_factors)
             size = _codebooks.encode_coded(trial).size
             if size <= limit:
                 best, best_octave = trial, octave
@@ -123,7 +137,7 @@ class CodedFitter:
                 too_fine = octave
             # The sample's curve gives the slope. If the trials keep missing, it aims lower.
             aimed_bits = choice.bits * aim / size * 0.98 ** max(0, count + 1 - _ENOUGH_TRIALS) ** 2
-            octave += self._octave_at(aimed_bits) - self._octave_at(choice.bits)
+            octave += curve.octave_at(aimed_bits) - curve.octave_at(choice.bits)
             if not too_fine < octave < best_octave:
                 octave = _between(too_fine, best_octave)
         return best or self._zeros()
@@ -135,36 +149,37 @@ class CodedFitter:
         """Each channel's step. A higher `octave` is coarser, and takes fewer bits."""
         return _coarse(np.maximum(self._unit_scales * 2.0**octave, self._least_scales))
 
-    def _octave_at(self, bits: float) -> float:
-        return float(np.interp(bits, self._sampled_bits[::-1], _SAMPLED_OCTAVES[::-1]))
-
-    def _indices(self, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    def _indices(self, values: np.ndarray, scales: np.ndarray, max_pull: float) -> np.ndarray:
         indices = np.empty(values.shape, np.uint8)
 
         def round_part(channels: np.ndarray, targets: np.ndarray) -> np.ndarray:
-            found = self._round(targets, scales[channels], self._variances[channels]).indices
-            indices[:, channels] = found
-            return (found - np.float32(128)) * scales[channels]
+            rounded = self._round(targets, scales[channels], self._variances[channels], max_pull)
+            indices[:, channels] = rounded.indices
+            return (rounded.indices - np.float32(128)) * scales[channels]
 
         self._feedback.round(values, round_part)
         return indices
 
-    def _round(self, values: np.ndarray, scales: np.ndarray, variances: np.ndarray) -> Rounded:
+    def _round(
+        self, values: np.ndarray, scales: np.ndarray, variances: np.ndarray, max_pull: float
+    ) -> Rounded:
         in_steps = (variances / scales / scales).astype(np.float32)
-        search = _RateAwareSearch(in_steps, self._variance_factors)
+        search = _RateAwareSearch(in_steps, self._variance_factors, max_pull)
         return self._hessian.round(values / scales, search)
 
-    def _try_on_sample(self) -> tuple[np.ndarray, np.ndarray]:
-        """The bits and the loss at each of `_SAMPLED_OCTAVES`, rounded side by side."""
+    def _try_on_sample(self, max_pull: float) -> _Curve:
+        """Rounds the sample at every octave, side by side."""
         channels, counts = matrix.sample_channels(self._importance * self._variances + 1e-300)
         scales = np.stack([self._scales(octave)[channels] for octave in _SAMPLED_OCTAVES])
         values = np.tile(self._values(channels), len(scales))
         variances = np.tile(self._variances[channels], len(scales))
-        indices, _, losses = self._round(values, scales.ravel(), variances)
+        indices, _, losses = self._round(values, scales.ravel(), variances, max_pull)
         integers = np.split((indices - np.uint8(128)).view(np.int8).T, len(scales))
         bits = [_codebooks.mean_coded_bits(each, counts) for each in integers]
         losses = losses.reshape(scales.shape) * np.square(scales, dtype=np.float64)
-        return np.minimum.accumulate(bits), losses @ (self._importance[channels] * counts)
+        return _Curve(
+            max_pull, np.minimum.accumulate(bits), losses @ (self._importance[channels] * counts)
+        )
 
     def _codebook(self, indices: np.ndarray, scales: np.ndarray, columns: np.ndarray) -> Codebook:
         arrays = {
