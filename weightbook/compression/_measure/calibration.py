@@ -9,7 +9,6 @@ padding counts for nothing, and the costs of different weights can be compared.
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -18,13 +17,10 @@ from weightbook import _model
 from weightbook._base import terminal
 from weightbook._model import Weight
 from weightbook.compression._measure.gradients import matrix_shape, measure_batch
-from weightbook.compression._measure.outer_products import OuterProducts
+from weightbook.compression._measure.sums import Sums
 from weightbook.compression._objective import Objective
 from weightbook.compression._running import Runner
 
-# This share of the importance is spread evenly, since a channel that was inactive on the
-# calibration data may be active on other data.
-_MIN_EVEN_SHARE = 0.02
 # More passes with new random gradients lower the noise. A small model gets them, as many as fit
 # into a number of multiplications that takes seconds on a CPU.
 _MAX_EXTRA_PASSES, _EXTRA_MULTIPLICATIONS = 3, 1e11
@@ -67,14 +63,14 @@ def calibrate(
         needs_graph=True,
     )
     batches = runner.fitted
-    sums: dict[str, list[_Sums]] = {weight.key: [] for weight in weights}  # One for each use.
+    sums: dict[str, list[Sums]] = {weight.key: [] for weight in weights}  # One for each use.
     shapes = {weight.key: matrix_shape(weight) for weight in weights}
 
     def add(batch: int, seed: int) -> None:
         with _model.explaining_bad_data(runner.model, "calibration_data"):
             measured = measure(batch, seed)
         for key, each_use in measured.items():
-            sums[key] = sums[key] or [_Sums(*shapes[key]) for _ in each_use]
+            sums[key] = sums[key] or [Sums(*shapes[key]) for _ in each_use]
             for total, terms in zip(sums[key], each_use, strict=True):
                 total.add(**{name: tensor.numpy() for name, tensor in terms.items()})
 
@@ -102,99 +98,7 @@ def calibrate(
     return curvatures, {key: count / len(batches) for key, count in multiplications.items()}
 
 
-class _Sums:
-    """The running sums for one use of a weight."""
-
-    def __init__(self, channels: int, columns: int) -> None:
-        self._channels, self._columns = channels, columns
-        self.importance = np.zeros(channels)
-        self.sample_count = 0.0
-        self.multiplications = 0.0
-        self.by_channel, self._by_column = OuterProducts(), OuterProducts()
-        self._window_means = OuterProducts()
-        self._diagonal = np.zeros(columns, np.float32)
-        self._lookup_counts = np.zeros(channels)
-        self._effect_sum, self._root_sum = 0.0, 0.0
-
-    def add(
-        self,
-        importance: Any = None,
-        diagonal: np.ndarray | None = None,
-        ids: np.ndarray | None = None,
-        samples: Any = None,
-        effects: np.ndarray | None = None,
-        products: float = 0.0,
-        channel_samples: np.ndarray | None = None,
-        window_means: np.ndarray | None = None,
-    ) -> None:
-        """Adds one batch.
-
-        A product gives `importance`, `samples`, `effects` and `products`. A lookup gives `ids` and
-        `samples`. Any other use gives `importance` and `samples` or, for a vector, `diagonal`.
-
-        Args:
-            importance: The squared gradient of each channel.
-            diagonal: The squared gradient of each column.
-            ids: The row that each sample looked up.
-            samples: `[n, columns]`, whose outer products make the Hessian.
-            effects: For each sample, the squared gradient at the product's output.
-            products: How many inputs the weight was multiplied with.
-            channel_samples: `[n, channels]`, whose outer products make the channels' covariance.
-            window_means: See `Factors`.
-        """
-        stands_for = 1.0
-        if channel_samples is not None:
-            sizes = np.linalg.norm(channel_samples, axis=1)  # They count as `effects` do, below.
-            self.by_channel.add(channel_samples[sizes > 0] / np.sqrt(sizes[sizes > 0, None]))
-        if ids is not None:
-            rows, squares = ids % self._channels, np.einsum("ij,ij->i", samples, samples)
-            importance = np.bincount(rows, squares, self._channels)
-            self._lookup_counts += np.bincount(rows, squares > 0, self._channels)
-        if effects is not None:
-            # A sample counts by the root of its effect, so that a few do not make up the whole
-            # Hessian. `hessian` brings the total back to its true size.
-            roots = np.sqrt(effects)
-            self._effect_sum += effects.sum(dtype=np.float64)
-            self._root_sum += roots.sum(dtype=np.float64)
-            self.multiplications += float(products) * self._channels * self._columns
-            stands_for = float(products) / max(len(samples), 1)
-            counts, factors = roots > 0, np.sqrt(roots[roots > 0, None])
-            samples = samples[counts] * factors
-            if window_means is not None:
-                self._window_means.add(window_means[counts] * factors)
-        if diagonal is None:
-            self.sample_count += len(samples) * stands_for
-            self._by_column.add(samples)
-        else:
-            self._diagonal += diagonal
-        self.importance += importance
-
-    def hessian(self) -> list[np.ndarray]:
-        # A transposed convolution measures one position of its kernel, which stands for them all.
-        blocks = self._by_column.blocks() or [self._diagonal]
-        positions = self._columns // sum(map(len, blocks))
-        return [block * self._scale() for block in blocks] * positions
-
-    def add_shared_costs(self, blocks: list[np.ndarray], count: int) -> None:
-        """Adds to a convolution's Hessian, in which each place has the same input channels."""
-        if len(means := self._window_means.blocks()) == 1 and blocks[0].ndim > 1:
-            channels = np.arange(self._columns) % len(means[0])
-            for block, own in zip(blocks, np.array_split(channels, len(blocks)), strict=True):
-                block += means[0][np.ix_(own, own)] * (self._scale() / count)
-
-    def _scale(self) -> np.float64:
-        return np.float64(self._effect_sum / self._root_sum if self._root_sum else 1)
-
-    def importance_shares(self, passes: int) -> np.ndarray:
-        # The Good-Turing estimate: the share of lookups whose row was seen only once is the chance
-        # that the next one is of a row that was never seen.
-        counts = self._lookup_counts
-        unseen = (counts == passes).sum() * passes / max(counts.sum(), 1)
-        even = min(1, max(_MIN_EVEN_SHARE, unseen))
-        return (1 - even) * self.importance / self.importance.sum() + even / self._channels
-
-
-def _curvature(sums: list[_Sums], batch_count: int, passes: int) -> Curvature | None:
+def _curvature(sums: list[Sums], batch_count: int, passes: int) -> Curvature | None:
     """Combines the uses of a weight. It gives None if they have no finite gradient above zero."""
     sums = [use for use in sums if 0 < use.importance.sum() < np.inf]
     if not sums:
@@ -217,7 +121,7 @@ def _curvature(sums: list[_Sums], batch_count: int, passes: int) -> Curvature | 
     return Curvature(importance, blocks, True, shortfall, _channel_covariance(sums, sample_count))
 
 
-def _channel_covariance(sums: list[_Sums], sample_count: float) -> np.ndarray | None:
+def _channel_covariance(sums: list[Sums], sample_count: float) -> np.ndarray | None:
     """It is known only if every use of the weight gave one, with a sample for each channel."""
     known = [block for use in sums for block in use.by_channel.blocks()]
     total = sum(known[1:], known[0]) if len(known) == len(sums) else None
@@ -230,7 +134,7 @@ def _channel_covariance(sums: list[_Sums], sample_count: float) -> np.ndarray | 
     return total
 
 
-def _why_unmeasured(sums: list[_Sums]) -> str:
+def _why_unmeasured(sums: list[Sums]) -> str:
     if not sums:
         return "no gradient reaches it from the outputs"
     if all(use.importance.sum() == 0 for use in sums):
