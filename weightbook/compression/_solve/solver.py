@@ -101,7 +101,8 @@ class Solver:
             }
         else:
             curvatures, multiplications = calibration.calibrate(runner, weights, objective, verbose)
-            default_steps = tuning.default_steps(sum(multiplications.values()), len(runner.fitted))
+            cost, has_grids = sum(multiplications.values()), _runtimes.has_grids(selection.runtime)
+            default_steps = tuning.default_steps(cost, len(runner.fitted), has_grids)
             self._tuning_steps = default_steps if tuning_steps is None else tuning_steps
 
         self.candidates: dict[str, list[Candidate]] = {}

@@ -24,6 +24,9 @@ _LEARNING_RATE = 0.01
 _FULL_STEPS = 400
 # By default, tuning takes at most this many multiplications in the float model.
 _MAX_MULTIPLICATIONS = 2e11
+# A runtime's grids have only their scales to fit a weight with, and so leave tuning more to gain.
+# On MiniLM at 4 bits, it takes away a third of their error.
+_MAX_MULTIPLICATIONS_FOR_GRIDS = 1e12
 # If that allows fewer steps than these, they would find nothing, and tuning is left out.
 _MIN_STEPS = 64
 # More passes over a small set of batches would only overfit it.
@@ -38,9 +41,10 @@ _NEGLIGIBLE_LOSS = 1e-12
 _CACHE_BYTES = 2**28
 
 
-def default_steps(multiplications_per_batch: float, batch_count: int) -> int:
+def default_steps(multiplications_per_batch: float, batch_count: int, has_grids: bool) -> int:
     """It counts multiplications and not seconds, so that every machine takes the same steps."""
-    affordable = int(_MAX_MULTIPLICATIONS / max(multiplications_per_batch, 1))
+    most = _MAX_MULTIPLICATIONS_FOR_GRIDS if has_grids else _MAX_MULTIPLICATIONS
+    affordable = int(most / max(multiplications_per_batch, 1))
     return 0 if affordable < _MIN_STEPS else min(affordable, _FULL_STEPS, _MAX_EPOCHS * batch_count)
 
 
