@@ -24,8 +24,8 @@ _LEARNING_RATE = 0.01
 _FULL_STEPS = 400
 # By default, tuning takes at most this many multiplications in the float model.
 _MAX_MULTIPLICATIONS = 2e11
-# A runtime's grids have only their scales to fit a weight with, and so leave tuning more to gain.
-# On MiniLM at 4 bits, it takes away a third of their error.
+# The limit for LiteRT and ONNX Runtime, whose integer grids gain more from tuning than codebooks.
+# On MiniLM at 4 bits, it raises the mean cosine from 0.983 to 0.988.
 _MAX_MULTIPLICATIONS_FOR_GRIDS = 1e12
 # If that allows fewer steps than these, they would find nothing, and tuning is left out.
 _MIN_STEPS = 64
