@@ -161,6 +161,9 @@ def _parser() -> argparse.ArgumentParser:
     kernels.add_argument("--check", action="store_true", help="compare each with NumPy")
     kernels.add_argument("--benchmark", action="store_true", help="time each beside a copy")
     kernels.add_argument(
+        "--search", action="store_true", help="in the benchmark, also try other tile sizes on a GPU"
+    )
+    kernels.add_argument(
         "--size",
         type=_positive_integer,
         metavar="N",

@@ -44,9 +44,9 @@ class SettingTest(tf.test.TestCase):
 class VersionsTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
-        for function in _backend.why_triton_cannot_load, _dispatch._warn_once:
-            function.cache_clear()
-            self.addCleanup(function.cache_clear)
+        for forget in _backend.why_triton_cannot_load.cache_clear, _dispatch._has_warned.clear:
+            forget()
+            self.addCleanup(forget)
         self.enter_context(mock.patch.dict(os.environ, WEIGHTBOOK_KERNELS="auto"))
 
     def install(self, tensorflow, triton):
@@ -91,6 +91,13 @@ class VersionsTest(parameterized.TestCase):
         self.install(tensorflow, triton)
         self.assertIsNone(_backend.why_triton_cannot_load())
 
+    @parameterized.parameters(
+        ([(7, 0)], 70), ([(7, 2)], 70), ([(9, 0), (7, 5)], 75), ([(8, 6)], 80), ([(12, 0)], 80)
+    )
+    def test_the_code_suits_the_oldest_gpu(self, capabilities, architecture):
+        gpus = tuple(_backend.Gpu("", capability) for capability in capabilities)
+        self.assertEqual(_backend.architecture(gpus), architecture)
+
     def test_an_old_triton(self):
         self.install("2.22.0", "3.5.1")
         self.assertStartsWith(_backend.why_triton_cannot_load(), "Triton 3.5.1 is older than 3.6")
@@ -133,6 +140,13 @@ class CommandTest(parameterized.TestCase):
         ):
             command.run(check=True, benchmark=False, size=None)
         self.assertRegex(output.getvalue(), r"k=16 +ok\ngather_centroids.* WRONG: 3 values differ")
+
+    def test_the_search_needs_a_gpu(self):
+        with (
+            mock.patch.object(tf.config, "get_visible_devices", return_value=[]),
+            self.assertRaisesRegex(ValueError, "--search tunes the Triton kernels"),
+        ):
+            command.run(check=False, benchmark=True, size=None, search=True)
 
     def test_the_benchmark_on_a_cpu(self):
         env = {"WEIGHTBOOK_KERNELS": "xla", "CUDA_VISIBLE_DEVICES": ""}

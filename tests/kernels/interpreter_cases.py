@@ -9,8 +9,8 @@ from absl.testing import parameterized
 from triton.runtime import interpreter as triton_interpreter
 
 from weightbook import kernels
-from weightbook.kernels._selfcheck import problems, reference
-from weightbook.kernels._triton import interpreter, jobs
+from weightbook.kernels._selfcheck import launches, problems, reference
+from weightbook.kernels._triton import interpreter, jobs, tile_sizes, tiling
 
 SPECIAL = np.float32([np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40, -1e-40, 2.0**-126, -(2.0**-126)])
 PAST_INT32 = 2**31 + 5
@@ -26,7 +26,7 @@ def last_tile_only(call, *operands):
         return interpreter.launch(call, *operands)
     results = [np.zeros(shape, dtype) for shape, dtype in call.results]
     arrays = np.int64(call.sizes), *operands, *results
-    tiles = -(-PAST_INT32 // jobs.BLOCK)
+    tiles = -(-PAST_INT32 // tile_sizes.current().block)
     axis = int(np.argmax(call.grid))
     place = [(tiles - 1) % call.grid[axis] if a == axis else 0 for a in range(3)]
     builder = triton_interpreter.interpreter_builder
@@ -65,8 +65,8 @@ class InterpreterCases(tf.test.TestCase, parameterized.TestCase):
 
         labels = "2051", "x0 ", "37x36", "19x50", "3x5x7", "width 64", "no "
         chosen = [p for p in problems.to_check() if any(word in p.label for word in labels)]
-        self.assertLen({problem.job for problem in chosen}, 5)
-        with mock.patch.object(jobs, "_GUESSED_PROGRAMS", 2):
+        self.assertLen({problem.job for problem in chosen}, 7)
+        with mock.patch.object(tiling, "_GUESSED_PROGRAMS", 2):
             for problem in chosen:
                 job = getattr(jobs, problem.job)
                 results = job(launcher(shape_of), *problem.operands, **problem.options)
@@ -76,7 +76,7 @@ class InterpreterCases(tf.test.TestCase, parameterized.TestCase):
         far = launcher(launch=last_tile_only)
         values, table = np.zeros((1, 1, PAST_INT32), "float16"), np.float16([[0, 2, 1]])
         values[..., -3:] = 0.9, 2.2, 1.1
-        with mock.patch.multiple(jobs, MAX_PROGRAMS=2**20, _MAX_SUMMING_PROGRAMS=2**16):
+        with tile_sizes.changed(programs=2**20, staged_programs=2**20, summing_programs=2**16):
             indices, snapped = jobs.snap(far, values, table, gather=True)
             self.assertAllEqual(indices[0, 0, -4:], [0, 2, 1, 2])
             self.assertAllEqual(snapped[0, 0, -4:], [0, 1, 2, 1])
@@ -95,6 +95,38 @@ class InterpreterCases(tf.test.TestCase, parameterized.TestCase):
             jobs.gather_packed_rows(interpreter, packed, centroids, ids, **options),
             reference.gather_packed_rows(packed[-1:], centroids, np.arange(2), **options),
         )
+
+    @parameterized.parameters(16, 256, 300, 2**16)
+    def test_the_gradient_loads_each_value_once(self, k):
+        rng, builder = np.random.default_rng(k), triton_interpreter.interpreter_builder
+        load, addresses = builder.create_masked_load, []
+
+        def counted(pointers, mask, *others, **options):
+            addresses.extend(pointers.data[mask.data.astype(bool)].tolist())
+            return load(pointers, mask, *others, **options)
+
+        for layout in ((1, 1, 1100), (1, 3, 41), (40, 3, 1)) if k < 2**16 else ((1, 1, 100),):
+            addresses.clear()
+            operands = rng.random(layout, "f4"), rng.integers(k, size=layout, dtype="u2")
+            with mock.patch.object(builder, "create_masked_load", counted):
+                results = jobs.centroid_gradient(interpreter, *operands, k=k)
+            self.assertAllClose(results, reference.centroid_gradient(*operands, k))
+            for x in operands:
+                offsets = np.array(addresses) - x.ctypes.data
+                inside = np.sort(offsets[(offsets >= 0) & (offsets < x.nbytes)])
+                self.assertAllEqual(inside, range(0, x.nbytes, x.itemsize))
+
+    def test_other_tile_sizes_give_the_same_results(self):
+        chosen = [p for p in problems.to_check() if "170x20" in p.label or "x2051" in p.label]
+        for pick in 0, -1:
+            sizes = {name: others[pick] for name, others in tile_sizes.alternatives().items()}
+            for problem in chosen:
+                usual = [launch.call for launch in launches.of(problem)]
+                with tile_sizes.changed(**sizes):
+                    self.assertNotEqual([launch.call for launch in launches.of(problem)], usual)
+                    job = getattr(jobs, problem.job)
+                    results = job(interpreter, *problem.operands, **problem.options)
+                self.assertIsNone(problem.mismatch(results), problem.label)
 
     def test_an_index_out_of_range_reads_nothing(self):
         indices, table = np.int64([[[-1, 1, 2, 2**40]]]), np.float32([[3, 4]])

@@ -20,7 +20,7 @@ from tests import helpers
 from tests.kernels import stand_in
 from weightbook import kernels
 from weightbook.kernels._selfcheck import on_tensorflow, problems, reference
-from weightbook.kernels._triton import jobs
+from weightbook.kernels._triton import tiling
 
 launches = None
 VALUES, CENTROIDS = helpers.normal(50, 44), helpers.normal(5, seed=1)
@@ -30,7 +30,7 @@ INDICES = np.abs(VALUES[..., None] - CENTROIDS).argmin(-1)
 def setUpModule():
     global launches
     launches = stand_in.Launches()
-    jobs._GUESSED_PROGRAMS = 2  # Quicker to interpret, and each must then loop.
+    tiling._GUESSED_PROGRAMS = 2  # Quicker to interpret, and each must then loop.
 
 
 def named(name):
@@ -39,7 +39,7 @@ def named(name):
 
 def one_of_each():
     """A problem for each job and way of tiling. Its cost is in compiling, not in its size."""
-    wanted = "2051 float32", "37x36x1", "3x5x7", "width 3,", "width 13", "width 131"
+    wanted = "2051 float32", "37x36x1", "3x5x7", "width 3,", "width 13", "width 131", "45x5x1"
     return [p for p in problems.to_check() if any(word in p.label for word in wanted)]
 
 
@@ -81,7 +81,8 @@ class StandInGpuCases(tf.test.TestCase, parameterized.TestCase):
         for problem in one_of_each():
             shapes = [list(operand.shape) for operand in problem.operands]
             for shape, operand in zip(shapes, problem.operands, strict=True):
-                if operand.ndim != 2:  # The batch: the ids, or the longest axis but the channels.
+                # The batch: the ids, or the longest axis but the channels.
+                if operand.ndim == 3 or (operand.ndim == 1 and "rows" in problem.job):
                     shape[-1 if shape[0] == 1 else 0] = None
             specs = map(tf.TensorSpec, shapes, (x.dtype for x in problem.operands))
             solve = tf.function(functools.partial(on_tensorflow.solve, problem), autograph=False)
@@ -130,6 +131,19 @@ class StandInGpuCases(tf.test.TestCase, parameterized.TestCase):
             self.assertAllEqual(gather(ids), reference.gather_rows(VALUES, ids)[0])
         self.assertEqual([launch.sizes for launch in launches], [[3, 10], [3, 50], [3, 50]])
 
+    @parameterized.product(mode=["eager", "function"], home=["CPU:0", "GPU:1"])
+    def test_a_variable_on_another_device_is_read_there(self, mode, home):
+        with tf.device(home):
+            table = tf.Variable(VALUES)
+
+        def gather(ids):
+            with tf.device("GPU:0"):
+                return kernels.embedding_gather(table, ids)
+
+        gather = gather if mode == "eager" else tf.function(gather)
+        self.assertAllEqual(gather(tf.constant([3], tf.int64)), VALUES[3:4])
+        self.assertEqual([launch.device for launch in launches], [] if home == "CPU:0" else [1])
+
     @parameterized.parameters(False, True)
     def test_fit(self, jit_compile):
         model = clustered_model()
@@ -143,7 +157,7 @@ class StandInGpuCases(tf.test.TestCase, parameterized.TestCase):
         self.assertLess(copied[1] - copied[0], 100)  # The logs, and no weights.
 
         self.assertEqual([launch.sizes for launch in named("gather_rows")], [[150, 50], [100, 50]])
-        searches, sums = named("snap"), named("sum_tiles")
+        searches, sums = named("snap"), named("sum_on_chip")
         self.assertCountEqual([s.sizes[2] for s in sums], [2200, 150 * 44, 2200, 100 * 44])
         for launch in sums:
             sources = [s.buffers["indices"] for s in searches if s.sizes == launch.sizes]
@@ -166,7 +180,7 @@ class StandInGpuCases(tf.test.TestCase, parameterized.TestCase):
         step()  # Tracing may read a captured tensor.
         before = launches.bytes_to_host
         step()
-        self.assertNotEmpty(named("sum_tiles"))
+        self.assertNotEmpty(named("sum_on_chip"))
         self.assertEqual(launches.bytes_to_host, before)
 
     def test_each_replica_launches_on_its_own_device(self):
@@ -194,7 +208,7 @@ class StandInGpuCases(tf.test.TestCase, parameterized.TestCase):
         # Endless, or TensorFlow would ask the GPUs whether they have data.
         data = tf.data.Dataset.from_tensors((np.zeros((2, 50), "int64"), np.zeros(2))).repeat()
         model.fit(data, steps_per_epoch=1, verbose=0)
-        self.assertCountEqual([launch.device for launch in named("sum_tiles")], [0, 0, 1, 1])
+        self.assertCountEqual([launch.device for launch in named("sum_on_chip")], [0, 0, 1, 1])
 
     def test_the_setting_forces_either_path(self):
         with mock.patch.dict(os.environ, WEIGHTBOOK_KERNELS="xla"):

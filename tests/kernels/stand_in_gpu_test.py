@@ -13,7 +13,7 @@ support.skip_on_old_tensorflow()
 from tests.kernels import stand_in, stand_in_gpu_cases  # noqa: E402
 
 _FALL_BACK = """
-import sys, warnings
+import os, sys, warnings
 import tensorflow as tf, weightbook as wb
 {before}
 with warnings.catch_warnings(record=True) as caught, tf.device("CPU:0"):
@@ -21,6 +21,13 @@ with warnings.catch_warnings(record=True) as caught, tf.device("CPU:0"):
     for k in 2, 3:
         assert wb.kernels.nearest_centroid([0.9], tf.range(float(k))).numpy() == [1]
 print(*(warning.message for warning in caught if "weightbook" in str(warning.message)), sep="\\n")
+"""
+_SEARCH = """
+import weightbook as wb
+from tests.kernels import stand_in
+launches = stand_in.Launches()
+indices = wb.kernels.nearest_centroid([0.9, 0.1], [0.0, 1.0]).numpy()
+print(indices, [launch.name for launch in launches], launches.faults)
 """
 
 
@@ -34,17 +41,26 @@ class StandInGpuTest(parameterized.TestCase):
         env = stand_in.environment(helpers.temp_dir(self))
         command = "tests.kernels.stand_in.command", framework.lower(), "kernels"
         output = helpers.python(
-            "-m", *command, "--check", "--benchmark", "--size=64", env=env
+            "-m", *command, "--check", "--benchmark", "--size=64", "--search", env=env
         ).stdout
         self.assertStartsWith(output, "The kernels run in Triton on Stand-in")
         self.assertIn(f"against NumPy, on Stand-in, from {framework}", output)
-        self.assertIn("All 5 checks passed.", output)
-        self.assertRegex(output, "copy GB/s +Triton ms.* XLA ms")
-        launched = "build_trees gather_centroids gather_packed_rows gather_rows snap sum_parts"
-        self.assertEndsWith(output, f"Launched {launched} sum_tiles\n")
+        self.assertIn("All 7 checks passed.", output)
+        self.assertRegex(output, "copy GB/s +Triton ms.* XLA ms.* over the least")
+        self.assertRegex(output, r"\nwarps = 4 +2( +[\d.]+){3}\n")
+        self.assertNotIn("batch = ", output)  # It changes neither of the two kernels.
+        launched = "build_trees gather_centroids gather_packed_rows gather_rows snap sum_on_chip"
+        self.assertEndsWith(output, f"Launched {launched} sum_parts\n")
+
+    @parameterized.named_parameters(("v100", 70), ("t4", 75))
+    def test_an_older_gpu_gets_triton(self, capability):
+        env = stand_in.environment(helpers.temp_dir(self), capability=capability)
+        output = helpers.python("-c", _SEARCH, env=env).stdout
+        self.assertEqual(output, "[1 0] ['build_trees', 'snap'] []\n")
 
     @parameterized.parameters(
-        (75, "", "Stand-in has compute capability 7.5"),
+        (61, "", "Stand-in has compute capability 6.1"),
+        (80, "os.environ['TRITON_CACHE_DIR'] = '/dev/null/cache'", "Triton could not compile"),
         (80, "sys.modules['triton'] = None", "Triton cannot be imported"),
     )
     def test_one_warning_says_why_xla_is_used(self, capability, before, reason):

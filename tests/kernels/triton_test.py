@@ -2,19 +2,17 @@
 
 import re
 import subprocess
-import types
 
-import numpy as np
 from absl.testing import absltest, parameterized
 
 from tests import helpers
 from tests.kernels import support
-from weightbook.kernels._selfcheck import problems
+from weightbook.kernels._selfcheck import launches, problems
 
 support.skip_on_old_tensorflow()
 
 from tests.kernels import interpreter_cases, stand_in  # noqa: E402
-from weightbook.kernels._triton import jobs, ptx  # noqa: E402
+from weightbook.kernels._triton import ptx  # noqa: E402
 
 _WITHOUT_TENSORFLOW = """
 import sys, _weightbook_main
@@ -25,16 +23,8 @@ sys.exit(_weightbook_main.main(sys.argv[1:]))
 
 def versions(every):
     """The kernels that these problems launch, each with the types of its pointers."""
-    found = {}
-
-    def launch(call, *operands):
-        found[call.kernel, ptx.pointer_types(call, operands)] = None
-        return [np.zeros(shape, dtype) for shape, dtype in call.results]
-
-    launcher = types.SimpleNamespace(shape_of=np.shape, launch=launch)
-    for problem in every:
-        getattr(jobs, problem.job)(launcher, *problem.operands, **problem.options)
-    return list(found)
+    made = [launch for problem in every for launch in launches.of(problem)]
+    return list({(x.call.kernel, ptx.pointer_types(x.call, x.operands)): None for x in made})
 
 
 class InterpreterTest(absltest.TestCase):
@@ -65,10 +55,10 @@ class CompilerTest(parameterized.TestCase):
 
     def test_every_version_assembles_with_no_spill_and_takes_the_calls_buffers(self):
         every = versions([*problems.to_check(), *problems.to_time(2**18)])
-        self.assertLen({kernel.name for kernel, _ in every}, 7)
+        self.assertLen({kernel.name for kernel, _ in every}, 8)
         for kernel, pointers in every:
             with self.subTest(f"{kernel} {pointers}"):
-                compiled = ptx.compiled(kernel, pointers)
+                compiled = ptx.compiled(kernel, pointers, 80)
                 self.assemble(compiled, "sm_80")
                 self.assemble(compiled, "sm_90")
                 parameters = re.search(rf"\.entry {compiled.name}\((.*?)\)", compiled.ptx, re.S)[1]
@@ -78,23 +68,24 @@ class CompilerTest(parameterized.TestCase):
                 self.assertLessEqual(compiled.shared_bytes, 48 * 1024)
                 self.assertNotIn(str(helpers.ROOT), compiled.ptx)
 
-    @helpers.quick
-    def test_each_kernel_compiles_for_sm_90(self):
-        last = {version[0].name: version for version in versions(problems.to_time(2**12))}
-        self.assertLen(last, 7)
-        for kernel, pointers in last.values():
-            self.assemble(ptx.compiled(kernel, pointers, 90), "sm_90a")
+    @parameterized.parameters(70, 75)
+    def test_each_kernel_compiles_for_older_gpus(self, architecture):
+        last = {version[0].name: version for version in versions(problems.to_check())}
+        self.assertLen(last, 8)
+        for version in last.values():
+            self.assemble(ptx.compiled(*version, architecture), f"sm_{architecture}")
 
-    def test_streaming_kernels_move_vectors_and_stay_out_of_shared_memory(self):
+    def test_streaming_kernels_move_vectors_and_keep_them_in_registers(self):
         for kernel, pointers in versions(problems.to_time(2**18)):
             if kernel.name == "snap" or kernel.name.startswith("gather"):
-                compiled = ptx.compiled(kernel, pointers)
+                compiled = ptx.compiled(kernel, pointers, 80)
                 self.assertEqual(compiled.shared_bytes, 0, kernel)
                 self.assertIn("st.global.v4", compiled.ptx, kernel)
 
+    @helpers.quick
     def test_a_kernel_is_compiled_once(self):
         version = versions([next(problems.to_check())])[0]
-        self.assertIs(ptx.compiled(*version), ptx.compiled(*version))
+        self.assertIs(ptx.compiled(*version, 80), ptx.compiled(*version, 80))
 
 
 if __name__ == "__main__":

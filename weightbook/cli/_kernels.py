@@ -3,7 +3,9 @@
 Unlike the other commands, it also runs where JAX is installed in place of TensorFlow.
 """
 
+import collections
 import operator
+import statistics
 
 from weightbook import kernels
 from weightbook._base import terminal
@@ -11,13 +13,15 @@ from weightbook._base import terminal
 _describe = operator.attrgetter("description")
 
 
-def run(check: bool, benchmark: bool, size: int | None) -> None:
+def run(check: bool, benchmark: bool, size: int | None, search: bool = False) -> None:
     here = kernels.SelfCheck()
     print(f"The kernels run in {here.backend} on {here.device}, because {here.reason}.")
+    if search and not here.can_run_triton:
+        raise ValueError("--search tunes the Triton kernels, which cannot run here. Leave it out.")
     if check:
         _check(here)
-    if benchmark:
-        _benchmark(here, size or here.default_size)
+    if benchmark or search:
+        _benchmark(here, size or here.default_size, search)
 
 
 def _check(here: kernels.SelfCheck) -> None:
@@ -36,11 +40,13 @@ def _check(here: kernels.SelfCheck) -> None:
     print(f"All {len(problems)} checks passed.")
 
 
-def _benchmark(here: kernels.SelfCheck, size: int) -> None:
+def _benchmark(here: kernels.SelfCheck, size: int, search: bool) -> None:
     benchmark = here.prepare_benchmark(size)
     header = ["", "copy GB/s"]
     for backend in benchmark.backends:
         header += [f"{backend} ms", "GB/s", "of copy"]
+    if here.can_run_triton:
+        header.append("Triton's bytes over the least")
     rows = []
     for problem in terminal.track("Timing", benchmark.problems, _describe):
         copy, timings = benchmark.time(problem)
@@ -48,6 +54,8 @@ def _benchmark(here: kernels.SelfCheck, size: int) -> None:
         for timing in timings:
             speed, share = timing.bytes_per_second, timing.bytes_per_second / copy.bytes_per_second
             row += [f"{timing.seconds * 1e3:.3f}", f"{speed / 1e9:.1f}", f"{share:.0%}"]
+        if here.can_run_triton:
+            row.append(f"{benchmark.traffic(problem):.2f}")
         rows.append(row)
     print(f"\n{size:,} float32 weights on {here.device}, from {here.framework}:")
     print(terminal.format_table(rows, header, right=range(1, len(header))))
@@ -55,3 +63,19 @@ def _benchmark(here: kernels.SelfCheck, size: int) -> None:
         f"A call with nothing to do takes {benchmark.call_overhead() * 1e3:.3f} ms. "
         "If a time is close to that, raise --size."
     )
+    if search:
+        _search(benchmark)
+
+
+def _search(benchmark: kernels.Benchmark) -> None:
+    ratios = collections.defaultdict(list)
+    for problem in terminal.track("Searching", benchmark.problems, _describe):
+        for change, ratio in benchmark.search(problem).items():
+            ratios[change].append(ratio)
+    rows = []
+    for (name, value), found in sorted(ratios.items()):
+        summary = statistics.geometric_mean(found), min(found), max(found)
+        rows.append([f"{name} = {value}", str(len(found)), *(f"{x:.2f}" for x in summary)])
+    print("\nTimes with other values in kernels/_triton/tile_sizes.py, over those with its own:")
+    header = ["", "kernels", "mean", "lowest", "highest"]
+    print(terminal.format_table(rows, header, right=range(1, len(header))))

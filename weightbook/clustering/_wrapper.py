@@ -17,11 +17,13 @@ from weightbook.clustering._settings import (
     CodedSettings,
     GradientAggregation,
     GridSettings,
+    GroupedSettings,
     Settings,
     SettingsByKey,
 )
 from weightbook.clustering._transform.custom import CustomClusteredWeight
 from weightbook.clustering._transform.grid import GridWeight
+from weightbook.clustering._transform.grouped import GroupedWeight
 from weightbook.clustering._transform.weight import ClusteredWeight, Start
 from weightbook.clustering._transform.zeros import KeptZeros
 
@@ -185,6 +187,8 @@ def _clustered(weight: _model.Weight, settings: Settings, start: Start) -> _mode
         return GridWeight(latent, settings)
     if algorithm := _selection.custom_algorithm(weight):
         clustered: ClusteredWeight = CustomClusteredWeight(latent, settings, start, algorithm)
+    elif isinstance(settings, GroupedSettings):
+        clustered = GroupedWeight(latent, settings, start)
     else:
         clustered = ClusteredWeight(latent, settings, start)
     if settings.preserve_sparsity:

@@ -24,9 +24,11 @@ if importlib.util.find_spec("tensorflow"):
 from weightbook.kernels._flags import portable as portable
 from weightbook.kernels._flags import uncompiled as uncompiled
 from weightbook.kernels._selfcheck.runner import SelfCheck as SelfCheck
+from weightbook.kernels._selfcheck.timing import Benchmark as Benchmark
 
 if importlib.util.find_spec("tensorflow"):
     from weightbook.kernels._embedding import checked_gather as checked_gather
+    from weightbook.kernels._groups import GroupedCodebooks as GroupedCodebooks
     from weightbook.kernels._index_words import from_words as from_words
     from weightbook.kernels._index_words import to_words as to_words
     from weightbook.kernels._index_words import word_count as word_count

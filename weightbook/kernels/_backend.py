@@ -10,8 +10,9 @@ from packaging.version import Version
 ENVIRONMENT_VARIABLE = "WEIGHTBOOK_KERNELS"
 
 _BACKENDS = "auto", "triton", "xla"
-# The architecture that `_triton.ptx` compiles for.
-_MIN_CAPABILITY = 8, 0
+# The compute capabilities that the kernels are compiled for: those of a V100, a T4 and an A100. The
+# driver assembles the code for any later GPU.
+_ARCHITECTURES = (7, 0), (7, 5), (8, 0)
 # The oldest version that the kernels have been checked with.
 _MIN_TRITON = 3, 6
 # Importing Triton after TensorFlow 2.20 or 2.21 crashes the process.
@@ -59,14 +60,20 @@ def why_triton_cannot_run(gpus: tuple[Gpu, ...]) -> str | None:
     for gpu in gpus:
         if gpu.capability is None:
             return f"{gpu.name} is not an NVIDIA GPU"
-        if gpu.capability < _MIN_CAPABILITY:
-            found, needed = _dotted(gpu.capability), _dotted(_MIN_CAPABILITY)
+        if gpu.capability < _ARCHITECTURES[0]:
+            found, needed = _dotted(gpu.capability), _dotted(_ARCHITECTURES[0])
             return (
                 f"{gpu.name} has compute capability {found}, and the Triton kernels need {needed}"
             )
     if os.environ.get("TRITON_INTERPRET") == "1":
         return "TRITON_INTERPRET is set"
     return why_triton_cannot_load()
+
+
+def architecture(gpus: tuple[Gpu, ...]) -> int:
+    """The newest one that all of these GPUs can run, as in "sm_80". Triton must support them."""
+    oldest = min(gpu.capability or () for gpu in gpus)
+    return max(10 * major + minor for major, minor in _ARCHITECTURES if (major, minor) <= oldest)
 
 
 @functools.cache

@@ -6,21 +6,33 @@ that has a GPU, a job becomes a jitted function that holds both versions, and XL
 one when it compiles that function for a device.
 """
 
+import contextlib
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from weightbook._compat import tf_functions
 from weightbook.kernels import _backend, _flags, _variables
-from weightbook.kernels._triton import jobs
+from weightbook.kernels._triton import calls, jobs, tile_sizes
 
 Job = Callable[..., Sequence[tf.Tensor]]
 
 _FLOATS = {tf.float32, tf.float16, tf.bfloat16}
 _INTEGERS = {tf.uint8, tf.uint16, tf.int32, tf.int64}
+
+_has_warned = threading.Event()
+
+
+class _Target(NamedTuple):
+    """All that a traced job depends on, apart from its arguments."""
+
+    architecture: int
+    setting: str
+    tile_sizes: tile_sizes.TileSizes
 
 
 def run(triton_job: Job, xla_job: Job, *operands: Any, **options: Any) -> Sequence[tf.Tensor]:
@@ -28,13 +40,28 @@ def run(triton_job: Job, xla_job: Job, *operands: Any, **options: Any) -> Sequen
 
     An operand may be a variable. No gradient flows through the Triton version.
     """
-    if not (uses_triton() and _triton_accepts(triton_job, operands)):
+    if not uses_triton():
         return xla_job(*operands, **options)
+    # A jitted function can read a variable only on its own device, so the job goes to the variable.
+    home = _variables.device_of(operands)
+    with tf.device(home) if home else contextlib.nullcontext():
+        on_host = tf.DeviceSpec.from_string(home).device_type == "CPU"
+        if on_host or not _triton_accepts(triton_job, operands):
+            return xla_job(*operands, **options)
+        return _run_in_triton(triton_job, xla_job, operands, options)
+
+
+def _run_in_triton(
+    triton_job: Job, xla_job: Job, operands: Sequence[Any], options: dict[str, Any]
+) -> Sequence[tf.Tensor]:
     specs = tuple((tf.TensorSpec(x.shape, x.dtype), _variables.is_variable(x)) for x in operands)
+    target = _Target(_backend.architecture(gpus()), _backend.setting(), tile_sizes.current())
+    function = _jitted(triton_job, xla_job, specs, target, **options)
+    if function is None:
+        return xla_job(*operands, **options)
     # A variable is passed as its handle. Once it has had a sparse update, TensorFlow copies the
     # whole variable for each read outside the jitted function.
     inputs = [x.handle if _variables.is_variable(x) else tf.stop_gradient(x) for x in operands]
-    function = _jitted(triton_job, xla_job, specs, _backend.setting() == "auto", **options)
     return function(*inputs)
 
 
@@ -47,11 +74,8 @@ def uses_triton() -> bool:
         return False
     if tf_functions.is_saving():  # A SavedModel must run on machines without this GPU.
         return False
-    reason = _backend.why_triton_cannot_run(gpus())
-    if reason and setting == "triton":
-        raise ValueError(f"The kernels' backend is set to triton, but {reason}. Set it to auto.")
-    if reason:
-        _warn_once(reason)
+    if reason := _backend.why_triton_cannot_run(gpus()):
+        _fall_back(reason)
     return not reason
 
 
@@ -65,13 +89,17 @@ def _describe_gpu(device: tf.config.PhysicalDevice) -> _backend.Gpu:
     return _backend.Gpu(details.get("device_name", device.name), details.get("compute_capability"))
 
 
-@functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(
-        f"weightbook's kernels run in XLA, because {reason}. "
-        f"{_backend.ENVIRONMENT_VARIABLE}=xla turns this warning off.",
-        stacklevel=2,
-    )
+def _fall_back(reason: str) -> None:
+    """Says why XLA runs in Triton's place. Only the first reason is given, and only once."""
+    if _backend.setting() == "triton":
+        raise ValueError(f"The kernels' backend is set to triton, but {reason}. Set it to auto.")
+    if not _has_warned.is_set():
+        _has_warned.set()
+        warnings.warn(
+            f"weightbook's kernels run in XLA, because {reason}. "
+            f"{_backend.ENVIRONMENT_VARIABLE}=xla turns this warning off.",
+            stacklevel=2,
+        )
 
 
 def _triton_accepts(job: Job, operands: Sequence[Any]) -> bool:
@@ -92,11 +120,17 @@ def _jitted(
     triton_job: Job,
     xla_job: Job,
     specs: tuple[tuple[tf.TensorSpec, bool], ...],
-    allow_cpu: bool,
+    target: _Target,
     **options: Any,
-) -> Job:
-    """Traces a job. `specs` says of each operand what it is, and whether it comes as a handle."""
+) -> Job | None:
+    """Traces a job, or gives None if Triton cannot compile it.
+
+    `specs` says of each operand what it is, and whether it comes as a handle.
+    """
     from weightbook.kernels._triton import custom_call  # It imports Triton.
+
+    allow_cpu = target.setting == "auto"
+    launcher = custom_call.Launcher(target.architecture, allow_cpu)
 
     def job(*inputs: tf.Tensor) -> Sequence[tf.Tensor]:
         operands = [
@@ -107,7 +141,7 @@ def _jitted(
             operand.set_shape(spec.shape)
 
         def in_triton() -> list[tf.Tensor]:
-            return list(triton_job(custom_call.Launcher(allow_cpu), *operands, **options))
+            return list(triton_job(launcher, *operands, **options))
 
         def in_xla() -> list[tf.Tensor]:
             return list(xla_job(*operands, **options))
@@ -119,6 +153,10 @@ def _jitted(
     # The function is cached, so it must belong neither to the caller's graph nor to its device.
     with tf.init_scope(), tf.device(None):
         function = tf.function(job, jit_compile=True, autograph=False)
-        return function.get_concrete_function(
-            *(handle if is_handle else spec for spec, is_handle in specs)
-        )
+        try:
+            return function.get_concrete_function(
+                *(handle if is_handle else spec for spec, is_handle in specs)
+            )
+        except calls.CompileError as error:
+            _fall_back(str(error))
+            return None

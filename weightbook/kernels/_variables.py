@@ -1,5 +1,6 @@
 """Tables that the kernels read in place, because converting them to tensors would copy them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -24,6 +25,11 @@ class BareVariable:
 
 def is_variable(value: Any) -> bool:
     return isinstance(value, tf.Variable | BareVariable)
+
+
+def device_of(operands: Sequence[Any]) -> str:
+    """The device of the first variable among these. It is "" if there is none, or it is unknown."""
+    return next((x.handle.device for x in operands if is_variable(x)), "")
 
 
 def row_count(table: Any) -> tf.Tensor:

@@ -10,6 +10,7 @@ import importlib.util
 import os
 import pathlib
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -64,6 +65,7 @@ class Launches(list):
         from weightbook.kernels._triton import ptx
 
         self.faults, self._known, self._lock = [], {}, threading.Lock()
+        self._capability = int(os.environ["STAND_IN_CAPABILITY"])
         self._driver = ctypes.CDLL("libcuda.so.1")
         self._interpreter = subprocess.Popen(
             [sys.executable, "-m", f"{__package__}.device"],
@@ -73,12 +75,9 @@ class Launches(list):
         )
         compile_kernel = ptx.compiled
 
-        def compiled(kernel, types):
-            result = compile_kernel(kernel, types)
-            names = [
-                n for n in ptx.function_of(kernel).arg_names if n not in dict(kernel.constants)
-            ]
-            self._known[result.name] = kernel, types, names, result
+        def compiled(kernel, types, architecture):
+            result = compile_kernel(kernel, types, architecture)
+            self._known[result.name] = kernel, types, ptx.pointer_names(kernel), result
             return result
 
         ptx.compiled = compiled
@@ -97,11 +96,13 @@ class Launches(list):
         addresses = [arguments[i][0] for i in range(len(types))]
         if image.decode() != compiled.ptx:
             self.faults.append(f"{name} is not the PTX that was compiled")
+        if int(re.search(r"\.target sm_(\d+)", compiled.ptx)[1]) > self._capability:
+            self.faults.append(f"{name} is for a later GPU")
         if sizes[3:7] != [compiled.threads, 1, 1, compiled.shared_bytes]:
             self.faults.append(f"{name} has the threads and shared memory {sizes[3:7]}")
         if any(address % 16 for address in addresses):
             self.faults.append(f"{name} has a buffer that is not aligned")
-        vector = (ctypes.c_int64 * 4).from_address(addresses[0])[:]
+        vector = (ctypes.c_int64 * 5).from_address(addresses[0])[:]
         buffers = dict(zip(names, addresses, strict=True))
         self.append(
             Launch(kernel.name, device, tuple(sizes[:3]), buffers, vector[: vector.index(-1)])

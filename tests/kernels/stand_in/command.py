@@ -13,16 +13,22 @@ if __name__ == "__main__":
 
     from tests.kernels import stand_in
     from weightbook.kernels._selfcheck import problems
+    from weightbook.kernels._triton import tile_sizes
 
     checked = {
-        problem.job: problem for problem in problems.to_check() if "k=2" not in problem.label
+        problem.job: problem
+        for problem in problems.to_check()
+        if "k=2" not in problem.label and "300" not in problem.label
     }
     timed = {
-        problem.job: problem for problem in problems.to_time(64) if "k=256" not in problem.label
+        problem.job: problem
+        for problem in problems.to_time(64)
+        if "k=16" in problem.label or "width" in problem.label
     }
     checked["gather_rows"] = timed["gather_rows"]  # The last of the others is empty.
     problems.to_check, problems.to_check_on_a_gpu = checked.values, list
     problems.to_time = lambda size: [timed["snap"], timed["gather_packed_rows"]]
+    tile_sizes.alternatives = lambda: {"warps": (4,), "batch": (16,)}
     launches = stand_in.Launches()
     status = _weightbook_main.main()
     print("Launched", *sorted({launch.name for launch in launches}), *launches.faults)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from weightbook import kernels
 from weightbook._base import arguments
 from weightbook.clustering._settings import GradientAggregation
-from weightbook.clustering._transform.gradients import cluster_sizes, straight_through
+from weightbook.clustering._transform.gradients import cluster_sizes, over_members, straight_through
 
 
 class ClusteringAlgorithm:
@@ -59,4 +59,5 @@ class ClusteringAlgorithm:
         sizes = (lambda: cluster_sizes(indices, centroids.shape[-1], None)) if average else None
         weight = tf.convert_to_tensor(original_weight)
         values = kernels.gather_centroids(indices, centroids)
-        return straight_through(weight, centroids, indices, values, None, sizes)
+        to_centroids = over_members(centroids.shape[-1], None, sizes)
+        return straight_through(weight, centroids, indices, values, to_centroids)

@@ -8,6 +8,8 @@ import tensorflow as tf
 from weightbook import _codebooks, kernels
 
 Axis = tuple[int, ...] | None
+# From the gradient of a weight's values, and their indices, to the gradient of the centroids.
+ToCentroids = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
 class TensorFlowOps(_codebooks.Ops):
@@ -28,25 +30,32 @@ def straight_through(
     centroids: tf.Tensor,
     indices: tf.Tensor,
     values: tf.Tensor,
-    axis: Axis,
-    sizes: Callable[[], tf.Tensor] | None,
+    to_centroids: ToCentroids,
 ) -> tf.Tensor:
     """Returns `values`, which are `centroids[indices]`, with the gradients of clustering.
 
-    Rounding has no useful gradient, so `latent` gets that of the values unchanged. A centroid
-    gets the sum over its members, divided by `sizes()` if that is given.
+    Rounding has no useful gradient, so `latent` gets that of the values unchanged.
     """
 
     @tf.custom_gradient
     def gather(latent: tf.Tensor, centroids: tf.Tensor, indices: tf.Tensor) -> Any:
         def backward(gradient: Any) -> tuple[tf.Tensor, tf.Tensor, None]:
             gradient = tf.convert_to_tensor(gradient)
-            sums = kernels.centroid_gradient(gradient, indices, centroids.shape[-1], axis)
-            return gradient, sums if sizes is None else _means(sums, sizes()), None
+            return gradient, to_centroids(gradient, indices), None
 
         return tf.identity(values), backward
 
     return gather(latent, centroids, indices)
+
+
+def over_members(k: int, axis: Axis, sizes: Callable[[], tf.Tensor] | None) -> ToCentroids:
+    """Gives each centroid the sum over its members, divided by `sizes()` if that is given."""
+
+    def to_centroids(gradient: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+        sums = kernels.centroid_gradient(gradient, indices, k, axis)
+        return sums if sizes is None else _means(sums, sizes())
+
+    return to_centroids
 
 
 def cluster_sizes(indices: tf.Tensor, number_of_clusters: int, axis: Axis) -> tf.Tensor:

@@ -25,11 +25,10 @@ class Start(enum.Enum):
 
 
 class ClusteredWeight(_model.Transform):
-    """Clusters one weight, with any kind of codebook that a `Spec` can describe.
+    """Clusters one weight, with one codebook or with one for each channel.
 
     The latent values and the centroids both train. The indices are computed from them, so each
-    replica keeps its own and none is ever sent. Any other array, such as a group's scales, stays
-    fixed, and so the size of the packed weight does too.
+    replica keeps its own and none is ever sent.
 
     With `preserve_sparsity`, index 0 stands for a centroid of zero, which is not in the variable
     `centroids`. Exactly the values that the source masks get that index.
@@ -96,12 +95,11 @@ class ClusteredWeight(_model.Transform):
 
     def apply(self, inputs: Masked, rows: tf.Tensor | None, training: bool) -> Masked:
         assert (inputs.mask is not None) == self.settings.preserve_sparsity
-        spec, arrays, table = self.spec, self._arrays(), self._table(rows)
-        latent = _codebooks.remove_column_factors(spec, arrays, inputs.values, TENSORFLOW)
+        spec, latent, table = self.spec, inputs.values, self._table(rows)
         if inputs.mask is None:
             indices, values = kernels.snap_to_centroids(latent, table, spec.axis)
         else:
-            indices = self._nearest(Masked(latent, inputs.mask), table)
+            indices = self._nearest(inputs, table)
             table = self._with_zero(table)
             values = kernels.gather_centroids(indices, table, spec.axis)
         if training:
@@ -115,8 +113,8 @@ class ClusteredWeight(_model.Transform):
 
         average = self.settings.cluster_gradient_aggregation is GradientAggregation.AVG
         sizes = cluster_sizes if average else None
-        values = gradients.straight_through(latent, table, indices, values, spec.axis, sizes)
-        values = _codebooks.apply_column_factors(spec, arrays, values, TENSORFLOW)
+        to_centroids = gradients.over_members(spec.clusters, spec.axis, sizes)
+        values = gradients.straight_through(latent, table, indices, values, to_centroids)
         return Masked(values, inputs.mask)
 
     def update(self) -> None:
@@ -194,9 +192,7 @@ class ClusteredWeight(_model.Transform):
         return tf.concat([tf.zeros_like(centroids[..., :1]), centroids], -1)
 
     def _current_indices(self) -> tf.Tensor:
-        values, mask = self.source.read()
-        values = _codebooks.remove_column_factors(self.spec, self._arrays(), values, TENSORFLOW)
-        return self._nearest(Masked(values, mask), self._table())
+        return self._nearest(self.source.read(), self._table())
 
     def _nearest(self, inputs: Masked, table: tf.Tensor) -> tf.Tensor:
         indices = tf.cast(self._search(inputs.values, table), self._index_dtype)
@@ -205,7 +201,6 @@ class ClusteredWeight(_model.Transform):
         return (indices + 1) * tf.cast(inputs.mask, indices.dtype)
 
     def _search(self, values: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
-        # A tie goes to the lowest index, so the padding of a short codebook is never chosen.
         return kernels.nearest_centroid(values, table, self.spec.axis)
 
     def _constrained(self, centroids: Any) -> tf.Tensor:

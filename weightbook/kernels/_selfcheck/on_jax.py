@@ -16,7 +16,7 @@ import numpy as np
 from weightbook import _codebooks
 from weightbook.kernels import _backend
 from weightbook.kernels._selfcheck.problems import Problem
-from weightbook.kernels._triton import jobs
+from weightbook.kernels._triton import calls, jobs
 
 NAME = f"JAX {jax.__version__}"
 
@@ -41,7 +41,8 @@ def prepare(problem: Problem, backend: str) -> Callable[[], list[Any]]:
         function = functools.partial(getattr(jobs, problem.job), _Launcher(), **problem.options)
     else:
         function = functools.partial(getattr(_XlaJobs, problem.job), **problem.options)
-    return functools.partial(jax.jit(function), *map(jax.device_put, problem.operands))
+    operands = list(map(jax.device_put, problem.operands))
+    return functools.partial(jax.jit(function).lower(*operands).compile(), *operands)
 
 
 def prepare_copy(array: np.ndarray) -> Callable[[], list[Any]]:
@@ -53,22 +54,23 @@ def wait(results: list[Any]) -> None:
 
 
 class _Launcher:
-    """A `jobs.Launcher` for JAX's arrays."""
+    """A `calls.Launcher` for JAX's arrays."""
 
     def shape_of(self, array: Any) -> Sequence[int]:
         return array.shape
 
-    def launch(self, call: jobs.Call, *operands: Any) -> Sequence[Any]:
+    def launch(self, call: calls.Call, *operands: Any) -> Sequence[Any]:
         from weightbook.kernels._triton import ptx  # It imports Triton.
 
-        kernel = ptx.compiled(call.kernel, ptx.pointer_types(call, operands))
+        types = ptx.pointer_types(call, operands)
+        kernel = ptx.compiled(call.kernel, types, _backend.architecture(gpus()))
         launch = jax.ffi.ffi_call(
             ptx.TARGET,
             [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in call.results],
             custom_call_api_version=2,
             legacy_backend_config=kernel.backend_config(call.grid),
         )
-        return launch(np.array([*call.sizes, jobs.END_OF_SIZES], np.int64), *operands)
+        return launch(np.array([*call.sizes, calls.END_OF_SIZES], np.int64), *operands)
 
 
 class _XlaJobs:
@@ -86,6 +88,12 @@ class _XlaJobs:
         return [indices, *_XlaJobs.gather_centroids(indices, codebooks)] if gather else [indices]
 
     @staticmethod
+    def snap_in_groups(
+        values: Any, codebooks: Any, groups: Any, scales: Any, gather: bool
+    ) -> list[Any]:
+        return _XlaJobs.snap(values, codebooks[groups] * scales[:, None], gather)
+
+    @staticmethod
     def gather_centroids(indices: Any, codebooks: Any) -> list[Any]:
         return [
             jnp.take(codebooks.reshape(-1), _positions(indices, codebooks.shape[1]), mode="clip")
@@ -95,6 +103,13 @@ class _XlaJobs:
     def centroid_gradient(gradient: Any, indices: Any, k: int) -> list[Any]:
         positions, count = _positions(indices, k).reshape(-1), indices.shape[1] * k
         return [jax.ops.segment_sum(gradient.reshape(-1), positions, count).reshape(-1, k)]
+
+    @staticmethod
+    def centroid_gradient_in_groups(
+        gradient: Any, indices: Any, groups: Any, scales: Any, count: int, k: int
+    ) -> list[Any]:
+        (sums,) = _XlaJobs.centroid_gradient(gradient, indices, k)
+        return [jax.ops.segment_sum(sums * scales[:, None], groups, count)]
 
     @staticmethod
     def gather_rows(table: Any, ids: Any) -> list[Any]:

@@ -45,6 +45,15 @@ def solve(problem: Problem, *operands: tf.Tensor) -> list[tf.Tensor]:
             return [kernels.gather_centroids(*operands, axis=1)]
         case "centroid_gradient":
             return [kernels.centroid_gradient(*operands, options["k"], axis=1)]
+        case "snap_in_groups":
+            values, centroids, groups, scales = operands
+            grouped = kernels.GroupedCodebooks(centroids, groups, scales, axis=1)
+            return grouped.snap(values) if options["gather"] else [grouped.nearest(values)]
+        case "centroid_gradient_in_groups":
+            gradient, indices, groups, scales = operands
+            centroids = tf.zeros([options["count"], options["k"]])
+            grouped = kernels.GroupedCodebooks(centroids, groups, scales, axis=1)
+            return [grouped.gradient(gradient, indices)]
         case "gather_rows":
             return [kernels.embedding_gather(*operands)]
     packed, codebooks, ids = operands

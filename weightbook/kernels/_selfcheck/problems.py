@@ -25,11 +25,16 @@ _CASES = (
     ((1, 19, 50), 5, "float16"),
     ((1, 2, 1100), 17, "float32"),
     ((3, 5, 7), 3, "float32"),
+    ((170, 20, 1), 6, "float16"),
 )
+# A layout, the number of groups and k.
+_GROUPED_CASES = ((37, 36, 1), 3, 4), ((1, 19, 52), 4, 256), ((1, 3, 1100), 2, 8), ((3, 5, 7), 1, 2)
 
 # The jobs whose public function has another name.
 _PUBLIC_NAMES = {
     "snap": "snap_to_centroids",
+    "snap_in_groups": "snap_to_centroids",
+    "centroid_gradient_in_groups": "centroid_gradient",
     "gather_rows": "embedding_gather",
     "gather_packed_rows": "packed_embedding_gather",
 }
@@ -68,9 +73,9 @@ class Problem:
     def _tolerance(self, sums: np.ndarray) -> Any:
         """The error to allow. Only sums have any: from adding in float32, and a last rounding."""
         gradient = self.operands[0]
-        if self.job != "centroid_gradient" or gradient.dtype.kind == "i":
+        if not self.job.startswith("centroid_gradient") or gradient.dtype.kind == "i":
             return 0.0
-        (total,) = reference.centroid_gradient(np.abs(gradient), self.operands[1], **self.options)
+        (total,) = getattr(reference, self.job)(*map(np.abs, self.operands), **self.options)
         bound = 1e-6 * total + float(ml_dtypes.finfo(gradient.dtype).eps) * np.abs(sums)
         return np.where(np.isfinite(bound), bound, 0.0)
 
@@ -85,6 +90,8 @@ def to_check() -> Iterator[Problem]:
         yield Problem("snap", label, (values, codebooks), {"gather": k != 5})
         yield Problem("gather_centroids", label, (indices, codebooks))
         yield Problem("centroid_gradient", label, (values, indices), {"k": k})
+    for layout, count, k in _GROUPED_CASES:
+        yield from _in_groups(rng, layout, count, k)
     yield from _edge_case_searches(rng)
     yield from _edge_case_sums(rng)
     yield from _row_lookups(rng)
@@ -99,7 +106,15 @@ def to_check_on_a_gpu() -> Iterator[Problem]:
         yield Problem("snap", label, (values, codebooks), {"gather": True})
         indices = rng.integers(4, size=layout, dtype=np.uint8)
         yield Problem("centroid_gradient", label, (values, indices), {"k": 4})
-    for layout, k in ((1, 1, 3_000_001), 256), ((1501, 1000, 1), 300), ((1, 70_001, 40), 16):
+    yield from _in_groups(rng, (1, 70_001, 40), 8, 16)
+    yield from _in_groups(rng, (2100, 1000, 1), 4, 32)
+    for layout, k in (
+        ((1, 1, 3_000_001), 256),
+        ((1, 1, 3_000_000), 256),
+        ((1, 1, 3_000_000), 2**16),
+        ((1501, 1000, 1), 300),
+        ((1, 70_001, 40), 16),
+    ):
         label = f"{'x'.join(map(str, layout))} float32, k={k}"
         indices = rng.integers(k, size=layout).astype(_codebooks.index_type(k))
         yield Problem("centroid_gradient", label, (_normal(rng, layout, "f4"), indices), {"k": k})
@@ -111,18 +126,29 @@ def to_time(size: int) -> Iterator[Problem]:
     """Problems of about `size` values each."""
     rng, side = np.random.default_rng(0), max(2, round(size**0.5))
     weights = rng.standard_normal(side * side, np.float32)
-    for layout, suffix in ((1, 1, side * side), ""), ((side, side, 1), " per channel"):
-        for k in 16, 256:
-            # For normal weights, the quantiles of this wider normal are nearly optimal centroids.
-            quantiles = [statistics.NormalDist(0, 3**0.5).inv_cdf((j + 0.5) / k) for j in range(k)]
-            codebooks = np.tile(np.array(quantiles, np.float32), (layout[1], 1))
-            values = weights.reshape(layout)
-            midpoints = (codebooks[0, 1:] + codebooks[0, :-1]) / 2
-            indices = np.searchsorted(midpoints, values).astype(np.uint8)
-            label = f"k={k}{suffix}"
+    whole, by_channel = (1, 1, side * side), (side, side, 1)
+    for k in 16, 256, 1024:
+        # For normal weights, the quantiles of this wider normal are nearly optimal centroids.
+        normal = statistics.NormalDist(0, 3**0.5)
+        codebook = np.array([normal.inv_cdf((j + 0.5) / k) for j in range(k)], np.float32)
+        nearest = np.searchsorted((codebook[1:] + codebook[:-1]) / 2, weights)
+        nearest = nearest.astype(_codebooks.index_type(k))
+        for layout in (whole, by_channel) if k <= 256 else (whole,):
+            label = f"k={k}" if layout is whole else f"k={k} per channel"
+            values, indices = weights.reshape(layout), nearest.reshape(layout)
+            codebooks = np.tile(codebook, (layout[1], 1))
             yield Problem("snap", label, (values, codebooks), {"gather": True})
             yield Problem("gather_centroids", label, (indices, codebooks))
             yield Problem("centroid_gradient", label, (values, indices), {"k": k})
+        if k <= 256:
+            label, grouping = (
+                f"k={k} in 8 groups",
+                (rng.integers(8, size=side), np.ones(side, "f4")),
+            )
+            operands = values, np.tile(codebook, (8, 1)), *grouping
+            yield Problem("snap_in_groups", label, operands, {"gather": True})
+            operands = values, indices, *grouping
+            yield Problem("centroid_gradient_in_groups", label, operands, {"count": 8, "k": k})
 
     rows = max(1, side * side // 64)
     ids = rng.permutation(rows)
@@ -132,13 +158,33 @@ def to_time(size: int) -> Iterator[Problem]:
     yield Problem("gather_packed_rows", "width 64, k=16", (packed, codebooks, ids), options)
 
 
+def _in_groups(
+    rng: np.random.Generator, layout: tuple[int, int, int], count: int, k: int
+) -> Iterator[Problem]:
+    label = f"{'x'.join(map(str, layout))} in {count} groups, k={k}"
+    values, codebooks = _normal(rng, layout, "float32"), _normal(rng, (count, k), "float32")
+    groups, scales = rng.integers(count, size=layout[1]), _normal(rng, layout[1:2], "float32")
+    scales[1] = 0  # A channel of zeros has this scale.
+    yield Problem("snap_in_groups", label, (values, codebooks, groups, scales), {"gather": k > 2})
+    operands = values, rng.integers(k, size=layout).astype(np.uint8), groups, scales
+    yield Problem("centroid_gradient_in_groups", label, operands, {"count": count, "k": k})
+
+
 def _edge_case_sums(rng: np.random.Generator) -> Iterator[Problem]:
     indices = rng.integers(9, size=(1, 1, 18_000)).astype(np.uint8)
     gradient = _normal(rng, indices.shape, "float64")
     # These two must stay in their own clusters.
     gradient[..., :2], indices[..., :2] = (np.inf, np.nan), (0, 1)
-    yield Problem("centroid_gradient", "infinity and NaN", (gradient, indices), {"k": 9})
-    yield Problem("centroid_gradient", "counts", (np.ones_like(indices, "i8"), indices), {"k": 9})
+    for k, size in (9, None), (200, 500):  # Sums of 64 bits leave shared memory at 129 clusters.
+        values, members = gradient[..., :size], indices[..., :size]
+        yield Problem("centroid_gradient", f"infinity and NaN, k={k}", (values, members), {"k": k})
+        operands = np.ones_like(members, "i8"), members
+        yield Problem("centroid_gradient", f"counts, k={k}", operands, {"k": k})
+    for layout in (45, 5, 1), (1, 5, 44), (3, 5, 7):
+        # Threads often need the same sum, and so take turns.
+        operands = _normal(rng, layout, "float32"), rng.choice(np.array([0, 7, 299], "u2"), layout)
+        label = f"{'x'.join(map(str, layout))} in 3 of 300 clusters"
+        yield Problem("centroid_gradient", label, operands, {"k": 300})
 
 
 def _row_lookups(rng: np.random.Generator) -> Iterator[Problem]:

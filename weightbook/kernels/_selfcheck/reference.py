@@ -21,6 +21,14 @@ def snap(values: np.ndarray, codebooks: np.ndarray, gather: bool) -> list[np.nda
     return [indices, *gather_centroids(indices, codebooks)] if gather else [indices]
 
 
+def snap_in_groups(
+    values: np.ndarray, codebooks: np.ndarray, groups: np.ndarray, scales: np.ndarray, gather: bool
+) -> list[np.ndarray]:
+    with np.errstate(all="ignore"):
+        indices, centroids = snap(values / scales[:, None], codebooks[groups], gather=True)
+        return [indices, centroids * scales[:, None]] if gather else [indices]
+
+
 def gather_centroids(indices: np.ndarray, codebooks: np.ndarray) -> list[np.ndarray]:
     return [codebooks[np.arange(len(codebooks))[:, None], indices]]
 
@@ -28,6 +36,19 @@ def gather_centroids(indices: np.ndarray, codebooks: np.ndarray) -> list[np.ndar
 def centroid_gradient(gradient: np.ndarray, indices: np.ndarray, k: int) -> list[np.ndarray]:
     sums = np.zeros((indices.shape[1], k))
     np.add.at(sums, (np.arange(len(sums))[:, None], indices), gradient.astype(np.float64))
+    return [sums]
+
+
+def centroid_gradient_in_groups(
+    gradient: np.ndarray,
+    indices: np.ndarray,
+    groups: np.ndarray,
+    scales: np.ndarray,
+    count: int,
+    k: int,
+) -> list[np.ndarray]:
+    sums = np.zeros((count, k))
+    np.add.at(sums, groups, centroid_gradient(gradient, indices, k)[0] * scales[:, None])
     return [sums]
 
 

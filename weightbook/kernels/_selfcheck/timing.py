@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from weightbook.kernels._selfcheck import problems
+from weightbook.kernels._selfcheck import launches, problems
+from weightbook.kernels._triton import tile_sizes
 
 # Enough for the median to ignore a few disturbed rounds.
 _ROUNDS = 7
@@ -40,9 +41,29 @@ class Benchmark:
     def time(self, problem: problems.Problem) -> tuple[Timing, list[Timing]]:
         """The timing of the copy, and that of the problem in each backend."""
         functions = [self._driver.prepare(problem, name.lower()) for name in self.backends]
-        moved = sum(np.asarray(array).nbytes for array in (*problem.operands, *functions[0]()))
+        moved = launches.least_bytes(problem)
         copy, *others = self._median_seconds([self._copy, *functions])
         return Timing(copy, self._copy_bytes), [Timing(seconds, moved) for seconds in others]
+
+    def traffic(self, problem: problems.Problem) -> float:
+        """The bytes that Triton's launches move, over the least possible."""
+        return launches.bytes_moved(problem) / launches.least_bytes(problem)
+
+    def search(self, problem: problems.Problem) -> dict[tuple[str, int], float]:
+        """Changes one tile size at a time. Gives Triton's time with each, over its usual time.
+
+        A size that leaves the problem's launches as they are is skipped.
+        """
+        usual = [launch.call for launch in launches.of(problem)]
+        functions = {}
+        for name, others in tile_sizes.alternatives().items():
+            for value in others:
+                with tile_sizes.changed(**{name: value}):
+                    if [launch.call for launch in launches.of(problem)] != usual:
+                        functions[name, value] = self._driver.prepare(problem, "triton")
+        default = self._driver.prepare(problem, "triton")
+        first, *others_seconds = self._median_seconds([default, *functions.values()])
+        return {key: s / first for key, s in zip(functions, others_seconds, strict=True)}
 
     def call_overhead(self) -> float:
         """The seconds that it takes to copy one value. No timing can show less than this."""

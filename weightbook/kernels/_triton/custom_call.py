@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from weightbook._compat import tf_functions
-from weightbook.kernels._triton import jobs, ptx
+from weightbook.kernels._triton import calls, ptx
 
 _PLATFORMS = "CPU", "CUDA"
 _TYPES = {
@@ -36,20 +36,21 @@ def is_cuda() -> tf.Tensor:
 
 
 class Launcher:
-    """A `jobs.Launcher` for tensors, inside a jitted function.
+    """A `calls.Launcher` for tensors, inside a jitted function.
 
     With `allow_cpu`, that function also compiles for a CPU, which must never reach the launches.
     """
 
-    def __init__(self, allow_cpu: bool) -> None:
+    def __init__(self, architecture: int, allow_cpu: bool) -> None:
+        self._architecture = architecture
         self._platforms = _PLATFORMS if allow_cpu else ("CUDA",)
 
     def shape_of(self, array: tf.Tensor) -> list[Any]:
         return [tf.shape(array, tf.int64)[i] if n is None else n for i, n in enumerate(array.shape)]
 
-    def launch(self, call: jobs.Call, *operands: tf.Tensor) -> list[tf.Tensor]:
-        kernel = ptx.compiled(call.kernel, ptx.pointer_types(call, operands))
-        inputs = [_vector([*call.sizes, jobs.END_OF_SIZES]), *operands]
+    def launch(self, call: calls.Call, *operands: tf.Tensor) -> list[tf.Tensor]:
+        kernel = ptx.compiled(call.kernel, ptx.pointer_types(call, operands), self._architecture)
+        inputs = [_vector([*call.sizes, calls.END_OF_SIZES]), *operands]
         results = [
             tf.TensorSpec([n if isinstance(n, int) else None for n in shape], dtype)
             for shape, dtype in call.results
@@ -61,7 +62,7 @@ class Launcher:
         return tf_functions.call_module(module, inputs + carriers, results, self._platforms)
 
 
-def _vector(sizes: Iterable[jobs.Size]) -> tf.Tensor:
+def _vector(sizes: Iterable[calls.Size]) -> tf.Tensor:
     return tf.stack([tf.convert_to_tensor(size, tf.int64) for size in sizes])
 
 

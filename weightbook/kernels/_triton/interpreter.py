@@ -1,4 +1,4 @@
-"""Runs kernels on NumPy arrays, in Triton's interpreter. This module is a `jobs.Launcher`.
+"""Runs kernels on NumPy arrays, in Triton's interpreter. This module is a `calls.Launcher`.
 
 The process must set TRITON_INTERPRET=1 before it imports Triton, and then cannot compile.
 """
@@ -9,7 +9,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  Lets NumPy look up "bfloat16".
 import numpy as np
 
-from weightbook.kernels._triton import jobs, ptx
+from weightbook.kernels._triton import calls, ptx
 
 # Results start out full of this byte, so that a value which the kernel fails to write is wrong.
 _POISON = 0xA5
@@ -35,16 +35,17 @@ class Pointer:
     untyped_storage = cpu = new_empty = set_ = copy_ = storage_offset = size = stride = _itself
 
 
-def run(kernel: jobs.Kernel, grid: Sequence[int], pointers: Sequence[Pointer]) -> None:
+def run(kernel: calls.Kernel, grid: Sequence[int], pointers: Sequence[Pointer]) -> None:
+    arguments = dict(zip(ptx.pointer_names(kernel), pointers, strict=True))
     with np.errstate(all="ignore"):  # As on a GPU, infinity minus infinity is no cause to warn.
-        ptx.function_of(kernel)[tuple(grid)](*pointers, **dict(kernel.constants))
+        ptx.function_of(kernel)[tuple(grid)](**arguments, **dict(kernel.constants))
 
 
 def shape_of(array: np.ndarray) -> Sequence[int]:
     return array.shape
 
 
-def launch(call: jobs.Call, *operands: np.ndarray) -> list[np.ndarray]:
+def launch(call: calls.Call, *operands: np.ndarray) -> list[np.ndarray]:
     """Runs a call, and checks that it writes nothing outside its results."""
     inputs = [np.array(call.sizes, np.int64), *map(np.ascontiguousarray, operands)]
     buffers, results = [], []

@@ -1,112 +1,72 @@
-"""Plans each job: which Triton kernels it launches, with which constants, grid and results.
+"""The Triton version of each job: which kernels it launches, on what, and with which results.
 
-A job hands its launches to a `Launcher`, of which TensorFlow, JAX and Triton's interpreter each
-have one. So all three launch the same kernels in the same way. Values and indices have the shape
-`[outer, channels, inner]`, codebooks have the shape `[channels, k]`, and ids are a vector.
+Values and indices have the shape `[outer, channels, inner]`, codebooks have the shape
+`[channels, k]`, and ids are a vector. In a job "in groups", there is a codebook for each group
+instead, and `groups` and `scales` give each channel's group and its factor for that codebook.
 """
 
-import dataclasses
-import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
+
+import numpy as np
 
 from weightbook import _codebooks
+from weightbook.kernels._triton import tile_sizes, tiling
+from weightbook.kernels._triton.calls import Call, Kernel, Launcher, Size
 
-_WARP_SIZE = 32
-# The warps in a program. Every supported GPU can run several such programs on one multiprocessor.
-WARPS = 8
-# With four, loads and stores of every type share one layout in registers, and nothing has to pass
-# through shared memory.
-_VALUES_PER_THREAD = 4
-# The values in a tile.
-BLOCK = _VALUES_PER_THREAD * _WARP_SIZE * WARPS
-# Where each column is a channel, a narrow tile keeps its codebooks in the cache. Of 4 to 64, this
-# was the fastest on an H200.
-_MAX_TILE_CHANNELS = 16
-# A wider row of an embedding table is read in several steps. 128 is what one warp loads at once.
-_MAX_ROW_COLUMNS = _VALUES_PER_THREAD * _WARP_SIZE
-# Enough to fill any GPU many times over, and below CUDA's limit of 65,535 along y and z. In a
-# larger tensor, a program takes several tiles.
-MAX_PROGRAMS = 2**14
-# The clusters that a program sums. Their table is 32 KB, of the 48 KB of shared memory it may have.
-_MAX_SUMMED_CLUSTERS = 256
-# Each program of a sum writes a part, so there are no more than keep the memory busy. Both numbers
-# were the fastest on an H200, which has room for only 792 programs with the largest table.
-_MAX_SUMMING_PROGRAMS, _MAX_SUMMING_PROGRAMS_WITH_LARGE_TABLES = 1536, 768
-# The values that each thread of a sum loads at once, to hide the memory's latency.
-_MAX_BATCH = 32
-# For a size that is not known yet: about as many as a GPU runs at once.
-_GUESSED_PROGRAMS = 2**10
-# Appended to the sizes. If they were all equal, XLA would launch a kernel to fill their vector.
-END_OF_SIZES = -1
-
-# An integer, or a scalar tensor where the size is not known while tracing.
-Size = Any
-Grid = tuple[int, int, int]
-
-
-@dataclasses.dataclass(frozen=True)
-class Kernel:
-    """A function in the package `device`, with values for its constants.
-
-    Its pointers are the sizes as int64, the operands, and the results, in that order.
-    """
-
-    module: str
-    name: str
-    constants: tuple[tuple[str, Any], ...]
-    warps: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """One launch of a kernel."""
-
-    kernel: Kernel
-    grid: Grid
-    sizes: Sequence[Size]
-    results: Sequence[tuple[Sequence[Size], str]]  # The shape and type of each.
-
-
-class Launcher(Protocol):
-    """Launches kernels on one framework's arrays."""
-
-    def shape_of(self, array: Any) -> Sequence[Size]: ...
-    def launch(self, call: Call, *operands: Any) -> Sequence[Any]: ...
+# The sums that each thread can keep in shared memory take 32 KB, of the 48 KB that a program gets.
+_MAX_THREAD_BYTES = 1024
+# The kernels that handle the codebooks alone have too little work to need tuning.
+_SMALL_KERNEL_WARPS, _SMALL_KERNEL_BLOCK = 8, 1024
+_NO_GROUPS = {"groups": None, "scales": None}
 
 
 def snap(launcher: Launcher, values: Any, codebooks: Any, gather: bool) -> Sequence[Any]:
     """The indices of the nearest centroids and, with `gather`, those centroids."""
-    layout, k = launcher.shape_of(values), codebooks.shape[-1]
-    trees = _build_trees(launcher, codebooks, layout[1])
-    constants, grid = _tiling(layout)
-    results = [(layout, _codebooks.index_type(k))]
-    if gather:
-        results.append((layout, codebooks.dtype.name))
-    else:
-        constants["snapped"] = None  # As a constant, it is no longer one of the kernel's pointers.
-    kernel = _kernel("nearest.snap", K=k, LEVELS=_codebooks.index_bits(k), **constants)
-    return launcher.launch(Call(kernel, grid, layout, results), values, codebooks, *trees)
+    return _snap(launcher, values, codebooks, (), gather)
+
+
+def snap_in_groups(
+    launcher: Launcher, values: Any, codebooks: Any, groups: Any, scales: Any, gather: bool
+) -> Sequence[Any]:
+    return _snap(launcher, values, codebooks, (groups, scales), gather)
 
 
 def gather_centroids(launcher: Launcher, indices: Any, codebooks: Any) -> Sequence[Any]:
-    layout = launcher.shape_of(indices)
-    constants, grid = _tiling(layout)
-    kernel = _kernel("gather.gather_centroids", K=codebooks.shape[-1], **constants)
+    layout, k = launcher.shape_of(indices), codebooks.shape[-1]
+    constants, grid = tiling.for_lookups(layout, k, k * max(4, _size(codebooks.dtype.name)))
+    kernel = Kernel.named("gather.gather_centroids", tile_sizes.current().warps, K=k, **constants)
     call = Call(kernel, grid, layout, [(layout, codebooks.dtype.name)])
     return launcher.launch(call, indices, codebooks)
 
 
 def centroid_gradient(launcher: Launcher, gradient: Any, indices: Any, k: int) -> Sequence[Any]:
-    """Sums in two stages, in an order that depends on the shape alone."""
-    parts = _sum_tiles(launcher, gradient, indices, k)
-    count, channels, dtype = parts.shape[0], launcher.shape_of(indices)[1], gradient.dtype.name
-    # Many parts go with few channels, and few with many. So the tile is either tall or wide.
-    rows = 256 if count > 64 else 4 if count > 4 else 1
-    kernel = _kernel("gradient.sum_parts", PARTS=rows, COLUMNS=BLOCK // rows)
-    grid = _programs(channels * k, BLOCK // rows, MAX_PROGRAMS), 1, 1
-    call = Call(kernel, grid, [count, channels * k], [((channels, k), dtype)])
-    return launcher.launch(call, parts)
+    """Sums in one or two stages, in an order that depends on the shape alone."""
+    layout, dtype = launcher.shape_of(indices), gradient.dtype.name
+    in_shared_memory = k * _size(_sum_type(dtype)) <= _MAX_THREAD_BYTES
+    constants, grid = _summing(launcher, gradient, indices, k, None)
+    if in_shared_memory:
+        constants |= {"IN_FLIGHT": tile_sizes.current().sums_in_flight, **_NO_GROUPS}
+    name = "sum_on_chip" if in_shared_memory else "sum_in_memory"
+    kernel, count = Kernel.named(f"gradient.{name}", 1, K=k, **constants), grid[2]
+    if count == 1 and (in_shared_memory or dtype == _sum_type(dtype)):  # The part is the result.
+        call = Call(kernel, grid, layout, [((layout[1], k), dtype)])
+        return launcher.launch(call, gradient, indices)
+    call = Call(kernel, grid, layout, [((count, layout[1], k), _sum_type(dtype))])
+    return _sum_parts(launcher, launcher.launch(call, gradient, indices)[0], dtype)
+
+
+def centroid_gradient_in_groups(
+    launcher: Launcher, gradient: Any, indices: Any, groups: Any, scales: Any, count: int, k: int
+) -> Sequence[Any]:
+    """There are `count` groups, and k is at most 256."""
+    layout, dtype = launcher.shape_of(indices), gradient.dtype.name
+    constants, grid = _summing(launcher, gradient, indices, k, count)
+    constants["IN_FLIGHT"] = tile_sizes.current().sums_in_flight
+    kernel = Kernel.named("gradient.sum_on_chip", 1, K=k, **constants)
+    parts = (grid[1] * grid[2], count, k), _sum_type(dtype)
+    call = Call(kernel, grid, [*layout, count], [parts])
+    return _sum_parts(launcher, launcher.launch(call, gradient, indices, groups, scales)[0], dtype)
 
 
 def gather_rows(launcher: Launcher, table: Any, ids: Any) -> Sequence[Any]:
@@ -126,43 +86,59 @@ def gather_packed_rows(
     return launcher.launch(call, packed, codebooks, ids)
 
 
-def _build_trees(launcher: Launcher, codebooks: Any, channels: Size) -> Sequence[Any]:
+def _snap(
+    launcher: Launcher, values: Any, codebooks: Any, grouping: Sequence[Any], gather: bool
+) -> Sequence[Any]:
+    layout, k = launcher.shape_of(values), codebooks.shape[-1]
+    levels, count = _codebooks.index_bits(k), codebooks.shape[0] if grouping else layout[1]
+    trees = _build_trees(launcher, codebooks, count)
+    # The bounds, the leaves and the centroids each take a word of shared memory.
+    constants, grid = tiling.for_lookups(layout, k, 3 * 4 * 2**levels)
+    results = [(layout, _codebooks.index_type(k))]
+    if gather:
+        results.append((layout, codebooks.dtype.name))
+    else:
+        constants["snapped"] = None
+    constants |= {"K": k, "LEVELS": levels} | ({} if grouping else _NO_GROUPS)
+    kernel = Kernel.named("nearest.snap", tile_sizes.current().warps, **constants)
+    call = Call(kernel, grid, [*layout, count] if grouping else layout, results)
+    return launcher.launch(call, values, codebooks, *grouping, *trees)
+
+
+def _build_trees(launcher: Launcher, codebooks: Any, count: Size) -> Sequence[Any]:
     k = codebooks.shape[-1]
     leaves = 2 ** _codebooks.index_bits(k)
     # A program makes own x others comparisons at a time, which must fit in its registers.
     own, others = min(leaves, 64), min(leaves, 32)
-    kernel = _kernel("nearest.build_trees", K=k, LEAVES=leaves, OWN=own, OTHERS=others)
-    grid = leaves // own, _programs(channels, 1, MAX_PROGRAMS * own // leaves), 1
-    results = [((channels, leaves), dtype) for dtype in ("float32", _codebooks.index_type(k))]
-    return launcher.launch(Call(kernel, grid, [channels], results), codebooks)
+    constants = {"K": k, "LEAVES": leaves, "OWN": own, "OTHERS": others}
+    kernel = Kernel.named("nearest.build_trees", _SMALL_KERNEL_WARPS, **constants)
+    grid = (
+        leaves // own,
+        tiling.programs(count, 1, tile_sizes.current().programs * own // leaves),
+        1,
+    )
+    results = [((count, leaves), dtype) for dtype in ("float32", _codebooks.index_type(k))]
+    return launcher.launch(Call(kernel, grid, [count], results), codebooks)
 
 
-def _sum_tiles(launcher: Launcher, gradient: Any, indices: Any, k: int) -> Any:
-    """The first stage of the centroid gradient. It gives partial sums, `[parts, channels, k]`."""
-    layout, dtype = launcher.shape_of(indices), gradient.dtype.name
-    form, channels, members = _form(layout), _known(layout[1]), _known(layout[0] * layout[2])
-    if form == "columns":
-        tile_channels = _power_of_two(channels, 2, _WARP_SIZE)
-    elif channels == 1:
-        tile_channels = 1
-    else:  # Short channels share a program, so that each thread has a full batch.
-        threads = _power_of_two(members and members // _MAX_BATCH, 4, _WARP_SIZE)
-        tile_channels = _WARP_SIZE // threads
-    tile_members = _WARP_SIZE // tile_channels
-    batch = _power_of_two(members and members // tile_members, 1, _MAX_BATCH)
-    if form == "middle":  # Each of its offsets takes a 64-bit division, and many registers.
-        batch = 4
-    most_clusters = _MAX_SUMMED_CLUSTERS // 2 if dtype.endswith("64") else _MAX_SUMMED_CLUSTERS
-    clusters = min(k, most_clusters)
-    constants = {"CLUSTERS": clusters, "FORM": form, "CHANNELS": tile_channels, "BATCH": batch}
-    kernel = _kernel("gradient.sum_tiles", warps=1, K=k, **constants)
-    across = _programs(channels, tile_channels, MAX_PROGRAMS)
-    is_large = clusters > most_clusters // 2
-    most = _MAX_SUMMING_PROGRAMS_WITH_LARGE_TABLES if is_large else _MAX_SUMMING_PROGRAMS
-    along = _programs(members, 2 * batch * tile_members, most // across)
-    parts = (along, layout[1], k), "float32" if dtype.endswith("float16") else dtype
-    call = Call(kernel, (-(-k // clusters), across, along), layout, [parts])
-    return launcher.launch(call, gradient, indices)[0]
+def _summing(
+    launcher: Launcher, gradient: Any, indices: Any, k: int, groups: int | None
+) -> tiling.Tiling:
+    sum_bytes = _size(_sum_type(gradient.dtype.name))
+    sum_size = sum_bytes / (_size(gradient.dtype.name) + _size(indices.dtype.name))
+    large_table = _MAX_THREAD_BYTES // 2 < k * sum_bytes <= _MAX_THREAD_BYTES
+    return tiling.for_sums(launcher.shape_of(indices), k, groups, sum_size, large_table)
+
+
+def _sum_parts(launcher: Launcher, parts: Any, dtype: str) -> Sequence[Any]:
+    count, codebooks, k = launcher.shape_of(parts)
+    # Many parts go with few codebooks, and few with many. So the tile is either tall or wide.
+    rows = 256 if count > 64 else 4 if count > 4 else 1
+    columns = _SMALL_KERNEL_BLOCK // rows
+    kernel = Kernel.named("parts.sum_parts", _SMALL_KERNEL_WARPS, PARTS=rows, COLUMNS=columns)
+    grid = tiling.programs(codebooks * k, columns, tile_sizes.current().programs), 1, 1
+    call = Call(kernel, grid, [count, codebooks * k], [((codebooks, k), dtype)])
+    return launcher.launch(call, parts)
 
 
 def _row_call(
@@ -170,51 +146,14 @@ def _row_call(
 ) -> Call:
     """The call of a kernel in `device.embedding`, which writes one row for each id."""
     count, rows = launcher.shape_of(ids)[0], launcher.shape_of(table)[0]
-    columns = _power_of_two(width, 1, _MAX_ROW_COLUMNS)
-    kernel = _kernel(f"embedding.{name}", WIDTH=width, COLUMNS=columns, BLOCK=BLOCK, **constants)
-    grid = _programs(count, BLOCK // columns, MAX_PROGRAMS), 1, 1
+    tile, grid = tiling.for_rows(count, width)
+    kernel = Kernel.named(f"embedding.{name}", tile_sizes.current().warps, **tile, **constants)
     return Call(kernel, grid, [count, rows], [((count, width), dtype)])
 
 
-def _tiling(layout: Sequence[Size]) -> tuple[dict[str, Any], Grid]:
-    """The constants that `device.tiles` needs for this layout, and the grid."""
-    form, (outer, channels, inner) = _form(layout), map(_known, layout)
-    if form == "columns":
-        contiguous = channels
-        tile_channels = _power_of_two(channels, 2, _MAX_TILE_CHANNELS)
-    else:
-        contiguous = inner
-        members = None if outer is None or inner is None else outer * inner
-        # Short channels share a tile, so that its threads are not left idle.
-        tile_channels = 1 if channels == 1 else BLOCK // _power_of_two(members, _WARP_SIZE, BLOCK)
-    across = _programs(channels, tile_channels, MAX_PROGRAMS)
-    along = _programs(layout[0] * layout[2], BLOCK // tile_channels, MAX_PROGRAMS // across)
-    align = math.gcd(contiguous or 1, _VALUES_PER_THREAD)
-    constants = {"FORM": form, "ALIGN": align, "CHANNELS": tile_channels, "BLOCK": BLOCK}
-    return constants, (1, across, along)
+def _sum_type(dtype: str) -> str:
+    return "float32" if dtype.endswith("float16") else dtype
 
 
-def _form(layout: Sequence[Size]) -> str:
-    """How the channels lie in memory. `device.tiles` describes the three forms."""
-    outer, _, inner = map(_known, layout)
-    return "rows" if outer == 1 else "columns" if inner == 1 else "middle"
-
-
-def _known(size: Size) -> int | None:
-    return size if isinstance(size, int) else None
-
-
-def _programs(count: Size, each: int, most: int) -> int:
-    """How many programs to launch for `count` items, if a tile holds `each` of them."""
-    needed = -(-count // each) if isinstance(count, int) else _GUESSED_PROGRAMS
-    return max(1, min(needed, most))
-
-
-def _power_of_two(size: int | None, least: int, most: int) -> int:
-    """The first power of two that covers `size`, within bounds. None counts as a large size."""
-    return most if size is None else min(max(1 << (size - 1).bit_length(), least), most)
-
-
-def _kernel(path: str, warps: int = WARPS, **constants: Any) -> Kernel:
-    module, name = path.split(".")
-    return Kernel(module, name, tuple(constants.items()), warps)
+def _size(dtype: str) -> int:
+    return np.dtype(dtype).itemsize

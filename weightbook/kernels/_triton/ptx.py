@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib
 import re
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from weightbook.kernels._triton import jobs
+from weightbook.kernels._triton import calls
 
 # The name of XLA's custom call that launches PTX.
 TARGET = "__gpu$xla.gpu.ptx"
-# The driver assembles PTX for this architecture on every later one.
-ARCHITECTURE = 80
 
 _OPTIONS = {
     "num_stages": 1,  # No pipelining of loads, which would go through shared memory.
@@ -53,22 +52,25 @@ def quoted(text: str) -> str:
     return '"' + re.sub(r'["\\\n\t]', lambda match: f"\\{ord(match[0]):02X}", text) + '"'
 
 
-def pointer_types(call: jobs.Call, operands: Sequence[Any]) -> tuple[str, ...]:
+def pointer_types(call: calls.Call, operands: Sequence[Any]) -> tuple[str, ...]:
     return "int64", *(x.dtype.name for x in operands), *(dtype for _, dtype in call.results)
 
 
-def function_of(kernel: jobs.Kernel) -> Any:
+def function_of(kernel: calls.Kernel) -> Any:
     """The `triton.jit` function that `kernel` names."""
     return getattr(importlib.import_module(f"{__package__}.device.{kernel.module}"), kernel.name)
 
 
+def pointer_names(kernel: calls.Kernel) -> list[str]:
+    constants = dict(kernel.constants)
+    return [name for name in function_of(kernel).arg_names if name not in constants]
+
+
 @functools.cache
-def compiled(
-    kernel: jobs.Kernel, types: tuple[str, ...], architecture: int = ARCHITECTURE
-) -> Compiled:
+def compiled(kernel: calls.Kernel, types: tuple[str, ...], architecture: int) -> Compiled:
     """Compiles the kernel for pointers to these types. Triton also caches the result on disk."""
     function, constants = function_of(kernel), dict(kernel.constants)
-    names = [name for name in function.arg_names if name not in constants]
+    names = pointer_names(kernel)
     pointers = {name: f"*{_TYPES[dtype]}" for name, dtype in zip(names, types, strict=True)}
     source = ASTSource(
         function,
@@ -81,7 +83,11 @@ def compiled(
     # spills a few of them to memory.
     options = {**_OPTIONS, "maxnreg": 255} if constants.get("CHANNELS", 1) > 1 else _OPTIONS
     options = {**options, "num_warps": kernel.warps}
-    result = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+    try:
+        result = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+    except Exception as error:  # Its stages, its tools and its cache each have their own errors.
+        cause = f"{type(error).__name__}: {textwrap.shorten(str(error), 200)}"
+        raise calls.CompileError(f"Triton could not compile {kernel.name} ({cause})") from error
     ptx = _without_scratch_parameters(
         _without_debug_info(result.asm["ptx"]), kernel.name, len(names)
     )
@@ -104,8 +110,8 @@ def _without_scratch_parameters(ptx: str, name: str, count: int) -> str:
     parameters = entry[1].split(",") if entry else []
     scratch = [parameter.split()[-1] for parameter in parameters[count:]]
     if not entry or len(parameters) < count or any(f"[{p}]" in ptx for p in scratch):
-        raise ValueError(
-            f"Triton {triton.__version__} gave {name} parameters that XLA cannot pass. "
-            "Set WEIGHTBOOK_KERNELS=xla, or install Triton 3.6 to 3.9."
+        raise calls.CompileError(
+            f"Triton {triton.__version__} gave {name} parameters that XLA cannot pass; "
+            "install Triton 3.6 to 3.9"
         )
     return ptx[: entry.start(1)] + ",".join(parameters[:count]) + ptx[entry.end(1) :]

@@ -30,10 +30,18 @@ def along_channels(vectors: tf.Tensor, layout: Layout) -> tf.Tensor:
     return vectors if is_one(layout[1]) or is_one(layout[2]) else vectors[..., None]
 
 
-def flat_positions(indices: tf.Tensor, layout: Layout, k: int) -> tf.Tensor:
-    """Where each index points, once codebooks of shape `[channels, k]` are flattened."""
+def starts(layout: Layout, k: int, groups: tf.Tensor | None = None) -> tf.Tensor:
+    """Where each channel's codebook starts once all are flattened, shaped to broadcast."""
+    codebooks = tf.range(layout[1]) if groups is None else tf.cast(groups, tf.int32)
+    return along_channels(codebooks * k, layout)
+
+
+def flat_positions(
+    indices: tf.Tensor, layout: Layout, k: int, groups: tf.Tensor | None = None
+) -> tf.Tensor:
+    """Where each index points, once codebooks of k centroids are flattened."""
     positions = tf.cast(indices, tf.int32)
-    if is_one(layout[1]):
+    if is_one(layout[1]) and groups is None:
         return positions
-    starts = along_channels(tf.range(layout[1]) * k, layout)
-    return tf.reshape(tf.reshape(positions, compact_shape(layout)) + starts, shape_of(indices))
+    compact = tf.reshape(positions, compact_shape(layout))
+    return tf.reshape(compact + starts(layout, k, groups), shape_of(indices))

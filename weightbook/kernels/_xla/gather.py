@@ -25,9 +25,44 @@ def centroid_gradient(gradient: tf.Tensor, indices: tf.Tensor, k: int) -> list[t
     return [tf.reshape(compilation.call(_sum_by_cluster, layout, *vectors, k=k), [layout[1], k])]
 
 
+def centroid_gradient_in_groups(
+    gradient: tf.Tensor,
+    indices: tf.Tensor,
+    groups: tf.Tensor,
+    scales: tf.Tensor,
+    count: int,
+    k: int,
+) -> list[tf.Tensor]:
+    (gradient, layout), (indices, _) = channels.compacted(gradient), channels.compacted(indices)
+    operands = gradient, indices, groups, scales
+    return [compilation.call(_sum_in_groups, layout, *operands, count=count, k=k)]
+
+
 def look_up(indices: tf.Tensor, codebooks: tf.Tensor, layout: Layout) -> tf.Tensor:
     positions = channels.flat_positions(indices, layout, codebooks.shape[-1])
     return tf.gather(tf.reshape(codebooks, [-1]), positions)
+
+
+def look_up_in_groups(
+    indices: tf.Tensor, codebooks: tf.Tensor, groups: tf.Tensor, scales: tf.Tensor, layout: Layout
+) -> tf.Tensor:
+    positions = channels.flat_positions(indices, layout, codebooks.shape[-1], groups)
+    centroids = tf.gather(tf.reshape(codebooks, [-1]), positions)
+    return centroids * channels.along_channels(scales, layout)
+
+
+def _sum_in_groups(
+    gradient: tf.Tensor,
+    indices: tf.Tensor,
+    groups: tf.Tensor,
+    scales: tf.Tensor,
+    layout: Layout,
+    count: int,
+    k: int,
+) -> tf.Tensor:
+    scaled = tf.reshape(gradient * channels.along_channels(scales, layout), [-1])
+    positions = tf.reshape(channels.flat_positions(indices, layout, k, groups), [-1])
+    return tf.reshape(tf.math.unsorted_segment_sum(scaled, positions, count * k), [count, k])
 
 
 def _sum_by_cluster(gradient: tf.Tensor, indices: tf.Tensor, layout: Layout, k: int) -> tf.Tensor:

@@ -41,25 +41,51 @@ def snap(values: tf.Tensor, codebooks: tf.Tensor, gather: bool) -> list[tf.Tenso
     return [indices, *xla_gather.gather_centroids(indices, codebooks)] if gather else [indices]
 
 
-def _nearest(values: tf.Tensor, codebooks: tf.Tensor, layout: Layout) -> tf.Tensor:
+def snap_in_groups(
+    values: tf.Tensor, codebooks: tf.Tensor, groups: tf.Tensor, scales: tf.Tensor, gather: bool
+) -> list[tf.Tensor]:
+    compact, layout = channels.compacted(values)
+    tables = codebooks, groups, scales
+    results = [compilation.call(_nearest_in_groups, layout, compact, *tables)]
+    if gather:
+        results.append(compilation.call(xla_gather.look_up_in_groups, layout, *results, *tables))
+    return [_layout.reshaped(result, layout) for result in results]
+
+
+def _nearest_in_groups(
+    values: tf.Tensor, codebooks: tf.Tensor, groups: tf.Tensor, scales: tf.Tensor, layout: Layout
+) -> tf.Tensor:
+    return _nearest(values / channels.along_channels(scales, layout), codebooks, layout, groups)
+
+
+def _nearest(
+    values: tf.Tensor, codebooks: tf.Tensor, layout: Layout, groups: tf.Tensor | None = None
+) -> tf.Tensor:
     k = codebooks.shape[-1]
     values = tf.cast(values, compilation.working_dtype(values.dtype))
     order, bounds = boundaries.sorted_bounds(codebooks, values.dtype)
     dtype = _layout.index_dtype(k)
     if not compilation.is_compiled(layout):
-        return _search_in_blocks(values, order, bounds, layout, dtype)
+        return _search_in_blocks(values, order, bounds, groups, layout, dtype)
     if k <= _MAX_SELECT_CLUSTERS:
+        order, bounds = _by_channel(order, groups), _by_channel(bounds, groups)
         return tf.cast(_search_by_selects(values, order, bounds, layout), dtype)
     order, bounds = _materialized(order), _materialized(bounds)
 
     def by_gathers() -> tf.Tensor:
-        return tf.cast(_search_by_gathers(values, order, bounds, layout, _SELECT_LEVELS), dtype)
+        indices = _search_by_gathers(values, order, bounds, groups, layout, _SELECT_LEVELS)
+        return tf.cast(indices, dtype)
 
-    is_large = layout[1] == 1 and values.shape[0] >= _MIN_CELL_VALUES
+    is_large = groups is None and layout[1] == 1 and values.shape[0] >= _MIN_CELL_VALUES
     if is_large and k <= _MAX_CELL_CLUSTERS and values.dtype == tf.float32:
         cells = _CellTable(order[0], bounds[0])
         return tf.cond(cells.usable, lambda: tf.cast(cells.look_up(values), dtype), by_gathers)
     return by_gathers()
+
+
+def _by_channel(table: tf.Tensor, groups: tf.Tensor | None) -> tf.Tensor:
+    """From a table with a row for each codebook, one with a row for each channel."""
+    return table if groups is None else tf.gather(table, groups)
 
 
 def _materialized(table: tf.Tensor) -> tf.Tensor:
@@ -119,16 +145,22 @@ def _as_number(went_up: list[tf.Tensor], unit: int) -> Any:
 
 
 def _search_by_gathers(
-    values: tf.Tensor, order: tf.Tensor, bounds: tf.Tensor, layout: Layout, select_levels: int = 0
+    values: tf.Tensor,
+    order: tf.Tensor,
+    bounds: tf.Tensor,
+    groups: tf.Tensor | None,
+    layout: Layout,
+    select_levels: int = 0,
 ) -> tf.Tensor:
     """A binary search that gathers the next bound, after its first `select_levels` levels."""
     # Each value's place is one of the `remaining` from `place` on, in the flattened bounds.
     remaining = order.shape[-1]
-    place = channels.along_channels(tf.range(layout[1]) * remaining, layout)
+    place = channels.starts(layout, remaining, groups)
     if select_levels:
         part = -(-remaining // 2**select_levels)
         ends = [min(end, remaining) - 1 for end in range(part, remaining + part, part)]
-        first = _as_number(_comparisons(values, tf.gather(bounds, ends, axis=1), layout), part)
+        top_bounds = _by_channel(tf.gather(bounds, ends, axis=1), groups)
+        first = _as_number(_comparisons(values, top_bounds, layout), part)
         place += tf.minimum(first, remaining - part)
         remaining = part
     bounds = tf.reshape(bounds, [-1])
@@ -141,13 +173,19 @@ def _search_by_gathers(
 
 
 def _search_in_blocks(
-    values: tf.Tensor, order: tf.Tensor, bounds: tf.Tensor, layout: Layout, dtype: tf.DType
+    values: tf.Tensor,
+    order: tf.Tensor,
+    bounds: tf.Tensor,
+    groups: tf.Tensor | None,
+    layout: Layout,
+    dtype: tf.DType,
 ) -> tf.Tensor:
     """Without XLA, each step of the search makes temporaries. Going by blocks keeps them small."""
     size = values.shape.num_elements()
     if not tf.executing_eagerly() or size <= _BLOCK_SIZE:
-        return tf.cast(_search_by_gathers(values, order, bounds, layout), dtype)
+        return tf.cast(_search_by_gathers(values, order, bounds, groups, layout), dtype)
     outer, channel_count, inner = layout
+    groups = tf.range(channel_count) if groups is None else groups
     rows_are_channels = outer == 1 and channel_count > 1 and inner > 1
     rows = tf.reshape(values, [channel_count, inner]) if rows_are_channels else values
     step = max(1, _BLOCK_SIZE * rows.shape[0] // size)
@@ -155,10 +193,10 @@ def _search_in_blocks(
     for start in range(0, rows.shape[0], step):
         part = slice(start, start + step)
         if rows_are_channels:
-            arguments = order[part], bounds[part], (1, order[part].shape[0], inner)
+            arguments = groups[part], (1, groups[part].shape[0], inner)
         else:
-            arguments = order, bounds, layout
-        blocks.append(tf.cast(_search_by_gathers(rows[part], *arguments), dtype))
+            arguments = groups, layout
+        blocks.append(tf.cast(_search_by_gathers(rows[part], order, bounds, *arguments), dtype))
     return tf.reshape(tf.concat(blocks, 0), values.shape)
 
 
@@ -190,6 +228,7 @@ class _CellTable:
             tf.range(_CELLS + 1),
             tf.range(self._order.shape[0])[None],
             self._cell_of_bound,
+            None,
             (1, 1, _CELLS + 1),
         )
         # Both candidates share one word, which saves a gather for each value.

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from weightbook.kernels._triton.device.tiles import read_layout, start, stride, tile
+from weightbook.kernels._triton.device import shared_memory, tables, tiles
+from weightbook.kernels._triton.device.tiles import start, stride
 
 INFINITY = tl.constexpr(float("inf"))
 SMALLEST_NORMAL = tl.constexpr(2.0**-126)
@@ -98,6 +99,8 @@ def snap(
     sizes: tl.tensor,
     values: tl.tensor,
     codebooks: tl.tensor,
+    groups: tl.tensor,
+    scales: tl.tensor,
     bounds: tl.tensor,
     leaves: tl.tensor,
     indices: tl.tensor,
@@ -108,24 +111,52 @@ def snap(
     ALIGN: tl.constexpr,
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
+    STAGED: tl.constexpr,
 ) -> None:
-    """Writes each value's index and, unless `snapped` is None, its centroid."""
+    """Writes each value's index and, unless `snapped` is None, its centroid.
+
+    Unless `groups` and `scales` are None, it divides a value by its channel's scale, looks for that
+    in the group's codebook, and multiplies the centroid by the scale.
+    """
     LEAVES: tl.constexpr = 1 << LEVELS
-    channels, members, inner = read_layout(sizes, FORM, ALIGN)
+    TABLE_BYTES: tl.constexpr = 4 * LEAVES * CHANNELS
+    layout = tiles.read_layout(sizes, FORM, ALIGN)
+    channels, members, _ = layout
+    own = tiles.tile_channels(FORM, CHANNELS, BLOCK)
+    if STAGED:
+        memory = shared_memory.allocate(3 * TABLE_BYTES)
     c = start(1, CHANNELS)
     while c < channels:
+        if STAGED:
+            tl.debug_barrier()  # Other threads may still be reading the last tables.
+            tables.stage(bounds, memory, c, groups, sizes, LEAVES, CHANNELS, BLOCK)
+            tables.stage(leaves, memory + TABLE_BYTES, c, groups, sizes, LEAVES, CHANNELS, BLOCK)
+            tables.stage(codebooks, memory + 2 * TABLE_BYTES, c, groups, sizes, K, CHANNELS, BLOCK)
+            tree = tables.staged_rows(memory, own, 4, CHANNELS)
+            ends, centroids = tree + TABLE_BYTES, tree + 2 * TABLE_BYTES
+        else:
+            row = tiles.codebook_of(c + own, groups, sizes)
+            tree, ends = bounds + row * LEAVES, leaves + row * LEAVES
+            centroids = codebooks + row * K
+        if scales is not None:
+            scale = tl.load(scales + tl.minimum(c + own, channels - 1)).to(tl.float32)
+
         m = start(2, BLOCK // CHANNELS)
         while m < members:
-            offsets, exists, channel = tile(c, m, channels, members, inner, FORM, CHANNELS, BLOCK)
+            offsets, exists = tiles.tile(c, m, layout, FORM, CHANNELS, BLOCK)
             value = tl.load(values + offsets, exists).to(tl.float32)
-            tree, node = bounds + channel * LEAVES, tl.full([BLOCK], 1, tl.int32)
-            for _ in tl.static_range(LEVELS):
-                node = 2 * node + (value > tl.load(tree + node)).to(tl.int32)
+            if scales is not None:
+                value = tl.div_rn(value, scale)  # Rounded exactly, which `/` is not.
+            node = tl.full([BLOCK], 1, tl.int32)
+            for _level in tl.static_range(LEVELS):
+                node = 2 * node + (value > tables.read(tree, node, bounds, CHANNELS)).to(tl.int32)
             # Below the last level, the nodes LEAVES and up stand for the leaves.
-            index = tl.load(leaves + (channel - 1) * LEAVES + node)
+            index = tables.read(ends, node - LEAVES, leaves, CHANNELS)
             tl.store(indices + offsets, index, exists)
             if snapped is not None:
-                centroid = tl.load(codebooks + channel * K + index.to(tl.int32))
+                centroid = tables.read(centroids, index.to(tl.int32), codebooks, CHANNELS)
+                if scales is not None:
+                    centroid = centroid * scale
                 tl.store(snapped + offsets, centroid, exists)
             m += stride(2, BLOCK // CHANNELS)
         c += stride(1, CHANNELS)

@@ -22,14 +22,27 @@ def allocate(SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def publish(address: tl.tensor) -> tl.tensor:
+    """Waits for every thread's stores, and gives the same address for loads that are `PURE`.
+
+    The compiler cannot see that it is the same, so it cannot move those loads before the stores.
+    """
+    tl.debug_barrier()
+    return tl.inline_asm_elementwise(
+        "mov.u32 $0, $1;", "=r,r", [address], tl.int32, is_pure=False, pack=1
+    )
+
+
+@triton.jit
+def load(address: tl.tensor, DTYPE: tl.constexpr, PURE: tl.constexpr = False) -> tl.tensor:
+    """`PURE` is for memory that no longer changes. The compiler may then move the load."""
     if DTYPE.primitive_bitwidth == 32:
         bits = tl.inline_asm_elementwise(
-            "ld.shared.b32 $0, [$1];", "=r,r", [address], tl.int32, is_pure=False, pack=1
+            "ld.shared.b32 $0, [$1];", "=r,r", [address], tl.int32, is_pure=PURE, pack=1
         )
     else:
         bits = tl.inline_asm_elementwise(
-            "ld.shared.b64 $0, [$1];", "=l,r", [address], tl.int64, is_pure=False, pack=1
+            "ld.shared.b64 $0, [$1];", "=l,r", [address], tl.int64, is_pure=PURE, pack=1
         )
     return bits.to(DTYPE, bitcast=True)
 
@@ -56,7 +69,10 @@ if triton.knobs.runtime.interpret:
         _memory = np.full(SIZE, 0xA5, np.uint8)
         return tl.full([], _memory.ctypes.data, tl.int64)
 
-    def load(address: tl.tensor, DTYPE: tl.dtype) -> tl.tensor:
+    def publish(address: tl.tensor) -> tl.tensor:
+        return address
+
+    def load(address: tl.tensor, DTYPE: tl.dtype, PURE: bool = False) -> tl.tensor:
         return tl.load(_pointer(address, DTYPE))
 
     def store(address: tl.tensor, value: tl.tensor) -> None:

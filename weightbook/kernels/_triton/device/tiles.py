@@ -43,26 +43,45 @@ def stride(AXIS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def tile_channels(FORM: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """For each value of a tile, which of the tile's channels it belongs to."""
+    lane = tl.arange(0, BLOCK)
+    return lane % CHANNELS if FORM == "columns" else lane // (BLOCK // CHANNELS)
+
+
+@triton.jit
+def tile_members(FORM: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """For each value of a tile, its place among that channel's members in the tile."""
+    lane = tl.arange(0, BLOCK)
+    return lane // CHANNELS if FORM == "columns" else lane % (BLOCK // CHANNELS)
+
+
+@triton.jit
+def codebook_of(channel: tl.tensor, groups: tl.tensor, sizes: tl.tensor) -> tl.tensor:
+    """Which codebook a channel uses. It is in range even if the channel or its group is not."""
+    codebook = tl.minimum(channel, tl.load(sizes + 1) - 1)
+    if groups is not None:
+        codebook = tl.minimum(tl.maximum(tl.load(groups + codebook), 0), tl.load(sizes + 3) - 1)
+    return codebook
+
+
+@triton.jit
 def tile(
     first_channel: tl.tensor,
     first_member: tl.tensor,
-    channels: tl.tensor,
-    members: tl.tensor,
-    inner: tl.tensor,
+    layout: tl.tuple,
     FORM: tl.constexpr,
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple:
-    """For each value of a tile: its offset, whether it exists, and a channel that is in range."""
-    lane = tl.arange(0, BLOCK)
+    """For each value of a tile: its offset, and whether it exists."""
+    channels, members, inner = layout
+    channel = first_channel + tile_channels(FORM, CHANNELS, BLOCK)
+    member = first_member + tile_members(FORM, CHANNELS, BLOCK)
     if FORM == "columns":
-        channel, member = first_channel + lane % CHANNELS, first_member + lane // CHANNELS
         offsets = member * channels + channel
+    elif FORM == "rows":
+        offsets = channel * inner + member
     else:
-        MEMBERS: tl.constexpr = BLOCK // CHANNELS
-        channel, member = first_channel + lane // MEMBERS, first_member + lane % MEMBERS
-        if FORM == "rows":
-            offsets = channel * inner + member
-        else:
-            offsets = (member // inner * channels + channel) * inner + member % inner
-    return offsets, (channel < channels) & (member < members), tl.minimum(channel, channels - 1)
+        offsets = (member // inner * channels + channel) * inner + member % inner
+    return offsets, (channel < channels) & (member < members)
