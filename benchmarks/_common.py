@@ -50,7 +50,7 @@ def library(name):
     import keras
 
     if name == "plain":
-        return keras, lambda model, k: model, lambda model: model
+        return keras, lambda model, k, **options: model, lambda model: model
     import weightbook
 
     return keras, weightbook.cluster_weights, weightbook.strip_clustering

@@ -51,11 +51,6 @@ class KerasLayersTest(helpers.TestCase):
         self.assertEqual(tuple(private.source_of(second)), (dense, 1, 0))
         self.assertIs(private.outputs_of_call(dense, 1)[0], second)
 
-    def test_rematerialization(self):
-        with keras.RematScope("full"):
-            self.assertTrue(private.is_rematerialized(layers.Dense(2)))
-        self.assertFalse(private.is_rematerialized(layers.Dense(2)))
-
     def test_graphs(self):
         seen = []
 

@@ -16,7 +16,9 @@ class GroupsTest(tf.test.TestCase, parameterized.TestCase):
         values, centroids = helpers.normal(*shape), helpers.normal(3, k, seed=1)
         groups, scales = rng.integers(3, size=shape[axis]), rng.uniform(0.5, 2, shape[axis])
         scales = scales.astype("float32")
-        grouped = kernels.GroupedCodebooks(*map(tf.constant, (centroids, groups, scales)), axis)
+        grouped = kernels.Codebooks(
+            tf.constant(centroids), axis, *map(tf.constant, (groups, scales))
+        )
         indices, snapped = grouped.snap(tf.constant(values))
 
         def as_rows(array):

@@ -54,11 +54,6 @@ def own_metrics(layer: keras.Layer) -> list[keras.Metric]:
     return list(layer._metrics)
 
 
-def is_rematerialized(layer: keras.Layer) -> bool:
-    """Whether the layer was created in a `keras.RematScope`."""
-    return bool(layer._remat_mode)
-
-
 def source_of(tensor: keras.KerasTensor) -> tuple[keras.Operation, int, int]:
     """The operation that made a symbolic tensor, in which call, and as which output."""
     return tensor._keras_history

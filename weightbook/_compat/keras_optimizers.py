@@ -1,6 +1,7 @@
 """The private names of Keras's optimizers."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -8,6 +9,10 @@ import keras
 from weightbook._compat.keras_training import overriding
 
 _REDUCTION = "_all_reduce_sum_gradients"
+_UPDATES = "_distributed_tf_update_step"
+
+# Takes a strategy, (gradient, TensorFlow variable) pairs and a learning rate.
+Updates = Callable[[Any, list[Any], Any], None]
 
 
 def without_reduction(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[None]:
@@ -27,3 +32,25 @@ def reduced(optimizer: keras.Optimizer, pairs: list[Any]) -> list[Any]:
 def built_with(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """The variables that `apply` updates when it is given none."""
     return list(optimizer._trainable_variables)
+
+
+def position_of(optimizer: keras.Optimizer, variable: Any) -> int:
+    """The variable's place in `built_with`, and in each list of slots."""
+    return optimizer._get_variable_index(variable)
+
+
+def own_updates(optimizer: keras.Optimizer) -> Updates:
+    """The loop in which the optimizer's class calls `update_step` for each variable and device."""
+    return getattr(type(optimizer), _UPDATES).__get__(optimizer)
+
+
+def set_updates(optimizer: keras.Optimizer, updates: Updates) -> None:
+    """Gives this one optimizer another such loop."""
+    vars(optimizer)[_UPDATES] = updates
+
+
+class WithOnePosition:
+    """A mixin for an object on which `update_step` runs: any variable's slots are at place 0."""
+
+    def _get_variable_index(self, variable: Any) -> int:
+        return 0

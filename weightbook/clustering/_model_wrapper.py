@@ -8,7 +8,7 @@ import keras
 from weightbook import _model
 from weightbook.clustering import _report
 from weightbook.clustering._settings import Settings, SettingsByKey
-from weightbook.clustering._transform.weight import Start
+from weightbook.clustering._transform.starting import Start
 from weightbook.clustering._wrapper import ClusterWeights, Options
 
 

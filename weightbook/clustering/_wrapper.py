@@ -17,14 +17,13 @@ from weightbook.clustering._settings import (
     CodedSettings,
     GradientAggregation,
     GridSettings,
-    GroupedSettings,
     Settings,
     SettingsByKey,
 )
 from weightbook.clustering._transform.custom import CustomClusteredWeight
 from weightbook.clustering._transform.grid import GridWeight
-from weightbook.clustering._transform.grouped import GroupedWeight
-from weightbook.clustering._transform.weight import ClusteredWeight, Start
+from weightbook.clustering._transform.starting import FirstCodebooks, Start
+from weightbook.clustering._transform.weight import ClusteredWeight
 from weightbook.clustering._transform.zeros import KeptZeros
 
 # A model is saved as the oldest version that has its kinds of codebook, for older releases to read.
@@ -121,7 +120,8 @@ class ClusterWeights(_model.Wrapper):
             )
         _model.check_weights(list(weights.values()), set(chosen))
         keys = progress.get()(list(chosen))
-        transforms = [_clustered(weights[key], chosen[key], options.start) for key in keys]
+        first = FirstCodebooks([(weights[key], chosen[key]) for key in chosen], options.start)
+        transforms = [_clustered(weights[key], chosen[key], first) for key in keys]
         options.by_key = by_key
         return transforms
 
@@ -178,7 +178,9 @@ def set_record(wrapper: ClusterWeights, record: dict[str, Any] | None) -> None:
     _model.options_of(wrapper).record = record
 
 
-def _clustered(weight: _model.Weight, settings: Settings, start: Start) -> _model.Transform:
+def _clustered(
+    weight: _model.Weight, settings: Settings, first: FirstCodebooks
+) -> _model.Transform:
     """The stack of transforms for one weight."""
     if not _selection.can_hold(weight, settings.spec(weight)):
         raise ValueError(f"{weight.key} was saved with scales, which it cannot have now.")
@@ -186,11 +188,9 @@ def _clustered(weight: _model.Weight, settings: Settings, start: Start) -> _mode
     if isinstance(settings, GridSettings | CodedSettings):
         return GridWeight(latent, settings)
     if algorithm := _selection.custom_algorithm(weight):
-        clustered: ClusteredWeight = CustomClusteredWeight(latent, settings, start, algorithm)
-    elif isinstance(settings, GroupedSettings):
-        clustered = GroupedWeight(latent, settings, start)
+        clustered: ClusteredWeight = CustomClusteredWeight(latent, settings, first, algorithm)
     else:
-        clustered = ClusteredWeight(latent, settings, start)
+        clustered = ClusteredWeight(latent, settings, first)
     if settings.preserve_sparsity:
-        clustered.source = KeptZeros(latent, clustered.stored_indices)
+        clustered.source = KeptZeros(latent, clustered.indices)
     return clustered

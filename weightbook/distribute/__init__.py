@@ -34,6 +34,7 @@ from weightbook.distribute._cluster.variables import assign_each_replica as assi
 from weightbook.distribute._cluster.variables import (
     replica_local_variable as replica_local_variable,
 )
+from weightbook.distribute._cluster.variables import scatter_in_replica as scatter_in_replica
 from weightbook.distribute._cluster.variables import scope_of as scope_of
 from weightbook.distribute._training.trainer import prepare_if_distributed as prepare_if_distributed
 

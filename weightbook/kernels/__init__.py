@@ -27,14 +27,16 @@ from weightbook.kernels._selfcheck.runner import SelfCheck as SelfCheck
 from weightbook.kernels._selfcheck.timing import Benchmark as Benchmark
 
 if importlib.util.find_spec("tensorflow"):
+    from weightbook.kernels._codebook_tensors import Codebooks as Codebooks
     from weightbook.kernels._embedding import checked_gather as checked_gather
-    from weightbook.kernels._groups import GroupedCodebooks as GroupedCodebooks
     from weightbook.kernels._index_words import from_words as from_words
     from weightbook.kernels._index_words import to_words as to_words
     from weightbook.kernels._index_words import word_count as word_count
     from weightbook.kernels._layout import index_dtype as index_dtype
     from weightbook.kernels._layout import shape_of as shape_of
     from weightbook.kernels._variables import BareVariable as BareVariable
+    from weightbook.kernels._xla.grid import nearest_integers as nearest_integers
+    from weightbook.kernels._xla.grid import snap_to_grid as snap_to_grid
 
 __all__ = [
     "centroid_gradient",

@@ -27,9 +27,7 @@ def shadow_methods(root: keras.Layer) -> None:
             continue
         for name, function in _tf_functions(layer).items():
             _shadow(layer, name, _with_separate_traces(function))
-        # Keras differentiates a rematerialized call only by the variables read inside it.
-        recompute = keras_layers.is_rematerialized(layer)
-        _shadow(layer, "call", with_substitutes(layer.call, sources, recompute))
+        _shadow(layer, "call", with_substitutes(layer.call, sources))
 
 
 def restore_methods(root: keras.Layer) -> None:
@@ -66,14 +64,12 @@ def plain_attributes(layer: keras.Operation) -> dict[str, Any]:
     return attributes
 
 
-def with_substitutes(
-    method: Callable[..., Any], sources: Sequence[Source], recompute: bool = False
-) -> Callable[..., Any]:
+def with_substitutes(method: Callable[..., Any], sources: Sequence[Source]) -> Callable[..., Any]:
     """`method`, run inside `substituted(sources)`."""
 
     @functools.wraps(method, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        with substitution.substituted(sources, recompute=recompute):
+        with substitution.substituted(sources):
             return method(*args, **kwargs)
 
     return tf.autograph.experimental.do_not_convert(call)

@@ -18,9 +18,10 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import kernels
-from weightbook._compat import keras_layers
+from weightbook._compat import keras_layers, tf_gradients
 from weightbook._model.structure import kinds
 from weightbook._model.structure.walking import Weight
+from weightbook._model.transforms import bundling, recomputation
 from weightbook._model.transforms.transform import Masked, Source
 
 
@@ -35,25 +36,27 @@ class Latent(Source):
         whole = rows is None
         return Masked(tf.convert_to_tensor(own) if whole else kernels.checked_gather(own, rows))
 
+    def variables(self) -> list[Any]:
+        return [latent(self.weight.variable)]
+
 
 class _Substitute:
-    """What one variable reads as, for the length of one call."""
+    """What one variable reads as, for the length of one call. `values` is all of that, if known."""
 
-    def __init__(self, source: Source, training: bool) -> None:
-        self.source, self._graph, self._values = source, _current_graph(), None
-        if not source.reads_rows:
-            # Compute them now, since the first read may be inside the body of a loop.
-            self._values = source.read(training=training).values
-        elif training:
-            source.update()
+    def __init__(self, source: Source, training: bool, values: tf.Tensor | None = None) -> None:
+        self.source, self._training, self._values = source, training, values
+        self._graph = _current_graph()
 
-    def read(self) -> tf.Tensor:
+    def read(self, rows: tf.Tensor | None = None) -> tf.Tensor:
         graph = _current_graph()
         while graph is not self._graph and graph and keras_layers.is_control_flow(graph):
             graph = keras_layers.outer_graph(graph)
         # An inner tf.function outlives this call, so it must read the variables itself.
-        if self._values is None or graph is not self._graph:
-            return self.source.read().values
+        in_this_call = graph is self._graph
+        if self._values is None or not in_this_call:
+            return self.source.read(rows, self._training and in_this_call).values
+        # `tf.recompute_grad` gives a gradient only to the variables that its function reads.
+        tf_gradients.note_reads(self.source.variables())
         return self._values
 
 
@@ -69,30 +72,48 @@ def _current_graph() -> tf.Graph | None:
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
+def _substitute_for(variable: Any) -> _Substitute | None:
+    if (remembered := recomputation.remembered()) is None:
+        return _table.substitutes.get(id(variable))
+    source = remembered.get(id(variable))
+    return None if source is None else _Substitute(source, training=False)
+
+
 @contextlib.contextmanager
-def substituted(
-    sources: Iterable[Source], training: bool = False, recompute: bool = False
-) -> Iterator[None]:
+def substituted(sources: Iterable[Source], training: bool = False) -> Iterator[None]:
     """Makes each source's variable, which must have a hook, read as that source.
 
-    A variable that an outer call has substituted keeps those values, unless `recompute` is set.
+    A variable that an outer call has substituted keeps those values.
     """
-    outer = _table.substitutes
-    added = {
-        id(source.weight.variable): _Substitute(source, training)
-        for source in sources
-        if recompute or id(source.weight.variable) not in outer
-    }
-    _table.substitutes = outer | added if added else outer
-    try:
+    before = outer = _table.substitutes
+    by_id = {id(source.weight.variable): source for source in sources}
+    if (remembered := recomputation.remembered()) is not None:
+        # A recomputation has a tape of its own, which must see the values being computed.
+        by_id = {key: remembered.get(key, source) for key, source in by_id.items()}
+        outer = {key: _Substitute(s, False) for key, s in remembered.items() if key not in by_id}
+    new = {key: source for key, source in by_id.items() if key not in outer}
+    if not new:
         yield
+        return
+    _table.substitutes = outer | _substitutes(new, training)
+    try:
+        with recomputation.remembering({k: s.source for k, s in _table.substitutes.items()}):
+            yield
     finally:
-        _table.substitutes = outer
+        _table.substitutes = before
+
+
+def _substitutes(sources: dict[int, Source], training: bool) -> dict[int, _Substitute]:
+    # Whole weights are computed now, since the first read may be inside the body of a loop.
+    whole = {key: source for key, source in sources.items() if not source.reads_rows}
+    results = bundling.read_all(list(whole.values()), training)
+    values = {key: result.values for key, result in zip(whole, results, strict=True)}
+    return {key: _Substitute(s, training, values.get(key)) for key, s in sources.items()}
 
 
 def is_active() -> bool:
     """Whether this thread is substituting any variable."""
-    return bool(_table.substitutes)
+    return bool(_table.substitutes or recomputation.remembered())
 
 
 class _Hook(keras_layers.ManualAutocast):
@@ -107,16 +128,16 @@ class _Hook(keras_layers.ManualAutocast):
 
     @property
     def value(self) -> Any:
-        substitute = _table.substitutes.get(id(self))
+        substitute = _substitute_for(self)
         return self.autocast(self.latent if substitute is None else substitute.read())
 
     def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
         """What `tf.gather` calls for the rows of a variable."""
-        substitute = _table.substitutes.get(id(self))
+        substitute = _substitute_for(self)
         if substitute is None or not substitute.source.reads_rows:
             return tf.gather(self.value, indices, name=name)
         ids = tf.convert_to_tensor(indices)
-        rows = substitute.source.read(tf.reshape(ids, [-1])).values
+        rows = substitute.read(tf.reshape(ids, [-1]))
         return self.autocast(tf.reshape(rows, [*kernels.shape_of(ids), *self.shape[1:]]))
 
     @property

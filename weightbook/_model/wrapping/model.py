@@ -13,7 +13,7 @@ from weightbook._model.structure import walking
 from weightbook._model.transforms import shadowing, substitution
 from weightbook._model.transforms.replacing import Replacement
 from weightbook._model.transforms.transform import Transform
-from weightbook._model.wrapping import custom_steps
+from weightbook._model.wrapping import custom_steps, fused_updates
 from weightbook._model.wrapping.layer import Wrapper, transforms_of
 
 
@@ -47,6 +47,8 @@ class ModelWrapper(Wrapper, keras.Model):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Sets such a member where it is read from, as for `model.preprocessor = None`."""
+        if isinstance(value, keras.Optimizer):  # From Keras's `compile`, or a subclass's.
+            fused_updates.install(value)
         is_own = name in vars(self) or hasattr(type(self), name) or not self._may_be_inside(name)
         if not is_own and custom_steps.is_users_attribute(self.layer, name):
             setattr(self.layer, name, value)

@@ -1,5 +1,6 @@
 """`ClusteringAlgorithm`, which tfmot's users subclass."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -8,7 +9,7 @@ import tensorflow as tf
 from weightbook import kernels
 from weightbook._base import arguments
 from weightbook.clustering._settings import GradientAggregation
-from weightbook.clustering._transform.gradients import cluster_sizes, over_members, straight_through
+from weightbook.clustering._transform import gradients
 
 
 class ClusteringAlgorithm:
@@ -56,8 +57,13 @@ class ClusteringAlgorithm:
         centroids = tf.convert_to_tensor(self.cluster_centroids)
         indices = tf.convert_to_tensor(pulling_indices)
         average = self.cluster_gradient_aggregation is GradientAggregation.AVG
-        sizes = (lambda: cluster_sizes(indices, centroids.shape[-1], None)) if average else None
-        weight = tf.convert_to_tensor(original_weight)
+        weight, k = tf.convert_to_tensor(original_weight), centroids.shape[-1]
+
+        def to_centroids(of_values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+            sums = kernels.centroid_gradient(of_values[0], indices, k)
+            if average:
+                sums = gradients.means(sums, gradients.cluster_sizes(indices, k, None))
+            return [sums]
+
         values = kernels.gather_centroids(indices, centroids)
-        to_centroids = over_members(centroids.shape[-1], None, sizes)
-        return straight_through(weight, centroids, indices, values, to_centroids)
+        return gradients.of_clustering([weight], [centroids], [values], to_centroids)[0]

@@ -9,7 +9,8 @@ from weightbook import _codebooks, _model
 from weightbook._model import Masked
 from weightbook.clustering._settings import Settings
 from weightbook.clustering._transform.algorithm import ClusteringAlgorithm
-from weightbook.clustering._transform.weight import ClusteredWeight, Start
+from weightbook.clustering._transform.starting import FirstCodebooks
+from weightbook.clustering._transform.weight import ClusteredWeight
 
 
 class CustomClusteredWeight(ClusteredWeight):
@@ -21,7 +22,7 @@ class CustomClusteredWeight(ClusteredWeight):
         self,
         source: _model.Source,
         settings: Settings,
-        start: Start,
+        first: FirstCodebooks,
         algorithm: type[ClusteringAlgorithm],
     ) -> None:
         key = source.weight.key
@@ -31,7 +32,7 @@ class CustomClusteredWeight(ClusteredWeight):
                 f"Pass overrides={{{key!r}: {{'cluster_per_channel': False}}}}."
             )
         self._algorithm_class = algorithm
-        super().__init__(source, settings, start)
+        super().__init__(source, settings, first)
         self.reads_rows = False  # The algorithm expects the whole weight.
 
     def _create_centroids(self, initializer: Any, name: str) -> None:
@@ -42,10 +43,13 @@ class CustomClusteredWeight(ClusteredWeight):
             data_format=getattr(self.weight.layer, "data_format", "channels_last"),
         )
 
+    def bundle_key(self) -> None:
+        return None
+
     def apply(self, inputs: Masked, rows: tf.Tensor | None, training: bool) -> Masked:
-        indices = self._nearest(inputs, self._table())
+        indices = self._pulled(inputs)
         if training:
-            self._store(indices)
+            self.indices.write(indices)
         indices = tf.cast(indices, tf.int64)
         if inputs.mask is None:
             return Masked(self._algorithm.get_clustered_weight(indices, inputs.values))
@@ -56,5 +60,8 @@ class CustomClusteredWeight(ClusteredWeight):
     def describe(self) -> _codebooks.Content:
         return np.asarray(self.final_values())
 
-    def _search(self, values: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
-        return self._algorithm.get_pulling_indices(values)
+    def search(self, rows: tf.Tensor | None = None, centroids: Any = None) -> tf.Tensor:
+        return self._pulled(self.source.read())
+
+    def _pulled(self, inputs: Masked) -> tf.Tensor:
+        return self.with_zero_index(self._algorithm.get_pulling_indices(inputs.values), inputs.mask)

@@ -1,5 +1,6 @@
 """How training moves the centroids."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +9,8 @@ import tensorflow as tf
 from weightbook import _codebooks, kernels
 
 Axis = tuple[int, ...] | None
-# From the gradient of a weight's values, and their indices, to the gradient of the centroids.
-ToCentroids = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+# From the gradients of some weights' values to those of their centroids.
+ToCentroids = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
 
 
 class TensorFlowOps(_codebooks.Ops):
@@ -26,36 +27,46 @@ TENSORFLOW = TensorFlowOps()
 
 
 def straight_through(
-    latent: tf.Tensor,
-    centroids: tf.Tensor,
-    indices: tf.Tensor,
-    values: tf.Tensor,
-    to_centroids: ToCentroids,
+    latent: tf.Tensor, values: tf.Tensor, on_backward: Callable[[], None] = lambda: None
 ) -> tf.Tensor:
-    """Returns `values`, which are `centroids[indices]`, with the gradients of clustering.
-
-    Rounding has no useful gradient, so `latent` gets that of the values unchanged.
-    """
+    """Returns `values`. Rounding has no useful gradient, so `latent` gets theirs unchanged."""
 
     @tf.custom_gradient
-    def gather(latent: tf.Tensor, centroids: tf.Tensor, indices: tf.Tensor) -> Any:
-        def backward(gradient: Any) -> tuple[tf.Tensor, tf.Tensor, None]:
+    def rounded(latent: tf.Tensor, values: tf.Tensor) -> Any:
+        def backward(gradient: Any) -> tuple[tf.Tensor, tf.Tensor]:
+            on_backward()
             gradient = tf.convert_to_tensor(gradient)
-            return gradient, to_centroids(gradient, indices), None
+            return gradient, gradient
 
-        return tf.identity(values), backward
+        return values, backward
 
-    return gather(latent, centroids, indices)
+    return rounded(latent, values)
 
 
-def over_members(k: int, axis: Axis, sizes: Callable[[], tf.Tensor] | None) -> ToCentroids:
-    """Gives each centroid the sum over its members, divided by `sizes()` if that is given."""
+def of_clustering(
+    latents: Sequence[tf.Tensor],
+    centroids: Sequence[tf.Tensor],
+    values: Sequence[tf.Tensor],
+    to_centroids: ToCentroids,
+) -> list[tf.Tensor]:
+    """Returns the `values` of some weights, with gradients for their latents and centroids."""
+    # TensorFlow makes up a gradient of zeros for a weight that the loss does not depend on. Its
+    # centroids must get None, as it does itself, or momentum and weight decay would move them.
+    reached: set[int] = set()
 
-    def to_centroids(gradient: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
-        sums = kernels.centroid_gradient(gradient, indices, k, axis)
-        return sums if sizes is None else _means(sums, sizes())
+    @tf.custom_gradient
+    def gathered(*centroids: tf.Tensor) -> Any:
+        def backward(*gradients: tf.Tensor) -> list[tf.Tensor | None]:
+            sums = to_centroids(gradients)
+            # None is reached when a SavedModel traces this function, for any later loss.
+            chosen = set(reached or range(len(sums)))
+            reached.clear()
+            return [each if i in chosen else None for i, each in enumerate(sums)]
 
-    return to_centroids
+        return list(values), backward
+
+    pairs = enumerate(zip(latents, gathered(*centroids), strict=True))
+    return [straight_through(*pair, functools.partial(reached.add, i)) for i, pair in pairs]
 
 
 def cluster_sizes(indices: tf.Tensor, number_of_clusters: int, axis: Axis) -> tf.Tensor:
@@ -72,12 +83,12 @@ def constrained(
     allowed = constraint(values) if constraint else values
     # In float64, the mean of equal moves is exact.
     sums = kernels.centroid_gradient(tf.cast(allowed - values, tf.float64), indices, k, axis)
-    centroids += tf.cast(_means(sums, cluster_sizes(indices, k, axis)), centroids.dtype)
+    centroids += tf.cast(means(sums, cluster_sizes(indices, k, axis)), centroids.dtype)
     # This makes a bound such as NonNeg exact, also for a centroid that has no members yet.
     return tf.clip_by_value(centroids, tf.reduce_min(allowed), tf.reduce_max(allowed))
 
 
-def _means(sums: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
+def means(sums: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
     # In float64, since a large cluster's size overflows a half float.
     means = tf.cast(sums, tf.float64) / tf.cast(tf.maximum(sizes, 1), tf.float64)
     return tf.cast(means, sums.dtype)

@@ -1,5 +1,7 @@
 """The transform that rounds each value of a weight to an integer grid."""
 
+import dataclasses
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import keras
@@ -10,7 +12,7 @@ from weightbook import _codebooks, _model, kernels
 from weightbook._codebooks import Codebook
 from weightbook._model import Masked
 from weightbook.clustering._settings import Settings
-from weightbook.clustering._transform import variables
+from weightbook.clustering._transform import bundles, gradients, variables
 from weightbook.clustering._transform.gradients import TENSORFLOW
 
 
@@ -32,13 +34,35 @@ class GridWeight(_model.Transform):
     def state(self) -> dict[str, keras.Variable]:
         return {variables.STORED_NAMES[role]: v for role, v in self._fixed.items()}
 
+    def bundle_key(self) -> Hashable:
+        return dataclasses.replace(bundles.with_channels(self.spec, 1), column_factors=False)
+
     def apply(self, inputs: Masked, rows: tf.Tensor | None, training: bool) -> Masked:
-        integers, scales = self._round(inputs.values, rows)
-        values = tf.reshape(integers * scales, kernels.shape_of(inputs.values))
-        values = _codebooks.apply_column_factors(self.spec, self._arrays(), values, TENSORFLOW)
-        # This adds an exact zero, through which the latent values get the gradient of the result.
-        through = inputs.values - tf.stop_gradient(inputs.values)
-        return Masked(tf.stop_gradient(values) + through, inputs.mask)
+        return self.apply_together([self], [inputs], training, rows)[0]
+
+    @classmethod
+    def apply_together(
+        cls,
+        transforms: Sequence["GridWeight"],
+        inputs: Sequence[Masked],
+        training: bool,
+        rows: tf.Tensor | None = None,
+    ) -> list[Masked]:
+        """`rows` needs a single transform."""
+        specs, pairs = (
+            [each.spec for each in transforms],
+            list(zip(transforms, inputs, strict=True)),
+        )
+        bundle = bundles.of(specs)
+        spec = bundles.with_channels(specs[0], sum(each.channels for each in specs))
+        latent = bundle.join([each.normalized(x.values) for each, x in pairs])
+        scales = bundle.join([each.scales(rows) for each in transforms])
+        values = kernels.snap_to_grid(*_broadcasting(spec, latent, scales, rows), spec.bits)
+        parts = bundle.split(tf.reshape(values, kernels.shape_of(latent)))
+        return [
+            Masked(gradients.straight_through(x.values, each.denormalized(part)), x.mask)
+            for (each, x), part in zip(pairs, parts, strict=True)
+        ]
 
     def hint(self) -> Codebook:
         return self._codebook(np.broadcast_to(0, self.spec.shape))
@@ -47,7 +71,9 @@ class GridWeight(_model.Transform):
         return self.codebook()
 
     def codebook(self) -> Codebook:
-        integers, _ = self._round(self.source.read().values, None)
+        latent = self.normalized(self.source.read().values)
+        operands = _broadcasting(self.spec, latent, self.scales())
+        integers = kernels.nearest_integers(*operands, self.spec.bits)
         indices = tf.cast(integers + self.spec.clusters // 2, tf.uint8)
         return self._codebook(indices.numpy().reshape(self.spec.shape))
 
@@ -59,19 +85,15 @@ class GridWeight(_model.Transform):
     def takes(self, codebook: Codebook) -> bool:
         return codebook.spec == self.spec
 
-    def _round(self, values: tf.Tensor, rows: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
-        """The nearest integers as floats, and their scales, in shapes that broadcast together."""
-        arrays = self._arrays()
-        scales, (shape, scales_shape) = arrays["grid_scales"], self.spec.split_shapes
-        if rows is not None:
-            scales = tf.gather(scales, rows)
-            shape, scales_shape = (-1, *shape[1:]), (-1, *scales_shape[1:])
-        scales = tf.reshape(scales, scales_shape)
-        values = _codebooks.remove_column_factors(self.spec, arrays, values, TENSORFLOW)
-        # On a GPU, a row that is out of range has a scale of zero.
-        integers = tf.round(tf.math.divide_no_nan(tf.reshape(values, shape), scales))
-        # Adding zero turns -0.0 into 0.0, which is what decoding gives.
-        return tf.clip_by_value(integers, *_codebooks.integer_range(self.spec.bits)) + 0.0, scales
+    def scales(self, rows: tf.Tensor | None = None) -> tf.Tensor:
+        scales = self._fixed["grid_scales"].value
+        return tf.convert_to_tensor(scales) if rows is None else tf.gather(scales, rows)
+
+    def normalized(self, values: tf.Tensor) -> tf.Tensor:
+        return _codebooks.remove_column_factors(self.spec, self._arrays(), values, TENSORFLOW)
+
+    def denormalized(self, values: tf.Tensor) -> tf.Tensor:
+        return _codebooks.apply_column_factors(self.spec, self._arrays(), values, TENSORFLOW)
 
     def _arrays(self) -> dict[str, Any]:
         return {role: variable.value for role, variable in self._fixed.items()}
@@ -79,3 +101,11 @@ class GridWeight(_model.Transform):
     def _codebook(self, indices: np.ndarray) -> Codebook:
         arrays = {role: variable.numpy() for role, variable in self._fixed.items()}
         return Codebook.from_arrays(self.spec, arrays | {"indices": indices})
+
+
+def _broadcasting(
+    spec: _codebooks.Spec, values: tf.Tensor, scales: tf.Tensor, rows: tf.Tensor | None = None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The values and their scales, in shapes that broadcast together."""
+    shapes = [shape if rows is None else (-1, *shape[1:]) for shape in spec.split_shapes]
+    return tf.reshape(values, shapes[0]), tf.reshape(scales, shapes[1])

@@ -32,7 +32,9 @@ def initial_centroids(
     """
     sparse = settings.preserve_sparsity
     k = settings.number_of_clusters - sparse
-    rows = _as_rows(values, axis)
+    rows = as_rows(values, axis)
+    if rows.dtype != np.float64:
+        rows = rows.astype(np.float32, copy=False)
     # Zeros that are to be kept become infinities, which sort to the end and are not counted.
     ordered = np.where(rows == 0, np.inf, rows) if sparse else rows.copy()
     ordered.sort(axis=1)
@@ -61,13 +63,17 @@ def initial_centroids(
     return centroids[0] if axis is None else centroids
 
 
-def _as_rows(values: np.ndarray, axis: tuple[int, ...] | None) -> np.ndarray:
+def as_rows(values: np.ndarray, axis: tuple[int, ...] | None) -> np.ndarray:
     """One row for each codebook."""
-    if values.dtype != np.float64:
-        values = values.astype(np.float32, copy=False)
     axes = axis or ()
     channels = math.prod(values.shape[a] for a in axes)
     return np.moveaxis(values, axes, range(len(axes))).reshape(channels, -1)
+
+
+def from_rows(rows: np.ndarray, shape: tuple[int, ...], axis: tuple[int, ...] | None) -> np.ndarray:
+    """Undoes `as_rows`."""
+    outer, channels, inner = _codebooks.layout(shape, axis)
+    return rows.reshape(channels, outer, inner).swapaxes(0, 1).reshape(shape)
 
 
 # Takes the values, a number of centroids, and how far outside the values they may fall.

@@ -1,7 +1,7 @@
 """The transform that replaces each value of a weight by its nearest centroid."""
 
 import dataclasses
-import enum
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import keras
@@ -11,21 +11,15 @@ import tensorflow as tf
 from weightbook import _codebooks, _model, distribute, kernels
 from weightbook._codebooks import Codebook
 from weightbook._model import Masked
-from weightbook.clustering._settings import CentroidInitialization, GradientAggregation, Settings
-from weightbook.clustering._transform import gradients, initializers, variables
+from weightbook.clustering._settings import GradientAggregation, Settings
+from weightbook.clustering._transform import bundles, gradients, variables
 from weightbook.clustering._transform.gradients import TENSORFLOW
-
-
-class Start(enum.Enum):
-    """How much work goes into the first centroids and indices."""
-
-    FITTED = enum.auto()  # As the settings ask.
-    QUICK = enum.auto()  # Usable, but cheap: a model made from a config is usually loaded next.
-    BLANK = enum.auto()  # None at all, for a caller that is about to `assign` a codebook.
+from weightbook.clustering._transform.indices import StoredIndices
+from weightbook.clustering._transform.starting import FirstCodebooks
 
 
 class ClusteredWeight(_model.Transform):
-    """Clusters one weight, with one codebook or with one for each channel.
+    """Clusters one weight, with a codebook for all of it, for each channel or for each group.
 
     The latent values and the centroids both train. The indices are computed from them, so each
     replica keeps its own and none is ever sent.
@@ -33,47 +27,29 @@ class ClusteredWeight(_model.Transform):
     With `preserve_sparsity`, index 0 stands for a centroid of zero, which is not in the variable
     `centroids`. Exactly the values that the source masks get that index.
 
+    Only `compress` fits groups, and never with a mask or a constraint. The groups, scales and
+    column factors stay fixed, and so the size of the packed weight does too.
+
     Attributes:
         is_custom: Whether a layer's own algorithm makes the values, which may not be centroids.
     """
 
     is_custom = False
 
-    def __init__(self, source: _model.Source, settings: Settings, start: Start) -> None:
+    def __init__(self, source: _model.Source, settings: Settings, first: FirstCodebooks) -> None:
         super().__init__(source)
         self.settings, self.spec = settings, settings.spec(self.weight)
-        self._index_dtype = kernels.index_dtype(self.spec.clusters)
         self._zero_centroids = int(settings.preserve_sparsity)
-        name = self.weight.key.replace("/", "_")
-        # Only `compress` can fit a codebook that is not plain, and it assigns the result.
-        blank = start is Start.BLANK or not self.spec.is_plain
-        if start is Start.QUICK:
-            linear = CentroidInitialization.LINEAR
-            settings = dataclasses.replace(settings, cluster_centroids_init=linear)
+        key, name = self.weight.key, self.weight.key.replace("/", "_")
 
         # Keras may put off creating a variable, so the first values come from callables.
         @tf.init_scope()
         def first_centroids(shape: Any, dtype: Any) -> tf.Tensor:
-            if blank:
-                return tf.constant(initializers.even_steps(self.spec)[..., self._zero_centroids :])
-            values = source.read().values.numpy()
-            return tf.constant(initializers.initial_centroids(values, self.spec.axis, settings))
-
-        @tf.init_scope()
-        @kernels.uncompiled()
-        def first_indices(shape: Any, dtype: Any) -> tf.Tensor:
-            if blank:
-                return tf.zeros(shape, dtype)
-            values = source.read().values
-            mask = tf.not_equal(values, 0) if settings.preserve_sparsity else None
-            return kernels.to_words(self._nearest(Masked(values, mask), self._table()))
+            return first.centroids(key)
 
         self._create_centroids(first_centroids, f"{name}_centroids")
         self._fixed = variables.fixed_arrays(self.spec, name)
-        words = kernels.word_count(self.spec.size, self._index_dtype)
-        self.indices = distribute.replica_local_variable(
-            variables.OwnVariable, first_indices, (words,), "int64", f"{name}_indices"
-        )
+        self.indices = StoredIndices(self.spec, lambda: first.indices(key), f"{name}_indices")
 
     def _create_centroids(self, initializer: Any, name: str) -> None:
         *codebooks, length = self.spec.arrays()["centroids"].shape
@@ -86,40 +62,64 @@ class ClusteredWeight(_model.Transform):
 
     def state(self) -> dict[str, keras.Variable]:
         fixed = {variables.STORED_NAMES[role]: v for role, v in self._fixed.items()}
-        return {"centroids": self.centroids, "indices": self.indices} | fixed
+        return {"centroids": self.centroids, "indices": self.indices.variable} | fixed
 
     def attach(self) -> None:
         self.centroids.follows = self.weight.variable
         if self.weight.variable.constraint is not None:
             self.centroids.constraint = variables.Projection(self._constrained)
 
+    def bundle_key(self) -> Hashable | None:
+        key, settings = bundles.key(self.spec), self.settings
+        return key and (key, settings.preserve_sparsity, settings.cluster_gradient_aggregation)
+
     def apply(self, inputs: Masked, rows: tf.Tensor | None, training: bool) -> Masked:
-        assert (inputs.mask is not None) == self.settings.preserve_sparsity
-        spec, latent, table = self.spec, inputs.values, self._table(rows)
-        if inputs.mask is None:
-            indices, values = kernels.snap_to_centroids(latent, table, spec.axis)
-        else:
-            indices = self._nearest(inputs, table)
-            table = self._with_zero(table)
-            values = kernels.gather_centroids(indices, table, spec.axis)
-        if training:
-            self._store(indices)
+        return self.apply_together([self], [inputs], training, rows)[0]
+
+    @classmethod
+    def apply_together(
+        cls,
+        transforms: Sequence["ClusteredWeight"],
+        inputs: Sequence[Masked],
+        training: bool,
+        rows: tf.Tensor | None = None,
+    ) -> list[Masked]:
+        """`rows` needs a single transform."""
+        first, bundle = transforms[0], bundles.of([each.spec for each in transforms])
+        latents = [each.normalized(x.values) for each, x in zip(transforms, inputs, strict=True)]
+        own_codebooks = [each.codebooks(rows) for each in transforms]
+        codebooks = bundle.join_codebooks(own_codebooks)
+        mask = bundle.join([x.mask for x in inputs]) if first.settings.preserve_sparsity else None
+        indices, values = codebooks.snap(bundle.join(latents))
+
+        if training and rows is None:
+            words = bundle.split_into_words(first.with_zero_index(indices, mask))
+            for each, own_words in zip(transforms, words, strict=True):
+                each.indices.variable.assign(own_words)
+        elif training:
+            first.indices.write_rows(rows, first.with_zero_index(indices, mask), first.search)
 
         def cluster_sizes() -> tf.Tensor:
-            # One codebook for a whole embedding also has members outside these rows.
-            has_others = rows is not None and spec.axis is None
-            members = self._current_indices() if has_others else indices
-            return gradients.cluster_sizes(members, spec.clusters, spec.axis)
+            if rows is not None and first.spec.axis is None:  # It has members in the other rows.
+                sizes = gradients.cluster_sizes(first.search(), first.spec.clusters, None)
+                return sizes[int(mask is not None) :]
+            # This leaves out the bundle's padding, as the mask does.
+            ones = [tf.ones_like(latent, tf.bool) for latent in latents]
+            return codebooks.count(bundle.join(ones) if mask is None else mask, indices)
 
-        average = self.settings.cluster_gradient_aggregation is GradientAggregation.AVG
-        sizes = cluster_sizes if average else None
-        to_centroids = gradients.over_members(spec.clusters, spec.axis, sizes)
-        values = gradients.straight_through(latent, table, indices, values, to_centroids)
-        return Masked(values, inputs.mask)
+        def to_centroids(of_values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+            sums = codebooks.gradient(_masked(bundle.join(of_values), mask), indices)
+            if first.settings.cluster_gradient_aggregation is GradientAggregation.AVG:
+                sums = gradients.means(sums, cluster_sizes())
+            return bundle.split_centroids(sums)
 
-    def update(self) -> None:
-        super().update()
-        self._store(self._current_indices())
+        centroids = [each.centroids for each in own_codebooks]
+        parts = bundle.split(_masked(values, mask))
+        parts = gradients.of_clustering(latents, centroids, parts, to_centroids)
+        return [
+            Masked(each.denormalized(part), x.mask)
+            for each, part, x in zip(transforms, parts, inputs, strict=True)
+        ]
 
     def hint(self) -> Codebook | None:
         return None if self.spec.is_plain else self._codebook(np.broadcast_to(0, self.spec.shape))
@@ -133,14 +133,14 @@ class ClusteredWeight(_model.Transform):
     def codebook(self) -> Codebook:
         """Brings each replica's indices up to date, and reads those of replica 0."""
         distribute.assign_each_replica(
-            self.indices, lambda: kernels.to_words(self._current_indices())
+            self.indices.variable, lambda: kernels.to_words(self.search())
         )
-        return self._codebook(np.asarray(self.stored_indices()))
+        return self._codebook(np.asarray(self.indices.read()))
 
     def assign(self, codebook: Codebook) -> None:
         """Sets every replica's codebook. The caller sets the latent values."""
         self.assign_centroids(codebook.centroids)
-        self._store(tf.constant(codebook.indices, self._index_dtype))
+        self.indices.write(tf.constant(codebook.indices, self.indices.dtype))
         for role, variable in self._fixed.items():
             variable.assign(codebook.arrays[role].astype(variable.dtype))
 
@@ -151,11 +151,6 @@ class ClusteredWeight(_model.Transform):
     def assign_centroids(self, centroids: np.ndarray) -> None:
         """Undoes `all_centroids`."""
         self.centroids.assign(self.spec.from_table(centroids)[..., self._zero_centroids :])
-
-    def stored_indices(self) -> tf.Tensor:
-        """The indices as the last training call left them."""
-        words = tf.convert_to_tensor(self.indices)
-        return kernels.from_words(words, self.spec.shape, self._index_dtype)
 
     def takes(self, codebook: Codebook) -> bool:
         """Whether `assign` can take this codebook as it is."""
@@ -170,41 +165,54 @@ class ClusteredWeight(_model.Transform):
         arrays |= {"centroids": self._with_zero(self.centroids).numpy(), "indices": indices}
         return Codebook.from_arrays(self.spec, arrays)
 
-    def _store(self, indices: tf.Tensor) -> None:
-        """Inside a replica this writes only that replica's copy."""
-        self.indices.assign(kernels.to_words(indices))
-
-    # Finding the nearest centroids.
-
-    def _arrays(self) -> dict[str, Any]:
-        fixed = {role: variable.value for role, variable in self._fixed.items()}
-        return {"centroids": self.centroids.value} | fixed
-
-    def _table(self, rows: tf.Tensor | None = None) -> tf.Tensor:
-        """The centroids that each channel chooses from, without the zero."""
-        table = _codebooks.channel_table(self.spec, self._arrays(), TENSORFLOW, rows)
-        return tf.convert_to_tensor(table)
-
     def _with_zero(self, centroids: Any) -> tf.Tensor:
         centroids = tf.convert_to_tensor(centroids)
         if not self.settings.preserve_sparsity:
             return centroids
         return tf.concat([tf.zeros_like(centroids[..., :1]), centroids], -1)
 
-    def _current_indices(self) -> tf.Tensor:
-        return self._nearest(self.source.read(), self._table())
+    # Finding the nearest centroids.
 
-    def _nearest(self, inputs: Masked, table: tf.Tensor) -> tf.Tensor:
-        indices = tf.cast(self._search(inputs.values, table), self._index_dtype)
-        if inputs.mask is None:
-            return indices
-        return (indices + 1) * tf.cast(inputs.mask, indices.dtype)
+    def search(self, rows: tf.Tensor | None = None, centroids: Any = None) -> tf.Tensor:
+        """The indices that the latent values have now, or would have with other `centroids`."""
+        inputs, codebooks = self.source.read(rows), self.codebooks(rows, centroids)
+        # A tie goes to the lowest index, so the padding of a short codebook is never chosen.
+        return self.with_zero_index(codebooks.nearest(self.normalized(inputs.values)), inputs.mask)
 
-    def _search(self, values: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
-        return kernels.nearest_centroid(values, table, self.spec.axis)
+    def codebooks(self, rows: tf.Tensor | None, centroids: Any = None) -> kernels.Codebooks:
+        """What the values choose from, without the zero."""
+        spec, arrays = self.spec, self._fixed_values()
+        centroids = self.centroids.value if centroids is None else centroids
+
+        def of_rows(by_channel: Any) -> tf.Tensor:
+            is_whole = rows is None or spec.axis is None
+            return tf.convert_to_tensor(by_channel) if is_whole else tf.gather(by_channel, rows)
+
+        if not spec.group_bits:
+            return kernels.Codebooks(of_rows(centroids), spec.axis)
+        groups, scales = of_rows(arrays["groups"]), of_rows(arrays["channel_scales"])
+        return kernels.Codebooks(spec.to_table(centroids, TENSORFLOW), spec.axis, groups, scales)
+
+    def with_zero_index(self, indices: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+        """From indices into the variable `centroids` to those that are stored."""
+        indices = tf.cast(indices, self.indices.dtype)
+        return indices if mask is None else (indices + 1) * tf.cast(mask, indices.dtype)
+
+    def normalized(self, values: tf.Tensor) -> tf.Tensor:
+        return _codebooks.remove_column_factors(self.spec, self._fixed_values(), values, TENSORFLOW)
+
+    def denormalized(self, values: tf.Tensor) -> tf.Tensor:
+        return _codebooks.apply_column_factors(self.spec, self._fixed_values(), values, TENSORFLOW)
+
+    def _fixed_values(self) -> dict[str, Any]:
+        return {role: variable.value for role, variable in self._fixed.items()}
 
     def _constrained(self, centroids: Any) -> tf.Tensor:
-        indices = self._nearest(self.source.read(), centroids)
+        indices = self.search(centroids=centroids)
         constraint, table = self.weight.variable.constraint, self._with_zero(centroids)
         table = gradients.constrained(table, indices, self.spec.axis, constraint)
         return table[..., self._zero_centroids :]
+
+
+def _masked(values: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    return values if mask is None else tf.where(mask, values, tf.zeros([], values.dtype))

@@ -1,11 +1,10 @@
 """The mask that `preserve_sparsity` puts under a clustered weight."""
 
-from collections.abc import Callable
-
 import tensorflow as tf
 
-from weightbook import _model, kernels
+from weightbook import _model
 from weightbook._model import Masked
+from weightbook.clustering._transform.indices import StoredIndices
 
 
 class KeptZeros(_model.Transform):
@@ -15,11 +14,10 @@ class KeptZeros(_model.Transform):
     stored indices are a record of the mask, and saved models have no other.
     """
 
-    def __init__(self, source: _model.Source, stored_indices: Callable[[], tf.Tensor]) -> None:
+    def __init__(self, source: _model.Source, indices: StoredIndices) -> None:
         super().__init__(source)
-        self._stored_indices = stored_indices
+        self._indices = indices
 
     def apply(self, inputs: Masked, rows: tf.Tensor | None, training: bool) -> Masked:
-        indices = self._stored_indices()
-        mask = tf.cast(indices if rows is None else kernels.checked_gather(indices, rows), tf.bool)
+        mask = tf.cast(self._indices.read(rows), tf.bool)
         return Masked(inputs.values * tf.cast(mask, inputs.values.dtype), mask)

@@ -41,6 +41,20 @@ def assign_each_replica(variable: keras.Variable, compute: Callable[[], tf.Tenso
             copy.assign(compute())
 
 
+def scatter_in_replica(variable: keras.Variable, positions: tf.Tensor, values: tf.Tensor) -> None:
+    """Writes some elements of a replica-local vector, to the copies that `assign` would write."""
+    held, strategy = variable.value, strategy_of([variable])
+    if not isinstance(held, tf.Variable):  # In a `keras.StatelessScope`.
+        variable.assign(tf.tensor_scatter_nd_update(held, positions[..., None], values))
+        return
+    in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+    for copy in (
+        strategy.experimental_local_results(held) if strategy and not in_replica else [held]
+    ):
+        # TensorFlow's own scatter methods refuse such a variable.
+        tf.raw_ops.ResourceScatterUpdate(resource=copy.handle, indices=positions, updates=values)
+
+
 def strategy_of(variables: Iterable[keras.Variable]) -> tf.distribute.Strategy | None:
     """The strategy that these variables were created under, if any."""
     strategies = (getattr(v.value, "distribute_strategy", None) for v in variables)

@@ -47,12 +47,12 @@ def solve(problem: Problem, *operands: tf.Tensor) -> list[tf.Tensor]:
             return [kernels.centroid_gradient(*operands, options["k"], axis=1)]
         case "snap_in_groups":
             values, centroids, groups, scales = operands
-            grouped = kernels.GroupedCodebooks(centroids, groups, scales, axis=1)
-            return grouped.snap(values) if options["gather"] else [grouped.nearest(values)]
+            grouped = kernels.Codebooks(centroids, 1, groups, scales)
+            return list(grouped.snap(values)) if options["gather"] else [grouped.nearest(values)]
         case "centroid_gradient_in_groups":
             gradient, indices, groups, scales = operands
             centroids = tf.zeros([options["count"], options["k"]])
-            grouped = kernels.GroupedCodebooks(centroids, groups, scales, axis=1)
+            grouped = kernels.Codebooks(centroids, 1, groups, scales)
             return [grouped.gradient(gradient, indices)]
         case "gather_rows":
             return [kernels.embedding_gather(*operands)]

@@ -1,0 +1,116 @@
+"""Finds the first centroids and indices of a model's weights, for many small ones at a time."""
+
+import collections
+import dataclasses
+import enum
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from weightbook import _model, kernels
+from weightbook.clustering._settings import CentroidInitialization, Settings
+from weightbook.clustering._transform import initializers
+
+# The values that are fitted in one call. That is enough to keep a few cores busy.
+_MAX_BATCH_SIZE = 2**21
+
+
+class Start(enum.Enum):
+    """How much work goes into the first centroids and indices."""
+
+    FITTED = enum.auto()  # As the settings ask.
+    QUICK = enum.auto()  # Usable, but cheap: a model made from a config is usually loaded next.
+    BLANK = enum.auto()  # None at all, for a caller that is about to `assign` a codebook.
+
+
+class _Entry(NamedTuple):
+    weight: _model.Weight
+    settings: Settings
+
+
+class FirstCodebooks:
+    """Gives each weight's first centroids and indices, once each.
+
+    Weights whose codebooks have equally many members are fitted together, when one of them is
+    first asked for. No values are read before that, since Keras may put off creating a variable.
+    """
+
+    def __init__(self, entries: Sequence[tuple[_model.Weight, Settings]], start: Start) -> None:
+        self._start = start
+        self._entries = {weight.key: _Entry(weight, settings) for weight, settings in entries}
+        self._found: dict[tuple[str, str], tf.Tensor] = {}
+        self._waiting: dict[Hashable, dict[str, _Entry]] = collections.defaultdict(dict)
+        for key, entry in self._entries.items():
+            if not self._is_blank(entry):
+                self._waiting[_kind(entry)][key] = entry
+
+    def centroids(self, key: str) -> tf.Tensor:
+        """Those that train, which leaves out the zero of `preserve_sparsity`."""
+        weight, settings = entry = self._entries[key]
+        if self._is_blank(entry):
+            steps = initializers.even_steps(settings.spec(weight))
+            return tf.constant(steps[..., int(settings.preserve_sparsity) :])
+        return self._take(key, "centroids")
+
+    def indices(self, key: str) -> tf.Tensor:
+        weight, settings = entry = self._entries[key]
+        dtype = kernels.index_dtype(settings.spec(weight).clusters)
+        if self._is_blank(entry):
+            return tf.zeros(weight.variable.shape, dtype)
+        return self._take(key, "indices")
+
+    def _is_blank(self, entry: _Entry) -> bool:
+        # Only `compress` can fit a codebook that is not plain, and it assigns the result.
+        return self._start is Start.BLANK or not entry.settings.spec(entry.weight).is_plain
+
+    def _take(self, key: str, role: str) -> tf.Tensor:
+        if (key, role) not in self._found:
+            waiting = self._waiting[_kind(self._entries[key])]
+            waiting.pop(key, None)
+            batch = [self._entries[key]]
+            size = _size(batch[0])
+            for other in list(waiting):
+                if (size := size + _size(waiting[other])) > _MAX_BATCH_SIZE:
+                    break
+                batch.append(waiting.pop(other))
+            self._fit(batch)
+        return self._found.pop((key, role))
+
+    @kernels.uncompiled()
+    def _fit(self, batch: Sequence[_Entry]) -> None:
+        """Fits the batch as one weight, which has a channel for each of their codebooks."""
+        settings, specs = batch[0].settings, [each.spec(weight) for weight, each in batch]
+        if self._start is Start.QUICK:
+            linear = CentroidInitialization.LINEAR
+            settings = dataclasses.replace(settings, cluster_centroids_init=linear)
+        parts = [
+            initializers.as_rows(_model.values_of(weight.variable), spec.axis)
+            for (weight, _), spec in zip(batch, specs, strict=True)
+        ]
+        rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        centroids = initializers.initial_centroids(rows, (0,), settings)
+        indices = kernels.nearest_centroid(rows, centroids, axis=0).numpy()
+        indices = indices.astype(kernels.index_dtype(specs[0].clusters).as_numpy_dtype, copy=False)
+        if settings.preserve_sparsity:
+            indices = (indices + 1) * (rows != 0)
+        end = 0
+        for (weight, _), spec in zip(batch, specs, strict=True):
+            own = slice(end, end := end + spec.channels)
+            table = centroids[own].reshape(*spec.table_shape[:-1], -1)
+            self._found[weight.key, "centroids"] = tf.constant(table)
+            shaped = initializers.from_rows(indices[own], spec.shape, spec.axis)
+            self._found[weight.key, "indices"] = tf.constant(shaped)
+
+
+def _kind(entry: _Entry) -> Hashable:
+    weight, settings = entry
+    spec = settings.spec(weight)
+    placement = settings.cluster_centroids_init, settings.preserve_sparsity
+    return spec.size // spec.channels, spec.dtype, spec.clusters, placement
+
+
+def _size(entry: _Entry) -> int:
+    return math.prod(entry.weight.variable.shape)

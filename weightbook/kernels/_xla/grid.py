@@ -1,0 +1,26 @@
+"""Rounds values to an integer grid. That is elementwise, so XLA does it in one pass."""
+
+import tensorflow as tf
+
+from weightbook import _codebooks
+from weightbook.kernels import _layout
+from weightbook.kernels._layout import Layout
+from weightbook.kernels._xla import compilation
+
+
+def nearest_integers(values: tf.Tensor, scales: tf.Tensor, bits: int) -> tf.Tensor:
+    """The signed integers of this width, as floats, that are nearest to `values / scales`."""
+    # On a GPU, a row that is out of range has a scale of zero.
+    integers = tf.round(tf.math.divide_no_nan(values, scales))
+    integers = tf.clip_by_value(integers, *_codebooks.integer_range(bits))
+    # Decoding never gives -0.0. Adding zero would not mend that, since XLA leaves the sum out.
+    return tf.where(integers == 0, 0.0, integers)
+
+
+def snap_to_grid(values: tf.Tensor, scales: tf.Tensor, bits: int) -> tf.Tensor:
+    """`nearest_integers` times `scales`. No gradient flows through the result."""
+    return compilation.call(_snap, _layout.layout_of(values, None), values, scales, bits=bits)
+
+
+def _snap(values: tf.Tensor, scales: tf.Tensor, layout: Layout, bits: int) -> tf.Tensor:
+    return nearest_integers(values, scales, bits) * scales
