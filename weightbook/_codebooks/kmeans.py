@@ -29,6 +29,10 @@ MAX_EXACT_SIZE = 200_000
 
 # Positions tried in each cluster by the first steps, which need only come near the optimum.
 _COARSE_GRID = 12
+# Positions tried by the last steps on a row that is too long for exact ones.
+_FINE_GRID = 64
+# `_narrowed` takes about k^2 rounds, which pays only for few clusters with many members each.
+_MAX_NARROWED_CLUSTERS, _MIN_NARROWED_MEMBERS = 32, 2**10
 # Values solved at once. It bounds the temporaries, which take several float64s for each.
 _BATCH_SIZE = 2**18
 
@@ -101,9 +105,7 @@ class _Rows:
         cuts = np.column_stack([self._divide(self.start, self.end, k), self.end])
         lengths = self.end - self.start
         self._descend(cuts, lengths > 2 * _COARSE_GRID * k, _COARSE_GRID, 1e-4)
-        # A step costs k x grid^2, so few clusters can afford a finer grid.
-        fine_grid = int(np.clip(1024 / np.sqrt(k), 64, 256))
-        self._descend(cuts, lengths > MAX_EXACT_SIZE, fine_grid, 1e-5)
+        self._descend(cuts, lengths > MAX_EXACT_SIZE, _FINE_GRID, 1e-5)
         self._descend(cuts, lengths <= MAX_EXACT_SIZE, None, 1e-13)
         return self._means(cuts, np.arange(len(cuts)))
 
@@ -115,7 +117,7 @@ class _Rows:
         while active.size:
             old = cuts[active]
             if grid is None:
-                new = self._exact_step(old)
+                new = self._exact_step(old, active)
             else:
                 new = self._lloyd_step(self._grid_step(old, grid), active)
             before, after = self._total_error(old), self._total_error(new)
@@ -183,11 +185,13 @@ class _Rows:
             best[:, m] = options[m][rows, choice]
         return best
 
-    def _exact_step(self, cuts: np.ndarray) -> np.ndarray:
+    def _exact_step(self, cuts: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The best cuts when each may move anywhere between its neighbours."""
         k = cuts.shape[1] - 1
         low = np.hstack([cuts[:, :1], cuts[:, :-2], cuts[:, -1:]])
         high = np.hstack([cuts[:, :1], cuts[:, 2:], cuts[:, -1:]])
+        if k <= _MAX_NARROWED_CLUSTERS and np.diff(cuts).mean() >= _MIN_NARROWED_MEMBERS:
+            low, high = self._narrowed(low, high, rows)
         # least[m % 2, i] is the least error of m clusters that end at i, minus squares[i].
         least = np.empty((2, len(self.sums)))
         least[0, cuts[:, 0]] = -self.squares[cuts[:, 0]]
@@ -201,6 +205,25 @@ class _Rows:
             starts, shift = choices[m - 1]
             best[:, m - 1] = starts[best[:, m] + shift]
         return best
+
+    def _narrowed(self, low: np.ndarray, high: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Tighter bounds on the best cuts between `low` and `high`.
+
+        Each of those cuts is at the midpoint of its two centroids, or else at a bound. Higher cuts
+        have higher midpoints, so the midpoints of an upper bound are an upper bound too.
+        """
+        bounds, k = np.stack([low, high], 1), low.shape[1] - 1
+        starts, both = self.start[rows], np.repeat(rows, 2)
+        values = [self.values[start:end] for start, end in zip(starts, self.end[rows], strict=True)]
+        for _ in range(k * k):
+            means = self._means(bounds.reshape(-1, k + 1), both).reshape(-1, 2, k)
+            midpoints = ((means[..., :-1] + means[..., 1:]) / 2).astype(self.values.dtype)
+            # Rounding outwards keeps the values that tie between the bounds.
+            midpoints = np.nextafter(midpoints, np.array([[-np.inf], [np.inf]], midpoints.dtype))
+            found = np.stack(list(map(np.searchsorted, values, midpoints))) + starts[:, None, None]
+            inner = bounds[..., 1:-1]
+            inner[:] = np.minimum(np.maximum(found, inner[:, :1]), inner[:, 1:])
+        return np.sort(bounds, 1).swapaxes(0, 1)
 
     def _add_cluster(
         self,
@@ -258,11 +281,11 @@ def _sums_from_median(
         return powers if weights is None else powers * weights[:, block]
 
     total = np.zeros((count, 1))
-    for block in blocks:
+    for block in (block for block in blocks if (values[:, block][:, -1:] > median).any()):
         above = total + np.cumsum(terms(np.maximum, block), axis=1)
         sums[:, 1:][:, block], total = above, above[:, -1:]
     total = np.zeros((count, 1))
-    for block in reversed(blocks):
+    for block in (block for block in blocks[::-1] if (values[:, block][:, :1] < median).any()):
         below = total + np.cumsum(terms(np.minimum, block)[:, ::-1], axis=1)[:, ::-1]
         sums[:, :-1][:, block] -= below
         total = below[:, :1]

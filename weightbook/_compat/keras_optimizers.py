@@ -39,13 +39,8 @@ def position_of(optimizer: keras.Optimizer, variable: Any) -> int:
     return optimizer._get_variable_index(variable)
 
 
-def own_updates(optimizer: keras.Optimizer) -> Updates:
-    """The loop in which the optimizer's class calls `update_step` for each variable and device."""
-    return getattr(type(optimizer), _UPDATES).__get__(optimizer)
-
-
 def set_updates(optimizer: keras.Optimizer, updates: Updates) -> None:
-    """Gives this one optimizer another such loop."""
+    """Replaces this one optimizer's loop that calls `update_step` for each variable and device."""
     vars(optimizer)[_UPDATES] = updates
 
 

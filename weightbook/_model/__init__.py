@@ -51,7 +51,6 @@ from weightbook._model.transforms.substitution import (
     values_of,
 )
 from weightbook._model.transforms.transform import Masked, Source, Transform
-from weightbook._model.wrapping.fused_updates import UpdatedTogether
 from weightbook._model.wrapping.layer import Wrapper, options_of, transforms_of, wrap, wrappers
 from weightbook._model.wrapping.model import ModelWrapper
 from weightbook._model.wrapping.stripping import strip
@@ -70,7 +69,6 @@ __all__ = [
     "Tier",
     "Transform",
     "Transparent",
-    "UpdatedTogether",
     "Weight",
     "Wrapper",
     "arrange_inputs",

@@ -1,4 +1,4 @@
-"""Makes an optimizer update the transforms' small variables as one.
+"""Makes an optimizer update a model's small variables as one: centroids, biases and small kernels.
 
 Adam takes about twenty launches for a variable, however small it is. An optimizer that treats each
 element by itself gives the same result on many variables laid end to end. So its own `update_step`
@@ -24,15 +24,11 @@ ELEMENTWISE = (
     *(optimizers.Adam, optimizers.AdamW, optimizers.Adamax, optimizers.Nadam, optimizers.Lion),
 )
 # For a larger variable, the copies would cost more than the launches.
-_MAX_SIZE = 2**16
-
-
-class UpdatedTogether:
-    """Marks the class of a variable that may be joined with others for its update."""
+_MAX_SIZE = 2**10
 
 
 def install(optimizer: keras.Optimizer) -> None:
-    """Changes how this optimizer, and any inside it, update such variables, and no others."""
+    """Changes how this optimizer, and any inside it, update small variables."""
     if type(optimizer) in ELEMENTWISE:
         keras_optimizers.set_updates(optimizer, functools.partial(_update_all, optimizer))
     for member in list(vars(optimizer).values()):
@@ -41,34 +37,58 @@ def install(optimizer: keras.Optimizer) -> None:
 
 
 def _update_all(optimizer: keras.Optimizer, strategy: Any, pairs: list[Any], rate: Any) -> None:
-    known, alone = keras_optimizers.built_with(optimizer), []
-    by_dtype = collections.defaultdict(list)
+    by_dtype: dict[tf.DType, dict[int, Any]] = collections.defaultdict(dict)
+    alone = []
     for gradient, variable in pairs:
-        position = keras_optimizers.position_of(optimizer, variable)
-        is_small = isinstance(known[position], UpdatedTogether) and _size(variable) <= _MAX_SIZE
-        if is_small and isinstance(gradient, tf.Tensor | tf.distribute.DistributedValues):
-            by_dtype[variable.dtype].append((gradient, variable, position))
+        position, joined = (
+            keras_optimizers.position_of(optimizer, variable),
+            by_dtype[variable.dtype],
+        )
+        is_dense = not isinstance(
+            strategy.experimental_local_results(gradient)[0], tf.IndexedSlices
+        )
+        if is_dense and _size(variable) <= _MAX_SIZE and position not in joined:
+            joined[position] = gradient, variable
         else:
             alone.append((gradient, variable))
-    keras_optimizers.own_updates(optimizer)(strategy, alone, rate)
-    for entries in by_dtype.values():
-        gradients, variables, positions = map(list, zip(*entries, strict=True))
-        update = functools.partial(_update_on_device, optimizer, positions)
-        strategy.extended.update(variables[0], update, (gradients, variables, rate), group=False)
+    view, update = _View(optimizer), strategy.extended.update
+    for joined in filter(None, by_dtype.values()):
+        gradients, variables = zip(*joined.values(), strict=True)
+        step = functools.partial(view.update_joined, list(joined))
+        update(variables[0], step, (gradients, variables, rate), group=False)
+    for gradient, variable in alone:
+        update(variable, view.update_alone, (gradient, rate), group=False)
 
 
-def _update_on_device(
-    optimizer: keras.Optimizer,
-    positions: list[int],
-    first: tf.Variable,
-    gradients: list[tf.Tensor],
-    variables: list[tf.Variable],
-    rate: Any,
-) -> None:
-    view, joined = _JoinedOptimizer(optimizer, positions), _Joined(variables)
-    type(optimizer).update_step(view, _concat(gradients), joined, rate)
-    for each in joined, *view.slots.values():
-        each.write_back()
+class _View:
+    """What `update_step` takes for `self`. Its methods are called once for each device.
+
+    It reads the step count once. TensorFlow can then share what each update computes from it, such
+    as Adam's bias correction.
+    """
+
+    def __init__(self, optimizer: keras.Optimizer) -> None:
+        self._optimizer, self.iterations = optimizer, tf.convert_to_tensor(optimizer.iterations)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._optimizer, name)
+
+    def update_alone(self, variable: tf.Variable, gradient: Any, rate: Any) -> None:
+        type(self._optimizer).update_step(self, gradient, variable, rate)
+
+    def update_joined(
+        self,
+        positions: list[int],
+        first: tf.Variable,
+        gradients: Sequence[tf.Tensor],
+        variables: Sequence[tf.Variable],
+        rate: Any,
+    ) -> None:
+        view, joined = _JoinedView(self, positions), _Joined(variables)
+        gradient = _concat([tf.cast(gradient, first.dtype) for gradient in gradients])
+        type(self._optimizer).update_step(view, gradient, joined, rate)
+        for each in joined, *view.slots.values():
+            each.write_back()
 
 
 class _Joined:
@@ -99,15 +119,15 @@ class _Joined:
     __radd__, __rmul__ = __add__, __mul__
 
 
-class _JoinedOptimizer(keras_optimizers.WithOnePosition):
-    """What `update_step` takes for `self`: the optimizer, with each list of slots joined."""
+class _JoinedView(keras_optimizers.WithOnePosition):
+    """The same for joined variables: each list of slots has just their joined slot."""
 
-    def __init__(self, optimizer: keras.Optimizer, positions: list[int]) -> None:
-        self._optimizer, self._positions = optimizer, positions
+    def __init__(self, view: _View, positions: list[int]) -> None:
+        self._view, self._positions = view, positions
         self.slots: dict[str, _Joined] = {}
 
     def __getattr__(self, name: str) -> Any:
-        member = getattr(self._optimizer, name)
+        member = getattr(self._view, name)
         if not isinstance(member, list):
             return member
         if name not in self.slots:

@@ -8,7 +8,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _model
 from weightbook._codebooks import Spec
 
 # For each array that does not train: its name in saved models, its type, and its neutral value.
@@ -32,7 +31,7 @@ class OwnVariable(keras.Variable):
         return self is other if isinstance(other, OwnVariable) else super().__eq__(other)
 
 
-class Centroids(OwnVariable, _model.UpdatedTogether):
+class Centroids(OwnVariable):
     """A variable that is frozen whenever the weight that it `follows` is."""
 
     follows: keras.Variable | None = None

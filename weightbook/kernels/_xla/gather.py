@@ -61,6 +61,10 @@ def _sum_in_groups(
     k: int,
 ) -> tf.Tensor:
     scaled = tf.reshape(gradient * channels.along_channels(scales, layout), [-1])
+    outer, channel_count, inner = layout
+    fills_table = compilation.is_compiled(layout) and channel_count * inner >= 8 * count * k * k
+    if fills_table and outer == 1 and channel_count > 1 and inner % 2 == 0:
+        return _sum_jointly(scaled, indices[0], k, 2, tf.cast(groups, tf.int32), count)
     positions = tf.reshape(channels.flat_positions(indices, layout, k, groups), [-1])
     return tf.reshape(tf.math.unsorted_segment_sum(scaled, positions, count * k), [count, k])
 
@@ -74,22 +78,27 @@ def _sum_by_cluster(gradient: tf.Tensor, indices: tf.Tensor, layout: Layout, k: 
     together = 4 if k <= 8 else 2  # Either way, the joint table has at most 4,096 rows.
     is_large = compilation.is_compiled(layout) and channel_count == 1 and inner >= _MIN_JOINT_SIZE
     if is_large and k <= _MAX_JOINT_CLUSTERS and inner % together == 0:
-        return tf.cast(_sum_jointly(gradient, positions, k, together), dtype)
+        sums = _sum_jointly(gradient, positions[None], k, together, tf.constant([0]), 1)
+        return tf.cast(sums[0], dtype)
     return tf.cast(tf.math.unsorted_segment_sum(gradient, positions, channel_count * k), dtype)
 
 
-def _sum_jointly(gradient: tf.Tensor, indices: tf.Tensor, k: int, together: int) -> tf.Tensor:
+def _sum_jointly(
+    gradient: tf.Tensor, indices: tf.Tensor, k: int, together: int, groups: tf.Tensor, count: int
+) -> tf.Tensor:
     """Sums by cluster, taking `together` neighbouring values in each step.
 
     A scatter-add is serial on a CPU. Here the neighbours are added as one vector, into a table
     that has a row for each combination of their indices. That takes fewer steps, and a step less
     often has to wait for the one before. The table is then reduced to a sum for each cluster.
+
+    Each row of `indices` belongs to one of `count` groups, and the result is `[count, k]`.
     """
-    columns = tf.unstack(tf.reshape(indices, [-1, together]), axis=1)
+    neighbours = tf.reshape(tf.cast(indices, tf.int32), [indices.shape[0], -1, together])
+    columns = [groups[:, None], *tf.unstack(neighbours, axis=2)]
     combination = functools.reduce(lambda high, low: high * k + low, columns)
     sums = tf.math.unsorted_segment_sum(
-        tf.reshape(gradient, [-1, together]), combination, k**together
+        tf.reshape(gradient, [-1, together]), tf.reshape(combination, [-1]), count * k**together
     )
-    return tf.add_n(
-        [tf.reduce_sum(tf.reshape(sums[:, j], [k**j, k, -1]), [0, 2]) for j in range(together)]
-    )
+    by_place = (tf.reshape(sums[:, j], [count, k**j, k, -1]) for j in range(together))
+    return tf.add_n([tf.reduce_sum(each, [1, 3]) for each in by_place])
