@@ -83,11 +83,12 @@ class _Rows:
         self.values = values.ravel()
 
         # Optimal clusters span about equal amounts of density^(1/3), which this accumulates.
-        gaps = np.cbrt(np.diff(values, prepend=values[:, :1]), dtype=np.float64)
-        np.square(gaps, out=gaps)
+        gaps = np.square(np.cbrt(np.diff(values, prepend=values[:, :1])), dtype=np.float64)
         # One gap can hold only one cut, however wide it is. Capping it lowers the sum, so repeat.
         for _ in range(4):
-            np.minimum(gaps, gaps.sum(axis=1, keepdims=True) / k, out=gaps)
+            if (gaps <= (cap := gaps.sum(axis=1, keepdims=True) / k)).all():
+                break
+            np.minimum(gaps, cap, out=gaps)
         self.spread = np.cumsum(gaps)
         del gaps
 

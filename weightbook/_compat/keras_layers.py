@@ -107,6 +107,11 @@ def take_call_conventions(wrapper: keras.Layer, layer: keras.Layer) -> None:
     _take(wrapper, layer, _CALL_CONVENTIONS)
 
 
+def set_input_shape(layer: keras.Layer, shape: tuple[int | None, ...]) -> None:
+    """Does what `Layer(input_shape=shape)` does: a Sequential model can start with the layer."""
+    layer._input_shape_arg = shape
+
+
 def take_input_shapes(wrapper: keras.Layer, layer: keras.Layer, shape: Any = None) -> None:
     """Tells Keras's exporters that `wrapper` takes inputs of this shape, or as `layer` does."""
     wrapper._called = True

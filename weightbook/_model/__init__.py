@@ -28,7 +28,7 @@ from weightbook._model.frames import numbers as column_as_numbers
 from weightbook._model.inputs import arrange_inputs, known_specs, signature_of
 from weightbook._model.overrides import Overrides, Rule, in_bits, in_clusters, parse_overrides
 from weightbook._model.selection import select
-from weightbook._model.state import State
+from weightbook._model.state import State, written_in_call
 from weightbook._model.structure.kinds import Tier, channel_axes, classify, is_looked_up
 from weightbook._model.structure.walking import (
     Transparent,
@@ -118,4 +118,5 @@ __all__ = [
     "weights",
     "wrap",
     "wrappers",
+    "written_in_call",
 ]

@@ -40,11 +40,6 @@ def check_unclustered(root: keras.Layer) -> None:
                 f"{layer.name} is already clustered. Call strip_clustering first to cluster it "
                 "again."
             )
-        if layer.quantization_mode is not None:
-            raise ValueError(
-                f"{layer.name} is already quantized ({layer.quantization_mode}). Cluster the float "
-                "model that it came from."
-            )
 
 
 def check_weights(weights: list[walking.Weight], chosen: set[str]) -> None:

@@ -12,7 +12,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from weightbook import kernels
 from weightbook._model import data
+from weightbook._model.transforms import shadowing
 
 Values = list[np.ndarray]
 
@@ -73,6 +75,20 @@ class State:
         """The state in which the other model is to start: this one's, if it has the same parts."""
         fits = [v.shape for v in self.initial] == [v.shape for v in other.initial]
         return self.initial if fits else other.initial
+
+
+def written_in_call(model: keras.Layer, signature: list[Any]) -> set[int]:
+    """The ids of the variables that an inference call assigns to. The call is only traced."""
+    recorder = _Recorder()
+
+    def call(*inputs: Any) -> None:
+        with recorder:
+            model(*inputs, training=False)
+
+    # The caller is about to trace the model itself, and can better say why that fails.
+    with contextlib.suppress(Exception), shadowing.fresh_traces(model), kernels.uncompiled():
+        tf.function(call, input_signature=signature, autograph=False).get_concrete_function()
+    return set(recorder.assigned)
 
 
 class _Recorder(keras.StatelessScope):

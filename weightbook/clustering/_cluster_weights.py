@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 from weightbook import _model, distribute
 from weightbook._base import arguments
-from weightbook.clustering import _contents, _model_wrapper, _settings
+from weightbook.clustering import _contents, _model_wrapper, _settings, _wrapper
 from weightbook.clustering._settings import CentroidInitialization, GradientAggregation, Settings
 from weightbook.clustering._wrapper import ClusterWeights, Options
 
@@ -26,6 +27,7 @@ def cluster_weights(
     min_size: int = 0,
     in_place: bool = False,
     name: str | None = None,
+    input_shape: Sequence[int | None] | None = None,
     **unknown: Any,
 ) -> Any:
     """Gives each kernel of a model a few shared values, which go on training.
@@ -40,7 +42,8 @@ def cluster_weights(
     `overrides` asks for them. `report` lists what was done to each weight.
 
     Args:
-        to_cluster: A built model, a layer, or a list of layers.
+        to_cluster: A model, a layer, or a list of layers. One that is not built yet is clustered
+            when it is. Weights that are already clustered, or quantized by Keras, stay as they are.
         number_of_clusters: How many values a weight may have, from 2 to 65536.
         cluster_centroids_init: Where those values start.
         preserve_sparsity: Keep exactly the zeros that are there. They take one cluster.
@@ -54,6 +57,8 @@ def cluster_weights(
         min_size: Leave alone the weights that have fewer values than this.
         in_place: Cluster `to_cluster` itself, and not a copy of it.
         name: The name of the result, if not that of `to_cluster`.
+        input_shape: The shape of one example, for a model that is not built yet, or for the first
+            layer of a Sequential model.
 
     Returns:
         A model to compile, a `ClusterWeights` layer, or a list of them.
@@ -88,9 +93,16 @@ def cluster_weights(
     with distribute.scope_of(v for layer in layers.values() for v in layer.weights):
         if not in_place:
             # An unbuilt layer is not copied: it has no weights yet, and its owner may build it.
-            built = {key: layer for key, layer in layers.items() if _model.is_built(layer)}
-            layers |= zip(built, _model.copies(list(built.values()), "to_cluster"), strict=True)
-        wrappers = {key: _wrap(layer, settings, rules, name) for key, layer in layers.items()}
+            copied = {
+                key: layer
+                for key, layer in layers.items()
+                if _model.is_built(layer) or layer.weights or isinstance(layer, keras.Model)
+            }
+            layers |= zip(copied, _model.copies(list(copied.values()), "to_cluster"), strict=True)
+        wrappers = {
+            key: _wrap(layer, Options(settings, rules), name, input_shape)
+            for key, layer in layers.items()
+        }
     results = [wrappers.get(id(x), x) for x in given]
     return results if is_list else results[0]
 
@@ -130,12 +142,6 @@ def cluster_scope() -> Any:
 
 def _check(layer: Any, in_place: bool) -> None:
     _model.check_layer(layer, "to_cluster")
-    _model.check_unclustered(layer)
-    if isinstance(layer, keras.Model) and not _model.is_built(layer):
-        raise ValueError(
-            f"to_cluster ({layer.name}) is not built, so it has no weights yet. Call it on a "
-            "batch or give it a keras.Input, and load or train its weights."
-        )
     if in_place and layer.weights and tf.distribute.has_strategy():
         strategy = tf.distribute.get_strategy()
         if not strategy.extended.variable_created_in_scope(layer.weights[0].value):
@@ -146,10 +152,19 @@ def _check(layer: Any, in_place: bool) -> None:
 
 
 def _wrap(
-    layer: keras.Layer, settings: Settings, rules: list[_model.Rule], name: str | None
+    layer: keras.Layer, options: Options, name: str | None, input_shape: Sequence[int | None] | None
 ) -> ClusterWeights:
-    wrapper = _model_wrapper.wrap(layer, Options(settings, rules), name)
-    if isinstance(layer, keras.Model) and not _model.transforms_of(wrapper):
+    is_model = isinstance(layer, keras.Model)
+    if isinstance(layer, ClusterWeights) and not is_model:  # As `clone_model` may pass one.
+        if _model.options_of(layer).defaults != options.defaults or options.rules:
+            message = f"{layer.name} is already clustered, and keeps the settings that it has."
+            warnings.warn(message, stacklevel=4)
+        return layer
+    wrapper = _model_wrapper.wrap(layer, options, name)
+    _wrapper.set_input_shape(wrapper, input_shape)
+    if is_model and wrapper.built and not _model.transforms_of(wrapper):
+        if isinstance(layer, ClusterWeights):
+            _model.check_unclustered(layer)
         warnings.warn(
             f"No weight of {layer.name} was clustered. weightbook.clustering.report says why.",
             stacklevel=4,

@@ -18,7 +18,7 @@ class ClusteredModel(ClusterWeights, _model.ModelWrapper):
 
     def summary(self, *args: Any, **kwargs: Any) -> None:
         """Prints the summary of the model inside, and then what is clustered."""
-        self.layer.summary(*args, **kwargs)
+        _model.unwrapped(self).summary(*args, **kwargs)
         arguments = inspect.signature(super().summary).bind(*args, **kwargs).arguments
         (arguments.get("print_fn") or print)(str(_report.report(self)))
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import keras
+
 from weightbook import _model
 from weightbook._codebooks import Spec
 from weightbook._model import Tier, Weight
@@ -11,9 +13,17 @@ from weightbook.clustering.clusterable_layer import ClusterableLayer
 
 
 def choose_settings(
-    weights: list[Weight], defaults: Settings, rules: list[_model.Rule]
+    root: keras.Layer, defaults: Settings, rules: list[_model.Rule]
 ) -> SettingsByKey:
-    selection = _model.select(weights, classify, rules, defaults.min_size)
+    """A weight that a wrapper inside `root` has clustered keeps the settings that it has."""
+    transforms = (t for wrapper in _model.wrappers(root) for t in _model.transforms_of(wrapper))
+    taken, weights = {id(t.weight.variable) for t in transforms}, _model.weights(root)
+
+    def tier_of(weight: Weight) -> tuple[Tier, str]:
+        is_taken = id(weight.variable) in taken
+        return (Tier.IMPOSSIBLE, "already clustered") if is_taken else classify(weight)
+
+    selection = _model.select(weights, tier_of, rules, defaults.min_size)
     return {
         weight.key: selection.skipped.get(weight.key)
         or dataclasses.replace(defaults, **selection.chosen[weight.key])

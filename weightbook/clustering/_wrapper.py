@@ -4,13 +4,15 @@ import contextvars
 import dataclasses
 import inspect
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from weightbook import _model
 from weightbook._base import arguments
+from weightbook._compat import keras_layers
 from weightbook.clustering import _selection, _settings
 from weightbook.clustering._settings import (
     CentroidInitialization,
@@ -86,6 +88,7 @@ class ClusterWeights(_model.Wrapper):
         overrides: _model.Overrides | None = None,
         min_size: int = 0,
         name: str | None = None,
+        input_shape: Sequence[int | None] | None = None,
         **unknown: Any,
     ) -> None:
         arguments.reject_unknown(unknown, inspect.signature(ClusterWeights).parameters)
@@ -98,10 +101,10 @@ class ClusterWeights(_model.Wrapper):
             min_size,
         )
         self._wrap(layer, Options(settings, _settings.parse_overrides(overrides)), name)
+        set_input_shape(self, input_shape)
 
     def _wrap(self, layer: keras.Layer, options: Options, name: str | None) -> None:
         _model.check_layer(layer, "layer")
-        _model.check_unclustered(layer)
         super()._wrap(layer, options, name)
 
     def _create_transforms(self) -> list[_model.Transform]:
@@ -109,9 +112,7 @@ class ClusterWeights(_model.Wrapper):
         weights = {weight.key: weight for weight in _model.weights(self.layer)}
         by_key = options.by_key
         if by_key is None:
-            by_key = _selection.choose_settings(
-                [*weights.values()], options.defaults, options.rules
-            )
+            by_key = _selection.choose_settings(self.layer, options.defaults, options.rules)
         chosen = {key: item for key, item in by_key.items() if isinstance(item, Settings)}
         if missing := [key for key in chosen if key not in weights]:
             raise ValueError(
@@ -125,10 +126,9 @@ class ClusterWeights(_model.Wrapper):
         options.by_key = by_key
         return transforms
 
-    def quantize(self, *args: Any, **kwargs: Any) -> None:
-        raise ValueError(
-            f"Quantizing {self.name} would lose its clusters. Call strip_clustering first."
-        )
+    def _options_for_copy(self) -> Options:
+        options: Options = _model.options_of(self)
+        return dataclasses.replace(options, start=Start.BLANK if self.built else options.start)
 
     def get_config(self) -> dict[str, Any]:
         options: Options = _model.options_of(self)
@@ -162,6 +162,17 @@ class ClusterWeights(_model.Wrapper):
         )
         layer = keras.saving.deserialize_keras_object(config["layer"], custom_objects)
         return _model.wrap(cls, layer, options, config["name"])
+
+
+def set_input_shape(wrapper: ClusterWeights, shape: Sequence[int | None] | None) -> None:
+    """Builds a model for examples of this shape, and lets a Sequential model start with a layer."""
+    if shape is None:
+        return
+    if not isinstance(shape, tuple | list | tf.TensorShape):
+        raise ValueError(f"input_shape must be one example's shape, such as (8,); got {shape!r}.")
+    keras_layers.set_input_shape(wrapper, tuple(shape))
+    if isinstance(wrapper, keras.Model):
+        wrapper.build((None, *shape))
 
 
 def settings_by_key(wrapper: _model.Wrapper) -> SettingsByKey:

@@ -17,7 +17,7 @@ from weightbook import _codebooks, _model, distribute
 from weightbook._base import files
 from weightbook._codebooks import Codebook
 from weightbook._compat import tf_resources
-from weightbook.export import _reading, _serving
+from weightbook.export import _serving
 
 _OWN_FILES = frozenset({"saved_model.pb", "fingerprint.pb", "variables", "assets"})
 # TensorFlow slices without copying where the slice starts on a multiple of 64 bytes. So each weight
@@ -53,10 +53,11 @@ def save_saved_model(
     signature = _model.signature_of(model, input_signature)
 
     replacements, packed = [], collections.defaultdict(list)
-    for item in _reading.read(model):
+    for item in _serving.read_only(model, signature):
         if isinstance(item.content, Codebook):
             packed[item.weight.variable.dtype].append((item.weight, item.content))
-        elif item.clustered or _is_small_constant(item):
+        # As a variable, a small weight would add more bookkeeping to the file than it has data.
+        elif item.clustered or math.prod(item.weight.variable.shape) <= _MAX_CONSTANT_SIZE:
             replacements.append(_serving.constant(item))
     resources = []
     for pairs in packed.values():
@@ -102,12 +103,6 @@ def _raw_signature(model: keras.Model, signature: list[Any]) -> list[tf.TensorSp
     except Exception:  # It may be any code.
         return None
     return [spec] if fits and not any("PyFunc" in op for op in _serving.op_types(trace)) else None
-
-
-def _is_small_constant(item: _reading.ModelWeight) -> bool:
-    """As a variable, a small weight would add more bookkeeping to the file than it has data."""
-    is_small = math.prod(item.weight.variable.shape) <= _MAX_CONSTANT_SIZE
-    return is_small and _serving.is_read_only(item)
 
 
 def _check_replaceable(directory: str) -> None:

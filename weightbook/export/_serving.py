@@ -1,6 +1,6 @@
 """Traces a model's inference with other tensors in place of its weights, and saves that."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -16,11 +16,20 @@ def constant(item: _reading.ModelWeight) -> Replacement:
     return Replacement(item.weight, lambda: tf.constant(_codebooks.dense(item.content)))
 
 
-def is_read_only(item: _reading.ModelWeight) -> bool:
-    """Whether inference surely leaves this weight as it is."""
-    is_norm = isinstance(item.weight.layer, keras.layers.BatchNormalization)
-    is_trained = clustering.classify(item.weight)[0] < _model.Tier.STATE
-    return bool(item.clustered) or is_norm or is_trained
+def read_only(
+    model: keras.Layer, signature: list[Any], warn: bool = True
+) -> Iterator[_reading.ModelWeight]:
+    """The weights that inference surely leaves as they are. Any other must stay a variable."""
+    inner = (layer for layer in _model.layers(model) if not isinstance(layer, _model.Wrapper))
+    # A custom layer may write even to its kernel, as one that masks it does.
+    is_stock = all(_model.is_stock(type(layer)) for layer in inner)
+    written = set() if is_stock else _model.written_in_call(model, signature)
+    for item in _reading.read(model, warn):
+        layer = item.weight.layer
+        is_fixed = isinstance(layer, keras.layers.BatchNormalization) or layer.quantization_mode
+        is_trained = clustering.classify(item.weight)[0] < _model.Tier.STATE
+        if item.clustered or ((is_fixed or is_trained) and id(item.weight.variable) not in written):
+            yield item
 
 
 def op_types(trace: Any) -> set[str]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from weightbook._base import files
 from weightbook._codebooks.codebook import Content, dense
-from weightbook._codebooks.packed_file import encoding, manifest, writer
+from weightbook._codebooks.packed_file import encoding, folding, manifest, writer
 from weightbook._codebooks.packed_file.manifest import Entry, StoredWeight, require
 from weightbook._codebooks.packed_file.writer import MANIFEST_CHECKSUM, Asset
 
@@ -90,6 +90,15 @@ class PackedReader:
         # A ValueError from here on asks for an upgrade, and must not be reported as damage.
         with manifest.reporting_damage(path):
             manifest.check_version(path, self._manifest["version"], writer.FORMAT_VERSION)
+            is_folded = self._manifest["version"] == folding.VERSION
+        self._unfolded: dict[str, np.ndarray] = {}
+        if is_folded:
+            with self._reporting_damage():
+                folded = file.get_tensor(folding.FOLDED)
+                text, self._unfolded = folding.unfold(folded, writer.MAX_INFLATED_BYTES)
+                self._manifest = json.loads(text)
+            names = names - {folding.FOLDED} | self._unfolded.keys()
+        with manifest.reporting_damage(path):
             self.weights = [self._stored_weight(entry) for entry in self._manifest["weights"]]
             self.compression: dict[str, Any] | None = self._manifest.get("compression")
             listed = {*self._manifest["crc32"], MANIFEST_CHECKSUM}
@@ -148,7 +157,7 @@ class PackedReader:
         return Asset(**fields, data=data)
 
     def _tensor(self, name: str) -> np.ndarray:
-        tensor = self._file.get_tensor(name)
+        tensor = self._unfolded[name] if name in self._unfolded else self._file.get_tensor(name)
         intact = writer.checksum(tensor) == self._manifest["crc32"][name]
         require(intact, f"{name} fails its checksum")
         return tensor

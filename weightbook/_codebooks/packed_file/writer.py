@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from weightbook._base import files
+from weightbook._codebooks.packed_file import folding
 from weightbook._codebooks.packed_file.manifest import Entry, oldest_version
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # The manifest is the only item of metadata, since safetensors writes several in a varying order.
 METADATA_KEY = "weightbook"
 MANIFEST_CHECKSUM = "manifest.crc32"
@@ -21,6 +22,9 @@ MAX_INFLATED_BYTES = 2**27
 # A safetensors file starts with the length of its header in this many bytes, and pads the header
 # to a multiple of them.
 _WORD = 8
+
+# The tensors and the metadata of a safetensors file.
+_Contents = tuple[dict[str, np.ndarray], dict[str, str]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,31 +86,52 @@ class PackedWriter:
 
     def size(self) -> int:
         """The exact size of the file that `write` would make, without making it."""
-        import safetensors.numpy
-
-        tensors, metadata = self._contents()
-        # The header of a file of empty tensors shows how safetensors names and orders them.
-        empty = {name: np.empty(0, tensor.dtype) for name, tensor in tensors.items()}
-        header, end = json.loads(safetensors.numpy.save(empty, metadata)[_WORD:]), 0
-        for name in header:
-            if name in tensors:
-                start, end = end, end + tensors[name].nbytes
-                header[name] |= {"shape": tensors[name].shape, "data_offsets": [start, end]}
-        length = len(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode())
-        return _WORD + length + -length % _WORD + end
+        return _size(*self._contents())
 
     def size_bound(self, largest: int) -> int:
         """The most that the present contents take once weights are added. See `weight_bound`."""
+        unfolded = _size(*_with_manifest(*self._unfolded()))
         # Each tensor has two offsets, which may gain digits. The header's padding may grow too.
-        return self.size() + 2 * len(str(largest)) * (len(self._tensors) + 1) + _WORD
+        return unfolded + 2 * len(str(largest)) * (len(self._tensors) + 1) + _WORD
 
-    def _contents(self) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    def _contents(self) -> _Contents:
+        text, tensors = self._unfolded()
+        contents = _with_manifest(text, tensors)
+        size = _size(*contents)
+        header = size - sum(tensor.nbytes for tensor in tensors.values())
+        if folding.saves_enough(header, size) and (
+            fewer := folding.fold(text, tensors, MAX_INFLATED_BYTES)
+        ):
+            folded = _with_manifest(_json({"version": folding.VERSION}), fewer)
+            if folding.saves_enough(size - _size(*folded), size):
+                return folded
+        return contents
+
+    def _unfolded(self) -> tuple[str, dict[str, np.ndarray]]:
+        """The manifest's text, and the tensors."""
         tensors = {name: np.asarray(tensor, order="C") for name, tensor in self._tensors.items()}
         checksums = {name: checksum(tensor) for name, tensor in tensors.items()}
         version = oldest_version(self._manifest["weights"])
-        text = _json(self._manifest | {"version": version, "crc32": checksums})
-        tensors[MANIFEST_CHECKSUM] = np.array([zlib.crc32(text.encode())], np.uint32)
-        return tensors, {METADATA_KEY: text}
+        return _json(self._manifest | {"version": version, "crc32": checksums}), tensors
+
+
+def _with_manifest(text: str, tensors: dict[str, np.ndarray]) -> _Contents:
+    crc = np.array([zlib.crc32(text.encode())], np.uint32)
+    return tensors | {MANIFEST_CHECKSUM: crc}, {METADATA_KEY: text}
+
+
+def _size(tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> int:
+    import safetensors.numpy
+
+    # The header of a file of empty tensors shows how safetensors names and orders them.
+    empty = {name: np.empty(0, tensor.dtype) for name, tensor in tensors.items()}
+    header, end = json.loads(safetensors.numpy.save(empty, metadata)[_WORD:]), 0
+    for name in header:
+        if name in tensors:
+            start, end = end, end + tensors[name].nbytes
+            header[name] |= {"shape": tensors[name].shape, "data_offsets": [start, end]}
+    length = len(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode())
+    return _WORD + length + -length % _WORD + end
 
 
 def weight_bound(entry: Entry, tensors: Mapping[str, Any], largest: int) -> int:

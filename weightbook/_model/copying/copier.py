@@ -1,4 +1,4 @@
-"""Copies a model, leaving out any wrappers.
+"""Copies a model, with or without its wrappers.
 
 A copy made from `get_config` needs every subclass to have one, and loses tied weights
 and unmerged LoRA adapters. This one follows attributes instead. An object that refers to
@@ -27,16 +27,16 @@ class CopyError(ValueError):
     """A model holds something that a copy would go on sharing with it."""
 
 
-def copy_layers(layers: Sequence[keras.Layer]) -> list[keras.Layer]:
+def copy_layers(layers: Sequence[keras.Layer], wrappers: bool = False) -> list[keras.Layer]:
     """Copies the layers, in the current strategy's scope. What they share, the copies share."""
-    copier = _Copier(layers)
+    copier = _Copier(layers, wrappers=wrappers)
     return [copier.copy(layer) for layer in layers]
 
 
 def copies(layers: list[keras.Layer], argument: str) -> list[keras.Layer]:
     """`copy_layers` for a function that has the option `in_place`, which an error suggests."""
     try:
-        return copy_layers(layers)
+        return copy_layers(layers, wrappers=True)
     except Exception as error:  # Copying runs the user's code, which may raise anything.
         raise ValueError(
             f"{argument} cannot be copied ({error}). Pass in_place=True to cluster it directly."
@@ -59,8 +59,10 @@ def copy_with_values(
 class _Copier:
     """Copies each object once, so that what the originals share, the copies share."""
 
-    def __init__(self, roots: Sequence[keras.Layer], transformed_values: bool = False) -> None:
-        self._transformed_values = transformed_values
+    def __init__(
+        self, roots: Sequence[keras.Layer], transformed_values: bool = False, wrappers: bool = False
+    ) -> None:
+        self._transformed_values, self._wrappers = transformed_values, wrappers
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._model_ids = {id(layer) for root in roots for layer in walking.layers(root)}
         for variable in (v for root in roots for v in root.variables):
@@ -96,7 +98,8 @@ class _Copier:
         if not references.reaches(value, self._model_ids):
             return value
         if isinstance(value, walking.Transparent):
-            return self.copy(value.layer)
+            layer = self.copy(value.layer)
+            return value._copy_around(layer) if self._wrappers else layer  # noqa: SLF001
         if isinstance(value, keras.Operation):
             return self._operation(value)
         if isinstance(value, keras.KerasTensor):

@@ -28,6 +28,8 @@ def classify(weight: Weight) -> tuple[Tier, str]:
     """The weight's tier and, unless it is a kernel, why it is left alone by default."""
     variable, layer = weight.variable, weight.layer
     words = set(re.split(r"[\W_\d]+", weight.name.lower()))
+    if layer.quantization_mode is not None:
+        return Tier.IMPOSSIBLE, f"quantized by Keras ({layer.quantization_mode})"
     if not tf.as_dtype(variable.dtype).is_floating:
         return Tier.IMPOSSIBLE, "not floating-point"
     if isinstance(variable, distribute.StandIn):

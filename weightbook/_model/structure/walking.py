@@ -23,6 +23,10 @@ class Transparent:
     layer: keras.Layer
     name: str
 
+    def _copy_around(self, layer: keras.Layer) -> keras.Layer:
+        """A copy of this wrapper and its state, around `layer`, which is a copy of its own."""
+        raise NotImplementedError
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Weight:
@@ -52,7 +56,7 @@ def is_graph(layer: keras.Layer) -> bool:
 
 def symbolic_inputs(layer: keras.Layer) -> Any:
     """The `keras.Input`s of a functional or built Sequential model, or else None."""
-    if is_functional(layer):
+    if is_functional(layer := unwrapped(layer)):
         return layer.input
     inputs = getattr(layer, "inputs", None) if is_graph(layer) else None
     return inputs[0] if inputs else None

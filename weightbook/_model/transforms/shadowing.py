@@ -23,11 +23,17 @@ def shadow_methods(root: keras.Layer) -> None:
     """Shadows `call` and the `tf.function`s of each layer that has a transformed weight."""
     for layer in walking.layers(root):
         sources = [s for s in map(substitution.source_of, layer.weights) if s is not None]
-        if not sources:
+        if not sources or isinstance(layer, walking.Transparent):
             continue
         for name, function in _tf_functions(layer).items():
             _shadow(layer, name, _with_separate_traces(function))
         _shadow(layer, "call", with_substitutes(layer.call, sources))
+        _shadow(layer, "quantize", functools.partial(refuse_to_quantize, layer.name))
+
+
+def refuse_to_quantize(name: str, /, *args: Any, **kwargs: Any) -> None:
+    """Keras would quantize the latent values, and drop the variable that has the transform."""
+    raise ValueError(f"Quantizing {name} would lose its clusters. Call strip_clustering first.")
 
 
 def restore_methods(root: keras.Layer) -> None:

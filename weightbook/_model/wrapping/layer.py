@@ -23,6 +23,8 @@ class _State:
     options: Any
     unmerged_lora: UnmergedLora
     transforms: list[Transform] = dataclasses.field(default_factory=list)
+    # Those too of any wrappers inside, so that a call applies all of them at once.
+    applied: list[Transform] = dataclasses.field(default_factory=list)
 
 
 class Wrapper(keras.Layer, walking.Transparent):
@@ -38,7 +40,10 @@ class Wrapper(keras.Layer, walking.Transparent):
         # Keras reads the signature of `call` to decide who gets masks and `training`.
         self.__dict__["call"] = call = functools.partial(type(self).call, self)
         vars(call).update(__signature__=_signature_with_training(layer.call), __name__="call")
-        super().__init__(name=name or layer.name, dtype=layer.dtype_policy, autocast=False)
+        # A quantized layer's policy would make Keras call the wrapper as a quantized layer too.
+        policy = layer.dtype_policy
+        policy = policy.name.rpartition("_from_")[2] if layer.quantization_mode else policy
+        super().__init__(name=name or layer.name, dtype=policy, autocast=False)
         keras_layers.take_call_conventions(self, layer)
         self.supports_masking = True
         self.supports_jit = layer.supports_jit
@@ -51,6 +56,18 @@ class Wrapper(keras.Layer, walking.Transparent):
         """The top transform for each weight that gets any. It must not change the layer."""
         raise NotImplementedError
 
+    def _options_for_copy(self) -> Any:
+        """Options that give transforms like these. Their state is assigned afterwards."""
+        return self._state.options
+
+    def _copy_around(self, layer: keras.Layer) -> keras.Layer:
+        copied = wrap(type(self), layer, self._options_for_copy(), self.name)
+        keras_layers.take_call_conventions(copied, self)
+        for ours, theirs in zip(self._state.transforms, transforms_of(copied), strict=True):
+            for role, variable in theirs.state().items():
+                variable.assign(ours.state()[role])
+        return copied
+
     def _add_transforms(self) -> None:
         with keras.name_scope(self.name):
             self._state.transforms = self._create_transforms()
@@ -60,6 +77,10 @@ class Wrapper(keras.Layer, walking.Transparent):
                 setattr(self, f"{role}_{i}", variable)
             transform.attach()
             substitution.hook(transform)
+        variables = (t.weight.variable for each in wrappers(self) for t in transforms_of(each))
+        self._state.applied = list(
+            dict.fromkeys(filter(None, map(substitution.source_of, variables)))
+        )
         shadowing.shadow_methods(self.layer)
         self.built = True
 
@@ -83,8 +104,11 @@ class Wrapper(keras.Layer, walking.Transparent):
     def call(self, *args: Any, **kwargs: Any) -> Any:
         training = inspect.signature(self.call).bind(*args, **kwargs).arguments.get("training")
         may_train = tf.is_tensor(training) or bool(training)
-        with substitution.substituted(self._state.transforms, may_train):
+        with substitution.substituted(self._state.applied, may_train):
             return self.layer(*args, **kwargs)
+
+    def quantize(self, *args: Any, **kwargs: Any) -> None:
+        shadowing.refuse_to_quantize(self.name)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         if "training" not in inspect.signature(self.layer.call).parameters:

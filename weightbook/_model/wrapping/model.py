@@ -14,20 +14,21 @@ from weightbook._model.transforms import shadowing, substitution
 from weightbook._model.transforms.replacing import Replacement
 from weightbook._model.transforms.transform import Transform
 from weightbook._model.wrapping import custom_steps, fused_updates
-from weightbook._model.wrapping.layer import Wrapper, transforms_of
+from weightbook._model.wrapping.layer import Wrapper
 
 
 class ModelWrapper(Wrapper, keras.Model):
     """A wrapper that compiles, fits and saves, and otherwise looks like the model inside it."""
 
     def _wrap(self, layer: keras.Layer, options: Any, name: str | None) -> None:
-        view = custom_steps.view(layer, self)
+        source = walking.unwrapped(layer)
+        view = custom_steps.view(source, self)
         # This comes first because Keras's constructor reads the signature of compute_loss.
-        self.__dict__.update({m: getattr(view, m) for m in custom_steps.custom_methods(layer)})
+        self.__dict__.update({m: getattr(view, m) for m in custom_steps.custom_methods(source)})
         super()._wrap(layer, options, name)
         self._view = lambda: view  # The lambda hides it from Keras's tracking.
         # Keras does not look for metrics in a nested model.
-        self._source_metrics = keras_layers.own_metrics(layer)
+        self._source_metrics = keras_layers.own_metrics(source)
         distribute.prepare_if_distributed(self)
 
     def _add_transforms(self) -> None:
@@ -40,9 +41,9 @@ class ModelWrapper(Wrapper, keras.Model):
         """Finds `inputs`, `output_names` and a subclass's own members in the model inside."""
         if not self._may_be_inside(name):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        member = getattr(self.layer, name)
-        if inspect.ismethod(member) and custom_steps.defines(self.layer, name):
-            return shadowing.with_substitutes(member, self._state.transforms)
+        member = getattr(source := walking.unwrapped(self), name)
+        if inspect.ismethod(member) and custom_steps.defines(source, name):
+            return shadowing.with_substitutes(member, self._state.applied)
         return member
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -50,8 +51,8 @@ class ModelWrapper(Wrapper, keras.Model):
         if isinstance(value, keras.Optimizer):  # From Keras's `compile`, or a subclass's.
             fused_updates.install(value)
         is_own = name in vars(self) or hasattr(type(self), name) or not self._may_be_inside(name)
-        if not is_own and custom_steps.is_users_attribute(self.layer, name):
-            setattr(self.layer, name, value)
+        if not is_own and custom_steps.is_users_attribute(walking.unwrapped(self), name):
+            setattr(walking.unwrapped(self), name, value)
         else:
             super().__setattr__(name, value)
 
@@ -84,8 +85,8 @@ class ModelWrapper(Wrapper, keras.Model):
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        if custom_steps.defines(self.layer, "metrics"):
-            return type(self.layer).metrics.fget(self._view())
+        if custom_steps.defines(source := walking.unwrapped(self), "metrics"):
+            return type(source).metrics.fget(self._view())
         return super().metrics
 
     def export(self, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +101,7 @@ class ModelWrapper(Wrapper, keras.Model):
         # LiteRT's converter drops the activation after a product whose weight is computed, if the
         # bias is zero. So it gets constants.
         is_litert = bound.arguments.get("format") == "litert"
-        constants = list(map(_as_constant, transforms_of(self))) if is_litert else []
+        constants = list(map(_as_constant, self._state.applied)) if is_litert else []
         with kernels.portable(), substitution.substituted(constants):
             return super().export(*bound.args, **bound.kwargs)
 

@@ -4,8 +4,9 @@ import keras
 
 from weightbook._model import checks
 from weightbook._model.copying import copier
+from weightbook._model.structure import walking
 from weightbook._model.transforms import hints, shadowing, substitution
-from weightbook._model.wrapping.layer import Wrapper, transforms_of
+from weightbook._model.wrapping.layer import Wrapper, transforms_of, wrappers
 
 
 def strip(model: keras.Layer) -> keras.Layer:
@@ -14,12 +15,14 @@ def strip(model: keras.Layer) -> keras.Layer:
     try:
         return copier.copy_with_values(model)
     except Exception as error:  # Copying runs the user's code, which may raise anything.
-        if not isinstance(model, Wrapper):
+        if not isinstance(model, Wrapper) or wrappers(walking.unwrapped(model)):
             raise ValueError(
                 f"{model.name} cannot be copied without its wrappers ({error}). Cluster the whole "
                 "model with in_place=True, which can always be stripped."
             ) from error
-    return _strip_in_place(model)
+    while isinstance(model, Wrapper):
+        model = _strip_in_place(model)
+    return model
 
 
 def _strip_in_place(wrapper: Wrapper) -> keras.Layer:

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook._compat import tf_random
+from weightbook.distribute._cluster import nccl
 from weightbook.distribute._cluster.world import (
     TRAINING_JOBS,
     as_seconds,
@@ -60,12 +61,18 @@ def init(
 
     Returns:
         A MultiWorkerMirroredStrategy, with a replica on each GPU or else one on the CPU.
+        Gradients travel by NCCL if each replica has a GPU to itself.
     """
     if timeout is not None:
         process.timeout = as_seconds(timeout, "timeout")
     if process.world.strategy is None:
-        process.world = world_of(_create_strategy(cluster_resolver, worker_timeout()))
+        options = tf.distribute.experimental.CommunicationOptions()
+        process.world = world_of(_create_strategy(cluster_resolver, worker_timeout(), options))
         share_seed()
+        # The workers can agree on this only once they have joined. The strategy reads the options
+        # at each reduction.
+        if nccl.is_usable(process.world):
+            options.implementation = tf.distribute.experimental.CommunicationImplementation.NCCL
     return process.world.strategy
 
 
@@ -78,7 +85,9 @@ def share_seed() -> None:
 
 
 def _create_strategy(
-    resolver: tf.distribute.cluster_resolver.ClusterResolver | None, timeout: float
+    resolver: tf.distribute.cluster_resolver.ClusterResolver | None,
+    timeout: float,
+    options: tf.distribute.experimental.CommunicationOptions,
 ) -> tf.distribute.Strategy:
     try:
         resolver = resolver or tf.distribute.cluster_resolver.TFConfigClusterResolver()
@@ -90,7 +99,7 @@ def _create_strategy(
         ) from error
     try:
         with _all_workers_started(resolver, addresses, timeout):
-            return tf.distribute.MultiWorkerMirroredStrategy(resolver)
+            return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
     except (RuntimeError, tf.errors.OpError) as error:
         raise ValueError(
             f"Could not join the cluster: {error}. Call init() before any other use of TensorFlow."

@@ -51,6 +51,12 @@ class World:
         """The rank of this worker's first replica."""
         return self.worker * len(self.devices)
 
+    @functools.cached_property
+    def host(self) -> str:
+        """This worker's CPU."""
+        device = tf.DeviceSpec.from_string(self.devices[0])
+        return device.replace(device_type="CPU", device_index=0).to_string()
+
     @property
     def in_replica(self) -> bool:
         """Whether the caller is inside `strategy.run`."""

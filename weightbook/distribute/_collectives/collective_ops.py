@@ -78,7 +78,7 @@ def broadcast(world: World, tensor: tf.Tensor, sender: int) -> tf.Tensor:
 
 def position(world: World) -> int:
     """A number that grows with each collective. Workers that made the same calls agree on it."""
-    return _read(_key_counter(_cpu_of(world)))
+    return _read(_key_counter(world.host))
 
 
 def _transfer(
@@ -104,8 +104,8 @@ def _run(world: World, op: Callable[..., tf.Tensor], **arguments: Any) -> tf.Ten
     collectives in the order of the program, also in a loop, and never prunes one whose result this
     worker does not use. The variable is odd while an op is running, which the watchdog looks for.
     """
-    with tf.device(_cpu_of(world)), watchdog.reporting_lost_workers(world):
-        counter = _key_counter(_cpu_of(world))
+    with tf.device(world.host), watchdog.reporting_lost_workers(world):
+        counter = _key_counter(world.host)
         with tf.control_dependencies([x for x in arguments.values() if tf.is_tensor(x)]):
             tf.raw_ops.AssignAddVariableOp(resource=counter, value=1)
         key = tf.raw_ops.ReadVariableOp(resource=counter, dtype=tf.int32)
@@ -114,12 +114,6 @@ def _run(world: World, op: Callable[..., tf.Tensor], **arguments: Any) -> tf.Ten
         with tf.control_dependencies([result]):
             tf.raw_ops.AssignAddVariableOp(resource=counter, value=1)
         return result
-
-
-@functools.cache
-def _cpu_of(world: World) -> str:
-    device = tf.DeviceSpec.from_string(world.devices[0])
-    return device.replace(device_type="CPU", device_index=0).to_string()
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from weightbook.distribute._cluster.world import known_world
 from weightbook.distribute._training.shares import Share
 
 # Only this many label values are hashed, so that the check stays cheap for any size of batch.
@@ -58,8 +59,9 @@ def _hash_of_labels(batch: Any) -> tf.Tensor:
     dense = [x for x in tf.nest.flatten(labels) if isinstance(x, tf.Tensor) and x.shape.rank]
     if not dense:
         return tf.zeros([])
-    first_labels = tf.reshape(dense[0], [1, -1])[:, :_HASHED_LABELS]
-    return tf.cast(tf.fingerprint(first_labels)[0, 0], tf.float32)
+    with tf.device(known_world().host):  # A GPU would be sent all the labels.
+        first_labels = tf.reshape(dense[0], [1, -1])[:, :_HASHED_LABELS]
+        return tf.cast(tf.fingerprint(first_labels)[0, 0], tf.float32)
 
 
 def _warn() -> bool:

@@ -68,16 +68,18 @@ def run_on_shares(
     already_split = is_split(batch)
 
     def on_replica(data: Any) -> Any:
-        data = _map(lambda x: x if tf.is_tensor(x) else keras.ops.convert_to_tensor(x), data)
-        length = _length(data)
         if already_split:
+            length = _length(data := _as_tensors(data))
             context = tf.distribute.get_replica_context()
             total = context.all_reduce("sum", tf.cast(length, tf.float32))
             return function(Share(data, length, tf.cast(total, length.dtype)))
-        start, end = (length * rank // world.size for rank in (world.rank, world.rank + 1))
-        count = end - start
-        end = tf.maximum(end, start + 1) if use_filler else end
-        return function(Share(slice_batch(data, start, end), count, length))
+        with tf.device(world.host):  # So that a GPU is sent only its own share.
+            length = _length(data := _as_tensors(data))
+            start, end = (length * rank // world.size for rank in (world.rank, world.rank + 1))
+            count = end - start
+            end = tf.maximum(end, start + 1) if use_filler else end
+            share = Share(slice_batch(data, start, end), count, length)
+        return function(share)
 
     assert world.strategy is not None
     results = world.strategy.run(tf.autograph.experimental.do_not_convert(on_replica), (batch,))
@@ -105,6 +107,10 @@ def _map(function: Callable[..., Any], *structures: Any) -> Any:
     return keras.tree.map_structure(
         lambda *xs: None if xs[0] is None else function(*xs), *structures
     )
+
+
+def _as_tensors(batch: Any) -> Any:
+    return _map(lambda x: x if tf.is_tensor(x) else keras.ops.convert_to_tensor(x), batch)
 
 
 def _length(batch: Any) -> tf.Tensor:

@@ -16,7 +16,7 @@ from weightbook._codebooks import Codebook, Content
 from weightbook._isolated import Arrays
 from weightbook._model import Weight
 from weightbook.embeddings import ClusteredEmbedding, DynamicEmbedding
-from weightbook.export import _lookups, _reading, _serving
+from weightbook.export import _lookups, _serving
 
 _HALF_FLOATS = "float16", "bfloat16"
 # Both formats count their bytes in an int32, and so does the graph that they are converted from.
@@ -47,8 +47,8 @@ class Source:
         """`contents` stand in for some of the model's own weights."""
         check_exportable(model, runtime)
         signature = _named(_model.signature_of(model, input_signature), runtime)
-        items = _reading.read(model, warn=contents is None)
-        own = {item.weight: item.content for item in items if _serving.is_read_only(item)}
+        items = _serving.read_only(model, signature, warn=contents is None)
+        own = {item.weight: item.content for item in items}
         by_key = {weight.key: content for weight, content in (contents or {}).items()}
         return cls(model, signature, {w: by_key.get(w.key, c) for w, c in own.items()})
 
@@ -200,8 +200,10 @@ def _in_float32(model: keras.Layer) -> Iterator[None]:
     layers = _model.layers(model)
     policies = {each: each.dtype_policy for each in layers if each.compute_dtype in _HALF_FLOATS}
     try:
-        for layer in policies:
-            layer.dtype_policy = "float32"
+        for layer, policy in policies.items():
+            # The name of a quantized layer's policy is like "int8_from_mixed_float16".
+            quantization, joint, _ = policy.name.rpartition("_from_")
+            layer.dtype_policy = f"{quantization}{joint}float32"
         yield
     finally:
         for layer, policy in policies.items():

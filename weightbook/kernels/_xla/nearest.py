@@ -181,7 +181,8 @@ def _search_by_counting(
     numbers, below = np.asarray(values), np.zeros(values.shape, np.uint8)
     for column in columns[:-1]:
         below += (numbers > column).view(np.uint8)
-    return order.numpy().take(below + channels.starts(layout, len(columns), groups).numpy())
+    starts = channels.starts(layout, len(columns), groups).numpy().astype(np.intp)
+    return order.numpy().astype(np.uint8).take(below + starts)
 
 
 def _search_in_blocks(

@@ -1,0 +1,43 @@
+"""Decides whether the replicas' gradients can travel by NCCL, NVIDIA's library of collectives."""
+
+import hashlib
+import os
+import socket
+import warnings
+
+import numpy as np
+import tensorflow as tf
+
+from weightbook.distribute._cluster.world import World
+from weightbook.distribute._collectives import collective_ops
+
+
+def is_usable(world: World) -> bool:
+    """Whether each replica has a GPU to itself, as NCCL requires. All workers must call this."""
+    if not (names := own_gpus()) or not tf.test.is_built_with_cuda():
+        return False
+    own = np.frombuffer(b"".join(hashlib.sha256(n.encode()).digest()[:8] for n in names), np.int64)
+    everyones = (
+        own if world.workers == 1 else collective_ops.gather(world, tf.constant(own)).numpy()
+    )
+    if len(np.unique(everyones)) < everyones.size:
+        warnings.warn(
+            "Several replicas share a GPU, so gradients are summed without NCCL, which is slower. "
+            "Give each worker its own GPUs with CUDA_VISIBLE_DEVICES.",
+            stacklevel=3,
+        )
+        return False
+    return True
+
+
+def own_gpus() -> list[str]:
+    """The host and the number of the card under each of this worker's replicas."""
+    numbers = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    visible, names = tf.config.get_visible_devices("GPU"), []
+    for i, gpu in enumerate(tf.config.list_physical_devices("GPU")):
+        if gpu in visible:
+            parts = tf.config.get_logical_device_configuration(gpu) or [gpu]
+            names += [f"{socket.gethostname()} {numbers[i].strip() if numbers[0] else i}"] * len(
+                parts
+            )
+    return names
