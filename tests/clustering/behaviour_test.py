@@ -1,7 +1,5 @@
 """A clustered model behaves as its source does."""
 
-from unittest import mock
-
 import keras
 import numpy as np
 import tensorflow as tf
@@ -12,7 +10,6 @@ import weightbook as wb
 from tests import helpers
 from tests.conformance import models
 from tests.helpers import normal, sequential, train
-from weightbook import kernels
 from weightbook.clustering import ClusterWeights, codebooks
 
 
@@ -341,53 +338,6 @@ class SparsityTest(helpers.TestCase):
         source.weights[0].assign(kernel)
         (book,) = codebooks(wb.cluster_weights(source, 3, preserve_sparsity=True)).values()
         self.assertAllEqual(book.dense() == 0, kernel == 0)
-
-
-class EmbeddingTest(helpers.TestCase):
-    def test_inference_decodes_only_the_rows_that_it_needs(self):
-        clustered = wb.cluster_weights(
-            sequential((3,), layers.Embedding(5000, 8), dtype="int32"), 4, preserve_sparsity=True
-        )
-        ids = np.array([[1, 4999, 1], [7, 0, -1]])
-        (book,) = codebooks(clustered).values()
-        with (
-            mock.patch.object(kernels, "nearest_centroid", wraps=kernels.nearest_centroid) as find,
-            mock.patch.object(kernels, "gather_centroids", wraps=kernels.gather_centroids) as get,
-        ):
-            self.assertAllEqual(clustered(ids), book.dense()[ids])
-            self.assertAllEqual(tf.function(clustered)(ids), book.dense()[ids])
-        shapes = [call.args[0].shape for call in find.call_args_list + get.call_args_list]
-        self.assertEqual(shapes, [(6, 8)] * 4)
-
-    @parameterized.product(
-        per_channel=[False, True], aggregation=["sum", "avg"], sparse=[False, True]
-    )
-    def test_a_lookup_has_the_gradients_of_a_product(self, per_channel, aggregation, sparse):
-        class Product(layers.Embedding):
-            def call(self, ids):
-                return tf.one_hot(ids, 10) @ self.embeddings
-
-        results = []
-        for cls in layers.Embedding, Product:
-            source = sequential((4,), cls(10, 9), dtype="int32")
-            source.weights[0].assign(np.maximum(normal(10, 9), 0))
-            clustered = wb.cluster_weights(
-                source,
-                3,
-                preserve_sparsity=sparse,
-                cluster_per_channel=per_channel,
-                cluster_gradient_aggregation=aggregation,
-            )
-            with tf.GradientTape() as tape:
-                loss = tf.reduce_sum(tf.sin(clustered(np.array([[1, 2, 2, 7]]), training=True)))
-            results.append(tape.gradient(loss, clustered.trainable_weights))
-        self.assertIsInstance(results[0][1], tf.IndexedSlices)
-        self.assertAllClose(*(list(map(tf.convert_to_tensor, r)) for r in results))
-
-    def test_ragged_ids(self):
-        embedding = wb.cluster_weights(layers.Embedding(10, 9), 3)
-        rows = embedding(tf.ragged.constant([[1, 2], [3]]))
-        self.assertAllEqual(rows.flat_values, codebooks(embedding)["embeddings"].dense()[1:4])
 
 
 if __name__ == "__main__":

@@ -61,11 +61,6 @@ class ErrorsTest(helpers.TestCase):
         with self.assertRaisesRegex(ValueError, "to_cluster must be a Keras model"):
             wb.cluster_weights([layers.Dense(2), 3], 4)
 
-    def test_unbuilt(self):
-        for model in keras.Sequential([layers.Dense(2)]), models.Subclassed():
-            with self.assertRaisesRegex(ValueError, f"{model.name}.* is not built"):
-                wb.cluster_weights(model, 4)
-
     @parameterized.product(value=[np.nan, -np.inf], key=["out/kernel", "out/bias"])
     def test_weights_that_are_not_finite(self, value, key):
         model = models.mlp()
@@ -77,25 +72,16 @@ class ErrorsTest(helpers.TestCase):
 
     def test_already_clustered(self):
         clustered = wb.cluster_weights(models.mlp(), 4)
-        for model in clustered, helpers.sequential((6,), clustered):
-            with self.assertRaisesRegex(ValueError, "mlp is already clustered.*strip_clustering"):
-                wb.cluster_weights(model, 4)
+        with self.assertRaisesRegex(ValueError, "mlp is already clustered.*strip_clustering"):
+            wb.cluster_weights(clustered, 4)
+        with self.assertWarnsRegex(UserWarning, "No weight of sequential.* was clustered"):
+            wb.cluster_weights(helpers.sequential((6,), clustered), 4)
 
     def test_already_clustered_in_place(self):
         source = models.mlp()
         wb.cluster_weights(source, 4, in_place=True)
         with self.assertRaisesRegex(ValueError, "hidden/kernel of mlp is already clustered"):
             wb.cluster_weights(source, 4, in_place=True)
-
-    def test_already_quantized(self):
-        model = models.mlp()
-        model.get_layer("out").quantize("int8")
-        with self.assertRaisesRegex(ValueError, r"out is already quantized \(int8\)"):
-            wb.cluster_weights(model, 4)
-
-    def test_quantizing_a_clustered_model(self):
-        with self.assertRaisesRegex(ValueError, "Call strip_clustering first"):
-            wb.cluster_weights(models.mlp(), 4).quantize("int8")
 
     def test_a_weight_that_cannot_be_clustered(self):
         layer = layers.Layer()

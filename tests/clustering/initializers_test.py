@@ -45,6 +45,27 @@ class InitialiserTest(helpers.TestCase):
             for column, clustered in zip(kernel.T, dense.T, strict=True):
                 self.assertAllClose(squared_error(column, clustered), least_error(column, k))
 
+    @parameterized.parameters(*DISTRIBUTIONS)
+    def test_optimal_is_exact_where_clusters_have_many_members(self, name):
+        values = DISTRIBUTIONS[name](np.random.default_rng(0), 9000).astype("f4")
+        for k in 2, 3, 8:
+            dense = codebook(values.reshape(-1, 100), k).dense().ravel()
+            self.assertAllClose(squared_error(values, dense), least_error(values, k))
+
+    @parameterized.product(per_channel=[False, True], sparse=[False, True])
+    def test_weights_that_start_together_start_as_each_would_alone(self, per_channel, sparse):
+        source = helpers.sequential((9,), *(layers.Dense(units) for units in (9, 9, 5)))
+        source.set_weights([np.maximum(w, -0.1) + 0.1 for w in source.get_weights()])
+        options = {"cluster_per_channel": per_channel, "preserve_sparsity": sparse}
+        together = wb.cluster_weights(source, 4, **options)
+        alone = [wb.cluster_weights(layer, 4, **options) for layer in source.layers]
+        for role in "centroids", "indices":
+            expected = [helpers.named(layer, role)[0].numpy() for layer in alone]
+            self.assertAllClose([v.numpy() for v in helpers.named(together, role)], expected)
+        stored = [v.numpy().view("uint8") for v in helpers.named(together, "indices")]
+        for found, book in zip(stored, wb.clustering.codebooks(together).values(), strict=True):
+            self.assertAllEqual(found[: book.indices.size], book.indices.ravel())
+
     @parameterized.product(
         [{"n": 200_000, "excess": 1e-7}, {"n": 300_000, "excess": 1e-3}],
         name=["heavy_tails", "modes"],

@@ -2,13 +2,17 @@
 
 import dataclasses
 import types
+from unittest import mock
 
 import numpy as np
+import safetensors
 from absl.testing import absltest, parameterized
 
 from tests import helpers
 from tests.codebooks.examples import KINDS, random_codebook, reference_size, reference_values
 from weightbook import _codebooks
+from weightbook._codebooks.packed_file import folding
+from weightbook._codebooks.packed_file import writer as packed_writer
 
 
 def encoded(book, key="w", codebook_dtype=None, entropy_coding=False):
@@ -66,7 +70,11 @@ class PackedFileTest(parameterized.TestCase):
             )
             self.assertEqual(sum(t.nbytes for t in tensors.values()), reference_size(book))
 
-    def test_the_size_is_exact_and_the_bound_holds(self):
+    @parameterized.parameters(False, True)
+    def test_the_size_is_exact_and_the_bound_holds(self, folds):
+        self.enter_context(
+            mock.patch.object(folding, "saves_enough", lambda saving, _: folds and saving > 0)
+        )
         writer, largest = _codebooks.PackedWriter(), 10**7
         writer.add_architecture('{"name": "model"}')
         for data in np.array(True), np.arange(3), np.zeros((0, 2), "f2"), np.ones(999, "i1"):
@@ -80,7 +88,49 @@ class PackedFileTest(parameterized.TestCase):
             writer.write(str(self.path))
             bound += _codebooks.weight_bound(entry, book.spec.packed_arrays(), largest)
             self.assertEqual(writer.size(), self.path.stat().st_size)
-            self.assertBetween(bound - writer.size(), 0, 200 * (seed + 2))
+            self.assertBetween(bound - writer.size(), 0, bound if folds else 200 * (seed + 2))
+
+    def write_many(self):
+        """A file of 60 small weights, a large one and a bfloat16 one. Gives their values."""
+        books = [random_codebook(KINDS[seed % len(KINDS)], seed) for seed in range(60)]
+        books.append(random_codebook(KINDS[0], 0, shape=(300, 400)))
+        books.append(dataclasses.replace(books[0], centroids=books[0].centroids.astype("bfloat16")))
+        writer = _codebooks.PackedWriter()
+        for i, book in enumerate(books):
+            writer.add_weight(*encoded(book, f"layer_{i}/kernel"))
+        writer.write(str(self.path))
+        return list(map(reference_values, books))
+
+    def test_many_small_weights_are_folded(self):
+        expected = self.write_many()
+        found = _codebooks.read_packed(self.path).values()
+        self.assertEqual([v.tobytes() for v in found], [v.tobytes() for v in expected])
+        with safetensors.safe_open(self.path, "numpy") as file:
+            self.assertEqual(file.metadata(), {"weightbook": '{"version":4}'})
+            self.assertContainsSubset(["folded", "layer_60/kernel:indices"], file.keys())
+
+    def test_no_damage_to_a_folded_file_goes_unnoticed(self):
+        expected, rng = [v.tobytes() for v in self.write_many()], np.random.default_rng(0)
+        intact, refused = self.path.read_bytes(), 0
+        for position in rng.integers(min(len(intact), 12_000), size=100):
+            damaged = bytearray(intact)
+            damaged[position] ^= 1 << rng.integers(8)
+            self.path.write_bytes(damaged)
+            try:
+                found = _codebooks.read_packed(self.path).values()
+                self.assertEqual([v.tobytes() for v in found], expected)
+            except ValueError as error:
+                self.assertIn(str(self.path), str(error))
+                refused += 1
+        self.assertGreater(refused, 90)
+
+    def test_a_folded_file_inflates_only_so_far(self):
+        self.write_many()
+        with (
+            mock.patch.object(packed_writer, "MAX_INFLATED_BYTES", 1000),
+            self.assertRaisesRegex(ValueError, "damaged: its folded tensors do not end"),
+        ):
+            _codebooks.read_packed(self.path)
 
     @parameterized.parameters(*KINDS)
     def test_a_tensor_that_is_missing_or_does_not_fit_the_spec_is_refused(self, kind):

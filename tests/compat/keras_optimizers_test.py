@@ -34,6 +34,15 @@ class KerasOptimizersTest(helpers.TestCase):
         with keras_optimizers.without_reduction(self.optimizer):
             self.assertEqual(keras_optimizers.reduced(self.optimizer, pairs)[0][0], 1)
 
+    def test_set_updates_replaces_the_loop_over_the_variables(self):
+        seen, variables = [], [keras.Variable(0.0), self.variable]
+        self.optimizer.build(variables)
+        keras_optimizers.set_updates(self.optimizer, lambda _, pairs, rate: seen.extend(pairs))
+        self.optimizer.apply([tf.ones([])], variables[1:])
+        ((gradient, variable),) = seen
+        self.assertEqual((gradient, self.variable.numpy()), (3, 0))
+        self.assertEqual(keras_optimizers.position_of(self.optimizer, variable), 1)
+
     def test_built_with_gives_the_variables_of_build(self):
         self.optimizer.build([self.variable])
         (found,) = keras_optimizers.built_with(self.optimizer)

@@ -95,6 +95,14 @@ class FormatTest(Base):
         found = list(documented_reader()(self.path).values())
         self.assertAllClose(found, loaded.get_weights(), 0, 0)
 
+    def test_many_small_layers_take_less_than_their_dense_weights(self):
+        source = sequential((12,), *(layers.Dense(12) for _ in range(30)))
+        clustered = wb.cluster_weights(source, 16, "linear")
+        self.assertSameBits(loaded := self.round_trip(clustered), wb.strip_clustering(clustered))
+        self.assertLess(self.path.stat().st_size, 0.75 * 4 * source.count_params())
+        found = list(documented_reader()(self.path).values())
+        self.assertAllClose(found, loaded.get_weights(), 0, 0)
+
     def test_numpy_decodes_integers_that_no_float_holds(self):
         layer, counts = layers.Dense(3, name="d"), [2**62 + 1, -(2**53) - 1]
         layer.add_weight((2,), "zeros", "int64", trainable=False, name="counts").assign(counts)

@@ -66,6 +66,28 @@ class ClusteredV1Test(helpers.TestCase):
         self.check(model)
 
 
+class TrainedV1Test(helpers.TestCase):
+    """Saved after three steps of Adam. `next.npz` has the weights after a fourth."""
+
+    directory = HERE / "trained_v1"
+
+    def check(self, model):
+        model.train_on_batch(IDS, np.ones((2, 3), "float32"))
+        expected = list(np.load(self.directory / "next.npz").values())
+        self.assertAllClose([v.numpy() for v in model.trainable_weights], expected)
+
+    @needs_newer_keras
+    def test_keras_file(self):
+        self.check(keras.saving.load_model(self.directory / "model.keras"))
+
+    def test_tensorflow_checkpoint(self):
+        model = clustered(source())
+        model.compile(keras.optimizers.Adam(0.05), "mse")
+        model.optimizer.build(model.trainable_variables)
+        tf.train.Checkpoint(model).read(str(self.directory / "checkpoint")).expect_partial()
+        self.check(model)
+
+
 @helpers.quick
 class ExportedV1Test(helpers.TestCase):
     directory = HERE / "exported_v1"
@@ -214,11 +236,21 @@ class CodedV3Test(helpers.TestCase):
             self.assertEqual(model.layer.layers[0].get_vocabulary(False), ["b", "a"])
 
 
+@helpers.quick
+class FoldedV4Test(helpers.TestCase):
+    """Version 4 folds the manifest and the small tensors into one."""
+
+    def test_packed_file(self):
+        found = wb.read_packed(HERE / "folded_v4" / "model.safetensors")
+        expected = np.load(HERE / "folded_v4" / "weights.npz")
+        self.assertAllClose(list(found.values()), list(expected.values()), 0, 0)
+
+
 class ReadPackedTest(helpers.TestCase):
     @needs_newer_keras
     def test_it_gives_the_keys_and_bits_of_load_packed(self):
         paths = list(HERE.glob("*_v?/*.safetensors"))
-        self.assertLen(paths, 9)
+        self.assertLen(paths, 10)
         for path in paths:
             loaded = {k: v.numpy() for k, v in helpers.by_key(wb.export.load_packed(path)).items()}
             self.assertEqual(

@@ -210,6 +210,29 @@ class StandInGpuCases(tf.test.TestCase, parameterized.TestCase):
         model.fit(data, steps_per_epoch=1, verbose=0)
         self.assertCountEqual([launch.device for launch in named("sum_on_chip")], [0, 0, 1, 1])
 
+    def test_each_gpu_is_sent_only_its_share_of_a_batch(self):
+        strategy = tf.distribute.MirroredStrategy(None, tf.distribute.ReductionToOneDevice())
+        with strategy.scope():
+            model = wb.distribute.prepare(helpers.sequential((1000,), Scale()))
+            model.compile(keras.optimizers.SGD(), total, jit_compile=False)
+        x, sent = helpers.normal(200, 1000), []
+        note = lambda *_: sent.append(launches.bytes_to_each_device)  # noqa: E731
+        counter = keras.callbacks.LambdaCallback(on_train_batch_end=note)
+        model.fit(x, x[:, 0], batch_size=100, verbose=0, callbacks=[counter])
+        self.assertAllClose(np.diff(sent, axis=0) / x[:100].nbytes, [[0.5, 0.5]], atol=0.05)
+
+    def test_a_bundle_takes_as_many_launches_as_one_weight(self):
+        with tf.device("CPU:0"):
+            model = helpers.sequential((50,), *(Scale() for _ in range(6)))
+            model.set_weights([VALUES[:, i] for i in range(6)])
+            model = wb.cluster_weights(model, 5, "linear", overrides={"*": {}})
+        launches.clear()
+        with tf.GradientTape() as tape:
+            loss = total(None, model(tf.constant(VALUES.T), training=True))
+        tape.gradient(loss, model.trainable_variables)
+        names = [launch.name for launch in launches]
+        self.assertEqual(names, ["build_trees", "snap", "sum_on_chip", "sum_parts"])
+
     def test_the_setting_forces_either_path(self):
         with mock.patch.dict(os.environ, WEIGHTBOOK_KERNELS="xla"):
             tf.function(kernels.nearest_centroid).get_concrete_function(VALUES, CENTROIDS)

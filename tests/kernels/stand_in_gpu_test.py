@@ -30,6 +30,19 @@ indices = wb.kernels.nearest_centroid([0.9, 0.1], [0.0, 1.0]).numpy()
 print(indices, [launch.name for launch in launches], launches.faults)
 """
 
+_REDUCE = """
+import tensorflow as tf, weightbook as wb
+{before}
+strategy = wb.distribute.init()
+step = lambda: tf.distribute.get_replica_context().all_reduce("sum", [tf.ones(9), tf.ones(9)])
+ops = tf.function(lambda: strategy.run(step)).get_concrete_function().graph.get_operations()
+print(*(op.get_attr("communication_hint").decode() for op in ops if "Collective" in op.type))
+"""
+_SPLIT_A_GPU = """
+halves = [tf.config.LogicalDeviceConfiguration(100)] * 2
+tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU")[0], halves)
+"""
+
 
 class StandInGpuTest(parameterized.TestCase):
     def test_graphs_launch_the_kernels(self):
@@ -51,6 +64,13 @@ class StandInGpuTest(parameterized.TestCase):
         self.assertNotIn("batch = ", output)  # It changes neither of the two kernels.
         launched = "build_trees gather_centroids gather_packed_rows gather_rows snap sum_on_chip"
         self.assertEndsWith(output, f"Launched {launched} sum_parts\n")
+
+    @parameterized.parameters((2, "", "NCCL NCCL"), (1, _SPLIT_A_GPU, "AUTO AUTO"))
+    def test_init_uses_nccl_unless_replicas_share_a_gpu(self, devices, before, hints):
+        env = stand_in.environment(helpers.temp_dir(self), devices)
+        result = helpers.python("-c", _REDUCE.format(before=before), env=env)
+        self.assertEqual(result.stdout.strip(), hints)
+        self.assertEqual("Several replicas share a GPU" in result.stderr, bool(before))
 
     @parameterized.named_parameters(("v100", 70), ("t4", 75))
     def test_an_older_gpu_gets_triton(self, capability):

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+from unittest import mock
 
 import keras
 import numpy as np
@@ -12,6 +13,8 @@ from absl.testing import parameterized
 from tests.distribute import cluster
 from tests.distribute.cluster import RANKS, REPLICAS, SIZE, STRATEGY, WORKERS
 from weightbook import distribute as hvd
+from weightbook.distribute._cluster import nccl
+from weightbook.distribute._cluster.world import world_of
 
 MODES = "eager", "graph"
 OPS = {
@@ -65,6 +68,16 @@ class CollectivesTest(tf.test.TestCase, parameterized.TestCase):
     def assertEach(self, function, expected, mode="eager", **tolerance):
         for rank, result in zip(RANKS, on_each(function, mode), strict=True):
             self.assertAllClose(result, expected(rank), **tolerance)
+
+    def test_the_workers_agree_on_nccl(self):
+        with mock.patch.object(tf.test, "is_built_with_cuda", return_value=True):
+            world, own = world_of(STRATEGY), f"card {RANKS[0]}"
+            with mock.patch.object(nccl, "own_gpus", return_value=[own]):
+                self.assertTrue(nccl.is_usable(world))
+            # Here the first two workers share a card. Any third must give up NCCL as well.
+            shared = f"card {max(world.worker, 1)}"
+            with mock.patch.object(nccl, "own_gpus", return_value=[shared]):
+                self.assertEqual(nccl.is_usable(world), WORKERS == 1)
 
     @parameterized.parameters(*MODES)
     def test_ranks(self, mode):

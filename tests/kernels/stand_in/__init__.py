@@ -91,6 +91,11 @@ class Launches(list):
     def bytes_to_host(self):
         return ctypes.c_long.in_dll(self._driver, "bytes_to_host").value
 
+    @property
+    def bytes_to_each_device(self):
+        devices = int(os.environ["STAND_IN_DEVICES"])
+        return (ctypes.c_long * devices).in_dll(self._driver, "bytes_to_device")[:]
+
     def _run(self, name, image, device, sizes, arguments):
         kernel, types, names, compiled = self._known[name.decode()]
         addresses = [arguments[i][0] for i in range(len(types))]

@@ -16,10 +16,10 @@
 typedef struct { const char *name, *image; } Function;
 
 char *arena;
-long bytes_to_host;
+long bytes_to_host, bytes_to_device[8];
 void (*on_launch)(const char *name, const char *image, int device, unsigned *sizes, void **args);
 
-static long used = 4096;
+static long used = 4096, other_bytes;
 static __thread long current = 1;  // A context is its device plus one.
 
 static int setting(const char *name) { return atoi(getenv(name)); }
@@ -35,8 +35,8 @@ static int allocate(void **pointer, size_t size) {
 #define GIVES(name, type, value) int name(type *result) { *result = (value); return 0; }
 #define HANDLE(name) GIVES(name, void *, calloc(1, 8))
 #define ALLOCATES(name) int name(void **pointer, size_t size) { return allocate(pointer, size); }
-#define COPIES(name, counted) int name(void *to, void *from, size_t size) { \
-  memmove(to, from, size); __sync_fetch_and_add(&bytes_to_host, counted * size); return 0; }
+#define COPIES(name, counter) int name(void *to, void *from, size_t size) { \
+  memmove(to, from, size); __sync_fetch_and_add(&counter, size); return 0; }
 #define FILLS(name, type) int name(type *to, type value, size_t count) { \
   while (count--) to[count] = value; return 0; }
 
@@ -53,9 +53,11 @@ GIVES(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, int, 1)
 HANDLE(cuStreamCreate) HANDLE(cuStreamCreateWithPriority) HANDLE(cuEventCreate)
 HANDLE(cuModuleLoadFatBinary) HANDLE(cuModuleLoadData) HANDLE(cuMemCreate) GIVES(cuMemGetAllocationGranularity, size_t, 4096)
 ALLOCATES(cuMemAlloc_v2) ALLOCATES(cuMemAddressReserve) ALLOCATES(cuMemHostAlloc)
-COPIES(cuMemcpyHtoD_v2, 0) COPIES(cuMemcpyHtoDAsync_v2, 0)
-COPIES(cuMemcpyDtoD_v2, 0) COPIES(cuMemcpyDtoDAsync_v2, 0) COPIES(cudaMemcpyAsync, 0)
-COPIES(cuMemcpyDtoH_v2, 1) COPIES(cuMemcpyDtoHAsync_v2, 1)
+COPIES(cuMemcpyHtoD_v2, bytes_to_device[current - 1])
+COPIES(cuMemcpyHtoDAsync_v2, bytes_to_device[current - 1])
+COPIES(cuMemcpyDtoD_v2, other_bytes) COPIES(cuMemcpyDtoDAsync_v2, other_bytes)
+COPIES(cudaMemcpyAsync, other_bytes)
+COPIES(cuMemcpyDtoH_v2, bytes_to_host) COPIES(cuMemcpyDtoHAsync_v2, bytes_to_host)
 FILLS(cuMemsetD8_v2, uint8_t) FILLS(cuMemsetD8Async, uint8_t) FILLS(cudaMemsetAsync, uint8_t)
 FILLS(cuMemsetD32_v2, uint32_t) FILLS(cuMemsetD32Async, uint32_t)
 

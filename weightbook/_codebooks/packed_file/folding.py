@@ -16,7 +16,7 @@ FOLDED, MANIFEST = "folded", "manifest"
 # A larger tensor has little to gain, and stays where it can be read by itself.
 _MAX_TENSOR_BYTES = 2**12
 # Only newer releases read a folded file, so it must save both this many bytes and this share.
-_LEAST_SAVING, _LEAST_SHARE = 2**12, 0.1
+_LEAST_SAVING, _LEAST_SHARE = 2**13, 0.1
 
 
 def saves_enough(saving: int, size: int) -> bool:

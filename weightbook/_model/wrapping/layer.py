@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import warnings
 from typing import Any, TypeVar
 
 import keras
@@ -88,7 +89,20 @@ class Wrapper(keras.Layer, walking.Transparent):
         if not self.built:
             if not self.layer.built:
                 self.layer.build(input_shape)
+            self._build_inner_layers(input_shape)
             self._add_transforms()
+
+    def _build_inner_layers(self, input_shape: Any) -> None:
+        """A custom layer's `build` may leave them for the first call, which would be too late."""
+        if unbuilt := [layer.name for layer in walking.layers(self.layer) if not layer.built]:
+            try:
+                self.layer(keras.tree.map_shape_structure(keras.KerasTensor, input_shape))
+            except Exception:  # It is the user's code, and may need other arguments or types.
+                warnings.warn(
+                    f"build() left {unbuilt[0]} of {self.name} unbuilt, so it will not be "
+                    f"clustered. Call {self.name} on a batch instead.",
+                    stacklevel=4,
+                )
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

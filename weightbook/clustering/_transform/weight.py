@@ -191,7 +191,9 @@ class ClusteredWeight(_model.Transform):
         if not spec.group_bits:
             return kernels.Codebooks(of_rows(centroids), spec.axis)
         groups, scales = of_rows(arrays["groups"]), of_rows(arrays["channel_scales"])
-        return kernels.Codebooks(spec.to_table(centroids, TENSORFLOW), spec.axis, groups, scales)
+        # The reshape makes the gradient dense, so that the optimizer can join it with others.
+        table = spec.to_table(tf.reshape(centroids, [-1]), TENSORFLOW)
+        return kernels.Codebooks(table, spec.axis, groups, scales)
 
     def with_zero_index(self, indices: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         """From indices into the variable `centroids` to those that are stored."""
