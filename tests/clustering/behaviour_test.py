@@ -1,5 +1,7 @@
 """A clustered model behaves as its source does."""
 
+import warnings
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -79,6 +81,28 @@ class CallTest(helpers.TestCase):
         self.assertEqual(list(codebooks(outer)), ["mlp/hidden/kernel", "mlp/out/kernel"])
         self.assertAllClose(self.reloaded(outer)(x), outer(x))
         self.assertAllClose(wb.strip_clustering(outer)(x), outer(x))
+
+    def test_a_new_model_of_its_layers_warns_that_its_file_is_not_clustered(self):
+        clustered = wb.cluster_weights(models.mlp(), 4)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*is saved without")
+            self.reloaded(self.reloaded(clustered))
+        features = keras.Model(clustered.inputs, clustered.get_layer("hidden").output)
+        with self.assertWarnsRegex(UserWarning, "hidden is saved without .* strip_clustering"):
+            self.reloaded(features)
+        x = [normal(2, 6)]
+        self.assertAllClose(self.reloaded(wb.strip_clustering(features))(x), features(x))
+
+    def test_layers_can_be_added_and_only_unclustered_ones_removed(self):
+        clustered, x = wb.cluster_weights(models.mlp(), 4), normal(2, 6)
+        self.assertEqual(clustered.output.shape, (None, 3))
+        clustered.add(layers.Dense(2))
+        self.assertEqual(clustered.output.shape, (None, 2))
+        self.assertAllClose(self.reloaded(clustered)(x), clustered(x))
+        clustered.pop()
+        with self.assertRaisesRegex(ValueError, "out is clustered, and cannot be removed"):
+            clustered.pop()
+        self.assertEqual(self.reloaded(clustered)(x).shape, (2, 3))
 
     @parameterized.parameters("mixed_float16", "mixed_bfloat16", "float16", "float64")
     def test_precision(self, policy):

@@ -156,7 +156,9 @@ class StandInGpuCases(tf.test.TestCase, parameterized.TestCase):
         model.fit(ids, y, batch_size=3, verbose=0, callbacks=[counter])
         self.assertLess(copied[1] - copied[0], 100)  # The logs, and no weights.
 
-        self.assertEqual([launch.sizes for launch in named("gather_rows")], [[150, 50], [100, 50]])
+        # Two rows of 44 indices fill whole words, so storing a row's takes those of its neighbour.
+        gathered = [launch.sizes for launch in named("gather_rows")]
+        self.assertCountEqual(gathered, [[rows, 50] for rows in (150, 300, 100, 200)])
         searches, sums = named("snap"), named("sum_on_chip")
         self.assertCountEqual([s.sizes[2] for s in sums], [2200, 150 * 44, 2200, 100 * 44])
         for launch in sums:
@@ -216,22 +218,26 @@ class StandInGpuCases(tf.test.TestCase, parameterized.TestCase):
             model = wb.distribute.prepare(helpers.sequential((1000,), Scale()))
             model.compile(keras.optimizers.SGD(), total, jit_compile=False)
         x, sent = helpers.normal(200, 1000), []
-        note = lambda *_: sent.append(launches.bytes_to_each_device)  # noqa: E731
+        note = lambda batch, logs: sent.append(launches.bytes_to_each_device)  # noqa: E731
         counter = keras.callbacks.LambdaCallback(on_train_batch_end=note)
         model.fit(x, x[:, 0], batch_size=100, verbose=0, callbacks=[counter])
         self.assertAllClose(np.diff(sent, axis=0) / x[:100].nbytes, [[0.5, 0.5]], atol=0.05)
 
-    def test_a_bundle_takes_as_many_launches_as_one_weight(self):
-        with tf.device("CPU:0"):
-            model = helpers.sequential((50,), *(Scale() for _ in range(6)))
-            model.set_weights([VALUES[:, i] for i in range(6)])
-            model = wb.cluster_weights(model, 5, "linear", overrides={"*": {}})
+    @parameterized.parameters(False, True)
+    def test_six_weights_take_the_launches_of_one_and_stay_on_the_gpu(self, per_channel):
+        model = helpers.sequential((50, 7), *(Scale() for _ in range(6)))
+        model.set_weights([VALUES[:, i : i + 7] for i in range(6)])
+        options = {"preserve_sparsity": True, "cluster_per_channel": per_channel}
+        model = wb.cluster_weights(model, 5, "linear", **options)
+        model.compile(keras.optimizers.Adam(), total, jit_compile=False)
+        step, x = tf.function(model.train_step), tf.identity(VALUES[None, :, :7])
+        step((x, x))
         launches.clear()
-        with tf.GradientTape() as tape:
-            loss = total(None, model(tf.constant(VALUES.T), training=True))
-        tape.gradient(loss, model.trainable_variables)
-        names = [launch.name for launch in launches]
-        self.assertEqual(names, ["build_trees", "snap", "sum_on_chip", "sum_parts"])
+        before = launches.bytes_to_host
+        step((x, x))
+        names = [launch.name for launch in launches if launch.name != "sum_parts"]
+        self.assertEqual(names, ["build_trees", "snap", "sum_on_chip"])
+        self.assertEqual(launches.bytes_to_host, before)
 
     def test_the_setting_forces_either_path(self):
         with mock.patch.dict(os.environ, WEIGHTBOOK_KERNELS="xla"):

@@ -65,7 +65,7 @@ class StandInGpuTest(parameterized.TestCase):
         launched = "build_trees gather_centroids gather_packed_rows gather_rows snap sum_on_chip"
         self.assertEndsWith(output, f"Launched {launched} sum_parts\n")
 
-    @parameterized.parameters((2, "", "NCCL NCCL"), (1, _SPLIT_A_GPU, "AUTO AUTO"))
+    @parameterized.parameters((2, "", "nccl nccl"), (1, _SPLIT_A_GPU, "auto auto"))
     def test_init_uses_nccl_unless_replicas_share_a_gpu(self, devices, before, hints):
         env = stand_in.environment(helpers.temp_dir(self), devices)
         result = helpers.python("-c", _REDUCE.format(before=before), env=env)

@@ -15,12 +15,15 @@ import tensorflow as tf
 
 from weightbook._compat import keras_layers
 from weightbook._model.structure import walking
-from weightbook._model.transforms import substitution
+from weightbook._model.transforms import guards, substitution
 from weightbook._model.transforms.transform import Source
 
 
 def shadow_methods(root: keras.Layer) -> None:
-    """Shadows `call` and the `tf.function`s of each layer that has a transformed weight."""
+    """Shadows `call` and the `tf.function`s of each layer that has a transformed weight.
+
+    Some of Keras's methods get `guards`.
+    """
     for layer in walking.layers(root):
         sources = [s for s in map(substitution.source_of, layer.weights) if s is not None]
         if not sources or isinstance(layer, walking.Transparent):
@@ -28,12 +31,8 @@ def shadow_methods(root: keras.Layer) -> None:
         for name, function in _tf_functions(layer).items():
             _shadow(layer, name, _with_separate_traces(function))
         _shadow(layer, "call", with_substitutes(layer.call, sources))
-        _shadow(layer, "quantize", functools.partial(refuse_to_quantize, layer.name))
-
-
-def refuse_to_quantize(name: str, /, *args: Any, **kwargs: Any) -> None:
-    """Keras would quantize the latent values, and drop the variable that has the transform."""
-    raise ValueError(f"Quantizing {name} would lose its clusters. Call strip_clustering first.")
+        for name, guard in guards.of(layer).items():
+            _shadow(layer, name, guard)
 
 
 def restore_methods(root: keras.Layer) -> None:

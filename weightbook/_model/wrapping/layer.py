@@ -12,7 +12,7 @@ import tensorflow as tf
 from weightbook._compat import keras_layers
 from weightbook._model import checks
 from weightbook._model.structure import walking
-from weightbook._model.transforms import shadowing, substitution
+from weightbook._model.transforms import guards, shadowing, substitution
 from weightbook._model.transforms.transform import Transform
 from weightbook._model.wrapping.lora import UnmergedLora
 
@@ -122,7 +122,11 @@ class Wrapper(keras.Layer, walking.Transparent):
             return self.layer(*args, **kwargs)
 
     def quantize(self, *args: Any, **kwargs: Any) -> None:
-        shadowing.refuse_to_quantize(self.name)
+        guards.quantize(self)
+
+    def save_own_variables(self, store: Any) -> None:
+        guards.note_saving(self)
+        super().save_own_variables(store)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         if "training" not in inspect.signature(self.layer.call).parameters:

@@ -75,8 +75,9 @@ class ModelWrapper(Wrapper, keras.Model):
         # A new model made from the inner model's output would lack the wrapper's variables.
         if (inputs := walking.symbolic_inputs(self.layer)) is None:
             return keras.Model.output.fget(self)
-        if "_output" not in vars(self):
-            self.__dict__["_output"] = self(inputs)
+        # Adding a layer to a Sequential model gives it another output.
+        if vars(self).get("_inner_output") is not (inner := walking.unwrapped(self).outputs[0]):
+            vars(self).update(_inner_output=inner, _output=self(inputs))
         return self._output
 
     @property

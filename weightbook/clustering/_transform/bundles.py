@@ -47,7 +47,7 @@ class Bundle:
 
     def split_into_words(self, indices: tf.Tensor) -> list[tf.Tensor]:
         """Each weight's indices, as its variable holds them."""
-        return [kernels.to_words(part) for part in self.split(indices)]
+        return [kernels.to_words(indices)]
 
     def join_codebooks(self, codebooks: Sequence[kernels.Codebooks]) -> kernels.Codebooks:
         """The codebooks of the joined tensor."""
@@ -83,7 +83,9 @@ class EndToEnd(Bundle):
     def split_into_words(self, indices: tf.Tensor) -> list[tf.Tensor]:
         counts = [kernels.word_count(size, indices.dtype) for size in self._sizes]
         in_a_row = kernels.word_count(self._width, indices.dtype)
-        return self._cut(kernels.to_words(indices), counts, in_a_row)
+        # TensorFlow would split integers on the CPU. As floats, their bits are only moved.
+        parts = self._cut(tf.bitcast(kernels.to_words(indices), tf.float64), counts, in_a_row)
+        return [tf.bitcast(part, tf.int64) for part in parts]
 
     def join_codebooks(self, codebooks: Sequence[kernels.Codebooks]) -> kernels.Codebooks:
         groups = tf.constant(np.repeat(np.arange(len(codebooks), dtype=np.int64), self._rows))
@@ -108,10 +110,13 @@ class SideBySide(Bundle):
         return tf.concat(list(map(tf.reshape, tensors, layouts)), 1)
 
     def split(self, tensor: tf.Tensor) -> list[tf.Tensor]:
-        layout = _codebooks.layout(self.specs[0].shape, self.specs[0].axis)
-        tensor = tf.reshape(tensor, [layout[0], -1, layout[2]])
         parts = tf.split(tensor, [spec.channels for spec in self.specs], 1)
         return [tf.reshape(part, spec.shape) for part, spec in zip(parts, self.specs, strict=True)]
+
+    def split_into_words(self, indices: tf.Tensor) -> list[tf.Tensor]:
+        # These are slices, since TensorFlow would split integers on the CPU.
+        ends = itertools.accumulate((spec.channels for spec in self.specs), initial=0)
+        return [kernels.to_words(indices[:, a:b]) for a, b in itertools.pairwise(ends)]
 
     def join_codebooks(self, codebooks: Sequence[kernels.Codebooks]) -> kernels.Codebooks:
         centroids = tf.concat([each.centroids for each in codebooks], 0)

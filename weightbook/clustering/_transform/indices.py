@@ -35,13 +35,17 @@ class StoredIndices:
             variables.OwnVariable, first_words, (self._word_count,), "int64", name
         )
 
-    def read(self, rows: tf.Tensor | None = None) -> tf.Tensor:
+    def read(self) -> tf.Tensor:
+        return kernels.from_words(tf.convert_to_tensor(self.variable), self._shape, self.dtype)
+
+    def are_not_zero(self, rows: tf.Tensor | None) -> tf.Tensor:
         if rows is None:
-            return kernels.from_words(tf.convert_to_tensor(self.variable), self._shape, self.dtype)
+            return tf.cast(self.read(), tf.bool)
         rows = self._in_range(rows)
         words = tf.gather(self.variable.value, self._positions(rows))
         block_shape = [-1, self._rows_in_block, *self._shape[1:]]
-        blocks = tf.reshape(tf.bitcast(words, self.dtype), block_shape)
+        # TensorFlow would gather bytes on the CPU.
+        blocks = tf.cast(tf.reshape(tf.bitcast(words, self.dtype), block_shape), tf.bool)
         return tf.gather(blocks, rows % self._rows_in_block, batch_dims=1)
 
     def write(self, indices: tf.Tensor) -> None:

@@ -19,5 +19,5 @@ class KeptZeros(_model.Transform):
         self._indices = indices
 
     def apply(self, inputs: Masked, rows: tf.Tensor | None, training: bool) -> Masked:
-        mask = tf.cast(self._indices.read(rows), tf.bool)
+        mask = self._indices.are_not_zero(rows)
         return Masked(inputs.values * tf.cast(mask, inputs.values.dtype), mask)

@@ -51,8 +51,18 @@ def scatter_in_replica(variable: keras.Variable, positions: tf.Tensor, values: t
     for copy in (
         strategy.experimental_local_results(held) if strategy and not in_replica else [held]
     ):
-        # TensorFlow's own scatter methods refuse such a variable.
-        tf.raw_ops.ResourceScatterUpdate(resource=copy.handle, indices=positions, updates=values)
+        with tf.device(copy.device):
+            on_gpu = tf.DeviceSpec.from_string(copy.device).device_type == "GPU"
+            (_compiled_scatter if on_gpu else _scatter)(copy.handle, positions, values)
+
+
+def _scatter(handle: tf.Tensor, positions: tf.Tensor, values: tf.Tensor) -> None:
+    # A replica-local variable has no scatter methods.
+    tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=positions, updates=values)
+
+
+# For integers, TensorFlow's GPU kernel copies the whole variable to the host and back.
+_compiled_scatter = tf.function(_scatter, jit_compile=True, autograph=False, reduce_retracing=True)
 
 
 def strategy_of(variables: Iterable[keras.Variable]) -> tf.distribute.Strategy | None:

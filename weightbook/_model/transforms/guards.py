@@ -1,0 +1,58 @@
+"""Stands in front of the methods of Keras that would lose a layer's transforms in silence."""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from weightbook._compat import keras_layers
+from weightbook._model.structure import walking
+from weightbook._model.transforms import substitution
+
+# The layers whose wrapper Keras has just saved. It saves a layer before those inside it.
+_saved_with_wrapper: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
+
+
+def of(layer: keras.Layer) -> dict[str, Callable[..., Any]]:
+    """For a layer with a transformed weight, what is to replace each method, by its name."""
+    guards: dict[str, Callable[..., Any]] = {"quantize": functools.partial(quantize, layer)}
+    if any(map(substitution.source_of, keras_layers.own_variables(layer))):
+        guards["save_own_variables"] = functools.partial(_save_own_variables, layer)
+    if isinstance(layer, keras.Sequential):
+        guards["pop"] = functools.partial(_pop, layer)
+    return guards
+
+
+def quantize(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> None:
+    """Keras would quantize the latent values, and drop the variable that has the transform."""
+    raise ValueError(
+        f"Quantizing {layer.name} would lose its clusters. Call strip_clustering first."
+    )
+
+
+def note_saving(wrapper: keras.Layer) -> None:
+    _saved_with_wrapper.update(walking.layers(wrapper))
+
+
+def _save_own_variables(layer: keras.Layer, store: Any) -> None:
+    if layer not in _saved_with_wrapper:
+        warnings.warn(
+            f"{layer.name} is saved without the model that clusters it, so the file gets its "
+            "unclustered, latent values. Save that model, or call strip_clustering on this one.",
+            stacklevel=2,
+        )
+    _saved_with_wrapper.discard(layer)
+    type(layer).save_own_variables(layer, store)
+
+
+def _pop(model: keras.Sequential, /, *args: Any, **kwargs: Any) -> keras.Layer:
+    """The wrapper would keep the layer's centroids, and then write files that cannot be loaded."""
+    if any(map(substitution.source_of, model.layers[-1].weights)):
+        raise ValueError(
+            f"{model.layers[-1].name} is clustered, and cannot be removed. Call strip_clustering, "
+            "remove it, and cluster the model again, which keeps the other layers' values."
+        )
+    return type(model).pop(model, *args, **kwargs)
