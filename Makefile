@@ -4,9 +4,10 @@ VENV ?= .venv
 JOBS ?= 2
 CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c $(CONSTRAINTS)
+# Most of what is installed is never imported, so pip need not compile it.
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile -c $(CONSTRAINTS)
 
-.PHONY: demo test test-quick test-all test-oldest lint docs
+.PHONY: demo test test-quick test-all install-oldest test-oldest lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/weightbook demo
@@ -22,9 +23,12 @@ test-quick: $(VENV)/.installed-dev
 test-all: $(VENV)/.installed-dev
 	TESTS_ALL=1 $(BIN)/python -m pytest -n $(JOBS)
 
-# The quick tests with the oldest supported versions, in an environment of their own.
-test-oldest:
+# After the other environment, since both installs write weightbook.egg-info.
+install-oldest: $(VENV)/.installed-dev
 	$(MAKE) VENV=$(VENV)-oldest CONSTRAINTS=constraints-oldest.txt $(VENV)-oldest/.installed-test
+
+# The quick tests with the oldest supported versions, in an environment of their own.
+test-oldest: install-oldest
 	$(VENV)-oldest/bin/python -m pytest -n $(JOBS) -m quick
 
 lint: $(VENV)/.installed-dev

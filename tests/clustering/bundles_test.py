@@ -106,6 +106,15 @@ class BundlesTest(helpers.TestCase):
             )
         self.assertAllClose(total, expected, atol=1e-3)
 
+    def test_xla_stores_the_same_indices(self):
+        clustered = wb.cluster_weights(stack(40, 21, 40), 256)
+        books, variables = codebooks(clustered).values(), helpers.named(clustered, "indices")
+        for variable in variables:
+            variable.assign(np.zeros(variable.shape, "int64"))
+        tf.function(clustered, jit_compile=True)(normal(2, 40), training=True)
+        for variable, book in zip(variables, books, strict=True):
+            self.assertAllEqual(variable.numpy().view("uint8"), book.indices.ravel())
+
     def test_a_full_bundle_is_followed_by_another(self):
         clustered, x = wb.cluster_weights(stack(*[4] * 6), 4), normal(2, 4)
         expected = gradients_of(clustered, x)

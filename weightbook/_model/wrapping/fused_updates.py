@@ -40,13 +40,9 @@ def _update_all(optimizer: keras.Optimizer, strategy: Any, pairs: list[Any], rat
     by_dtype: dict[tf.DType, dict[int, Any]] = collections.defaultdict(dict)
     alone = []
     for gradient, variable in pairs:
-        position, joined = (
-            keras_optimizers.position_of(optimizer, variable),
-            by_dtype[variable.dtype],
-        )
-        is_dense = not isinstance(
-            strategy.experimental_local_results(gradient)[0], tf.IndexedSlices
-        )
+        position = keras_optimizers.position_of(optimizer, variable)
+        joined, copies = by_dtype[variable.dtype], strategy.experimental_local_results(gradient)
+        is_dense = not isinstance(copies[0], tf.IndexedSlices)
         if is_dense and _size(variable) <= _MAX_SIZE and position not in joined:
             joined[position] = gradient, variable
         else:

@@ -1,7 +1,8 @@
-"""Every tuned size of the Triton kernels, with the other values that are worth trying.
+"""Every tunable size of the Triton kernels, with the other values that are worth trying.
 
-`weightbook kernels --benchmark --search` times those others. The defaults were the fastest on an
-NVIDIA H200. A size changes a kernel's speed, and the order of its sums, and nothing else.
+`weightbook kernels --benchmark --search` times those others. The defaults are chosen for an NVIDIA
+H200, but have not been searched on one. A size changes a kernel's speed, and the order of its sums,
+and nothing else.
 """
 
 import contextlib

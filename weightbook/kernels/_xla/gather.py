@@ -80,7 +80,14 @@ def _sum_by_cluster(gradient: tf.Tensor, indices: tf.Tensor, layout: Layout, k: 
     if is_large and k <= _MAX_JOINT_CLUSTERS and inner % together == 0:
         sums = _sum_jointly(gradient, positions[None], k, together, tf.constant([0]), 1)
         return tf.cast(sums[0], dtype)
-    return tf.cast(tf.math.unsorted_segment_sum(gradient, positions, channel_count * k), dtype)
+    add_up = _compiled_sums if compilation.is_compiled(layout) else tf.math.unsorted_segment_sum
+    return tf.cast(add_up(gradient, positions, channel_count * k), dtype)
+
+
+def _compiled_sums(values: tf.Tensor, positions: tf.Tensor, count: int) -> tf.Tensor:
+    # XLA writes all the positions to memory before it adds, so they should be narrow.
+    narrow = tf.cast(positions, tf.int16) if count <= tf.int16.max else positions
+    return tf.math.unsorted_segment_sum(values, narrow, count)
 
 
 def _sum_jointly(
@@ -97,7 +104,7 @@ def _sum_jointly(
     neighbours = tf.reshape(tf.cast(indices, tf.int32), [indices.shape[0], -1, together])
     columns = [groups[:, None], *tf.unstack(neighbours, axis=2)]
     combination = functools.reduce(lambda high, low: high * k + low, columns)
-    sums = tf.math.unsorted_segment_sum(
+    sums = _compiled_sums(
         tf.reshape(gradient, [-1, together]), tf.reshape(combination, [-1]), count * k**together
     )
     by_place = (tf.reshape(sums[:, j], [count, k**j, k, -1]) for j in range(together))
