@@ -4,8 +4,9 @@ VENV ?= .venv
 JOBS ?= 2
 CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
-# Most of what is installed is never imported, so pip need not compile it.
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile -c $(CONSTRAINTS)
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c $(CONSTRAINTS)
+# The tests start many processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-all install-oldest test-oldest lint docs
 

@@ -77,7 +77,7 @@ class ModelWrapper(Wrapper, keras.Model):
             return keras.Model.output.fget(self)
         # Adding a layer to a Sequential model gives it another output.
         if vars(self).get("_inner_output") is not (inner := walking.unwrapped(self).outputs[0]):
-            vars(self).update(_inner_output=inner, _output=self(inputs))
+            self.__dict__.update(_inner_output=inner, _output=self(inputs))
         return self._output
 
     @property
