@@ -115,6 +115,20 @@ class BundlesTest(helpers.TestCase):
         for variable, book in zip(variables, books, strict=True):
             self.assertAllEqual(variable.numpy().view("uint8"), book.indices.ravel())
 
+    def test_gradients_whose_shapes_the_graph_does_not_know(self):
+        @tf.custom_gradient
+        def forgetting_shape(x):
+            return x, lambda gradient: tf.compat.v1.placeholder_with_default(gradient, [None] * 2)
+
+        class Forgetful(layers.Dense):
+            def call(self, x):
+                return x @ forgetting_shape(self.kernel.value) + self.bias
+
+        source, x = sequential((6,), Forgetful(6), Forgetful(5)), tf.constant(normal(2, 6))
+        clustered = wb.cluster_weights(source, 3, cluster_per_channel=True)
+        traced = tf.function(lambda: gradients_of(clustered, x)[1])
+        self.assertAllClose(traced(), gradients_of(clustered, x)[1], atol=1e-5)
+
     def test_a_full_bundle_is_followed_by_another(self):
         clustered, x = wb.cluster_weights(stack(*[4] * 6), 4), normal(2, 4)
         expected = gradients_of(clustered, x)

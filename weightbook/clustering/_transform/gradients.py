@@ -36,6 +36,7 @@ def straight_through(
         def backward(gradient: Any) -> tuple[tf.Tensor, tf.Tensor]:
             on_backward()
             gradient = tf.convert_to_tensor(gradient)
+            gradient.set_shape(values.shape)  # A graph may not know it, as after an einsum.
             return gradient, gradient
 
         return values, backward
