@@ -69,7 +69,7 @@ class BundlesTest(helpers.TestCase):
         stored = [v.numpy().view("uint8") for v in helpers.named(clustered, "indices")]
         for found, book in zip(stored, codebooks(clustered).values(), strict=False):
             self.assertAllEqual(found[: book.indices.size], book.indices.ravel())
-        with mock.patch.object(bundling, "_MAX_BUNDLED_SIZE", 0):
+        with mock.patch.object(bundling, "_MAX_WEIGHT_SIZE", 0):
             self.assertGreater(op_counts(clustered, x)["PartitionedCall"], calls)
             expected_outputs, expected_gradients = gradients_of(clustered, x)
         self.assertAllEqual(outputs, expected_outputs)

@@ -41,6 +41,7 @@ from weightbook._model.structure.walking import (
     unwrapped,
     weights,
 )
+from weightbook._model.transforms.bundling import BundledTransform
 from weightbook._model.transforms.hints import hint_of, set_hint
 from weightbook._model.transforms.replacing import Replacement, replaceable
 from weightbook._model.transforms.substitution import (
@@ -51,12 +52,20 @@ from weightbook._model.transforms.substitution import (
     values_of,
 )
 from weightbook._model.transforms.transform import Masked, Source, Transform
-from weightbook._model.wrapping.layer import Wrapper, options_of, transforms_of, wrap, wrappers
+from weightbook._model.wrapping.layer import (
+    Wrapper,
+    options_of,
+    transforms_in,
+    transforms_of,
+    wrap,
+    wrappers,
+)
 from weightbook._model.wrapping.model import ModelWrapper
 from weightbook._model.wrapping.stripping import strip
 
 __all__ = [
     "Batch",
+    "BundledTransform",
     "CopyError",
     "Latent",
     "Masked",
@@ -112,6 +121,7 @@ __all__ = [
     "strip",
     "substituted",
     "trace_for_batches",
+    "transforms_in",
     "transforms_of",
     "unwrapped",
     "values_of",

@@ -16,8 +16,8 @@ def choose_settings(
     root: keras.Layer, defaults: Settings, rules: list[_model.Rule]
 ) -> SettingsByKey:
     """A weight that a wrapper inside `root` has clustered keeps the settings that it has."""
-    transforms = (t for wrapper in _model.wrappers(root) for t in _model.transforms_of(wrapper))
-    taken, weights = {id(t.weight.variable) for t in transforms}, _model.weights(root)
+    taken = {id(transform.weight.variable) for transform in _model.transforms_in(root)}
+    weights = _model.weights(root)
 
     def tier_of(weight: Weight) -> tuple[Tier, str]:
         is_taken = id(weight.variable) in taken

@@ -1,15 +1,41 @@
 """Reads many small weights at once, so that a step's work does not grow with their number."""
 
+import abc
 import collections
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
 
 from weightbook._model.transforms.transform import Masked, Source, Transform
 
 # A larger weight goes alone: copying it into a bundle would cost more than its own launches.
-_MAX_BUNDLED_SIZE = 2**20
+_MAX_WEIGHT_SIZE = 2**20
 # The values in one bundle, which bounds the memory that the copies take.
 _MAX_BUNDLE_SIZE = 2**24
+
+
+class BundledTransform(Transform):
+    """A transform that can be applied to several weights in the launches that one would take."""
+
+    @abc.abstractmethod
+    def bundle_key(self) -> Hashable | None:
+        """Transforms of one class with equal keys are applied together. None means never."""
+
+    @classmethod
+    @abc.abstractmethod
+    def apply_together(
+        cls,
+        transforms: Sequence[Any],
+        inputs: Sequence[Masked],
+        rows: tf.Tensor | None,
+        training: bool,
+    ) -> list[Masked]:
+        """What `apply` gives for each of `transforms`. With `rows`, there is only one."""
+
+    def apply(self, inputs: Masked, rows: tf.Tensor | None, training: bool) -> Masked:
+        return self.apply_together([self], [inputs], rows, training)[0]
 
 
 def read_all(sources: Sequence[Source], training: bool) -> list[Masked]:
@@ -17,19 +43,19 @@ def read_all(sources: Sequence[Source], training: bool) -> list[Masked]:
     results: dict[int, Masked] = {}
     for bundle in _bundles(sources):
         inputs = read_all([transform.source for transform in bundle], training)
-        outputs = type(bundle[0]).apply_together(bundle, inputs, training)
+        outputs = type(bundle[0]).apply_together(bundle, inputs, None, training)
         results |= zip(map(id, bundle), outputs, strict=True)
     return [results.get(id(source)) or source.read(training=training) for source in sources]
 
 
-def _bundles(sources: Sequence[Source]) -> Iterator[list[Transform]]:
-    alike: dict[Hashable, list[Transform]] = collections.defaultdict(list)
-    for each in (source for source in sources if isinstance(source, Transform)):
-        if _size(each) <= _MAX_BUNDLED_SIZE and (key := each.bundle_key()) is not None:
+def _bundles(sources: Sequence[Source]) -> Iterator[list[BundledTransform]]:
+    alike: dict[Hashable, list[BundledTransform]] = collections.defaultdict(list)
+    for each in (source for source in sources if isinstance(source, BundledTransform)):
+        if _size(each) <= _MAX_WEIGHT_SIZE and (key := each.bundle_key()) is not None:
             # Kept apart, frozen weights need no gradient computed for them.
             alike[type(each), each.weight.variable.trainable, key].append(each)
     for transforms in alike.values():
-        bundle: list[Transform] = []
+        bundle: list[BundledTransform] = []
         size = 0
         for transform in transforms:
             if (size := size + _size(transform)) > _MAX_BUNDLE_SIZE:

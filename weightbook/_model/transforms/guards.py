@@ -1,4 +1,4 @@
-"""Stands in front of the methods of Keras that would lose a layer's transforms in silence."""
+"""Refuses, or warns of, the Keras methods that would silently lose a layer's transforms."""
 
 import functools
 import warnings

@@ -1,7 +1,7 @@
 """Carries a call's substitutions into the backward pass of `tf.recompute_grad` and `keras.remat`.
 
 That pass calls a function again, when the layer that it belongs to has long returned. TensorFlow
-restores one thing from the first call, the variable scope of its version 1, and so the
+restores one thing from the first call, the `tf.compat.v1` variable scope, and so the
 substitutions travel there, as the scope's regularizer. Keras 3 makes no use of that scope.
 """
 

@@ -22,7 +22,7 @@ from weightbook._model.transforms.transform import Source
 def shadow_methods(root: keras.Layer) -> None:
     """Shadows `call` and the `tf.function`s of each layer that has a transformed weight.
 
-    Some of Keras's methods get `guards`.
+    It also replaces the methods that `guards` covers, such as `quantize`.
     """
     for layer in walking.layers(root):
         sources = [s for s in map(substitution.source_of, layer.weights) if s is not None]

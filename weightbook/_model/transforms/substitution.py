@@ -41,7 +41,7 @@ class Latent(Source):
 
 
 class _Substitute:
-    """What one variable reads as, for the length of one call. `values` is all of that, if known."""
+    """What one variable reads as during one call. Without `values`, each read computes it anew."""
 
     def __init__(self, source: Source, training: bool, values: tf.Tensor | None = None) -> None:
         self.source, self._training, self._values = source, training, values

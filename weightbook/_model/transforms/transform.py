@@ -6,7 +6,6 @@ another transform, and so transforms stack: a mask, say, and clustering on top o
 """
 
 import abc
-from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -62,8 +61,8 @@ class Transform(Source):
 
     1. `__init__` creates its variables and changes nothing else. `state` hands them to the
        wrapper, which trains and saves them, and then the wrapper calls `attach`.
-    2. `apply` gives the values for each call, or `apply_together` those of many small weights.
-    3. After an optimizer's step, the next training call brings its state up to date, there too.
+    2. `apply` gives the values for each call.
+    3. After an optimizer's step, `apply` brings its state up to date in the next training call.
     4. Stripping puts `final_values` into a plain variable, along with `hint`.
     5. `describe` gives the result to an exporter.
     """
@@ -81,18 +80,6 @@ class Transform(Source):
     @abc.abstractmethod
     def apply(self, inputs: Masked, rows: tf.Tensor | None, training: bool) -> Masked:
         """Transforms the source's values, which are only these `rows` unless that is None."""
-
-    def bundle_key(self) -> Hashable | None:
-        """Transforms of one class with equal keys can be applied together. None goes alone."""
-        return None
-
-    @classmethod
-    def apply_together(
-        cls, transforms: Sequence[Any], inputs: Sequence[Masked], training: bool
-    ) -> list[Masked]:
-        """What `apply` gives for each whole weight. A subclass does that in fewer launches."""
-        pairs = zip(transforms, inputs, strict=True)
-        return [transform.apply(each, None, training) for transform, each in pairs]
 
     def read(self, rows: tf.Tensor | None = None, training: bool = False) -> Masked:
         return self.apply(self.source.read(rows, training), rows, training)

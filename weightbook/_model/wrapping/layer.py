@@ -24,7 +24,7 @@ class _State:
     options: Any
     unmerged_lora: UnmergedLora
     transforms: list[Transform] = dataclasses.field(default_factory=list)
-    # Those too of any wrappers inside, so that a call applies all of them at once.
+    # Each weight's top transform, including those of the wrappers inside. A call applies these.
     applied: list[Transform] = dataclasses.field(default_factory=list)
 
 
@@ -78,10 +78,8 @@ class Wrapper(keras.Layer, walking.Transparent):
                 setattr(self, f"{role}_{i}", variable)
             transform.attach()
             substitution.hook(transform)
-        variables = (t.weight.variable for each in wrappers(self) for t in transforms_of(each))
-        self._state.applied = list(
-            dict.fromkeys(filter(None, map(substitution.source_of, variables)))
-        )
+        tops = (substitution.source_of(each.weight.variable) for each in transforms_in(self))
+        self._state.applied = list(dict.fromkeys(filter(None, tops)))
         shadowing.shadow_methods(self.layer)
         self.built = True
 
@@ -183,6 +181,11 @@ def wrappers(root: keras.Layer) -> list[Wrapper]:
 
 def transforms_of(wrapper: Wrapper) -> list[Transform]:
     return wrapper._state.transforms  # noqa: SLF001
+
+
+def transforms_in(root: keras.Layer) -> list[Transform]:
+    """The transforms of every wrapper in `root`."""
+    return [transform for wrapper in wrappers(root) for transform in transforms_of(wrapper)]
 
 
 def options_of(wrapper: Wrapper) -> Any:

@@ -32,7 +32,7 @@ def of(specs: Sequence[Spec]) -> "Bundle":
 
 
 class Bundle:
-    """A bundle of one weight, or of some of its rows, which stay as they are."""
+    """The interface of a bundle. This base holds a single weight, and so changes nothing."""
 
     def __init__(self, specs: Sequence[Spec]) -> None:
         self.specs = specs
@@ -105,7 +105,7 @@ class SideBySide(Bundle):
     """Weights that differ only in their numbers of channels. The channels are joined."""
 
     def join(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Also takes tensors that have the weights' channels and other sizes apart from those."""
+        """Also joins a grid's scales, whose shapes match the weights' only along the channels."""
         layouts = map(_codebooks.layout, (t.shape for t in tensors), (s.axis for s in self.specs))
         return tf.concat(list(map(tf.reshape, tensors, layouts)), 1)
 

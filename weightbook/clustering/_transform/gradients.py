@@ -59,7 +59,7 @@ def of_clustering(
     def gathered(*centroids: tf.Tensor) -> Any:
         def backward(*gradients: tf.Tensor) -> list[tf.Tensor | None]:
             sums = to_centroids(gradients)
-            # None is reached when a SavedModel traces this function, for any later loss.
+            # `reached` is empty when a SavedModel traces this function, which must suit any loss.
             chosen = set(reached or range(len(sums)))
             reached.clear()
             return [each if i in chosen else None for i, each in enumerate(sums)]

@@ -8,7 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook._codebooks import Spec
+from weightbook import _codebooks
+from weightbook._codebooks import Codebook, Spec
+from weightbook.clustering._transform.gradients import TENSORFLOW
 
 # For each array that does not train: its name in saved models, its type, and its neutral value.
 # Groups are not int32, which TensorFlow keeps in the host's memory.
@@ -18,7 +20,6 @@ _FIXED = {
     "grid_scales": ("scales", "float32", 1),
     "columns": ("columns", "float32", [[1], [0]]),
 }
-STORED_NAMES = {role: name for role, (name, _, _) in _FIXED.items()}
 
 
 class OwnVariable(keras.Variable):
@@ -55,14 +56,37 @@ class Projection(keras.constraints.Constraint):
         return self.project(centroids)
 
 
-def fixed_arrays(spec: Spec, prefix: str) -> dict[str, keras.Variable]:
-    """A variable for each array of `spec` other than the centroids and indices, by role."""
-    variables = {}
-    for role, array in spec.arrays().items():
-        if role not in ("centroids", "indices"):
-            name, dtype, neutral = _FIXED[role]
-            values = np.full(array.shape, neutral, dtype)
-            variables[role] = OwnVariable(
-                values, dtype=dtype, trainable=False, autocast=False, name=f"{prefix}_{name}"
-            )
-    return variables
+class FixedArrays:
+    """A variable for each array of a `Spec` other than the centroids and indices. None trains."""
+
+    def __init__(self, spec: Spec, prefix: str) -> None:
+        self._spec = spec
+        self._by_role: dict[str, keras.Variable] = {}
+        for role, array in spec.arrays().items():
+            if role not in ("centroids", "indices"):
+                name, dtype, neutral = _FIXED[role]
+                values = np.full(array.shape, neutral, dtype)
+                self._by_role[role] = OwnVariable(
+                    values, dtype=dtype, trainable=False, autocast=False, name=f"{prefix}_{name}"
+                )
+
+    def by_stored_name(self) -> dict[str, keras.Variable]:
+        return {_FIXED[role][0]: variable for role, variable in self._by_role.items()}
+
+    def values(self) -> dict[str, Any]:
+        return {role: variable.value for role, variable in self._by_role.items()}
+
+    def assign(self, codebook: Codebook) -> None:
+        for role, variable in self._by_role.items():
+            variable.assign(codebook.arrays[role].astype(variable.dtype))
+
+    def codebook(self, **others: np.ndarray) -> Codebook:
+        """The codebook that has these arrays, and the `others` by role."""
+        arrays = {role: variable.numpy() for role, variable in self._by_role.items()}
+        return Codebook.from_arrays(self._spec, arrays | others)
+
+    def remove_column_factors(self, values: tf.Tensor) -> tf.Tensor:
+        return _codebooks.remove_column_factors(self._spec, self.values(), values, TENSORFLOW)
+
+    def apply_column_factors(self, values: tf.Tensor) -> tf.Tensor:
+        return _codebooks.apply_column_factors(self._spec, self.values(), values, TENSORFLOW)

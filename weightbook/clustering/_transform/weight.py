@@ -18,7 +18,7 @@ from weightbook.clustering._transform.indices import StoredIndices
 from weightbook.clustering._transform.starting import FirstCodebooks
 
 
-class ClusteredWeight(_model.Transform):
+class ClusteredWeight(_model.BundledTransform):
     """Clusters one weight, with a codebook for all of it, for each channel or for each group.
 
     The latent values and the centroids both train. The indices are computed from them, so each
@@ -48,7 +48,7 @@ class ClusteredWeight(_model.Transform):
             return first.centroids(key)
 
         self._create_centroids(first_centroids, f"{name}_centroids")
-        self._fixed = variables.fixed_arrays(self.spec, name)
+        self.fixed = variables.FixedArrays(self.spec, name)
         self.indices = StoredIndices(self.spec, lambda: first.indices(key), f"{name}_indices")
 
     def _create_centroids(self, initializer: Any, name: str) -> None:
@@ -61,7 +61,7 @@ class ClusteredWeight(_model.Transform):
     # The life of a transform.
 
     def state(self) -> dict[str, keras.Variable]:
-        fixed = {variables.STORED_NAMES[role]: v for role, v in self._fixed.items()}
+        fixed = self.fixed.by_stored_name()
         return {"centroids": self.centroids, "indices": self.indices.variable} | fixed
 
     def attach(self) -> None:
@@ -73,20 +73,17 @@ class ClusteredWeight(_model.Transform):
         key, settings = bundles.key(self.spec), self.settings
         return key and (key, settings.preserve_sparsity, settings.cluster_gradient_aggregation)
 
-    def apply(self, inputs: Masked, rows: tf.Tensor | None, training: bool) -> Masked:
-        return self.apply_together([self], [inputs], training, rows)[0]
-
     @classmethod
     def apply_together(
         cls,
         transforms: Sequence["ClusteredWeight"],
         inputs: Sequence[Masked],
+        rows: tf.Tensor | None,
         training: bool,
-        rows: tf.Tensor | None = None,
     ) -> list[Masked]:
-        """`rows` needs a single transform."""
         first, bundle = transforms[0], bundles.of([each.spec for each in transforms])
-        latents = [each.normalized(x.values) for each, x in zip(transforms, inputs, strict=True)]
+        pairs = list(zip(transforms, inputs, strict=True))
+        latents = [each.fixed.remove_column_factors(x.values) for each, x in pairs]
         own_codebooks = [each.codebooks(rows) for each in transforms]
         codebooks = bundle.join_codebooks(own_codebooks)
         mask = bundle.join([x.mask for x in inputs]) if first.settings.preserve_sparsity else None
@@ -117,8 +114,8 @@ class ClusteredWeight(_model.Transform):
         parts = bundle.split(_masked(values, mask))
         parts = gradients.of_clustering(latents, centroids, parts, to_centroids)
         return [
-            Masked(each.denormalized(part), x.mask)
-            for each, part, x in zip(transforms, parts, inputs, strict=True)
+            Masked(each.fixed.apply_column_factors(part), x.mask)
+            for (each, x), part in zip(pairs, parts, strict=True)
         ]
 
     def hint(self) -> Codebook | None:
@@ -141,8 +138,7 @@ class ClusteredWeight(_model.Transform):
         """Sets every replica's codebook. The caller sets the latent values."""
         self.assign_centroids(codebook.centroids)
         self.indices.write(tf.constant(codebook.indices, self.indices.dtype))
-        for role, variable in self._fixed.items():
-            variable.assign(codebook.arrays[role].astype(variable.dtype))
+        self.fixed.assign(codebook)
 
     def all_centroids(self) -> np.ndarray:
         """Replica 0's centroids, as a `Codebook` has them."""
@@ -161,9 +157,8 @@ class ClusteredWeight(_model.Transform):
         return bool(only_first_is_zero) or not self.settings.preserve_sparsity
 
     def _codebook(self, indices: np.ndarray) -> Codebook:
-        arrays = {role: variable.numpy() for role, variable in self._fixed.items()}
-        arrays |= {"centroids": self._with_zero(self.centroids).numpy(), "indices": indices}
-        return Codebook.from_arrays(self.spec, arrays)
+        centroids = self._with_zero(self.centroids).numpy()
+        return self.fixed.codebook(centroids=centroids, indices=indices)
 
     def _with_zero(self, centroids: Any) -> tf.Tensor:
         centroids = tf.convert_to_tensor(centroids)
@@ -177,11 +172,12 @@ class ClusteredWeight(_model.Transform):
         """The indices that the latent values have now, or would have with other `centroids`."""
         inputs, codebooks = self.source.read(rows), self.codebooks(rows, centroids)
         # A tie goes to the lowest index, so the padding of a short codebook is never chosen.
-        return self.with_zero_index(codebooks.nearest(self.normalized(inputs.values)), inputs.mask)
+        indices = codebooks.nearest(self.fixed.remove_column_factors(inputs.values))
+        return self.with_zero_index(indices, inputs.mask)
 
     def codebooks(self, rows: tf.Tensor | None, centroids: Any = None) -> kernels.Codebooks:
         """What the values choose from, without the zero."""
-        spec, arrays = self.spec, self._fixed_values()
+        spec, arrays = self.spec, self.fixed.values()
         centroids = self.centroids.value if centroids is None else centroids
 
         def of_rows(by_channel: Any) -> tf.Tensor:
@@ -199,15 +195,6 @@ class ClusteredWeight(_model.Transform):
         """From indices into the variable `centroids` to those that are stored."""
         indices = tf.cast(indices, self.indices.dtype)
         return indices if mask is None else (indices + 1) * tf.cast(mask, indices.dtype)
-
-    def normalized(self, values: tf.Tensor) -> tf.Tensor:
-        return _codebooks.remove_column_factors(self.spec, self._fixed_values(), values, TENSORFLOW)
-
-    def denormalized(self, values: tf.Tensor) -> tf.Tensor:
-        return _codebooks.apply_column_factors(self.spec, self._fixed_values(), values, TENSORFLOW)
-
-    def _fixed_values(self) -> dict[str, Any]:
-        return {role: variable.value for role, variable in self._fixed.items()}
 
     def _constrained(self, centroids: Any) -> tf.Tensor:
         indices = self.search(centroids=centroids)
