@@ -16,11 +16,11 @@ def is_usable(world: World) -> bool:
     """Whether each replica has a GPU to itself, as NCCL requires. All workers must call this."""
     if not (names := own_gpus()) or not tf.test.is_built_with_cuda():
         return False
-    own = np.frombuffer(b"".join(hashlib.sha256(n.encode()).digest()[:8] for n in names), np.int64)
-    everyones = (
-        own if world.workers == 1 else collective_ops.gather(world, tf.constant(own)).numpy()
-    )
-    if len(np.unique(everyones)) < everyones.size:
+    # A collective sends only numbers, so each name travels as its hash.
+    ids = np.frombuffer(b"".join(hashlib.sha256(n.encode()).digest()[:8] for n in names), np.int64)
+    if world.workers > 1:
+        ids = collective_ops.gather(world, tf.constant(ids)).numpy()
+    if len(np.unique(ids)) < ids.size:
         warnings.warn(
             "Several replicas share a GPU, so gradients are summed without NCCL, which is slower. "
             "Give each worker its own GPUs with CUDA_VISIBLE_DEVICES.",
@@ -36,8 +36,6 @@ def own_gpus() -> list[str]:
     visible, names = tf.config.get_visible_devices("GPU"), []
     for i, gpu in enumerate(tf.config.list_physical_devices("GPU")):
         if gpu in visible:
-            parts = tf.config.get_logical_device_configuration(gpu) or [gpu]
-            names += [f"{socket.gethostname()} {numbers[i].strip() if numbers[0] else i}"] * len(
-                parts
-            )
+            name = f"{socket.gethostname()} {numbers[i].strip() if numbers[0] else i}"
+            names += [name] * len(tf.config.get_logical_device_configuration(gpu) or [gpu])
     return names

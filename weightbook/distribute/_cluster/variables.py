@@ -48,9 +48,8 @@ def scatter_in_replica(variable: keras.Variable, positions: tf.Tensor, values: t
         variable.assign(tf.tensor_scatter_nd_update(held, positions[..., None], values))
         return
     in_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
-    for copy in (
-        strategy.experimental_local_results(held) if strategy and not in_replica else [held]
-    ):
+    copies = strategy.experimental_local_results(held) if strategy and not in_replica else [held]
+    for copy in copies:
         with tf.device(copy.device):
             on_gpu = tf.DeviceSpec.from_string(copy.device).device_type == "GPU"
             (_compiled_scatter if on_gpu else _scatter)(copy.handle, positions, values)
