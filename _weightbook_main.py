@@ -122,7 +122,12 @@ def _parser() -> argparse.ArgumentParser:
         help="with --target-size, do not entropy-code, so that a later export is as small",
     )
     compress.add_argument("--per-channel", action="store_true", help="a codebook for each channel")
-    compress.add_argument("--preserve-sparsity", action="store_true", help="keep the zeros")
+    compress.add_argument(
+        "--sparsity", type=_sparsity, help="also prune, to a share such as 0.5 or a pattern as 2:4"
+    )
+    compress.add_argument(
+        "--preserve-sparsity", action="store_true", help="keep the zeros, however few they are"
+    )
     compress.add_argument(
         "--min-size", type=int, default=0, metavar="N", help="skip weights with fewer values"
     )
@@ -196,6 +201,14 @@ def _parser() -> argparse.ArgumentParser:
         help="change only this table; may be repeated",
     )
     return parser
+
+
+def _sparsity(text: str) -> float | tuple[int, int]:
+    if found := re.fullmatch(r"(\d+):(\d+)", text):
+        return int(found[1]), int(found[2])
+    if not re.fullmatch(r"0?\.\d+", text):
+        raise argparse.ArgumentTypeError(f"give a share such as 0.5, or 2:4; got {text!r}")
+    return float(text)
 
 
 def _positive_integer(text: str) -> int:

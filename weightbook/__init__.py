@@ -18,6 +18,8 @@ __all__ = [
     "embeddings",
     "export",
     "kernels",
+    "pruning",
+    "quantization",
     "read_packed",
     "strip_clustering",
 ]
@@ -29,7 +31,16 @@ _DEFERS_IMPORTS = getattr(sys.modules.get("_weightbook_main"), "DEFER_IMPORTS", 
 # These imports register our layers with Keras, which lets `load_model` open a clustered model
 # after a plain `import weightbook`.
 if _HAS_TENSORFLOW and not _DEFERS_IMPORTS:
-    from weightbook import clustering, compression, distribute, embeddings, export, kernels
+    from weightbook import (
+        clustering,
+        compression,
+        distribute,
+        embeddings,
+        export,
+        kernels,
+        pruning,
+        quantization,
+    )
     from weightbook.clustering import cluster_weights, strip_clustering
     from weightbook.compression import compare, compress, distill
 elif not TYPE_CHECKING:

@@ -131,7 +131,7 @@ class ClusterableLayerTest(helpers.TestCase):
     @parameterized.parameters(False, True)
     def test_the_layer_chooses_its_algorithm(self, sparse):
         source = self.source(Custom)
-        clustered = wb.cluster_weights(source, 4, preserve_sparsity=sparse)
+        clustered = wb.cluster_weights(source, 4, overrides={"d": {"preserve_sparsity": sparse}})
         bias, centroids = source.weights[1].numpy(), codebooks(clustered)["d/bias"].centroids
         centroids = centroids[int(sparse) :]
         expected = centroids[np.abs(bias[:, None] - 1 - centroids).argmin(-1)]

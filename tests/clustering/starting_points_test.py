@@ -172,7 +172,7 @@ class QuantizedTest(Base):
     def test_quantizing_a_clustered_layer_is_refused(self):
         clustered = wb.cluster_weights(models.mlp(), 4)
         for target in clustered, clustered.get_layer("hidden"), sequential((6,), clustered):
-            with self.assertRaisesRegex(ValueError, "would lose its clusters. Call strip_"):
+            with self.assertRaisesRegex(ValueError, "clustered, which .* would undo. Call strip_"):
                 target.quantize("int8")
         self.assertEqual(sizes(clustered), {"hidden/kernel": 4, "out/kernel": 4})
         wb.strip_clustering(clustered).quantize("int8")

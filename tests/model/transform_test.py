@@ -15,6 +15,8 @@ from weightbook import _codebooks, _model
 class Gain(_model.Transform):
     """Multiplies a weight by a trained number, and counts its updates."""
 
+    stage = _model.Stage.QUANTIZED
+
     def __init__(self, source):
         super().__init__(source)
         self.gain = keras.Variable(2.0)
@@ -30,6 +32,8 @@ class Gain(_model.Transform):
 
 
 class WithGain(_model.Wrapper):
+    _stage = Gain.stage
+
     def __init__(self, layer):
         self._wrap(layer, None, None)
 
@@ -89,7 +93,7 @@ class StackTest(helpers.TestCase):
     @parameterized.parameters("dense", "embedding")
     def test_a_training_call_updates_every_transform_once(self, kind):
         model, x = pruned(kind)
-        clustered = wb.cluster_weights(model, 4)
+        clustered = wb.cluster_weights(model, 4, overrides={"*": {"preserve_sparsity": False}})
         stacked, (indices,) = WithGain(clustered), helpers.named(clustered, "indices")
         expected = indices.numpy()
         indices.assign(np.zeros_like(expected))

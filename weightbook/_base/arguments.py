@@ -2,7 +2,9 @@
 
 import difflib
 import enum
+import importlib.util
 import numbers
+import os
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -35,6 +37,36 @@ def member(kind: type[_Enum], name: str, value: Any) -> _Enum:
         if short in kind.__members__:
             return kind[short]
     raise ValueError(f"{name} must be one of {', '.join(kind.__members__)}; got {value!r}.")
+
+
+def share(name: str, value: Any) -> float:
+    """A number from 0 up to 1, but not 1 itself."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        raise ValueError(f"{name} must be at least 0 and below 1, such as 0.5; got {value!r}.")
+    return float(value)
+
+
+def pair(name: str, value: Any) -> tuple[int, int]:
+    """Two integers above zero."""
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError(f"{name} must be two integers, such as (2, 4); got {value!r}.")
+    return integer(name, value[0], 1), integer(name, value[1], 1)
+
+
+def m_by_n(name: str, value: Any) -> tuple[int, int]:
+    zeros, length = pair(name, value)
+    if zeros >= length:
+        raise ValueError(f"{name} is m zeros in each n values, so m must be less; got {value!r}.")
+    return zeros, length
+
+
+def log_dir(value: Any) -> str:
+    """A folder for summaries. It also checks that TensorBoard, which they need, is installed."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError(f"log_dir must be the path of a directory; got {value!r}.")
+    if importlib.util.find_spec("tensorboard") is None:
+        raise ImportError("Writing summaries needs TensorBoard: pip install tensorboard")
+    return os.fspath(value)
 
 
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:

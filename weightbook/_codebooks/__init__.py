@@ -11,7 +11,14 @@ from weightbook._codebooks.codebook import (
     dense,
     unpacked,
 )
-from weightbook._codebooks.discovery import exact_codebook, find_codebook, padded
+from weightbook._codebooks.discovery import (
+    exact_codebook,
+    find_codebook,
+    is_pruned,
+    padded,
+    shares_values,
+    sparsity,
+)
 from weightbook._codebooks.graphs import GraphOps, decode_in_graph, index_fields
 from weightbook._codebooks.grids import (
     GRID_BITS,
@@ -25,7 +32,7 @@ from weightbook._codebooks.grids import (
 from weightbook._codebooks.kmeans import optimal_centroids
 from weightbook._codebooks.ops import NUMPY, Ops
 from weightbook._codebooks.packed_file.coded import coded_bytes, encode_coded
-from weightbook._codebooks.packed_file.encoding import decode_weight, encode_codebook, packed_fields
+from weightbook._codebooks.packed_file.encoding import encode_codebook, packed_fields
 from weightbook._codebooks.packed_file.entropy import mean_bits as mean_coded_bits
 from weightbook._codebooks.packed_file.manifest import (
     KINDS,
@@ -43,6 +50,7 @@ from weightbook._codebooks.packed_file.manifest import (
 )
 from weightbook._codebooks.packed_file.reader import PackedReader, open_packed, read_packed
 from weightbook._codebooks.packed_file.rounding import CODEBOOK_TYPES, Rounded, round_centroids
+from weightbook._codebooks.packed_file.sparse import decode_weight, sparse_bytes, without_zeros
 from weightbook._codebooks.packed_file.writer import (
     Asset,
     PackedWriter,
@@ -115,6 +123,7 @@ __all__ = [
     "index_fields",
     "index_type",
     "integer_range",
+    "is_pruned",
     "key_shape_dtype",
     "layout",
     "mean_coded_bits",
@@ -133,9 +142,13 @@ __all__ = [
     "reporting_damage",
     "require",
     "round_centroids",
+    "shares_values",
     "span",
+    "sparse_bytes",
+    "sparsity",
     "spec_fields",
     "unpacked",
     "weight_bound",
     "weighted_centroids",
+    "without_zeros",
 ]

@@ -8,13 +8,47 @@ from collections.abc import Iterable
 import numpy as np
 
 from weightbook._codebooks import blockwise
-from weightbook._codebooks.codebook import Codebook
+from weightbook._codebooks.codebook import Codebook, Content, decode_blocks
 from weightbook._codebooks.packing import MAX_CLUSTERS, index_bits, index_type
-from weightbook._codebooks.spec import layout
+from weightbook._codebooks.spec import FLOAT_TYPES, layout
 
 # A codebook must save a third of the bytes. Any large float16 array repeats its values, since there
 # are so few of them, and that alone should not count as being clustered.
 _MAX_RELATIVE_SIZE = 2 / 3
+# Fewer zeros than this may be there by chance, as in the padding row of an embedding.
+_MIN_SPARSITY = 0.05
+# Each centroid of a clustered weight has this many members at the least, on average.
+_MIN_MEMBERS = 4 / 3
+
+
+def is_pruned(content: Content) -> bool:
+    """Whether many values are zero, in a weight that is not just constant or an identity."""
+    return sparsity(content) > 0
+
+
+def sparsity(content: Content) -> float:
+    """The share of zeros in a pruned weight, and 0 for any other."""
+    if isinstance(content, Codebook):
+        if content.centroids.all():
+            return 0
+        size, blocks = content.indices.size, (values for _, values in decode_blocks(content))
+    elif content.dtype.name in FLOAT_TYPES and content.size:
+        size, flat = content.size, content.reshape(-1)
+        blocks = (flat[part] for part in blockwise.slices(size))
+    else:
+        return 0
+    zeros, others = 0, set[float]()
+    for values in blocks:
+        rest = values[values != 0]
+        zeros += values.size - rest.size
+        others |= {rest.min(), rest.max()} if rest.size and len(others) < 2 else set()
+    return zeros / size if zeros >= _MIN_SPARSITY * size and len(others) > 1 else 0
+
+
+def shares_values(codebook: Codebook) -> bool:
+    """Whether the values other than zero repeat. A pruned weight has few of them in any case."""
+    others = np.count_nonzero(codebook.centroids, -1).max() * codebook.spec.channels
+    return bool(np.count_nonzero(codebook.dense()) >= _MIN_MEMBERS * others)
 
 
 def find_codebook(values: np.ndarray, axes: Iterable[tuple[int, ...]]) -> Codebook | None:

@@ -22,6 +22,8 @@ from weightbook._codebooks.packing import index_bits, index_type, packed_size
 # A weight's arrays by role. Those that hold floats may be tensors of the runtime that decodes.
 Arrays = Mapping[str, Any]
 
+FLOAT_TYPES = "float16", "bfloat16", "float32", "float64"
+
 
 class ArraySpec(NamedTuple):
     """The shape and type of one array. A packed file keeps `bits` of each value, if given."""

@@ -63,6 +63,16 @@ def outputs_of_call(operation: keras.Operation, call: int) -> list[keras.KerasTe
     return operation._inbound_nodes[call].outputs
 
 
+def inputs_of_call(operation: keras.Operation, call: int) -> list[keras.KerasTensor]:
+    return operation._inbound_nodes[call].input_tensors
+
+
+def take_mask(tensor: tf.Tensor, source: tf.Tensor) -> None:
+    """Gives `tensor` the mask of padded positions that Keras has attached to `source`, if any."""
+    if (mask := getattr(source, "_keras_mask", None)) is not None:
+        tensor._keras_mask = mask
+
+
 def is_control_flow(graph: tf.Graph) -> bool:
     """Whether `graph` is a loop's body or a branch, which may use the tensors around it."""
     return getattr(graph, "is_control_flow_graph", False)

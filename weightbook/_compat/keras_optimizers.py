@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from weightbook._compat import call_stack
 from weightbook._compat.keras_training import overriding
 
 _REDUCTION = "_all_reduce_sum_gradients"
@@ -37,6 +38,17 @@ def built_with(optimizer: keras.Optimizer) -> list[keras.Variable]:
 def position_of(optimizer: keras.Optimizer, variable: Any) -> int:
     """The variable's place in `built_with`, and in each list of slots."""
     return optimizer._get_variable_index(variable)
+
+
+def running() -> keras.Optimizer | None:
+    """The optimizer whose method has led to this call, if any. Of nested ones, the innermost."""
+    return next(call_stack.callers(keras.Optimizer), None)
+
+
+def is_updating(optimizer: keras.Optimizer) -> Any:
+    """Within `apply`: whether it changes the variables, and does not only accumulate gradients."""
+    steps = optimizer.gradient_accumulation_steps
+    return (optimizer._iterations + 1) % steps == 0 if steps else True
 
 
 def set_updates(optimizer: keras.Optimizer, updates: Updates) -> None:

@@ -18,13 +18,17 @@ class LiteRTConverter:
     def to_int8(
         self, folder: str, path: str, samples: list[Arrays], int8_io: bool, float_nodes: list[str]
     ) -> None:
-        """With integers throughout, except in the nodes whose outputs have these names."""
+        """With integers throughout, except in the nodes whose outputs have these names.
+
+        Without `samples`, only the ops between the model's own ranges get integers.
+        """
         import tensorflow as tf
 
         converter = self._converter(folder)
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
-        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
-        converter.representative_dataset = lambda: iter(samples)
+        if samples:
+            converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
+            converter.representative_dataset = lambda: iter(samples)
         if int8_io:
             converter.inference_input_type = converter.inference_output_type = tf.int8
         if not float_nodes:
@@ -76,6 +80,7 @@ class OnnxConverter:
         # Keras compiles grouped convolutions, and tf2onnx does not look into such a function.
         tf_functions.forget_jit_compile(folder)
         own = {"Einsum": self._keep_einsum, "Erfc": _erfc, "FloorDiv": _floor, "FloorMod": _floor}
+        own["FakeQuantWithMinMaxVars"] = _fake_quant
         for op, function in own.items():
             handler.tf_op(op).register_compat_handler(function, opset)
         # Only the command reads a SavedModel, with its lookup tables.
@@ -92,6 +97,27 @@ def _erfc(graph: Any, node: Any, **_: Any) -> None:
     one = graph.make_const(f"{node.name}/one", np.ones((), "float32")).output[0]
     erf = _apply(graph, "Erf", *node.input)
     _become(graph, node, "Sub", _apply(graph, "CastLike", one, erf), erf)
+
+
+def _fake_quant(graph: Any, node: Any, **_: Any) -> None:
+    """With the range shifted, as TensorFlow does, so that zero is exact. tf2onnx's own is not."""
+    low, high = (np.float32(each.get_tensor_value()) for each in node.inputs[1:])
+    first, last = node.get_attr_int("narrow_range"), 2 ** node.get_attr_int("num_bits") - 1
+    scale = (high - low) / np.float32(last - first)
+    zero = np.floor(np.clip(first - low / scale, first, last) + 0.5)
+
+    def constant(name: str, value: Any, dtype: str = "float32") -> str:
+        return graph.make_const(f"{node.name}/{name}", np.array(value, dtype)).output[0]
+
+    x, step = node.input[0], constant("scale", scale)
+    node.attr.clear()
+    if (first, last) == (0, 255):
+        grid = step, constant("zero", zero, "uint8")
+        _become(graph, node, "DequantizeLinear", _apply(graph, "QuantizeLinear", x, *grid), *grid)
+    else:
+        ends = constant("low", first - zero), constant("high", last - zero)
+        integers = _apply(graph, "Round", _apply(graph, "Div", x, step))
+        _become(graph, node, "Mul", _apply(graph, "Clip", integers, *ends), step)
 
 
 def _floor(graph: Any, node: Any, **_: Any) -> None:

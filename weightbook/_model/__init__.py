@@ -7,7 +7,6 @@ selection of weights (selection.py), and the path from a user's data to batches 
 from weightbook._model.checks import (
     check_layer,
     check_model,
-    check_unclustered,
     check_weights,
     is_built,
 )
@@ -26,10 +25,25 @@ from weightbook._model.data import (
 )
 from weightbook._model.frames import numbers as column_as_numbers
 from weightbook._model.inputs import arrange_inputs, known_specs, signature_of
-from weightbook._model.overrides import Overrides, Rule, in_bits, in_clusters, parse_overrides
-from weightbook._model.selection import select
+from weightbook._model.overrides import (
+    Overrides,
+    Rule,
+    in_bits,
+    in_clusters,
+    parse_overrides,
+    rules_from_config,
+    rules_to_config,
+)
+from weightbook._model.selection import plan_from_config, plan_to_config, select
 from weightbook._model.state import State, written_in_call
-from weightbook._model.structure.kinds import Tier, channel_axes, classify, is_looked_up
+from weightbook._model.structure.kinds import (
+    Tier,
+    channel_axes,
+    classify,
+    classify_listed,
+    input_axis,
+    is_looked_up,
+)
 from weightbook._model.structure.walking import (
     Transparent,
     Weight,
@@ -38,25 +52,43 @@ from weightbook._model.structure.walking import (
     is_graph,
     is_stock,
     layers,
+    layers_by_key,
     unwrapped,
     weights,
 )
 from weightbook._model.transforms.bundling import BundledTransform
+from weightbook._model.transforms.gradients import straight_through
 from weightbook._model.transforms.hints import hint_of, set_hint
+from weightbook._model.transforms.masking import Mask, is_pruned
 from weightbook._model.transforms.replacing import Replacement, replaceable
+from weightbook._model.transforms.shadowing import shadow, unshadow
 from weightbook._model.transforms.substitution import (
     Latent,
+    current_graph,
     latent,
     source_of,
     substituted,
+    top_of,
     values_of,
 )
-from weightbook._model.transforms.transform import Masked, Source, Transform
+from weightbook._model.transforms.transform import (
+    Masked,
+    OwnVariable,
+    Source,
+    Stage,
+    Transform,
+    stack,
+)
+from weightbook._model.wrapping.applying import set_input_shape, wrap_each
 from weightbook._model.wrapping.layer import (
     Wrapper,
+    check_before,
+    check_format,
     options_of,
+    stage_of,
     transforms_in,
     transforms_of,
+    unless_taken,
     wrap,
     wrappers,
 )
@@ -68,12 +100,15 @@ __all__ = [
     "BundledTransform",
     "CopyError",
     "Latent",
+    "Mask",
     "Masked",
     "ModelWrapper",
     "Overrides",
+    "OwnVariable",
     "Replacement",
     "Rule",
     "Source",
+    "Stage",
     "State",
     "Tier",
     "Transform",
@@ -85,15 +120,18 @@ __all__ = [
     "batch_length",
     "calibration_batches",
     "channel_axes",
+    "check_before",
+    "check_format",
     "check_layer",
     "check_model",
-    "check_unclustered",
     "check_weights",
     "classify",
+    "classify_listed",
     "column_as_numbers",
     "copies",
     "copy_layers",
     "copy_with_values",
+    "current_graph",
     "evaluation_batches",
     "explaining_bad_data",
     "fit_arguments",
@@ -102,31 +140,47 @@ __all__ = [
     "hint_of",
     "in_bits",
     "in_clusters",
+    "input_axis",
     "is_built",
     "is_functional",
     "is_graph",
     "is_looked_up",
+    "is_pruned",
     "is_stock",
     "known_specs",
     "latent",
     "layers",
+    "layers_by_key",
     "options_of",
     "parse_overrides",
+    "plan_from_config",
+    "plan_to_config",
     "replaceable",
+    "rules_from_config",
+    "rules_to_config",
     "select",
     "set_hint",
+    "set_input_shape",
+    "shadow",
     "signature_batches",
     "signature_of",
     "source_of",
+    "stack",
+    "stage_of",
+    "straight_through",
     "strip",
     "substituted",
+    "top_of",
     "trace_for_batches",
     "transforms_in",
     "transforms_of",
+    "unless_taken",
+    "unshadow",
     "unwrapped",
     "values_of",
     "weights",
     "wrap",
+    "wrap_each",
     "wrappers",
     "written_in_call",
 ]

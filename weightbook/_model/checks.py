@@ -33,24 +33,10 @@ def is_built(layer: keras.Layer) -> bool:
     return layer.built or (type(layer).call is keras.Model.call and bool(layer.weights))
 
 
-def check_unclustered(root: keras.Layer) -> None:
-    for layer in walking.layers(root):
-        if isinstance(layer, walking.Transparent):
-            raise ValueError(
-                f"{layer.name} is already clustered. Call strip_clustering first to cluster it "
-                "again."
-            )
-
-
 def check_weights(weights: list[walking.Weight], chosen: set[str]) -> None:
-    """Checks that the `chosen` keys have no transform yet, and that training has not diverged."""
+    """Checks that training has not diverged, in the `chosen` keys or in any trained weight."""
     for weight in weights:
         is_chosen, variable = weight.key in chosen, weight.variable
-        if is_chosen and substitution.source_of(variable) is not None:
-            raise ValueError(
-                f"{weight.key} of {weight.ancestors[0].name} is already clustered. Cluster a copy, "
-                "with in_place=False, and cluster layers that share a weight as one model."
-            )
         # Untrained state may hold infinities on purpose, as an attention mask does.
         if is_chosen or (variable.trainable and "float" in variable.dtype):
             with tf.init_scope():
@@ -58,7 +44,7 @@ def check_weights(weights: list[walking.Weight], chosen: set[str]) -> None:
             if not np.isfinite(values).all():
                 raise ValueError(
                     f"{weight.key} holds NaN or infinite values. Training has probably diverged: "
-                    "cluster an earlier checkpoint."
+                    "start from an earlier checkpoint."
                 )
 
 

@@ -3,10 +3,11 @@
 import dataclasses
 import difflib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from weightbook._model.overrides import Options, Rule
-from weightbook._model.structure.kinds import Tier
+from weightbook._model.structure.kinds import Classify, Tier
 from weightbook._model.structure.walking import Weight
 
 
@@ -27,7 +28,7 @@ class Selection:
 
 def select(
     weights: Sequence[Weight],
-    classify: Callable[[Weight], tuple[Tier, str]],
+    classify: Classify,
     rules: Sequence[Rule] = (),
     min_size: int = 0,
 ) -> Selection:
@@ -58,7 +59,7 @@ def select(
                 if chosen.pop(key, None) is not None:
                     reasons[key] = f"excluded by {rule}"
             elif best is Tier.IMPOSSIBLE:
-                raise ValueError(f"overrides: {key} cannot be clustered, as it is {reason}.")
+                raise ValueError(f"overrides: {key} cannot be changed, as it is {reason}.")
             elif tier is best:
                 excluded.discard(key)
                 chosen[key] = chosen.get(key, {}) | rule.options
@@ -74,6 +75,21 @@ def select(
         {key: reasons[key] for key in tiers if key not in chosen},
         excluded,
     )
+
+
+def plan_to_config(plan: Mapping[str, Any] | None) -> list[list[Any]] | None:
+    """A plan has, for each key, the weight's settings or the reason why it is left alone."""
+    if plan is None:
+        return None
+    return [
+        [key, item if isinstance(item, str) else item.to_config()] for key, item in plan.items()
+    ]
+
+
+def plan_from_config(config: Sequence[Any] | None, parse: Callable[[Any], Any]) -> Any:
+    if config is None:
+        return None
+    return {key: item if isinstance(item, str) else parse(item) for key, item in config}
 
 
 def _similar(rule: Rule, keys: list[str]) -> str:

@@ -1,6 +1,7 @@
 """What each weight of a model or packed file costs, and how far clustering moved it."""
 
 import dataclasses
+import itertools
 import math
 import os
 from typing import Any
@@ -32,6 +33,7 @@ class Row:
         histogram: For the page: the lowest and highest latent value, and the count in each bin.
         centroids: For the page: those of the one codebook, or of a sample of the channels.
         sensitivity: The output error that `compress` estimated for this weight alone at 4 bits.
+        sparsity: The share of its values that are zero, if it is pruned.
     """
 
     key: str
@@ -46,14 +48,16 @@ class Row:
     histogram: tuple[float, float, list[int]] | None = dataclasses.field(default=None, repr=False)
     centroids: np.ndarray | None = dataclasses.field(default=None, repr=False)
     sensitivity: float | None = None
+    sparsity: float | None = None
 
     @classmethod
     def of(cls, key: str, content: _codebooks.Content, size: int, notes: dict[str, Any]) -> "Row":
         """`notes` has any `error`, `histogram` and `sensitivity`, as a packed file stores them."""
         sensitivity = _measurement(notes["sensitivity"]) if "sensitivity" in notes else None
+        sparsity = round(_codebooks.sparsity(content), 4) or None
         if isinstance(content, np.ndarray):
             described = key, content.shape, content.dtype.name, None, 0, 8 * content.itemsize
-            return cls(*described, bytes=size, dense_bytes=size, sensitivity=sensitivity)
+            return cls(*described, size, content.nbytes, sensitivity=sensitivity, sparsity=sparsity)
         spec, error, bins = content.spec, notes.get("error"), notes.get("histogram")
         sample = np.arange(0, spec.channels, math.ceil(spec.channels / _CHANNELS_SHOWN))
         centroids = _codebooks.channel_table(spec, content.arrays, _codebooks.NUMPY, sample)
@@ -71,6 +75,7 @@ class Row:
             and (float(bins["low"]), float(bins["high"]), [*map(int, bins["counts"])]),
             centroids=np.atleast_2d(centroids).astype(np.float64),
             sensitivity=sensitivity,
+            sparsity=sparsity,
         )
 
 
@@ -136,18 +141,23 @@ class Summary:
 
     def table(self) -> list[list[str]]:
         """The cells of a table: its header, a row for each weight, and the total."""
-        cells = [["weight", "shape", "clusters", "bits", "bytes", "error", "sensitivity"]]
+        cells = [["weight", "shape", "clusters", "bits", "bytes", "error", "zeros", "sensitivity"]]
         for row in self.rows:
             clusters = f"{row.codebooks} x " * (row.codebooks > 1) + str(row.clusters or "-")
             error = "-" if row.error is None else f"{row.error:.1%}"
             shape = "x".join(map(str, row.shape)) or "scalar"
             sensitivity = "-" if row.sensitivity is None else f"{row.sensitivity:.2g}"
-            size = f"{row.bytes:,}"
-            cells.append([row.key, shape, clusters, f"{row.bits:g}", size, error, sensitivity])
+            size, zeros = f"{row.bytes:,}", f"{row.sparsity:.1%}" if row.sparsity else "-"
+            cells.append(
+                [row.key, shape, clusters, f"{row.bits:g}", size, error, zeros, sensitivity]
+            )
         count = sum(math.prod(row.shape) for row in self.rows)
         bits = f"{8 * self.bytes / count:.2f}" if count else "-"
-        cells.append(["total", f"{count:,}", "", bits, f"{self.bytes:,}", "", ""])
-        return cells if self.curve else [row[:-1] for row in cells]
+        zero_count = sum(math.prod(row.shape) * (row.sparsity or 0) for row in self.rows)
+        zeros = f"{zero_count / (count or 1):.1%}"
+        cells.append(["total", f"{count:,}", "", bits, f"{self.bytes:,}", "", zeros, ""])
+        shown = [*[True] * 6, zero_count, self.curve]
+        return [list(itertools.compress(row, shown)) for row in cells]
 
 
 def summary_of_packed_file(path: str) -> Summary:

@@ -31,6 +31,7 @@ def run(
     max_error: float | None,
     plan: str | None,
     per_channel: bool,
+    sparsity: float | tuple[int, int] | None,
     preserve_sparsity: bool,
     min_size: int,
     skip: Sequence[str],
@@ -41,6 +42,7 @@ def run(
     **output_options: Any,
 ) -> None:
     output = _output.Output(**output_options)
+    output.check_calibration()
     others = [model, output.path, output.calibration]
     _models.check_extra_files([save_plan, html, output.c_array], others, output.force)
     has_goal = any(goal is not None for goal in (target_size, max_error, plan))
@@ -49,11 +51,12 @@ def run(
     needs_plain = per_channel or cannot_be_planned
     # Beside a flag of plain clustering, --calibration can still be for LiteRT's int8 converter.
     calibrates = output.calibration and not (needs_plain and output.needs_calibration)
-    is_plain = not (has_goal or calibrates or output.runtime)
+    is_plain = not (has_goal or calibrates or output.runtime or sparsity)
     if needs_plain and not is_plain:
         raise ValueError(
             "--per-channel, --preserve-sparsity and more than 8 --bits are for plain clustering. "
-            "Leave them out with --calibration, --target-size, --max-error, --plan or --runtime."
+            "Leave them out with --calibration, --target-size, --max-error, --plan, --runtime or "
+            "--sparsity."
         )
     if save_plan and cannot_be_planned:
         raise ValueError(
@@ -69,8 +72,10 @@ def run(
 
     print(f"Opening {model}", flush=True)
     source = _models.load(model, imports, task, sequence_length)
-    if _model.wrappers(source):
-        raise ValueError(f"{model} is already clustered. Use `weightbook export` to pack it.")
+    if stage := max(map(_model.stage_of, _model.wrappers(source)), default=None):
+        if stage is not _model.Stage.PRUNED:
+            raise ValueError(f"{model} is already {stage}. Use `weightbook export` to pack it.")
+        source = _model.strip(source)
     data = output.calibration_data(source)
     if is_plain:
         clustered = _cluster_with_progress(
@@ -89,6 +94,7 @@ def run(
             target_bytes=target_size,
             max_error=max_error,
             plan=loaded_plan,
+            sparsity=sparsity,
             runtime=output.runtime,
             entropy_coding=False if fixed_width or output.kind != "packed" else None,
             calibration_data=data,

@@ -15,4 +15,5 @@ def run(model: str, imports: Sequence[str], **output_options: Any) -> None:
         raise ValueError("--calibration applies only to LiteRT and ONNX files. Leave it out.")
     print(f"Opening {model}", flush=True)
     loaded = _models.load(model, imports)
+    output.check_calibration(loaded)
     output.write(loaded, output.calibration_data(loaded))

@@ -46,14 +46,16 @@ def load(
 def _open(path: str, imports: Sequence[str], task: str | None) -> "keras.Model":
     import keras
 
-    # Importing the first two registers our layers with Keras.
-    from weightbook import clustering, embeddings, export  # noqa: F401
+    # Importing these registers our layers with Keras.
+    from weightbook import _codebooks, clustering, embeddings, export  # noqa: F401
 
     objects = {name: item for module in imports for name, item in _objects_in(module).items()}
     if _presets.is_preset(path):
         return _presets.load(path, task)
     if not is_keras_file(path):
-        return export.load_packed(path, custom_objects=objects)
+        with _codebooks.open_packed(path) as file:  # A plain model would lack the learned ranges.
+            is_quantized = file.quantization is not None
+        return export.load_packed(path, clustered=is_quantized, custom_objects=objects)
     if path.endswith(".weights.h5"):
         raise ValueError(f"{path} holds only weights. Save the whole model with model.save.")
     with files.readable(path) as local, keras.saving.custom_object_scope(objects):

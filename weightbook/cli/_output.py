@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from weightbook import _model, clustering, export
+from weightbook import _model, clustering, export, quantization
 from weightbook._base import files, terminal
 from weightbook.cli import _c_array, _data, _images, _models
 
@@ -51,8 +51,6 @@ class Output:
             raise ValueError(f"Keras needs a name that ends in .keras; got {self.path}.")
         if self.kind != "packed" and (self.codebook_dtype or self.entropy_coding):
             raise ValueError("--codebook-dtype and --entropy-coding apply only to a packed file.")
-        if self.needs_calibration and self.calibration is None:
-            raise ValueError(f"--format {self.kind} needs --calibration. Pass both.")
         if self.c_array and self.kind not in _LITERT_ENCODINGS:
             raise ValueError("--c-array applies only to a LiteRT file.")
         if self.kind in ("litert", "litert-micro", "onnx"):
@@ -80,6 +78,12 @@ class Output:
     def source(self) -> _data.Source | None:
         return _data.Source(self.calibration, self.pixel_range) if self.calibration else None
 
+    def check_calibration(self, model: keras.Model | None = None) -> None:
+        """Only a quantized `model`, which has learned its ranges, can be int8 without data."""
+        has_ranges = model is not None and quantization.has_learned_ranges(model)
+        if self.needs_calibration and self.calibration is None and not has_ranges:
+            raise ValueError(f"--format {self.kind} needs --calibration. Pass both.")
+
     def calibration_data(self, model: keras.Model) -> Any:
         """The inputs of `--calibration`, if it was given, in the form that the model takes."""
         return self.source and self.source.inputs_for(model)
@@ -105,7 +109,8 @@ class Output:
             paths = [f"{self.path}.index", *files.data_files(self.path)]
         elif self.kind == "keras":
             with files.replacing(self.path, ".keras") as staged:
-                clustering.strip_clustering(model).save(staged)
+                clustering.keep_within_bytes(model)
+                _model.strip(model).save(staged)
         elif self.kind == "onnx":
             report = export.save_onnx(model, self.path, calibration_data=data, check=self.check)
         else:

@@ -17,6 +17,7 @@ from weightbook.clustering._contents import Clustered as Clustered
 from weightbook.clustering._contents import adapted_to as adapted_to
 from weightbook.clustering._contents import assign_weight as assign_weight
 from weightbook.clustering._contents import clustered_weights as clustered_weights
+from weightbook.clustering._contents import clustering_in as clustering_in
 from weightbook.clustering._contents import content_of as content_of
 from weightbook.clustering._contents import keep_within_bytes as keep_within_bytes
 from weightbook.clustering._contents import misfit as misfit
@@ -29,10 +30,16 @@ from weightbook.clustering._selection import classify as classify
 from weightbook.clustering._selection import custom_algorithm as custom_algorithm
 from weightbook.clustering._settings import Settings as Settings
 from weightbook.clustering._settings import SettingsByKey as SettingsByKey
+from weightbook.clustering._settings import ZerosOnly as ZerosOnly
 from weightbook.clustering._settings import settings_for as settings_for
+from weightbook.clustering._settings import settings_from_config as settings_from_config
+from weightbook.clustering._stacking import found_settings as found_settings
+from weightbook.clustering._stacking import stacks as stacks
 from weightbook.clustering._transform.gradients import TensorFlowOps as TensorFlowOps
 from weightbook.clustering._transform.grid import GridWeight as GridWeight
 from weightbook.clustering._transform.initializers import initial_centroids as initial_centroids
+from weightbook.clustering._transform.remembered_scales import as_hint as as_hint
+from weightbook.clustering._transform.starting import Start as Start
 from weightbook.clustering._wrapper import progress as progress
 from weightbook.clustering._wrapper import record_of as record_of
 from weightbook.clustering._wrapper import set_record as set_record

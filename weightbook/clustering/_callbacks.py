@@ -1,12 +1,12 @@
 """TensorBoard histograms of the clusters."""
 
-import importlib.util
 import os
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from weightbook._base import arguments
 from weightbook.clustering import _contents
 
 
@@ -33,16 +33,12 @@ class ClusteringSummaries(keras.callbacks.TensorBoard):
         cluster_update_freq: str | int = "epoch",
         **kwargs: Any,
     ) -> None:
-        if not isinstance(log_dir, str | os.PathLike) or not os.fspath(log_dir):
-            raise ValueError(f"log_dir must be the path of a directory; got {log_dir!r}.")
         every = 1 if cluster_update_freq == "batch" else cluster_update_freq
         if every != "epoch" and not (isinstance(every, int) and every > 0):
             raise ValueError(
                 f"cluster_update_freq must be 'epoch', 'batch' or a count above 0; got {every!r}."
             )
-        if importlib.util.find_spec("tensorboard") is None:
-            raise ImportError("ClusteringSummaries needs TensorBoard: pip install tensorboard")
-        super().__init__(log_dir=os.fspath(log_dir), **kwargs)
+        super().__init__(log_dir=arguments.log_dir(log_dir), **kwargs)
         self.cluster_update_freq = every
         self._earlier_batches = self._batches = 0
         self._clustering_writer: Any = None

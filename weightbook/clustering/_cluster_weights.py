@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from weightbook import _model, distribute
+from weightbook import _model
 from weightbook._base import arguments
-from weightbook.clustering import _contents, _model_wrapper, _settings, _wrapper
+from weightbook.clustering import _contents, _model_wrapper, _settings
 from weightbook.clustering._settings import CentroidInitialization, GradientAggregation, Settings
 from weightbook.clustering._wrapper import ClusterWeights, Options
 
@@ -46,7 +45,8 @@ def cluster_weights(
             when it is. Weights that are already clustered, or quantized by Keras, stay as they are.
         number_of_clusters: How many values a weight may have, from 2 to 65536.
         cluster_centroids_init: Where those values start.
-        preserve_sparsity: Keep exactly the zeros that are there. They take one cluster.
+        preserve_sparsity: Keep exactly the zeros that are there. They take one cluster. A pruned
+            weight keeps its zeros without this, unless `overrides` sets it to False.
         cluster_per_channel: Give each output channel, or embedding row, its own values.
         cluster_gradient_aggregation: Whether a centroid's gradient is the sum or the mean
             of its members'.
@@ -76,35 +76,11 @@ def cluster_weights(
         min_size,
     )
     rules = _settings.parse_overrides(overrides)
-    in_place = arguments.flag("in_place", in_place)
-    is_list = isinstance(to_cluster, list | tuple)
-    if is_list and (rules or name):
-        raise ValueError(
-            "overrides and name do not apply to a list. Make a model of the layers, or cluster "
-            "each one by itself."
-        )
-    # An input is a tensor or an InputLayer, which a list for Sequential may start with.
-    inputs = (keras.KerasTensor, keras.layers.InputLayer)
-    given = list(to_cluster) if is_list else [to_cluster]
-    layers = {id(x): x for x in given if not isinstance(x, inputs)}
-    for layer in layers.values():
-        _check(layer, in_place)
 
-    with distribute.scope_of(v for layer in layers.values() for v in layer.weights):
-        if not in_place:
-            # An unbuilt layer is not copied: it has no weights yet, and its owner may build it.
-            copied = {
-                key: layer
-                for key, layer in layers.items()
-                if _model.is_built(layer) or layer.weights or isinstance(layer, keras.Model)
-            }
-            layers |= zip(copied, _model.copies(list(copied.values()), "to_cluster"), strict=True)
-        wrappers = {
-            key: _wrap(layer, Options(settings, rules), name, input_shape)
-            for key, layer in layers.items()
-        }
-    results = [wrappers.get(id(x), x) for x in given]
-    return results if is_list else results[0]
+    def wrap(layer: keras.Layer) -> ClusterWeights:
+        return _wrap(layer, Options(settings, rules), name, input_shape)
+
+    return _model.wrap_each(to_cluster, "to_cluster", in_place, wrap, bool(rules or name))
 
 
 def strip_clustering(model: Any) -> Any:
@@ -117,13 +93,15 @@ def strip_clustering(model: Any) -> Any:
     The result is an uncompiled copy that needs nothing from weightbook, and `model` can
     go on training. It is distributed only if this is called in a strategy's scope.
 
+    If the model is also pruned or quantized, it stays so.
+
     A model that was clustered in place because it cannot be copied is stripped in place.
 
     Args:
         model: A clustered model or layer, or a model with clustered layers in it.
     """
     _contents.keep_within_bytes(model)
-    return _model.strip(model)
+    return _model.strip(model, _model.Stage.CLUSTERED)
 
 
 def cluster_scope() -> Any:
@@ -140,17 +118,6 @@ def cluster_scope() -> Any:
     )
 
 
-def _check(layer: Any, in_place: bool) -> None:
-    _model.check_layer(layer, "to_cluster")
-    if in_place and layer.weights and tf.distribute.has_strategy():
-        strategy = tf.distribute.get_strategy()
-        if not strategy.extended.variable_created_in_scope(layer.weights[0].value):
-            raise ValueError(
-                f"With in_place=True, {layer.name} must be created in the strategy's scope. "
-                "Build or load it there, or pass in_place=False."
-            )
-
-
 def _wrap(
     layer: keras.Layer, options: Options, name: str | None, input_shape: Sequence[int | None] | None
 ) -> ClusterWeights:
@@ -158,15 +125,15 @@ def _wrap(
     if isinstance(layer, ClusterWeights) and not is_model:  # As `clone_model` may pass one.
         if _model.options_of(layer).defaults != options.defaults or options.rules:
             message = f"{layer.name} is already clustered, and keeps the settings that it has."
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=6)
         return layer
     wrapper = _model_wrapper.wrap(layer, options, name)
-    _wrapper.set_input_shape(wrapper, input_shape)
+    _model.set_input_shape(wrapper, input_shape)
     if is_model and wrapper.built and not _model.transforms_of(wrapper):
-        if isinstance(layer, ClusterWeights):
-            _model.check_unclustered(layer)
+        if isinstance(layer, _model.Wrapper):
+            _model.check_before(layer, _model.Stage.CLUSTERED)
         warnings.warn(
             f"No weight of {layer.name} was clustered. weightbook.clustering.report says why.",
-            stacklevel=4,
+            stacklevel=6,
         )
     return wrapper

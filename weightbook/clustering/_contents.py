@@ -30,8 +30,13 @@ def codebooks(model: keras.Layer) -> dict[str, Codebook]:
 
 def clustered_weights(model: keras.Layer) -> dict[str, Clustered]:
     _model.check_layer(model, "model")
-    sources = {weight.key: _model.source_of(weight.variable) for weight in _model.weights(model)}
-    return {key: source for key, source in sources.items() if isinstance(source, Clustered)}
+    found = {w.key: clustering_in(_model.source_of(w.variable)) for w in _model.weights(model)}
+    return {key: clustered for key, clustered in found.items() if clustered}
+
+
+def clustering_in(source: _model.Source | None) -> Clustered | None:
+    """The transform that clusters, among those that make `source`."""
+    return next((each for each in _model.stack(source) if isinstance(each, Clustered)), None)
 
 
 def keep_within_bytes(model: keras.Layer) -> None:
@@ -60,23 +65,28 @@ def content_of(weight: _model.Weight, values: np.ndarray) -> Content:
     axes = [_model.channel_axes(weight)]
     if values.ndim == 4:
         axes.append((1,))  # tfmot takes this for the channels of a channels_first convolution.
-    return _codebooks.find_codebook(values, filter(None, axes)) or values
+    found = _codebooks.find_codebook(values, filter(None, axes))
+    is_only_pruned = found and _codebooks.is_pruned(values) and not _codebooks.shares_values(found)
+    return values if found is None or is_only_pruned else found
 
 
 def assign_weight(variable: keras.Variable, content: Content) -> None:
     """Assigns to every replica. A clustered weight's latent values start at their centroids."""
+    top = _model.source_of(variable)
+    for mask in (each for each in _model.stack(top) if isinstance(each, _model.Mask)):
+        mask.assign(_codebooks.dense(content))
     if not isinstance(content, Codebook):
         variable.assign(content)
         return
     variable.assign(_dense_tensor(content))
     _model.set_hint(variable, remembered_scales.as_hint(content))
-    if clustered := _model.source_of(variable):
+    if clustered := clustering_in(top):
         clustered.assign(_codebooks.unpacked(content))
 
 
 def adapted_to(weight: _model.Weight, content: Content, path: str) -> Content:
     """`content` from the file `path`, in the form that `assign_weight` needs for this weight."""
-    clustered = _model.source_of(weight.variable)
+    clustered = clustering_in(_model.source_of(weight.variable))
     if clustered is None:
         return content
     if clustered.is_custom:

@@ -1,8 +1,5 @@
 """`ClusterWeights` around a whole model."""
 
-import inspect
-from typing import Any
-
 import keras
 
 from weightbook import _model
@@ -16,11 +13,8 @@ from weightbook.clustering._wrapper import ClusterWeights, Options
 class ClusteredModel(ClusterWeights, _model.ModelWrapper):
     """What `cluster_weights` returns for a model."""
 
-    def summary(self, *args: Any, **kwargs: Any) -> None:
-        """Prints the summary of the model inside, and then what is clustered."""
-        _model.unwrapped(self).summary(*args, **kwargs)
-        arguments = inspect.signature(super().summary).bind(*args, **kwargs).arguments
-        (arguments.get("print_fn") or print)(str(_report.report(self)))
+    def _in_words(self) -> str:
+        return str(_report.report(self))
 
 
 def wrap(layer: keras.Layer, options: Options, name: str | None = None) -> ClusterWeights:

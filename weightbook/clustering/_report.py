@@ -47,13 +47,14 @@ def report(model: keras.Layer) -> Report:
     notes = (_wrapper.record_of(model) or {}).get("notes", {})
     clustered |= {key: f"{words}; {notes[key]}" for key, words in clustered.items() if key in notes}
     reasons = {}
-    for wrapper in _model.wrappers(model):
+    for wrapper in (x for x in _model.wrappers(model) if isinstance(x, _wrapper.ClusterWeights)):
         # A wrapper's keys start at its own layer, so the variable is what identifies a weight.
         settings = _wrapper.settings_by_key(wrapper)
         for weight in _model.weights(wrapper):
-            reasons[id(weight.variable)] = settings.get(weight.key, "added after clustering")
+            reason = settings.get(weight.key, "added after clustering")
+            reasons[id(weight.variable)] = reason if isinstance(reason, str) else "only pruned"
     skipped = {
-        weight.key: str(reasons.get(id(weight.variable), "not in a ClusterWeights wrapper"))
+        weight.key: reasons.get(id(weight.variable), "not in a ClusterWeights wrapper")
         for weight in _model.weights(model)
         if weight.key not in clustered
     }

@@ -1,6 +1,8 @@
 """Which weights are clustered, and with which settings."""
 
 import dataclasses
+import warnings
+from typing import Any
 
 import keras
 
@@ -16,29 +18,36 @@ def choose_settings(
     root: keras.Layer, defaults: Settings, rules: list[_model.Rule]
 ) -> SettingsByKey:
     """A weight that a wrapper inside `root` has clustered keeps the settings that it has."""
-    taken = {id(transform.weight.variable) for transform in _model.transforms_in(root)}
     weights = _model.weights(root)
-
-    def tier_of(weight: Weight) -> tuple[Tier, str]:
-        is_taken = id(weight.variable) in taken
-        return (Tier.IMPOSSIBLE, "already clustered") if is_taken else classify(weight)
-
-    selection = _model.select(weights, tier_of, rules, defaults.min_size)
+    classify_free = _model.unless_taken(classify, root, _model.Stage.CLUSTERED)
+    selection = _model.select(weights, classify_free, rules, defaults.min_size)
     return {
         weight.key: selection.skipped.get(weight.key)
-        or dataclasses.replace(defaults, **selection.chosen[weight.key])
+        or _keeping_zeros(weight, defaults, selection.chosen[weight.key])
         for weight in weights
     }
 
 
+def _keeping_zeros(weight: Weight, defaults: Settings, options: dict[str, Any]) -> Settings:
+    """A pruned weight gets `preserve_sparsity`, unless a rule says otherwise."""
+    settings = dataclasses.replace(defaults, **options)
+    if settings.preserve_sparsity or "preserve_sparsity" in options or not _model.is_pruned(weight):
+        return settings
+    if settings.number_of_clusters > 2:
+        return dataclasses.replace(settings, preserve_sparsity=True)
+    warnings.warn(
+        f"{weight.key} is pruned, and loses its zeros with 2 clusters. Give it 3 or more.",
+        stacklevel=2,
+    )
+    return settings
+
+
 def classify(weight: Weight) -> tuple[Tier, str]:
     """`_model.classify`, except that a `ClusterableLayer` says which of its weights are kernels."""
-    tier, reason = _model.classify(weight)
-    if tier is not Tier.IMPOSSIBLE and _listing(weight):
-        return Tier.KERNEL, ""
-    if tier is Tier.KERNEL and isinstance(weight.layer, ClusterableLayer):
-        return Tier.SENSITIVE, "not in get_clusterable_weights()"
-    return tier, reason
+    has_list = isinstance(weight.layer, ClusterableLayer)
+    return _model.classify_listed(
+        weight, bool(_listing(weight)), has_list, "get_clusterable_weights"
+    )
 
 
 def custom_algorithm(weight: Weight) -> type[ClusteringAlgorithm] | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from weightbook import _model
@@ -62,7 +62,8 @@ class Settings:
     def __post_init__(self) -> None:
         for name, value in parse({name: getattr(self, name) for name in _PARSERS}).items():
             object.__setattr__(self, name, value)
-        if self.preserve_sparsity and self.number_of_clusters < 3:
+        # Only `compress` makes the subclasses, and it measures what so few centroids lose.
+        if self.preserve_sparsity and self.number_of_clusters < 3 and type(self) is Settings:
             raise ValueError(
                 "With preserve_sparsity one cluster holds the zeros, so number_of_clusters must "
                 f"be at least 3; got {self.number_of_clusters}."
@@ -75,7 +76,19 @@ class Settings:
         return Spec(tuple(variable.shape), variable.dtype, self.number_of_clusters, axis)
 
     def to_config(self) -> dict[str, Any]:
-        return _to_json(dataclasses.asdict(self))
+        return to_json(dataclasses.asdict(self))
+
+    def _zeros_config(self) -> dict[str, Any]:
+        """For a subclass. Releases that lack this option can read a config that leaves it out."""
+        return {"preserve_sparsity": True} if self.preserve_sparsity else {}
+
+
+@dataclasses.dataclass(frozen=True)
+class ZerosOnly:
+    """The settings of a pruned weight that is not clustered, and only keeps its zeros."""
+
+    def to_config(self) -> dict[str, Any]:
+        return {"zeros_only": True}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +112,8 @@ class GroupedSettings(Settings):
         )
 
     def to_config(self) -> dict[str, Any]:
-        return {"group_bits": list(self.group_bits), "column_factors": self.column_factors}
+        config = {"group_bits": list(self.group_bits), "column_factors": self.column_factors}
+        return config | self._zeros_config()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +136,11 @@ class GridSettings(Settings):
         return dataclasses.replace(super().spec(weight), is_grid=True, **self._fields())
 
     def to_config(self) -> dict[str, Any]:
-        return {"grid_bits": index_bits(self.number_of_clusters)} | self._fields()
+        return (
+            {"grid_bits": index_bits(self.number_of_clusters)}
+            | self._fields()
+            | self._zeros_config()
+        )
 
     def _fields(self) -> dict[str, Any]:
         return {"block_size": self.block_size, "column_factors": self.column_factors}
@@ -143,23 +161,28 @@ class CodedSettings(Settings):
         return coded_spec(tuple(weight.variable.shape), _model.channel_axes(weight))
 
     def to_config(self) -> dict[str, Any]:
-        return {"max_bytes": self.max_bytes}
+        return {"max_bytes": self.max_bytes} | self._zeros_config()
 
 
 # For each key, the weight's settings or the reason why it is left alone.
-SettingsByKey = dict[str, Settings | str]
+SettingsByKey = dict[str, Settings | ZerosOnly | str]
 
 
-def settings_for(spec: Spec, max_bytes: int = 0, **others: Any) -> Settings:
+def settings_for(
+    spec: Spec, max_bytes: int = 0, preserve_sparsity: bool = False, **others: Any
+) -> Settings:
     """The settings that give `spec`. The other arguments only affect training."""
+    settings: Settings
     if spec.is_coded:
-        return CodedSettings.of(max_bytes)
-    if spec.is_grid:
-        return GridSettings.of(spec.bits, spec.block_size, spec.column_factors)
-    if spec.group_bits:
-        return GroupedSettings.of(spec.group_bits, spec.column_factors)
-    fields = {"number_of_clusters": spec.clusters, "cluster_per_channel": spec.axis is not None}
-    return from_config(others | fields)
+        settings = CodedSettings.of(max_bytes)
+    elif spec.is_grid:
+        settings = GridSettings.of(spec.bits, spec.block_size, spec.column_factors)
+    elif spec.group_bits:
+        settings = GroupedSettings.of(spec.group_bits, spec.column_factors)
+    else:
+        clusters = max(spec.clusters, 3) if preserve_sparsity else spec.clusters
+        settings = Settings(clusters, cluster_per_channel=spec.axis is not None, **parse(others))
+    return dataclasses.replace(settings, preserve_sparsity=preserve_sparsity)
 
 
 def parse_overrides(overrides: _model.Overrides | None) -> list[_model.Rule]:
@@ -172,43 +195,22 @@ def parse(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _PARSERS[name](name, value) for name, value in options.items()}
 
 
-def from_config(config: Mapping[str, Any]) -> Settings:
-    if "max_bytes" in config:
-        return CodedSettings.of(**config)
-    if "grid_bits" in config:
-        return GridSettings.of(**config)
-    if "group_bits" in config:
-        return GroupedSettings.of(**config)
+def settings_from_config(config: Mapping[str, Any]) -> Any:
+    """Undoes `to_config`, for any kind of settings."""
+    if "zeros_only" in config:
+        return ZerosOnly()
+    fields = dict(config)
+    zeros = fields.pop("preserve_sparsity", False)
+    kinds: dict[str, Any]
+    kinds = {"max_bytes": CodedSettings, "grid_bits": GridSettings, "group_bits": GroupedSettings}
+    for name, kind in kinds.items():
+        if name in fields:
+            return dataclasses.replace(kind.of(**fields), preserve_sparsity=zeros)
     arguments.reject_unknown(config, _PARSERS)
     return Settings(**config)
 
 
-def by_key_to_config(by_key: SettingsByKey | None) -> list[list[Any]] | None:
-    if by_key is None:
-        return None
-    return [[key, s.to_config() if isinstance(s, Settings) else s] for key, s in by_key.items()]
-
-
-def by_key_from_config(config: Sequence[Sequence[Any]] | None) -> SettingsByKey | None:
-    if config is None:
-        return None
-    return {key: s if isinstance(s, str) else from_config(s) for key, s in config}
-
-
-def rules_to_config(rules: list[_model.Rule]) -> list[list[Any]]:
-    return [
-        [rule.selector, rule.is_type, rule.options and _to_json(rule.options)] for rule in rules
-    ]
-
-
-def rules_from_config(config: Sequence[Sequence[Any]]) -> list[_model.Rule]:
-    return [
-        _model.Rule(selector, is_type, options and parse(options))
-        for selector, is_type, options in config
-    ]
-
-
-def _to_json(options: Mapping[str, Any]) -> dict[str, Any]:
+def to_json(options: Mapping[str, Any]) -> dict[str, Any]:
     """Parsed options, as JSON values that `parse` accepts."""
     return {name: v.name if isinstance(v, enum.Enum) else v for name, v in options.items()}
 

@@ -8,29 +8,25 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from weightbook import _model
 from weightbook._base import arguments
-from weightbook._compat import keras_layers
-from weightbook.clustering import _selection, _settings
+from weightbook.clustering import _selection, _settings, _stacking
 from weightbook.clustering._settings import (
     CentroidInitialization,
     CodedSettings,
     GradientAggregation,
     GridSettings,
+    GroupedSettings,
     Settings,
     SettingsByKey,
+    ZerosOnly,
 )
-from weightbook.clustering._transform.custom import CustomClusteredWeight
-from weightbook.clustering._transform.grid import GridWeight
-from weightbook.clustering._transform.starting import FirstCodebooks, Start
-from weightbook.clustering._transform.weight import ClusteredWeight
-from weightbook.clustering._transform.zeros import KeptZeros
+from weightbook.clustering._transform.starting import Start
 
 # A model is saved as the oldest version that has its kinds of codebook, for older releases to read.
-FORMAT_VERSION = 3
-_VERSION_THAT_ADDED: dict[type, int] = {GridSettings: 2, CodedSettings: 3}
+FORMAT_VERSION = 4
+_VERSION_THAT_ADDED: dict[type, int] = {GridSettings: 2, CodedSettings: 3, ZerosOnly: 4}
 
 # Iterates over the keys that are about to be clustered. A command sets one that shows progress.
 progress: contextvars.ContextVar[Callable[[list[str]], Iterable[str]]]
@@ -76,6 +72,8 @@ class ClusterWeights(_model.Wrapper):
     The other arguments are those of `cluster_weights`.
     """
 
+    _stage = _model.Stage.CLUSTERED
+
     def __init__(
         self,
         layer: keras.Layer,
@@ -101,30 +99,18 @@ class ClusterWeights(_model.Wrapper):
             min_size,
         )
         self._wrap(layer, Options(settings, _settings.parse_overrides(overrides)), name)
-        set_input_shape(self, input_shape)
+        _model.set_input_shape(self, input_shape)
 
-    def _wrap(self, layer: keras.Layer, options: Options, name: str | None) -> None:
-        _model.check_layer(layer, "layer")
-        super()._wrap(layer, options, name)
-
-    def _create_transforms(self) -> list[_model.Transform]:
+    def _create_transforms(self) -> list[Any]:
         options: Options = _model.options_of(self)
-        weights = {weight.key: weight for weight in _model.weights(self.layer)}
         by_key = options.by_key
         if by_key is None:
             by_key = _selection.choose_settings(self.layer, options.defaults, options.rules)
-        chosen = {key: item for key, item in by_key.items() if isinstance(item, Settings)}
-        if missing := [key for key in chosen if key not in weights]:
-            raise ValueError(
-                f"{self.layer.name} was saved with the clustered weight {missing[0]}, and has none "
-                "now. Load it with the code that saved it, and give a subclass a build() method."
-            )
-        _model.check_weights(list(weights.values()), set(chosen))
-        keys = progress.get()(list(chosen))
-        first = FirstCodebooks([(weights[key], chosen[key]) for key in chosen], options.start)
-        transforms = [_clustered(weights[key], chosen[key], first) for key in keys]
+        chosen = {key: item for key, item in by_key.items() if not isinstance(item, str)}
+        sources = self._sources(chosen)
+        tops = _stacking.stacks(sources, chosen, options.start, progress.get()(list(chosen)))
         options.by_key = by_key
-        return transforms
+        return list(tops.values())
 
     def _options_for_copy(self) -> Options:
         options: Options = _model.options_of(self)
@@ -132,47 +118,30 @@ class ClusterWeights(_model.Wrapper):
 
     def get_config(self) -> dict[str, Any]:
         options: Options = _model.options_of(self)
-        versions = [_VERSION_THAT_ADDED.get(type(s), 1) for s in settings_by_key(self).values()]
         config = {
-            "format_version": max(versions, default=1),
+            "format_version": max(map(_oldest_version, settings_by_key(self).values()), default=1),
             "name": self.name,
             "layer": keras.saving.serialize_keras_object(self.layer),
             "settings": options.defaults.to_config(),
-            "overrides": _settings.rules_to_config(options.rules),
+            "overrides": _model.rules_to_config(options.rules, _settings.to_json),
             # Each weight's settings are saved, so that a change of defaults cannot change them.
-            "plan": _settings.by_key_to_config(options.by_key),
+            "plan": _model.plan_to_config(options.by_key),
         }
         return config if options.record is None else config | {"record": json.dumps(options.record)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "ClusterWeights":
-        if (version := config.get("format_version")) not in range(1, FORMAT_VERSION + 1):
-            remedy = "Upgrade weightbook." if version else "If tfmot saved it, strip it there."
-            raise ValueError(
-                f"{config.get('name')} was saved in clustering format {version}, and this "
-                f"weightbook reads up to format {FORMAT_VERSION}. {remedy}"
-            )
-        by_key = _settings.by_key_from_config(config["plan"])
+        _model.check_format(config, "clustering", FORMAT_VERSION)
+        by_key = _model.plan_from_config(config["plan"], _settings.settings_from_config)
         options = Options(
-            _settings.from_config(config["settings"]),
-            _settings.rules_from_config(config["overrides"]),
+            _settings.settings_from_config(config["settings"]),
+            _model.rules_from_config(config["overrides"], _settings.parse),
             by_key,
             Start.FITTED if by_key is None else Start.QUICK,
             json.loads(config.get("record", "null")),
         )
         layer = keras.saving.deserialize_keras_object(config["layer"], custom_objects)
         return _model.wrap(cls, layer, options, config["name"])
-
-
-def set_input_shape(wrapper: ClusterWeights, shape: Sequence[int | None] | None) -> None:
-    """Builds a model for examples of this shape, and lets a Sequential model start with a layer."""
-    if shape is None:
-        return
-    if not isinstance(shape, tuple | list | tf.TensorShape):
-        raise ValueError(f"input_shape must be one example's shape, such as (8,); got {shape!r}.")
-    keras_layers.set_input_shape(wrapper, tuple(shape))
-    if isinstance(wrapper, keras.Model):
-        wrapper.build((None, *shape))
 
 
 def settings_by_key(wrapper: _model.Wrapper) -> SettingsByKey:
@@ -189,19 +158,8 @@ def set_record(wrapper: ClusterWeights, record: dict[str, Any] | None) -> None:
     _model.options_of(wrapper).record = record
 
 
-def _clustered(
-    weight: _model.Weight, settings: Settings, first: FirstCodebooks
-) -> _model.Transform:
-    """The stack of transforms for one weight."""
-    if not _selection.can_hold(weight, settings.spec(weight)):
-        raise ValueError(f"{weight.key} was saved with scales, which it cannot have now.")
-    latent = _model.Latent(weight)
-    if isinstance(settings, GridSettings | CodedSettings):
-        return GridWeight(latent, settings)
-    if algorithm := _selection.custom_algorithm(weight):
-        clustered: ClusteredWeight = CustomClusteredWeight(latent, settings, first, algorithm)
-    else:
-        clustered = ClusteredWeight(latent, settings, first)
-    if settings.preserve_sparsity:
-        clustered.source = KeptZeros(latent, clustered.indices)
-    return clustered
+def _oldest_version(settings: Settings | ZerosOnly | str) -> int:
+    has_scales = isinstance(settings, GroupedSettings | GridSettings | CodedSettings)
+    if isinstance(settings, Settings) and has_scales and settings.preserve_sparsity:
+        return _VERSION_THAT_ADDED[ZerosOnly]
+    return _VERSION_THAT_ADDED.get(type(settings), 1)

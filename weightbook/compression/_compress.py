@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from weightbook import _codebooks, _model, clustering, distribute, export
+from weightbook import _model, clustering, distribute, export
 from weightbook._base import arguments, files, terminal
 from weightbook._codebooks import Codebook
 from weightbook.compression import _objective, _outputs, _runtimes, _selection
@@ -32,6 +32,7 @@ def compress(
     target_bytes: float | None = None,
     max_error: float | None = None,
     plan: Plan | files.Path | None = None,
+    sparsity: float | tuple[int, int] | None = None,
     runtime: str | None = None,
     entropy_coding: bool | None = None,
     calibration_data: Any = None,
@@ -46,7 +47,8 @@ def compress(
 ) -> Any:
     """Clusters a trained model so that its outputs change little, with no labels and no training.
 
-    Give one of `bits`, `target_bytes`, `max_error` and `plan`.
+    Give one of `bits`, `target_bytes`, `max_error` and `plan`; or `sparsity`, with one of those or
+    alone. The zeros of a model that is pruned already stay zero.
 
     >>> small = wb.compress(model, bits=4, calibration_data=x[:32], tuning_steps=0)
     >>> {key: codebook.bits for key, codebook in wb.clustering.codebooks(small).items()}
@@ -61,6 +63,9 @@ def compress(
         max_error: The most that the outputs may change, as `compare` measures it: 0.01 is 1% of
             their RMS. The result is the smallest model found that keeps to it.
         plan: A `Plan`, or the path of a saved one.
+        sparsity: Also prune each kernel to this share of zeros, or to m zeros in each n inputs
+            for `(m, n)`. With calibration data, the other values move to make up for them. Alone,
+            it leaves those as floats.
         runtime: Where the model is to run fast. `"litert"` and `"onnx"` get integer grids of 2, 4
             or 8 bits, for `save_litert` and `save_onnx`. `"micro"` gets the lookup tables of
             `save_litert(encoding="micro")`. By default the codebooks are for the packed file, which
@@ -74,7 +79,7 @@ def compress(
         outputs: `"logits"` or `"probabilities"` keeps the distribution over the last axis close,
             and `"values"` the numbers themselves.
         overrides: For key patterns or layer types, as in `cluster_weights`: `{"bits": 8}`, with a
-            `"granularity"` if you like, or None to leave those weights alone.
+            `"granularity"` or a `"sparsity"` if you like, or None to leave those weights alone.
             `number_of_clusters`, as a power of two, and `cluster_per_channel` say the same.
         batch_size: Inputs to run at once. By default, from the size of the activations.
         tuning_steps: Steps of tuning centroids, scales and biases against the float model's
@@ -90,7 +95,13 @@ def compress(
     Raises:
         ValueError: For a bad argument, or a budget that cannot be met. `model` is then unchanged.
     """
-    _check_goal(bits=bits, target_bytes=target_bytes, max_error=max_error, plan=plan)
+    goals = {"bits": bits, "target_bytes": target_bytes, "max_error": max_error, "plan": plan}
+    sparsity = _selection.parse_sparsity(sparsity)
+    only_prunes = bool(sparsity) and all(goal is None for goal in goals.values())
+    if not only_prunes:
+        _check_goal(**goals)
+    elif runtime or entropy_coding:
+        raise ValueError("runtime and entropy_coding are for integers. Give bits or a size too.")
     _objective.check_kind(outputs)
     if tuning_steps is not None:
         tuning_steps = arguments.integer("tuning_steps", tuning_steps, 0)
@@ -112,7 +123,7 @@ def compress(
         outputs = plan.outputs
 
     _model.check_model(model)
-    _model.check_unclustered(model)
+    _model.check_before(model, _model.Stage.PRUNED if in_place else _model.Stage.CLUSTERED)
     if target_bytes is not None:
         export.check_no_table(model, "The file that target_bytes is for")
         if runtime:
@@ -150,7 +161,10 @@ def compress(
 
     # The result's variables belong to the model's strategy. The work is done on one device.
     with distribute.scope_of(model.weights):
-        source = model if in_place else _model.copies([model], "model")[0]
+        if _model.wrappers(model):  # It is pruned, and the copy gets the zeros in its values.
+            source = _model.strip(model)
+        else:
+            source = model if in_place else _model.copies([model], "model")[0]
         selection = _selection.select(
             source,
             bits,
@@ -161,6 +175,8 @@ def compress(
             target_bytes,
             bool(entropy_coding),
             bool(batches),
+            sparsity,
+            only_prunes,
         )
         if entropy_coding is None and target_bytes is not None and runtime is None:
             selection = _coded_if_it_pays(source, selection, target_bytes)
@@ -198,10 +214,10 @@ def _wrap(
 ) -> Any:
     """Makes the clustered model. This is the only step that changes `model`."""
     settings: dict[str, Any] = selection.reasons | record["notes"]
+    settings |= dict.fromkeys(selection.with_zeros, clustering.ZerosOnly())
     for weight, content in solution.contents.items():
         if isinstance(content, Codebook) and (choice := solution.allocation[weight.key].choice):
-            max_bytes = _codebooks.coded_bytes(content.spec, choice.bits)
-            settings[weight.key] = clustering.settings_for(content.spec, max_bytes)
+            settings[weight.key] = selection.settings(weight, content.spec, choice)
     clustered = clustering.wrap_with_settings(model, settings)
     for weight, content in solution.contents.items():
         clustering.assign_weight(weight.variable, content)

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from weightbook import _model, clustering
+from weightbook import _codebooks, _model, clustering
 from weightbook._base import arguments, names
 from weightbook._codebooks import Codebook
 from weightbook._model import Tier, Weight
@@ -35,6 +35,8 @@ class Selection:
         runtime: The runtime whose kinds of codebook to use, or None for the packed file's.
         entropy_coding: Whether the weights that are not settled are entropy-coded, if they can be.
         by_bits_alone: The weights that only `bits` settles. They stay float if that is smaller.
+        sparsities: How far to prune some of the eligible weights, by key.
+        with_zeros: The keys of those, and of all the weights that are pruned already.
     """
 
     eligible: list[Weight]
@@ -45,6 +47,15 @@ class Selection:
     runtime: str | None = None
     entropy_coding: bool = False
     by_bits_alone: tuple[Weight, ...] = ()
+    sparsities: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    with_zeros: frozenset[str] = frozenset()
+
+    def settings(
+        self, weight: Weight, spec: _codebooks.Spec, choice: Choice
+    ) -> clustering.Settings:
+        """Those under which the weight goes on training with this codebook."""
+        max_bytes = _codebooks.coded_bytes(spec, choice.bits)
+        return clustering.settings_for(spec, max_bytes, weight.key in self.with_zeros)
 
     def is_coded(self, weight: Weight) -> bool:
         """Whether the weight's candidates are entropy-coded grids."""
@@ -99,6 +110,8 @@ def select(
     target_bytes: float | None = None,
     entropy_coding: bool = False,
     is_calibrated: bool = False,
+    sparsity: Any = None,
+    only_prunes: bool = False,
 ) -> Selection:
     """Applies the arguments of `compress`. Overrides win over the plan and over `bits`."""
     if isinstance(overrides, Mapping):
@@ -115,6 +128,8 @@ def select(
     if plan is not None:
         planned = _with_model_keys(plan, weights)
         settled = {key: choice for key, choice in planned.items() if key not in by_rules.excluded}
+    elif only_prunes:
+        settled = dict.fromkeys(by_rules.chosen)
     elif bits is not None:
         settled = dict.fromkeys(by_rules.chosen, Choice(bits))
         coded = (w for w in weights if entropy_coding and w.key in settled and _is_worth_coding(w))
@@ -126,7 +141,7 @@ def select(
     settled |= {key: found["choice"] for key, found in by_rules.chosen.items() if "choice" in found}
 
     keys = set(by_rules.chosen if plan is None else settled)
-    if is_calibrated and plan is None and runtime is None:
+    if is_calibrated and plan is None and runtime is None and not only_prunes:
         # A depthwise kernel may need more bits than the others. With data, that can be measured,
         # so it is left unsettled, and gets the bits that it is worth.
         depthwise = (w for w in weights if _is_depthwise(w) and w.key not in by_rules.excluded)
@@ -135,14 +150,24 @@ def select(
         raise ValueError(f"{model.name} has no weight to compress. Check overrides and the plan.")
     _model.check_weights(weights, keys)
     others = [weight for weight in weights if weight.key not in keys]
+    asked = {key: found.get("sparsity", sparsity) for key, found in by_rules.chosen.items()}
+    sparsities = {key: each for key, each in asked.items() if each and key in keys}
+    pruned = (
+        w.key for w in weights if clustering.classify(w)[0] < Tier.STATE and _model.is_pruned(w)
+    )
+    with_zeros = frozenset({*sparsities, *pruned})
     selection = Selection(
         eligible=[weight for weight in weights if weight.key in keys],
         settled=settled,
         others=others,
         reasons={w.key: by_rules.skipped.get(w.key, "not in the plan") for w in others},
-        tunable=[w for w in others if w.key not in by_rules.excluded and _is_tunable(w)],
+        tunable=[
+            w for w in others if w.key not in by_rules.excluded | with_zeros and _is_tunable(w)
+        ],
         runtime=runtime,
         entropy_coding=entropy_coding,
+        sparsities=sparsities,
+        with_zeros=with_zeros,
         by_bits_alone=tuple(
             w
             for w in weights
@@ -156,10 +181,18 @@ def select(
     return selection
 
 
+def parse_sparsity(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return arguments.m_by_n("sparsity", value)
+    return None if value is None else arguments.share("sparsity", value)
+
+
 def _parse_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """One entry of `overrides`. Its bits and granularity are one choice, replaced as a whole."""
     options, parsed = _model.in_bits(options), dict[str, Any]()
-    arguments.reject_unknown(options, ["bits", "granularity", "min_size"])
+    arguments.reject_unknown(options, ["bits", "granularity", "min_size", "sparsity"])
+    if "sparsity" in options:
+        parsed["sparsity"] = parse_sparsity(options.pop("sparsity"))
     if "min_size" in options:
         parsed["min_size"] = arguments.integer("min_size", options.pop("min_size"), 0)
     if options or not parsed:

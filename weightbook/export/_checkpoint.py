@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, distribute
+from weightbook import _codebooks, _model, distribute, quantization
 from weightbook._base import files, tensor_files
 from weightbook._codebooks import Codebook, require
 from weightbook.export import _filling, _reading
@@ -28,7 +28,8 @@ def save_checkpoint(model: keras.Layer, prefix: files.Path) -> str:
     [4]
 
     A clustered weight becomes `KEY/centroids` and `KEY/indices`, and any other is stored
-    under its key. Latent values and the optimizer are left out.
+    under its key. A quantized model's ranges are kept. Latent values and the optimizer are left
+    out.
 
     Returns:
         The prefix, as a string.
@@ -50,6 +51,8 @@ def save_checkpoint(model: keras.Layer, prefix: files.Path) -> str:
             entries.append(entry | {"encoding": "raw"})
             tensors[key] = tf.constant(content)
     manifest = {"version": _codebooks.oldest_version(entries), "weights": entries}
+    if record := quantization.record_of(model):
+        manifest["quantization"] = record
     tensors[_MANIFEST] = tf.constant(json.dumps(manifest))
     _write(tensors, prefix)
     return prefix
@@ -82,6 +85,9 @@ def restore_checkpoint(model: keras.Layer, prefix: files.Path) -> None:
         _codebooks.check_version(prefix, manifest["version"], FORMAT_VERSION)
         stored = [_codebooks.StoredWeight.of(entry, reader.load) for entry in manifest["weights"]]
     _filling.check(model, stored, prefix)
+    if quantized := manifest.get("quantization"):
+        quantization.check_record(model, quantized, prefix, wraps=False)
+        quantization.restore_ranges(model, quantized)
     _filling.fill(model, stored, prefix)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
 from weightbook import _codebooks, _model, _report, clustering, distribute
 from weightbook._codebooks import Codebook, Content
@@ -18,22 +19,36 @@ class ModelWeight:
 
     Attributes:
         content: Those values: a codebook if they have one, even in a stripped model.
-        clustered: The weight's clustering state, or None in a plain or stripped model.
+        transform: The last of the weight's transforms, or None in a plain or stripped model.
         notes: What `compress` chose and measured for it, as fields of a manifest.
     """
 
     weight: _model.Weight
     content: Content
-    clustered: clustering.Clustered | None
+    transform: _model.Transform | None
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def clustered(self) -> clustering.Clustered | None:
+        return clustering.clustering_in(self.transform)
+
+    @property
+    def is_pruned(self) -> bool:
+        return bool(self.transform and self.transform.has_mask) or _codebooks.is_pruned(
+            self.content
+        )
 
     def statistics(self, codebook: Codebook) -> dict[str, Any]:
         """The notes, with the error and histogram that `inspect` shows for this codebook."""
         # `compress` moves the latent values onto their centroids, so it measured them beforehand.
         if "histogram" in self.notes:
             return self.notes
-        latent = _model.values_of(self.weight.variable)
-        return _report.weight_statistics(latent, codebook, bool(self.clustered)) | self.notes
+        # What was rounded is the latent values, apart from those that are pruned.
+        masks = [each for each in _model.stack(self.transform) if isinstance(each, _model.Mask)]
+        latent = (
+            np.asarray(masks[0].final_values()) if masks else _model.values_of(self.weight.variable)
+        )
+        return _report.weight_statistics(latent, codebook, bool(self.transform)) | self.notes
 
 
 def check_no_table(model: keras.Layer, what: str) -> None:
@@ -45,15 +60,22 @@ def check_no_table(model: keras.Layer, what: str) -> None:
         )
 
 
-def read(model: keras.Layer, warn: bool = True) -> Iterator[ModelWeight]:
-    """Each weight in turn, so that an exporter need hold only one."""
+def read(model: keras.Layer, warn: bool = True, packs_zeros: bool = False) -> Iterator[ModelWeight]:
+    """Each weight in turn, so that an exporter need hold only one.
+
+    `warn` is for a file that will be no smaller. One that `packs_zeros` gains from pruning alone.
+    """
     any_codebook = any(isinstance(layer, ClusteredEmbedding) for layer in _model.layers(model))
     notes = (clustering.record_of(model) or {}).get("weights", {})
     for weight in _model.weights(model):
         content = clustering.read_weight(weight)
-        any_codebook |= isinstance(content, Codebook)
-        clustered = _model.source_of(weight.variable)
-        yield ModelWeight(weight, content, clustered, notes.get(weight.key, {}))
+        item = ModelWeight(
+            weight, content, _model.source_of(weight.variable), notes.get(weight.key, {})
+        )
+        any_codebook = (
+            any_codebook or isinstance(content, Codebook) or (packs_zeros and item.is_pruned)
+        )
+        yield item
     if warn and not any_codebook:
         warnings.warn(
             f"{model.name} has no clustered weight, so its file is no smaller. Call "
@@ -71,6 +93,8 @@ def summary_of_model(model: keras.Layer, name: str, file_bytes: int) -> _report.
         size = content.nbytes
         if isinstance(content, Codebook) and content.spec.is_coded:
             size = _codebooks.encode_coded(content).nbytes
+        elif _codebooks.is_pruned(content):
+            size = min(size, _codebooks.sparse_bytes(content))
         rows.append(_report.Row.of(item.weight.key, content, size, notes))
     record = clustering.record_of(model)
     with _codebooks.reporting_damage(name, ValueError):

@@ -57,7 +57,7 @@ def save_saved_model(
         if isinstance(item.content, Codebook):
             packed[item.weight.variable.dtype].append((item.weight, item.content))
         # As a variable, a small weight would add more bookkeeping to the file than it has data.
-        elif item.clustered or math.prod(item.weight.variable.shape) <= _MAX_CONSTANT_SIZE:
+        elif item.transform or math.prod(item.weight.variable.shape) <= _MAX_CONSTANT_SIZE:
             replacements.append(_serving.constant(item))
     resources = []
     for pairs in packed.values():

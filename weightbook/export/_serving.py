@@ -28,7 +28,7 @@ def read_only(
         layer = item.weight.layer
         is_fixed = isinstance(layer, keras.layers.BatchNormalization) or layer.quantization_mode
         is_trained = clustering.classify(item.weight)[0] < _model.Tier.STATE
-        if item.clustered or ((is_fixed or is_trained) and id(item.weight.variable) not in written):
+        if item.transform or ((is_fixed or is_trained) and id(item.weight.variable) not in written):
             yield item
 
 

@@ -44,7 +44,7 @@ def encode_codebook(
         aligned = indices
         if any(bits != width for bits, _ in parts):
             aligned = _joined([packing.pack(part, width) for _, part in parts])
-        if len(deflated := _deflate(aligned)) < len(indices):
+        if len(deflated := deflate(aligned)) < len(indices):
             indices = deflated
             fields["encoding"] += "+deflate"
             if not spec.group_bits:
@@ -60,8 +60,13 @@ def encode_codebook(
     return fields, {role: tensor for role, tensor in tensors.items() if tensor is not None}
 
 
-def decode_weight(entry: Entry, tensors: Mapping[str, np.ndarray]) -> Content:
-    """Checks and decodes a weight. It allocates no memory for sizes that are merely claimed."""
+def decode_weight(
+    entry: Entry, tensors: Mapping[str, np.ndarray], indices: np.ndarray | None = None
+) -> Content:
+    """Checks and decodes a weight. It allocates no memory for sizes that are merely claimed.
+
+    `indices` are those of a sparse weight, which have been decoded already.
+    """
     key, shape, dtype = manifest.key_shape_dtype(entry)
     if entry["encoding"] == "raw":
         values = tensors["values"]
@@ -88,22 +93,26 @@ def decode_weight(entry: Entry, tensors: Mapping[str, np.ndarray]) -> Content:
         require(tensors["scales"].shape == spec.table_shape[:-1], f"the scales of {key} do not fit")
         arrays["centroids"] = spec.from_table(rounded.values())
     spec = manifest.checked_group_sizes(key, spec, arrays)
-    arrays["indices"] = _decode_indices(entry, spec, arrays, tensors["indices"])
-    return manifest.checked_codebook(key, spec, arrays)
+    if indices is None:
+        indices = _decode_indices(entry, spec, arrays, tensors["indices"])
+    return manifest.checked_codebook(key, spec, arrays | {"indices": indices})
 
 
 def _decode_indices(entry: Entry, spec: Spec, arrays: Arrays, data: np.ndarray) -> Any:
+    is_deflated = entry["encoding"].endswith("+deflate")
     if not spec.group_bits:
         bits = entry["bits"]
         require(type(bits) is int and 1 <= bits <= 16, f"{entry['key']} claims the width {bits}")
-        data = _index_bytes(entry, data, packing.packed_size(spec.size, bits))
+        data = checked_bytes(
+            entry, "indices", data, packing.packed_size(spec.size, bits), is_deflated
+        )
         return blockwise.PackedIndices(data, bits, spec.shape)
 
     # There is one stream for each width. Under deflate, each of their indices takes a byte.
     counts = spec.index_counts()
-    widths = {bits: 8 if _is_deflated(entry) else bits for bits in counts}
+    widths = {bits: 8 if is_deflated else bits for bits in counts}
     sizes = {bits: packing.packed_size(count, widths[bits]) for bits, count in counts.items()}
-    data = _index_bytes(entry, data, sum(sizes.values()))
+    data = checked_bytes(entry, "indices", data, sum(sizes.values()), is_deflated)
     indices = np.empty(layout(spec.shape, spec.axis), np.uint8)
     for bits, channels in channels_by_width(spec, arrays).items():
         part = packing.unpack(data, widths[bits], counts[bits])
@@ -112,25 +121,24 @@ def _decode_indices(entry: Entry, spec: Spec, arrays: Arrays, data: np.ndarray) 
     return indices.reshape(spec.shape)
 
 
-def _index_bytes(entry: Entry, data: np.ndarray, size: int) -> np.ndarray:
-    """The packed indices, inflated if need be, once they are known to have `size` bytes."""
+def checked_bytes(
+    entry: Entry, role: str, data: np.ndarray, size: int, is_deflated: bool
+) -> np.ndarray:
+    """A tensor's bytes, inflated if need be, once they are known to be `size` many."""
     key, shape, _ = manifest.key_shape_dtype(entry)
-    require(data.dtype == np.uint8 and data.ndim == 1, f"the indices of {key} are not bytes")
-    deflated = _is_deflated(entry)
-    found_size = sum(map(len, _inflate(data, size))) if deflated else data.size
-    require(found_size == size, f"{key} claims the shape {shape}, which its indices do not fill")
-    return np.frombuffer(zlib.decompress(data.data, bufsize=size), np.uint8) if deflated else data
-
-
-def _is_deflated(entry: Entry) -> bool:
-    return entry["encoding"].endswith("+deflate")
+    require(data.dtype == np.uint8 and data.ndim == 1, f"the {role} of {key} are not bytes")
+    found_size = sum(map(len, _inflate(data, size))) if is_deflated else data.size
+    require(found_size == size, f"{key} claims the shape {shape}, which its {role} do not fill")
+    return (
+        np.frombuffer(zlib.decompress(data.data, bufsize=size), np.uint8) if is_deflated else data
+    )
 
 
 def _joined(streams: list[np.ndarray]) -> np.ndarray:
     return streams[0] if len(streams) == 1 else np.concatenate(streams)
 
 
-def _deflate(data: np.ndarray) -> np.ndarray:
+def deflate(data: np.ndarray) -> np.ndarray:
     """The shorter of two encodings: Huffman codes alone, and with runs of equal bytes too."""
     streams = []
     for strategy in zlib.Z_HUFFMAN_ONLY, zlib.Z_RLE:

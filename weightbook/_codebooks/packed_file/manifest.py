@@ -14,15 +14,14 @@ from typing import Any
 from weightbook._codebooks.codebook import Codebook, Content
 from weightbook._codebooks.grids import GRID_BITS, coded_spec
 from weightbook._codebooks.packing import MAX_CLUSTERS
-from weightbook._codebooks.spec import Arrays, Spec, indices_are_in_range
+from weightbook._codebooks.spec import FLOAT_TYPES, Arrays, Spec, indices_are_in_range
 
 Entry = dict[str, Any]
 
 # The `encoding` of an entry that has a codebook.
 KINDS = ("codebook", "grouped", "grid", "coded")
-_VERSION_THAT_ADDED = {"grid": 2, "coded": 3}
+_VERSION_THAT_ADDED = {"grid": 2, "coded": 3, "sparse": 5}
 
-_FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 _MAX_AXES = 32  # The most that NumPy 1 allows.
 _MAX_VALUES = 2**48  # More than any memory holds, and far from overflowing a size in bits.
 _MAX_GROUPS = 256  # A channel's group is a uint8.
@@ -63,8 +62,8 @@ def check_version(path: str, version: Any, newest: int) -> None:
 
 def oldest_version(entries: Iterable[Entry]) -> int:
     """The version to write: the oldest that has these encodings, for older releases to read."""
-    versions = (_VERSION_THAT_ADDED.get(e["encoding"].removesuffix("+deflate"), 1) for e in entries)
-    return max(versions, default=1)
+    parts = (part for entry in entries for part in entry["encoding"].split("+"))
+    return max((_VERSION_THAT_ADDED.get(part, 1) for part in parts), default=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +115,7 @@ def read_spec(entry: Entry, shapes: Mapping[str, tuple[int, ...]]) -> Spec:
         consecutive = axis and axis == tuple(range(axis[0], axis[0] + len(axis)))
         exist = all(type(a) is int and 0 <= a < len(shape) for a in axis)
         require(consecutive and exist, f"{key} claims the axes {axis}")
-    require(dtype in _FLOAT_TYPES and math.prod(shape), f"{key} cannot have a codebook")
+    require(dtype in FLOAT_TYPES and math.prod(shape), f"{key} cannot have a codebook")
 
     if entry["encoding"].startswith(("grid", "coded")):
         has_columns = axis and len(axis) < len(shape)

@@ -14,7 +14,7 @@ import numpy as np
 
 from weightbook._base import files
 from weightbook._codebooks.codebook import Content, dense
-from weightbook._codebooks.packed_file import encoding, folding, manifest, writer
+from weightbook._codebooks.packed_file import encoding, folding, manifest, sparse, writer
 from weightbook._codebooks.packed_file.manifest import Entry, StoredWeight, require
 from weightbook._codebooks.packed_file.writer import MANIFEST_CHECKSUM, Asset
 
@@ -74,6 +74,7 @@ class PackedReader:
         size: The bytes in the file.
         weights: The weights, in the model's order. None has been read yet.
         compression: What `compress` recorded about the whole model, if anything.
+        quantization: How the model was quantized, if it was.
     """
 
     def __init__(self, path: str, file: Any, size: int) -> None:
@@ -101,6 +102,7 @@ class PackedReader:
         with manifest.reporting_damage(path):
             self.weights = [self._stored_weight(entry) for entry in self._manifest["weights"]]
             self.compression: dict[str, Any] | None = self._manifest.get("compression")
+            self.quantization: dict[str, Any] | None = self._manifest.get("quantization")
             listed = {*self._manifest["crc32"], MANIFEST_CHECKSUM}
             require(listed == names, "its tensors are not those of its manifest")
         self._roles = collections.defaultdict(list)
@@ -133,10 +135,10 @@ class PackedReader:
         with self._reporting_damage():
             roles = self._roles[entry["key"]]
             tensors = {role: self._tensor(writer.tensor_name(entry, role)) for role in roles}
-            return encoding.decode_weight(entry, tensors), sum(t.nbytes for t in tensors.values())
+            return sparse.decode_weight(entry, tensors), sum(t.nbytes for t in tensors.values())
 
     def _stored_weight(self, entry: Entry) -> StoredWeight:
-        if entry["encoding"] not in encoding.ENCODINGS:
+        if entry["encoding"] not in (*encoding.ENCODINGS, *sparse.ENCODINGS):
             raise ValueError(
                 f"{self.path} stores {entry['key']} as {entry['encoding']!r}, which this "
                 "weightbook does not know. Upgrade weightbook."

@@ -12,7 +12,7 @@ from weightbook._base import files
 from weightbook._codebooks.packed_file import folding
 from weightbook._codebooks.packed_file.manifest import Entry, oldest_version
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 # The manifest is the only item of metadata, since safetensors writes several in a varying order.
 METADATA_KEY = "weightbook"
 MANIFEST_CHECKSUM = "manifest.crc32"
@@ -49,7 +49,8 @@ class PackedWriter:
 
     def add_weight(self, entry: Entry, tensors: dict[str, np.ndarray]) -> None:
         # A file that needs version 3 in any case may as well use all of it.
-        if entry["encoding"] == "coded" and oldest_version(self._manifest["weights"]) < 3:
+        earlier = (each["encoding"] for each in self._manifest["weights"])
+        if entry["encoding"] == "coded" and "coded" not in earlier:
             self.deflate_assets()
         self._manifest["weights"].append(entry)
         self._tensors |= {tensor_name(entry, role): tensor for role, tensor in tensors.items()}
@@ -73,6 +74,10 @@ class PackedWriter:
     def add_compression(self, summary: dict[str, Any]) -> None:
         """Records what `compress` found for the whole model."""
         self._manifest["compression"] = summary
+
+    def add_quantization(self, record: dict[str, Any]) -> None:
+        """Records how a model was quantized, and the ranges of its activations."""
+        self._manifest["quantization"] = record
 
     def write(self, path: str) -> None:
         import safetensors.numpy

@@ -10,7 +10,7 @@ import contextlib
 import copy
 import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import keras
@@ -21,36 +21,47 @@ from weightbook._compat import keras_layers
 from weightbook._model.copying import references
 from weightbook._model.structure import walking
 from weightbook._model.transforms import hints, shadowing, substitution
+from weightbook._model.transforms.transform import Transform, stack
 
 
 class CopyError(ValueError):
     """A model holds something that a copy would go on sharing with it."""
 
 
-def copy_layers(layers: Sequence[keras.Layer], wrappers: bool = False) -> list[keras.Layer]:
+# Says whether a copy is to have this wrapper.
+Keeps = Callable[[Any], bool]
+
+
+def copy_layers(layers: Sequence[keras.Layer], keeps: Keeps = lambda _: False) -> list[keras.Layer]:
     """Copies the layers, in the current strategy's scope. What they share, the copies share."""
-    copier = _Copier(layers, wrappers=wrappers)
+    copier = _Copier(layers, keeps)
     return [copier.copy(layer) for layer in layers]
 
 
-def copies(layers: list[keras.Layer], argument: str) -> list[keras.Layer]:
+def copies(
+    layers: list[keras.Layer], argument: str, keeps: Keeps = lambda _: True
+) -> list[keras.Layer]:
     """`copy_layers` for a function that has the option `in_place`, which an error suggests."""
     try:
-        return copy_layers(layers, wrappers=True)
+        return copy_layers(layers, keeps)
     except Exception as error:  # Copying runs the user's code, which may raise anything.
         raise ValueError(
-            f"{argument} cannot be copied ({error}). Pass in_place=True to cluster it directly."
+            f"{argument} cannot be copied ({error}). Pass in_place=True to change it directly."
         ) from error
 
 
 def copy_with_values(
-    layer: keras.Layer, replacements: Sequence[tuple[keras.Layer, keras.Layer]] = ()
+    layer: keras.Layer,
+    replacements: Sequence[tuple[keras.Layer, keras.Layer]] = (),
+    keeps: Keeps = lambda _: False,
+    kept: Collection[Transform] = (),
 ) -> keras.Layer:
     """Copies a layer, and gives each transformed variable's copy the transformed values.
 
-    `replacements` pairs layers inside it with those that take their places.
+    `replacements` pairs layers inside it with those that take their places. `kept` has the
+    transforms of the wrappers that it `keeps`, which the copy goes on applying.
     """
-    copier = _Copier([layer], transformed_values=True)
+    copier = _Copier([layer], keeps, is_baked=lambda transform: transform not in kept)
     for source, replacement in replacements:
         copier.remember(source, replacement)
     return copier.copy(layer)
@@ -60,9 +71,12 @@ class _Copier:
     """Copies each object once, so that what the originals share, the copies share."""
 
     def __init__(
-        self, roots: Sequence[keras.Layer], transformed_values: bool = False, wrappers: bool = False
+        self,
+        roots: Sequence[keras.Layer],
+        keeps: Keeps,
+        is_baked: Callable[[Transform], bool] = lambda _: False,
     ) -> None:
-        self._transformed_values, self._wrappers = transformed_values, wrappers
+        self._keeps, self._is_baked = keeps, is_baked
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._model_ids = {id(layer) for root in roots for layer in walking.layers(root)}
         for variable in (v for root in roots for v in root.variables):
@@ -99,7 +113,7 @@ class _Copier:
             return value
         if isinstance(value, walking.Transparent):
             layer = self.copy(value.layer)
-            return value._copy_around(layer) if self._wrappers else layer  # noqa: SLF001
+            return value._copy_around(layer) if self._keeps(value) else layer  # noqa: SLF001
         if isinstance(value, keras.Operation):
             return self._operation(value)
         if isinstance(value, keras.KerasTensor):
@@ -124,8 +138,9 @@ class _Copier:
         return holder
 
     def _variable(self, source: keras.Variable) -> keras.Variable:
-        latent, transform = substitution.latent(source), substitution.source_of(source)
-        values = transform.final_values() if transform and self._transformed_values else latent
+        latent = substitution.latent(source)
+        baked = next(filter(self._is_baked, stack(substitution.source_of(source))), None)
+        values = baked.final_values() if baked else latent
         copied = keras.Variable(
             tf.convert_to_tensor(values),
             # Not `source.trainable`: a frozen variable must get gradients once it is thawed.

@@ -2,6 +2,7 @@
 
 import enum
 import re
+from collections.abc import Callable
 
 import tensorflow as tf
 from keras import layers
@@ -22,6 +23,10 @@ class Tier(enum.IntEnum):
     VECTOR = 2  # A bias, or the like.
     STATE = 3  # Not trained by gradients, such as a moving average.
     IMPOSSIBLE = 4  # Cannot be transformed, even on request.
+
+
+# Gives a weight's tier and, unless it is a kernel, why it is left alone.
+Classify = Callable[[Weight], tuple[Tier, str]]
 
 
 def classify(weight: Weight) -> tuple[Tier, str]:
@@ -59,6 +64,18 @@ def classify(weight: Weight) -> tuple[Tier, str]:
     return Tier.KERNEL, ""
 
 
+def classify_listed(
+    weight: Weight, is_listed: bool, has_list: bool, method: str
+) -> tuple[Tier, str]:
+    """`classify`, for a technique that lets a layer list its own kernels with `method`."""
+    tier, reason = classify(weight)
+    if tier is not Tier.IMPOSSIBLE and is_listed:
+        return Tier.KERNEL, ""
+    if tier is Tier.KERNEL and has_list:
+        return Tier.SENSITIVE, f"not in {method}()"
+    return tier, reason
+
+
 def channel_axes(weight: Weight) -> tuple[int, ...] | None:
     """The axes that count the layer's outputs, or an embedding's rows. A vector has none."""
     layer, rank = weight.layer, len(weight.variable.shape)
@@ -73,6 +90,12 @@ def channel_axes(weight: Weight) -> tuple[int, ...] | None:
     if _is_depthwise(weight) and rank > 2:
         return (rank - 2, rank - 1)
     return (rank - 1,)
+
+
+def input_axis(weight: Weight) -> int:
+    """The last axis that does not count channels. In a convolution, it counts the input's."""
+    others = set(range(len(weight.variable.shape))) - set(channel_axes(weight) or ())
+    return max(others, default=0)
 
 
 def is_looked_up(weight: Weight) -> bool:

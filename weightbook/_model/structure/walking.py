@@ -81,8 +81,23 @@ def layers(root: keras.Layer) -> list[keras.Layer]:
 
 def weights(root: keras.Layer) -> list[Weight]:
     """Each weight of `root` once, in the model's order. A shared one takes its shortest path."""
+    found = {
+        id(member): Weight(key, member, ancestors)
+        for key, member, ancestors in _members(root)
+        if isinstance(member, keras.Variable)
+    }
+    return [found[id(v)] for v in unwrapped(root).weights if id(v) in found]
+
+
+def layers_by_key(root: keras.Layer) -> dict[str, keras.Layer]:
+    """Each layer once, without its wrappers. The key of `root` is empty."""
+    below = {key: member for key, member, _ in _members(root) if isinstance(member, keras.Layer)}
+    return {"": unwrapped(root)} | below
+
+
+def _members(root: keras.Layer) -> Iterator[tuple[str, Any, tuple[keras.Layer, ...]]]:
+    """Each variable and layer below `root`, after its key and before the layers that hold it."""
     root = unwrapped(root)
-    found: dict[int, Weight] = {}
     seen = {id(root)}
     queue: collections.deque[tuple[str, tuple[keras.Layer, ...]]]
     queue = collections.deque([("", (root,))])
@@ -92,11 +107,9 @@ def weights(root: keras.Layer) -> list[Weight]:
             if id(member) in seen:
                 continue
             seen.add(id(member))
-            if isinstance(member, keras.Variable):
-                found[id(member)] = Weight(prefix + step, member, ancestors)
-            else:
+            yield prefix + step, member, ancestors
+            if isinstance(member, keras.Layer):
                 queue.append((f"{prefix}{step}/", (*ancestors, member)))
-    return [found[id(v)] for v in root.weights if id(v) in found]
 
 
 def unwrapped(layer: keras.Layer) -> keras.Layer:

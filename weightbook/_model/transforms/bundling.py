@@ -40,11 +40,16 @@ class BundledTransform(Transform):
 
 def read_all(sources: Sequence[Source], training: bool) -> list[Masked]:
     """What `source.read(training=training)` gives for each source."""
+    transforms = [source for source in sources if isinstance(source, Transform)]
+    below = read_all([each.source for each in transforms], training) if transforms else []
+    inputs = dict(zip(map(id, transforms), below, strict=True))
     results: dict[int, Masked] = {}
-    for bundle in _bundles(sources):
-        inputs = read_all([transform.source for transform in bundle], training)
-        outputs = type(bundle[0]).apply_together(bundle, inputs, None, training)
+    for bundle in _bundles(transforms):
+        theirs = [inputs[id(each)] for each in bundle]
+        outputs = type(bundle[0]).apply_together(bundle, theirs, None, training)
         results |= zip(map(id, bundle), outputs, strict=True)
+    for alone in (each for each in transforms if id(each) not in results):
+        results[id(alone)] = alone.apply(inputs[id(alone)], None, training)
     return [results.get(id(source)) or source.read(training=training) for source in sources]
 
 

@@ -11,6 +11,7 @@ import keras
 from weightbook._compat import keras_layers
 from weightbook._model.structure import walking
 from weightbook._model.transforms import substitution
+from weightbook._model.transforms.transform import Stage
 
 # The layers whose wrapper Keras has just saved. It saves a layer before those inside it.
 _saved_with_wrapper: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
@@ -28,8 +29,9 @@ def of(layer: keras.Layer) -> dict[str, Callable[..., Any]]:
 
 def quantize(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> None:
     """Keras would quantize the latent values, and drop the variable that has the transform."""
+    stage = _stage(layer)
     raise ValueError(
-        f"Quantizing {layer.name} would lose its clusters. Call strip_clustering first."
+        f"{layer.name} is {stage}, which Keras's quantize would undo. Call {stage.stripper} first."
     )
 
 
@@ -39,9 +41,10 @@ def note_saving(wrapper: keras.Layer) -> None:
 
 def _save_own_variables(layer: keras.Layer, store: Any) -> None:
     if layer not in _saved_with_wrapper:
+        stage = _stage(layer)
         warnings.warn(
-            f"{layer.name} is saved without the model that clusters it, so the file gets its "
-            "unclustered, latent values. Save that model, or call strip_clustering on this one.",
+            f"{layer.name} is saved without the model in which it is {stage}, so the file gets its "
+            f"un{stage}, latent values. Save that model, or call {stage.stripper} on this one.",
             stacklevel=2,
         )
     _saved_with_wrapper.discard(layer)
@@ -49,10 +52,16 @@ def _save_own_variables(layer: keras.Layer, store: Any) -> None:
 
 
 def _pop(model: keras.Sequential, /, *args: Any, **kwargs: Any) -> keras.Layer:
-    """The wrapper would keep the layer's centroids, and then write files that cannot be loaded."""
-    if any(map(substitution.source_of, model.layers[-1].weights)):
+    """The wrapper would keep the layer's state, and then write files that cannot be loaded."""
+    if any(map(substitution.source_of, (last := model.layers[-1]).weights)):
         raise ValueError(
-            f"{model.layers[-1].name} is clustered, and cannot be removed. Call strip_clustering, "
-            "remove it, and cluster the model again, which keeps the other layers' values."
+            f"{last.name} is {_stage(last)}, and cannot be removed. Call {_stage(last).stripper}, "
+            "remove it, and wrap the model again, which keeps the other layers' values."
         )
     return type(model).pop(model, *args, **kwargs)
+
+
+def _stage(layer: keras.Layer) -> Stage:
+    """The latest that any of the layer's weights has reached."""
+    tops = filter(None, map(substitution.source_of, layer.weights))
+    return max((top.stage for top in tops), default=Stage.CLUSTERED)

@@ -29,10 +29,10 @@ def shadow_methods(root: keras.Layer) -> None:
         if not sources or isinstance(layer, walking.Transparent):
             continue
         for name, function in _tf_functions(layer).items():
-            _shadow(layer, name, _with_separate_traces(function))
-        _shadow(layer, "call", with_substitutes(layer.call, sources))
+            shadow(layer, name, _with_separate_traces(function))
+        shadow(layer, "call", with_substitutes(layer.call, sources))
         for name, guard in guards.of(layer).items():
-            _shadow(layer, name, guard)
+            shadow(layer, name, guard)
 
 
 def restore_methods(root: keras.Layer) -> None:
@@ -86,11 +86,18 @@ class _Shadow(functools.partial[Any]):
     hidden: Any
 
 
-def _shadow(layer: keras.Layer, name: str, function: Callable[..., Any]) -> None:
-    shadow = _Shadow(function)
-    functools.update_wrapper(shadow, getattr(layer, name), updated=())
-    shadow.hidden = vars(layer).get(name)
-    vars(layer)[name] = shadow
+def shadow(layer: keras.Layer, name: str, function: Callable[..., Any]) -> None:
+    """Puts `function` in place of one of the layer's methods. A copy of the layer lacks it."""
+    new = _Shadow(function)
+    functools.update_wrapper(new, getattr(layer, name), updated=())
+    new.hidden = vars(layer).get(name)
+    vars(layer)[name] = new
+
+
+def unshadow(layer: keras.Layer, name: str) -> None:
+    """Undoes the last `shadow` of this method."""
+    if (hidden := vars(layer).pop(name).hidden) is not None:
+        vars(layer)[name] = hidden
 
 
 def _tf_functions(layer: keras.Layer) -> dict[str, Any]:

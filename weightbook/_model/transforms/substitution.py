@@ -18,11 +18,11 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import kernels
-from weightbook._compat import keras_layers, tf_gradients
+from weightbook._compat import keras_layers, keras_optimizers, tf_gradients
 from weightbook._model.structure import kinds
 from weightbook._model.structure.walking import Weight
 from weightbook._model.transforms import bundling, recomputation
-from weightbook._model.transforms.transform import Masked, Source
+from weightbook._model.transforms.transform import Masked, Source, Stage, listeners, stack
 
 
 class Latent(Source):
@@ -45,10 +45,10 @@ class _Substitute:
 
     def __init__(self, source: Source, training: bool, values: tf.Tensor | None = None) -> None:
         self.source, self._training, self._values = source, training, values
-        self._graph = _current_graph()
+        self._graph = current_graph()
 
     def read(self, rows: tf.Tensor | None = None) -> tf.Tensor:
-        graph = _current_graph()
+        graph = current_graph()
         while graph is not self._graph and graph and keras_layers.is_control_flow(graph):
             graph = keras_layers.outer_graph(graph)
         # An inner tf.function outlives this call, so it must read the variables itself.
@@ -68,7 +68,7 @@ class _Table(threading.local):
 _table = _Table()
 
 
-def _current_graph() -> tf.Graph | None:
+def current_graph() -> tf.Graph | None:
     return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
 
@@ -104,6 +104,8 @@ def substituted(sources: Iterable[Source], training: bool = False) -> Iterator[N
 
 
 def _substitutes(sources: dict[int, Source], training: bool) -> dict[int, _Substitute]:
+    for listener in listeners(sources.values()) if training else ():
+        listener.before_step()
     # Whole weights are computed now, since the first read may be inside the body of a loop.
     whole = {key: source for key, source in sources.items() if not source.reads_rows}
     results = bundling.read_all(list(whole.values()), training)
@@ -150,11 +152,24 @@ class _Hook(keras_layers.ManualAutocast):
     def regularizer(self, value: Any) -> None:
         keras.Variable.regularizer.fset(self, value)
 
+    @property
+    def constraint(self) -> Callable[..., Any] | None:
+        """An optimizer asks for this after each step. A custom loop gives no other sign of one."""
+        for listener in listeners([self.source]):
+            if optimizer := keras_optimizers.running():
+                listener.after_step(optimizer)
+        return super().constraint  # type: ignore[misc]
+
+    @constraint.setter
+    def constraint(self, value: Any) -> None:
+        keras.Variable.constraint.fset(self, value)
+
     def assign(self, value: Any) -> Any:
         if id(self) in _table.substitutes:
             key = self.source.weight.key
+            stage = next((each.stage for each in stack(self.source)), Stage.CLUSTERED)
             raise ValueError(
-                f"{key} is written during a call, so it cannot be clustered. "
+                f"{key} is written during a call, so it cannot be {stage}. "
                 f"Pass overrides={{{key!r}: None}}."
             )
         return super().assign(value)  # type: ignore[misc]
@@ -194,6 +209,11 @@ def plain_class(variable: keras.Variable) -> type:
 def source_of(variable: keras.Variable) -> Any:
     """The transform at the top of the variable's stack, or None if it has none."""
     return variable.source if isinstance(variable, _Hook) else None
+
+
+def top_of(weight: Weight) -> Source:
+    """What the weight reads as in a call."""
+    return source_of(weight.variable) or Latent(weight)
 
 
 def latent(variable: keras.Variable) -> Any:

@@ -2,11 +2,13 @@
 
 While a wrapped model is called, a variable reads as a function of its own values, which are
 called latent. Each transform takes its input from a source, which is the latent values or
-another transform, and so transforms stack: a mask, say, and clustering on top of it.
+another transform, and so transforms stack: a mask, then clustering, then quantization.
 """
 
 import abc
-from typing import Any, NamedTuple
+import enum
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
@@ -15,6 +17,32 @@ import tensorflow as tf
 from weightbook import kernels
 from weightbook._codebooks import Codebook, Content
 from weightbook._model.structure.walking import Weight
+
+
+class Stage(enum.IntEnum):
+    """The place of a transform in a stack. A later stage keeps what an earlier one made."""
+
+    PRUNED = 1
+    CLUSTERED = 2
+    QUANTIZED = 3
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+    @property
+    def stripper(self) -> str:
+        """The function that takes this stage off a model, for error messages."""
+        return ("strip_pruning", "strip_clustering", "strip_quantization")[self - 1]
+
+
+class StepListener(Protocol):
+    """Something that changes with the optimizer's steps, and that many transforms may share."""
+
+    def before_step(self) -> None:
+        """Called once in each training call, before any weight is read."""
+
+    def after_step(self, optimizer: keras.Optimizer) -> None:
+        """Called within the optimizer's `apply`, at least once."""
 
 
 class Masked(NamedTuple):
@@ -29,16 +57,27 @@ class Masked(NamedTuple):
     mask: tf.Tensor | None = None
 
 
+class OwnVariable(keras.Variable):
+    """A variable that `==` compares with another of its kind by identity.
+
+    Keras's .h5 writer looks for a variable in a list, and comparing values there would fail.
+    """
+
+    def __eq__(self, other: object) -> Any:
+        return self is other if isinstance(other, OwnVariable) else super().__eq__(other)
+
+
 class Source(abc.ABC):
     """Anything that a variable can read as.
 
     Attributes:
         weight: The variable, with its key and its layer.
         reads_rows: Whether to compute only the rows that a call looks up, as for an embedding.
+        has_mask: Whether `read` gives a mask.
     """
 
     weight: Weight
-    reads_rows = False
+    reads_rows = has_mask = False
 
     @abc.abstractmethod
     def read(self, rows: tf.Tensor | None = None, training: bool = False) -> Masked:
@@ -63,12 +102,17 @@ class Transform(Source):
        wrapper, which trains and saves them, and then the wrapper calls `attach`.
     2. `apply` gives the values for each call.
     3. After an optimizer's step, `apply` brings its state up to date in the next training call.
+       A transform that must count the steps has a `listener`.
     4. Stripping puts `final_values` into a plain variable, along with `hint`.
     5. `describe` gives the result to an exporter.
     """
 
+    stage: Stage
+    listener: StepListener | None = None
+
     def __init__(self, source: Source) -> None:
-        self.source, self.weight, self.reads_rows = source, source.weight, source.reads_rows
+        self.source, self.weight = source, source.weight
+        self.reads_rows, self.has_mask = source.reads_rows, source.has_mask
 
     def state(self) -> dict[str, keras.Variable]:
         """Its variables by role. Files store the nth weight's under the name `{role}_{n}`."""
@@ -94,3 +138,16 @@ class Transform(Source):
     def describe(self) -> Content:
         """Replica 0's result in NumPy, as a codebook if the transform makes one."""
         return np.asarray(self.final_values())
+
+
+def stack(top: Source | None) -> Iterator[Transform]:
+    """The transforms that make a source, from the last down to the first."""
+    while isinstance(top, Transform):
+        yield top
+        top = top.source
+
+
+def listeners(sources: Iterable[Source]) -> list[StepListener]:
+    """Those of all the transforms that make these sources, once each."""
+    found = (transform.listener for source in sources for transform in stack(source))
+    return list(dict.fromkeys(filter(None, found)))

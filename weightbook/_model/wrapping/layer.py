@@ -3,7 +3,10 @@
 import dataclasses
 import functools
 import inspect
+import itertools
+import operator
 import warnings
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import keras
@@ -12,8 +15,9 @@ import tensorflow as tf
 from weightbook._compat import keras_layers
 from weightbook._model import checks
 from weightbook._model.structure import walking
+from weightbook._model.structure.kinds import Classify, Tier
 from weightbook._model.transforms import guards, shadowing, substitution
-from weightbook._model.transforms.transform import Transform
+from weightbook._model.transforms.transform import Source, Stage, Transform, stack
 from weightbook._model.wrapping.lora import UnmergedLora
 
 
@@ -23,6 +27,7 @@ class _State:
 
     options: Any
     unmerged_lora: UnmergedLora
+    # Those that this wrapper made. Some weights have several.
     transforms: list[Transform] = dataclasses.field(default_factory=list)
     # Each weight's top transform, including those of the wrappers inside. A call applies these.
     applied: list[Transform] = dataclasses.field(default_factory=list)
@@ -31,13 +36,16 @@ class _State:
 class Wrapper(keras.Layer, walking.Transparent):
     """Holds the transforms of a layer's weights, and applies them whenever it is called.
 
-    A subclass calls `_wrap` in place of `__init__`, and defines `_create_transforms` and its
-    config. Its methods are private because a wrapped model forwards public names to the
-    model inside it.
+    A subclass calls `_wrap` in place of `__init__`, and defines `_stage`, `_create_transforms` and
+    its config. Its methods are private because a wrapped model forwards public names to the
+    model inside it. To stack techniques, one wrapper goes around another.
     """
+
+    _stage: Stage
 
     def _wrap(self, layer: keras.Layer, options: Any, name: str | None) -> None:
         """Takes over `layer`. `options` belong to the subclass, which reads `options_of`."""
+        checks.check_layer(layer, "layer")
         # Keras reads the signature of `call` to decide who gets masks and `training`.
         self.__dict__["call"] = call = functools.partial(type(self).call, self)
         vars(call).update(__signature__=_signature_with_training(layer.call), __name__="call")
@@ -57,6 +65,29 @@ class Wrapper(keras.Layer, walking.Transparent):
         """The top transform for each weight that gets any. It must not change the layer."""
         raise NotImplementedError
 
+    def _sources(self, keys: Collection[str]) -> dict[str, Source]:
+        """What these weights read as so far. It raises if one cannot get this wrapper's stage."""
+        weights = {weight.key: weight for weight in walking.weights(self.layer)}
+        if missing := [key for key in keys if key not in weights]:
+            raise ValueError(
+                f"{self.layer.name} was saved with the {self._stage} weight {missing[0]}, and has "
+                "none now. Load it with the code that saved it, and give a subclass a build() "
+                "method."
+            )
+        tops = {key: substitution.source_of(weights[key].variable) for key in keys}
+        inside = set(transforms_in(self.layer))
+        for key, top in tops.items():
+            if top is not None and (top not in inside or top.stage >= self._stage):
+                raise ValueError(
+                    f"{key} of {self.layer.name} is already {top.stage}. Work on a copy, with "
+                    "in_place=False, and treat layers that share a weight as one model."
+                )
+        checks.check_weights(list(weights.values()), set(keys))
+        return {key: top or substitution.Latent(weights[key]) for key, top in tops.items()}
+
+    def _attach(self) -> None:
+        """Called once nothing can fail any more, for changes to the layer."""
+
     def _options_for_copy(self) -> Any:
         """Options that give transforms like these. Their state is assigned afterwards."""
         return self._state.options
@@ -64,22 +95,34 @@ class Wrapper(keras.Layer, walking.Transparent):
     def _copy_around(self, layer: keras.Layer) -> keras.Layer:
         copied = wrap(type(self), layer, self._options_for_copy(), self.name)
         keras_layers.take_call_conventions(copied, self)
-        for ours, theirs in zip(self._state.transforms, transforms_of(copied), strict=True):
-            for role, variable in theirs.state().items():
-                variable.assign(ours.state()[role])
+        # If a wrapper inside was left out, the copy has taken over its transforms. So each
+        # variable's source is looked for in the weight's whole stack.
+        tops = {w.key: substitution.source_of(w.variable) for w in walking.weights(self)}
+        keys = {id(w.variable): w.key for w in walking.weights(copied)}
+        for theirs in transforms_of(copied):
+            top = tops[keys[id(theirs.weight.variable)]]
+            ours = {role: v for each in stack(top) for role, v in each.state().items()}
+            for role in theirs.state().keys() & ours.keys():
+                theirs.state()[role].assign(ours[role])
+        for variable, target in zip(_shared_state(self), _shared_state(copied), strict=True):
+            target.assign(variable)
         return copied
 
     def _add_transforms(self) -> None:
         with keras.name_scope(self.name):
-            self._state.transforms = self._create_transforms()
+            tops = self._create_transforms()
         # Nothing has changed the layer so far, so an error above leaves it as it was.
-        for i, transform in enumerate(self._state.transforms):
-            for role, variable in transform.state().items():
-                setattr(self, f"{role}_{i}", variable)
-            transform.attach()
-            substitution.hook(transform)
-        tops = (substitution.source_of(each.weight.variable) for each in transforms_in(self))
-        self._state.applied = list(dict.fromkeys(filter(None, tops)))
+        for i, top in enumerate(tops):
+            is_new = functools.partial(operator.is_not, substitution.source_of(top.weight.variable))
+            for transform in itertools.takewhile(is_new, stack(top)):
+                for role, variable in transform.state().items():
+                    setattr(self, f"{role}_{i}", variable)
+                transform.attach()
+                self._state.transforms.append(transform)
+            substitution.hook(top)
+        applied = (substitution.source_of(each.weight.variable) for each in transforms_in(self))
+        self._state.applied = list(dict.fromkeys(filter(None, applied)))
+        self._attach()
         shadowing.shadow_methods(self.layer)
         self.built = True
 
@@ -98,7 +141,7 @@ class Wrapper(keras.Layer, walking.Transparent):
             except Exception:  # It is the user's code, and may need other arguments or types.
                 warnings.warn(
                     f"build() left {unbuilt[0]} of {self.name} unbuilt, so it will not be "
-                    f"clustered. Call {self.name} on a batch instead.",
+                    f"{self._stage}. Call {self.name} on a batch instead.",
                     stacklevel=4,
                 )
 
@@ -114,10 +157,13 @@ class Wrapper(keras.Layer, walking.Transparent):
         return super().__call__(*args, **kwargs)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        training = inspect.signature(self.call).bind(*args, **kwargs).arguments.get("training")
+        training = self._training_argument(args, kwargs)
         may_train = tf.is_tensor(training) or bool(training)
         with substitution.substituted(self._state.applied, may_train):
             return self.layer(*args, **kwargs)
+
+    def _training_argument(self, args: Any, kwargs: Any) -> Any:
+        return inspect.signature(self.call).bind(*args, **kwargs).arguments.get("training")
 
     def quantize(self, *args: Any, **kwargs: Any) -> None:
         guards.quantize(self)
@@ -190,6 +236,48 @@ def transforms_in(root: keras.Layer) -> list[Transform]:
 
 def options_of(wrapper: Wrapper) -> Any:
     return wrapper._state.options  # noqa: SLF001
+
+
+def unless_taken(classify: Classify, root: keras.Layer, stage: Stage) -> Classify:
+    """`classify`, except for the weights that a wrapper in `root` has brought to `stage` or on."""
+    ordered = sorted(transforms_in(root), key=lambda transform: transform.stage)
+    taken = {id(each.weight.variable): each.stage for each in ordered if each.stage >= stage}
+
+    def classify_free(weight: walking.Weight) -> tuple[Tier, str]:
+        reached = taken.get(id(weight.variable))
+        return (Tier.IMPOSSIBLE, f"already {reached}") if reached else classify(weight)
+
+    return classify_free
+
+
+def check_before(root: keras.Layer, stage: Stage) -> None:
+    """Checks that `root` has no wrapper of this stage, or of a later one."""
+    for wrapper in wrappers(root):
+        if (reached := stage_of(wrapper)) >= stage:
+            raise ValueError(
+                f"{wrapper.name} is already {reached}. Call {reached.stripper} first. The order "
+                "is to prune, to cluster and then to quantize."
+            )
+
+
+def stage_of(wrapper: Wrapper) -> Stage:
+    return wrapper._stage  # noqa: SLF001
+
+
+def check_format(config: Mapping[str, Any], technique: str, newest: int) -> None:
+    """Checks that a wrapper's config is one that this release can read."""
+    if (version := config.get("format_version")) not in range(1, newest + 1):
+        remedy = "Upgrade weightbook." if version else "If tfmot saved it, strip it there."
+        raise ValueError(
+            f"{config.get('name')} was saved in {technique} format {version}, and this "
+            f"weightbook reads up to format {newest}. {remedy}"
+        )
+
+
+def _shared_state(wrapper: Wrapper) -> list[keras.Variable]:
+    """The wrapper's variables that belong to no one transform."""
+    taken = {id(v) for transform in transforms_of(wrapper) for v in transform.state().values()}
+    return [v for v in keras_layers.own_variables(wrapper) if id(v) not in taken]
 
 
 def _signature_with_training(call: Any) -> inspect.Signature:

@@ -90,6 +90,15 @@ class ModelWrapper(Wrapper, keras.Model):
             return type(source).metrics.fget(self._view())
         return super().metrics
 
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        """Prints the summary of the model inside, and then what is done to its weights."""
+        self.layer.summary(*args, **kwargs)
+        arguments = inspect.signature(super().summary).bind(*args, **kwargs).arguments
+        (arguments.get("print_fn") or print)(self._in_words())
+
+    def _in_words(self) -> str:
+        raise NotImplementedError
+
     def export(self, *args: Any, **kwargs: Any) -> Any:
         """`keras.Model.export`, with the inner model's inputs and without any GPU kernel."""
         bound = inspect.signature(super().export).bind(*args, **kwargs)

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from weightbook import _codebooks, _model
+from weightbook import _codebooks
 from weightbook._codebooks import NUMPY, Codebook
 from weightbook.clustering._settings import CodedSettings
 from weightbook.clustering._transform.grid import GridWeight
@@ -24,7 +24,7 @@ def keep_within_bytes(clustered: GridWeight) -> None:
     trained = clustered.codebook()
     if (size := _codebooks.encode_coded(trained).size) <= settings.max_bytes:
         return
-    arrays, latent = trained.arrays, _model.values_of(clustered.weight.variable)
+    arrays, latent = trained.arrays, np.asarray(clustered.source.final_values())
     exact = _codebooks.remove_column_factors(spec, arrays, latent, NUMPY) / arrays["grid_scales"]
 
     def pulled(pull: float) -> Codebook:

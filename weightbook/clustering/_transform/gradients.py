@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook import _codebooks, kernels
+from weightbook import _codebooks, _model, kernels
 
 Axis = tuple[int, ...] | None
 # From the gradients of some weights' values to those of their centroids.
@@ -24,24 +24,6 @@ class TensorFlowOps(_codebooks.Ops):
 
 
 TENSORFLOW = TensorFlowOps()
-
-
-def straight_through(
-    latent: tf.Tensor, values: tf.Tensor, on_backward: Callable[[], None] = lambda: None
-) -> tf.Tensor:
-    """Returns `values`. Rounding has no useful gradient, so `latent` gets theirs unchanged."""
-
-    @tf.custom_gradient
-    def rounded(latent: tf.Tensor, values: tf.Tensor) -> Any:
-        def backward(gradient: Any) -> tuple[tf.Tensor, tf.Tensor]:
-            on_backward()
-            gradient = tf.convert_to_tensor(gradient)
-            gradient.set_shape(values.shape)  # A graph may not know it, as after an einsum.
-            return gradient, gradient
-
-        return values, backward
-
-    return rounded(latent, values)
 
 
 def of_clustering(
@@ -67,7 +49,7 @@ def of_clustering(
         return list(values), backward
 
     pairs = enumerate(zip(latents, gathered(*centroids), strict=True))
-    return [straight_through(*pair, functools.partial(reached.add, i)) for i, pair in pairs]
+    return [_model.straight_through(*pair, functools.partial(reached.add, i)) for i, pair in pairs]
 
 
 def cluster_sizes(indices: tf.Tensor, number_of_clusters: int, axis: Axis) -> tf.Tensor:

@@ -11,7 +11,7 @@ from weightbook import _codebooks, _model, kernels
 from weightbook._codebooks import Codebook
 from weightbook._model import Masked
 from weightbook.clustering._settings import Settings
-from weightbook.clustering._transform import bundles, gradients, variables
+from weightbook.clustering._transform import bundles, variables
 
 
 class GridWeight(_model.BundledTransform):
@@ -22,7 +22,7 @@ class GridWeight(_model.BundledTransform):
     are those of `ClusteredWeight`.
     """
 
-    is_custom = False
+    stage, is_custom = _model.Stage.CLUSTERED, False
 
     def __init__(self, source: _model.Source, settings: Settings) -> None:
         super().__init__(source)
@@ -52,9 +52,7 @@ class GridWeight(_model.BundledTransform):
         values = kernels.snap_to_grid(*_broadcasting(spec, latent, scales, rows), spec.bits)
         parts = bundle.split(tf.reshape(values, kernels.shape_of(latent)))
         return [
-            Masked(
-                gradients.straight_through(x.values, each.fixed.apply_column_factors(part)), x.mask
-            )
+            Masked(_model.straight_through(x.values, each.fixed.apply_column_factors(part)), x.mask)
             for (each, x), part in zip(pairs, parts, strict=True)
         ]
 

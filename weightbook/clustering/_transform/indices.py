@@ -6,9 +6,8 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from weightbook import distribute, kernels
+from weightbook import _model, distribute, kernels
 from weightbook._codebooks import Spec
-from weightbook.clustering._transform import variables
 
 
 class StoredIndices:
@@ -32,7 +31,7 @@ class StoredIndices:
             return kernels.to_words(initial())
 
         self.variable: keras.Variable = distribute.replica_local_variable(
-            variables.OwnVariable, first_words, (self._word_count,), "int64", name
+            _model.OwnVariable, first_words, (self._word_count,), "int64", name
         )
 
     def read(self) -> tf.Tensor:

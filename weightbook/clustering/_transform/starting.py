@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _model, kernels
+from weightbook._codebooks import Spec
 from weightbook.clustering._settings import CentroidInitialization, Settings
 from weightbook.clustering._transform import initializers
 
@@ -31,6 +32,12 @@ class _Entry(NamedTuple):
     settings: Settings
 
 
+def trained(settings: Settings, spec: Spec) -> np.ndarray:
+    """Which centroids train, along the last axis of their array. A kept zero does not."""
+    lengths = 2 ** np.array(spec.group_bits) if spec.group_bits else [spec.clusters]
+    return np.concatenate([np.arange(n) >= settings.preserve_sparsity for n in lengths])
+
+
 class FirstCodebooks:
     """Gives each weight's first centroids and indices, once each.
 
@@ -38,9 +45,10 @@ class FirstCodebooks:
     first asked for. No values are read before that, since Keras may put off creating a variable.
     """
 
-    def __init__(self, entries: Sequence[tuple[_model.Weight, Settings]], start: Start) -> None:
+    def __init__(self, entries: Sequence[tuple[_model.Source, Settings]], start: Start) -> None:
         self._start = start
-        self._entries = {weight.key: _Entry(weight, settings) for weight, settings in entries}
+        self._sources = {source.weight.key: source for source, _ in entries}
+        self._entries = {s.weight.key: _Entry(s.weight, settings) for s, settings in entries}
         self._found: dict[tuple[str, str], tf.Tensor] = {}
         self._waiting: dict[Hashable, dict[str, _Entry]] = collections.defaultdict(dict)
         for key, entry in self._entries.items():
@@ -51,8 +59,8 @@ class FirstCodebooks:
         """Those that train, which leaves out the zero of `preserve_sparsity`."""
         weight, settings = entry = self._entries[key]
         if self._is_blank(entry):
-            steps = initializers.even_steps(settings.spec(weight))
-            return tf.constant(steps[..., int(settings.preserve_sparsity) :])
+            spec = settings.spec(weight)
+            return tf.constant(initializers.even_steps(spec)[..., trained(settings, spec)])
         return self._take(key, "centroids")
 
     def indices(self, key: str) -> tf.Tensor:
@@ -87,7 +95,7 @@ class FirstCodebooks:
             linear = CentroidInitialization.LINEAR
             settings = dataclasses.replace(settings, cluster_centroids_init=linear)
         parts = [
-            initializers.as_rows(_model.values_of(weight.variable), spec.axis)
+            initializers.as_rows(np.asarray(self._sources[weight.key].final_values()), spec.axis)
             for (weight, _), spec in zip(batch, specs, strict=True)
         ]
         rows = parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from weightbook import _codebooks
 from weightbook._codebooks import Codebook, Spec
+from weightbook._model import OwnVariable
 from weightbook.clustering._transform.gradients import TENSORFLOW
 
 # For each array that does not train: its name in saved models, its type, and its neutral value.
@@ -20,16 +21,6 @@ _FIXED = {
     "grid_scales": ("scales", "float32", 1),
     "columns": ("columns", "float32", [[1], [0]]),
 }
-
-
-class OwnVariable(keras.Variable):
-    """A variable that `==` compares with another of its kind by identity.
-
-    Keras's .h5 writer looks for a variable in a list, and comparing values there would fail.
-    """
-
-    def __eq__(self, other: object) -> Any:
-        return self is other if isinstance(other, OwnVariable) else super().__eq__(other)
 
 
 class Centroids(OwnVariable):

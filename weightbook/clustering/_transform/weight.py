@@ -15,7 +15,8 @@ from weightbook.clustering._settings import GradientAggregation, Settings
 from weightbook.clustering._transform import bundles, gradients, variables
 from weightbook.clustering._transform.gradients import TENSORFLOW
 from weightbook.clustering._transform.indices import StoredIndices
-from weightbook.clustering._transform.starting import FirstCodebooks
+from weightbook.clustering._transform.starting import FirstCodebooks, trained
+from weightbook.clustering._transform.zeros import FreedZeros, KeptZeros
 
 
 class ClusteredWeight(_model.BundledTransform):
@@ -27,19 +28,19 @@ class ClusteredWeight(_model.BundledTransform):
     With `preserve_sparsity`, index 0 stands for a centroid of zero, which is not in the variable
     `centroids`. Exactly the values that the source masks get that index.
 
-    Only `compress` fits groups, and never with a mask or a constraint. The groups, scales and
+    Only `compress` fits groups, and never with a constraint. The groups, scales and
     column factors stay fixed, and so the size of the packed weight does too.
 
     Attributes:
         is_custom: Whether a layer's own algorithm makes the values, which may not be centroids.
     """
 
-    is_custom = False
+    stage, is_custom = _model.Stage.CLUSTERED, False
 
     def __init__(self, source: _model.Source, settings: Settings, first: FirstCodebooks) -> None:
         super().__init__(source)
         self.settings, self.spec = settings, settings.spec(self.weight)
-        self._zero_centroids = int(settings.preserve_sparsity)
+        self.has_mask, self._is_trained = settings.preserve_sparsity, trained(settings, self.spec)
         key, name = self.weight.key, self.weight.key.replace("/", "_")
 
         # Keras may put off creating a variable, so the first values come from callables.
@@ -50,10 +51,11 @@ class ClusteredWeight(_model.BundledTransform):
         self._create_centroids(first_centroids, f"{name}_centroids")
         self.fixed = variables.FixedArrays(self.spec, name)
         self.indices = StoredIndices(self.spec, lambda: first.indices(key), f"{name}_indices")
+        if self.has_mask != source.has_mask:
+            self.source = KeptZeros(source, self.indices) if self.has_mask else FreedZeros(source)
 
     def _create_centroids(self, initializer: Any, name: str) -> None:
-        *codebooks, length = self.spec.arrays()["centroids"].shape
-        shape = *codebooks, length - self._zero_centroids
+        shape = *self.spec.arrays()["centroids"].shape[:-1], int(self._is_trained.sum())
         self.centroids = variables.Centroids(
             initializer, shape=shape, dtype=self.spec.dtype, autocast=False, name=name
         )
@@ -146,7 +148,7 @@ class ClusteredWeight(_model.BundledTransform):
 
     def assign_centroids(self, centroids: np.ndarray) -> None:
         """Undoes `all_centroids`."""
-        self.centroids.assign(self.spec.from_table(centroids)[..., self._zero_centroids :])
+        self.centroids.assign(self.spec.from_table(centroids)[..., self._is_trained])
 
     def takes(self, codebook: Codebook) -> bool:
         """Whether `assign` can take this codebook as it is."""
@@ -162,9 +164,10 @@ class ClusteredWeight(_model.BundledTransform):
 
     def _with_zero(self, centroids: Any) -> tf.Tensor:
         centroids = tf.convert_to_tensor(centroids)
-        if not self.settings.preserve_sparsity:
+        if not self.has_mask:
             return centroids
-        return tf.concat([tf.zeros_like(centroids[..., :1]), centroids], -1)
+        padded = tf.concat([tf.zeros_like(centroids[..., :1]), centroids], -1)
+        return tf.gather(padded, self._is_trained.cumsum() * self._is_trained, axis=-1)
 
     # Finding the nearest centroids.
 
@@ -188,8 +191,10 @@ class ClusteredWeight(_model.BundledTransform):
             return kernels.Codebooks(of_rows(centroids), spec.axis)
         groups, scales = of_rows(arrays["groups"]), of_rows(arrays["channel_scales"])
         # The reshape makes the gradient dense, so that the optimizer can join it with others.
-        table = spec.to_table(tf.reshape(centroids, [-1]), TENSORFLOW)
-        return kernels.Codebooks(table, spec.axis, groups, scales)
+        table = spec.to_table(self._with_zero(tf.reshape(centroids, [-1])), TENSORFLOW)
+        return kernels.Codebooks(
+            table[:, 1:] if self.has_mask else table, spec.axis, groups, scales
+        )
 
     def with_zero_index(self, indices: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         """From indices into the variable `centroids` to those that are stored."""
@@ -200,7 +205,7 @@ class ClusteredWeight(_model.BundledTransform):
         indices = self.search(centroids=centroids)
         constraint, table = self.weight.variable.constraint, self._with_zero(centroids)
         table = gradients.constrained(table, indices, self.spec.axis, constraint)
-        return table[..., self._zero_centroids :]
+        return table[..., int(self.has_mask) :]
 
 
 def _masked(values: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""The mask that `preserve_sparsity` puts under a clustered weight."""
+"""What goes under a clustered weight whose source has a mask or not, unlike the weight itself."""
 
 import tensorflow as tf
 
@@ -14,6 +14,8 @@ class KeptZeros(_model.Transform):
     stored indices are a record of the mask, and saved models have no other.
     """
 
+    stage = _model.Stage.CLUSTERED
+
     def __init__(self, source: _model.Source, indices: StoredIndices) -> None:
         super().__init__(source)
         self._indices = indices
@@ -21,3 +23,12 @@ class KeptZeros(_model.Transform):
     def apply(self, inputs: Masked, rows: tf.Tensor | None, training: bool) -> Masked:
         mask = self._indices.are_not_zero(rows)
         return Masked(inputs.values * tf.cast(mask, inputs.values.dtype), mask)
+
+
+class FreedZeros(_model.Transform):
+    """Lets the zeros of a pruned weight join the clusters, for a user who has asked for that."""
+
+    stage = _model.Stage.CLUSTERED
+
+    def apply(self, inputs: Masked, rows: tf.Tensor | None, training: bool) -> Masked:
+        return Masked(inputs.values)

@@ -37,6 +37,7 @@ class Curvature:
         is_measured: Whether it comes from data.
         shortfall: What the data could not tell about this weight, for the user to read.
         channel_covariance: Of the gradients at the channels, in any unit, if it was measured.
+        keeps_zeros: Whether the weight is pruned, so that its zeros cannot change at any cost.
     """
 
     importance: np.ndarray
@@ -44,6 +45,7 @@ class Curvature:
     is_measured: bool = True
     shortfall: str = ""
     channel_covariance: np.ndarray | None = None
+    keeps_zeros: bool = False
 
 
 def uniform_curvature(weight: Weight, cost: float, shortfall: str = "") -> Curvature:

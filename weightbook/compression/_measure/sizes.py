@@ -50,7 +50,9 @@ class Sizes:
         """The bytes of a clustered weight."""
         entry = _record.for_weight(choice, LONGEST_NUMBER) | self._statistics[weight.key]
         entry["error"] = LONGEST_NUMBER
-        return self._bound.clustered(weight, spec, entry, _codebooks.coded_bytes(spec, choice.bits))
+        return self._bound.clustered(
+            weight, spec, entry, self._selection.settings(weight, spec, choice)
+        )
 
     def smallest(self) -> int | None:
         """The smallest whole file, in which a weight has one codebook or is entropy-coded.
@@ -82,7 +84,8 @@ class Sizes:
             return self.of(
                 weight, choice, _codebooks.coded_spec(shape, _model.channel_axes(weight))
             )
-        return self.of(weight, choice, Spec(shape, dtype, 2 ** int(choice.bits)))
+        clusters = max(2 ** int(choice.bits), 3 if weight.key in self._selection.with_zeros else 2)
+        return self.of(weight, choice, Spec(shape, dtype, clusters))
 
 
 class RuntimeSizes:

@@ -28,7 +28,7 @@ class ChannelFeedback:
     """
 
     def __init__(self, curvature: Curvature) -> None:
-        self.importance = curvature.importance.copy()
+        self.importance, self._keeps_zeros = curvature.importance.copy(), curvature.keeps_zeros
         count, covariance = len(self.importance), curvature.channel_covariance
         self._shifts: list[np.ndarray] = []
         if covariance is None:
@@ -54,7 +54,9 @@ class ChannelFeedback:
         for i, channels in enumerate(self._parts):
             values = matrix.take(channels, 1)
             if self._shifts:
-                rounded = round_part(channels, values + errors @ self._shifts[i])
+                shifts = errors @ self._shifts[i]
+                shifts = np.where(values == 0, 0, shifts) if self._keeps_zeros else shifts
+                rounded = round_part(channels, values + shifts)
                 errors = np.hstack([errors, values - rounded], dtype=np.float32)
             else:
                 round_part(channels, values)

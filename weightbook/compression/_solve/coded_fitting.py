@@ -53,12 +53,13 @@ class _RateAwareSearch:
     channel_variances: np.ndarray
     column_factors: np.ndarray
     max_pull: float
+    zero_index = 128
 
     def nearest(self, values: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         variances = np.multiply.outer(12 * self.column_factors[columns], self.channel_variances)
         pull = (values / (variances + 1)).clip(-self.max_pull, self.max_pull)
         integers = np.rint(values - pull).clip(-127, 127)
-        return integers + 128, integers
+        return integers + self.zero_index, integers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,9 +91,10 @@ class CodedFitter:
             dataclasses.replace(curvature, importance=flattened / flattened.sum())
         )
         self._importance = self._feedback.importance
-        hessian = FactoredHessian.of(curvature.blocks)
+        hessian = FactoredHessian.of(curvature.blocks, curvature.keeps_zeros)
         scales = _coarse(np.sqrt(np.median(hessian.costs) / hessian.costs))
-        self._column_factors = np.stack([scales, _offsets(matrix.read(weight))])
+        offsets = np.zeros_like(scales) if curvature.keeps_zeros else _offsets(matrix.read(weight))
+        self._column_factors = np.stack([scales, offsets])
         self._hessian = hessian.scaled(scales)
 
         values = self._values()

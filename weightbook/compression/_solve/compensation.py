@@ -53,9 +53,11 @@ class FactoredHessian:
     Attributes:
         costs: What a unit of squared rounding error costs, in each column.
         has_feedback: Whether any column can make up for another.
+        keeps_zeros: Whether a value that is zero stays so. Later columns make up for that too.
     """
 
-    def __init__(self, blocks: list[FactoredBlock]) -> None:
+    def __init__(self, blocks: list[FactoredBlock], keeps_zeros: bool) -> None:
+        self.keeps_zeros = keeps_zeros
         ends = np.cumsum([len(block.order) for block in blocks])
         self._blocks = [
             (slice(end - len(block.order), end), block)
@@ -65,8 +67,8 @@ class FactoredHessian:
         self.has_feedback = any(block.feedback is not None for block in blocks)
 
     @classmethod
-    def of(cls, blocks: list[np.ndarray]) -> "FactoredHessian":
-        return cls([FactoredBlock.of(block) for block in blocks])
+    def of(cls, blocks: list[np.ndarray], keeps_zeros: bool = False) -> "FactoredHessian":
+        return cls([FactoredBlock.of(block) for block in blocks], keeps_zeros)
 
     def scaled(self, factors: np.ndarray) -> "FactoredHessian":
         """The same loss, for a matrix whose columns are yet to be multiplied by `factors`."""
@@ -76,12 +78,13 @@ class FactoredHessian:
             if feedback is not None:
                 feedback = feedback * own[block.order] / own[block.order, None]
             blocks.append(FactoredBlock(block.order, feedback, block.costs * own**2))
-        return FactoredHessian(blocks)
+        return FactoredHessian(blocks, self.keeps_zeros)
 
     def round(self, matrix: np.ndarray, search: "Search") -> "Rounded":
         """Gives each value a centroid, so that the loss of the whole matrix stays low."""
         indices, targets = np.empty(matrix.shape, np.uint8), np.empty_like(matrix)
         losses = np.zeros(matrix.shape[1])
+        search = _KeepingZeros(search, matrix == 0) if self.keeps_zeros else search
         for columns, block in self._blocks:
             losses += _round_block(
                 matrix[columns], block, columns.start, search, indices[columns], targets[columns]
@@ -104,12 +107,27 @@ class Rounded(NamedTuple):
 
 
 class Search(Protocol):
+    @property
+    def zero_index(self) -> int:
+        """The index to give a zero that is kept."""
+
     def nearest(self, values: np.ndarray, columns: Any, /) -> tuple[np.ndarray, np.ndarray]:
         """The indices and centroids for the values `[..., channels]` of one column or several."""
 
 
+class _KeepingZeros:
+    def __init__(self, search: Search, is_zero: np.ndarray) -> None:
+        self._search, self._is_zero, self.zero_index = search, is_zero, search.zero_index
+
+    def nearest(self, values: np.ndarray, columns: Any) -> tuple[np.ndarray, np.ndarray]:
+        (indices, rounded), is_zero = self._search.nearest(values, columns), self._is_zero[columns]
+        return np.where(is_zero, self.zero_index, indices), np.where(is_zero, 0, rounded)
+
+
 class CentroidSearch:
     """Finds nearest centroids, by a binary search in every channel's codebook at once."""
+
+    zero_index = 0  # Any will do: the centroid of zero is not among these, and is added later.
 
     def __init__(self, centroids: np.ndarray, groups: np.ndarray) -> None:
         """Takes sorted centroids `[codebooks, k]`, and the codebook that each channel has."""

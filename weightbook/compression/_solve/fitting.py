@@ -23,6 +23,8 @@ _SCALE_MULTIPLES = 1.0, 0.85, 0.93, 1.08, 1.2
 _MAX_EXACT_SIZE = 2**16
 # k-means takes this many values at a time, which bounds its temporary arrays.
 _KMEANS_CHUNK_SIZE = 2**20
+# k-means takes no cost of zero.
+_LEAST_COST = 1e-12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,41 +36,51 @@ class _Problem:
         importance: Of each channel.
         hessian: Over the columns.
         groups: The codebook of each channel.
-        bits: Of each codebook.
+        lengths: The centroids to find for each codebook. A zero that is kept is not among them.
     """
 
     values: np.ndarray
     importance: np.ndarray
     hessian: FactoredHessian
     groups: np.ndarray
-    bits: tuple[int, ...]
+    lengths: tuple[int, ...]
 
     def kmeans(self, targets: np.ndarray, exact: bool = False) -> np.ndarray:
         """Centroids `[codebooks, k]` for `targets`, each weighted by what its error costs."""
         column_costs = (self.hessian.costs / self.hessian.costs.max()).astype(np.float32)
-        k = 2 ** max(self.bits)
-        if len(self.bits) == len(self.groups) and len(set(self.bits)) == 1:
+        k = max(self.lengths)
+        if len(self.lengths) == len(self.groups) and len(set(self.lengths)) == 1:
             # Each codebook has one channel, so many can be solved in one call.
-            rows = targets.T[np.argsort(self.groups)]
-            chunks = np.array_split(rows, min(len(rows), math.ceil(rows.size / _KMEANS_CHUNK_SIZE)))
+            channels = np.argsort(self.groups)
+            count = min(len(channels), math.ceil(targets.size / _KMEANS_CHUNK_SIZE))
             return np.concatenate(
                 [
-                    _codebooks.weighted_centroids(
-                        c, np.broadcast_to(column_costs, c.shape), k, exact
-                    )
-                    for c in chunks
+                    self._fit(targets.T[part], column_costs, self.values.T[part], k, exact)
+                    for part in np.array_split(channels, count)
                 ]
             )
-        centroids = np.zeros((len(self.bits), k), np.float32)
-        for group, bits in enumerate(self.bits):
+        centroids = np.zeros((len(self.lengths), k), np.float32)
+        for group, length in enumerate(self.lengths):
             members = np.flatnonzero(self.groups == group)
             importance = self.importance[members] / self.importance[members].max()
-            costs = np.outer(column_costs, importance.astype(np.float32) + 1e-12)  # Never zero.
-            found = _codebooks.weighted_centroids(
-                targets.take(members, 1).reshape(1, -1), costs.reshape(1, -1), 2**bits, exact
-            )
+            costs = np.outer(column_costs, importance.astype(np.float32) + _LEAST_COST)
+            own, values = (each.take(members, 1).reshape(1, -1) for each in (targets, self.values))
+            found = self._fit(own, costs.reshape(1, -1), values, length, exact)
             centroids[group] = _codebooks.padded(found, k)[0]
         return centroids
+
+    def _fit(
+        self, rows: np.ndarray, costs: np.ndarray, values: np.ndarray, k: int, exact: bool
+    ) -> np.ndarray:
+        """k centroids for each row of targets, which were these `values` before they were moved."""
+        costs = np.broadcast_to(costs, rows.shape)
+        if self.hessian.keeps_zeros:  # Each zero stands in as a copy of another value, at no cost.
+            other = np.take_along_axis(rows, np.abs(values).argmax(1)[:, None], 1)
+            rows, costs = (
+                np.where(values == 0, other, rows),
+                np.where(values == 0, _LEAST_COST**2, costs),
+            )
+        return _codebooks.weighted_centroids(rows, costs, k, exact)
 
 
 class Fitter:
@@ -80,12 +92,12 @@ class Fitter:
         self._axis = _model.channel_axes(weight)
         self._feedback = ChannelFeedback(curvature)
         self._importance = self._feedback.importance
-        self._hessian = FactoredHessian.of(curvature.blocks)
+        self._hessian = FactoredHessian.of(curvature.blocks, curvature.keeps_zeros)
         # Grouped codebooks fit the matrix after its columns are normalized, if they are.
         self._column_factors: np.ndarray | None = None
         self._grouped_hessian = self._hessian
         values = matrix.read(weight)
-        wants_factors = matrix.wants_column_factors(weight) and not one_table
+        wants_factors = matrix.wants_column_factors(weight, curvature) and not one_table
         if wants_factors and clustering.can_be_grouped(weight):
             self._column_factors = matrix.column_factors(values)
             self._grouped_hessian = self._hessian.scaled(self._column_factors[0])
@@ -102,7 +114,9 @@ class Fitter:
         shape, dtype = tuple(self.weight.variable.shape), self.weight.variable.dtype
         groups, bits = self._channels.groups(choice)
         axis = None if choice.granularity == "tensor" else self._axis
-        spec = Spec(shape, dtype, 2 ** max(bits), axis)
+        spec = Spec(
+            shape, dtype, int(self._lengths(choice).max()) + self._hessian.keeps_zeros, axis
+        )
         if choice.granularity in ("tensor", "channel"):
             return spec
         spec = dataclasses.replace(
@@ -120,6 +134,9 @@ class Fitter:
         centroids = self._centroids(problem, is_exact)
         has_scales = "channel_scales" in spec.arrays()
         indices, scales = self._round(problem, centroids, has_scales)
+        if self._hessian.keeps_zeros:  # Index 0 is zero, and no other may be.
+            centroids = np.pad(np.where(centroids == 0, MIN_SCALE, centroids), [(0, 0), (1, 0)])
+            indices = (indices + 1) * (problem.values != 0)
         arrays = {
             "centroids": spec.from_table(centroids.reshape(spec.table_shape)),
             "groups": problem.groups,
@@ -177,7 +194,8 @@ class Fitter:
             best = matrix.best_trials(trials.losses.reshape(scales.shape) * scales**2)
             indices[:, channels] = found = trials.indices.take(best, 1)
             chosen[channels] = stored.take(best)
-            return centroids[groups, found] * chosen[channels]
+            rounded = centroids[groups, found] * chosen[channels]
+            return np.where(targets == 0, 0, rounded) if problem.hessian.keeps_zeros else rounded
 
         self._feedback.round(problem.values * first.astype(np.float32), round_part)
         return indices, chosen
@@ -194,7 +212,7 @@ class Fitter:
         # Most of the time for a narrow matrix goes to Python's loop over the columns, so problems
         # with the same Hessian are rounded side by side as one wide matrix.
         for hessian, problems in by_hessian.items():
-            k = 2 ** max(max(problem.bits) for problem in problems.values())
+            k = max(max(problem.lengths) for problem in problems.values())
             centroids = np.concatenate(
                 [_codebooks.padded(p.kmeans(p.values)[p.groups], k) for p in problems.values()]
             )
@@ -209,11 +227,17 @@ class Fitter:
         self, values: np.ndarray, choice: Choice, channels: np.ndarray, counts: np.ndarray | float
     ) -> _Problem:
         """`values` has only these channels, each of which stands for `counts` of them."""
-        groups, bits = self._channels.groups(choice)
-        present, groups = np.unique(groups[channels], return_inverse=True)
-        bits, importance = tuple(bits[g] for g in present), self._importance[channels] * counts
+        present, groups = np.unique(self._channels.groups(choice)[0][channels], return_inverse=True)
+        lengths = tuple(self._lengths(choice)[present].tolist())
+        importance = self._importance[channels] * counts
         if choice.granularity in ("tensor", "channel"):
-            return _Problem(values, importance, self._hessian, groups, bits)
+            return _Problem(values, importance, self._hessian, groups, lengths)
         scales = np.maximum(self._channels.scales[channels].astype(np.float32), MIN_SCALE)
         values = matrix.without_factors(values, self._column_factors) / scales
-        return _Problem(values, importance * scales**2, self._grouped_hessian, groups, bits)
+        return _Problem(values, importance * scales**2, self._grouped_hessian, groups, lengths)
+
+    def _lengths(self, choice: Choice) -> np.ndarray:
+        """The centroids of each codebook, apart from a zero that is kept."""
+        lengths = 2 ** np.array(self._channels.groups(choice)[1]) - self._hessian.keeps_zeros
+        # A plain codebook may have any length, and needs a centroid on each side of zero.
+        return np.maximum(lengths, 2) if choice.granularity in ("tensor", "channel") else lengths

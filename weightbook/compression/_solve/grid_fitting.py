@@ -48,11 +48,11 @@ class GridFitter:
         self.weight = weight
         self._feedback = ChannelFeedback(curvature)
         self._importance = self._feedback.importance
-        self._hessian = FactoredHessian.of(curvature.blocks)
+        self._hessian = FactoredHessian.of(curvature.blocks, curvature.keeps_zeros)
         values, self._column_factors = matrix.read(weight), None
         is_constrained = weight.variable.constraint is not None
         self._stays_positive = is_constrained and values.min() >= 0
-        if matrix.wants_column_factors(weight) and not is_constrained:
+        if matrix.wants_column_factors(weight, curvature) and not is_constrained:
             self._column_factors = matrix.column_factors(values)
             self._hessian = self._hessian.scaled(self._column_factors[0])
         squares = np.square(matrix.without_factors(values, self._column_factors))

@@ -4,6 +4,7 @@ import numpy as np
 
 from weightbook import _codebooks, _model
 from weightbook._model import Weight
+from weightbook.compression._measure.calibration import Curvature
 
 # A weight has dozens of choices, so their losses are estimated on at most this many channels.
 _SAMPLED_CHANNELS = 96
@@ -26,13 +27,13 @@ def in_shape(matrix: np.ndarray, shape: tuple[int, ...], weight: Weight) -> np.n
     )
 
 
-def wants_column_factors(weight: Weight) -> bool:
+def wants_column_factors(weight: Weight, curvature: Curvature) -> bool:
     """Whether each column should have a scale and an offset.
 
     The rows of an embedding share a large mean, and a few of its columns are far larger than the
-    rest. Centroids would be wasted on both.
+    rest. Centroids would be wasted on both. But an offset would move the zeros of a pruned weight.
     """
-    return _model.is_looked_up(weight)
+    return _model.is_looked_up(weight) and not curvature.keeps_zeros
 
 
 def column_factors(matrix: np.ndarray) -> np.ndarray:

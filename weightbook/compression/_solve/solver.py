@@ -5,6 +5,7 @@ import functools
 import math
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 import threadpoolctl
@@ -21,7 +22,7 @@ from weightbook.compression._objective import Objective
 from weightbook.compression._plan import MAX_BITS, MIN_CODED_BITS, Choice
 from weightbook.compression._running import Runner
 from weightbook.compression._selection import Selection
-from weightbook.compression._solve import tuning
+from weightbook.compression._solve import pruning, tuning
 from weightbook.compression._solve.allocation import (
     Allocation,
     Candidate,
@@ -111,19 +112,22 @@ class Solver:
         self._sensitivities: dict[str, float] = {}
         self._fitters: dict[str, Fitter | GridFitter | CodedFitter] = {}
         self._last_fitted: dict[str, tuple[Choice, Codebook]] = {}
+        self._weights = {weight.key: weight for weight in weights}
         self._shortfalls = {key: each.shortfall for key, each in curvatures.items()}
         for weight in terminal.track("Measuring weight", weights, show=verbose):
             # A Hessian is large, so each is dropped as soon as its fitter has factored it.
             with _blas_threads(weight):
-                self._fitters[weight.key] = _fitter(weight, curvatures.pop(weight.key), selection)
-                self._list_candidates(weight, sizes)
+                self._prepare(weight, curvatures.pop(weight.key), sizes)
         self._all_candidates = without_slow_blocks(self.candidates, multiplications)
-        floats = {w.key: Candidate(None, sizes.of_floats(w), 0) for w in selection.by_bits_alone}
+        floats = {w.key: self._usual_candidates[w.key][-1] for w in selection.by_bits_alone}
         self.candidates = without_larger_than(floats, self._all_candidates)
 
     def solve(self, allocation: Allocation) -> Solution:
         """Fits the codebooks and, with calibration data, tunes them."""
-        contents: tuning.Contents = {}
+        contents: tuning.Contents = {
+            self._weights[key]: _model.values_of(self._fitters[key].weight.variable)
+            for key in self._selection.sparsities
+        }
         chosen = [(key, each.choice) for key, each in allocation.items() if each.choice]
         work = [math.prod(self._fitters[key].weight.variable.shape) for key, _ in chosen]
         for key, choice in terminal.track(
@@ -134,7 +138,7 @@ class Solver:
             if key not in self._last_fitted or self._last_fitted[key][0] != choice:
                 with _blas_threads(fitter.weight):
                     self._last_fitted[key] = choice, fitter.fit(choice)
-            contents[fitter.weight] = self._last_fitted[key][1]
+            contents[self._weights[key]] = self._last_fitted[key][1]
         if not (self._runner and self._objective and self._objective.mean_squares and contents):
             return Solution(allocation, contents, total_loss(allocation))
         contents |= {
@@ -181,6 +185,8 @@ class Solver:
             others = [each for each in self._all_candidates[key] if each.choice]
             if chosen.choice:
                 notes[key] = self._shortfalls[key]
+            elif key in self._selection.sparsities:
+                continue
             elif not others:
                 notes[key] = "kept as it is by compress: the plan says so"
             elif chosen.bytes <= min(each.bytes for each in others):
@@ -189,7 +195,26 @@ class Solver:
                 notes[key] = "kept as it is by compress: too sensitive for the bytes it would save"
         return {key: note for key, note in notes.items() if note}
 
-    def _list_candidates(self, weight: Weight, sizes: Sizes | RuntimeSizes) -> None:
+    def _prepare(
+        self, weight: Weight, curvature: calibration.Curvature, sizes: Sizes | RuntimeSizes
+    ) -> None:
+        """Makes the weight's fitter, for a pruned copy of it if it is to be pruned."""
+        selection, to_fit, loss = self._selection, weight, 0.0
+        if weight.key in selection.sparsities:
+            values, loss = pruning.prune(weight, curvature, selection.sparsities[weight.key])
+            variable = keras.Variable(
+                values, dtype=weight.variable.dtype, name=weight.variable.name
+            )
+            variable.constraint = weight.variable.constraint
+            to_fit = dataclasses.replace(weight, variable=variable)
+        curvature = dataclasses.replace(curvature, keeps_zeros=weight.key in selection.with_zeros)
+        self._fitters[weight.key] = _fitter(
+            to_fit, curvature, selection, selection.is_coded(weight)
+        )
+        self._list_candidates(weight, sizes, loss)
+
+    def _list_candidates(self, weight: Weight, sizes: Sizes | RuntimeSizes, least: float) -> None:
+        """`least` is what pruning has lost, whatever the choice."""
         key, fitter, runtime = weight.key, self._fitters[weight.key], self._selection.runtime
         usual = _runtimes.choices(weight, runtime) if runtime else _usual_choices(weight)
         if isinstance(fitter, CodedFitter):
@@ -203,15 +228,17 @@ class Solver:
             usual = [c for c in usual if c.granularity in ("group", "mixed")] or usual
         losses = fitter.estimate_losses(list(dict.fromkeys(filter(None, [*usual, *allowed]))))
         by_choice: dict[Choice | None, Candidate] = {
-            None: Candidate(None, sizes.of_floats(weight), 0)
+            None: Candidate(None, sizes.of_floats(weight), least)
         }
         for choice, loss in losses.items():
             size = sizes.of(weight, choice, fitter.spec(choice))
-            by_choice[choice] = Candidate(choice, size, loss if math.isfinite(loss) else _HUGE_LOSS)
+            by_choice[choice] = Candidate(
+                choice, size, least + loss if math.isfinite(loss) else _HUGE_LOSS
+            )
         self.candidates[key] = [by_choice[choice] for choice in allowed]
         self._usual_candidates[key] = [by_choice[choice] for choice in (*usual, None)]
-        least = min(losses[choice] for choice in usual if choice.bits == _SENSITIVITY_BITS)
-        self._sensitivities[key] = _objective.reported_error(self._kind, least)
+        best = min(losses[choice] for choice in usual if choice.bits == _SENSITIVITY_BITS)
+        self._sensitivities[key] = _objective.reported_error(self._kind, least + best)
 
     def _curve(self) -> list[list[float]]:
         """The estimated error at evenly spaced sizes, from 1 bit for each value to the most."""
@@ -237,9 +264,9 @@ def _thread_pools() -> threadpoolctl.ThreadpoolController:
 
 
 def _fitter(
-    weight: Weight, curvature: calibration.Curvature, selection: Selection
+    weight: Weight, curvature: calibration.Curvature, selection: Selection, is_coded: bool
 ) -> Fitter | GridFitter | CodedFitter:
-    if selection.is_coded(weight):
+    if is_coded:
         return CodedFitter(weight, curvature)
     if _runtimes.has_grids(selection.runtime):
         return GridFitter(weight, curvature)

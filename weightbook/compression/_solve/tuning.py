@@ -150,7 +150,9 @@ class _Tunable:
             self._units = _codebook_units(content)
             self._indices = tf.constant(content.indices)  # One copy, for all the graphs.
         else:
-            self._arrays, self._units = {"values": content}, {"values": _rms(content)}
+            # Only a pruned kernel is tuned as floats, and its zeros stay.
+            is_free = content != 0 if content.ndim > 1 and _codebooks.is_pruned(content) else 1
+            self._arrays, self._units = {"values": content}, {"values": _rms(content) * is_free}
         self.starts = {role: self._arrays[role].astype(np.float32) for role in self._units}
         # A change could break a constraint, and would be lost in rounding to a narrower type.
         if weight.variable.constraint is not None or weight.variable.dtype != "float32":
@@ -198,7 +200,8 @@ def _codebook_units(codebook: Codebook) -> dict[str, Any]:
     # For a centroid, that is the mean distance to its two neighbours.
     table = codebook.centroids.astype(np.float32)
     padded = np.pad(table, [(0, 0)] * (table.ndim - 1) + [(1, 1)], "edge")
-    units = {"centroids": spec.from_table((padded[..., 2:] - padded[..., :-2]) / 2)}
+    gaps = (padded[..., 2:] - padded[..., :-2]) / 2 * (table != 0)  # A pruned weight's zero stays.
+    units = {"centroids": spec.from_table(gaps)}
     if "channel_scales" in arrays:
         # A channel's 2^bits centroids span about four times its RMS.
         relative_gaps = 2.0 ** (2 - np.take(spec.group_bits, arrays["groups"]))

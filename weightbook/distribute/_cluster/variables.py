@@ -26,6 +26,7 @@ def replica_local_variable(
         dtype=dtype,
         name=name,
         trainable=False,
+        autocast=False,
         synchronization="on_read",
         aggregation="only_first_replica",
     )

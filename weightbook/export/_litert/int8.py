@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from weightbook import quantization
 from weightbook._isolated import Arrays
 from weightbook.export._litert import rounding
 from weightbook.export._litert.converter import Converter
@@ -17,8 +18,13 @@ _PRODUCTS = "FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV",
 
 def rounded(source: Source) -> Source:
     """The same model, with its clustered weights on the grids that int8 will give them."""
-    contents = {w: rounding.on_int8_grid(w, content) for w, content in source.contents.items()}
-    return dataclasses.replace(source, contents=contents)
+    has_ranges = quantization.has_learned_ranges(source.model)
+    grids = source.trained_grids()
+    contents = {
+        weight: grids.get(weight.key) or rounding.on_int8_grid(weight, content)
+        for weight, content in source.contents.items()
+    }
+    return dataclasses.replace(source, contents=contents, rounds_activations=has_ranges)
 
 
 def write(
@@ -44,7 +50,7 @@ def write(
 
     outcome, problem = attempt([])
     is_inaccurate = problem and outcome.error is not None and not outcome.failure
-    if is_inaccurate and not int8_io and (outer := _outer_nodes(float_path)):
+    if is_inaccurate and examples and not int8_io and (outer := _outer_nodes(float_path)):
         outcome, remaining = attempt(outer)
         if not remaining:
             warnings.warn(

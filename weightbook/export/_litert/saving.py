@@ -1,6 +1,6 @@
 """`save_litert`."""
 
-import functools
+import dataclasses
 import os
 import shutil
 import warnings
@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from weightbook import _model, distribute
+from weightbook import _model, distribute, quantization
 from weightbook._base import arguments, files
 from weightbook._isolated import Arrays, LiteRTRunner, MicroRunner
 from weightbook.export._litert import int8
@@ -51,7 +51,8 @@ def save_litert(
             in the first inference. `"dense"` stores floats. `"int8"` has integer activations too,
             and `"micro"` is int8 with the lookup tables of LiteRT Micro.
         calibration_data: Typical inputs of the file, about a hundred: an array, a list or dict of
-            arrays for several inputs, or a dataset. `"int8"` and `"micro"` need them.
+            arrays for several inputs, or a dataset. `"int8"` and `"micro"` need them, unless the
+            model has learned its ranges in quantization-aware training.
         int8_io: For those two, make the inputs and outputs int8 too, rather than float32.
         input_signature: As for `save_saved_model`.
         check: Run the file before it is put in place, and compare it with the model. Without
@@ -64,11 +65,16 @@ def save_litert(
     check, needs_data = arguments.flag("check", check), encoding in ("int8", "micro")
     if encoding not in _ENCODINGS:
         raise ValueError(f"encoding must be one of {', '.join(_ENCODINGS)}; got {encoding!r}.")
-    if needs_data and calibration_data is None:
-        raise ValueError(f"encoding={encoding!r} needs calibration_data: about a hundred inputs.")
+    _model.check_model(model)
+    has_ranges = needs_data and quantization.has_learned_ranges(model)
+    if needs_data and calibration_data is None and not has_ranges:
+        raise ValueError(
+            f"encoding={encoding!r} needs calibration_data: about a hundred inputs. Only a "
+            "quantized model that has been trained does without."
+        )
     if int8_io and not needs_data:
         raise ValueError("int8_io applies only with encoding='int8' or 'micro'.")
-    if encoding in ("packed", "micro"):
+    if encoding in ("packed", "micro") or has_ranges:
         extras.check_installed("micro" if encoding == "micro" else "litert")
     elif check and extras.missing_packages("litert"):
         warnings.warn(f"{path} is not checked. For that, pip install ai-edge-litert", stacklevel=3)
@@ -105,7 +111,7 @@ class Writer:
         self._examples: list[Arrays] = []
         if data is not None:
             self._examples = _model.signature_batches(source.model, source.signature, data)
-        self._make_checker = functools.partial(Checker, source, self._examples, check)
+        self._check = check
         self.has_fixed_batch = False
 
     def write(self, encoding: str, int8_io: bool = False) -> Report:
@@ -115,7 +121,10 @@ class Writer:
         with Converter(source, os.path.dirname(self._path)) as converter:
             converter.to_float(self._float_path, self._may_fix_batch)
             self.has_fixed_batch = converter.source.signature != self._source.signature
-            checker = self._make_checker()
+            as_given = dataclasses.replace(
+                self._source, rounds_activations=source.rounds_activations
+            )
+            checker = Checker(as_given, self._examples, self._check)
             if encoding in ("int8", "micro"):
                 return self._write_int8(converter, checker, encoding == "micro", int8_io)
         if encoding == "packed":
@@ -146,23 +155,34 @@ class Writer:
     def _write_int8(
         self, converter: Converter, checker: Checker, is_micro: bool, int8_io: bool
     ) -> Report:
-        runner = MicroRunner if is_micro else LiteRTRunner
+        runner, source, uses = (
+            MicroRunner if is_micro else LiteRTRunner,
+            converter.source,
+            writing.Uses(),
+        )
 
         def finish_and_check() -> Outcome:
-            if is_micro:
-                from weightbook.export._litert import micro  # It needs the extra.
+            codebooks = list(self._source.codebooks.values())
+            if source.rounds_activations:
+                from weightbook.export._litert import trained  # It needs the extra.
 
-                micro.add_tables(self._path, list(self._source.codebooks.values()))
+                finder, codebooks = grids.Finder(source.codebooks), []
+                uses.slow = trained.restore(self._path, finder, merges_scales=not is_micro).slow
+            if is_micro:
+                from weightbook.export._litert import micro  # So does this.
+
+                micro.add_tables(self._path, codebooks)
             return checker.run(runner, self._path)
 
         outcome, problem = int8.write(
             converter, self._float_path, self._path, self._examples, int8_io, finish_and_check
         )
         if not problem:
-            return self._report(writing.Uses(), outcome, runner.NAME)
+            return self._report(uses, outcome, runner.NAME)
         cause = f"For {runner.NAME}, the int8 file of {self._source.model.name} {problem}"
         if is_micro or int8_io or extras.missing_packages("litert"):
             remedy = "leave out int8_io, " if int8_io else ""
+            remedy += "" if self._examples else "pass calibration_data, "
             raise ValueError(
                 f"{cause}. Nothing was written. Give the model inputs of one size, {remedy}unroll "
                 "recurrent layers, or pass check=False to get the file as it is."
@@ -170,6 +190,9 @@ class Writer:
         warnings.warn(
             f"{cause}. So it has int8 weights and products, with floats between them.", stacklevel=2
         )
+        if source.rounds_activations:
+            converter.load(dataclasses.replace(source, rounds_activations=False))
+            converter.to_float(self._float_path, self._may_fix_batch)
         return self._write_packed(converter.source, checker)
 
     def _report(self, uses: writing.Uses, outcome: Outcome, runtime: str = "LiteRT") -> Report:

@@ -13,6 +13,9 @@ from weightbook._codebooks import Codebook
 from weightbook.export._onnx.graph import CAST_BYTES, Graph, Operand
 from weightbook.export._runtime.source import widened
 
+# About what the nodes that decode a weight add to the file.
+OVERHEAD_BYTES = 600
+
 
 class OnnxOps(_codebooks.GraphOps):
     """Each method appends nodes to a graph, and returns their result."""
@@ -20,10 +23,10 @@ class OnnxOps(_codebooks.GraphOps):
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
 
-    def decode(self, codebook: Codebook, name: str) -> None:
-        """Makes the weight's values, as the tensor `name`."""
+    def decode(self, codebook: Codebook, name: str = "") -> str:
+        """Makes the weight's values, as the tensor `name` if that is given."""
         values = _codebooks.decode_in_graph(codebook, _codebooks.index_fields(codebook), self)
-        self._graph.apply("Identity", [values], name)
+        return self._graph.apply("Identity", [values], name)
 
     def unpack(
         self, field: _codebooks.Field, shape: Sequence[int], to: int = onnx.TensorProto.INT32

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import onnx
 from weightbook._codebooks import Codebook, Field, GridMatrix
 from weightbook.export._onnx import decoding, patches
 from weightbook.export._onnx.graph import RUNTIME_DOMAIN, Graph, attributes_of
+from weightbook.export._onnx.layouts import Layouts
 from weightbook.export._runtime.grids import Finder
 from weightbook.export._runtime.writing import TOO_COARSE, Uses
 
@@ -41,10 +42,7 @@ class _Rewriter:
         self, graph: Graph, codebooks: Mapping[str, Codebook], finder: Finder, floats: set[str]
     ) -> None:
         self._graph, self._finder, self._floats, self.uses = graph, finder, floats, Uses()
-        # The tensors that are a clustered weight in some layout, and how to get their values.
-        self._weights: dict[str, Callable[[], np.ndarray]] = {
-            name: book.dense for name, book in codebooks.items()
-        }
+        self._weights = Layouts(graph, codebooks)
 
     def add(self, node: Any) -> None:
         replace = {
@@ -58,20 +56,7 @@ class _Rewriter:
             self._graph.apply("Identity", [result], node.output[0])
         else:
             self._graph.nodes.append(node)
-            self._follow_layout(node)
-
-    def _follow_layout(self, node: Any) -> None:
-        if not (node.input and (source := self._weights.get(node.input[0]))):
-            return
-        if node.op_type == "Identity":
-            self._weights[node.output[0]] = source
-        elif node.op_type == "Transpose":
-            order = attributes_of(node).get("perm")
-            self._weights[node.output[0]] = lambda: source().transpose(order)
-        elif node.op_type == "Reshape":
-            shape = self._graph.values(node.input[1])
-            if shape is not None and shape.all():
-                self._weights[node.output[0]] = lambda: source().reshape(shape)
+            self._weights.follow(node)
 
     def _einsum(self, node: Any, attributes: dict[str, Any]) -> str | None:
         """As a MatMul, if it sums over the last axes of an input and appends those of a weight.
@@ -92,9 +77,9 @@ class _Rewriter:
         sizes = dict(zip(letters, values.shape, strict=True))
         depth, width = (math.prod(map(sizes.__getitem__, part)) for part in (summed, added))
         matrix = graph.apply("Transpose", [weight], perm=list(map(letters.index, summed + added)))
-        self._follow_layout(graph.nodes[-1])
+        self._weights.follow(graph.nodes[-1])
         matrix = graph.reshape(matrix, [depth, width])
-        self._follow_layout(graph.nodes[-1])
+        self._weights.follow(graph.nodes[-1])
         same = [0] * len(kept)  # In a Reshape, 0 keeps the size of an axis.
         y = graph.apply("MatMul", [graph.reshape(x, [*same, depth]) if summed[1:] else x, matrix])
         self.add(graph.nodes.pop())

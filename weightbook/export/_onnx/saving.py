@@ -1,5 +1,6 @@
 """`save_onnx`."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from typing import Any
 
 import keras
 
-from weightbook import _isolated, _model, distribute
+from weightbook import _isolated, _model, distribute, quantization
 from weightbook._base import arguments, files
 from weightbook._codebooks import Codebook
 from weightbook._isolated import OnnxConverter, OnnxRunner
@@ -44,7 +45,8 @@ def save_onnx(
     """Writes an `.onnx` file in which each weight is stored at its own bits.
 
     The grids of `compress(runtime="onnx")` go to ONNX Runtime's integer kernels. Free codebooks
-    need only standard operators, and are decoded when the file is loaded.
+    need only standard operators, and are decoded when the file is loaded. A quantized model's
+    activations are rounded to the ranges that it learned.
 
     >>> clustered = wb.cluster_weights(model, 4)
     >>> report = wb.export.save_onnx(clustered, "mlp.onnx")
@@ -67,6 +69,7 @@ def save_onnx(
     path, check = files.as_path(path), arguments.flag("check", check)
     extras.check_installed("onnx")
     source = Source.of(model, input_signature, "ONNX")
+    source = dataclasses.replace(source, rounds_activations=quantization.has_learned_ranges(model))
     with files.replacing(path) as staged:
         report = write(source, staged, calibration_data, check)
     warn_of_preprocessor(model, path)
@@ -75,7 +78,7 @@ def save_onnx(
 
 def write(source: Source, path: str, data: Any, check: bool) -> Report:
     """`path` must be in a folder of its own, which gets scratch files too."""
-    from weightbook.export._onnx import decoding, graph, products  # These need the extra.
+    from weightbook.export._onnx import decoding, graph, products, trained  # These need the extra.
 
     model, converted = source.model, f"{path}.converted"
     check_size(model, sum(content.nbytes for content in source.contents.values()), "in ONNX")
@@ -91,6 +94,7 @@ def write(source: Source, path: str, data: Any, check: bool) -> Report:
     contents = {name: source.contents[weight] for name, weight in weights.items()}
     codebooks = {name: each for name, each in contents.items() if isinstance(each, Codebook)}
     finder = grids.Finder(source.codebooks)
+    trained_finder = grids.Finder(source.codebooks | source.trained_grids())
 
     def write_with(floats: set[str]) -> writing.Uses:
         edited = graph.Graph(converted)
@@ -100,6 +104,8 @@ def write(source: Source, path: str, data: Any, check: bool) -> Report:
         for name, content in contents.items():
             if not isinstance(content, Codebook):
                 edited.set_constant(name, content.astype(widened(content.dtype.name), copy=False))
+        if source.rounds_activations:
+            trained.use_integers(edited, codebooks, trained_finder)
         uses = products.use_integers(edited, codebooks, finder, floats)
         # A weight that some node still reads is decoded, ahead of all the others.
         used, nodes = edited.drop_unused(), edited.take_nodes()

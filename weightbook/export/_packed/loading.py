@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from weightbook import _codebooks, _model, clustering
+from weightbook import _codebooks, _model, clustering, quantization
 from weightbook._base import arguments, files
 from weightbook._codebooks import Codebook, PackedReader
 from weightbook.export import _filling
@@ -37,7 +37,8 @@ def load_packed(
         path: A file from `save_packed`.
         model: A built model to fill, plain or clustered. By default the stored architecture
             is built, and equals the stripped model bit for bit.
-        clustered: Return a clustered model with the stored codebooks, to train on.
+        clustered: Return a clustered model with the stored codebooks and zeros, to train on.
+            If the model was quantized, the result is too, and has its ranges.
         custom_objects: Classes and functions that are not registered with Keras, by name.
 
     Raises:
@@ -55,11 +56,16 @@ def load_packed(
             _filling.check(model, file.weights, path)
         assets.check(model, stored_assets, path)
         wraps = clustered and not _model.wrappers(model)
-        plan, codebooks = _training_plan(file, model) if wraps else ({}, {})
+        if quantized := file.quantization:
+            quantization.check_record(model, quantized, path, wraps)
+        plan, codebooks = _training_plan(file, model) if wraps and not quantized else ({}, {})
 
         assets.restore(model, stored_assets)
         _filling.fill(model, file.weights, path)
-        if wraps:
+        if quantized:
+            model = quantization.wrap_from_record(model, quantized) if wraps else model
+            quantization.restore_ranges(model, quantized)
+        elif wraps:
             model = clustering.wrap_with_settings(model, plan)
             _assign_codebooks(model, codebooks, path)
         if isinstance(model, clustering.ClusterWeights):
@@ -86,6 +92,13 @@ def _training_plan(
     weights = _filling.match(model, file.weights, file.path)
     for stored, weight in zip(file.weights, weights, strict=True):
         book, (tier, reason) = stored.load(), clustering.classify(weight)
+        if (
+            not isinstance(book, Codebook)
+            and tier < _model.Tier.STATE
+            and _codebooks.is_pruned(book)
+        ):
+            plan[weight.key] = clustering.ZerosOnly()
+            continue
         if not isinstance(book, Codebook) or tier is _model.Tier.IMPOSSIBLE:
             plan[weight.key] = reason or "not clustered in the file"
             continue

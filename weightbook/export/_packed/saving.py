@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import _codebooks, _model, clustering, distribute
+from weightbook import _codebooks, _model, clustering, distribute, quantization
 from weightbook._base import arguments, files
 from weightbook._codebooks import Codebook, Entry, Rounded
 from weightbook.export import _reading
@@ -29,6 +29,8 @@ def save_packed(
 ) -> None:
     """Writes a safetensors file with the architecture, and each index at its true width.
 
+    The zeros of a pruned weight take about their entropy.
+
     >>> clustered = wb.cluster_weights(model, 4)
     >>> wb.export.save_packed(clustered, "mlp.safetensors")
     >>> import safetensors.numpy
@@ -41,7 +43,7 @@ def save_packed(
         path: The file, usually ending in `.safetensors`.
         codebook_dtype: `"float32"`, `"float16"` or `"int8"`; by default the weights' own type.
             This rounds the centroids of `model` itself, so that it computes what is saved.
-        entropy_coding: Compress the indices further, which helps most with sparse weights.
+        entropy_coding: Compress the indices further, which helps if some clusters are rare.
     """
     _model.check_model(model)
     _reading.check_no_table(model, "A packed file")
@@ -49,18 +51,20 @@ def save_packed(
     if codebook_dtype not in (None, *_codebooks.CODEBOOK_TYPES):
         choices = ", ".join(_codebooks.CODEBOOK_TYPES)
         raise ValueError(f"codebook_dtype must be one of {choices}; got {codebook_dtype!r}.")
+    if codebook_dtype and quantization.bits(model):
+        raise ValueError(f"{model.name} is quantized, which rounds it. Leave out codebook_dtype.")
 
     clustering.keep_within_bytes(model)
     writer, stripped_to_round = writer_without_weights(model), []
     with _centroids_rounded(model, codebook_dtype) as rounded:
-        for item in _reading.read(model):
+        for item in _reading.read(model, packs_zeros=True):
             key, content = item.weight.key, item.content
             has_centroids = isinstance(content, Codebook) and content.grid is None
             if codebook_dtype and has_centroids and item.clustered is None:
                 assert isinstance(content, Codebook)
                 rounded[key] = _codebooks.round_centroids(key, content.centroids, codebook_dtype)
             entry, tensors = encode(item, rounded.get(key), entropy_coding)
-            writer.add_weight(entry, tensors)
+            writer.add_weight(*_codebooks.without_zeros(entry, tensors, content, entropy_coding))
             if key in rounded and item.clustered is None:
                 stripped_to_round.append((item.weight.variable, entry, tensors))
         writer.write(path)
@@ -78,6 +82,8 @@ def writer_without_weights(model: keras.Layer) -> _codebooks.PackedWriter:
         writer.add_architecture(config)
     if record := clustering.record_of(model):
         writer.add_compression(record["summary"])
+    if record := quantization.record_of(model):
+        writer.add_quantization(record)
     return writer
 
 
@@ -117,6 +123,8 @@ def encode(
     entry |= fields | item.statistics(content)
     if item.clustered and not item.clustered.is_custom:
         entry |= training_fields(item.clustered.settings)
+    elif item.is_pruned:
+        entry["training"] = {"preserve_sparsity": True}
     return entry, tensors
 
 

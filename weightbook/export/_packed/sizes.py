@@ -36,7 +36,7 @@ def packed_bytes(model: keras.Layer) -> int:
     """The size of the file that `save_packed` would write, and any dynamic table as it is."""
     writer = _writer_without_weights(model)
     for item in _reading.read(model, warn=False):
-        writer.add_weight(*saving.encode(item))
+        writer.add_weight(*_codebooks.without_zeros(*saving.encode(item), item.content, False))
     return writer.size() + _table_bytes(model)
 
 
@@ -73,13 +73,17 @@ class SizeBound:
         return max(sizes)
 
     def clustered(
-        self, weight: _model.Weight, spec: _codebooks.Spec, notes: dict[str, Any], max_bytes: int
+        self,
+        weight: _model.Weight,
+        spec: _codebooks.Spec,
+        notes: dict[str, Any],
+        settings: clustering.Settings,
     ) -> int:
-        """For any codebook with this Spec. Only an entropy-coded one needs `max_bytes`."""
+        """For any codebook with this Spec. One with zeros may take less."""
         entry = _codebooks.new_entry(weight.key, weight.variable) | notes
         entry |= _codebooks.packed_fields(spec)
-        entry |= saving.training_fields(clustering.settings_for(spec, max_bytes))
-        coded = {"coded": _codebooks.ArraySpec((max_bytes,), "uint8")}
+        entry |= saving.training_fields(settings)
+        coded = {"coded": _codebooks.ArraySpec((getattr(settings, "max_bytes", 0),), "uint8")}
         tensors = coded if spec.is_coded else spec.packed_arrays()
         return _codebooks.weight_bound(entry, tensors, self.largest)
 

@@ -53,10 +53,16 @@ class Outcome:
 
 
 class Checker:
-    """Knows what the model gives for some inputs. Without any, it lets every file pass."""
+    """Knows what the model gives for some inputs. Without any, it lets every file pass.
+
+    Attributes:
+        float_limit: The error that is explained in a file whose products are in floats.
+    """
 
     def __init__(self, source: Source, examples: list[Arrays] | None, is_on: bool) -> None:
         self._source = source
+        # A value near the middle between two integers may be rounded either way.
+        self.float_limit = INTEGER_LIMIT if source.rounds_activations else FLOAT_LIMIT
         self._batches: list[Arrays] = []
         self._expected: list[Arrays] = []
         if not is_on:

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, kernels
+from weightbook import _codebooks, _model, kernels, quantization
 from weightbook._codebooks import Codebook, Content
 from weightbook._isolated import Arrays
 from weightbook._model import Weight
@@ -30,11 +30,13 @@ class Source:
     Attributes:
         signature: As `input_signature`, with a name for each input.
         contents: The weights that become constants. Any other stays a variable.
+        rounds_activations: Whether a quantized model's are rounded, or left as floats.
     """
 
     model: keras.Layer
     signature: list[Any]
     contents: dict[Weight, Content]
+    rounds_activations: bool = False
 
     @classmethod
     def of(
@@ -59,6 +61,14 @@ class Source:
     @property
     def codebooks(self) -> dict[str, Codebook]:
         return {w.key: c for w, c in self.contents.items() if isinstance(c, Codebook)}
+
+    def trained_grids(self) -> dict[str, Codebook]:
+        """The integers and scales of each quantized weight, even if it is also clustered."""
+        tops = {weight.key: _model.source_of(weight.variable) for weight in self.contents}
+        grids = {
+            k: t.grid() for k, t in tops.items() if isinstance(t, quantization.QuantizedWeight)
+        }
+        return {key: grid for key, grid in grids.items() if grid}
 
     def with_batch_of_one(self) -> "Source":
         def fixed(spec: tf.TensorSpec) -> tf.TensorSpec:
@@ -102,7 +112,8 @@ class Source:
         """The model's outputs by name. Use it within `running`."""
         arguments = keras.tree.pack_sequence_as(self.signature, [inputs[n] for n in self.specs])
         # Each weight is replaced, so a wrapper would only lengthen the names in the file.
-        return named_outputs(_model.unwrapped(self.model)(*arguments, training=False))
+        with contextlib.nullcontext() if self.rounds_activations else quantization.in_floats():
+            return named_outputs(_model.unwrapped(self.model)(*arguments, training=False))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -1,0 +1,57 @@
+"""The transform that holds some values of a weight at zero."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from weightbook import _codebooks, distribute
+from weightbook._model.structure.walking import Weight
+from weightbook._model.transforms import gradients, substitution
+from weightbook._model.transforms.transform import Masked, OwnVariable, Source, Stage, Transform
+
+
+class Mask(Transform):
+    """Keeps the zeros of a pruned weight. Pruning's subclass adds more of them.
+
+    Each replica has its own copy of the mask. The latent values under the zeros get gradients like
+    the others, which spares a pass over the weight, and are never read again.
+    """
+
+    stage = Stage.PRUNED
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self.has_mask = True
+
+        # Keras may put off creating a variable, so the first values come from a callable.
+        @tf.init_scope()
+        def first_mask(shape: tuple[int, ...], dtype: str) -> tf.Tensor:
+            values = np.asarray(source.final_values())
+            return tf.constant(
+                values != 0 if _codebooks.is_pruned(values) else np.ones(shape, bool)
+            )
+
+        name = f"{self.weight.key.replace('/', '_')}_mask"
+        self.mask = distribute.replica_local_variable(
+            OwnVariable, first_mask, tuple(self.weight.variable.shape), "bool", name
+        )
+
+    def state(self) -> dict[str, keras.Variable]:
+        return {"mask": self.mask}
+
+    def assign(self, values: np.ndarray) -> None:
+        """Makes every replica keep the zeros of `values`, unless they are all zero."""
+        self.mask.assign((values != 0) | (not values.any()))
+
+    def apply(self, inputs: Masked, rows: tf.Tensor | None, training: bool) -> Masked:
+        mask = tf.convert_to_tensor(self.mask)
+        mask = mask if rows is None else tf.gather(mask, rows)
+        values = tf.where(mask, tf.stop_gradient(inputs.values), tf.zeros([], inputs.values.dtype))
+        return Masked(gradients.straight_through(inputs.values, values), mask)
+
+
+@tf.init_scope()
+def is_pruned(weight: Weight) -> bool:
+    """Whether the weight has a mask, or the many zeros that it has once that is stripped."""
+    source = substitution.top_of(weight)
+    return source.has_mask or _codebooks.is_pruned(np.asarray(source.final_values()))

@@ -1,0 +1,123 @@
+"""Writes a quantized model's products in the form that ONNX Runtime fuses into integer kernels.
+
+That form has the input, the weight and the bias each come from a DequantizeLinear node, with
+nothing but a ReLU between the product and the QuantizeLinear after it.
+"""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+from weightbook import _codebooks
+from weightbook._codebooks import Codebook
+from weightbook.export._onnx import decoding
+from weightbook.export._onnx.graph import Graph, with_nested
+from weightbook.export._onnx.layouts import Layouts
+from weightbook.export._runtime.grids import Finder
+
+# The runtime moves a DequantizeLinear past these by itself.
+_MOVES = "Transpose", "Reshape", "MaxPool", "Squeeze", "Unsqueeze", "Identity"
+# Weights are unsigned. With signed ones, some processors add pairs of products in 16 bits.
+_ZERO = 128
+
+
+def use_integers(graph: Graph, codebooks: Mapping[str, Codebook], finder: Finder) -> None:
+    """`codebooks` are those of the tensors with these names."""
+    _Rewriter(graph, codebooks, finder).run()
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph, codebooks: Mapping[str, Codebook], finder: Finder) -> None:
+        self._graph, self._finder, self._weights = graph, finder, Layouts(graph, codebooks)
+        self._readers = collections.defaultdict(list)
+        for node in with_nested(graph.nodes):
+            for name in node.input:
+                self._readers[name].append(node)
+        self._steps: dict[str, np.ndarray] = {}  # The scale of each tensor that is rounded.
+
+    def run(self) -> None:
+        replaced: set[str] = set()
+        for node in self._graph.take_nodes():
+            self._weights.follow(node)
+            if node.op_type == "DequantizeLinear":
+                self._steps[node.output[0]] = np.asarray(self._graph.values(node.input[1]))
+            elif node.op_type in _MOVES and node.input[0] in self._steps:
+                self._steps[node.output[0]] = self._steps[node.input[0]]
+            elif node.op_type in ("Conv", "MatMul"):
+                replaced.update(self._replace(node))
+            if not replaced.intersection(node.output):
+                self._graph.nodes.append(node)
+
+    def _replace(self, node: Any) -> list[str]:
+        """Appends the product with what follows it folded in. Returns the old nodes' outputs."""
+        graph, (x, weight, *bias), is_conv = self._graph, node.input, node.op_type == "Conv"
+        if x not in self._steps or weight not in self._weights:
+            return []
+        values = self._weights[weight]()
+        # `Finder` takes the channels first, and the input's channels last.
+        order = [0, *range(2, values.ndim), 1] if is_conv else [1, 0]
+        if values.ndim != len(order):
+            return []
+        moved = values.transpose(order)
+        shape = [len(moved), *[1] * (values.ndim - 2)]
+        offsets = graph.values(bias[0]) if bias else np.zeros(len(moved))
+        if offsets is None:
+            return []
+        factors, offsets, outputs = self._folded(node.output[0], offsets, shape)
+        match = self._finder.find(moved.reshape(len(moved), -1) * factors[:, None])
+        if (
+            not match
+            or match.rows is not None
+            or match.grid.block_size
+            or match.grid.columns is not None
+        ):
+            return []
+        # A channel of zeros may have so small a scale that its bias would overflow.
+        own, step = match.grid.scales[:, 0], self._steps[x]
+        scales = np.maximum(own, np.abs(offsets) / step / 2**30).astype(np.float32)
+        integers = np.rint(match.grid.integers * (own / scales)[:, None]).reshape(moved.shape)
+        integers, biases = integers.transpose(np.argsort(order)), np.rint(offsets / scales / step)
+        zeros = np.full(len(scales), _ZERO, np.uint8)
+        weight = graph.apply(
+            "DequantizeLinear", [self._bytes(integers), scales, zeros], axis=order[0]
+        )
+        bias = graph.apply("DequantizeLinear", [biases.astype(np.int32), scales * step], axis=0)
+        if is_conv:
+            graph.apply("Conv", [x, weight, bias], outputs[-1])
+            graph.nodes[-1].attribute.extend(node.attribute)
+        else:
+            graph.apply("Add", [graph.apply("MatMul", [x, weight]), bias], outputs[-1])
+        return outputs
+
+    def _folded(
+        self, name: str, offsets: np.ndarray, shape: list[int]
+    ) -> tuple[np.ndarray, np.ndarray, list[str]]:
+        """Follows `name` through the nodes that scale or shift each channel, given in `shape`."""
+        factors, outputs = np.ones(len(offsets), np.float32), [name]
+        ports = {port.name for port in self._graph.model.graph.output}
+        while len(readers := self._readers[outputs[-1]]) == 1 and outputs[-1] not in ports:
+            node = readers[0]
+            others = [self._graph.values(each) for each in node.input if each != outputs[-1]]
+            if node.op_type not in ("Mul", "Add") or not others or (other := others[0]) is None:
+                break
+            if other.size != len(offsets) or list(other.shape[-len(shape) :]) != shape:
+                break
+            if node.op_type == "Mul":
+                factors, offsets = factors * other.ravel(), offsets * other.ravel()
+            else:
+                offsets = offsets + other.ravel()
+            outputs.append(node.output[0])
+        return factors, offsets, outputs
+
+    def _bytes(self, integers: np.ndarray) -> str:
+        """Few distinct values are stored as a codebook, which the runtime decodes at load."""
+        graph, unsigned = self._graph, integers.astype(np.float32) + _ZERO
+        book = _codebooks.exact_codebook(unsigned, None, 2**7)
+        if book is None or book.nbytes + decoding.OVERHEAD_BYTES > integers.size:
+            return graph.constant(unsigned.astype(np.uint8))
+        return graph.apply(
+            "Cast", [decoding.OnnxOps(graph).decode(book)], to=onnx.TensorProto.UINT8
+        )

@@ -1,0 +1,70 @@
+"""Which weights are pruned, and with which settings."""
+
+import abc
+import dataclasses
+import warnings
+from typing import Any
+
+import keras
+
+from weightbook import _model, clustering
+from weightbook._model import Tier, Weight
+from weightbook.pruning._policies import PruningPolicy
+from weightbook.pruning._settings import Settings
+
+
+class PrunableLayer(abc.ABC):
+    """An optional base for a Keras layer, which replaces the default choice of weights.
+
+    >>> class WithBias(keras.layers.Dense, wb.pruning.PrunableLayer):
+    ...     def get_prunable_weights(self):
+    ...         return [self.kernel, self.bias]
+    >>> layer = wb.pruning.prune_low_magnitude(WithBias(16))
+    >>> layer.build((None, 8))
+    >>> list(wb.pruning.sparsity(layer))
+    ['kernel', 'bias']
+    """
+
+    @abc.abstractmethod
+    def get_prunable_weights(self) -> list[Any]:
+        """Returns the variables to prune."""
+
+
+def choose_settings(
+    root: keras.Layer, defaults: Settings, rules: list[_model.Rule], policy: PruningPolicy | None
+) -> dict[str, Settings | str]:
+    """For each key, the weight's settings or the reason why it is left alone."""
+
+    def classify(weight: Weight) -> tuple[Tier, str]:
+        # As in tfmot, having the method is enough.
+        lists = [x for x in weight.ancestors if hasattr(x, "get_prunable_weights")]
+        is_listed = any(v is weight.variable for x in lists for v in x.get_prunable_weights())
+        found = _model.classify_listed(weight, is_listed, bool(lists), "get_prunable_weights")
+        if found[0] is Tier.KERNEL and policy and not policy.allow_pruning(weight.layer):
+            return Tier.SENSITIVE, "not allowed by the policy"
+        return found
+
+    weights = _model.weights(root)
+    classify_free = _model.unless_taken(classify, root, _model.Stage.PRUNED)
+    selection = _model.select(weights, classify_free, rules, defaults.min_size)
+    return {
+        weight.key: selection.skipped.get(weight.key)
+        or dataclasses.replace(defaults, **selection.chosen[weight.key], clusters=_clusters(weight))
+        for weight in weights
+    }
+
+
+def _clusters(weight: Weight) -> clustering.Settings | None:
+    """The settings that keep a stripped weight clustered. Zero becomes one of its clusters."""
+    found = clustering.found_settings(weight)
+    if not isinstance(found, clustering.Settings):
+        return None
+    spec = found.spec(weight)
+    if found.preserve_sparsity or not (spec.group_bits or spec.column_factors):
+        return clustering.settings_for(spec, preserve_sparsity=True)
+    warnings.warn(
+        f"{weight.key} has a codebook from compress that cannot hold zeros, so training will "
+        "lose it. Compress the model again afterwards, or use compress(sparsity=...).",
+        stacklevel=2,
+    )
+    return None

@@ -1,0 +1,182 @@
+"""Finds the tensors that an int8 file of a model will round, by reading a trace of the model.
+
+A converter fuses a product, its bias, a BatchNorm and a ReLU into one op, and so rounds nothing
+between them. The rules here are about TensorFlow's ops, and hold for any layer that uses them.
+"""
+
+import contextlib
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from weightbook import _model, kernels
+from weightbook._model import Weight
+from weightbook.quantization._activations import sites
+from weightbook.quantization._activations.sites import Site
+
+_PRODUCTS = {
+    *("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"),
+    *("Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput"),
+    "PartitionedCall",  # Keras runs a grouped convolution in a function of its own.
+}
+# With a constant as their other operand, these fold into the product before them.
+_AFFINE = {"BiasAdd", "AddV2", "Sub", "Mul", "RealDiv"}
+_CLIPS = {"Relu", "Relu6"}
+# Each output value of these is one of the input's, or zero. So it needs no rounding of its own.
+_COPIES = {"Identity", "IdentityN", "Cast", "StopGradient", "EnsureShape"}
+_MOVES = {
+    *("Reshape", "Squeeze", "ExpandDims", "Transpose", "Pad", "MaxPool"),
+    *("SpaceToBatchND", "BatchToSpaceND", "DepthToSpace", "ResizeNearestNeighbor"),
+}
+_SLICES = {"StridedSlice", "Slice", "Split", "SplitV"}
+# These have integer kernels, which are used if all their inputs are integers.
+_ARITHMETIC = {"AddV2", "Sub", "Mul", "ConcatV2", "Mean", "AvgPool", "LeakyRelu", "ResizeBilinear"}
+# The runtime has a fixed range for the outputs of these.
+_BOUNDED = {"Sigmoid", "Tanh", "Softmax"}
+_SHAPE_READERS = {"Shape", "ShapeN", "Size", "Rank"}
+
+
+class Placement(NamedTuple):
+    """The result of `place`.
+
+    Attributes:
+        sites: The tensors to round.
+        norms: For the key of each weight that a BatchNormalization folds into, that layer's key.
+    """
+
+    sites: list[Site]
+    norms: dict[str, str]
+
+
+def place(model: keras.Model, weights: Sequence[Weight], skipped: Collection[str]) -> Placement:
+    """For a model in which `weights` are quantized. The `skipped` layers get no site."""
+    layers = {key: x for key, x in _model.layers_by_key(model).items() if key not in skipped}
+    graph, norms = _Graph(model, layers, weights), {}
+    for op in graph.data_ops:
+        if op.type in _PRODUCTS and (key := graph.weight_of(op)) is not None:
+            graph.round_input(op)
+            for site in graph.round_output(op, _AFFINE | _CLIPS):
+                if isinstance(layers[site.layer], keras.layers.BatchNormalization):
+                    norms[key] = site.layer
+        elif op.type in _ARITHMETIC and all(map(graph.is_rounded, graph.producers(op))):
+            graph.round_output(op, _CLIPS)
+    return Placement(list(dict.fromkeys(map(graph.markers.__getitem__, graph.rounded))), norms)
+
+
+class _Graph:
+    """A trace of inference, with an Identity op as a marker at every site and weight.
+
+    Attributes:
+        markers: The site of each marker.
+        data_ops: The ops between the inputs' values and the outputs, in order.
+        rounded: The markers that have been chosen so far.
+    """
+
+    def __init__(
+        self, model: keras.Model, layers: Mapping[str, keras.Layer], weights: Sequence[Weight]
+    ) -> None:
+        self.markers: dict[tf.Operation, Site] = {}
+        self.rounded: dict[tf.Operation, None] = {}
+        self._weights: dict[tf.Operation, str] = {}
+        inputs, graph = self._trace(model, layers, weights)
+        live = {tensor.op for tensor in graph.outputs}
+        for op in reversed(graph.get_operations()):
+            live.update(tensor.op for tensor in op.inputs if op in live)
+        self.data_ops = dict.fromkeys(tensor.op for tensor in inputs)
+        for op in filter(live.__contains__, graph.get_operations()):
+            if self.producers(op) and op.type not in _SHAPE_READERS:
+                self.data_ops[op] = None
+            elif op not in self._weights and (key := self.weight_of(op)) is not None:
+                self._weights[op] = key
+
+    def producers(self, op: tf.Operation) -> list[tf.Operation]:
+        return [tensor.op for tensor in op.inputs if tensor.op in self.data_ops]
+
+    def weight_of(self, op: tf.Operation) -> str | None:
+        """The key of the quantized weight that one of the op's inputs is made from, if any."""
+        floats = (tensor.op for tensor in op.inputs if tensor.dtype.is_floating)
+        return next((self._weights[each] for each in floats if each in self._weights), None)
+
+    def is_rounded(self, op: tf.Operation) -> bool:
+        while op not in self.rounded and op.type in _COPIES | _MOVES | _SLICES:
+            op = self.producers(op)[0]
+        return op in self.rounded or op.type in _BOUNDED
+
+    def round_input(self, product: tf.Operation) -> None:
+        """Rounds it as early as nothing else is affected, so that its producer can be int8 too."""
+        start = self.producers(product)[0]
+        if self.is_rounded(start):
+            return
+        self.rounded |= dict.fromkeys(list(self._markers_back_from(start))[-1:])
+        # A Rescaling loses nothing by integers, and so the model's own input can be one.
+        behind = self._markers_back_from(start, through_scalars=True)
+        self.rounded |= {marker: None for marker in behind if not self.markers[marker].layer}
+
+    def round_output(self, op: tf.Operation, fusable: Collection[str]) -> list[Site]:
+        """Rounds it after all that is fused into `op`. Returns the sites that this passes over."""
+        passed: list[tf.Operation] = []
+        chosen = 0  # The position of the first marker after the last op that is fused.
+        best = None
+        while len(consumers := self._consumers(op)) == 1:
+            if (op := consumers[0]) in self.markers:
+                passed.append(op)
+                best = chosen
+            elif op.type in fusable and len(self.producers(op)) == 1:
+                chosen, fusable = len(passed), () if op.type in _CLIPS else fusable
+            elif not (op.type in _COPIES or (op.type in _MOVES and not passed)):
+                break
+        if best is None:
+            return []
+        self.rounded[passed[best]] = None
+        return [self.markers[marker] for marker in passed[:best]]
+
+    def _consumers(self, op: tf.Operation) -> list[tf.Operation]:
+        return [each for y in op.outputs for each in y.consumers() if each in self.data_ops]
+
+    def _markers_back_from(
+        self, op: tf.Operation, through_scalars: bool = False
+    ) -> Iterator[tf.Operation]:
+        """It stops at a tensor that has another use, such as floats that are also read as ids."""
+        while len(producers := self.producers(op)) == 1:
+            is_scalar = op.type in _AFFINE and any(x.shape.rank == 0 for x in op.inputs)
+            if op in self.markers:
+                yield op
+            elif not (op.type in _COPIES | _MOVES or (through_scalars and is_scalar)):
+                return
+            if len(self._consumers(op := producers[0])) > 1:
+                return
+
+    def _trace(
+        self, model: keras.Model, layers: Mapping[str, keras.Layer], weights: Sequence[Weight]
+    ) -> tuple[list[tf.Tensor], tf.Graph]:
+        inputs: list[tf.Tensor] = []
+
+        def mark_site(key: str, place: str, tensor: tf.Tensor) -> tf.Tensor:
+            self.markers[(tensor := tf.identity(tensor)).op] = Site(key, place)
+            return tensor
+
+        def mark_weight(weight: Weight) -> tf.Tensor:
+            self._weights[(tensor := tf.identity(_model.latent(weight.variable))).op] = weight.key
+            return tensor
+
+        def call(*arguments: Any) -> Any:
+            inputs[:] = keras.tree.flatten(arguments)
+            # The scope keeps the trace's losses and assignments out of the model.
+            with keras.StatelessScope(), _model.substituted(marked):
+                return _model.unwrapped(model)(*arguments, training=False)
+
+        marked = [_model.Replacement(w, functools.partial(mark_weight, w)) for w in weights]
+        with (
+            _model.replaceable(model, marked),
+            kernels.uncompiled(),
+            contextlib.ExitStack() as stack,
+        ):
+            for key, layer in layers.items():
+                sites.intercept(layer, functools.partial(mark_site, key))
+                stack.callback(_model.unshadow, layer, "call")
+            function = tf.function(call, _model.signature_of(model, None), autograph=False)
+            graph = function.get_concrete_function().graph
+        return [tensor for tensor in inputs if isinstance(tensor, tf.Tensor)], graph

@@ -1,0 +1,80 @@
+"""Marks the layers that `quantize_apply` is to quantize."""
+
+from typing import Any
+
+import keras
+
+from weightbook import _model
+from weightbook.quantization._custom import QuantizeConfig
+
+FORMAT_VERSION = 1
+
+
+@keras.saving.register_keras_serializable("weightbook")
+class QuantizeAnnotate(_model.Wrapper):
+    """A wrapper that transforms nothing. Its options are a `QuantizeConfig`, or None."""
+
+    _stage = _model.Stage.QUANTIZED
+
+    def _create_transforms(self) -> list[_model.Transform]:
+        return []
+
+    def get_config(self) -> dict[str, Any]:
+        members = {"layer": self.layer, "quantize_config": _model.options_of(self)}
+        serialized = keras.saving.serialize_keras_object(members)
+        return {"format_version": FORMAT_VERSION, "name": self.name} | serialized
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        _model.check_format(config, "annotation", FORMAT_VERSION)
+        members = [config["layer"], config["quantize_config"]]
+        layer, options = keras.saving.deserialize_keras_object(members, custom_objects)
+        return _model.wrap(cls, layer, options, config["name"])
+
+
+@keras.saving.register_keras_serializable("weightbook")
+class AnnotatedModel(QuantizeAnnotate, _model.ModelWrapper):
+    """What `quantize_annotate_model` returns."""
+
+    def _in_words(self) -> str:
+        return "Annotated for quantize_apply"
+
+
+def quantize_annotate_layer(
+    to_annotate: keras.Layer, quantize_config: QuantizeConfig | None = None
+) -> Any:
+    """Marks a layer, with all the layers in it, for `quantize_apply`. It computes as before.
+
+    >>> marked = wb.quantization.quantize_annotate_layer(keras.layers.Dense(16, name="hidden"))
+    >>> annotated = keras.Sequential([keras.Input((8,)), marked, keras.layers.Dense(4, name="out")])
+    >>> aware = wb.quantization.quantize_apply(annotated)
+    >>> list(wb.quantization.bits(aware))
+    ['hidden/kernel']
+
+    Args:
+        to_annotate: A layer, which may be unbuilt. It is not copied.
+        quantize_config: How to quantize it, if not as the scheme says.
+    """
+    _model.check_layer(to_annotate, "to_annotate")
+    if not isinstance(quantize_config, QuantizeConfig | None):
+        raise ValueError(f"quantize_config must be a QuantizeConfig; got {quantize_config!r}.")
+    cls = AnnotatedModel if isinstance(to_annotate, keras.Model) else QuantizeAnnotate
+    return _model.wrap(cls, to_annotate, quantize_config, None)
+
+
+def quantize_annotate_model(to_annotate: keras.Model) -> Any:
+    """Marks a whole model for `quantize_apply`. A layer that has a `QuantizeConfig` keeps it.
+
+    >>> aware = wb.quantization.quantize_apply(wb.quantization.quantize_annotate_model(model))
+    >>> wb.quantization.bits(aware)
+    {'hidden/kernel': 8, 'logits/kernel': 8}
+    """
+    return quantize_annotate_layer(to_annotate)
+
+
+def annotations(model: keras.Layer) -> dict[str, QuantizeConfig | None]:
+    """The config of each marked layer, by its key."""
+    marks = [x for x in _model.wrappers(model) if isinstance(x, QuantizeAnnotate)]
+    marks.sort(key=lambda mark: _model.options_of(mark) is not None)  # A config wins.
+    by_id = {id(_model.unwrapped(mark)): _model.options_of(mark) for mark in marks}
+    return {key: by_id[id(x)] for key, x in _model.layers_by_key(model).items() if id(x) in by_id}

@@ -1,0 +1,55 @@
+"""What a packed file or an exported checkpoint keeps of a quantized model, besides its weights."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from weightbook import _codebooks, _model, clustering
+from weightbook.quantization._wrapper import Options, Plan, QuantizedModel, ranges_of
+
+Record = dict[str, Any]
+
+
+def record_of(model: keras.Layer) -> Record | None:
+    """The plan and the ranges, as JSON values, if `model` is quantized as a whole."""
+    if not isinstance(model, QuantizedModel):
+        return None
+    ranges = ranges_of(model)
+    rows = np.hstack([ranges.extents.numpy(), ranges.updates.numpy()])
+    return _model.options_of(model).plan.to_config() | {"ranges": rows.tolist()}
+
+
+def check_record(model: keras.Layer, record: Record, path: str, wraps: bool) -> None:
+    """Raises whatever `restore_ranges` would, or with `wraps`, `wrap_from_record`."""
+    with _codebooks.reporting_damage(path, ValueError):
+        plan, rows = Plan.from_config(record, {}), _rows(record)
+        are_ranges = len(rows) == len(plan.sites) and np.isfinite(rows).all() and (rows >= 0).all()
+        _codebooks.require(are_ranges, "the ranges of its activations do not fit")
+    if isinstance(model, QuantizedModel):
+        # Keras may have numbered the layers differently, so their keys are not compared.
+        if [s.place for s in plan.sites] != [s.place for s in ranges_of(model).sites]:
+            raise clustering.misfit(path, "other activations are quantized there")
+    elif wraps:
+        keys = {*_model.layers_by_key(model), *(weight.key for weight in _model.weights(model))}
+        if missing := sorted({*plan.by_key, *plan.layer_keys()} - keys):
+            raise ValueError(
+                f"{path} is quantized, and the model has no {missing[0]}. Quantize the model "
+                "before you fill it."
+            )
+
+
+def restore_ranges(model: keras.Layer, record: Record) -> None:
+    """Does nothing to a model that is not quantized."""
+    if isinstance(model, QuantizedModel):
+        ranges_of(model).extents.assign(_rows(record)[:, :2])
+        ranges_of(model).updates.assign(_rows(record)[:, 2:])
+
+
+def wrap_from_record(model: keras.Model, record: Record) -> QuantizedModel:
+    """Wraps `model` itself, whose weights have been filled."""
+    return _model.wrap(QuantizedModel, model, Options(Plan.from_config(record, {})), None)
+
+
+def _rows(record: Record) -> np.ndarray:
+    return np.array(record["ranges"], np.float32).reshape(-1, 3)
