@@ -96,7 +96,7 @@ def weightbook(*arguments, **kwargs):
 
 
 def skip_unless_all(test):
-    """For a long test that repeats another at a different size. `make test-all` runs it."""
+    """For a long test that repeats another at a new size or model. `make test-all` runs it."""
     if not os.environ.get("TESTS_ALL"):
         test.skipTest("It runs in `make test-all`.")
 

@@ -43,6 +43,20 @@ class KerasOptimizersTest(helpers.TestCase):
         self.assertEqual((gradient, self.variable.numpy()), (3, 0))
         self.assertEqual(keras_optimizers.position_of(self.optimizer, variable), 1)
 
+    def test_a_constraint_sees_the_running_optimizer_and_whether_it_updates(self):
+        optimizer, seen = keras.optimizers.SGD(gradient_accumulation_steps=2), []
+
+        class Spy(keras.constraints.Constraint):
+            def __call__(self, value):
+                seen.append(bool(keras_optimizers.is_updating(keras_optimizers.running())))
+                return value
+
+        self.variable.constraint = Spy()
+        for _ in range(4):
+            optimizer.apply([tf.ones([])], [self.variable])
+        self.assertEqual(seen, [False, True, False, True])
+        self.assertIsNone(keras_optimizers.running())
+
     def test_built_with_gives_the_variables_of_build(self):
         self.optimizer.build([self.variable])
         (found,) = keras_optimizers.built_with(self.optimizer)

@@ -152,10 +152,7 @@ def select(
     others = [weight for weight in weights if weight.key not in keys]
     asked = {key: found.get("sparsity", sparsity) for key, found in by_rules.chosen.items()}
     sparsities = {key: each for key, each in asked.items() if each and key in keys}
-    pruned = (
-        w.key for w in weights if clustering.classify(w)[0] < Tier.STATE and _model.is_pruned(w)
-    )
-    with_zeros = frozenset({*sparsities, *pruned})
+    with_zeros = frozenset({*sparsities, *(w.key for w in weights if _model.is_pruned(w))})
     selection = Selection(
         eligible=[weight for weight in weights if weight.key in keys],
         settled=settled,

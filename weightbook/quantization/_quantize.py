@@ -91,7 +91,7 @@ def strip_quantization(model: Any) -> Any:
     """Returns the model as it was before it was quantized, with the rounded weights.
 
     >>> stripped = wb.quantization.strip_quantization(wb.quantization.quantize_model(model, bits=2))
-    >>> type(stripped).__name__, len(np.unique(stripped.get_layer("hidden").kernel[:, 0]))
+    >>> type(stripped).__name__, len(np.unique(stripped.get_layer("logits").kernel[:, 0]))
     ('Sequential', 3)
 
     Its activations are floats, and their ranges are gone. So export the quantized model itself. The

@@ -12,6 +12,7 @@ import weightbook as wb
 from tests import helpers
 from tests.distribute import cluster
 from tests.distribute.cluster import REPLICAS, SIZE, STRATEGY, WORKER, WORKERS
+from weightbook import _model
 
 layers = keras.layers
 # Batches of 5, 5 and 1: uneven shares, and then replicas with no example.
@@ -29,7 +30,7 @@ def both(build, **options):
             pair[-1].compile(
                 **{"optimizer": "sgd", "loss": "mse"} | {k: v() for k, v in options.items()}
             )
-    if not isinstance(pair[1], wb.clustering.ClusterWeights):
+    if not isinstance(pair[1], _model.Wrapper):
         wb.distribute.prepare(pair[1])
     return pair
 
@@ -83,6 +84,24 @@ class TrainingTest(helpers.TestCase):
             distributed.train_on_batch(X[:5], Y[:5]), single.train_on_batch(X[:5], Y[:5])
         )
         self.assertIs(distributed.distribute_strategy, STRATEGY)
+
+    def test_every_replica_has_the_masks_and_ranges_of_one_device(self):
+        def build():
+            schedule = wb.pruning.PolynomialDecay(0.2, 0.6, 0, 4, frequency=1)
+            pruned = wb.pruning.prune_low_magnitude(mlp(), schedule)
+            return wb.quantization.quantize_model(wb.cluster_weights(pruned, 4))
+
+        single, distributed = both(build)
+        self.assertTrainAlike(single, distributed, X, Y, atol=1e-3)
+        self.assertEqual(set(wb.pruning.sparsity(distributed).values()), {0.6})
+        pairs = zip(single.non_trainable_weights, distributed.non_trainable_weights, strict=True)
+        for expected, variable in pairs:
+            self.assertEqual(variable.value.synchronization, tf.VariableSynchronization.ON_READ)
+            copies = STRATEGY.experimental_local_results(variable.value)
+            self.assertAllEqual(copies, [copies[0]] * REPLICAS)
+            self.assertAllClose(copies[0], expected.numpy(), atol=1e-3)
+        wb.distribute.broadcast_variables(distributed.variables, 0)
+        self.assertAllClose(distributed.predict(X, **QUIET), single(X), atol=0.02)
 
     def test_masks_sparse_gradients_and_several_outputs(self):
         def build():

@@ -5,6 +5,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _codebooks, distribute
+from weightbook._model.structure import kinds
 from weightbook._model.structure.walking import Weight
 from weightbook._model.transforms import gradients, substitution
 from weightbook._model.transforms.transform import Masked, OwnVariable, Source, Stage, Transform
@@ -54,4 +55,6 @@ class Mask(Transform):
 def is_pruned(weight: Weight) -> bool:
     """Whether the weight has a mask, or the many zeros that it has once that is stripped."""
     source = substitution.top_of(weight)
-    return source.has_mask or _codebooks.is_pruned(np.asarray(source.final_values()))
+    if source.has_mask or kinds.classify(weight)[0] >= kinds.Tier.STATE:
+        return source.has_mask
+    return _codebooks.is_pruned(np.asarray(source.final_values()))

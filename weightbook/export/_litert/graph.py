@@ -1,5 +1,6 @@
 """Edits the graph in a LiteRT flatbuffer."""
 
+import collections
 import copy
 import pathlib
 from collections.abc import Sequence
@@ -106,6 +107,17 @@ class Graph:
         dtype = getattr(Type, values.dtype.name.upper())
         return self.tensor(values.shape, dtype, self.model.buffer(values.tobytes()))
 
+    def quantized(self, integers: np.ndarray, scales: np.ndarray, axis: int = 0) -> int:
+        """A constant with one scale, or with one for each position on the axis."""
+        index = self.constant(integers)
+        self.tensors[index].quantization = make(
+            schema.QuantizationParametersT,
+            scale=scales.astype(np.float32),
+            zeroPoint=np.zeros(len(scales), np.int64),
+            quantizedDimension=axis if len(scales) > 1 else 0,
+        )
+        return index
+
     def values(self, index: int, dtype: str = "float32") -> np.ndarray | None:
         """The tensor's values, if it is a dense constant of this type."""
         tensor = self.tensors[index]
@@ -125,6 +137,14 @@ class Graph:
 
     def integers(self, values: Any) -> int:
         return self.constant(np.asarray(values, np.int32))
+
+    def readers(self) -> dict[int, list[Any]]:
+        """The operators that read each tensor."""
+        readers = collections.defaultdict(list)
+        for operator in self.subgraph.operators or []:
+            for index in _as_list(operator.inputs):
+                readers[index].append(operator)
+        return readers
 
     def take_operators(self) -> list[Any]:
         """Empties the list of operators, for the caller to fill again."""

@@ -4,16 +4,14 @@ The converter scales each channel so that it reaches ±127. That rounds a second
 shares its scale with others, as in a clustered weight, or if its integers are narrower.
 """
 
-import collections
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 
 from weightbook._codebooks import GridMatrix
-from weightbook.export._litert import integer_ops
-from weightbook.export._litert.graph import Graph, Model, Op, make
+from weightbook.export._litert import fusing, integer_ops
+from weightbook.export._litert.graph import Graph, Model, Op
 from weightbook.export._runtime.grids import Finder
 from weightbook.export._runtime.writing import Uses
 
@@ -32,6 +30,7 @@ def restore(path: str, finder: Finder, merges_scales: bool) -> Uses:
     model = Model(path)
     grids = [g for g in finder.grids.values() if not g.block_size and g.columns is None]
     for graph in model.graphs():
+        fusing.fuse_products(graph, finder)
         for operator in graph.subgraph.operators or []:
             if model.code_of(operator) in _OPERANDS:
                 _restore_product(graph, operator, grids, merges_scales)
@@ -61,26 +60,23 @@ def _restore_product(
     if merges_scales and np.allclose(scales[integers.any(1)], scales.max(), 1e-5, 0):
         factors, scales = scales.max() / np.asarray(quantization.scale), scales.max(keepdims=True)
     values = np.moveaxis(integers.reshape(moved.shape), 0, axis)
-    inputs[weight] = _quantized(graph, values, scales, axis)
+    inputs[weight] = graph.quantized(values, scales, axis)
     if bias < len(inputs) and inputs[bias] >= 0:  # Its scale is the input's times the weight's.
         old = graph.tensors[inputs[bias]].quantization.scale * factors
         values = np.rint(graph.values(inputs[bias], "int32") / factors).astype(np.int32)
-        inputs[bias] = _quantized(graph, values, old[: len(scales)], 0)
+        inputs[bias] = graph.quantized(values, old[: len(scales)])
 
 
 def _dequantize_before_probabilities(graph: Graph) -> None:
     """In int8 a probability is a multiple of 1/256. Where floats follow, it can be exact."""
     operators = graph.subgraph.operators or []
-    readers = collections.defaultdict(list)
-    for position, operator in enumerate(operators):
-        for index in operator.inputs or []:
-            readers[index].append(position)
+    readers = graph.readers()
     for position, first in enumerate(operators):
         if graph.model.code_of(first) not in (Op.SOFTMAX, Op.LOGISTIC):
             continue
         (middle,) = first.outputs
         if len(readers[middle]) == 1 and middle not in graph.subgraph.outputs:
-            second = operators[later := readers[middle][0]]
+            later = operators.index(second := readers[middle][0])
             if graph.model.code_of(second) == Op.DEQUANTIZE:
                 floats = [graph.tensor_like(second.outputs[0])]
                 second.inputs, first.outputs = first.inputs, second.outputs
@@ -99,14 +95,3 @@ def _match(theirs: np.ndarray, grid: GridMatrix) -> tuple[np.ndarray, np.ndarray
         return None
     # The converter gives a channel a coarser scale than ours if its bias would overflow otherwise.
     return np.where(factors[:, None] < 1, theirs, ours).astype(np.int8), np.maximum(factors, 1)
-
-
-def _quantized(graph: Graph, values: np.ndarray, scales: np.ndarray, axis: int) -> int:
-    index = graph.constant(values)
-    graph.tensors[index].quantization = make(
-        schema.QuantizationParametersT,
-        scale=scales.astype(np.float32),
-        zeroPoint=np.zeros(len(scales), np.int64),
-        quantizedDimension=axis if len(scales) > 1 else 0,
-    )
-    return index

@@ -68,23 +68,15 @@ class _Rewriter:
             return []
         factors, offsets, outputs = self._folded(node.output[0], offsets, shape)
         match = self._finder.find(moved.reshape(len(moved), -1) * factors[:, None])
-        if (
-            not match
-            or match.rows is not None
-            or match.grid.block_size
-            or match.grid.columns is not None
-        ):
+        if not (match and match.is_by_channel):
             return []
-        # A channel of zeros may have so small a scale that its bias would overflow.
-        own, step = match.grid.scales[:, 0], self._steps[x]
-        scales = np.maximum(own, np.abs(offsets) / step / 2**30).astype(np.float32)
-        integers = np.rint(match.grid.integers * (own / scales)[:, None]).reshape(moved.shape)
-        integers, biases = integers.transpose(np.argsort(order)), np.rint(offsets / scales / step)
+        integers, scales, biases = match.with_bias(offsets, step := self._steps[x])
+        integers = integers.reshape(moved.shape).transpose(np.argsort(order))
         zeros = np.full(len(scales), _ZERO, np.uint8)
         weight = graph.apply(
             "DequantizeLinear", [self._bytes(integers), scales, zeros], axis=order[0]
         )
-        bias = graph.apply("DequantizeLinear", [biases.astype(np.int32), scales * step], axis=0)
+        bias = graph.apply("DequantizeLinear", [biases, scales * step], axis=0)
         if is_conv:
             graph.apply("Conv", [x, weight, bias], outputs[-1])
             graph.nodes[-1].attribute.extend(node.attribute)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,19 @@ class Match:
     key: str
     grid: GridMatrix
     rows: np.ndarray | None = None
+
+    @property
+    def is_by_channel(self) -> bool:
+        """Whether integers and a scale for each row are all that it takes."""
+        return self.rows is None and self.grid.columns is None and not self.grid.block_size
+
+    def with_bias(self, bias: np.ndarray, step: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The integers, their scales and the bias's int32s, for inputs whose scale is `step`."""
+        # A channel of zeros may have so small a scale that its bias would overflow.
+        own = self.grid.scales[:, 0]
+        scales = np.maximum(own, np.abs(bias) / step / 2**30).astype(np.float32)
+        integers = np.rint(self.grid.integers * (own / scales)[:, None]).astype(np.int8)
+        return integers, scales, np.rint(bias / scales / step).astype(np.int32)
 
 
 class Finder:

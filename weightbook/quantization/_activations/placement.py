@@ -6,7 +6,7 @@ between them. The rules here are about TensorFlow's ops, and hold for any layer 
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -34,9 +34,9 @@ _MOVES = {
 _SLICES = {"StridedSlice", "Slice", "Split", "SplitV"}
 # These have integer kernels, which are used if all their inputs are integers.
 _ARITHMETIC = {"AddV2", "Sub", "Mul", "ConcatV2", "Mean", "AvgPool", "LeakyRelu", "ResizeBilinear"}
-# The runtime has a fixed range for the outputs of these.
-_BOUNDED = {"Sigmoid", "Tanh", "Softmax"}
-_SHAPE_READERS = {"Shape", "ShapeN", "Size", "Rank"}
+# LiteRT has a fixed range for the outputs of these: so far below zero, and so far above it.
+_BOUNDED = {"Sigmoid": (0, 255 / 256), "Softmax": (0, 255 / 256), "Tanh": (1, 127 / 128)}
+_SHAPE_READERS = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
 
 
 class Placement(NamedTuple):
@@ -62,8 +62,12 @@ def place(model: keras.Model, weights: Sequence[Weight], skipped: Collection[str
                 if isinstance(layers[site.layer], keras.layers.BatchNormalization):
                     norms[key] = site.layer
         elif op.type in _ARITHMETIC and all(map(graph.is_rounded, graph.producers(op))):
+            for producer in graph.producers(op):
+                graph.round_if_bounded(producer)
             graph.round_output(op, _CLIPS)
-    return Placement(list(dict.fromkeys(map(graph.markers.__getitem__, graph.rounded))), norms)
+    # A layer that is called twice has two markers for each of its sites.
+    chosen = {graph.markers[marker]: extents for marker, extents in graph.rounded.items()}
+    return Placement([site._replace(extents=fixed) for site, fixed in chosen.items()], norms)
 
 
 class _Graph:
@@ -72,16 +76,19 @@ class _Graph:
     Attributes:
         markers: The site of each marker.
         data_ops: The ops between the inputs' values and the outputs, in order.
-        rounded: The markers that have been chosen so far.
+        rounded: The markers that have been chosen so far, each with its extents if they are fixed.
     """
 
     def __init__(
         self, model: keras.Model, layers: Mapping[str, keras.Layer], weights: Sequence[Weight]
     ) -> None:
         self.markers: dict[tf.Operation, Site] = {}
-        self.rounded: dict[tf.Operation, None] = {}
+        self.rounded: dict[tf.Operation, tuple[float, float] | None] = {}
         self._weights: dict[tf.Operation, str] = {}
         inputs, graph = self._trace(model, layers, weights)
+        # What a layer computes in a loop or a branch cannot be observed, so it has no range.
+        inside = {site for marker, site in self.markers.items() if marker.graph is not graph}
+        self.markers = {marker: s for marker, s in self.markers.items() if s not in inside}
         live = {tensor.op for tensor in graph.outputs}
         for op in reversed(graph.get_operations()):
             live.update(tensor.op for tensor in op.inputs if op in live)
@@ -101,19 +108,24 @@ class _Graph:
         return next((self._weights[each] for each in floats if each in self._weights), None)
 
     def is_rounded(self, op: tf.Operation) -> bool:
-        while op not in self.rounded and op.type in _COPIES | _MOVES | _SLICES:
-            op = self.producers(op)[0]
-        return op in self.rounded or op.type in _BOUNDED
+        copies = self._copies_back_from(op)
+        return copies[-1].type in _BOUNDED or any(each in self.rounded for each in copies)
+
+    def round_if_bounded(self, op: tf.Operation) -> None:
+        *copies, origin = self._copies_back_from(op)
+        if origin.type in _BOUNDED and (markers := [x for x in copies if x in self.markers]):
+            self.rounded[markers[-1]] = _BOUNDED[origin.type]
 
     def round_input(self, product: tf.Operation) -> None:
         """Rounds it as early as nothing else is affected, so that its producer can be int8 too."""
         start = self.producers(product)[0]
         if self.is_rounded(start):
+            self.round_if_bounded(start)
             return
-        self.rounded |= dict.fromkeys(list(self._markers_back_from(start))[-1:])
+        self._round_last(self._used_only_by(start))
         # A Rescaling loses nothing by integers, and so the model's own input can be one.
-        behind = self._markers_back_from(start, through_scalars=True)
-        self.rounded |= {marker: None for marker in behind if not self.markers[marker].layer}
+        if not self.producers((behind := self._used_only_by(start, through_scalars=True))[-1]):
+            self._round_last(behind)
 
     def round_output(self, op: tf.Operation, fusable: Collection[str]) -> list[Site]:
         """Rounds it after all that is fused into `op`. Returns the sites that this passes over."""
@@ -136,18 +148,26 @@ class _Graph:
     def _consumers(self, op: tf.Operation) -> list[tf.Operation]:
         return [each for y in op.outputs for each in y.consumers() if each in self.data_ops]
 
-    def _markers_back_from(
-        self, op: tf.Operation, through_scalars: bool = False
-    ) -> Iterator[tf.Operation]:
-        """It stops at a tensor that has another use, such as floats that are also read as ids."""
-        while len(producers := self.producers(op)) == 1:
+    def _round_last(self, ops: list[tf.Operation]) -> None:
+        self.rounded |= dict.fromkeys([op for op in ops if op in self.markers][-1:])
+
+    def _copies_back_from(self, op: tf.Operation) -> list[tf.Operation]:
+        """From `op` back to the op that computed its values."""
+        ops = [op]
+        while ops[-1].type in _COPIES | _MOVES | _SLICES and self.producers(ops[-1]):
+            ops.append(self.producers(ops[-1])[0])
+        return ops
+
+    def _used_only_by(self, op: tf.Operation, through_scalars: bool = False) -> list[tf.Operation]:
+        """Goes back until a tensor has another use, such as floats that are also read as ids."""
+        ops = [op]
+        while len(producers := self.producers(op := ops[-1])) == 1:
             is_scalar = op.type in _AFFINE and any(x.shape.rank == 0 for x in op.inputs)
-            if op in self.markers:
-                yield op
-            elif not (op.type in _COPIES | _MOVES or (through_scalars and is_scalar)):
-                return
-            if len(self._consumers(op := producers[0])) > 1:
-                return
+            is_passed = op.type in _COPIES | _MOVES or (through_scalars and is_scalar)
+            if not is_passed or len(self._consumers(producers[0])) > 1:
+                break
+            ops += producers
+        return ops
 
     def _trace(
         self, model: keras.Model, layers: Mapping[str, keras.Layer], weights: Sequence[Weight]

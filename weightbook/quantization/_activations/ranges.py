@@ -86,8 +86,9 @@ class Ranges:
                 tf.cast(_rounded(values, below, above), tensor.dtype) if below + above else tensor
             )
         if self._call.extremes is not None and self._call.graph is _model.current_graph():
-            extremes = tf.stack([-tf.reduce_min(values), tf.reduce_max(values)])
-            self._call.extremes[position].append(extremes)
+            fixed = self.sites[position].extents
+            extremes = fixed or [-tf.reduce_min(values), tf.reduce_max(values)]
+            self._call.extremes[position].append(tf.convert_to_tensor(extremes, tf.float32))
         rounded = _rounded_if_known(values, tf.gather(_read(self.extents), position))
         rounded = tf.cast(tf.ensure_shape(rounded, tensor.shape), tensor.dtype)
         return _model.straight_through(tensor, rounded)

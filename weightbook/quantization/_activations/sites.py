@@ -1,7 +1,8 @@
 """The places in a layer's call at which a tensor can be replaced."""
 
 import functools
-from collections.abc import Callable, Collection
+import inspect
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -21,16 +22,19 @@ class Site(NamedTuple):
 
     Attributes:
         layer: The layer's key, which is empty for the model itself.
-        place: "input 0", "input 1" and so on; the same for outputs; or `BEFORE_ACTIVATION`.
+        place: "input 0", or "input 0/name" within a dict; "output 0"; or `BEFORE_ACTIVATION`.
+        extents: How far its range reaches below zero and above it, if a runtime fixes that.
     """
 
     layer: str
     place: str
+    extents: Sequence[float] | None = None
 
 
 def intercept(layer: keras.Layer, visit: Visit, places: Collection[str] | None = None) -> None:
     """Passes the float tensors at these places, or at all, through `visit` in each call."""
     method, activation = layer.call, vars(layer).get("activation")
+    signature = inspect.signature(method)
     is_function = callable(activation) and not isinstance(activation, keras.Layer)
     has_place = is_function and activation is not keras.activations.linear
 
@@ -41,9 +45,9 @@ def intercept(layer: keras.Layer, visit: Visit, places: Collection[str] | None =
         keras_layers.take_mask(result := visit(place, value), value)
         return result
 
-    def at_each(kind: str, structure: Any) -> Any:
+    def at_each(names: list[str], structure: Any) -> Any:
         old = keras.tree.flatten(structure)
-        new = [at(f"{kind} {i}", value) for i, value in enumerate(old)]
+        new = list(map(at, names, old))
         is_same = all(a is b for a, b in zip(old, new, strict=True))
         return structure if is_same else keras.tree.pack_sequence_as(structure, new)
 
@@ -53,7 +57,14 @@ def intercept(layer: keras.Layer, visit: Visit, places: Collection[str] | None =
             view = view_of(layer)
             vars(view)["activation"] = lambda x: activation(at(BEFORE_ACTIVATION, x))
             run = functools.partial(type(layer).call, view)
-        return at_each("output", run(*at_each("input", args), **kwargs))
+        # A graph takes its inputs in several forms and orders, and its layers get them sorted out.
+        if not _model.is_graph(layer):
+            bound = signature.bind(*args, **kwargs)
+            paths = (path for path, _ in keras.tree.flatten_with_path(bound.args))
+            args = at_each([f"input {'/'.join(map(str, path))}" for path in paths], bound.args)
+            kwargs = bound.kwargs
+        outputs = run(*args, **kwargs)
+        return at_each([f"output {i}" for i in range(len(keras.tree.flatten(outputs)))], outputs)
 
     _model.shadow(layer, "call", tf.autograph.experimental.do_not_convert(call))
 

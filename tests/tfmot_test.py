@@ -4,21 +4,26 @@ import os
 
 import numpy as np
 import tensorflow as tf
+from absl.testing import parameterized
 
 from tests import helpers
 
 
 class TfmotTest(helpers.TestCase):
-    def run_script(self, library):
+    def run_script(self, package, library):
         path = os.path.join(self.get_temp_dir(), f"{library}.npz")
-        helpers.python("-m", "tests.clustering.tfmot_script", library, path)
+        helpers.python("-m", f"tests.{package}.tfmot_script", library, path)
         return dict(np.load(path))
 
-    def test_names_outputs_and_gradients_agree(self):
-        theirs, ours = self.run_script("tfmot"), self.run_script("weightbook")
+    @parameterized.parameters(
+        ("clustering", "KMEANS_PLUS_PLUS AVG centroid gradient 1"),
+        ("quantization", "kernel pruned by blocks"),
+    )
+    def test_names_outputs_and_gradients_agree(self, package, one_result):
+        theirs, ours = self.run_script(package, "tfmot"), self.run_script(package, "weightbook")
         self.assertContainsSubset(theirs.pop("api"), ours.pop("api"))
         self.assertCountEqual(ours, theirs)
-        self.assertIn("KMEANS_PLUS_PLUS AVG centroid gradient 1", theirs)
+        self.assertIn(one_result, theirs)
         for name, expected in theirs.items():
             self.assertAllClose(ours[name], expected, atol=2e-5, rtol=1e-4, msg=name)
 

@@ -1,0 +1,129 @@
+"""The files of a quantized model have its integers, its zeros and its ranges."""
+
+import keras
+import numpy as np
+import onnx
+import onnxruntime
+import tensorflow as tf
+from ai_edge_litert.tools import flatbuffer_utils
+from keras import layers
+
+import weightbook as wb
+from tests import helpers
+from tests.export import runtimes
+
+X = helpers.normal(32, 8, 8, 8)
+
+
+def source():
+    def norm():
+        gamma = keras.initializers.RandomUniform(0.5, 2)
+        return layers.BatchNormalization(momentum=0.5, gamma_initializer=gamma)
+
+    stack = layers.Conv2D(16, 3, use_bias=False), norm(), layers.ReLU(), layers.DepthwiseConv2D(3)
+    head = layers.MaxPooling2D(), layers.Flatten(), layers.Dense(10, "softmax")
+    return helpers.sequential(X.shape[1:], *stack, norm(), layers.ReLU(6.0), *head)
+
+
+def with_ranges(aware):
+    for _ in range(8):
+        aware(X, training=True)
+    return aware
+
+
+def chained():
+    pruned = wb.pruning.prune_low_magnitude(source(), wb.pruning.ConstantSparsity(0.75, 0))
+    pruned(X, training=True)
+    return with_ranges(wb.quantization.quantize_model(wb.cluster_weights(pruned, 5)))
+
+
+def litert_kernels(path):
+    """The integers and the scales of each product."""
+    model = flatbuffer_utils.read_model(str(path))
+    (graph,) = model.subgraphs
+    for operator in graph.operators:
+        name = flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex)
+        if "CONV" in name or name == "FULLY_CONNECTED":
+            tensor = graph.tensors[operator.inputs[1]]
+            yield (
+                np.frombuffer(model.buffers[tensor.buffer].data, np.int8),
+                tensor.quantization.scale,
+            )
+
+
+class TrainedTest(helpers.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.path = helpers.temp_dir(self) / "model"
+
+    def assertRoundsAsInKeras(self, outputs, aware, x=X):
+        """It is nearer to the quantized model than floats between the layers are."""
+        in_floats = wb.quantization.strip_quantization(aware)(x)
+        self.assertLess(
+            runtimes.error(outputs, aware(x)), runtimes.error(in_floats, aware(x)) * 0.75
+        )
+
+    def test_litert_has_the_zeros_and_clusters_in_integer_ops(self):
+        aware = chained()
+        self.assertEmpty(wb.export.save_litert(aware, self.path, encoding="int8").slow)
+        (conv, _), _, (dense, _) = litert_kernels(self.path)
+        for integers in conv, dense:
+            self.assertEqual((np.mean(integers == 0), len(np.unique(integers))), (0.75, 5))
+        ops, _ = runtimes.litert_ops(self.path)
+        self.assertEqual((ops["QUANTIZE"], ops["DEQUANTIZE"], ops["MUL"]), (1, 1, 0))
+        self.assertRoundsAsInKeras(runtimes.run_litert(self.path, X)[0], aware)
+
+    def test_one_scale_and_four_bits_even_with_negative_factors(self):
+        model = source()
+        model.layers[1].gamma.assign(helpers.normal(16))
+        scheme = wb.quantization.DefaultNBitQuantizeScheme(True, num_bits_weight=4)
+        annotated = wb.quantization.quantize_annotate_model(model)
+        aware = with_ranges(wb.quantization.quantize_apply(annotated, scheme))
+        wb.export.save_litert(
+            aware, self.path, encoding="int8", calibration_data=100 * X, check=False
+        )
+        for integers, scales in litert_kernels(self.path):
+            self.assertEqual((np.abs(integers).max(), len(scales)), (7, 1))
+        self.assertRoundsAsInKeras(runtimes.run_litert(self.path, X)[0], aware)
+
+    def test_products_of_sequences_and_the_tanh_between_them_are_in_integers(self):
+        stack = layers.Dense(16, "tanh"), layers.Dense(16, "relu"), layers.Dense(4)
+        model, x = helpers.sequential((None, 8), *stack), X[:, 0]
+        for layer in stack:
+            layer.bias.assign(helpers.normal(layer.units) / 4)
+        aware = wb.quantization.quantize_model(wb.cluster_weights(model, 4))
+        aware(x, training=True)
+        self.assertEmpty(wb.export.save_litert(aware, self.path, encoding="int8").slow)
+        ops, _ = runtimes.litert_ops(self.path)
+        self.assertEqual((ops["QUANTIZE"], ops["DEQUANTIZE"], ops["ADD"]), (1, 1, 0))
+        self.assertRoundsAsInKeras(runtimes.run_litert(self.path, x)[0], aware, x)
+
+    def test_micro(self):
+        aware = chained()
+        wb.export.save_litert(aware, self.path, encoding="micro", check=False)
+        self.assertRoundsAsInKeras(runtimes.run_micro(self.path, X), aware)
+
+    def test_onnx_runtime_fuses_every_product_into_an_integer_kernel(self):
+        aware, options = chained(), onnxruntime.SessionOptions()
+        self.assertEmpty(wb.export.save_onnx(aware, self.path).slow)
+        self.assertRoundsAsInKeras(*runtimes.run_onnx(self.path, X).values(), aware)
+        options.optimized_model_filepath = f"{self.path}.onnx"
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        onnxruntime.InferenceSession(self.path, options)
+        graph = onnx.load(options.optimized_model_filepath).graph
+        constants = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
+        products = [node for node in graph.node if node.op_type in ("QLinearConv", "QGemm")]
+        conv, _, dense = (constants[node.input[3]] for node in products)
+        for integers in conv, dense:
+            self.assertEqual((np.mean(integers == 128), len(np.unique(integers))), (0.75, 5))
+
+    @helpers.quick
+    def test_a_model_that_has_no_ranges_yet_needs_data(self):
+        with self.assertRaisesRegex(ValueError, "needs calibration_data.*has been trained"):
+            wb.export.save_litert(
+                wb.quantization.quantize_model(source()), self.path, encoding="int8"
+            )
+
+
+if __name__ == "__main__":
+    tf.test.main()
