@@ -20,7 +20,7 @@ test: $(VENV)/.installed-dev
 test-quick: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n $(JOBS) -m quick
 
-# Also the long tests that repeat others with another number of replicas or workers.
+# Also the long tests that repeat others with another model, or number of replicas or workers.
 test-all: $(VENV)/.installed-dev
 	TESTS_ALL=1 $(BIN)/python -m pytest -n $(JOBS)
 

@@ -16,6 +16,7 @@ import numpy as np
 
 LIBRARIES = "weightbook", "tfmot"
 STAGES = "pruned", "clustered", "quantized", "in LiteRT"
+FILE = "file - Keras", "zeros", "integers"
 BATCH, SPARSITY, CLUSTERS = 128, 0.8, 8
 WARM_UP = 3  # Steps that are not timed, because the first ones allocate.
 
@@ -92,7 +93,7 @@ def score(logits, labels):
 
 
 def chain(library, net, data, weights, seed, path):
-    """The accuracy after each stage in Keras, and the seconds for all of them and the file."""
+    """The accuracy after each stage in Keras, the seconds for them all, and those for the file."""
     lib, data, scores = load(library), dict(np.load(data)), []
     model, rng = globals()[net](lib.keras), np.random.default_rng(seed)
     model.set_weights(list(np.load(weights).values()))
@@ -114,12 +115,14 @@ def chain(library, net, data, weights, seed, path):
         model, lib.pruning.PolynomialDecay(0, SPARSITY, 0, 600)
     )
     model = lib.pruning.strip_pruning(train(pruned, 5e-4, 2, [lib.pruning.UpdatePruningStep()]))
-    clustered = lib.cluster(model, CLUSTERS, preserve_sparsity=True)
+    seeds = lib.clustering.CentroidInitialization.KMEANS_PLUS_PLUS
+    clustered = lib.cluster(model, CLUSTERS, seeds, preserve_sparsity=True)
     model = lib.clustering.strip_clustering(train(clustered, 1e-4))
     scheme = lib.combine.Default8BitClusterPreserveQuantizeScheme(preserve_sparsity=True)
     aware = lib.quantization.quantize_apply(lib.quantization.quantize_annotate_model(model), scheme)
-    lib.save(lib.combine.strip_clustering_cqat(train(aware, 1e-4)), pathlib.Path(path))
-    return scores, time.perf_counter() - start - scoring
+    model, trained = lib.combine.strip_clustering_cqat(train(aware, 1e-4)), time.perf_counter()
+    lib.save(model, pathlib.Path(path))
+    return scores, (trained - start - scoring, time.perf_counter() - trained)
 
 
 def run_file(path, data):
@@ -181,26 +184,24 @@ def steps(library, net, turns):
 def print_chain(net, folder, seeds):
     data, weights, path = (f"{folder}/{name}" for name in ("data.npz", "net.npz", "net.tflite"))
     start = _common.in_process(pretrain, net, data, weights)
-    _common.print_header(
-        f"{net}, from {start:.2f}%", *STAGES, "file - Keras", "zeros", "integers", "time"
-    )
+    _common.print_header(f"{net}, from {start:.2f}%", *STAGES, *FILE, "training", "export")
     results = {library: [] for library in LIBRARIES}
     for seed in range(seeds):  # They take turns, so that a slow spell affects both.
         for library in LIBRARIES:
             scores, seconds = _common.in_process(chain, library, net, data, weights, seed, path)
             in_file, zeros, integers = _common.in_process(run_file, path, data)
             results[library].append(
-                [*scores, in_file, in_file - scores[-1], zeros, integers, seconds]
+                [*scores, in_file, in_file - scores[-1], zeros, integers, *seconds]
             )
     for library, runs in results.items():
-        *scores, gaps, zeros, integers, seconds = zip(*runs, strict=True)
+        *scores, gaps, zeros, integers, training, export = zip(*runs, strict=True)
         _common.print_row(
             library,
             *(f"{statistics.mean(s):.2f} ({min(s):.2f} to {max(s):.2f})" for s in scores),
             f"{min(gaps):+.2f} to {max(gaps):+.2f}",
             f"{min(zeros):.1f}%",
             max(integers),
-            f"{statistics.median(seconds):.0f} s",
+            *(f"{statistics.median(seconds):.1f} s" for seconds in (training, export)),
         )
 
 

@@ -50,6 +50,28 @@ def methods(wb, model, texts):
     }
 
 
+def pruning_methods(wb, model, texts):
+    """The methods of --sparsity. Each pair has the same zeros and bits, and so the same size."""
+
+    def by_magnitude(**options):
+        pruned = wb.pruning.prune_low_magnitude(model, **options)
+        pruned(model.preprocessor(texts[:1]), training=True)
+        return wb.pruning.strip_pruning(pruned)
+
+    def compress(source=None, **options):
+        return wb.compress(source or model, calibration_data=texts, **options)
+
+    return {
+        "by magnitude, half": by_magnitude,
+        "`sparsity=0.5`": lambda: compress(sparsity=0.5),
+        "by magnitude, half, and then `bits=4`": lambda: compress(by_magnitude(), bits=4),
+        "`sparsity=0.5, bits=4`": lambda: compress(sparsity=0.5, bits=4),
+        "by magnitude, 2 in 4": lambda: by_magnitude(sparsity_m_by_n=(2, 4)),
+        "`sparsity=(2, 4)`": lambda: compress(sparsity=(2, 4)),
+        "no pruning, `target_bytes=8.6e6`": lambda: compress(target_bytes=8.6e6),
+    }
+
+
 def measure(wikitext, method, count):
     import keras_hub
 
@@ -71,7 +93,7 @@ def measure(wikitext, method, count):
         seconds = time.perf_counter() - start
     else:
         texts = sentences(pathlib.Path(wikitext, "valid.txt"), count)
-        clustered = methods(wb, model, texts)[method]()
+        clustered = (methods(wb, model, texts) | pruning_methods(wb, model, texts))[method]()
         seconds = time.perf_counter() - start
         with tempfile.TemporaryDirectory() as folder:
             wb.export.save_packed(clustered, path := pathlib.Path(folder, "model.safetensors"))
@@ -84,12 +106,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wikitext", help="the folder of valid.txt and test.txt")
     parser.add_argument("--steps", action="store_true", help="what each step gains, at 3 bits")
+    parser.add_argument("--sparsity", action="store_true", help="pruning, beside that by magnitude")
     arguments = parser.parse_args()
     count = 128 if arguments.steps else 512
     names = list(methods(None, None, None))
+    names = names[2:] if arguments.steps else [*names[:2], "Keras int4"]
     _common.print_machine()
     _common.print_header("", "size", "mean cosine", "lowest", "time")
-    for method in names[2:] if arguments.steps else [*names[:2], "Keras int4"]:
+    for method in pruning_methods(None, None, None) if arguments.sparsity else names:
         size, mean, lowest, seconds = _common.in_process(measure, arguments.wikitext, method, count)
         cells = f"{size / 1e6:.1f} MB", f"{mean:.4f}", f"{lowest:.4f}", f"{seconds:.0f} s"
         _common.print_row(method, *cells)

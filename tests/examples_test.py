@@ -26,6 +26,14 @@ class ExamplesTest(parameterized.TestCase):
         for path in EXAMPLES.glob("[!_]*.py"):
             self.assertTrue(any(name.startswith(f"test_{path.stem}") for name in dir(self)), path)
 
+    def test_chain(self):
+        self.run_example("chain")
+        self.assertEqual(self.printed("has #% zeros, and # values"), [80, 8])
+        original, quantized = self.printed(r"(?s)float +#%.*quantized +#%")
+        self.assertGreater(quantized, max(original - 3, 80))
+        _, in_file = self.printed(r"accuracy\D+#\D+#")
+        self.assertAlmostEqual(100 * in_file, quantized, delta=0.3)
+
     def test_compress(self):
         self.run_example("compress")
         (size,) = self.printed("The packed file takes # bytes")

@@ -51,6 +51,12 @@ class CommandsTest(CommandTestCase):
         expected = wb.strip_clustering(wb.cluster_weights(self.model, 8))
         self.assertSameBits(wb.export.load_packed("model.safetensors"), expected)
 
+    def test_compress_prunes_and_inspect_shows_it(self):
+        self.run_command("compress model.keras --bits 4 --sparsity 3:4 -o model.safetensors")
+        kernel = wb.read_packed("model.safetensors")["hidden/kernel"]
+        self.assertEqual((kernel == 0).reshape(10, 4, 50).sum(1).min(), 3)
+        self.assertRegex(self.run_command("inspect model.safetensors"), r"hidden/kernel .* 75.0%")
+
     def test_compress_with_options(self):
         self.run_command(
             "compress model.keras --bits 2 --per-channel --preserve-sparsity --skip out "

@@ -38,6 +38,14 @@ class RuntimesTest(CommandTestCase):
         self.assertNear(printed_error(printed), runtimes.error(outputs, self.model(self.x)), 1e-4)
         self.assertRegex(printed, r"ms in ONNX Runtime\nmemory .*\n\Z")
 
+    def test_a_quantized_model_becomes_int8_with_no_data(self):
+        aware = wb.quantization.quantize_model(self.model)
+        aware(self.x, training=True)
+        wb.export.save_packed(aware, "aware.safetensors")
+        self.run_command("export aware.safetensors --format litert-int8 --no-check -o a.tflite")
+        (outputs,) = runtimes.run_litert("a.tflite", self.x)
+        self.assertLess(runtimes.error(outputs, aware(self.x)), 0.004)
+
     def test_a_plan_brings_its_runtime_and_the_check_can_be_left_out(self):
         self.run_command("compress model.keras --runtime litert --save-plan plan -o a.safetensors")
         printed = self.run_command("compress model.keras --plan plan --no-check -o a.tflite")

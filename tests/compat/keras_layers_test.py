@@ -50,6 +50,12 @@ class KerasLayersTest(helpers.TestCase):
         _, second = dense(x), dense(x)
         self.assertEqual(tuple(private.source_of(second)), (dense, 1, 0))
         self.assertIs(private.outputs_of_call(dense, 1)[0], second)
+        self.assertIs(private.inputs_of_call(dense, 1)[0], x)
+
+    def test_a_padding_mask_goes_with_its_tensor(self):
+        masked, other = layers.Masking()(tf.constant([[[0.0], [1.0]]])), tf.constant([[[8.0], [2]]])
+        private.take_mask(other, masked)
+        self.assertAllEqual(layers.GlobalAveragePooling1D()(other), [[2]])
 
     def test_graphs(self):
         seen = []

@@ -10,6 +10,7 @@ from keras import layers
 
 import weightbook as wb
 from tests import helpers
+from tests.export import packed_test
 from weightbook import _codebooks, _report
 from weightbook._codebooks.packed_file import manifest, sparse
 
@@ -33,6 +34,7 @@ class SparseTest(helpers.TestCase):
         wb.export.save_packed(model, self.path, **options)
         x = np.eye(512, dtype="float32")
         self.assertAllEqual(wb.read_packed(self.path)["d/kernel"], model(x))
+        self.assertAllEqual(packed_test.documented_reader()(self.path)["d/kernel"], model(x))
         self.assertEqual(wb.export.packed_bytes(model) == self.path.stat().st_size, not options)
         tensors = safetensors.numpy.load_file(self.path).items()
         return {name.partition(":")[2]: t for name, t in tensors if name.startswith("d/kernel")}

@@ -1,16 +1,22 @@
 """The files of a quantized model have its integers, its zeros and its ranges."""
 
+import dataclasses
+from unittest import mock
+
 import keras
 import numpy as np
 import onnx
 import onnxruntime
 import tensorflow as tf
+from absl.testing import parameterized
 from ai_edge_litert.tools import flatbuffer_utils
 from keras import layers
 
 import weightbook as wb
 from tests import helpers
 from tests.export import runtimes
+from weightbook.export._runtime import checking
+from weightbook.export._runtime.source import Source
 
 X = helpers.normal(32, 8, 8, 8)
 
@@ -21,8 +27,8 @@ def source():
         return layers.BatchNormalization(momentum=0.5, gamma_initializer=gamma)
 
     stack = layers.Conv2D(16, 3, use_bias=False), norm(), layers.ReLU(), layers.DepthwiseConv2D(3)
-    head = layers.MaxPooling2D(), layers.Flatten(), layers.Dense(10, "softmax")
-    return helpers.sequential(X.shape[1:], *stack, norm(), layers.ReLU(6.0), *head)
+    stack += norm(), layers.ReLU(6.0), layers.ZeroPadding2D(), layers.MaxPooling2D()
+    return helpers.sequential(X.shape[1:], *stack, layers.Flatten(), layers.Dense(10, "softmax"))
 
 
 def with_ranges(aware):
@@ -31,10 +37,10 @@ def with_ranges(aware):
     return aware
 
 
-def chained():
+def chained(**options):
     pruned = wb.pruning.prune_low_magnitude(source(), wb.pruning.ConstantSparsity(0.75, 0))
     pruned(X, training=True)
-    return with_ranges(wb.quantization.quantize_model(wb.cluster_weights(pruned, 5)))
+    return with_ranges(wb.quantization.quantize_model(wb.cluster_weights(pruned, 5), **options))
 
 
 def litert_kernels(path):
@@ -104,7 +110,8 @@ class TrainedTest(helpers.TestCase):
         self.assertRoundsAsInKeras(runtimes.run_micro(self.path, X), aware)
 
     def test_onnx_runtime_fuses_every_product_into_an_integer_kernel(self):
-        aware, options = chained(), onnxruntime.SessionOptions()
+        aware = chained(overrides={layers.DepthwiseConv2D: {"bits": 4}})
+        options = onnxruntime.SessionOptions()
         self.assertEmpty(wb.export.save_onnx(aware, self.path).slow)
         self.assertRoundsAsInKeras(*runtimes.run_onnx(self.path, X).values(), aware)
         options.optimized_model_filepath = f"{self.path}.onnx"
@@ -113,9 +120,42 @@ class TrainedTest(helpers.TestCase):
         graph = onnx.load(options.optimized_model_filepath).graph
         constants = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
         products = [node for node in graph.node if node.op_type in ("QLinearConv", "QGemm")]
-        conv, _, dense = (constants[node.input[3]] for node in products)
+        conv, depthwise, dense = (constants[node.input[3]] for node in products)
+        self.assertEqual((depthwise.dtype, np.abs(depthwise).max()), (np.int8, 7))
         for integers in conv, dense:
             self.assertEqual((np.mean(integers == 128), len(np.unique(integers))), (0.75, 5))
+
+    def test_the_check_allows_for_as_much_noise_as_the_model_has(self):
+        x = X[:, 0, 0]
+
+        def outcome(depth, error):
+            start = {"kernel_initializer": keras.initializers.RandomNormal(0, 0.5, seed=0)}
+            stack = (layers.Dense(64, "tanh", **start) for _ in range(depth))
+            aware = wb.quantization.quantize_model(helpers.sequential((8,), *stack))
+            aware(x, training=True)
+            source = dataclasses.replace(Source.of(aware, None, "test"), rounds_activations=True)
+            checker = checking.Checker(source, [dict.fromkeys(source.specs, x)], True)
+            with mock.patch.object(checking, "RunningFile") as cls, source.running():
+                cls().__enter__().run = lambda batch: {
+                    name: (1 + error) * y for name, y in source.outputs(batch).items()
+                }
+                return checker.run(None, "").passes(checking.INTEGER_LIMIT)
+
+        found = outcome(1, 0.15), outcome(8, 0.15), outcome(8, 0.6)
+        self.assertEqual(found, (False, True, False))
+
+    @parameterized.parameters(
+        (wb.export.save_onnx, {}), (wb.export.save_litert, {"encoding": "int8"})
+    )
+    def test_a_file_that_fails_its_check_is_written_with_float_activations(self, save, options):
+        aware = wb.quantization.quantize_model(helpers.sequential((8,), layers.Dense(8)))
+        aware(X[0, 0] / 100, training=True)  # These ranges take it far from its float self.
+        outcomes, run = [checking.Outcome(0.5, "output")], checking.Checker.run
+        self.enter_context(
+            mock.patch.object(checking.Checker, "run", lambda *a: (outcomes or [run(*a)]).pop())
+        )
+        with self.assertWarnsRegex(UserWarning, "by 50.*floats between"):
+            self.assertLess(save(aware, self.path, **options).error, 0.02)
 
     @helpers.quick
     def test_a_model_that_has_no_ranges_yet_needs_data(self):

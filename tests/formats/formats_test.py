@@ -250,7 +250,7 @@ class ReadPackedTest(helpers.TestCase):
     @needs_newer_keras
     def test_it_gives_the_keys_and_bits_of_load_packed(self):
         paths = list(HERE.glob("*_v?/*.safetensors"))
-        self.assertLen(paths, 10)
+        self.assertLen(paths, 14)
         for path in paths:
             loaded = {k: v.numpy() for k, v in helpers.by_key(wb.export.load_packed(path)).items()}
             self.assertEqual(

@@ -43,6 +43,12 @@ class PlacementTest(helpers.TestCase):
         outputs = (f"{name} output 0" for name in ("dense", "relu", "second", "add"))
         self.assertCountEqual(sites(keras.Model(x, y)), ["dense input 0", *outputs])
 
+    def test_a_residual_on_its_way_to_a_layer_norm_stays_in_floats(self):
+        x = keras.Input((6,))
+        y = layers.LayerNormalization(name="norm")(layers.Dense(6, name="dense")(x) + x)
+        model = keras.Model(x, layers.Dense(2, name="out")(y))
+        self.assertCountEqual(sites(model), ["dense input 0", "norm output 0", "out output 0"])
+
     def test_nothing_is_rounded_in_a_loop_where_only_the_first_step_could_be_seen(self):
         stack = layers.Masking(), layers.GRU(4, name="gru"), layers.Dense(2, name="out")
         self.assertCountEqual(sites(sequential((5, 3), *stack)), ["gru output 0", "out output 0"])

@@ -62,12 +62,13 @@ class Child(contextlib.AbstractContextManager):
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (`__exit__` closes it.)
         self.log = ""
 
+    def start(self) -> None:
+        """Has the child make its object now, while the caller goes on with other work."""
+        self._request(None, ())
+
     def call(self, method: str, *arguments: Any) -> Any:
-        self._process = process = self._process or self._start()
-        assert process.stdin and process.stdout
-        self._output.truncate(0)
-        with contextlib.suppress(BrokenPipeError):  # If it died, there will be no reply either.
-            _send(process.stdin, [self._recipe, method, arguments])
+        process = self._request(method, arguments)
+        assert process.stdout
         reply = _receive(process.stdout)
         self._output.seek(0)
         self.log = self._output.read().decode(errors="replace")
@@ -85,7 +86,15 @@ class Child(contextlib.AbstractContextManager):
         self._stop()
         self._output.close()
 
-    def _start(self) -> "subprocess.Popen[bytes]":
+    def _request(self, method: str | None, arguments: Any) -> "subprocess.Popen[bytes]":
+        self._process = process = self._process or self._spawn()
+        assert process.stdin
+        self._output.truncate(0)
+        with contextlib.suppress(BrokenPipeError):  # If it died, there will be no reply either.
+            _send(process.stdin, [self._recipe, method, arguments])
+        return process
+
+    def _spawn(self) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(
             [sys.executable, "-Wignore", "-c", _START, *map(os.path.abspath, sys.path)],
             stdin=subprocess.PIPE,
@@ -110,11 +119,12 @@ def serve() -> None:
         (module, name, construction), method, arguments = request
         try:
             target = target or getattr(importlib.import_module(module), name)(*construction)
-            reply = {"result": getattr(target, method)(*arguments)}
+            reply = {"result": method and getattr(target, method)(*arguments)}
         except Exception as error:  # Each library has its own classes of error.
             reply = {"error": str(error) or type(error).__name__}
         sys.stdout.flush()
-        _send(replies, reply)
+        if method:  # After `start`, the first call meets any error again.
+            _send(replies, reply)
 
 
 def _send(stream: IO[bytes], message: Any) -> None:

@@ -12,6 +12,9 @@ from weightbook._isolated.runners import Arrays
 class LiteRTConverter:
     """TensorFlow's converter, from a SavedModel to built-in ops."""
 
+    def __init__(self) -> None:
+        import tensorflow  # noqa: F401  (This takes seconds, which `Child.start` can hide.)
+
     def to_float(self, folder: str, path: str) -> None:
         pathlib.Path(path).write_bytes(self._converter(folder).convert())
 

@@ -91,7 +91,7 @@ class QuantizedWeight(_model.Transform):
 
     def _scales_as_folded(self, values: tf.Tensor) -> tf.Tensor:
         axes = self._shared_axes
-        largest = tf.maximum(tf.reduce_max(values, axes, True), -tf.reduce_min(values, axes, True))
+        largest = kernels.largest_magnitudes(values, axes)
         covering = tf.maximum(largest / self._largest, _codebooks.MIN_GRID_SCALE)
         if self.bits not in _BEST_STEPS:
             return covering

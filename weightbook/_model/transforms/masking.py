@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, distribute
+from weightbook import _codebooks, distribute, kernels
 from weightbook._model.structure import kinds
 from weightbook._model.structure.walking import Weight
 from weightbook._model.transforms import gradients, substitution
@@ -47,7 +47,7 @@ class Mask(Transform):
     def apply(self, inputs: Masked, rows: tf.Tensor | None, training: bool) -> Masked:
         mask = tf.convert_to_tensor(self.mask)
         mask = mask if rows is None else tf.gather(mask, rows)
-        values = tf.where(mask, tf.stop_gradient(inputs.values), tf.zeros([], inputs.values.dtype))
+        values = kernels.masked(inputs.values, mask)
         return Masked(gradients.straight_through(inputs.values, values), mask)
 
 

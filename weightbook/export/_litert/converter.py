@@ -29,8 +29,7 @@ class Converter(_isolated.Child):
                     "name of letters, digits and underscores."
                 )
         super().__init__(_isolated.LiteRTConverter)
-        self._saved = os.path.join(folder, "saved")
-        self.load(source)
+        self.source, self._saved = source, os.path.join(folder, "saved")
 
     def load(self, source: Source) -> None:
         self.source = source

@@ -119,6 +119,8 @@ class Writer:
         if encoding == "micro":  # Its interpreter cannot resize a tensor.
             source = source.with_batch_of_one()
         with Converter(source, os.path.dirname(self._path)) as converter:
+            converter.start()
+            converter.load(source)
             converter.to_float(self._float_path, self._may_fix_batch)
             self.has_fixed_batch = converter.source.signature != self._source.signature
             as_given = dataclasses.replace(
@@ -193,6 +195,7 @@ class Writer:
         if source.rounds_activations:
             converter.load(dataclasses.replace(source, rounds_activations=False))
             converter.to_float(self._float_path, self._may_fix_batch)
+            checker = Checker(self._source, self._examples, self._check)
         return self._write_packed(converter.source, checker)
 
     def _report(self, uses: writing.Uses, outcome: Outcome, runtime: str = "LiteRT") -> Report:

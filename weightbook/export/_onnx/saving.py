@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from weightbook._base import arguments, files
 from weightbook._codebooks import Codebook
 from weightbook._isolated import OnnxConverter, OnnxRunner
 from weightbook.export._runtime import extras, grids, writing
-from weightbook.export._runtime.checking import Checker
+from weightbook.export._runtime.checking import INTEGER_LIMIT, Checker
 from weightbook.export._runtime.files import layer_names
 from weightbook.export._runtime.report import Report
 from weightbook.export._runtime.source import (
@@ -125,7 +126,17 @@ def write(source: Source, path: str, data: Any, check: bool) -> Report:
         return uses
 
     checker = Checker(source, examples, check)
-    uses, outcome = writing.write_checked(write_with, checker, OnnxRunner, path)
+    if not source.rounds_activations:
+        uses, outcome = writing.write_checked(write_with, checker, OnnxRunner, path)
+    else:
+        uses, outcome = write_with(set()), checker.run(OnnxRunner, path)
+        if not outcome.passes(INTEGER_LIMIT):
+            warnings.warn(
+                f"With the ranges that {model.name} learned, the file {outcome}. So it has floats "
+                "between its products.",
+                stacklevel=4,
+            )
+            return write(dataclasses.replace(source, rounds_activations=False), path, data, check)
     return Report(OnnxRunner.NAME, os.path.getsize(path), outcome.error, uses.slow)
 
 

@@ -20,8 +20,9 @@ from weightbook.export._runtime.grids import Finder
 
 # The runtime moves a DequantizeLinear past these by itself.
 _MOVES = "Transpose", "Reshape", "MaxPool", "Squeeze", "Unsqueeze", "Identity"
-# Weights are unsigned. With signed ones, some processors add pairs of products in 16 bits.
-_ZERO = 128
+# Signed weights are faster, but some processors then add pairs of products in 16 bits. Integers
+# beyond this could overflow there, and so they are stored unsigned.
+_MAX_SIGNED = 64
 
 
 def use_integers(graph: Graph, codebooks: Mapping[str, Codebook], finder: Finder) -> None:
@@ -36,25 +37,35 @@ class _Rewriter:
         for node in with_nested(graph.nodes):
             for name in node.input:
                 self._readers[name].append(node)
-        self._steps: dict[str, np.ndarray] = {}  # The scale of each tensor that is rounded.
+        # For each tensor that is rounded, the names of its scale and its zero point.
+        self._grids: dict[str, list[str]] = {}
 
     def run(self) -> None:
         replaced: set[str] = set()
         for node in self._graph.take_nodes():
             self._weights.follow(node)
             if node.op_type == "DequantizeLinear":
-                self._steps[node.output[0]] = np.asarray(self._graph.values(node.input[1]))
-            elif node.op_type in _MOVES and node.input[0] in self._steps:
-                self._steps[node.output[0]] = self._steps[node.input[0]]
+                self._grids[node.output[0]] = node.input[1:]
+            elif node.op_type in _MOVES and node.input[0] in self._grids:
+                self._grids[node.output[0]] = self._grids[node.input[0]]
             elif node.op_type in ("Conv", "MatMul"):
                 replaced.update(self._replace(node))
             if not replaced.intersection(node.output):
                 self._graph.nodes.append(node)
+            if node.op_type == "Pad" and node.input[0] in self._grids and not any(node.input[2:]):
+                self._round_again(node)
+
+    def _round_again(self, node: Any) -> None:
+        """Padding with zeros keeps a tensor on its grid, which the runtime must be told."""
+        graph, (result,), grid = self._graph, node.output, self._grids[node.input[0]]
+        node.output[0], self._grids[result] = f"{result}/padded", grid
+        integers = graph.apply("QuantizeLinear", [*node.output, *grid])
+        graph.apply("DequantizeLinear", [integers, *grid], result)
 
     def _replace(self, node: Any) -> list[str]:
         """Appends the product with what follows it folded in. Returns the old nodes' outputs."""
         graph, (x, weight, *bias), is_conv = self._graph, node.input, node.op_type == "Conv"
-        if x not in self._steps or weight not in self._weights:
+        if x not in self._grids or weight not in self._weights:
             return []
         values = self._weights[weight]()
         # `Finder` takes the channels first, and the input's channels last.
@@ -70,12 +81,13 @@ class _Rewriter:
         match = self._finder.find(moved.reshape(len(moved), -1) * factors[:, None])
         if not (match and match.is_by_channel):
             return []
-        integers, scales, biases = match.with_bias(offsets, step := self._steps[x])
+        step = graph.values(self._grids[x][0])
+        integers, scales, biases = match.with_bias(offsets, step)
         integers = integers.reshape(moved.shape).transpose(np.argsort(order))
-        zeros = np.full(len(scales), _ZERO, np.uint8)
-        weight = graph.apply(
-            "DequantizeLinear", [self._bytes(integers), scales, zeros], axis=order[0]
-        )
+        zero = np.int8(0) if np.abs(integers).max() <= _MAX_SIGNED else np.uint8(128)
+        stored = self._bytes(integers.astype(np.float32) + zero, zero.dtype)
+        zeros = np.full(len(scales), zero)
+        weight = graph.apply("DequantizeLinear", [stored, scales, zeros], axis=order[0])
         bias = graph.apply("DequantizeLinear", [biases, scales * step], axis=0)
         if is_conv:
             graph.apply("Conv", [x, weight, bias], outputs[-1])
@@ -104,12 +116,10 @@ class _Rewriter:
             outputs.append(node.output[0])
         return factors, offsets, outputs
 
-    def _bytes(self, integers: np.ndarray) -> str:
+    def _bytes(self, integers: np.ndarray, dtype: np.dtype) -> str:
         """Few distinct values are stored as a codebook, which the runtime decodes at load."""
-        graph, unsigned = self._graph, integers.astype(np.float32) + _ZERO
-        book = _codebooks.exact_codebook(unsigned, None, 2**7)
+        graph, book = self._graph, _codebooks.exact_codebook(integers, None, 2**7)
         if book is None or book.nbytes + decoding.OVERHEAD_BYTES > integers.size:
-            return graph.constant(unsigned.astype(np.uint8))
-        return graph.apply(
-            "Cast", [decoding.OnnxOps(graph).decode(book)], to=onnx.TensorProto.UINT8
-        )
+            return graph.constant(integers.astype(dtype))
+        kind = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+        return graph.apply("Cast", [decoding.OnnxOps(graph).decode(book)], to=kind)

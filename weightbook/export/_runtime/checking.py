@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _isolated
+from weightbook import _isolated, quantization
 from weightbook._isolated import Arrays
 from weightbook.export import _serving
 from weightbook.export._runtime import blame, samples
@@ -18,6 +18,9 @@ from weightbook.export._runtime.source import Source
 # The error that an encoding explains. In floats, only the order of the sums and the approximations
 # of functions such as tanh differ. Rounding every activation to 8 bits costs a few percent.
 FLOAT_LIMIT, INTEGER_LIMIT = 0.005, 0.1
+# In a deep quantized model, one value that is rounded the other way changes how the later ones are.
+# Ranges that are a little wider show how much that does, and a right file may differ by as much.
+_WIDER, _NOISE_MARGIN, _MAX_NOISE = 1.01, 1.5, 0.5
 # A check takes no more batches once it has this many output values.
 _ENOUGH_VALUES = 2**22
 # Outputs beyond this stand for infinity, as masked logits do. They would drown all others.
@@ -36,15 +39,17 @@ class Outcome:
         output: The name of that output.
         failure: Why the file did not run, if it did not.
         arena_bytes: The memory that LiteRT Micro needs for it.
+        noise: The error that the model's own rounding explains.
     """
 
     error: float | None = None
     output: str = ""
     failure: str | None = None
     arena_bytes: int | None = None
+    noise: float = 0
 
     def passes(self, limit: float) -> bool:
-        return self.error is None or self.error <= limit
+        return self.error is None or self.error <= max(limit, self.noise)
 
     def __str__(self) -> str:
         if self.failure:
@@ -53,16 +58,10 @@ class Outcome:
 
 
 class Checker:
-    """Knows what the model gives for some inputs. Without any, it lets every file pass.
-
-    Attributes:
-        float_limit: The error that is explained in a file whose products are in floats.
-    """
+    """Knows what the model gives for some inputs. Without any, it lets every file pass."""
 
     def __init__(self, source: Source, examples: list[Arrays] | None, is_on: bool) -> None:
         self._source = source
-        # A value near the middle between two integers may be rounded either way.
-        self.float_limit = INTEGER_LIMIT if source.rounds_activations else FLOAT_LIMIT
         self._batches: list[Arrays] = []
         self._expected: list[Arrays] = []
         if not is_on:
@@ -106,7 +105,8 @@ class Checker:
                 stacklevel=3,
             )
             return Outcome(arena_bytes=arena_bytes)
-        return Outcome(errors[worst], worst, None, arena_bytes)
+        noise = self._rounding_noise(worst) if errors[worst] > INTEGER_LIMIT else 0
+        return Outcome(errors[worst], worst, None, arena_bytes, noise)
 
     def refusal(self, runner: type[_isolated.Runner], path: str, outcome: Outcome) -> ValueError:
         """The error for a file that computes in floats, and is wrong nonetheless."""
@@ -125,6 +125,14 @@ class Checker:
             f"{cause}. Nothing was written. Build that part from other ops, try an input_signature "
             "with fixed sizes, or pass check=False to get the file as it is."
         )
+
+    def _rounding_noise(self, output: str) -> float:
+        if not self._source.rounds_activations:
+            return 0
+        with self._source.running(), quantization.ranges_times(_WIDER):
+            others = [self._source.outputs(batch)[output] for batch in self._batches]
+        error = relative_error([y[output] for y in self._expected], others)
+        return min(_NOISE_MARGIN * error, _MAX_NOISE)
 
     def _is_random(self) -> bool:
         with self._source.running():

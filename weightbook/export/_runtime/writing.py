@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from weightbook import _isolated
 from weightbook.export._runtime import checking
-from weightbook.export._runtime.checking import INTEGER_LIMIT, Checker, Outcome
+from weightbook.export._runtime.checking import FLOAT_LIMIT, INTEGER_LIMIT, Checker, Outcome
 
 FREE_CODEBOOK = "a free codebook, where compress(runtime=...) would give integers"
 TOO_COARSE = "8 bits are too coarse for its inputs"
@@ -36,10 +36,10 @@ def write_checked(
 
     uses = write(set())
     outcome = checker.run(runner, path)
-    if outcome.passes(INTEGER_LIMIT if uses.rounding else checker.float_limit):
+    if outcome.passes(INTEGER_LIMIT if uses.rounding else FLOAT_LIMIT):
         return uses, outcome
     exact = attempt(uses.rounding) if uses.rounding else outcome
-    if not exact.passes(checker.float_limit):
+    if not exact.passes(FLOAT_LIMIT):
         raise checker.refusal(runner, path, exact)
     floats = checking.keep_in_floats(sorted(uses.rounding), attempt)
     warnings.warn(

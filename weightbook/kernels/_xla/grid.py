@@ -1,5 +1,7 @@
 """Rounds values to an integer grid. That is elementwise, so XLA does it in one pass."""
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from weightbook import _codebooks
@@ -20,6 +22,15 @@ def nearest_integers(values: tf.Tensor, scales: tf.Tensor, bits: int) -> tf.Tens
 def snap_to_grid(values: tf.Tensor, scales: tf.Tensor, bits: int) -> tf.Tensor:
     """`nearest_integers` times `scales`. No gradient flows through the result."""
     return compilation.call(_snap, _layout.layout_of(values, None), values, scales, bits=bits)
+
+
+def largest_magnitudes(values: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
+    """What a grid must cover along these axes, which are kept with a size of 1."""
+    return compilation.call(_largest, _layout.layout_of(values, None), values, axes=tuple(axes))
+
+
+def _largest(values: tf.Tensor, layout: Layout, axes: tuple[int, ...]) -> tf.Tensor:
+    return tf.reduce_max(tf.abs(values), axes, keepdims=True)
 
 
 def _snap(values: tf.Tensor, scales: tf.Tensor, layout: Layout, bits: int) -> tf.Tensor:

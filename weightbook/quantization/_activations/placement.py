@@ -36,6 +36,9 @@ _SLICES = {"StridedSlice", "Slice", "Split", "SplitV"}
 _ARITHMETIC = {"AddV2", "Sub", "Mul", "ConcatV2", "Mean", "AvgPool", "LeakyRelu", "ResizeBilinear"}
 # LiteRT has a fixed range for the outputs of these: so far below zero, and so far above it.
 _BOUNDED = {"Sigmoid": (0, 255 / 256), "Softmax": (0, 255 / 256), "Tanh": (1, 127 / 128)}
+# A layer norm squares its input. Where that is a transformer's residual, a few values are so large
+# that 8 bits would erase the rest, and the norm computes in floats in any case.
+_SQUARES = {"Square", "SquaredDifference"}
 _SHAPE_READERS = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
 
 
@@ -98,6 +101,7 @@ class _Graph:
                 self.data_ops[op] = None
             elif op not in self._weights and (key := self.weight_of(op)) is not None:
                 self._weights[op] = key
+        self._normalized = self._on_the_way_to_a_norm()
 
     def producers(self, op: tf.Operation) -> list[tf.Operation]:
         return [tensor.op for tensor in op.inputs if tensor.op in self.data_ops]
@@ -140,13 +144,20 @@ class _Graph:
                 chosen, fusable = len(passed), () if op.type in _CLIPS else fusable
             elif not (op.type in _COPIES or (op.type in _MOVES and not passed)):
                 break
-        if best is None:
+        if best is None or passed[best] in self._normalized:
             return []
         self.rounded[passed[best]] = None
         return [self.markers[marker] for marker in passed[:best]]
 
     def _consumers(self, op: tf.Operation) -> list[tf.Operation]:
         return [each for y in op.outputs for each in y.consumers() if each in self.data_ops]
+
+    def _on_the_way_to_a_norm(self) -> set[tf.Operation]:
+        found, between = set[tf.Operation](), _COPIES | _MOVES | {"AddV2", "Sub"}
+        for op in reversed(self.data_ops):
+            if op.type in _SQUARES or (op in found and op.type in between):
+                found.update(self.producers(op))
+        return found
 
     def _round_last(self, ops: list[tf.Operation]) -> None:
         self.rounded |= dict.fromkeys([op for op in ops if op in self.markers][-1:])

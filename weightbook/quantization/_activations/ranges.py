@@ -17,21 +17,21 @@ from weightbook.quantization._activations.sites import Site
 # A range is the mean of the batches' extremes so far, and later a moving mean of about this many.
 _BATCHES_AVERAGED = 100
 
-_in_floats = contextvars.ContextVar("in_floats", default=False)
+_range_factor = contextvars.ContextVar("range_factor", default=1.0)
 
 
 @contextlib.contextmanager
-def in_floats() -> Iterator[None]:
-    """Leaves all activations as they are, for a file that computes in floats."""
-    token = _in_floats.set(True)
+def ranges_times(factor: float) -> Iterator[None]:
+    """For an exporter: scales each range. With 0, all activations stay as they are."""
+    token = _range_factor.set(factor * _range_factor.get())
     try:
         yield
     finally:
-        _in_floats.reset(token)
+        _range_factor.reset(token)
 
 
 def is_in_floats() -> bool:
-    return _in_floats.get()
+    return not _range_factor.get()
 
 
 def largest_of_replicas(values: tf.Tensor) -> tf.Tensor:
@@ -81,7 +81,7 @@ class Ranges:
         values = tf.cast(tf.stop_gradient(tensor), tf.float32)
         if kernels.portable.is_set():  # A converter needs each range as a constant.
             with tf.init_scope():
-                below, above = np.asarray(self.extents)[position]
+                below, above = np.asarray(self.extents)[position] * _range_factor.get()
             return (
                 tf.cast(_rounded(values, below, above), tensor.dtype) if below + above else tensor
             )
