@@ -74,6 +74,12 @@ class MasksTest(helpers.TestCase):
             model(normal(2, 8), training=True)
             self.assertEqual(wb.pruning.sparsity(model), {"a/kernel": 0.25, "c/kernel": 0.5})
 
+    def test_a_few_zeros_in_a_bias_are_not_taken_for_pruning(self):
+        model = sequential((6,), layers.Dense(8, name="a"))
+        for zeros, expected in (2, {}), (4, {"a/bias": 0.5}):
+            model.layers[0].bias.assign(np.arange(1.0, 9) * (np.arange(8) >= zeros))
+            self.assertEqual(wb.pruning.sparsity(model), expected)
+
     def test_single_layers_and_lists_that_are_built_later(self):
         first = prune_low_magnitude(layers.Dense(8, use_bias=False, name="a"), input_shape=(6,))
         rest = prune_low_magnitude(

@@ -17,6 +17,8 @@ from weightbook._codebooks.spec import FLOAT_TYPES, layout
 _MAX_RELATIVE_SIZE = 2 / 3
 # Fewer zeros than this may be there by chance, as in the padding row of an embedding.
 _MIN_SPARSITY = 0.05
+# A bias starts as zeros, and that of a unit which is never active stays so.
+_MIN_VECTOR_SPARSITY = 0.3
 # Each centroid of a clustered weight has this many members at the least, on average.
 _MIN_MEMBERS = 4 / 3
 
@@ -42,7 +44,9 @@ def sparsity(content: Content) -> float:
         rest = values[values != 0]
         zeros += values.size - rest.size
         others |= {rest.min(), rest.max()} if rest.size and len(others) < 2 else set()
-    return zeros / size if zeros >= _MIN_SPARSITY * size and len(others) > 1 else 0
+    is_vector = not isinstance(content, Codebook) and content.ndim < 2
+    least = _MIN_VECTOR_SPARSITY if is_vector else _MIN_SPARSITY
+    return zeros / size if zeros >= least * size and len(others) > 1 else 0
 
 
 def shares_values(codebook: Codebook) -> bool:

@@ -34,9 +34,8 @@ class ModelWeight:
 
     @property
     def is_pruned(self) -> bool:
-        return bool(self.transform and self.transform.has_mask) or _codebooks.is_pruned(
-            self.content
-        )
+        has_mask = self.transform is not None and self.transform.has_mask
+        return has_mask or _codebooks.is_pruned(self.content)
 
     def statistics(self, codebook: Codebook) -> dict[str, Any]:
         """The notes, with the error and histogram that `inspect` shows for this codebook."""

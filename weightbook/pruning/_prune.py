@@ -66,10 +66,10 @@ def prune_low_magnitude(
         ValueError: For a bad argument, or a model that cannot be pruned or copied.
     """
     arguments.reject_unknown(unknown, inspect.signature(prune_low_magnitude).parameters)
+    if pruning_schedule is None:
+        pruning_schedule = ConstantSparsity(0.5, 0)
     fields = {
-        "pruning_schedule": ConstantSparsity(0.5, 0)
-        if pruning_schedule is None
-        else pruning_schedule,
+        "pruning_schedule": pruning_schedule,
         "block_size": block_size,
         "block_pooling_type": block_pooling_type,
         "sparsity_m_by_n": sparsity_m_by_n,

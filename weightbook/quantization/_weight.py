@@ -65,10 +65,9 @@ class QuantizedWeight(_model.Transform):
             return None
         values, spec = self._final_inputs(), self._spec
         scales = self._scales(values)
+        indices = self._integers(values, scales).numpy() + spec.clusters // 2
         arrays = {
-            "indices": (self._integers(values, scales).numpy() + spec.clusters // 2).astype(
-                np.uint8
-            ),
+            "indices": indices.astype(np.uint8),
             "grid_scales": np.broadcast_to(scales, spec.scales_shape).copy(),
         }
         return Codebook.from_arrays(spec, arrays)

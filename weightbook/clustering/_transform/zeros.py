@@ -1,4 +1,4 @@
-"""What goes under a clustered weight whose source has a mask or not, unlike the weight itself."""
+"""Adds a mask under a clustered weight that is to keep its zeros, or takes one away."""
 
 import tensorflow as tf
 

@@ -82,9 +82,9 @@ class Ranges:
         if kernels.portable.is_set():  # A converter needs each range as a constant.
             with tf.init_scope():
                 below, above = np.asarray(self.extents)[position] * _range_factor.get()
-            return (
-                tf.cast(_rounded(values, below, above), tensor.dtype) if below + above else tensor
-            )
+            if not below + above:
+                return tensor
+            return tf.cast(_rounded(values, below, above), tensor.dtype)
         if self._call.extremes is not None and self._call.graph is _model.current_graph():
             fixed = self.sites[position].extents
             extremes = fixed or [-tf.reduce_min(values), tf.reduce_max(values)]
@@ -110,9 +110,8 @@ class Ranges:
 
     def _update(self, extremes: tf.Tensor, training: Any) -> None:
         # An empty batch gives infinities, and so does an overflow in half floats.
-        counts = tf.reduce_all(tf.math.is_finite(extremes), 1, keepdims=True) & tf.cast(
-            training, bool
-        )
+        is_finite = tf.reduce_all(tf.math.is_finite(extremes), 1, keepdims=True)
+        counts = is_finite & tf.cast(training, bool)
         extents, updates = _read(self.extents), _read(self.updates) + tf.cast(counts, tf.float32)
         step = (tf.maximum(extremes, 0) - extents) / tf.minimum(updates, _BATCHES_AVERAGED)
         self.extents.assign(tf.where(counts, extents + step, extents))
