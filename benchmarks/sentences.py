@@ -51,7 +51,7 @@ def methods(wb, model, texts):
 
 
 def pruning_methods(wb, model, texts):
-    """The methods of --sparsity. Each pair has the same zeros and bits, and so the same size."""
+    """The methods of --sparsity. Each pair has the same zeros and bits, and so about one size."""
 
     def by_magnitude(**options):
         pruned = wb.pruning.prune_low_magnitude(model, **options)
@@ -68,7 +68,6 @@ def pruning_methods(wb, model, texts):
         "`sparsity=0.5, bits=4`": lambda: compress(sparsity=0.5, bits=4),
         "by magnitude, 2 in 4": lambda: by_magnitude(sparsity_m_by_n=(2, 4)),
         "`sparsity=(2, 4)`": lambda: compress(sparsity=(2, 4)),
-        "no pruning, `target_bytes=8.6e6`": lambda: compress(target_bytes=8.6e6),
     }
 
 

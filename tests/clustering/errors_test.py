@@ -87,13 +87,13 @@ class ErrorsTest(helpers.TestCase):
         layer = layers.Layer()
         layer.add_weight(shape=(2, 2), dtype="int32", name="table")
         layer.build(None)
-        with self.assertRaisesRegex(ValueError, "table cannot be clustered.*not floating-point"):
+        with self.assertRaisesRegex(ValueError, "table cannot be changed.*not floating-point"):
             wb.cluster_weights(layer, 4, overrides={"table": {}})
 
     def test_a_newer_format(self):
         clustered = wb.cluster_weights(models.mlp(), 4)
-        with self.assertRaisesRegex(ValueError, "format 4.*Upgrade weightbook"):
-            type(clustered).from_config(clustered.get_config() | {"format_version": 4})
+        with self.assertRaisesRegex(ValueError, "format 5.*Upgrade weightbook"):
+            type(clustered).from_config(clustered.get_config() | {"format_version": 5})
 
     def test_keras_2(self):
         script = "import tf_keras\nmodel = tf_keras.Sequential([tf_keras.layers.Dense(2)])"

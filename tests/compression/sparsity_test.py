@@ -3,6 +3,7 @@
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
+from keras import layers
 
 import weightbook as wb
 from tests import helpers
@@ -82,6 +83,12 @@ class SparsityTest(helpers.TestCase):
         options = {"calibration_data": subjects.IDS, "tuning_steps": 0, "overrides": overrides}
         found = wb.pruning.sparsity(wb.compress(model, bits=4, sparsity=0.5, **options))
         self.assertEqual(found, {"embed/embeddings": 0.5, "heads/kernel": 0.5, "conv/kernel": 0.75})
+
+    def test_the_variables_are_numbered_in_the_order_of_the_weights(self):
+        model = helpers.sequential((8,), *(layers.Dense(8, name=name) for name in "abcdefgh"))
+        plan = wb.compress(model, sparsity=0.5).get_config()["plan"]
+        kernels = [key for key, _ in plan if key.endswith("kernel")]
+        self.assertEqual(kernels, [f"{name}/kernel" for name in "abcdefgh"])
 
     @helpers.quick
     def test_bad_arguments(self):

@@ -214,7 +214,9 @@ def _wrap(
 ) -> Any:
     """Makes the clustered model. This is the only step that changes `model`."""
     settings: dict[str, Any] = selection.reasons | record["notes"]
-    settings |= dict.fromkeys(selection.with_zeros, clustering.ZerosOnly())
+    # The order numbers the variables in a file, so it must not be that of a set.
+    with_zeros = [w.key for w in _model.weights(model) if w.key in selection.with_zeros]
+    settings |= dict.fromkeys(with_zeros, clustering.ZerosOnly())
     for weight, content in solution.contents.items():
         if isinstance(content, Codebook) and (choice := solution.allocation[weight.key].choice):
             settings[weight.key] = selection.settings(weight, content.spec, choice)
