@@ -93,7 +93,8 @@ class TrainingTest(helpers.TestCase):
 
         single, distributed = both(build)
         self.assertTrainAlike(single, distributed, X, Y, atol=1e-3)
-        self.assertEqual(set(wb.pruning.sparsity(distributed).values()), {0.6})
+        found = wb.pruning.sparsity(distributed)
+        self.assertEqual([found[key] for key in found if key.endswith("kernel")], [0.6, 0.6])
         pairs = zip(single.non_trainable_weights, distributed.non_trainable_weights, strict=True)
         for expected, variable in pairs:
             self.assertEqual(variable.value.synchronization, tf.VariableSynchronization.ON_READ)
