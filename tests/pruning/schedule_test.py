@@ -89,7 +89,7 @@ class StepsTest(helpers.TestCase):
         first(X, training=True)
         stripped = wb.pruning.strip_pruning(first)
         second = prune_low_magnitude(stripped, Percent())
-        helpers.train(second, X, optimizer=keras.optimizers.Muon(0.1))
+        helpers.train(second, X, optimizer=keras.optimizers.Lamb(0.1))
         kernel = wb.pruning.strip_pruning(second).weights[0].numpy()
         self.assertAllEqual(kernel == 0, stripped.weights[0].numpy() == 0)
         self.assertNotAllClose(kernel, stripped.weights[0])
