@@ -17,7 +17,7 @@ from weightbook._codebooks.spec import FLOAT_TYPES, layout
 _MAX_RELATIVE_SIZE = 2 / 3
 # Fewer zeros than this may be there by chance, as in the padding row of an embedding.
 _MIN_SPARSITY = 0.05
-# A bias starts as zeros, and that of a unit which is never active stays so.
+# A vector needs more: a bias starts as zeros, and stays zero for each unit that is never active.
 _MIN_VECTOR_SPARSITY = 0.3
 # Each centroid of a clustered weight has this many members at the least, on average.
 _MIN_MEMBERS = 4 / 3

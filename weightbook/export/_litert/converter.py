@@ -1,5 +1,6 @@
 """TensorFlow's converter, from a `Source` to a file."""
 
+import contextlib
 import os
 import re
 from typing import Any
@@ -31,7 +32,16 @@ class Converter(_isolated.Child):
         super().__init__(_isolated.LiteRTConverter)
         self.source, self._saved = source, os.path.join(folder, "saved")
 
+    def __enter__(self) -> "Converter":
+        with contextlib.ExitStack() as on_error:
+            on_error.push(self)
+            self.start()  # The child imports TensorFlow while the model is being saved.
+            self.load(self.source)
+            on_error.pop_all()
+        return self
+
     def load(self, source: Source) -> None:
+        """Goes on with this source in place of the earlier one."""
         self.source = source
         source.save(self._saved)
 

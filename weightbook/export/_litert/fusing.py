@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from weightbook.export._litert.graph import Graph, Op, Type
+from weightbook.export._litert.graph import PER_CHANNEL_VERSIONS, Graph, Op, Type
 from weightbook.export._runtime.grids import Finder
 
 _MOVES = Op.RESHAPE, Op.TRANSPOSE
-# The version of FULLY_CONNECTED that first took a scale for each channel.
-_VERSION = 12
 
 
 def fuse_products(graph: Graph, finder: Finder) -> None:
@@ -67,8 +65,11 @@ class _Fuser:
         (step,) = graph.tensors[source].quantization.scale
         integers, scales, biases = match.with_bias(offsets, step)
         constants = graph.quantized(integers, scales), graph.quantized(biases, scales * step)
-        inputs = [self._as_integers(x), *constants]
-        fused = graph.model.operator(Op.FULLY_CONNECTED, inputs, product.outputs, options, _VERSION)
+        inputs, version = (
+            [self._as_integers(x), *constants],
+            PER_CHANNEL_VERSIONS[Op.FULLY_CONNECTED],
+        )
+        fused = graph.model.operator(Op.FULLY_CONNECTED, inputs, product.outputs, options, version)
         last, (rounded,) = fused, after[-1].outputs
         for each in after:
             if self._code_of(each) == Op.RESHAPE:

@@ -13,6 +13,14 @@ from ai_edge_litert.tools import flatbuffer_utils
 Op = schema.BuiltinOperator
 Type = schema.TensorType
 
+# The versions of these ops that first took a scale for each channel.
+PER_CHANNEL_VERSIONS = {
+    Op.FULLY_CONNECTED: 12,
+    Op.CONV_2D: 5,
+    Op.EMBEDDING_LOOKUP: 4,
+    Op.DEQUANTIZE: 5,
+}
+
 
 class Model:
     """A whole file: its subgraphs, and the buffers and operator codes that they share."""
@@ -110,12 +118,7 @@ class Graph:
     def quantized(self, integers: np.ndarray, scales: np.ndarray, axis: int = 0) -> int:
         """A constant with one scale, or with one for each position on the axis."""
         index = self.constant(integers)
-        self.tensors[index].quantization = make(
-            schema.QuantizationParametersT,
-            scale=scales.astype(np.float32),
-            zeroPoint=np.zeros(len(scales), np.int64),
-            quantizedDimension=axis if len(scales) > 1 else 0,
-        )
+        self.tensors[index].quantization = symmetric(scales, axis if len(scales) > 1 else 0)
         return index
 
     def values(self, index: int, dtype: str = "float32") -> np.ndarray | None:
@@ -210,6 +213,16 @@ def _places(kept: list[int]) -> dict[int, int]:
 def _builtin_code(code: Any) -> int:
     """The schema has an old 8-bit field and a newer one, and says to take the larger."""
     return max(code.builtinCode, code.deprecatedBuiltinCode)
+
+
+def symmetric(scales: np.ndarray, axis: int) -> Any:
+    """The quantization of a tensor with a scale for each position on the axis, and no offset."""
+    return make(
+        schema.QuantizationParametersT,
+        scale=scales.astype(np.float32),
+        zeroPoint=np.zeros(len(scales), np.int64),
+        quantizedDimension=axis,
+    )
 
 
 def make(cls: type, **fields: Any) -> Any:

@@ -14,13 +14,20 @@ from ai_edge_litert import schema_py_generated as schema
 
 from weightbook._codebooks import GridMatrix
 from weightbook.export._litert import patches
-from weightbook.export._litert.graph import Graph, Model, Op, Type, make, name_of
+from weightbook.export._litert.graph import (
+    PER_CHANNEL_VERSIONS,
+    Graph,
+    Model,
+    Op,
+    Type,
+    make,
+    name_of,
+    symmetric,
+)
 from weightbook.export._runtime.grids import Finder, Match
 from weightbook.export._runtime.writing import TOO_COARSE, Uses
 
 _TYPES = {2: Type.INT2, 4: Type.INT4, 8: Type.INT8}
-# The versions of these ops that first took a scale for each channel.
-_VERSIONS = {Op.FULLY_CONNECTED: 12, Op.CONV_2D: 5, Op.EMBEDDING_LOOKUP: 4, Op.DEQUANTIZE: 5}
 # The integer kernels pad an image's channels to this many. With fewer, as in a photograph, floats
 # are several times faster.
 _MIN_INPUT_CHANNELS = 8
@@ -204,16 +211,16 @@ class _Rewriter:
                 zeroPoints=-1,
                 blockSize=grid.block_size,
             )
-            fields = {
-                "details": blocks,
-                "detailsType": schema.QuantizationDetails.BlockwiseQuantization,
-            }
+            quantization = make(
+                schema.QuantizationParametersT,
+                quantizedDimension=axis,
+                details=blocks,
+                detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+            )
         else:
-            fields = {"scale": scales[:, 0].copy(), "zeroPoint": np.zeros(len(scales), np.int64)}
+            quantization = symmetric(scales[:, 0], axis)
         self._tensors[key] = index = graph.tensor(shape, _TYPES[grid.bits], buffer)
-        graph.tensors[index].quantization = make(
-            schema.QuantizationParametersT, quantizedDimension=axis, **fields
-        )
+        graph.tensors[index].quantization = quantization
         return index
 
     def _reshape(self, x: int, shape: list[int]) -> int:
@@ -228,4 +235,5 @@ class _Rewriter:
         return self._apply(code, [x, operand], self._graph.shape(x), options)
 
     def _apply(self, code: int, inputs: list[int], shape: list[int], options: Any = None) -> int:
-        return self._graph.apply(code, inputs, shape, Type.FLOAT32, options, _VERSIONS.get(code, 1))
+        version = PER_CHANNEL_VERSIONS.get(code, 1)
+        return self._graph.apply(code, inputs, shape, Type.FLOAT32, options, version)

@@ -119,8 +119,6 @@ class Writer:
         if encoding == "micro":  # Its interpreter cannot resize a tensor.
             source = source.with_batch_of_one()
         with Converter(source, os.path.dirname(self._path)) as converter:
-            converter.start()
-            converter.load(source)
             converter.to_float(self._float_path, self._may_fix_batch)
             self.has_fixed_batch = converter.source.signature != self._source.signature
             as_given = dataclasses.replace(

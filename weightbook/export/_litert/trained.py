@@ -22,7 +22,7 @@ _OPERANDS = {
     Op.DEPTHWISE_CONV_2D: (0, 1, 2),
     Op.TRANSPOSE_CONV: (2, 1, 3),
 }
-_NO_RANGE = "only around its product, where a range is not known"
+_NO_RANGE = "a product whose input or output has no learned range"
 
 
 def restore(path: str, finder: Finder, merges_scales: bool) -> Uses:

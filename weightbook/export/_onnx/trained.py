@@ -38,34 +38,34 @@ class _Rewriter:
             for name in node.input:
                 self._readers[name].append(node)
         # For each tensor that is rounded, the names of its scale and its zero point.
-        self._grids: dict[str, list[str]] = {}
+        self._ranges: dict[str, list[str]] = {}
 
     def run(self) -> None:
         replaced: set[str] = set()
         for node in self._graph.take_nodes():
             self._weights.follow(node)
             if node.op_type == "DequantizeLinear":
-                self._grids[node.output[0]] = node.input[1:]
-            elif node.op_type in _MOVES and node.input[0] in self._grids:
-                self._grids[node.output[0]] = self._grids[node.input[0]]
+                self._ranges[node.output[0]] = node.input[1:]
+            elif node.op_type in _MOVES and node.input[0] in self._ranges:
+                self._ranges[node.output[0]] = self._ranges[node.input[0]]
             elif node.op_type in ("Conv", "MatMul"):
                 replaced.update(self._replace(node))
             if not replaced.intersection(node.output):
                 self._graph.nodes.append(node)
-            if node.op_type == "Pad" and node.input[0] in self._grids and not any(node.input[2:]):
+            if node.op_type == "Pad" and node.input[0] in self._ranges and not any(node.input[2:]):
                 self._round_again(node)
 
     def _round_again(self, node: Any) -> None:
-        """Padding with zeros keeps a tensor on its grid, which the runtime must be told."""
-        graph, (result,), grid = self._graph, node.output, self._grids[node.input[0]]
-        node.output[0], self._grids[result] = f"{result}/padded", grid
-        integers = graph.apply("QuantizeLinear", [*node.output, *grid])
-        graph.apply("DequantizeLinear", [integers, *grid], result)
+        """Padding with zeros leaves a tensor rounded, which the runtime must be told."""
+        graph, (result,), scale_and_zero = self._graph, node.output, self._ranges[node.input[0]]
+        node.output[0], self._ranges[result] = f"{result}/padded", scale_and_zero
+        integers = graph.apply("QuantizeLinear", [*node.output, *scale_and_zero])
+        graph.apply("DequantizeLinear", [integers, *scale_and_zero], result)
 
     def _replace(self, node: Any) -> list[str]:
         """Appends the product with what follows it folded in. Returns the old nodes' outputs."""
         graph, (x, weight, *bias), is_conv = self._graph, node.input, node.op_type == "Conv"
-        if x not in self._grids or weight not in self._weights:
+        if x not in self._ranges or weight not in self._weights:
             return []
         values = self._weights[weight]()
         # `Finder` takes the channels first, and the input's channels last.
@@ -81,7 +81,7 @@ class _Rewriter:
         match = self._finder.find(moved.reshape(len(moved), -1) * factors[:, None])
         if not (match and match.is_by_channel):
             return []
-        step = graph.values(self._grids[x][0])
+        step = graph.values(self._ranges[x][0])
         integers, scales, biases = match.with_bias(offsets, step)
         integers = integers.reshape(moved.shape).transpose(np.argsort(order))
         zero = np.int8(0) if np.abs(integers).max() <= _MAX_SIGNED else np.uint8(128)

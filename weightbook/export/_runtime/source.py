@@ -112,7 +112,7 @@ class Source:
         """The model's outputs by name. Use it within `running`."""
         arguments = keras.tree.pack_sequence_as(self.signature, [inputs[n] for n in self.specs])
         # Each weight is replaced, so a wrapper would only lengthen the names in the file.
-        with quantization.ranges_times(1 if self.rounds_activations else 0):
+        with contextlib.nullcontext() if self.rounds_activations else quantization.in_floats():
             return named_outputs(_model.unwrapped(self.model)(*arguments, training=False))
 
     @contextlib.contextmanager

@@ -22,12 +22,17 @@ _range_factor = contextvars.ContextVar("range_factor", default=1.0)
 
 @contextlib.contextmanager
 def ranges_times(factor: float) -> Iterator[None]:
-    """For an exporter: scales each range. With 0, all activations stay as they are."""
+    """For an exporter: scales each range."""
     token = _range_factor.set(factor * _range_factor.get())
     try:
         yield
     finally:
         _range_factor.reset(token)
+
+
+def in_floats() -> contextlib.AbstractContextManager[None]:
+    """For an exporter: leaves all activations unrounded."""
+    return ranges_times(0)
 
 
 def is_in_floats() -> bool:
