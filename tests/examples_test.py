@@ -1,6 +1,7 @@
 """Runs each example as a user would, and checks the figures that it prints."""
 
 import re
+from concurrent import futures
 
 from absl.testing import absltest, parameterized
 
@@ -75,6 +76,19 @@ class ExamplesTest(parameterized.TestCase):
         self.assertGreater(after, before - 0.05)
         self.assertEqual(size, (self.folder / "workers-run/model.safetensors").stat().st_size)
         self.assertLess(size, 65_000)  # The float32 weights take 435,000 bytes.
+
+    def test_online_ranker(self):
+        deltas = f"--deltas={helpers.temp_dir(self)}"
+        with futures.ThreadPoolExecutor(1) as pool:
+            server = pool.submit(helpers.python, EXAMPLES / "online_ranker.py", "serve", deltas)
+            self.run_example("online_ranker", "train", deltas, workers=2)
+            self.output = server.result().stdout
+        before, after, items = self.printed("Day 2: accuracy # before, # after, # items")
+        self.assertLess(before, 0.9)  # Half of the items are new.
+        self.assertGreater(after, 0.97)
+        self.assertEqual(items, 200)  # The others have expired.
+        for item in self.printed("user 0: # # # # #"):
+            self.assertEqual(item % 3, 0)
 
     @parameterized.parameters(2, 1)
     def test_movielens_fit(self, workers):

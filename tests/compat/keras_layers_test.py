@@ -1,5 +1,7 @@
 """Fails when a private name that we rely on moves."""
 
+from unittest import mock
+
 import keras
 import tensorflow as tf
 from keras import layers
@@ -129,6 +131,14 @@ class KerasLayersTest(helpers.TestCase):
         handler = tf.experimental.dispatch_for_api(tf.rank, {"input": Plain})
         handler(lambda input, name=None: 7)
         self.assertEqual(tf.rank(Plain()), 7)
+
+    def test_a_functional_models_inputs_can_be_seen_before_they_are_cast(self):
+        ids, seen = keras.Input((), dtype="int64"), []
+        model, name = keras.Model(ids, ids + 1), "_convert_inputs_to_tensors"
+        with mock.patch.object(type(model), name, getattr(type(model), name)):
+            private.before_casting_inputs(lambda model, inputs: seen.extend(inputs) or inputs)
+            self.assertAllEqual(model(tf.constant([1.5])), [2])
+        self.assertAllEqual(seen, [[1.5]])
 
 
 if __name__ == "__main__":

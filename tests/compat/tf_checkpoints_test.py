@@ -1,6 +1,7 @@
 """Fails when TensorFlow changes the private parts of saving that weightbook hooks into."""
 
 import os
+from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -8,14 +9,14 @@ from absl.testing import absltest
 
 from tests import helpers
 from weightbook._base import tensor_files
-from weightbook._compat import tf_checkpoints
+from weightbook._compat import tf_checkpoints, wrapping
 
 
 class Custom(tf_checkpoints.Trackable):
-    """An object whose saver calls `on_save` with the prefix, and records the restores."""
+    """An object whose saver calls `on_save` with the prefix."""
 
     def __init__(self, on_save):
-        self.on_save, self.restores = on_save, []
+        self.on_save = on_save
 
 
 def _save(trackables, saver_prefix):
@@ -23,12 +24,7 @@ def _save(trackables, saver_prefix):
     return custom.on_save(tf_checkpoints.checkpoint_prefix(saver_prefix.numpy().decode(), "test"))
 
 
-def _restore(trackables, prefix):
-    for path, custom in trackables.items():
-        custom.restores.append((path, prefix.numpy().decode()))
-
-
-tf_checkpoints.register_saver("test", (Custom,), _save, _restore)
+tf_checkpoints.register_saver("test", (Custom,), _save)
 
 
 def stored_names(prefix):
@@ -80,16 +76,21 @@ class CheckpointsTest(helpers.TestCase):
         helpers.sequential((), layer, dtype="int32").export(self.folder / "saved", verbose=False)
         self.assertAllEqual(tf.saved_model.load(self.folder / "saved").serve([1, 2]), [7, 0])
 
-    def test_an_asynchronous_save_is_noticed(self):
-        class Parent(tf_checkpoints.Trackable):
-            def before_listing_children(self):
-                if tf_checkpoints.is_saving_asynchronously():
-                    raise ValueError("asynchronous")
+    def test_an_asynchronous_save_can_be_refused(self):
+        class Parent(tf_checkpoints.NotAsynchronous, tf_checkpoints.Trackable):
+            asynchronous_error = "asynchronous"
 
         tf.train.Checkpoint(parent=Parent()).write(self.prefix)
         with self.assertRaisesRegex(ValueError, "asynchronous"):
             options = tf.train.CheckpointOptions(enable_async=True)
             tf.train.Checkpoint(parent=Parent()).write(self.prefix, options)
+
+    def test_a_callback_hears_when_a_layers_children_are_listed(self):
+        layer, heard = keras.layers.Identity(), []
+        with mock.patch.object(keras.Layer, "_trackable_children", keras.Layer._trackable_children):
+            tf_checkpoints.before_listing_layers(heard.append)
+            tf.train.Checkpoint(layer=layer).write(self.prefix)
+        self.assertIn(layer, heard)
 
     def test_a_savers_file_is_merged_and_its_temporary_folder_removed(self):
         def write(prefix):
@@ -105,19 +106,23 @@ class CheckpointsTest(helpers.TestCase):
             os.listdir(self.folder),
             ["ckpt.index", "ckpt.data-00000-of-00002", "ckpt.data-00001-of-00002"],
         )
-        checkpoint.read(self.prefix)
-        self.assertEqual(checkpoint.custom.restores, [("custom", self.prefix)])
 
-    def test_a_saver_can_redirect_the_rest_of_the_save(self):
-        elsewhere = str(helpers.temp_dir(self) / "other")
+    def test_a_save_can_be_sent_elsewhere(self):
+        elsewhere, weight = str(helpers.temp_dir(self) / "other"), tf.Variable(1.0)
 
-        def redirect(prefix):
-            tf_checkpoints.redirect_save(tf.constant(elsewhere))
-            return []
+        def choose(objects, prefix):
+            return elsewhere if any(each is weight for each in objects()) else prefix
 
-        tf.train.Checkpoint(custom=Custom(redirect), weight=tf.Variable(1.0)).write(self.prefix)
+        saver = tf_checkpoints.saver_class()
+        with mock.patch.object(saver, "save", saver.save):
+            tf_checkpoints.choose_prefixes(choose)
+            self.assertEqual(tf.train.Checkpoint(weight=weight).write(self.prefix), self.prefix)
         self.assertEmpty(os.listdir(self.folder))
         self.assertIn("weight/", stored_names(elsewhere))
+
+    def test_a_name_that_has_moved_is_reported(self):
+        with self.assertRaisesRegex(ImportError, r"needs Layer._gone, which TensorFlow \d"):
+            wrapping.wrap_method(keras.Layer, "_gone", print)
 
 
 if __name__ == "__main__":

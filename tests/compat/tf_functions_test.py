@@ -31,6 +31,26 @@ class TfFunctionsTest(tf.test.TestCase):
         tf_functions.forget_jit_compile(folder)
         self.assertEqual(tf.saved_model.load(folder).f("a"), b"A")
 
+    def test_a_function_can_be_kept_from_being_inlined(self):
+        traced = tf_functions.not_inlined(lambda: tf.constant(1)).get_concrete_function()
+        self.assertTrue(traced.function_def.attr["_noinline"].b)
+
+    def test_an_op_can_get_a_later_tensor_as_its_input(self):
+        @tf.function
+        def late(x):
+            early = tf.identity(tf.constant(0))
+            tf_functions.replace_input(early.op, x + 1)
+            return early
+
+        self.assertEqual(late(tf.constant(2)), 3)
+
+    def test_is_compiled(self):
+        def nested():
+            return tf.function(tf_functions.is_compiled, autograph=False)()
+
+        for compiled in False, True:
+            self.assertEqual(tf.function(nested, jit_compile=compiled)(), compiled)
+
     def test_is_saving(self):
         seen, root = [], tf.Module()
         root.f = tf.function(lambda: seen.append(tf_functions.is_saving()), [])

@@ -1,26 +1,20 @@
 """Fails when TensorFlow or Keras change the private parts of restoring that weightbook uses."""
 
+from unittest import mock
+
 import keras
 import tensorflow as tf
 from absl.testing import absltest
 
 from tests import helpers
 from weightbook._compat import tf_checkpoints, tf_restore
-from weightbook._compat.tf_restore import Restore
 
 
 class Probe(tf_checkpoints.Trackable):
-    """Keeps the `Restore` that restores it."""
-
-    restore = None
+    """An object with a saver of its own."""
 
 
-def _restore(trackables, prefix):
-    for probe in trackables.values():
-        probe.restore = Restore.running()
-
-
-tf_checkpoints.register_saver("probe", (Probe,), lambda trackables, prefix: [], _restore)
+tf_checkpoints.register_saver("probe", (Probe,), lambda trackables, prefix: [])
 
 
 def layer_with(**variables):
@@ -40,13 +34,22 @@ class RestoreTest(helpers.TestCase):
     def read(self):
         """Restores into a layer that lacks `late`. Returns the layer, its nodes and the restore."""
         self.root = tf.train.Checkpoint(probe=Probe(), layer=layer_with(early=0.0))
-        self.status = self.root.read(self.prefix).expect_partial()
-        restore = self.root.probe.restore
+        saver, restores = tf_checkpoints.saver_class(), []
+
+        def wrapper(graph, request):
+            self.assertEqual(list(graph.saved_by("probe", "probe").values()), ["probe"])
+            self.assertEqual((request.prefix, request.root), (self.prefix, self.root))
+            self.assertIs(request.children["layer"], self.root.layer)
+            restores.append(request.run())
+
+        with mock.patch.object(saver, "restore", saver.restore):
+            tf_restore.wrap_restores(wrapper)
+            self.status = self.root.read(self.prefix).expect_partial()
+        (restore,) = restores
         return self.root.layer, restore.children(restore.children(0)["layer"]), restore
 
     def test_a_restore_describes_the_checkpoint_and_what_it_has_matched(self):
         layer, nodes, restore = self.read()
-        self.assertIsNone(Restore.running())
         self.assertEqual(restore.path, self.prefix)
         self.assertIs(restore.matched()[nodes["early"]], layer.early)
         self.assertNotIn(nodes["late"], restore.matched())
@@ -80,6 +83,16 @@ class RestoreTest(helpers.TestCase):
         layer.early = Kept([7.0, 8.0])
         tf.train.Checkpoint(layer=layer).read(self.prefix).expect_partial()
         self.assertAllEqual(layer.early.numpy(), [7, 8])
+
+    def test_a_variable_can_be_restored_through_assign(self):
+        class Doubling(tf_restore.RestoredByAssign, keras.Variable):
+            def assign(self, value):
+                return super().assign(2 * value)
+
+        layer = keras.Layer()
+        layer.late = Doubling(0.0)
+        tf.train.Checkpoint(layer=layer).read(self.prefix).expect_partial()
+        self.assertEqual(layer.late.numpy(), 4)
 
     def test_force_assign_works_where_keras_defers_or_drops_assignments(self):
         old = keras.Variable(0.0)

@@ -13,7 +13,7 @@ _MODULES = {
 _UNEVEN_SHARES = "TrainingTest.test_a_clustered_model_needs_no_call"
 _RESUMED_TABLES = "TablesTest.test_a_custom_loop_resumes_from_one_device"
 _NEED_WORKERS = (
-    "CollectivesTest.test_a_row_exchange_delivers_rows_and_returns_answers",
+    "CollectivesTest.test_a_part_exchange_delivers_words_and_returns_answers",
     "TrainingTest.test_a_step_exchanges_the_gradients_and_no_index",
 )
 

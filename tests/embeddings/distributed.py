@@ -1,13 +1,17 @@
 """Tables on replicas and on workers, against one device. `cluster_test.py` runs this."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import tensorflow as tf
 
 import weightbook as wb
+from tests import helpers
 from tests.distribute import cluster
 from tests.embeddings import support
 from tests.embeddings.storage import tfra_test
+from weightbook.distribute._collectives import collective_ops
 from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer
 from weightbook.embeddings._layers.dynamic import table_of
 
@@ -125,3 +129,68 @@ class TablesTest(support.TestCase):
         with self.assertRaisesRegex(OSError, f"{file} is missing"):
             checkpoint.restore(tf.train.latest_checkpoint(chiefs)).expect_partial()
         tfra_test.check_imported(self, layer)
+
+    def test_all_tables_share_their_exchanges(self):
+        class Chained(keras.Model):
+            """Has tables of several kinds, and a last lookup that needs the rows of the first."""
+
+            def __init__(self, count):
+                super().__init__()
+                self.tables = [
+                    DynamicEmbedding(1 + i % 3, max_size=9 + i, dtype=["float32", "float64"][i % 2])
+                    for i in range(count)
+                ]
+                self.mean = keras.metrics.Mean()
+
+            def call(self, x):
+                sums = []
+                for i, table in enumerate(self.tables):
+                    ids = tf.as_string(x) if i == 2 else x + i
+                    sums.append(tf.cast(tf.reduce_sum(table(ids), 1, True), "float32"))
+                    self.mean.update_state(sums[-1])  # It writes a variable between the lookups.
+                later = self.tables[0](tf.cast(sums[0][:, 0] > 0, tf.int64))
+                return tf.add_n(sums) + later
+
+        def collectives(model):
+            x, y = np.arange(24) % 19, np.arange(24.0)
+            with mock.patch.object(collective_ops, "_run", wraps=collective_ops._run) as run:
+                for _ in range(2):
+                    model.train_on_batch(x, y)
+            return sum(tf.is_symbolic_tensor(c.kwargs["input"]) for c in run.call_args_list)
+
+        def make(count, eager=False):
+            (model := Chained(count))(np.arange(2))
+            model.compile(support.sgd(), "mse", run_eagerly=eager)
+            return model
+
+        with cluster.STRATEGY.scope():
+            few, many = (wb.distribute.prepare(make(count)) for count in (1, 5))
+        self.assertEqual(collectives(few), collectives(many))
+        collectives(alone := make(5, eager=True))
+        for table, expected in zip(many.tables, alone.tables, strict=True):
+            self.assertSameTable(table, expected, tolerance=1e-4)
+
+    def test_deltas_and_top_k(self):
+        with cluster.STRATEGY.scope():
+            source, target = DynamicEmbedding(2, shards=5), DynamicEmbedding(2)
+        alone, folder, keys = DynamicEmbedding(2), self.folders()[0], np.arange(40)
+        source.assign(keys, helpers.normal(40, 2))
+        for number in range(2):
+            source.remove([number])
+            source.assign([7], [[number, 0]])
+            with self.assertRaisesRegex(OSError, "is a folder"):
+                wb.embeddings.save_delta(source, folder.parent.parent)
+            wb.embeddings.save_delta(source, folder / str(number))
+            for layer in target, alone:
+                wb.embeddings.apply_delta(layer, folder / str(number))
+                self.assertSameTable(layer, source)
+        queries = helpers.normal(1 + cluster.WORKER, 2, seed=cluster.WORKER)
+        for k in 3, 50:
+            self.assertAllClose(source.top_k(queries, k), alone.top_k(queries, k))
+
+        in_replica = tf.autograph.experimental.do_not_convert(
+            lambda: (source.top_k(queries, 3)[1], source.size())
+        )
+        results = tf.function(lambda: cluster.STRATEGY.run(in_replica), autograph=False)()
+        for result in cluster.STRATEGY.experimental_local_results(results):
+            self.assertAllClose(result, (alone.top_k(queries, 3)[1], 38))

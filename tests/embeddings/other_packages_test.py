@@ -46,7 +46,7 @@ class OtherPackagesTest(support.TestCase):
         for save, source, message in (
             (wb.export.save_packed, model, "cluster_table"),
             (wb.export.save_checkpoint, model, "cluster_table"),
-            (wb.export.save_litert, model, "save_saved_model"),
+            (wb.export.save_litert, model, "cluster_table"),
             (wb.export.save_litert, cluster_table(model), "save_saved_model"),
         ):
             with self.assertRaisesRegex(ValueError, message):

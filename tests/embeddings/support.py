@@ -64,6 +64,19 @@ def recommender(optimizer=None, eager=True, **options):
     return model
 
 
+def ranker(names, width=4, **options):
+    """A functional model that adds up the rows of a table for each name."""
+    inputs = [keras.Input((), dtype="int64") for _ in names]
+    tables = [DynamicEmbedding(width, name=name, **options) for name in names]
+    rows = [table(ids) for table, ids in zip(tables, inputs, strict=True)]
+    model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.Add()([*rows, rows[0]])))
+    return compiled(model)
+
+
+def ids_for(names, seed=0, count=16):
+    return list(np.random.default_rng(seed).integers(-20, 20, (len(names), count)))
+
+
 def compiled(model):
     model.compile(DynamicEmbeddingOptimizer("adam"), "mse", run_eagerly=True)
     return model
@@ -102,6 +115,15 @@ class TestCase(helpers.TestCase):
             (keys, values), (other_keys, other_values) = first.items(slot), second.items(slot)
             self.assertEqual(keys.tolist(), other_keys.tolist())
             self.assertAllClose(values, other_values, rtol=tolerance, atol=tolerance)
+
+    def assertTopK(self, layer, queries, k, keys):
+        """`keys` are all that the layer holds."""
+        expected = queries @ layer(keys).numpy().T
+        scores, found = layer.top_k(queries, k)
+        self.assertAllClose(scores, -np.sort(-expected)[..., :k], atol=1e-5)
+        self.assertAllClose(np.einsum("...w,...kw->...k", queries, layer(found)), scores, atol=1e-5)
+        for row in found.numpy().reshape(-1, k):
+            self.assertLen(set(row) & set(keys), k)
 
     def assertSameModel(self, first, second, slots=("momentum", "velocity"), tolerance=0):
         for name, table in first.tables.items():

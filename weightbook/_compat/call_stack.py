@@ -31,11 +31,3 @@ def keras_is_guessing_input_types() -> bool:
     """
     names = (frame.f_code.co_name for frame in frames())
     return any("serving_default" in name or "_build_by_run" in name for name in names)
-
-
-def keras_is_collecting_resources_to_export() -> bool:
-    """Whether `model.export` is searching the model for lookup tables and other resources.
-
-    Before 3.14, Keras asks for the children that a checkpoint would hold when it does so.
-    """
-    return any(frame.f_code.co_name == "_filter_and_track_resources" for frame in frames())

@@ -8,6 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from weightbook._compat import wrapping
+
 # How a layer takes its arguments.
 _CALL_CONVENTIONS = "_convert_input_args", "_allow_non_tensor_positional_args", "_input_shape_arg"
 # What Keras's base classes store about a layer, apart from its variables and sublayers.
@@ -65,6 +67,19 @@ def outputs_of_call(operation: keras.Operation, call: int) -> list[keras.KerasTe
 
 def inputs_of_call(operation: keras.Operation, call: int) -> list[keras.KerasTensor]:
     return operation._inbound_nodes[call].input_tensors
+
+
+def before_casting_inputs(check: Callable[[keras.Model, list[Any]], list[Any]]) -> None:
+    """From now on, a functional model passes its inputs through `check` before it casts them.
+
+    They are in the order of `model.inputs`.
+    """
+
+    def cast(original: Any, model: keras.Model, inputs: list[Any]) -> Any:
+        return original(model, check(model, inputs))
+
+    functional = next(c for c in keras.Model.__subclasses__() if issubclass(c, keras.Function))
+    wrapping.wrap_method(functional, "_convert_inputs_to_tensors", cast)
 
 
 def take_mask(tensor: tf.Tensor, source: tf.Tensor) -> None:

@@ -3,15 +3,19 @@
 `tf_restore` has the hooks into a running restore.
 """
 
+import contextvars
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from weightbook._compat import call_stack
+from weightbook._compat import wrapping
 
 _Trackable: Any = tf.__internal__.tracking.Trackable  # noqa: TID251
 _PACKAGE = "weightbook"
+
+_is_writing = contextvars.ContextVar("is_writing", default=False)
 
 
 class Trackable(_Trackable):
@@ -27,38 +31,90 @@ class Trackable(_Trackable):
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
         self.before_listing_children()
         children = super()._trackable_children(save_type, **kwargs)
-        if save_type == "savedmodel" or call_stack.keras_is_collecting_resources_to_export():
+        if save_type == "savedmodel":
             return children | self.saved_model_children()
-        return children
+        if _is_writing.get():
+            return children
+        # Before 3.14, Keras searches a checkpoint's children for the resources to export.
+        resource = tf.saved_model.experimental.TrackableResource
+        exported = self.saved_model_children().items()
+        return children | {name: x for name, x in exported if isinstance(x, resource)}
+
+
+class NotAsynchronous:
+    """A mixin for a `Trackable` that refuses `enable_async`, before the other thread starts."""
+
+    asynchronous_error: str
+
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        raise ValueError(self.asynchronous_error)
+
+
+def before_listing_layers(callback: Callable[[keras.Layer], None]) -> None:
+    """From now on, calls `callback` whenever TensorFlow asks any layer for its children."""
+
+    def list_children(original: Any, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        callback(layer)
+        return original(layer, *args, **kwargs)
+
+    wrapping.wrap_method(keras.Layer, "_trackable_children", list_children)
+
+
+def choose_prefixes(choose: Callable[[Callable[[], list[Any]], Any], Any]) -> None:
+    """From now on, `choose(objects, prefix)` says where a checkpoint is written.
+
+    `objects()` lists what it will hold. The caller of the save is still told its own prefix.
+    """
+
+    def save(original: Any, saver: Any, file_prefix: Any, *args: Any, **kwargs: Any) -> Any:
+        token = _is_writing.set(True)
+        try:
+            chosen = choose(graph_view_of(saver).descendants, file_prefix)
+            written = original(saver, chosen, *args, **kwargs)
+        finally:
+            _is_writing.reset(token)
+        if chosen is file_prefix:
+            return written
+        with tf.control_dependencies([written]):
+            return tf.identity(file_prefix)
+
+    wrapping.wrap_method(saver_class(), "save", save)
+
+
+def saver_class() -> type:
+    """Every save and restore of a checkpoint or a SavedModel goes through this class."""
+    from tensorflow.python.checkpoint import checkpoint  # noqa: TID251
+
+    return wrapping.attribute(checkpoint, "TrackableSaver")
+
+
+def graph_view_of(saver: Any) -> Any:
+    """It has the `root` object, and can list the `children` of any object."""
+    return wrapping.attribute(saver, "_graph_view")
 
 
 def add_child(parent: Any, name: str, child: Any) -> None:
     """Puts `child` into the checkpoints of `parent`, without making it an attribute."""
     if get_child(parent, name) is not child:
-        parent._track_trackable(child, name, overwrite=True)
+        wrapping.attribute(parent, "_track_trackable")(child, name, overwrite=True)
 
 
 def get_child(parent: Any, name: str) -> Any:
     """The child of this name in the checkpoints of `parent`, or None."""
-    parent._maybe_initialize_trackable()
-    return next((child for key, child in parent._checkpoint_dependencies if key == name), None)
-
-
-def is_saving_asynchronously() -> bool:
-    """Whether the caller is part of a save with `CheckpointOptions(enable_async=True)`."""
-    files = (frame.f_code.co_filename for frame in call_stack.frames())
-    return any(file.endswith("async_checkpoint_helper.py") for file in files)
+    wrapping.attribute(parent, "_maybe_initialize_trackable")()
+    children = wrapping.attribute(parent, "_checkpoint_dependencies")
+    return next((child for key, child in children if key == name), None)
 
 
 def register_saver(
     name: str,
     classes: tuple[type, ...],
     save: Callable[[Mapping[str, Any], tf.Tensor], list[tf.Tensor]],
-    restore: Callable[[Mapping[str, Any], tf.Tensor], None],
 ) -> None:
-    """Has two functions save and restore all instances of `classes`, as `weightbook.NAME`.
+    """Has a function save all instances of `classes`, as `weightbook.NAME`.
 
-    No public hook is told the checkpoint's path, which is needed to write files into it.
+    No public hook is told the checkpoint's path, which is needed to write files into it. Reading
+    them is left to a wrapper of the whole restore: see `tf_restore.wrap_restores`.
 
     Args:
         name: The saver's name, which is stored in checkpoints.
@@ -66,7 +122,6 @@ def register_saver(
         save: Takes the instances, by their paths in the checkpoint, and a prefix to pass to
             `checkpoint_prefix`. Returns the prefixes of the files that it wrote, which TensorFlow
             merges with its own.
-        restore: Takes the instances in the same way, and the checkpoint's prefix.
     """
     from tensorflow.python.saved_model import registration  # noqa: TID251
 
@@ -75,14 +130,18 @@ def register_saver(
         name,
         predicate=lambda value: isinstance(value, classes),
         save_fn=lambda trackables, file_prefix: save(trackables, file_prefix),
-        restore_fn=lambda trackables, merged_prefix: restore(trackables, merged_prefix),
+        restore_fn=lambda trackables, merged_prefix: None,
         strict_predicate_restore=False,  # The objects of a loaded SavedModel have other classes.
     )
 
 
+def stored_name(saver_name: str) -> str:
+    return f"{_PACKAGE}.{saver_name}"
+
+
 def checkpoint_prefix(saver_prefix: str, saver_name: str) -> str:
     """The prefix that the user gave, from the one that TensorFlow gives a registered saver."""
-    return saver_prefix.removesuffix(f"-{_PACKAGE}.{saver_name}")
+    return saver_prefix.removesuffix(f"-{stored_name(saver_name)}")
 
 
 def temporary_prefix(prefix: str) -> str:
@@ -91,12 +150,3 @@ def temporary_prefix(prefix: str) -> str:
     Except on S3, this is a folder, which TensorFlow removes after the merge.
     """
     return f"{prefix}." if prefix.startswith("s3://") else f"{prefix}_temp/"
-
-
-def redirect_save(prefix: tf.Tensor) -> None:
-    """From inside a registered saver, makes the rest of the running save write to `prefix`."""
-    save = next(f for f in call_stack.frames() if "tmp_checkpoint_prefix" in f.f_code.co_cellvars)
-    function = save.f_locals["save_fn"]
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
-    cells["file_prefix"].cell_contents = prefix
-    cells["tmp_checkpoint_prefix"].cell_contents = prefix + "_temp/part"

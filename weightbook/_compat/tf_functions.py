@@ -1,9 +1,12 @@
 """TensorFlow's private names for what happens while a `tf.function` is traced."""
 
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
+
+from weightbook._compat import wrapping
 
 
 def call_module(
@@ -32,6 +35,21 @@ def forget_jit_compile(folder: str) -> None:
             for name in {"_XlaMustCompile", "_noinline"}.intersection(each.attr):
                 del each.attr[name]
     path.write_bytes(saved.SerializeToString())
+
+
+def not_inlined(function: Callable[..., Any]) -> Any:
+    """A `tf.function` whose graph is optimized once, and not again at each place that calls it."""
+    return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
+
+
+def replace_input(op: tf.Operation, tensor: tf.Tensor) -> None:
+    """Changes the first input of an op in a graph that is still being traced."""
+    wrapping.attribute(op, "_update_input")(0, tensor)
+
+
+def is_compiled() -> bool:
+    """Whether this thread is tracing a function for XLA."""
+    return tf.__internal__.get_enclosing_xla_context() is not None  # noqa: TID251
 
 
 def is_saving() -> bool:

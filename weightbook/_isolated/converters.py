@@ -83,7 +83,7 @@ class OnnxConverter:
         # Keras compiles grouped convolutions, and tf2onnx does not look into such a function.
         tf_functions.forget_jit_compile(folder)
         own = {"Einsum": self._keep_einsum, "Erfc": _erfc, "FloorDiv": _floor, "FloorMod": _floor}
-        own["FakeQuantWithMinMaxVars"] = _fake_quant
+        own |= {"FakeQuantWithMinMaxVars": _fake_quant, "Bitcast": _bitcast}
         for op, function in own.items():
             handler.tf_op(op).register_compat_handler(function, opset)
         # Only the command reads a SavedModel, with its lookup tables.
@@ -93,6 +93,31 @@ class OnnxConverter:
     def _keep_einsum(self, graph: Any, node: Any, **_: Any) -> None:
         node.type = self.KEPT_EINSUM
         del node.attr["N"]
+
+
+def _bitcast(graph: Any, node: Any, **_: Any) -> None:
+    """From an int64 to its two int32 halves, or back. A clustered table's hashes need that."""
+    from onnx import TensorProto
+
+    def constant(name: str, values: list[int], dtype: str = "int64") -> str:
+        return graph.make_const(f"{node.name}/{name}", np.array(values, dtype)).output[0]
+
+    def cast(x: str, dtype: int) -> str:
+        return graph.make_node("Cast", [x], {"to": dtype}).output[0]
+
+    (x,), wanted = node.input, node.get_attr_int("type")
+    node.attr.clear()
+    if (graph.get_dtype(x), wanted) == (TensorProto.INT64, TensorProto.INT32):
+        column = cast(_apply(graph, "Unsqueeze", x, constant("axes", [-1])), TensorProto.UINT64)
+        shifts = constant("shifts", [0, 32], "uint64")
+        halves = graph.make_node("BitShift", [column, shifts], {"direction": "RIGHT"}).output[0]
+        node.set_attr("to", wanted)
+        _become(graph, node, "Cast", halves)
+    elif (graph.get_dtype(x), wanted) == (TensorProto.INT32, TensorProto.INT64):
+        halves = cast(cast(x, TensorProto.UINT32), wanted)
+        _become(graph, node, "MatMul", halves, constant("factors", [1, 2**32]))
+    else:
+        raise ValueError("ONNX has no op for tf.bitcast between these types.")
 
 
 def _erfc(graph: Any, node: Any, **_: Any) -> None:

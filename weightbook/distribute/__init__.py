@@ -41,14 +41,15 @@ from weightbook.distribute._training.trainer import prepare_if_distributed as pr
 # isort: split
 # Not public. For state that is partitioned over the workers:
 from weightbook.distribute._cluster.world import World as World
+from weightbook.distribute._cluster.world import has_other_workers as has_other_workers
 from weightbook.distribute._cluster.world import lost_worker_message as lost_worker_message
 from weightbook.distribute._cluster.world import worker_timeout as worker_timeout
 from weightbook.distribute._cluster.world import world_of as world_of
 from weightbook.distribute._collectives.collective_ops import (
     reduce_across_workers as reduce_across_workers,
 )
+from weightbook.distribute._collectives.parts import PartExchange as PartExchange
 from weightbook.distribute._collectives.rendezvous import on_worker as on_worker
-from weightbook.distribute._collectives.rows import RowExchange as RowExchange
 from weightbook.distribute._collectives.rows import gather_rows as gather_rows
 
 __all__ = [

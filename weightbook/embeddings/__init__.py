@@ -1,12 +1,16 @@
 """Embedding tables that grow with their keys, restore into any number of shards, and ship small.
 
-The subpackages build on one another in this order: `_table`, `_storage`, `_training`, `_layers`.
+The subpackages build on one another in this order: `_table`, `_storage`, `_training`,
+`_clustered`, `_layers`.
 """
 
-from weightbook.embeddings._layers.clustered import ClusteredEmbedding, cluster_table
+from weightbook.embeddings._layers.clustered import ClusteredEmbedding
+from weightbook.embeddings._layers.deltas import apply_delta, save_delta
 from weightbook.embeddings._layers.dynamic import DynamicEmbedding
+from weightbook.embeddings._layers.freezing import cluster_table
 from weightbook.embeddings._layers.tfra_import import import_tfra
-from weightbook.embeddings._storage.checkpoints import saver as _saver
+from weightbook.embeddings._layers.warm_starting import warm_start
+from weightbook.embeddings._storage import hooks as _hooks
 from weightbook.embeddings._training.optimizer import DynamicEmbeddingOptimizer
 
 # isort: split
@@ -14,13 +18,17 @@ from weightbook.embeddings._training.optimizer import DynamicEmbeddingOptimizer
 from weightbook.embeddings._storage.checkpoints.resharding import reshard as reshard
 from weightbook.embeddings._storage.summary import tables_of_checkpoint as tables_of_checkpoint
 from weightbook.embeddings._storage.summary import tables_of_model as tables_of_model
+from weightbook.embeddings._table.hashing import with_basic_ops as with_basic_ops
 
 __all__ = [
     "ClusteredEmbedding",
     "DynamicEmbedding",
     "DynamicEmbeddingOptimizer",
+    "apply_delta",
     "cluster_table",
     "import_tfra",
+    "save_delta",
+    "warm_start",
 ]
 
-_saver.register()
+_hooks.install_on_import()

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _model
+from weightbook._base import searching
 
 
 def resources(model: keras.Layer) -> list[Any]:
@@ -59,10 +60,7 @@ def _search(
     """`StaticHashTable.lookup`, for sorted keys."""
     if not len(known):
         return tf.fill(tf.shape(keys), default)
-    table, place, length = tf.constant(known), tf.zeros_like(keys, tf.int32), len(known)
-    while length > 1:  # A key is at `place` or in the `length - 1` places after it, or nowhere.
-        half = length // 2
-        place += half * tf.cast(tf.gather(table, place + half) <= keys, tf.int32)
-        length -= half
+    table = tf.constant(known)
+    place = searching.last_not_above(table, len(known), keys)
     place = tf.where(tf.gather(table, place) == keys, place, len(known))
     return tf.gather(np.append(values, default), place)

@@ -34,7 +34,6 @@ if importlib.util.find_spec("tensorflow"):
     from weightbook.kernels._index_words import word_count as word_count
     from weightbook.kernels._layout import index_dtype as index_dtype
     from weightbook.kernels._layout import shape_of as shape_of
-    from weightbook.kernels._variables import BareVariable as BareVariable
     from weightbook.kernels._xla.grid import largest_magnitudes as largest_magnitudes
     from weightbook.kernels._xla.grid import nearest_integers as nearest_integers
     from weightbook.kernels._xla.grid import snap_to_grid as snap_to_grid

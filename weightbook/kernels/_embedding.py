@@ -45,9 +45,7 @@ def embedding_gather(table: Any, ids: Any) -> tf.Tensor:
     def gather(source: tf.Tensor) -> Any:  # `source` only says where the gradient goes.
         return forward(), backward
 
-    if isinstance(table, _variables.BareVariable):  # No gradient tape can watch it.
-        rows = forward()
-    elif isinstance(table, tf.Variable):
+    if isinstance(table, tf.Variable):
         tf.gather(table, flat_ids[:0])  # Reading no rows is enough to make gradient tapes watch it.
         rows = gather(table.handle)
     else:

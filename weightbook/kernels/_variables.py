@@ -6,25 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 
-class BareVariable:
-    """The base class of a variable's resource that has no `tf.Variable` around it.
-
-    Strategies and exporters look for each `tf.Variable`, and so leave such a resource alone.
-    """
-
-    handle: tf.Tensor
-    dtype: tf.DType
-    shape: tf.TensorShape
-
-    def sparse_read(self, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
-        """Reads some rows. `tf.gather` calls this method."""
-        rows = tf.raw_ops.ResourceGather(resource=self.handle, indices=indices, dtype=self.dtype)
-        rows.set_shape(indices.shape.concatenate(self.shape[1:]))
-        return rows
-
-
 def is_variable(value: Any) -> bool:
-    return isinstance(value, tf.Variable | BareVariable)
+    return isinstance(value, tf.Variable)
 
 
 def device_of(operands: Sequence[Any]) -> str:

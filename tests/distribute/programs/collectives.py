@@ -231,27 +231,30 @@ class CollectivesTest(tf.test.TestCase, parameterized.TestCase):
                 self.assertEqual(result.numpy().tobytes(), array.tobytes())
 
     @parameterized.parameters(*MODES)
-    def test_a_row_exchange_delivers_rows_and_returns_answers(self, mode):
+    def test_a_part_exchange_delivers_words_and_returns_answers(self, mode):
         if WORKERS == 1:
             self.skipTest("It is between workers.")
 
-        def route(keys):
+        def route(words, counts):
             world = hvd.world_of(STRATEGY).of_workers
-            exchange = hvd.RowExchange.plan(world, keys % WORKERS, "keys")
-            received = exchange.send(keys)
-            answers = tf.stack([received, 0 * received + cluster.WORKER], 1)
-            return exchange.without_padding(received), exchange.reply(answers)
+            exchange = hvd.PartExchange(world, "words", [1], [counts, 2 * counts])
+            received, received_counts = exchange.send(words, counts)
+            return received, exchange.reply(tf.repeat(received, 2), 2 * received_counts)[0]
 
         if mode == "graph":
-            route = tf.function(route, [tf.TensorSpec([None], tf.int64)], autograph=False)
-        for length in 7, 0:  # Worker 0 never has a key to send.
-            keys = [np.random.default_rng(w).integers(1, 99, w * length) for w in range(WORKERS)]
-            own, everyones_keys = keys[cluster.WORKER], np.concatenate(keys)
-            received, answers = route(tf.constant(own))
-            self.assertAllEqual(
-                received, everyones_keys[everyones_keys % WORKERS == cluster.WORKER]
+            specs = [tf.TensorSpec([None], tf.int32), tf.TensorSpec([None, WORKERS], tf.int32)]
+            route = tf.function(route, specs, autograph=False)
+        me = cluster.WORKER
+        for limit in 5, 1:  # With 1, nobody has anything to send.
+            # counts[sender, part, receiver], and each word spells those three.
+            counts = np.random.default_rng(0).integers(
+                limit, size=(WORKERS, 3, WORKERS), dtype="i4"
             )
-            self.assertAllEqual(answers, np.stack([own, own % WORKERS], 1))
+            labels = np.arange(counts.size, dtype="i4").reshape(counts.shape)
+            own = np.repeat(labels[me], counts[me].ravel())
+            received, answers = route(own, counts[me])
+            self.assertAllEqual(received, np.repeat(labels[..., me].T, counts[..., me].T.ravel()))
+            self.assertAllEqual(answers, np.repeat(own, 2))
 
     @parameterized.parameters(*MODES)
     def test_reducescatter(self, mode):

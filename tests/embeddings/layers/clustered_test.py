@@ -2,8 +2,10 @@
 
 import keras
 import numpy as np
+import onnxruntime
 import tensorflow as tf
 from absl.testing import absltest, parameterized
+from ai_edge_litert import interpreter
 
 import weightbook as wb
 from tests import helpers
@@ -14,6 +16,17 @@ from weightbook.embeddings import (
     DynamicEmbedding,
     cluster_table,
 )
+
+
+def _run_litert(path, x):
+    outputs = interpreter.Interpreter(str(path)).get_signature_runner()(ids=x)
+    return [outputs[name] for name in sorted(outputs)]
+
+
+_RUNNERS = {
+    "litert": _run_litert,
+    "onnx": lambda path, x: onnxruntime.InferenceSession(path).run(None, {"ids": x}),
+}
 
 
 class ClusterTableTest(support.TestCase):
@@ -70,11 +83,46 @@ class ClusterTableTest(support.TestCase):
         for loaded in wb.export.load_packed(folder / "m.safetensors"), self.reloaded(frozen), blank:
             self.assertAllEqual(loaded(x), model(x))
 
+    def test_a_table_without_keys_gives_initial_rows(self):
+        model, x = support.ranker("ab"), support.ids_for("ab")
+        with self.assertWarnsRegex(UserWarning, "is empty"):
+            cluster_table(model)
+        model.get_layer("a").assign([0, 1], helpers.normal(2, 4))
+        frozen = cluster_table(model)
+        wb.export.save_packed(frozen, path := helpers.temp_dir(self) / "m.safetensors")
+        for each in frozen, self.reloaded(frozen), wb.export.load_packed(path):
+            self.assertEqual(each.get_layer("b").size(), 0)
+            self.assertAllEqual(each(x), model(x))
+
+    @parameterized.parameters("xla", "litert", "onnx")
+    def test_it_runs_without_hash_tables(self, runtime):
+        ids, rng = keras.Input((3,), dtype="int64", name="ids"), np.random.default_rng(0)
+        normal = keras.initializers.RandomNormal(seed=3)
+        tables = DynamicEmbedding(5, padding_id=1), DynamicEmbedding(5, initializer=normal)
+        known = np.concatenate([rng.integers(-(2**63), 2**63 - 1, 300), support.EXTREMES[:4]])
+        for table in tables:
+            table.assign(known, helpers.normal(len(known), 5))
+        rows = [table(ids) for table in tables]
+        outputs = [*rows, *tables[1].top_k(keras.ops.sum(rows[0], 1), 4)]
+        frozen = cluster_table(keras.Model(ids, outputs), bits=3)
+        unknown = np.concatenate([known[:40] + 1, support.EXTREMES[4:]])
+        x = np.concatenate([known[-40:], unknown]).reshape(-1, 3)
+        if runtime == "xla":
+            found = tf.function(frozen, jit_compile=True)(x)
+        else:
+            path = helpers.temp_dir(self) / f"m.{runtime}"
+            getattr(wb.export, f"save_{runtime}")(frozen, path)
+            found = _RUNNERS[runtime](path, x)
+        for ours, expected in zip(found, frozen(x), strict=True):
+            if expected.dtype.is_integer:
+                self.assertAllEqual(ours, expected)
+            else:
+                self.assertAllClose(ours, expected)
+
     def test_bad_arguments(self):
         diverged = DynamicEmbedding(1)
         diverged.assign([1], [[np.nan]])
         for arguments, message in (
-            ([DynamicEmbedding(1)], "is empty"),
             ([diverged], "NaN"),
             ([diverged, 9], "bits must be"),
             ([keras.layers.Embedding(2, 2)], "Use cluster_weights"),

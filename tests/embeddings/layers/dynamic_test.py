@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 from absl.testing import absltest, parameterized
 
+import weightbook as wb
 from tests import helpers
 from tests.embeddings import support
 from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer
@@ -92,6 +93,69 @@ class DynamicEmbeddingTest(support.TestCase):
             self.assertEqual(dict(zip(keys.tolist(), values.tolist(), strict=True)), expected)
             self.assertAllEqual(layer(keys), values)
 
+    @helpers.quick
+    def test_a_graph_reads_the_size_when_it_runs_and_refuses_to_copy_the_table(self):
+        layer = DynamicEmbedding(1)
+        size = tf.function(layer.size)
+        for count in 2, 5:
+            layer.assign(np.arange(count), np.ones((count, 1)))
+            self.assertEqual(size(), count)
+        for method in layer.items, layer.get_weights, lambda: wb.embeddings.cluster_table(layer):
+            with self.assertRaisesRegex(ValueError, "outside tf.function"):
+                tf.function(method, autograph=False)()
+
+    @parameterized.parameters(False, True)
+    @helpers.quick
+    def test_ids_that_a_cast_would_change_are_refused(self, eager):
+        def keys_after_fit(ids, dtype="int64"):
+            layer = DynamicEmbedding(1)
+            inputs = [keras.Input((), dtype=dtype), keras.Input((1,), dtype="int32")]
+            model = keras.Model(inputs, layer(inputs[0] + 0) * keras.ops.cast(inputs[1], "float32"))
+            model.compile(support.sgd(), "mse", run_eagerly=eager)
+            try:  # The second input holds no ids, so it may be rounded as ever.
+                model.fit([ids, np.full((2, 1), 1.5)], np.ones(2), verbose=0)
+            except (ValueError, tf.errors.InvalidArgumentError) as error:
+                self.assertIn(f"The ids for the {dtype} input", str(error))
+            return layer.items()[0].tolist()
+
+        self.assertEqual(keys_after_fit(np.array([3.0, 2**24 - 1])), [3, 2**24 - 1])
+        self.assertEmpty(keys_after_fit(np.array([3.0, 2**24 + 1])))
+        self.assertEmpty(keys_after_fit(np.array([3, 2**32 + 3]), "int32"))
+
+    @parameterized.parameters("float16", "bfloat16")
+    def test_half_rows_keep_small_steps_on_average_and_are_saved(self, row_dtype):
+        def make():
+            layer = DynamicEmbedding(8, initializer="ones", row_dtype=row_dtype)
+            return helpers.sequential((), layer, dtype="int64")
+
+        model, keys, folder = make(), np.arange(500), helpers.temp_dir(self)
+        layer, optimizer = model.layers[0], DynamicEmbeddingOptimizer(keras.optimizers.Adam(1e-4))
+        for _ in range(20):  # Rounding to the nearest would leave each value at 1.
+            support.step(layer, optimizer, keys)
+        rows = layer.items()[1]
+        self.assertAllClose(rows.mean(), 1 - 20e-4, atol=2e-4)
+        self.assertAllEqual(rows, tf.cast(tf.cast(rows, row_dtype), "float32"))
+        self.assertEqual(table_of(layer).rows.columns["values"].dtype, row_dtype)
+
+        copies = [make(), make(), make()]
+        copies[0].set_weights(model.get_weights())
+        tf.train.Checkpoint(copies[1]).read(tf.train.Checkpoint(model).write(str(folder / "ckpt")))
+        wb.embeddings.save_delta(model, folder / "delta")
+        wb.embeddings.apply_delta(copies[2], folder / "delta")
+        model.export(folder / "served", verbose=False)
+        loaded = tf.saved_model.load(folder / "served")
+        for copy in *copies, self.reloaded(model), loaded.serve:
+            self.assertAllEqual(copy(keys), rows)
+        self.assertAllClose(wb.embeddings.cluster_table(layer, 8)(keys), rows)
+
+    def test_a_value_that_float16_cannot_hold_is_refused(self):
+        half, wide = DynamicEmbedding(1, dtype="float16"), DynamicEmbedding(1)
+        wide.assign([1], [[1e5]])
+        for fill in lambda: half.assign([1], [[1e5]]), lambda: half.set_weights(wide.get_weights()):
+            with self.assertRaisesRegex(ValueError, "too large for the float16"):
+                fill()
+        self.assertEqual(half.size(), 0)
+
     def test_a_dropped_table_frees_its_rows(self):
         layer = DynamicEmbedding(2)
         handle = tf.identity(table_of(layer).rows.columns["values"].handle)
@@ -107,7 +171,9 @@ class DynamicEmbeddingTest(support.TestCase):
         ({"max_size": 2.5}, "max_size must be"),
         ({"key_dtype": "float32"}, "'string'"),
         ({"initializer": "glorot_uniform"}, "Use RandomUniform"),
-        ({"dtype": "float16"}, "'float32'"),
+        ({"row_dtype": "int8"}, "'bfloat16'"),
+        ({"max_age": 0}, "max_age must be"),
+        ({"padding_id": 0, "key_dtype": "string"}, "like the ids"),
     )
     @helpers.quick
     def test_bad_options(self, options, message):

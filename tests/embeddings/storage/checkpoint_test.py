@@ -12,6 +12,7 @@ from absl.testing import absltest, parameterized
 import weightbook as wb
 from tests import helpers
 from tests.embeddings import support
+from weightbook._compat import call_stack
 from weightbook.embeddings import DynamicEmbedding
 from weightbook.embeddings._storage import schema
 
@@ -105,6 +106,25 @@ class CheckpointTest(support.TestCase):
         tf.train.Checkpoint(model=target).read(self.save(model=source))
         self.assertAllEqual(target(x), source(x))
 
+    def test_a_model_that_was_never_called_saves_the_tables_in_its_dict(self):
+        source, target = support.Recommender(), support.Recommender()
+        source.tables["user"].assign([1], np.ones((1, 4)))
+        tf.train.Checkpoint(model=target).read(self.save(model=source))
+        self.assertSameTable(source.tables["user"], target.tables["user"])
+
+    def test_a_model_may_be_attached_after_the_restore(self):
+        source, root = support.trained(1), tf.train.Checkpoint()
+        root.read(self.save(model=source)).expect_partial()
+        root.model = support.Recommender()
+        self.assertSameModel(source, root.model)
+
+    @helpers.quick
+    def test_no_stack_frame_is_read(self):
+        source, target = support.trained(1), support.Recommender()
+        with mock.patch.object(call_stack, "frames", side_effect=AssertionError):
+            tf.train.Checkpoint(model=target).read(self.save(model=source)).expect_partial()
+            self.assertSameModel(source, target)
+
     def test_a_checkpoint_can_be_written_in_a_function(self):
         source, target = filled(9, 2), filled(1)
         checkpoint, prefix = tf.train.Checkpoint(table=source), str(self.folder / "ckpt")
@@ -161,8 +181,8 @@ class CheckpointTest(support.TestCase):
             with self.assertRaisesRegex(ValueError, message):
                 tf.train.Checkpoint(table=layer).read(prefix).expect_partial()
             self.assertEqual(layer.size(), before)
-        with mock.patch.object(schema, "FORMAT_VERSION", 2):
-            prefix = self.save("newer", table=filled(5))
+        with mock.patch.object(schema, "FORMAT_VERSION", 3):
+            prefix = self.save("newer", table=DynamicEmbedding(2, row_dtype="float16"))
         with self.assertRaisesRegex(ValueError, "Upgrade weightbook"):
             tf.train.Checkpoint(table=filled(1)).read(prefix).expect_partial()
 

@@ -71,6 +71,47 @@ class TfraTest(support.TestCase):
             import_tfra(layer, root)
         self.assertAllEqual(layer.items()[1], np.ones((1, width)))
 
+    @parameterized.parameters(
+        ("default/ckpt", "user", {}),
+        ("default/ckpt", "small", {}),
+        ("default/ckpt", "word", {}),
+        ("raw", "small", {"key_dtype": "int32"}),
+        ("raw", "word", {"key_dtype": "string", "value_dtype": np.float16}),
+    )
+    def test_each_kind_of_file_and_type(self, path, name, types):
+        ids = {
+            "user": [-(2**63), -1, 0, 7, 2**40],
+            "small": [-(2**31), -1, 0, 7, 2**31 - 1],
+            "word": [b"", b"a", "é".encode(), b"a\0b", b"x" * 22] + [b"y" * 40] * (not types),
+        }[name]
+        import_tfra(layer := DynamicEmbedding(4, name=name, shards=3), SAMPLE / path, **types)
+        expected, stem = np.load(SAMPLE / "expected_of_types.npz"), f"{path.split('/')[0]}_{name}"
+        self.assertAllEqual(layer(ids), expected[f"{stem}_values"])
+        keys, momentum = layer.items("momentum")
+        self.assertEqual(keys.tolist(), sorted(ids))
+        self.assertAllEqual(momentum, expected[f"{stem}_m"][[*map(ids.index, sorted(ids))]])
+
+    def test_a_checkpoint_of_tensorflow_1(self):
+        import_tfra(layer := DynamicEmbedding(4), SAMPLE / "tf1/ckpt")
+        self.assertEqual([x.tolist() for x in layer.items()], [[1, 2], [[1] * 4] * 2])
+
+    def test_wrong_types_and_lost_strings_are_refused(self):
+        folder = shutil.copytree(SAMPLE, helpers.temp_dir(self) / "copy")
+        keys = folder / "raw/word-parameter_mht_1of1_rank0_size1-keys"
+        keys.write_bytes(b"\xa1" + keys.read_bytes()[1:])  # A string that was on the heap.
+        data = folder / "default/ckpt.data-00000-of-00001"
+        data.write_bytes(data.read_bytes()[:100])
+        for path, name, width, types, message in (
+            ("raw", "small", 4, {}, "key_dtype and value_dtype must name"),
+            ("raw", "word", 4, {"key_dtype": "string", "value_dtype": "float16"}, "loses those"),
+            ("default/ckpt", "user", 5, {}, "floats of width 5"),
+            ("default/ckpt", "user", 4, {}, "cut short"),
+        ):
+            layer = DynamicEmbedding(width, name=name)
+            with self.subTest(message), self.assertRaisesRegex(ValueError, message):
+                import_tfra(layer, folder / path, **types)
+            self.assertEqual(layer.size(), 0)
+
 
 if __name__ == "__main__":
     absltest.main()

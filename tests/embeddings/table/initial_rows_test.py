@@ -28,7 +28,7 @@ class InitialRowsTest(support.TestCase):
     def test_hashes_are_splitmix64(self):
         expected = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]  # Its first outputs for the seed 0.
         keys = tf.constant([0, 0x9E3779B97F4A7C15 - 2**64], tf.int64)
-        self.assertEqual(hashing.splitmix64(keys).numpy().tolist(), expected)
+        self.assertEqual(hashing.splitmix64(keys).numpy().view("uint64").tolist(), expected)
         counts = np.bincount(hashing.shard_of(np.arange(8000) * 2**32, 8))
         self.assertBetween(counts.min(), 900, 1000)
 
@@ -46,6 +46,16 @@ class InitialRowsTest(support.TestCase):
         if rows.std():
             neighbours = np.concatenate([rows[1:], rows[:-1]], 1)
             self.assertAllClose(np.corrcoef(neighbours.T), np.eye(16), atol=0.04)
+
+    @helpers.quick
+    def test_the_basic_ops_give_the_same_hashes(self):
+        keys = np.random.default_rng(0).integers(-(2**63), 2**63 - 1, 1000)
+        keys = tf.constant(np.concatenate([keys, support.EXTREMES]))
+        for shift in 1, 27, 30, 31, 32, 40, 52:
+            bits = keys.numpy().view("uint64")
+            with hashing.with_basic_ops():
+                found = hashing.xor_shift(keys, shift).numpy().view("uint64")
+            self.assertAllEqual(found, bits ^ (bits >> np.uint64(shift)))
 
     def test_the_seed_changes_the_rows(self):
         first, second = (

@@ -150,6 +150,11 @@ def entered(world: World) -> Iterator[None]:
         _entered.reset(token)
 
 
+def has_other_workers() -> bool:
+    """Whether this process has joined a cluster."""
+    return process.world.workers > 1
+
+
 def worker_addresses(resolver: tf.distribute.cluster_resolver.ClusterResolver) -> list[str]:
     """Each worker's host and port, in the order of their ranks."""
     cluster = resolver.cluster_spec().as_dict()

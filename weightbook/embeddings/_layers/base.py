@@ -4,12 +4,15 @@ import functools
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from weightbook._base import arguments
 from weightbook._compat import call_stack
-from weightbook.embeddings._layers import inputs
-from weightbook.embeddings._table import hashing, initial_rows
+from weightbook.embeddings._layers import input_casts, inputs, padding
+from weightbook.embeddings._layers.top_k_result import Found, SplitTopK
+from weightbook.embeddings._storage import schema
+from weightbook.embeddings._table import hashing, initial_rows, names
 
 _COMBINERS = None, "sum", "mean", "sqrtn"
 
@@ -20,20 +23,35 @@ def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
     return value
 
 
-class BaseEmbedding(keras.Layer):
-    """A layer that looks up ids in a batch of any layout. A subclass defines `_lookup`."""
+def dtype_name(name: str, value: Any, choices: tuple[str | None, ...]) -> Any:
+    """`one_of` for a type, which may also be TensorFlow's or NumPy's."""
+    is_type = isinstance(value, tf.DType | np.dtype | type)
+    return one_of(name, tf.as_dtype(value).name if is_type else value, choices)
+
+
+class BaseEmbedding(names.TableLayer, keras.Layer):
+    """Looks up ids in a batch of any layout. A subclass defines `_lookup` and `_top_k`."""
 
     def __init__(
-        self, output_dim: int, combiner: str | None, initializer: Any, key_dtype: Any, **kwargs: Any
+        self,
+        output_dim: int,
+        combiner: str | None,
+        initializer: Any,
+        key_dtype: Any,
+        padding_id: int | str | None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(autocast=False, **kwargs)
         self.output_dim = arguments.integer("output_dim", output_dim, 1)
         self.combiner = one_of("combiner", combiner, _COMBINERS)
         self.initializer = keras.initializers.get(initializer)
         self._initial = initial_rows.from_initializer(self.initializer)
-        key_dtype = key_dtype.name if isinstance(key_dtype, tf.DType) else key_dtype
-        self._key_dtype = one_of("key_dtype", key_dtype, (None, *hashing.KEY_DTYPES))
-        one_of("The weights' dtype", self.variable_dtype, ("float32", "float64"))
+        key_dtype = dtype_name("key_dtype", key_dtype, (None, *hashing.KEY_DTYPES))
+        self.padding_id, self._key_dtype = padding.parse(padding_id, key_dtype)
+        one_of("The weights' dtype", self.variable_dtype, schema.ROW_DTYPES)
+        # Half floats are too coarse for the sums of gradients, and for an optimizer's slots.
+        self._working_dtype = "float64" if self.variable_dtype == "float64" else "float32"
+        input_casts.install()
 
     @property
     def key_dtype(self) -> str | None:
@@ -47,6 +65,43 @@ class BaseEmbedding(keras.Layer):
     def _lookup(self, ids: tf.Tensor) -> tf.Tensor:
         """A matrix with the row of each id of a vector."""
         raise NotImplementedError
+
+    def _top_k(self, queries: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
+        """`top_k` for a matrix of queries."""
+        raise NotImplementedError
+
+    def top_k(self, queries: Any, k: int) -> tuple[Any, Any]:
+        """The keys whose rows have the highest inner products with each query, best first.
+
+        >>> items = wb.embeddings.DynamicEmbedding(2)
+        >>> items.assign([10, 20, 30], [[1, 0], [0, 1], [1, 1]])
+        >>> scores, keys = items.top_k([[2.0, -1.0]], 2)
+        >>> scores.numpy().tolist(), keys.numpy().tolist()
+        ([[2.0, 1.0]], [[10, 30]])
+
+        The search is exact, and no gradient flows through it. It can be part of a model.
+
+        Args:
+            queries: Floats of the shape `[..., output_dim]`.
+            k: The number of keys for each query.
+
+        Returns:
+            The scores and the keys, each of the shape `[..., k]`. If the table has fewer keys, the
+            other scores are minus infinity and the other keys are -1, or empty strings.
+        """
+        if not isinstance(queries, keras.KerasTensor) and not tf.is_tensor(queries):
+            queries = tf.constant(np.asarray(queries, self._working_dtype))
+        has_width = len(queries.shape) and queries.shape[-1] in (None, self.output_dim)
+        if not (dtype := tf.as_dtype(queries.dtype)).is_floating or not has_width:
+            raise ValueError(
+                f"queries must be floats of the shape [..., {self.output_dim}], like the rows of "
+                f"{self.name}; got {dtype.name} of shape {tuple(queries.shape)}."
+            )
+        return SplitTopK(self._working_dtype)(self(queries, top_k=arguments.integer("k", k, 1)))
+
+    def _found_dtype(self) -> str:
+        """The type of the keys that `top_k` returns."""
+        return self.input_dtype
 
     def _accept_dtype(self, dtype: Any) -> str:
         """Raises unless the layer takes ids of this type. Returns their `key_dtype`."""
@@ -70,19 +125,31 @@ class BaseEmbedding(keras.Layer):
             raise ValueError(f"{self.name} combines along the last axis, and got a single id.")
         return (*(input_shape[:-1] if self.combiner else input_shape), self.output_dim)
 
-    def compute_output_spec(self, ids: keras.KerasTensor, weights: Any = None) -> keras.KerasTensor:
+    def compute_output_spec(self, ids: Any, weights: Any = None, top_k: int | None = None) -> Any:
+        if top_k:
+            return keras.KerasTensor((*ids.shape[:-1], top_k), self._found_dtype())
         self._accept_dtype(ids.dtype)
         shape = self.compute_output_shape(ids.shape)
         return keras.KerasTensor(shape, self.compute_dtype, ragged=ids.ragged and len(shape) > 2)
 
+    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
+        return padding.mask_of(inputs, self.padding_id, bool(self.combiner))
+
     @tf.autograph.experimental.do_not_convert
-    def call(self, ids: Any, weights: Any = None) -> Any:
+    def call(self, ids: Any, weights: Any = None, top_k: int | None = None) -> Any:
         """The row of each id, times its weight. A combiner joins the rows along the last axis.
 
         Args:
             ids: Integers or strings in a dense, ragged or sparse tensor.
             weights: A number for each id, in a tensor of the same kind and shape.
+            top_k: For the method of this name, which passes its queries as `ids`.
         """
+        if top_k:
+            matrix = tf.ensure_shape(ids, [*ids.shape[:-1], self.output_dim])
+            matrix = tf.cast(tf.reshape(matrix, [-1, self.output_dim]), self._working_dtype)
+            results = self._top_k(tf.stop_gradient(matrix), top_k)
+            return Found(*(inputs.as_batch(x, ids, drop_last_axis=True) for x in results))
+
         values = inputs.values_of(ids)
         if values.dtype.is_floating and call_stack.keras_is_guessing_input_types():
             values = inputs.from_floats(values, self.key_dtype, self.name)
@@ -91,14 +158,18 @@ class BaseEmbedding(keras.Layer):
         if ids.shape.rank is not None:
             self.compute_output_shape(ids.shape)  # Refuses a single id for a combiner.
 
-        rows = self._lookup(tf.reshape(values, [-1]))
-        rows = tf.reshape(rows, tf.concat([tf.shape(values), [self.output_dim]], 0))
-        rows.set_shape(values.shape.concatenate([self.output_dim]))
-        if weights is None:
-            factors = tf.ones_like(values, rows.dtype)[..., None]
-        else:
+        flat = values if values.shape.rank == 1 else tf.reshape(values, [-1])
+        rows = inputs.as_batch(self._lookup(flat), values)
+        factors = None
+        if weights is not None:
             factors = tf.cast(inputs.weight_values(ids, weights, self.name), rows.dtype)[..., None]
             rows *= factors
+        elif self.combiner in ("mean", "sqrtn"):
+            factors = tf.ones_like(values, rows.dtype)[..., None]
+        if self.padding_id is not None:
+            is_real = padding.is_real(values, self.padding_id)[..., None]
+            rows = tf.where(is_real, rows, 0)
+            factors = None if factors is None else tf.where(is_real, factors, 0)
 
         arrange = functools.partial(inputs.arrange_like, ids, sum_last_axis=bool(self.combiner))
         result = arrange(rows)
@@ -116,4 +187,5 @@ class BaseEmbedding(keras.Layer):
             "combiner": self.combiner,
             "initializer": keras.initializers.serialize(self.initializer),
             "key_dtype": self.key_dtype,
+            **({} if self.padding_id is None else {"padding_id": self.padding_id}),
         }

@@ -1,26 +1,27 @@
-"""`cluster_table`, which freezes and shrinks a table for serving, and the layer that it returns."""
+"""`ClusteredEmbedding`, the small and frozen table that is served in a dynamic one's place."""
 
 import functools
+import zlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, clustering, distribute, kernels
+from weightbook import _codebooks, distribute, kernels
 from weightbook._base import arguments
+from weightbook._compat import tf_functions, tf_restore
+from weightbook.embeddings._clustered import lookup, packing, updates
+from weightbook.embeddings._clustered.packing import Chunks, Packed
+from weightbook.embeddings._clustered.snapshots import Layout
 from weightbook.embeddings._layers.base import BaseEmbedding
-from weightbook.embeddings._layers.dynamic import DynamicEmbedding, table_of
-from weightbook.embeddings._storage import transfer
 from weightbook.embeddings._table import hashing
-from weightbook.embeddings._table.resources import eagerly_on_host
-from weightbook.embeddings._table.table import ROWS, Table
+from weightbook.embeddings._table.initial_rows import InitialRows
+from weightbook.embeddings._table.table import Delta
 
 FORMAT_VERSION = 1
-_MAX_BITS = 8
-# The centroids are fitted to a sample of about this many rows, so that k-means takes no longer for
-# a huge table. Even at 8 bits, that leaves some 500 values for each centroid.
-_SAMPLE_SIZE = 2**17
+MAX_BITS = 8
 
 
 @keras.saving.register_keras_serializable("weightbook")
@@ -43,6 +44,8 @@ class ClusteredEmbedding(BaseEmbedding):
         combiner: As for `DynamicEmbedding`.
         initializer: As for `DynamicEmbedding`. It gives the rows of unknown keys.
         key_dtype: `"int64"` or `"string"`.
+        padding_id: As for `DynamicEmbedding`.
+        last_delta: Tells a saved layer which delta comes next.
         format_version: The version of a saved layer. A later one than this release's is refused.
     """
 
@@ -55,6 +58,8 @@ class ClusteredEmbedding(BaseEmbedding):
         combiner: str | None = None,
         initializer: Any = "random_uniform",
         key_dtype: str = "int64",
+        padding_id: int | str | None = None,
+        last_delta: Sequence[Any] | None = None,
         format_version: int = FORMAT_VERSION,
         **kwargs: Any,
     ) -> None:
@@ -63,17 +68,16 @@ class ClusteredEmbedding(BaseEmbedding):
                 f"This clustered table has format version {format_version}, and this weightbook "
                 f"reads up to {FORMAT_VERSION}. Upgrade weightbook."
             )
-        super().__init__(output_dim, combiner, initializer, key_dtype, **kwargs)
-        self.count = arguments.integer("count", count, 1)
-        self.bits = arguments.integer("bits", bits, 1, _MAX_BITS)
+        super().__init__(output_dim, combiner, initializer, key_dtype, padding_id, **kwargs)
+        count = arguments.integer("count", count, 0)
+        self.bits = arguments.integer("bits", bits, 1, MAX_BITS)
+        self.supports_jit = self.key_dtype != "string"
         # The rows are a clustered weight with a codebook for each column. Unlike in a packed file,
         # each row's indices start on a new byte, so that a lookup can gather whole rows.
-        shape = self.count, self.output_dim
-        spec = _codebooks.Spec(shape, self.variable_dtype, clusters=2**self.bits, axis=(1,))
-        row_bytes = _codebooks.packed_size(self.output_dim, spec.bits)
+        spec = _codebooks.Spec((1, self.output_dim), self._working_dtype, 2**self.bits, axis=(1,))
         layout = {
-            "keys": ((self.count,), "int64"),
-            "packed": ((self.count, row_bytes), "uint8"),
+            "keys": ((count,), "int64"),
+            "packed": ((count, _codebooks.packed_size(self.output_dim, spec.bits)), "uint8"),
             "centroids": (spec.table_shape, spec.dtype),
         }
         add = functools.partial(
@@ -84,90 +88,121 @@ class ClusteredEmbedding(BaseEmbedding):
         self._keys, self._packed, self._centroids = distribute.outside_scope(
             lambda: [add(shape=shape, dtype=dtype, name=n) for n, (shape, dtype) in layout.items()]
         )
+        self._updates = updates.Updates(self.name, Layout(self.output_dim, self.bits, spec.dtype))
+        self._last_delta = last_delta and tuple(last_delta)
 
-    def size(self) -> int:
-        """The number of keys that have a row."""
-        return self.count
+    @property
+    def count(self) -> int:
+        return self._keys.shape[0] if self._updates.count is None else self._updates.count
+
+    def size(self) -> Any:
+        """The number of keys that have a row: an int or, inside a `tf.function`, a tensor."""
+        if tf.executing_eagerly():
+            return self.count
+        count = tf.constant(self.count, tf.int64)
+        return self._read(lambda: count, lambda recent, _: recent[-1])
 
     def _lookup(self, ids: tf.Tensor) -> tf.Tensor:
-        keys, known = hashing.to_keys(ids), tf.convert_to_tensor(self._keys)
-        positions = tf.minimum(tf.searchsorted(known, keys, out_type=tf.int64), self.count - 1)
-        rows = kernels.packed_embedding_gather(
-            self._packed.value, self._centroids, positions, self.output_dim, axis=1
+        keys = hashing.to_keys(ids)
+
+        def in_weights() -> list[tf.Tensor]:
+            places, is_found = (rows := self._rows()).find(keys)
+            return [rows.read(places)[0], is_found & (self.count > 0)]
+
+        in_updates = functools.partial(updates.find_rows, keys=keys, layout=self._updates.layout)
+        initial = InitialRows(self._initial, self.output_dim, self._working_dtype)
+        return lookup.or_initial(*self._read(in_weights, in_updates), keys, initial)
+
+    def _top_k(self, queries: tf.Tensor, k: int) -> Any:
+        return self._read(
+            lambda: list(self._rows().top_k(queries, k)),
+            functools.partial(updates.top_k, queries=queries, k=k, layout=self._updates.layout),
         )
-        return self._initial.fill_missing(rows, keys, tf.gather(known, positions) != keys)
+
+    def _found_dtype(self) -> str:
+        return "int64"  # Of a string, only the fingerprint is kept.
+
+    def _read(self, in_weights: Callable[[], Any], in_updates: Callable[..., Any]) -> Any:
+        """Calls the one of these that has the current rows, whenever the graph is run."""
+        is_final = tf.executing_eagerly() or tf_functions.is_saving()  # No delta can come later.
+        if kernels.portable.is_set() or (is_final and self._updates.count is None):
+            return in_weights()
+        recent, merged = self._updates.snapshots()
+        if self._updates.count is not None:
+            return in_updates(recent, merged)
+        return tf.cond(recent[-1] < 0, in_weights, lambda: in_updates(recent, merged))
+
+    def _rows(self) -> lookup.SortedRows:
+        keys, packed, centroids = (weight.value for weight in self.weights)
+        if not self.count:  # A search needs something to read.
+            keys, packed = tf.zeros([1], tf.int64), tf.zeros([1, packed.shape[1]], tf.uint8)
+        keys, centroids = tf.convert_to_tensor(keys), tf.convert_to_tensor(centroids)
+        return lookup.SortedRows(keys, self.count, packed, centroids)
 
     def get_config(self) -> dict[str, Any]:
         own = {"count": self.count, "bits": self.bits, "format_version": FORMAT_VERSION}
-        return super().get_config() | own
+        last_delta = {"last_delta": list(self._last_delta)} if self._last_delta else {}
+        return super().get_config() | own | last_delta
 
 
-def cluster_table(table: keras.Layer, bits: int = 4) -> Any:
-    """Freezes a dynamic table for serving, with `bits` for each value and 8 bytes for each key.
+class Receiver:
+    """What `apply_delta` does to a clustered table."""
 
-    >>> table = wb.embeddings.DynamicEmbedding(1)
-    >>> table.assign([10, 20, 30, 40], [[0.0], [1.0], [8.0], [9.0]])
-    >>> frozen = wb.embeddings.cluster_table(table, bits=1)
-    >>> frozen([10, 20, 30, 40]).numpy().tolist()
-    [[0.5], [0.5], [8.5], [8.5]]
+    def __init__(self, layer: ClusteredEmbedding) -> None:
+        self._layer, self._updates = layer, layer._updates  # noqa: SLF001
 
-    Args:
-        table: A `DynamicEmbedding`, or a model that holds some. It is not changed.
-        bits: From 1 to 8.
+    @property
+    def last_delta(self) -> Delta | None:
+        series, number, checksum = self._layer._last_delta or (None, None, None)  # noqa: SLF001
+        # The layer's config may have come with other weights than it has now.
+        return Delta(series, number) if checksum == self._checksum() else None
 
-    Returns:
-        A `ClusteredEmbedding`, which is called like the table. For a model, an uncompiled copy
-        with one in the place of each table. On several workers, each gets the whole table.
-    """
-    _model.check_layer(table, "table")
-    bits = arguments.integer("bits", bits, 1, _MAX_BITS)
-    layers = [layer for layer in _model.layers(table) if isinstance(layer, DynamicEmbedding)]
-    if not layers:
-        raise ValueError(
-            f"{table.name} has no DynamicEmbedding. Use cluster_weights for an ordinary Embedding."
-        )
-    replacements = [(layer, _freeze(layer, bits)) for layer in layers]
-    try:
-        return _model.copy_with_values(table, replacements)
-    except _model.CopyError as error:
-        raise ValueError(
-            f"{table.name} cannot be copied ({error}). Call cluster_table on each table, and build "
-            "a model of the results."
-        ) from error
+    @last_delta.setter
+    def last_delta(self, delta: Delta | None) -> None:
+        self._layer._last_delta = delta and (*delta, self._checksum())  # noqa: SLF001
 
+    def check(self, values: np.ndarray, source: str) -> None:
+        packing.check_finite(values, source)
 
-def _freeze(layer: DynamicEmbedding, bits: int) -> ClusteredEmbedding:
-    """Reads the table twice, a chunk at a time, so that its float rows are never copied whole."""
-    table, count = table_of(layer), layer.size()
-    if not count:
-        raise ValueError(f"{layer.name} is empty. Train or restore it first.")
-    key_chunks, packed_chunks = [], []
-    # The chunks differ in length, and XLA would compile again for each.
-    with eagerly_on_host(), kernels.uncompiled():
-        sample = _sample_rows(table, count, layer.name)
-        centroids = clustering.initial_centroids(sample, (1,), clustering.Settings(2**bits))
-        for chunk in transfer.all_chunks(table, transfer.rows_only_header(table), ROWS):
-            indices = kernels.nearest_centroid(chunk["values"], centroids, axis=1).numpy()
-            key_chunks.append(chunk["keys"])
-            packed_chunks.append(kernels.pack_rows(indices, 2**bits))
-    keys = np.concatenate(key_chunks)
-    order = np.argsort(keys)
-    config = BaseEmbedding.get_config(layer) | {"count": count, "bits": bits}
-    frozen = ClusteredEmbedding.from_config(config)
-    frozen.set_weights([keys[order], np.concatenate(packed_chunks)[order], centroids])
-    frozen.build(None)
-    return frozen
+    def replace(self, chunks: Chunks, count: int) -> None:
+        self._updates.replace(chunks, count)
+        self._redirect_weights()
+
+    def change(self, chunks: Chunks, removed: np.ndarray) -> None:
+        if self._updates.count is None:
+            self._updates.start_from(Packed(*self._layer.get_weights()))
+            self._redirect_weights()
+        self._updates.change(chunks, removed)
+
+    def _checksum(self) -> int:
+        is_updated = self._updates.count is not None
+        centroids = self._updates.centroids() if is_updated else self._layer.weights[-1].numpy()
+        return zlib.crc32(centroids.tobytes())
+
+    def _redirect_weights(self) -> None:
+        for position, weight in enumerate(self._layer.weights):
+            weight.__class__ = _UpdatedWeight
+            weight.source_of_values = functools.partial(self._updates.variable, position)
 
 
-def _sample_rows(table: Table, count: int, name: str) -> np.ndarray:
-    """About `_SAMPLE_SIZE` of the table's `count` rows. Raises if any row is not finite."""
-    sample, one_in = [], -(-count // _SAMPLE_SIZE)
-    for chunk in transfer.all_chunks(table, transfer.rows_only_header(table), ROWS):
-        if not np.isfinite(chunk["values"]).all():
+class _UpdatedWeight(tf_restore.RestoredByAssign, keras.Variable):
+    """A weight of a table that has taken a delta. It reads as the current rows, to be saved."""
+
+    # A copy of the variable does not get this, and so is an ordinary one.
+    source_of_values: Callable[[], tf.Variable] | None = None
+
+    @property
+    def value(self) -> Any:
+        return self.source_of_values() if self.source_of_values else super().value
+
+    @property
+    def shape(self) -> tf.TensorShape:
+        return self.value.shape if self.source_of_values else super().shape
+
+    def assign(self, value: Any) -> Any:
+        if self.source_of_values:
             raise ValueError(
-                f"{name} holds NaN or infinite values. Training has probably diverged: "
-                "cluster an earlier checkpoint."
+                f"{self.path} belongs to a clustered table that has taken deltas, so it cannot be "
+                "assigned. Apply a full delta, or load the file into a new model."
             )
-        # Chosen by the keys' hashes, so that the sample does not depend on the workers or shards.
-        sample.append(chunk["values"][hashing.shard_of(chunk["keys"], one_in).numpy() == 0])
-    return np.concatenate(sample)
+        return super().assign(value)

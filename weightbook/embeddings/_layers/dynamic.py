@@ -9,11 +9,10 @@ import tensorflow as tf
 
 from weightbook import distribute
 from weightbook._base import arguments
-from weightbook.embeddings._layers import base, inputs
-from weightbook.embeddings._storage import keras_files, transfer
-from weightbook.embeddings._storage.checkpoints import nested_layers
+from weightbook.embeddings._layers import base, inputs, padding
+from weightbook.embeddings._storage import hooks, keras_files, matching, schema, transfer
 from weightbook.embeddings._storage.state import TableState
-from weightbook.embeddings._table import hashing
+from weightbook.embeddings._table import hashing, lookup
 from weightbook.embeddings._table.eviction import RULES as EVICTION_RULES
 from weightbook.embeddings._table.partition import Partition
 from weightbook.embeddings._table.resources import eagerly_on_host
@@ -51,6 +50,12 @@ class DynamicEmbedding(base.BaseEmbedding):
         max_size: The most keys that the table holds after a training step.
         eviction: Which keys are dropped first at `max_size`. With `"age"`, those that have not
             occurred for longest. With `"frequency"`, those that occurred in the fewest steps.
+            These counts halve each time that `max_size` keys have been dropped.
+        max_age: A key is forgotten once it has not occurred for this many training steps.
+        padding_id: An id whose row is zero and is never stored. Combiners leave it out, and it
+            makes a Keras mask.
+        row_dtype: `"float16"` or `"bfloat16"`, to store the rows in half the memory. Lookups and
+            the optimizer's slots stay float32.
     """
 
     def __init__(
@@ -64,34 +69,46 @@ class DynamicEmbedding(base.BaseEmbedding):
         admit_after: int = 1,
         max_size: int | None = None,
         eviction: str = "age",
+        max_age: int | None = None,
+        padding_id: int | str | None = None,
+        row_dtype: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(output_dim, combiner, initializer, key_dtype, **kwargs)
+        super().__init__(output_dim, combiner, initializer, key_dtype, padding_id, **kwargs)
         self.shards = None if shards is None else arguments.integer("shards", shards, 1)
         self.admit_after = arguments.integer("admit_after", admit_after, 1)
         self.max_size = None if max_size is None else arguments.integer("max_size", max_size, 1)
         self.eviction = base.one_of("eviction", eviction, tuple(EVICTION_RULES))
+        self.max_age = None if max_age is None else arguments.integer("max_age", max_age, 1)
+        self.row_dtype = base.dtype_name("row_dtype", row_dtype, (None, *schema.ROW_DTYPES))
         self.supports_jit = False  # XLA has no hash tables.
 
         options = Options(
             width=self.output_dim,
-            dtype=self.variable_dtype,
+            dtype=self._working_dtype,
+            row_dtype=self.row_dtype or self.variable_dtype,
             initial=self._initial,
             admit_after=self.admit_after,
             max_size=self.max_size,
             eviction=self.eviction,
+            max_age=self.max_age,
+            padding_key=None if padding_id is None else _key_of(self.padding_id),
         )
         world = distribute.world_of(tf.distribute.get_strategy()).of_workers
         table = Table(self.name, options, Partition(world, self.shards or world.workers))
         if self._key_dtype:
             table.set_key_dtype(self._key_dtype)
         variable = self.add_weight(
-            shape=(1, self.output_dim), initializer="zeros", autocast=False, name="table"
+            shape=(1, self.output_dim),
+            initializer="zeros",
+            dtype=options.dtype,
+            autocast=False,
+            name="table",
         )
         variable.__class__ = TableVariable  # `add_weight` cannot create a subclass.
         variable.state = TableState(table)
         self._anchor, self._state = variable, variable.state  # Checkpoints store these two names.
-        nested_layers.track_in_creators(self)
+        hooks.install_for_first_table()
 
     @property
     def key_dtype(self) -> str | None:
@@ -103,13 +120,17 @@ class DynamicEmbedding(base.BaseEmbedding):
         return key_dtype
 
     def _lookup(self, ids: tf.Tensor) -> tf.Tensor:
-        nested_layers.track_in_callers(self)
         keys = hashing.to_keys(ids)
-        return self._anchor.attach_gradient(table_of(self).lookup(keys), keys, ids)
+        return self._anchor.attach_gradient(lookup.rows_of(table_of(self), keys), keys, ids)
 
-    def size(self) -> int:
-        """The number of keys that have a row."""
-        return table_of(self).size()
+    def _top_k(self, queries: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
+        if not tf.executing_eagerly():  # The graph depends on the type of the keys from now on.
+            self._accept_dtype(self.input_dtype)
+        return lookup.top_k(table_of(self), queries, k)
+
+    def size(self) -> Any:
+        """The number of keys that have a row: an int or, inside a `tf.function`, a tensor."""
+        return table_of(self).size() if tf.executing_eagerly() else lookup.size_of(table_of(self))
 
     def items(self, slot: str | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The sorted keys and their rows, as NumPy arrays. String keys are given as bytes.
@@ -118,6 +139,7 @@ class DynamicEmbedding(base.BaseEmbedding):
             slot: Keras's name for one of the optimizer's slots, such as `"momentum"`, to get that
                 in place of the rows.
         """
+        transfer.check_eager("items")
         table = table_of(self)
         if slot is not None and slot not in table.slots:
             raise ValueError(
@@ -130,11 +152,11 @@ class DynamicEmbedding(base.BaseEmbedding):
         names = "texts" if self.key_dtype == "string" else "keys", SLOT + slot if slot else "values"
         with eagerly_on_host():
             # The first chunk is empty, and gives the types and shapes if the table is empty too.
-            chunks = [{name: table.rows.columns[name].default_rows(0).numpy() for name in names}]
+            chunks: list[Any] = [transfer.empty_chunk(table, header, ROWS)]
             chunks += transfer.all_chunks(table, header, ROWS)
         keys, values = (np.concatenate([chunk.pop(name) for chunk in chunks]) for name in names)
         order = np.argsort(keys)
-        return keys[order], values[order]
+        return keys[order], values[order].astype(self._working_dtype, copy=False)
 
     def assign(self, keys: Any, values: Any) -> None:
         """Sets the rows of these keys.
@@ -147,7 +169,7 @@ class DynamicEmbedding(base.BaseEmbedding):
         New keys skip admission. If a key repeats, its last row counts.
         """
         ids = self._eager_ids(keys, "assign")
-        values = np.asarray(values, self.variable_dtype)
+        values = np.asarray(values, self._working_dtype)
         if values.shape != (*ids.shape, self.output_dim):
             raise ValueError(
                 f"values must have the shape {(*ids.shape, self.output_dim)}, a row for each key; "
@@ -158,6 +180,12 @@ class DynamicEmbedding(base.BaseEmbedding):
         self._accept_dtype(ids.dtype)
         ids, values = tf.reshape(ids, [-1]), values.reshape(-1, self.output_dim)
         table = table_of(self)
+        if self.padding_id is not None and not tf.reduce_all(padding.is_real(ids, self.padding_id)):
+            raise ValueError(
+                f"{self.padding_id!r} is the padding_id of {self.name}, whose row is always zero. "
+                "Leave it out of the keys."
+            )
+        transfer.check_range(table, values, "values")
         chunk_size = transfer.header_of(table).chunk_size
         with eagerly_on_host():
             for start in range(0, len(ids), chunk_size):
@@ -171,13 +199,10 @@ class DynamicEmbedding(base.BaseEmbedding):
         ids = tf.reshape(self._eager_ids(keys, "remove"), [-1])
         super()._accept_dtype(ids.dtype)  # Checks the type, without fixing it for an empty table.
         with eagerly_on_host():
-            distinct = tf.unique(hashing.to_keys(ids)).y
-            for store in table_of(self).stores.values():
-                store.remove(distinct)
+            transfer.remove(table_of(self), hashing.to_keys(ids))
 
     def _eager_ids(self, keys: Any, method: str) -> tf.Tensor:
-        if not tf.executing_eagerly():
-            raise ValueError(f"{method} changes the table at once. Call it outside tf.function.")
+        transfer.check_eager(method)
         return inputs.as_tensor(keys, self.key_dtype)
 
     def save_own_variables(self, store: Any) -> None:
@@ -186,11 +211,19 @@ class DynamicEmbedding(base.BaseEmbedding):
 
     def load_own_variables(self, store: Any) -> None:
         with eagerly_on_host():
-            transfer.replace(table_of(self), keras_files.read(store, f"The file's {self.name}"))
+            stored = keras_files.read(store, f"The file's {self.name}")
+            transfer.replace(matching.target_of(stored, table_of(self)), stored)
 
     def get_config(self) -> dict[str, Any]:
-        names = "shards", "admit_after", "max_size", "eviction"
+        names = ["shards", "admit_after", "max_size", "eviction"]
+        # Without these two, an earlier release can still load the layer.
+        names += [name for name in ("max_age", "row_dtype") if getattr(self, name)]
         return super().get_config() | {name: getattr(self, name) for name in names}
+
+
+def _key_of(id_: Any) -> int:
+    with eagerly_on_host():
+        return int(hashing.to_keys(inputs.as_tensor([id_], None))[0])
 
 
 def table_of(layer: DynamicEmbedding) -> Table:

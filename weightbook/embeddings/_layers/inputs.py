@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import tensorflow as tf
 
@@ -42,14 +43,19 @@ def as_tensor(ids: Any, key_dtype: str | None) -> Any:
 
 def from_floats(ids: tf.Tensor, key_dtype: str | None, table_name: str) -> tf.Tensor:
     """Casts floats to int64. The graph fails when it runs if any of them may have been rounded."""
-    # A float32 holds every integer below 2^24 exactly, and smaller floats hold too few to be used.
-    is_exact = tf.reduce_all((tf.abs(ids) < 2**24) & (tf.round(ids) == ids))
-    is_usable = is_exact & (key_dtype != "string") & (ids.dtype.size >= 4)
+    # Smaller floats hold too few integers to be used.
+    is_usable = tf.reduce_all(is_exact(ids)) & (key_dtype != "string") & (ids.dtype.size >= 4)
     problem = (
         f"These floats are no keys of {table_name}. Export with a signature of the keys' type."
     )
     with tf.control_dependencies([tf.debugging.Assert(is_usable, [problem])]):
         return tf.cast(ids, tf.int64)
+
+
+def is_exact(floats: tf.Tensor) -> tf.Tensor:
+    """Whether each is an integer so small that no other integer is rounded to it."""
+    limit = 2.0 ** (ml_dtypes.finfo(floats.dtype.as_numpy_dtype).nmant + 1)
+    return (tf.abs(floats) < limit) & (tf.round(floats) == floats)
 
 
 def values_of(batch: Any) -> tf.Tensor:
@@ -78,6 +84,16 @@ def weight_values(ids: Any, weights: Any, table_name: str) -> tf.Tensor:
         raise ValueError(problem) from None
     with tf.control_dependencies(checks):
         return tf.ensure_shape(values_of(weights), values_of(ids).shape)
+
+
+def as_batch(matrix: tf.Tensor, batch: tf.Tensor, drop_last_axis: bool = False) -> tf.Tensor:
+    """Given a row for each value of `batch`, or for each of its vectors, restores its axes."""
+    axes = slice(-1 if drop_last_axis else None)
+    if batch.shape[axes].rank == 1:
+        return matrix
+    result = tf.reshape(matrix, tf.concat([tf.shape(batch)[axes], [matrix.shape[1]]], 0))
+    result.set_shape(batch.shape[axes].concatenate(matrix.shape[1:]))
+    return result
 
 
 def arrange_like(ids: Any, rows: tf.Tensor, sum_last_axis: bool) -> Any:

@@ -1,14 +1,25 @@
 """`import_tfra`, which fills a layer from the files of TensorFlow Recommenders Addons (TFRA)."""
 
+from typing import Any
+
 from weightbook._base import files
+from weightbook.embeddings._layers.base import dtype_name
 from weightbook.embeddings._layers.dynamic import DynamicEmbedding, table_of
-from weightbook.embeddings._storage import tfra_files
+from weightbook.embeddings._storage import schema, transfer
+from weightbook.embeddings._storage.tfra import importing
 
 
-def import_tfra(table: DynamicEmbedding, directory: files.Path, name: str | None = None) -> None:
-    """Replaces a table's contents by what TFRA's FileSystemSaver wrote, optimizer slots included.
+def import_tfra(
+    table: DynamicEmbedding,
+    directory: files.Path,
+    name: str | None = None,
+    *,
+    key_dtype: Any = None,
+    value_dtype: Any = "float32",
+) -> None:
+    """Replaces a table's contents by a table that TFRA has saved, optimizer slots included.
 
-    Here NumPy writes the two files that TFRA would write for a layer `user` with one shard:
+    Here NumPy writes the two files that TFRA's FileSystemSaver would write for a layer `user`:
 
     >>> stem = "user-parameter_mht_1of1_rank0_size1"
     >>> np.array([7, 42], "int64").tofile(f"{stem}-keys")
@@ -20,9 +31,12 @@ def import_tfra(table: DynamicEmbedding, directory: files.Path, name: str | None
 
     Args:
         table: A layer of the same width, with any number of shards.
-        directory: The folder with the `-keys` and `-values` files, or the SavedModel or
-            checkpoint folder that holds it. Of several checkpoints, the last is read.
+        directory: A checkpoint's prefix or folder, a SavedModel, or the folder with the `-keys`
+            and `-values` files of FileSystemSaver. Of several checkpoints, the last is read.
         name: The name of TFRA's layer. By default, the only one, or else the name of `table`.
+        key_dtype: For FileSystemSaver's files, which have no header: `"int64"`, `"int32"` or
+            `"string"`. By default, the `key_dtype` of `table`, or else `"int64"`.
+        value_dtype: For those files: `"float32"`, `"float16"`, `"bfloat16"` or `"float64"`.
 
     Raises:
         ValueError, OSError: If a file is missing, is cut short or has rows of another width. The
@@ -30,4 +44,10 @@ def import_tfra(table: DynamicEmbedding, directory: files.Path, name: str | None
     """
     if not isinstance(table, DynamicEmbedding):
         raise ValueError(f"table must be a DynamicEmbedding; got {type(table).__name__}.")
-    tfra_files.load(table_of(table), files.as_path(directory, "directory"), name, table.name)
+    transfer.check_eager("import_tfra")
+    key_dtype = dtype_name(
+        "key_dtype", key_dtype or table.input_dtype, ("int64", "int32", "string")
+    )
+    value_dtype = dtype_name("value_dtype", value_dtype, schema.ROW_DTYPES)
+    path = files.as_path(directory, "directory")
+    importing.load(table_of(table), path, name, key_dtype, value_dtype)

@@ -1,37 +1,46 @@
-"""A whole table as named arrays, for `.keras` files, `save_weights` and `get_weights`."""
+"""A table as named arrays, for `.keras` files, `save_weights`, `get_weights` and deltas."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
 from weightbook.embeddings._storage import schema, transfer
-from weightbook.embeddings._storage.schema import Chunk, StoredTable
+from weightbook.embeddings._storage.schema import Chunk, Header, StoredTable
 from weightbook.embeddings._table import strings
 from weightbook.embeddings._table.table import PARTS, Table
 
 
 def write(table: Table, arrays: Any, with_slots: bool) -> None:
     """Writes the rows of all workers into a dict, or into the store that Keras gives a layer."""
-    header, chunk_counts = transfer.header_of(table, with_slots), collections.Counter[str]()
-    for part in table.stores:
-        for columns in transfer.all_chunks(table, header, part):
-            if "texts" in columns:
-                columns["texts"], columns["text_lengths"] = strings.join(columns["texts"])
-            for name, values in columns.items():
-                arrays[f"{part}.{chunk_counts[part]}.{name}"] = values
-            chunk_counts[part] += 1
-    arrays["header"] = np.frombuffer(header.to_json(chunks=chunk_counts), np.uint8)
+    header = transfer.header_of(table, with_slots)
+    chunks = ((p, chunk) for p in table.stores for chunk in transfer.all_chunks(table, header, p))
+    for name, values in named_arrays(header, chunks):
+        arrays[name] = values
+
+
+def named_arrays(header: Header, chunks: Iterable[Chunk]) -> Iterator[tuple[str, np.ndarray]]:
+    """The arrays that `read` takes. They are of the types that every format has."""
+    chunk_counts = collections.Counter[str]()
+    for part, columns in chunks:
+        if "texts" in columns:
+            columns["texts"], columns["text_lengths"] = strings.join(columns["texts"])
+        for name, values in columns.items():
+            stored = values.view(np.uint16) if values.dtype == ml_dtypes.bfloat16 else values
+            yield f"{part}.{chunk_counts[part]}.{name}", stored
+        chunk_counts[part] += 1
+    yield "header", np.frombuffer(header.to_json(chunks=chunk_counts), np.uint8)
 
 
 def read(arrays: Any, source: str) -> StoredTable:
     """The table that `write` put into `arrays`. Errors refer to it as `source`."""
     if "header" not in arrays.keys():  # noqa: SIM118 - `in` does not work on all of Keras's stores.
         raise ValueError(
-            f"{source} is not a dynamic table. If it is a clustered one, this model's class cannot "
-            "hold it: export what cluster_table gives as a SavedModel."
+            f"{source} is missing, or is not a dynamic table. If it is a clustered one, this "
+            "model's class cannot hold it: export what cluster_table gives as a SavedModel."
         )
     with schema.reporting_damage(source, OSError):
         header, fields = schema.parse_header(np.asarray(arrays["header"]).tobytes())
@@ -45,6 +54,8 @@ def read(arrays: Any, source: str) -> StoredTable:
                     if "texts" in columns:
                         lengths = np.asarray(arrays[f"{part}.{i}.text_lengths"])
                         columns["texts"] = strings.split(columns["texts"], lengths)
+                    if "values" in columns and header.row_dtype == "bfloat16":
+                        columns["values"] = columns["values"].view(ml_dtypes.bfloat16)
                     header.check_chunk(part, columns)
                     yield part, columns
 

@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 
 from weightbook.embeddings._table import hashing
-from weightbook.embeddings._table.table import ROWS, SLOT, WAITING
+from weightbook.embeddings._table.table import ROWS, SLOT, WAITING, Delta
 
-FORMAT_VERSION = 1
+# Version 2 added `row_dtype`. A table that does not need it is written as version 1.
+FORMAT_VERSION = 2
+ROW_DTYPES = "float16", "bfloat16", "float32", "float64"
 
 # A chunk has at most this many values, which is 16 MB of float32, and at most this many rows. That
 # bounds the memory that copying and restoring need besides the table itself.
@@ -30,20 +32,27 @@ class _NewerFormatError(ValueError):
     """A later release wrote the file."""
 
 
+class _DamageError(ValueError):
+    """Its message is complete."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Header:
     """Describes a stored table.
 
     Attributes:
-        name: The layer's name. It is not compared, because Keras may number it differently on
-            each worker.
+        name: The layer's name. Two headers may be equal without it, because Keras may number it
+            differently on each worker.
         width: The number of values in a row.
-        dtype: The type of the values and of the slots.
+        dtype: The type of the slots and, unless there is a `row_dtype`, of the values.
         key_dtype: "int64" or "string", or None if the table has never had a key.
         step: The number of training steps so far.
         has_usage: Whether the rows have the counters that eviction needs.
         optimizer: The class of optimizer that the slots are for, if that is known.
         slots: The initial value of each slot, by its name.
+        row_dtype: The type of the values, if it is not `dtype`.
+        evicted: The number of keys that were evicted since the counts last decayed.
+        last_delta: The last delta that was saved from the table, or applied to it.
     """
 
     name: str = dataclasses.field(compare=False, repr=False)
@@ -54,6 +63,9 @@ class Header:
     has_usage: bool
     optimizer: str | None
     slots: dict[str, float]
+    row_dtype: str | None = None
+    evicted: int = 0
+    last_delta: Delta | None = None
 
     @property
     def chunk_size(self) -> int:
@@ -69,8 +81,8 @@ class Header:
         if part == ROWS:
             if self.key_dtype == "string":
                 columns["texts"] = "object", ()
-            for name in "values", *(SLOT + slot for slot in self.slots):
-                columns[name] = self.dtype, (self.width,)
+            columns["values"] = self.row_dtype or self.dtype, (self.width,)
+            columns |= {SLOT + slot: (self.dtype, (self.width,)) for slot in self.slots}
         return columns
 
     def check_chunk(self, part: str, columns: dict[str, np.ndarray]) -> None:
@@ -81,8 +93,8 @@ class Header:
                 raise ValueError(f"its {name} are {values.dtype} of shape {values.shape}")
 
     def to_json(self, **extra_fields: Any) -> bytes:
-        fields = {"version": FORMAT_VERSION, **dataclasses.asdict(self), **extra_fields}
-        return json.dumps(fields).encode()
+        version = FORMAT_VERSION if self.row_dtype else 1
+        return json.dumps({"version": version, **dataclasses.asdict(self), **extra_fields}).encode()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,16 +115,18 @@ class StoredTable:
 def parse_header(text: bytes) -> tuple[Header, dict[str, Any]]:
     """The header, and all the fields of its JSON. Call this inside `reporting_damage`."""
     fields = json.loads(text)
-    if fields["version"] > FORMAT_VERSION:
-        raise _NewerFormatError(
-            f"has format version {fields['version']}, and this weightbook reads up to "
-            f"{FORMAT_VERSION}. Upgrade weightbook."
-        )
-    header = Header(**{field.name: fields[field.name] for field in dataclasses.fields(Header)})
+    check_version(fields["version"], FORMAT_VERSION)
+    known = {f.name: fields[f.name] for f in dataclasses.fields(Header) if f.name in fields}
+    header = Header(
+        **known | {"last_delta": known.get("last_delta") and Delta(*known["last_delta"])}
+    )
     is_valid = (
         isinstance(header.width, int)
         and header.width > 0
+        and isinstance(header.name, str)
         and isinstance(header.step, int)
+        and isinstance(header.evicted, int)
+        and header.row_dtype in (None, *ROW_DTYPES)
         and header.dtype in ("float32", "float64")
         and header.key_dtype in (None, *hashing.KEY_DTYPES)
         and all(isinstance(value, int | float) for value in header.slots.values())
@@ -120,6 +134,15 @@ def parse_header(text: bytes) -> tuple[Header, dict[str, Any]]:
     if not is_valid:
         raise ValueError("its header makes no sense")
     return header, fields
+
+
+def check_version(version: int, latest: int) -> None:
+    """Call this inside `reporting_damage`."""
+    if version > latest:
+        raise _NewerFormatError(
+            f"has format version {version}, and this weightbook reads up to {latest}. Upgrade "
+            "weightbook."
+        )
 
 
 @contextlib.contextmanager
@@ -131,11 +154,13 @@ def reporting_damage(source: str, *errors: type[Exception]) -> Iterator[None]:
     parsing_errors = ValueError, LookupError, TypeError, AttributeError
     try:
         yield
+    except _DamageError:
+        raise
     except _NewerFormatError as error:
-        raise ValueError(f"{source} {error}") from None
+        raise _DamageError(f"{source} {error}") from None
     except parsing_errors + errors as error:
         cause = getattr(error, "message", None) or str(error)
-        raise ValueError(
+        raise _DamageError(
             f"{source} is cut short, damaged or from another save ({cause}). No table was changed; "
             "use an earlier copy."
         ) from error

@@ -15,20 +15,21 @@ from weightbook.embeddings._table.resources import eagerly_on_host
 from weightbook.embeddings._table.table import ROWS, Table
 
 
-class TableState(distribute.ExternalState, tf_checkpoints.Trackable):
+class TableState(
+    distribute.ExternalState, tf_checkpoints.NotAsynchronous, tf_checkpoints.Trackable
+):
     """Stands for a table in TensorFlow's graph of objects, where `checkpoints.saver` finds it.
 
     It also implements `ExternalState`, for the packages that know nothing of tables.
     """
 
+    asynchronous_error = "A table cannot be saved while it trains on. Leave out enable_async."
+    has_instances = False
+
     def __init__(self, table: Table) -> None:
+        TableState.has_instances = True
         self.table, self.name = table, table.name
         self._loader: TableLoader | None = None
-
-    def before_listing_children(self) -> None:
-        # The saver would run on another thread, where an error is held back until the next save.
-        if tf_checkpoints.is_saving_asynchronously():
-            raise ValueError("A table cannot be saved while it trains on. Leave out enable_async.")
 
     def saved_model_children(self) -> dict[str, Any]:
         return {"served": self.served()}
@@ -49,7 +50,7 @@ class TableState(distribute.ExternalState, tf_checkpoints.Trackable):
 
     def nbytes(self) -> int:
         options = self.table.options
-        row_bytes = options.width * np.dtype(options.dtype).itemsize
+        row_bytes = options.width * tf.as_dtype(options.row_dtype).size
         return self.table.size() * (tf.int64.size + row_bytes)
 
     def checksum(self) -> int:

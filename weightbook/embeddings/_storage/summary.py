@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import keras
-import numpy as np
+import tensorflow as tf
 
 from weightbook import distribute
 from weightbook.embeddings._storage import transfer
@@ -39,13 +39,13 @@ def tables_of_model(model: keras.Layer) -> list[dict[str, Any]]:
 def _describe(header: Header, keys: int, waiting: int, shards: int) -> dict[str, Any]:
     # The header does not tell how long the strings are, so their bytes are left out.
     columns = (column for name, column in header.columns(ROWS).items() if name != "texts")
-    row_bytes = sum(np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in columns)
+    row_bytes = sum(tf.as_dtype(dtype).size * math.prod(shape) for dtype, shape in columns)
     return {
         "name": header.name,
         "keys": keys,
         "key_dtype": header.key_dtype,
         "width": header.width,
-        "dtype": header.dtype,
+        "dtype": header.row_dtype or header.dtype,
         "bytes": keys * row_bytes,
         "shards": shards,
         "steps": header.step,

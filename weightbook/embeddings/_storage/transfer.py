@@ -4,9 +4,9 @@ Except for the headers, call these functions inside `eagerly_on_host`.
 """
 
 import dataclasses
-import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,21 +14,33 @@ import tensorflow as tf
 from weightbook.embeddings._storage.schema import Chunk, Header, StoredTable
 from weightbook.embeddings._table import hashing, usage
 from weightbook.embeddings._table.resources import eagerly_on_host
-from weightbook.embeddings._table.table import SLOT, Table
+from weightbook.embeddings._table.table import ROWS, SLOT, Table
+
+
+def check_eager(function: str) -> None:
+    if not tf.executing_eagerly():
+        raise ValueError(
+            f"{function} acts on a table at once, and a graph would not repeat that. Call it "
+            "outside tf.function."
+        )
 
 
 def header_of(table: Table, with_slots: bool = True) -> Header:
+    options = table.options
     with eagerly_on_host():
-        step = int(table.step.read())
+        step, evicted = int(table.step.read()), int(table.evicted.read())
     return Header(
         name=table.name,
-        width=table.options.width,
-        dtype=table.options.dtype,
+        width=options.width,
+        dtype=options.dtype,
         key_dtype=table.key_dtype,
         step=step,
-        has_usage=bool(table.options.max_size),
+        has_usage="usage" in table.rows.columns,
         optimizer=table.optimizer_name if with_slots else None,
         slots=table.slots if with_slots else {},
+        row_dtype=None if options.row_dtype == options.dtype else options.row_dtype,
+        evicted=evicted,
+        last_delta=table.last_delta,
     )
 
 
@@ -45,14 +57,15 @@ def own_chunks(
     The tensors may share memory with the table. Drop them before it changes, or it is copied.
     """
     store, chunk_size = table.stores[part], header.chunk_size
-    views = {name: store.columns[name].view() for name in header.columns(part)}
-    if shard is None or len(table.partition.own_shards) == 1:
+    with table.lock.held():
         size = int(store.size())
+        views = {name: store.columns[name].view() for name in header.columns(part)}
+    if shard is None or len(table.partition.own_shards) == 1:
         for start in range(0, size, chunk_size):
             end = min(start + chunk_size, size)
             yield part, {name: view[start:end] for name, view in views.items()}
         return
-    rows = tf.where(hashing.shard_of(store.keys(), table.partition.shards) == shard)[:, 0]
+    rows = tf.where(hashing.shard_of(views["keys"][:size], table.partition.shards) == shard)[:, 0]
     for start in range(0, len(rows), chunk_size):
         chunk_rows = rows[start : start + chunk_size]
         yield part, {name: tf.gather(view, chunk_rows) for name, view in views.items()}
@@ -63,13 +76,22 @@ def all_chunks(table: Table, header: Header, part: str) -> Iterator[dict[str, np
 
     Each chunk is a collective, so every worker must read to the end.
     """
-    partition, store = table.partition, table.stores[part]
-    count = -(-int(partition.all_reduce(store.size(), "Max")) // header.chunk_size)
-    # A worker that runs out of rows before the others goes on with empty chunks.
-    empty = {name: store.columns[name].default_rows(0) for name in header.columns(part)}
-    chunks = itertools.chain(own_chunks(table, header, part), itertools.repeat((part, empty)))
-    for _, columns in itertools.islice(chunks, count):
-        yield {name: partition.all_gather(values).numpy() for name, values in columns.items()}
+    own = (columns for _, columns in own_chunks(table, header, part))
+    return gather_chunks(table, own, header, part)
+
+
+def empty_chunk(table: Table, header: Header, part: str) -> dict[str, tf.Tensor]:
+    return {n: table.stores[part].columns[n].default_rows(0) for n in header.columns(part)}
+
+
+def gather_chunks(
+    table: Table, own: Iterable[Mapping[str, Any]], header: Header, part: str
+) -> Iterator[dict[str, np.ndarray]]:
+    """Joins each chunk with those of the other workers. One that has run out sends no rows."""
+    partition, chunks = table.partition, iter(own)
+    while partition.any_worker((chunk := next(chunks, None)) is not None):
+        chunk = chunk or empty_chunk(table, header, part)
+        yield {name: partition.all_gather(values).numpy() for name, values in chunk.items()}
 
 
 def put(table: Table, part: str, columns: dict[str, np.ndarray], add_keys: bool = True) -> None:
@@ -80,6 +102,8 @@ def put(table: Table, part: str, columns: dict[str, np.ndarray], add_keys: bool 
     """
     store = table.stores[part]
     columns = table.partition.select_own({n: x for n, x in columns.items() if n in store.columns})
+    if (padding := table.options.padding_key) is not None and padding in columns["keys"]:
+        columns = {name: values[columns["keys"] != padding] for name, values in columns.items()}
     keys, positions = tf.unique(columns["keys"])
     if len(keys) < len(positions):
         last = tf.math.unsorted_segment_max(tf.range(len(positions)), positions, len(keys)).numpy()
@@ -87,17 +111,30 @@ def put(table: Table, part: str, columns: dict[str, np.ndarray], add_keys: bool 
 
     def select(mask: np.ndarray) -> dict[str, tf.Tensor]:
         chosen = slice(None) if mask.all() else mask  # A slice does not copy.
-        return {n: tf.constant(x[chosen], store.columns[n].dtype) for n, x in columns.items()}
+        dtypes = {name: store.columns[name].dtype.as_numpy_dtype for name in columns}
+        return {n: tf.constant(x[chosen].astype(dtypes[n], copy=False)) for n, x in columns.items()}
 
-    rows = store.find(keys).numpy()
-    is_new = rows < 0
-    if not is_new.all():
-        store.write(tf.constant(rows[~is_new]), select(~is_new))
-    if add_keys and is_new.any():
-        new = select(is_new)
-        # Keys that come without counters count as seen just now, so they are not the oldest.
-        counters = usage.entries(tf.zeros_like(new["keys"]), table.step.read())
-        store.append(new["keys"], {"usage": counters} | new)
+    with table.lock.writing():
+        rows = store.find(keys).numpy()
+        is_new = rows < 0
+        if not is_new.all():
+            store.write(tf.constant(rows[~is_new]), select(~is_new))
+        if add_keys and is_new.any():
+            new = select(is_new)
+            if "usage" in store.columns and "usage" not in new:
+                # Keys without counters count as seen just now, so they are not the oldest.
+                new["usage"] = usage.entries(tf.zeros_like(new["keys"]), table.step.read())
+            store.append(new["keys"], new)
+        if part == ROWS:
+            table.changes.add(keys)
+
+
+def remove(table: Table, keys: Any) -> None:
+    """Forgets these keys, whether they have a row or are waiting for one."""
+    distinct = tf.unique(keys).y
+    with table.lock.writing():
+        for part in table.stores:
+            table.remove(part, distinct)
 
 
 def check_and_count(table: Table, stored: StoredTable) -> dict[str, int]:
@@ -106,10 +143,11 @@ def check_and_count(table: Table, stored: StoredTable) -> dict[str, int]:
     Returns:
         How many of its keys this worker owns, for each part.
     """
-    _check_header(table, stored)
+    check_header(stored, table.name, table.options.width, table.key_dtype)
     counts = dict.fromkeys(table.stores, 0)
     for part, columns in stored.chunks():
         if part in counts:
+            check_range(table, columns.get("values", ()), stored.source)
             counts[part] += table.partition.count_own(columns["keys"])
     return counts
 
@@ -119,23 +157,29 @@ def replace(table: Table, stored: StoredTable, counts: dict[str, int] | None = N
 
     A caller that has already run `check_and_count` passes its result as `counts`.
     """
-    header, counts = stored.header, counts or check_and_count(table, stored)
-    for part, store in table.stores.items():
-        store.clear(capacity=counts[part])
-    with_slots = True
+    counts = counts or check_and_count(table, stored)
+    with table.lock.writing():  # Lookups wait until the table is whole again.
+        for part, store in table.stores.items():
+            store.clear(capacity=counts[part])
+        table.loaded_at_step = stored.header.step
+        _load(table, stored, with_slots=_take_slots(table, stored))
+
+
+def _take_slots(table: Table, stored: StoredTable) -> bool:
+    """Gives the table the stored slots' columns if it can. Returns whether to load their values."""
+    header = stored.header
     # Once an optimizer is attached its columns must stay, because its traced steps refer to them.
     if not table.optimizer_id.read():
         table.set_slots(header.slots, keep_values=False)
         table.optimizer_name = header.optimizer
     elif header.optimizer not in (None, table.optimizer_name):
-        with_slots = False
         warnings.warn(
             f"{stored.source} has the slots of {header.optimizer}, and {table.name} is trained "
             f"by {table.optimizer_name}, whose slots start afresh.",
             stacklevel=2,
         )
-    table.loaded_at_step = header.step
-    _load(table, stored, with_slots)
+        return False
+    return True
 
 
 def replace_rows(table: Table, stored: StoredTable) -> None:
@@ -143,15 +187,18 @@ def replace_rows(table: Table, stored: StoredTable) -> None:
 
     That is how `set_weights` treats an ordinary variable, whose optimizer it does not touch.
     """
-    _check_header(table, stored)
-    # This pass also finds any damage before the table changes. Each array has one entry to spare,
-    # which is the one that `find` points to, with -1, for a new key.
-    stays = {part: np.zeros(int(store.size()) + 1, bool) for part, store in table.stores.items()}
+    check_header(stored, table.name, table.options.width, table.key_dtype)
+    # This pass also finds any damage before the table changes.
+    kept = {part: [np.zeros(0, np.int64)] for part in table.stores}
     for part, columns in stored.chunks():
-        if part in stays:
-            stays[part][table.stores[part].find(tf.constant(columns["keys"])).numpy()] = True
+        if part in kept:
+            check_range(table, columns.get("values", ()), stored.source)
+            is_here = table.stores[part].find(tf.constant(columns["keys"])).numpy() >= 0
+            kept[part].append(columns["keys"][is_here])
     for part, store in table.stores.items():
-        store.remove(store.read("keys", tf.constant(np.flatnonzero(~stays[part][:-1]))))
+        gone = np.setdiff1d(store.index.keys(), np.concatenate(kept[part]), assume_unique=True)
+        with table.lock.writing():
+            table.remove(part, tf.constant(gone))
     table.loaded_at_step = stored.header.step if table.is_freshly_loaded() else None
     _load(table, stored, with_slots=False)
 
@@ -172,25 +219,42 @@ def copy(source: Table, target: Table) -> None:
     replace(target, StoredTable(source.name, header, chunks), counts)
 
 
-def _check_header(table: Table, stored: StoredTable) -> None:
+def check_header(stored: StoredTable, name: str, width: int, key_dtype: str | None) -> None:
+    """Raises unless the stored rows fit a table like this, which may be a clustered one."""
     header = stored.header
     # A table that has never had a key fits either type of key.
     for what, theirs, ours in (
-        ("rows of width", header.width, table.options.width),
-        ("keys of type", header.key_dtype or table.key_dtype, table.key_dtype or header.key_dtype),
+        ("rows of width", header.width, width),
+        ("keys of type", header.key_dtype or key_dtype, key_dtype or header.key_dtype),
     ):
         if theirs != ours:
             raise ValueError(
-                f"{stored.source} has {what} {theirs}, and {table.name} has {ours}. No table "
+                f"{stored.source} has {what} {theirs}, and {name} has {ours}. No table "
                 "was changed; restore into a layer like the one that was saved."
             )
 
 
+def check_range(table: Table, values: Any, source: str) -> None:
+    """Raises if a finite value would become infinite in a table of float16."""
+    if table.options.row_dtype == "float16":
+        sizes = np.abs(np.asarray(values, np.float64))
+        if (too_large := sizes[np.isfinite(sizes) & (sizes > np.finfo(np.float16).max)]).size:
+            raise ValueError(
+                f"{source} has the value {too_large[0]:g}, which is too large for the float16 rows "
+                f"of {table.name}. No table was changed; use row_dtype='bfloat16'."
+            )
+
+
 def _load(table: Table, stored: StoredTable, with_slots: bool) -> None:
-    table.step.assign(stored.header.step)
-    if stored.header.key_dtype:
-        table.set_key_dtype(stored.header.key_dtype)
+    header = stored.header
+    table.changes.stop()  # The next delta must hold everything.
+    table.step.assign(header.step)
+    table.evicted.assign(header.evicted)
+    if header.key_dtype:
+        table.set_key_dtype(header.key_dtype)
     for part, columns in stored.chunks():
         if part in table.stores:
             wanted = (name for name in columns if with_slots or not name.startswith(SLOT))
             put(table, part, {name: columns[name] for name in wanted})
+    table.next_scan.assign(0)
+    table.last_delta = header.last_delta

@@ -5,13 +5,9 @@ Until then it is in the table's `WAITING` store, which keeps only its counters.
 
 import tensorflow as tf
 
-from weightbook.embeddings._table import eviction, usage
+from weightbook.embeddings._table import usage
 from weightbook.embeddings._table.store import Columns
 from weightbook.embeddings._table.table import WAITING, Table
-
-# With `max_size`, this many keys may wait for each key that may have a row. Some limit is needed
-# to bound the memory, and it can be generous because a waiting key has no values and no slots.
-_WAITING_PER_ROW = 4
 
 
 def admit(table: Table, batch: Columns, step: tf.Tensor) -> Columns:
@@ -20,7 +16,7 @@ def admit(table: Table, batch: Columns, step: tf.Tensor) -> Columns:
     The result also has the column "usage", with the counters that a newly admitted key had before
     this step.
     """
-    waiting, admit_after = table.stores[WAITING], table.options.admit_after
+    waiting, admit_after = table.stores[WAITING], table.limits["admit_after"]
     has_row = table.rows.find(batch["keys"]) >= 0
     positions = tf.where(~has_row)
     candidates = tf.gather(batch["keys"], positions[:, 0])
@@ -31,9 +27,3 @@ def admit(table: Table, batch: Columns, step: tf.Tensor) -> Columns:
     kept = tf.where(has_row | (counts >= admit_after))[:, 0]
     batch = {**batch, "usage": usage.entries(counts - 1, step)}
     return {name: tf.gather(values, kept) for name, values in batch.items()}
-
-
-def limit_waiting_keys(table: Table, max_size: int) -> None:
-    """If too many keys are waiting, forgets those that have not occurred for longest."""
-    limit = _WAITING_PER_ROW * max_size
-    eviction.evict(table.stores[WAITING], table.partition, limit, eviction.by_age)

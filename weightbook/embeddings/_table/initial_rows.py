@@ -15,6 +15,7 @@ import tensorflow as tf
 from keras import initializers
 
 from weightbook.embeddings._table import hashing
+from weightbook.embeddings._table.tracing import Traceable
 
 # A uniform value takes as many bits of its hash as a float32 holds exactly.
 _UNIFORM_BITS = 24
@@ -37,32 +38,49 @@ class Initial:
     scale: float = 0.0
     seed: int = 0
 
-    def rows(self, keys: tf.Tensor, width: int, dtype: Any) -> tf.Tensor:
+
+class InitialRows(Traceable):
+    """Computes the initial rows of one table."""
+
+    # The seed is kept apart as a NumPy value, so that tables with different seeds share a graph.
+    traced_fields = "_initial", "_salt", "_width", "dtype"
+
+    def __init__(self, initial: Initial, width: int, dtype: str) -> None:
+        self._initial, self._width, self.dtype = dataclasses.replace(initial, seed=0), width, dtype
+        self._salt = hashing.int64((initial.seed + 1) * _SEED_FACTOR)
+
+    def rows(self, keys: tf.Tensor) -> tf.Tensor:
         """The initial row of each key."""
-        offset = tf.constant(self.offset, dtype)
-        if not self.scale:
-            return tf.fill([tf.size(keys), width], offset)
-        # One full hash for each key, and then a cheaper one for each value of its row.
-        key_hashes = hashing.splitmix64(keys, (self.seed + 1) * _SEED_FACTOR)
-        hashes = hashing.xor_shift(key_hashes[:, None] * _column_factors(width), 32)
-        hashes *= hashing.uint64(_MIX_FACTOR)
-        bits = _UNIFORM_BITS if self.kind == "uniform" else _NORMAL_BITS
-        draws = tf.bitcast(tf.bitwise.right_shift(hashes, hashing.uint64(64 - bits)), tf.int64)
-        if self.kind == "uniform":
-            return tf.cast(draws, dtype) * (self.scale / 2**bits) + offset
+        kind, offset, scale, _ = dataclasses.astuple(self._initial)
+        if not scale:
+            return tf.fill([tf.size(keys), self._width], tf.constant(offset, self.dtype))
+        hashes = hashing.splitmix64(keys, self._salt)
+        if kind == "uniform":
+            return uniform(hashes, self._width, self.dtype, scale) + offset
         # Not with erfinv, because the last bit of its result depends on the place in the batch.
-        quantiles = tf.constant(self.offset + self.scale * _quantiles(self.kind), dtype)
-        return tf.gather(quantiles, draws)
+        quantiles = tf.constant(offset + scale * _quantiles(kind), self.dtype)
+        return tf.gather(quantiles, _draws(hashes, self._width, _NORMAL_BITS))
 
     def fill_missing(self, rows: tf.Tensor, keys: tf.Tensor, is_missing: tf.Tensor) -> tf.Tensor:
         """`rows`, with the initial row in the place of each key for which `is_missing` is true."""
         positions = tf.where(is_missing)
 
         def fill() -> tf.Tensor:
-            initial = self.rows(tf.gather(keys, positions[:, 0]), rows.shape[1], rows.dtype)
+            initial = self.rows(tf.gather(keys, positions[:, 0]))
             return tf.tensor_scatter_nd_update(rows, positions, initial)
 
         return tf.cond(tf.size(positions) > 0, fill, lambda: rows)
+
+
+def uniform(hashes: tf.Tensor, width: int, dtype: Any, limit: float = 1.0) -> tf.Tensor:
+    """For each hash, a row of values from 0 up to `limit`."""
+    return tf.cast(_draws(hashes, width, _UNIFORM_BITS), dtype) * (limit / 2**_UNIFORM_BITS)
+
+
+def _draws(hashes: tf.Tensor, width: int, bits: int) -> tf.Tensor:
+    """For each hash, a row of integers of so many bits. These take less mixing than the hash."""
+    mixed = hashing.xor_shift(hashes[:, None] * _column_factors(width), 32)
+    return hashing.shift_right(mixed * hashing.int64(_MIX_FACTOR), 64 - bits)
 
 
 def from_initializer(initializer: keras.Initializer) -> Initial:
@@ -92,7 +110,7 @@ def from_initializer(initializer: keras.Initializer) -> Initial:
 def _column_factors(width: int) -> np.ndarray:
     """A different odd number for each column. Multiplying by an odd number loses no bits."""
     with tf.init_scope():
-        return hashing.splitmix64(tf.range(width, dtype=tf.int64)).numpy() | np.uint64(1)
+        return hashing.splitmix64(tf.range(width, dtype=tf.int64)).numpy() | 1
 
 
 @functools.cache

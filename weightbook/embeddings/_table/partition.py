@@ -1,7 +1,7 @@
 """Which worker owns a key, and the collectives in which all of a table's workers take part."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -58,6 +58,9 @@ class Partition:
         value = tf.convert_to_tensor(value)
         return tf.ensure_shape(distribute.reduce_across_workers(self.world, value, op), value.shape)
 
+    def any_worker(self, condition: bool) -> bool:
+        return bool(self.all_reduce(int(condition))) if self.is_split else condition
+
     def all_gather(self, rows: Any) -> tf.Tensor:
         """The rows of all workers, in the order of the workers."""
         rows = tf.convert_to_tensor(rows)
@@ -69,7 +72,7 @@ class Partition:
 
     def all_gather_text(self, text: str) -> list[str]:
         """The text of each worker."""
-        return [each.decode() for each in self.all_gather([text]).numpy()]
+        return [x.decode() for x in self.all_gather([text]).numpy()] if self.is_split else [text]
 
     def run_or_fail_together(self, action: Callable[[], T]) -> T:
         """Calls `action`. If it raises ValueError or OSError on any worker, all of them raise."""
@@ -88,3 +91,8 @@ class Partition:
                 error_class = OSError if kind == "OSError" else ValueError
                 raise error_class(f"On worker {worker}: {message}")
         return result
+
+
+def with_most_workers(partitions: Iterable[Partition]) -> Partition:
+    """If any of several tables is spread over the workers, all of those take part in a save."""
+    return max(partitions, key=lambda p: p.world.workers, default=Partition(distribute.World(), 1))

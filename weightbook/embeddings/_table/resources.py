@@ -5,13 +5,14 @@ strategy mirrors them, and no checkpoint or export saves them by itself.
 """
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from weightbook import kernels
 from weightbook._compat import tf_resources
+from weightbook.embeddings._table.tracing import Traceable
 
 HOST = "/device:CPU:0"
 
@@ -23,27 +24,44 @@ def eagerly_on_host() -> Iterator[None]:
         yield
 
 
-class _HostResource(tf_resources.Resource):
-    def __init__(self) -> None:
+class Owner(tf_resources.Resource):
+    """Creates a resource with this op, frees it, and stands for it in a SavedModel."""
+
+    def __init__(self, op: Callable[..., tf.Tensor], **attributes: Any) -> None:
+        self._op = functools.partial(op, **attributes)
         with eagerly_on_host():
             super().__init__(HOST)
 
+    def create_handle(self) -> tf.Tensor:
+        return self._op(shared_name=self.shared_name)
 
-class HashTable(_HostResource):
+
+class Resource(Traceable):
+    """A handle, and the ops that take it."""
+
+    traced_fields: tuple[str, ...] = ("handle",)
+
+    def __init__(self, op: Callable[..., tf.Tensor], **attributes: Any) -> None:
+        self.owner = Owner(op, **attributes)
+        self.handle = self.owner.handle
+
+
+class HashTable(Resource):
     """Maps int64 keys to scalars. A key that it does not hold gives `default`.
 
     This is TensorFlow's `MutableHashTable`. Its `DenseHashTable` reserves two keys for itself,
     and is slow on evenly spaced ones.
     """
 
-    def __init__(self, dtype: tf.DType, default: Any) -> None:
-        self._dtype, self._default = dtype, default
-        super().__init__()
+    traced_fields = "handle", "_dtype", "_default"
 
-    def create_handle(self) -> tf.Tensor:
-        return tf.raw_ops.MutableHashTableV2(
-            key_dtype=tf.int64, value_dtype=self._dtype, shared_name=self.shared_name
-        )
+    def __init__(self, dtype: tf.DType, default: Any) -> None:
+        super().__init__(tf.raw_ops.MutableHashTableV2, key_dtype=tf.int64, value_dtype=dtype)
+        self._dtype, self._default = dtype, default
+
+    def keys(self) -> tf.Tensor:
+        export = tf.raw_ops.LookupTableExportV2
+        return export(table_handle=self.handle, Tkeys=tf.int64, Tvalues=self._dtype).keys
 
     def size(self) -> tf.Tensor:
         return tf.raw_ops.LookupTableSizeV2(table_handle=self.handle)
@@ -67,51 +85,54 @@ class HashTable(_HostResource):
         tf.raw_ops.LookupTableImportV2(table_handle=self.handle, keys=keys, values=values)
 
 
-class Scalar(_HostResource):
+class Scalar(Resource):
     """One int64, which starts at 0."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(tf.raw_ops.VarHandleOp, dtype=tf.int64, shape=[])
         with eagerly_on_host():
             self.assign(0)
-
-    def create_handle(self) -> tf.Tensor:
-        return tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name=self.shared_name)
 
     def read(self) -> tf.Tensor:
         value = tf.raw_ops.ReadVariableOp(resource=self.handle, dtype=tf.int64)
         value.set_shape([])
         return value
 
-    def assign(self, value: Any) -> None:
+    def assign(self, value: Any) -> Any:
         value = tf.convert_to_tensor(value, tf.int64)
-        tf.raw_ops.AssignVariableOp(resource=self.handle, value=value)
+        return tf.raw_ops.AssignVariableOp(resource=self.handle, value=value)
 
 
-class Column(_HostResource, kernels.BareVariable):
+class Column(Resource):
     """An array with an entry of `row_shape` for each key, and spare capacity at its end.
 
     Attributes:
         default: The value that a new key gets, unless it is given another.
     """
 
+    traced_fields = "handle", "dtype", "row_shape", "default"
+
     def __init__(self, dtype: Any, row_shape: tuple[int, ...] = (), default: Any = 0) -> None:
-        self.dtype, self.shape = tf.as_dtype(dtype), tf.TensorShape([None, *row_shape])
+        self.dtype, self.row_shape = tf.as_dtype(dtype), row_shape
         self.default: Any = b"" if self.dtype == tf.string else default
-        super().__init__()
+        super().__init__(tf.raw_ops.VarHandleOp, dtype=self.dtype, shape=self.shape)
         with eagerly_on_host():
             self.allocate(1)
 
-    def create_handle(self) -> tf.Tensor:
-        return tf.raw_ops.VarHandleOp(
-            dtype=self.dtype, shape=self.shape, shared_name=self.shared_name
-        )
+    @property
+    def shape(self) -> tf.TensorShape:
+        return tf.TensorShape([None, *self.row_shape])
 
     def capacity(self) -> tf.Tensor:
         return tf.raw_ops.VariableShape(input=self.handle, out_type=tf.int64)[0]
 
     def default_rows(self, count: Any) -> tf.Tensor:
-        return tf.fill([count, *self.shape[1:]], tf.constant(self.default, self.dtype))
+        return tf.fill([count, *self.row_shape], tf.constant(self.default, self.dtype))
+
+    def read(self, rows: tf.Tensor) -> tf.Tensor:
+        values = tf.raw_ops.ResourceGather(resource=self.handle, indices=rows, dtype=self.dtype)
+        values.set_shape(rows.shape.concatenate(self.row_shape))
+        return values
 
     def write(self, rows: tf.Tensor, values: Any) -> Any:
         return tf.raw_ops.ResourceScatterUpdate(resource=self.handle, indices=rows, updates=values)
@@ -123,11 +144,16 @@ class Column(_HostResource, kernels.BareVariable):
         values.set_shape(self.shape)
         return values
 
+    def assign(self, array: tf.Tensor) -> None:
+        tf.raw_ops.AssignVariableOp(resource=self.handle, value=array)
+
     def allocate(self, capacity: Any) -> None:
         """Creates the array. It is left uninitialized, so it takes no memory until it is used."""
-        shape = [tf.cast(capacity, tf.int32), *self.shape[1:]]
-        array = tf.raw_ops.Empty(shape=shape, dtype=self.dtype)
-        tf.raw_ops.AssignVariableOp(resource=self.handle, value=array)
+        shape = [tf.cast(capacity, tf.int32), *self.row_shape]
+        if self.dtype == tf.bfloat16:  # The op lacks this type.
+            self.assign(tf.bitcast(tf.raw_ops.Empty(shape=shape, dtype=tf.float16), self.dtype))
+        else:
+            self.assign(tf.raw_ops.Empty(shape=shape, dtype=self.dtype))
 
     def reallocate(self, capacity: Any) -> None:
         """Replaces the array by an uninitialized one."""

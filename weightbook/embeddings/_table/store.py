@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from weightbook.embeddings._table.resources import Column, HashTable
+from weightbook.embeddings._table.tracing import Traceable
 
 # Arrays or tensors with an entry for each of some keys, by the name of their column.
 Columns = Mapping[str, Any]
@@ -14,12 +15,14 @@ Columns = Mapping[str, Any]
 _FILL_ROWS = 2**16
 
 
-class Store:
+class Store(Traceable):
     """A hash table from each key to a row number, and columns that hold the data of each row.
 
     The first `size()` rows are in use, with no gaps. No method takes the same key twice in one
     call. All of them but `add_column` also work inside a `tf.function`.
     """
+
+    traced_fields = "index", "columns"
 
     def __init__(self) -> None:
         self.index = HashTable(tf.int64, -1)
@@ -37,7 +40,7 @@ class Store:
         return self.index.find(keys)
 
     def read(self, name: str, rows: tf.Tensor) -> tf.Tensor:
-        return self.columns[name].sparse_read(rows)
+        return self.columns[name].read(rows)
 
     def write(self, rows: tf.Tensor, columns: Columns) -> None:
         for name, values in columns.items():
@@ -46,13 +49,14 @@ class Store:
     def append(self, keys: tf.Tensor, columns: Columns) -> tf.Tensor:
         """Adds new keys, and returns their row numbers. A column that is left out has defaults."""
         start, count = self.size(), tf.size(keys, tf.int64)
-        self._reserve(start, start + count)
+        has_grown = self._reserve(start, start + count)
         rows = tf.range(start, start + count)
         rows.set_shape([None])
         columns = {**columns, "keys": keys}
         for name, column in self.columns.items():
             column.write(rows, columns[name] if name in columns else column.default_rows(count))
-        self.index.insert(keys, rows)
+        with tf.control_dependencies([has_grown]):  # A lookup must find no row past the end.
+            self.index.insert(keys, rows)
         return rows
 
     def find_or_append(
@@ -81,13 +85,14 @@ class Store:
         self.index.remove(keys)
         self.index.insert(self.read("keys", moved), gaps)
         for column in self.columns.values():
-            column.write(gaps, column.sparse_read(moved))
+            column.write(gaps, column.read(moved))
 
     def clear(self, capacity: int) -> None:
         """Removes every key, and makes room for `capacity` new ones."""
         self.index.clear()
         for column in self.columns.values():
-            column.reallocate(max(capacity, 1))  # A lookup of an unknown key reads row 0.
+            # It never gets shorter, since a lookup may be under way. Unused rows take no memory.
+            column.reallocate(max(capacity, int(column.capacity())))
 
     def add_column(self, name: str, column: Column) -> None:
         """Adds a column, in which the keys that are already here have its default."""
@@ -98,7 +103,7 @@ class Store:
             column.write(rows, column.default_rows(len(rows)))
         self.columns[name] = column
 
-    def _reserve(self, used: tf.Tensor, needed: tf.Tensor) -> None:
+    def _reserve(self, used: tf.Tensor, needed: tf.Tensor) -> Any:
         def grow() -> bool:
             previous: list[Any] = []
             for column in self.columns.values():
@@ -108,4 +113,4 @@ class Store:
                     previous = [column.grow(needed + needed // 2, used)]
             return True
 
-        tf.cond(needed > self.columns["keys"].capacity(), grow, lambda: False)
+        return tf.cond(needed > self.columns["keys"].capacity(), grow, lambda: False)

@@ -18,10 +18,11 @@ def split(data: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def join_tensor(texts: tf.Tensor) -> list[tf.Tensor]:
-    parts = tf.numpy_function(join, [texts], [tf.uint8, tf.int64], stateful=False)
-    return [tf.ensure_shape(part, [None]) for part in parts]
+    data = tf.io.decode_raw(tf.strings.reduce_join(texts), tf.uint8)
+    return [tf.reshape(data, [-1]), tf.strings.length(texts)]
 
 
 def split_tensor(data: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
-    texts = tf.numpy_function(split, [data, lengths], tf.string, stateful=False)
-    return tf.ensure_shape(texts, [None])
+    one_byte_strings = tf.constant([bytes([byte]) for byte in range(256)])
+    joined = tf.strings.reduce_join(tf.gather(one_byte_strings, tf.cast(data, tf.int32)))
+    return tf.strings.substr(joined, tf.cumsum(lengths, exclusive=True), lengths)

@@ -24,15 +24,13 @@ class _ReplicaStep:
     """What each replica hands over for the tables' update, which runs once on each worker.
 
     Attributes:
-        row_gradients: For each table, the keys that were looked up and their gradients.
-        learning_rate: The tables' learning rate in this step.
-        number: The number of this step, from 1.
+        grads: The gradient of each table's variable.
+        update: The tables' formula, with its learning rate in this step.
         dense_squared_norm: What the ordinary weights add to the square of the global norm.
     """
 
-    row_gradients: list[tuple[tf.Tensor, tf.Tensor]]
-    learning_rate: tf.Tensor
-    number: tf.Tensor
+    grads: list[tf.IndexedSlices]
+    update: row_updates.RowUpdate
     dense_squared_norm: Any
 
 
@@ -74,7 +72,7 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
         self.table_optimizer = (
             None if is_same else _as_optimizer(table_optimizer, "table_optimizer")
         )
-        row_updates.for_optimizer(self._optimizer_of_tables())  # Refuses what a table cannot take.
+        row_updates.formula_of(self._optimizer_of_tables())  # Refuses what a table cannot take.
         for inner in self._inner_optimizers():
             if inner.gradient_accumulation_steps or (
                 inner.loss_scale_factor and inner is not self.optimizer
@@ -111,8 +109,8 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
         """Gives the table this optimizer's slots, once. Returns this optimizer's id there."""
         ids = self._ids_by_table()
         if table not in ids:
-            update = row_updates.for_optimizer(self._optimizer_of_tables())
-            ids[table] = table.attach_optimizer(update.name, update.slots)
+            name, formula = row_updates.formula_of(optimizer := self._optimizer_of_tables())
+            ids[table] = table.attach_optimizer(name, formula.slots(optimizer))
         return ids[table]
 
     @tf.autograph.experimental.do_not_convert
@@ -158,8 +156,9 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
         """
         optimizer, tables = self._optimizer_of_tables(), [variable.table for _, variable in pairs]
         world = distribute.world_of(tf.distribute.get_strategy())
+        workers = max(world.workers, *(table.partition.world.workers for table in tables))
         for table in tables:
-            if world.workers > table.partition.world.workers:
+            if workers > table.partition.world.workers:
                 raise ValueError(
                     f"{table.name} was created outside the strategy's scope, so each worker "
                     "would train its own. Create it in `with strategy.scope():`."
@@ -167,26 +166,19 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
         shares_norm = optimizer.global_clipnorm and optimizer is self.optimizer
         dense_squared_norm = sum(map(gradients.squared_norm, dense_grads)) if shares_norm else 0.0
         own_step = _ReplicaStep(
-            row_gradients=[variable.row_gradients(gradient) for gradient, variable in pairs],
-            learning_rate=tf.convert_to_tensor(optimizer.learning_rate),
-            number=tf.convert_to_tensor(optimizer.iterations) + 1,
+            grads=[variable.check_gradient(gradient) for gradient, variable in pairs],
+            update=row_updates.RowUpdate(optimizer),
             dense_squared_norm=dense_squared_norm / (self.loss_scale_factor or 1) ** 2,
         )
         optimizer_ids = [self._attach_to(table) for table in tables]
 
         def update_on_worker(replica_steps: list[_ReplicaStep]) -> list[Any]:
-            step = replica_steps[0]  # The replicas differ only in their `row_gradients`.
+            step = replica_steps[0]  # The replicas differ only in their `grads`.
             with tf.device(HOST):
-                batches = []
-                for i, table in enumerate(tables):
-                    keys, grads = zip(*(s.row_gradients[i] for s in replica_steps), strict=True)
-                    batches.append(
-                        table_step.collect(table, tf.concat(keys, 0), tf.concat(grads, 0))
-                    )
+                grads = list(zip(*(each.grads for each in replica_steps), strict=True))
+                batches = table_step.collect(tables, grads)
                 factor = self._clip_batches(batches, tables[0].partition, step.dense_squared_norm)
-                update = functools.partial(self._update_rows, step)
-                for table, optimizer_id, batch in zip(tables, optimizer_ids, batches, strict=True):
-                    table_step.apply(table, optimizer_id, batch, update)
+                table_step.apply(tables, optimizer_ids, batches, step.update)
             return [factor if shares_norm else None] * len(world.devices)
 
         return distribute.on_worker(world, own_step, update_on_worker)
@@ -214,15 +206,6 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
         for batch, grad in zip(batches, grads, strict=True):
             batch["gradients"] = grad
         return factors[0] if factors else None
-
-    def _update_rows(
-        self, step: _ReplicaStep, values: tf.Tensor, grad: tf.Tensor, slots: row_updates.Slots
-    ) -> tf.Tensor:
-        optimizer = self._optimizer_of_tables()
-        lr, number = tf.cast(step.learning_rate, values.dtype), tf.cast(step.number, values.dtype)
-        if optimizer.weight_decay:
-            values -= values * (optimizer.weight_decay * lr)
-        return row_updates.for_optimizer(optimizer).apply(values, grad, slots, lr, number)
 
     # The rest of Keras's interface is passed on to the inner optimizers.
 

@@ -4,51 +4,81 @@ Keras's own `update_step` needs a variable of fixed size for the weight and for 
 cannot be used. To support another optimizer, write its formula here and list it in `_OPTIMIZERS`.
 """
 
-import dataclasses
-import functools
+import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 from keras import optimizers
 
+from weightbook.embeddings._table.tracing import Traceable
+
 # The rows of each slot, by Keras's name for the slot.
 Slots = dict[str, tf.Tensor]
 
 
-@dataclasses.dataclass(frozen=True)
-class RowUpdate:
-    """How one optimizer updates rows.
+class Formula(NamedTuple):
+    """How one class of optimizer updates rows.
 
     Attributes:
-        name: The name of the Keras class whose formula this is.
-        slots: The initial value of each slot.
-        apply: `apply(values, grad, slots, lr, step)` returns the rows' new values, and puts the
-            new slots into `slots`. `lr` is the learning rate, and `step` counts from 1.
+        apply: `apply(settings, values, grad, slots, lr, step)` returns the rows' new values, and
+            puts the new slots into `slots`. `lr` is the learning rate, and `step` counts from 1.
+        settings: The optimizer's attributes that `apply` reads, with spaces in between.
+        slots: Takes an optimizer, and returns the initial value of each of its slots.
     """
 
-    name: str
-    slots: dict[str, float]
     apply: Callable[..., tf.Tensor]
+    settings: str
+    slots: Callable[[Any], dict[str, float]]
 
 
-def for_optimizer(optimizer: keras.Optimizer) -> RowUpdate:
-    """Raises ValueError if the optimizer cannot update single rows."""
+class RowUpdate(Traceable):
+    """One step of one optimizer."""
+
+    traced_fields = "_apply", "_settings", "_learning_rate", "_step"
+
+    def __init__(self, optimizer: keras.Optimizer) -> None:
+        formula = formula_of(optimizer)[1]
+        names = *formula.settings.split(), "weight_decay"
+        self._apply, self._settings = formula.apply, {n: _setting(optimizer, n) for n in names}
+        self._learning_rate = tf.convert_to_tensor(optimizer.learning_rate)
+        self._step = tf.convert_to_tensor(optimizer.iterations) + 1
+
+    def apply(self, values: tf.Tensor, grad: tf.Tensor, slots: Slots) -> tf.Tensor:
+        """Returns the rows' new values, and puts the new slots into `slots`."""
+        settings = types.SimpleNamespace(**self._settings)
+        lr, step = tf.cast(self._learning_rate, values.dtype), tf.cast(self._step, values.dtype)
+        if settings.weight_decay:
+            values -= values * (settings.weight_decay * lr)
+        return self._apply(settings, values, grad, slots, lr, step)
+
+
+def formula_of(optimizer: keras.Optimizer) -> tuple[str, Formula]:
+    """The name of the Keras class whose formula it uses, and that formula.
+
+    Raises:
+        ValueError: If the optimizer cannot update single rows.
+    """
     for option in "use_ema", "gradient_accumulation_steps":
         if getattr(optimizer, option):
             raise ValueError(
                 f"{option} would touch every row of a table in each step. Pass a table_optimizer "
                 "without it."
             )
-    for cls, (slots, formula) in _OPTIMIZERS.items():
+    for cls, formula in _OPTIMIZERS.items():
         # This accepts a subclass, such as AdamW, only if it has kept the formula.
         if type(optimizer).update_step is cls.update_step:
-            return RowUpdate(cls.__name__, slots(optimizer), functools.partial(formula, optimizer))
+            return cls.__name__, formula
     raise ValueError(
         f"{type(optimizer).__name__} cannot update single rows of a table. Pass SGD, Adagrad, "
         "RMSprop, Adam, AdamW or Ftrl as table_optimizer."
     )
+
+
+def _setting(optimizer: keras.Optimizer, name: str) -> float:
+    """As a Python number, which a formula can branch on."""
+    return float(getattr(optimizer, name) or 0)
 
 
 def _sgd(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any, step: Any) -> tf.Tensor:
@@ -100,22 +130,29 @@ def _zero_slots(**is_needed: Any) -> dict[str, float]:
     return {name: 0.0 for name in is_needed if is_needed[name]}
 
 
-# For each class: a function that gives an instance's slots, and its formula.
-_OPTIMIZERS: dict[Any, tuple[Callable[[Any], dict[str, float]], Callable[..., tf.Tensor]]] = {
-    optimizers.SGD: (lambda opt: _zero_slots(momentum=opt.momentum), _sgd),
-    optimizers.Adagrad: (lambda opt: {"accumulator": opt.initial_accumulator_value}, _adagrad),
-    optimizers.RMSprop: (
+_OPTIMIZERS: dict[Any, Formula] = {
+    optimizers.SGD: Formula(
+        _sgd, "momentum nesterov", lambda opt: _zero_slots(momentum=opt.momentum)
+    ),
+    optimizers.Adagrad: Formula(
+        _adagrad, "epsilon", lambda opt: {"accumulator": opt.initial_accumulator_value}
+    ),
+    optimizers.RMSprop: Formula(
+        _rmsprop,
+        "rho centered momentum epsilon",
         lambda opt: _zero_slots(
             velocity=True, momentum=opt.momentum > 0, average_gradient=opt.centered
         ),
-        _rmsprop,
     ),
-    optimizers.Adam: (
-        lambda opt: _zero_slots(momentum=True, velocity=True, velocity_hat=opt.amsgrad),
+    optimizers.Adam: Formula(
         _adam,
+        "beta_1 beta_2 amsgrad epsilon",
+        lambda opt: _zero_slots(momentum=True, velocity=True, velocity_hat=opt.amsgrad),
     ),
-    optimizers.Ftrl: (
-        lambda opt: {"accumulator": opt.initial_accumulator_value, "linear": 0.0},
+    optimizers.Ftrl: Formula(
         _ftrl,
+        "learning_rate_power beta l1_regularization_strength l2_regularization_strength "
+        "l2_shrinkage_regularization_strength",
+        lambda opt: {"accumulator": opt.initial_accumulator_value, "linear": 0.0},
     ),
 }

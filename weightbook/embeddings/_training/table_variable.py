@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from weightbook import distribute
 from weightbook._compat import tf_functions, tf_restore
-from weightbook.embeddings._storage import keras_files, transfer
+from weightbook.embeddings._storage import keras_files, matching, transfer
 from weightbook.embeddings._table.resources import HOST, eagerly_on_host
 from weightbook.embeddings._table.table import Table
 
@@ -49,25 +49,14 @@ class TableVariable(distribute.StandIn, tf_restore.NeverRestored, keras.Variable
 
         return identity(tf.convert_to_tensor(self.value), tf.stop_gradient(rows))
 
-    def row_gradients(self, gradient: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        """Takes a gradient of this variable apart, into keys and the gradients of their rows."""
+    def check_gradient(self, gradient: Any) -> tf.IndexedSlices:
         if not isinstance(gradient, tf.IndexedSlices):
             raise ValueError(
                 f"The gradient of {self.table.name} has been made dense, which loses its keys. "
                 "Look keys up outside tf.while_loop, and change only the `values` of its "
                 "IndexedSlices."
             )
-        indices, values = tf.cast(gradient.indices, tf.int64), gradient.values
-
-        def without_untaken_branches() -> list[tf.Tensor]:
-            is_real = (indices != 0) | tf.reduce_any(values != 0, 1)
-            return [indices[is_real], values[is_real]]
-
-        real_indices, real_values = tf.cond(
-            tf.reduce_any(indices == 0), without_untaken_branches, lambda: [indices, values]
-        )
-        width = self.table.options.width
-        return real_indices ^ _KEY_MASK, tf.ensure_shape(real_values, [None, width])
+        return gradient
 
     @property
     def overwrite_with_gradient(self) -> bool:
@@ -84,6 +73,7 @@ class TableVariable(distribute.StandIn, tf_restore.NeverRestored, keras.Variable
     # The rest is for `get_weights` and `set_weights`.
 
     def numpy(self) -> np.ndarray:
+        transfer.check_eager("get_weights")
         with eagerly_on_host():
             return keras_files.to_bytes(self.table)
 
@@ -93,14 +83,27 @@ class TableVariable(distribute.StandIn, tf_restore.NeverRestored, keras.Variable
     def assign(self, value: Any) -> Any:
         if len(np.shape(value)) != 1:
             return super().assign(value)
+        transfer.check_eager("set_weights")
         with eagerly_on_host():
             stored = keras_files.from_bytes(np.asarray(value), self.table.name)
-            transfer.replace_rows(self.table, stored)
+            transfer.replace_rows(matching.target_of(stored, self.table), stored)
         return value
 
     @property
     def shape(self) -> tf.TensorShape:
         return _ShapeOrAnyVector(super().shape)
+
+
+def real_rows(indices: tf.Tensor, values: tf.Tensor, padding_key: Any) -> list[tf.Tensor]:
+    """The keys and values of a gradient, without the padding and the branches that did not run."""
+    keys, is_suspect = indices ^ _KEY_MASK, indices == 0
+    is_padding = False if padding_key is None else keys == padding_key
+
+    def filtered() -> list[tf.Tensor]:
+        kept = tf.where(~((is_suspect & tf.reduce_all(values == 0, 1)) | is_padding))[:, 0]
+        return [tf.gather(keys, kept), tf.gather(values, kept)]
+
+    return tf.cond(tf.reduce_any(is_suspect | is_padding), filtered, lambda: [keys, values])
 
 
 class _ShapeOrAnyVector(tf.TensorShape):

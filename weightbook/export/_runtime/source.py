@@ -15,7 +15,7 @@ from weightbook import _codebooks, _model, kernels, quantization
 from weightbook._codebooks import Codebook, Content
 from weightbook._isolated import Arrays
 from weightbook._model import Weight
-from weightbook.embeddings import ClusteredEmbedding, DynamicEmbedding
+from weightbook.embeddings import ClusteredEmbedding, DynamicEmbedding, with_basic_ops
 from weightbook.export import _lookups, _serving
 
 _HALF_FLOATS = "float16", "bfloat16"
@@ -104,7 +104,11 @@ class Source:
             return passed[weight] if weight in passed else _constant(self.contents[weight])
 
         replacements = [_model.Replacement(w, functools.partial(read, w)) for w in self.contents]
-        with _in_float32(self.model), _lookups.searching_integer_tables(self.model):
+        with (
+            _in_float32(self.model),
+            _lookups.searching_integer_tables(self.model),
+            with_basic_ops(),
+        ):
             _serving.save(self.model, replacements, {"serve": (call, specs)}, folder)
         return output_names
 
@@ -171,11 +175,19 @@ def named_outputs(outputs: Any) -> dict[str, tf.Tensor]:
 def check_exportable(model: keras.Layer, runtime: str) -> None:
     _model.check_model(model)
     for layer in _model.layers(model):
-        if isinstance(layer, DynamicEmbedding | ClusteredEmbedding):
+        if isinstance(layer, DynamicEmbedding | ClusteredEmbedding) and layer.key_dtype == "string":
             raise ValueError(
-                f"{runtime} has no ops to look up the keys of {layer.name}. Use save_saved_model, "
-                "or export the part of the model that follows the tables."
+                f"{runtime} has no ops to look up the strings of {layer.name}. Use "
+                "save_saved_model, or export the part of the model that follows the tables."
             )
+        if isinstance(layer, DynamicEmbedding):
+            raise ValueError(
+                f"{runtime} cannot hold {layer.name}, a dynamic table. Freeze it first, with "
+                "weightbook.embeddings.cluster_table(model). Or export it with save_saved_model."
+            )
+        if isinstance(layer, ClusteredEmbedding):
+            nbytes = sum(np.asarray(weight).nbytes for weight in layer.weights)
+            check_size(layer, nbytes, f"in a file for {runtime}")
 
 
 def check_size(model: keras.Layer, nbytes: int, what: str) -> None:

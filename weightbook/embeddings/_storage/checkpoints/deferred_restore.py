@@ -7,12 +7,12 @@ TensorFlow tries to do this itself, and with Keras 3 it goes wrong in two ways:
 - When a variable is created inside a replica, as an optimizer's slot is, TensorFlow restores only
   that replica's copy.
 
-This module takes the job over. It does so only for a restore that includes a table, and it changes
+This module takes the job over. It does so only for a checkpoint that has a table, and it changes
 only the objects which that restore has matched.
 """
 
-import collections
 import functools
+from collections.abc import Callable, Collection
 from typing import Any
 
 import keras
@@ -21,41 +21,40 @@ import tensorflow as tf
 from weightbook import distribute
 from weightbook._compat import tf_restore
 from weightbook._compat.tf_restore import Restore
+from weightbook.embeddings._storage.checkpoints import walking
+
+# Is told of objects that have just been matched or built.
+Listener = Callable[[Collection[Any]], None]
 
 
-def take_over_running_restore() -> None:
-    """Makes the `restore` that is calling also fill the variables that are created later."""
-    if restore := Restore.running():
-        restore.watch(functools.partial(_restore_below, restore))
-        _restore_below(restore, restore.matched())
+def take_over(restore: Restore, listener: Listener) -> None:
+    """Makes `restore` also fill the variables that are created later."""
+
+    def on_match(roots: dict[int, Any]) -> None:
+        _restore_below(restore, roots, listener)
+        listener(roots.values())
+
+    restore.watch(on_match)
+    _restore_below(restore, restore.matched(), listener)
 
 
-def _restore_below(restore: Restore, roots: dict[int, Any]) -> None:
-    """Walks the checkpoint and the program side by side, from `roots`, which maps nodes to objects.
+def _restore_below(restore: Restore, roots: dict[int, Any], listener: Listener) -> None:
+    """Gives the variables that have not been restored their values.
 
-    Variables that have not been restored get their values now. Layers and optimizers that are not
-    built get theirs when they are.
+    Layers and optimizers that are not built get theirs when they are.
     """
     reader = None
-    queue = collections.deque(x for x in roots.items() if not isinstance(x[1], keras.Variable))
-    seen = {node for node, _ in queue}
-    while queue:
-        node, value = queue.popleft()
+    roots = {node: x for node, x in roots.items() if not isinstance(x, keras.Variable)}
+    for node, value in walking.pairs_below(restore, roots):
         if isinstance(value, keras.Variable):
             if (name := restore.tensor_name(node)) and not restore.has_restored(value):
                 reader = reader or tf.train.load_checkpoint(restore.path)
                 _assign(value, reader.get_tensor(name), restore.path)
                 restore.mark_restored(node, value)
-            continue
-        if isinstance(value, keras.Layer | keras.Optimizer) and not value.built:
-            _restore_after_build(restore, node, value)
-        members = tf.train.TrackableView.children(value)
-        for name, child in restore.children(node).items():
-            if name in members and child not in seen:
-                if isinstance(members[name], list):
-                    restore.mark_restored(child, members[name])
-                seen.add(child)
-                queue.append((child, members[name]))
+        elif isinstance(value, list):
+            restore.mark_restored(node, value)
+        elif isinstance(value, keras.Layer | keras.Optimizer) and not value.built:
+            _restore_after_build(restore, node, value, listener)
 
 
 def _assign(variable: keras.Variable, value: Any, path: str) -> None:
@@ -68,17 +67,28 @@ def _assign(variable: keras.Variable, value: Any, path: str) -> None:
         distribute.outside_scope(tf_restore.force_assign, variable, value)
 
 
-def _restore_after_build(restore: Restore, node: int, owner: keras.Layer | keras.Optimizer) -> None:
+def _restore_after_build(
+    restore: Restore, node: int, owner: keras.Layer | keras.Optimizer, listener: Listener
+) -> None:
     """Wraps the `build` of this one object until it has run."""
     # If an earlier restore has wrapped it, this one replaces that wrapper.
     original = getattr(owner.build, "original_build", owner.build)
+    errors: list[Exception] = []
 
     @functools.wraps(original)
     def build(*args: Any, **kwargs: Any) -> Any:
+        if errors:  # Keras may have hidden it, and is trying again.
+            raise errors[0]
         restore.cancel_deferred_variables(owner)
         result = original(*args, **kwargs)
+        try:
+            _restore_below(restore, {node: owner}, listener)
+            listener([owner])
+        except (ValueError, OSError) as error:
+            errors.append(error)
+            owner.built = False
+            raise
         vars(owner)["build"] = original
-        _restore_below(restore, {node: owner})
         return result
 
     vars(build)["original_build"] = original

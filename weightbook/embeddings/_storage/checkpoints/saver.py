@@ -1,7 +1,7 @@
-"""Makes `tf.train.Checkpoint` and SavedModel write and read tables.
+"""Makes `tf.train.Checkpoint` and SavedModel write tables.
 
-TensorFlow calls `_save` and `_restore` with all the tables of a checkpoint. Each worker writes
-and reads only its own shards, so no worker ever holds a whole table.
+TensorFlow calls `save` with all the tables of a checkpoint. Each worker writes only its own
+shards, so no worker ever holds a whole table.
 """
 
 import dataclasses
@@ -9,7 +9,7 @@ import functools
 import os
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -18,22 +18,18 @@ from weightbook import distribute
 from weightbook._base import files
 from weightbook._compat import tf_checkpoints, tf_functions
 from weightbook.embeddings._storage import transfer
-from weightbook.embeddings._storage.checkpoints import deferred_restore, shard_files
+from weightbook.embeddings._storage.checkpoints import shard_files
 from weightbook.embeddings._storage.saved_model import TableLoader
-from weightbook.embeddings._storage.schema import StoredTable
 from weightbook.embeddings._storage.state import TableState
-from weightbook.embeddings._table.partition import Partition
+from weightbook.embeddings._table.partition import Partition, with_most_workers
 from weightbook.embeddings._table.resources import eagerly_on_host
 from weightbook.embeddings._table.table import ROWS, Table
 
 # Checkpoints store this name, as "weightbook.tables".
-_SAVER_NAME = "tables"
+NAME = "tables"
+CLASSES = TableState, TableLoader
 # How often a worker looks whether the chief has finished. A save takes up to this much longer.
 _POLL_SECONDS = 0.02
-
-
-def register() -> None:
-    tf_checkpoints.register_saver(_SAVER_NAME, (TableState, TableLoader), _save, _restore)
 
 
 @dataclasses.dataclass
@@ -59,35 +55,58 @@ class _TableToSave:
         return shard_files.shard_tensors(name, header, chunks)
 
 
-def _save(trackables: Mapping[str, Any], saver_prefix: tf.Tensor) -> list[tf.Tensor]:
+def choose_prefix(objects: Callable[[], list[Any]], prefix: Any) -> Any:
+    """Where this worker's checkpoint goes. It has no shards, so it must not replace the chief's."""
+    if not distribute.has_other_workers():
+        return prefix
+    partition = with_most_workers(x.table.partition for x in objects() if isinstance(x, CLASSES))
+
+    def choose(tensor: tf.Tensor) -> tf.Tensor:
+        with eagerly_on_host():
+            own = tensor.numpy().decode()
+            if _chiefs_prefix(partition, own) == _absolute(own) and not partition.is_chief:
+                own = os.path.join(_scratch_folder().name, "unused")
+            tf.io.gfile.makedirs(os.path.dirname(own) or ".")  # TensorFlow does not, for a tensor.
+            return tf.constant(own)
+
+    return tf.reshape(_in_python(choose, prefix), []) if partition.is_split else prefix
+
+
+def save(trackables: Mapping[str, Any], saver_prefix: tf.Tensor) -> list[tf.Tensor]:
     """Returns the prefixes of the shards' files, which TensorFlow merges into the checkpoint."""
     # An export also traces a saver into its graph. That one leaves tables to `TableLoader`.
     if tf_functions.is_saving():
         return []
     entries = _tables_to_save(trackables)
-    partition = _with_most_workers(entry.table for entry in entries.values())
+    partition = with_most_workers(entry.table.partition for entry in entries.values())
 
     def write(saver_prefix: tf.Tensor) -> tf.Tensor:
         with eagerly_on_host():
-            prefix = tf_checkpoints.checkpoint_prefix(saver_prefix.numpy().decode(), _SAVER_NAME)
-            prefix = os.path.abspath(prefix) if files.is_local(prefix) else prefix
-            chief_prefix = partition.all_gather_text(prefix)[0]
-            shard_prefixes = _write_own_shards(entries, partition, chief_prefix)
-        if partition.is_chief:
-            return tf.constant(shard_prefixes)
-        _wait_until_merged(shard_prefixes[-1])
-        # TensorFlow goes on to write this worker's copy of the ordinary variables. That must not
-        # overwrite the chief's checkpoint.
-        if os.path.realpath(prefix) == os.path.realpath(chief_prefix):
-            prefix = os.path.join(_scratch_folder().name, "unused")
-        return tf.constant([prefix])
+            prefix = tf_checkpoints.checkpoint_prefix(saver_prefix.numpy().decode(), NAME)
+            shard_prefixes = _write_own_shards(
+                entries, partition, _chiefs_prefix(partition, prefix)
+            )
+        if not partition.is_chief:
+            _wait_until_merged(shard_prefixes[-1])
+        return tf.constant(shard_prefixes)
 
-    is_eager = tf.executing_eagerly()
-    prefixes = write(saver_prefix) if is_eager else tf.py_function(write, [saver_prefix], tf.string)
-    if partition.is_chief:
-        return tf.unstack(prefixes, sum(entry.table.partition.shards for entry in entries.values()))
-    tf_checkpoints.redirect_save(tf.reshape(prefixes, []))
-    return []
+    count = sum(entry.table.partition.shards for entry in entries.values())
+    prefixes = _in_python(write, saver_prefix)
+    return tf.unstack(prefixes, count) if partition.is_chief else []
+
+
+def _in_python(function: Callable[[tf.Tensor], tf.Tensor], text: Any) -> tf.Tensor:
+    """Calls `function` now or, inside a `tf.function`, each time that it runs."""
+    text = tf.convert_to_tensor(text)
+    return function(text) if tf.executing_eagerly() else tf.py_function(function, [text], tf.string)
+
+
+def _chiefs_prefix(partition: Partition, own: str) -> str:
+    return partition.all_gather_text(_absolute(own))[0]
+
+
+def _absolute(prefix: str) -> str:
+    return os.path.realpath(prefix) if files.is_local(prefix) else prefix
 
 
 def _tables_to_save(trackables: Mapping[str, Any]) -> dict[str, _TableToSave]:
@@ -103,11 +122,6 @@ def _tables_to_save(trackables: Mapping[str, Any]) -> dict[str, _TableToSave]:
             entry = entry or entries.setdefault(path, _TableToSave(loader.table, rows_only=True))
             entry.path_tensor = loader.path_tensor
     return dict(sorted(entries.items()))
-
-
-def _with_most_workers(tables: Iterable[Table]) -> Partition:
-    """If any table is spread over the workers, all of them take part in the save or restore."""
-    return max((table.partition for table in tables), key=lambda p: p.world.workers)
 
 
 def _write_own_shards(
@@ -150,42 +164,3 @@ def _wait_until_merged(shard_prefix: str) -> None:
 def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """One folder for the process, which is removed when it exits."""
     return tempfile.TemporaryDirectory(prefix="weightbook-")
-
-
-def _restore(trackables: Mapping[str, Any], prefix: tf.Tensor) -> None:
-    tables = {path: x.table for path, x in trackables.items() if isinstance(x, TableState)}
-    if tf_functions.is_saving() or not tables:
-        return
-
-    def read(prefix: tf.Tensor) -> None:
-        with eagerly_on_host():
-            _read_tables(dict(sorted(tables.items())), prefix.numpy().decode())
-
-    if tf.executing_eagerly():
-        read(prefix)
-    else:
-        tf.py_function(read, [prefix], [])
-    with tf.init_scope():
-        deferred_restore.take_over_running_restore()
-
-
-def _read_tables(tables: dict[str, Table], prefix: str) -> None:
-    """Reads all shards once to check them, on every worker, before it changes any table."""
-    partition = _with_most_workers(tables.values())
-
-    def check() -> list[tuple[Table, StoredTable, dict[str, int]]]:
-        reader, checked = shard_files.Reader(prefix), []
-        for path, table in tables.items():
-            stored = reader.contents(path, table.partition.shards, table.partition.own_shards)
-            checked.append((table, stored, transfer.check_and_count(table, stored)))
-        return checked
-
-    checked = partition.run_or_fail_together(check)
-    headers = repr([stored.header for _, stored, _ in checked])
-    if len(set(partition.all_gather_text(headers))) > 1:
-        raise ValueError(
-            f"The workers are restoring different checkpoints; this one has {prefix}. No table was "
-            "changed. Give all of them the chief's."
-        )
-    for table, stored, counts in checked:
-        transfer.replace(table, stored, counts)

@@ -22,7 +22,14 @@ from weightbook.embeddings._table.table import PARTS
 _MARKER = "/.DYNAMIC_TABLE/"
 _HEADER_NAME = re.compile(rf"(.*){re.escape(_MARKER)}shard-\d+-of-(\d+)/header")
 # TensorFlow's reader raises plain RuntimeError as well as its own errors.
-_READ_ERRORS = tf.errors.OpError, RuntimeError
+READ_ERRORS = tf.errors.OpError, RuntimeError
+
+
+def find_prefix(path: str) -> str | None:
+    """`path` if it is a checkpoint's prefix, or else the checkpoint of a SavedModel or a folder."""
+    prefixes = path, tf.io.gfile.join(path, "variables", "variables")
+    found = next((each for each in prefixes if tf.io.gfile.exists(f"{each}.index")), None)
+    return found or (tf.train.latest_checkpoint(path) if tf.io.gfile.isdir(path) else None)
 
 
 def shard_name(path: str, shard: int, shards: int) -> str:
@@ -74,7 +81,7 @@ class Reader:
         self.prefix = prefix
         if not tf.io.gfile.exists(f"{prefix}.index"):
             raise FileNotFoundError(f"{prefix}.index does not exist. Give a checkpoint's prefix.")
-        with schema.reporting_damage(f"{prefix}.index", *_READ_ERRORS):
+        with schema.reporting_damage(f"{prefix}.index", *READ_ERRORS):
             self._reader = tf.compat.v1.train.NewCheckpointReader(prefix)
             self._dtypes = self._reader.get_variable_to_dtype_map()
         names = sorted(self._dtypes)
@@ -82,17 +89,14 @@ class Reader:
         self.tables = dict(sorted({match[1]: int(match[2]) for match in headers}.items()))
         self.other_names = [name for name in names if _MARKER not in name]
 
-    def contents(self, path: str, into: int = 1, wanted: Sequence[int] = (0,)) -> StoredTable:
+    def contents(
+        self, path: str, into: int = 1, wanted: Sequence[int] = (0,), with_slots: bool = True
+    ) -> StoredTable:
         """The table at `path`. By default, all of it.
 
         A worker that restores only the shards `wanted`, of a table that now has `into` shards,
         gets only the stored shards that can hold any of their keys.
         """
-        if path not in self.tables:
-            raise ValueError(
-                f"{self.prefix} has no shards for {path}. Of a save on several workers, only the "
-                "chief's checkpoint is whole: restore that one."
-            )
         # A key's shard is its hash modulo the number of shards. So an old and a new shard can
         # share keys only if they are equal modulo the greatest common divisor of the two numbers.
         divisor = math.gcd(self.tables[path], into)
@@ -104,7 +108,19 @@ class Reader:
             if shard.header != first.header:
                 with schema.reporting_damage(shard.file):
                     raise ValueError(f"its header is not that of {first.file}")
-        return StoredTable(first.file, first.header, lambda: self._chunks(shards))
+        header = first.header
+        if not with_slots:
+            header = dataclasses.replace(header, slots={}, optimizer=None)
+        return StoredTable(first.file, header, lambda: self._chunks(header, shards))
+
+    def name_of(self, path: str) -> str:
+        """The name of the layer whose table is at `path`."""
+        if path not in self.tables:
+            raise ValueError(
+                f"{self.prefix} has no shards for {path}. Of a save on several workers, only the "
+                "chief's checkpoint is whole: restore that one."
+            )
+        return self.shard(path, 0).header.name
 
     def shard(self, path: str, number: int) -> Shard:
         name, file = shard_name(path, number, self.tables[path]), self._file_of(path, number)
@@ -116,25 +132,25 @@ class Reader:
 
     def other_tensor(self, name: str) -> tf.Tensor:
         """One of `other_names`. NumPy cannot hold them all: one may be a data set's position."""
-        with schema.reporting_damage(self.prefix, *_READ_ERRORS):
+        with schema.reporting_damage(self.prefix, *READ_ERRORS):
             return tensor_files.load_tensor(self.prefix, name, self._dtypes[name])
 
-    def _chunks(self, shards: list[Shard]) -> Iterator[Chunk]:
+    def _chunks(self, header: Header, shards: list[Shard]) -> Iterator[Chunk]:
         for shard in shards:
             for part, sizes in shard.chunk_sizes.items():
                 for i in range(len(sizes)):
                     columns = {
                         name: self._array(f"{shard.name}/{part}/{i}/{name}", shard.file)
-                        for name in shard.header.columns(part)
+                        for name in header.columns(part)
                     }
                     with schema.reporting_damage(shard.file):
-                        shard.header.check_chunk(part, columns)
+                        header.check_chunk(part, columns)
                     yield part, columns
 
     def _array(self, name: str, file: str) -> Any:
         try:
             return self._reader.get_tensor(name)
-        except (*_READ_ERRORS, ValueError, IndexError) as error:
+        except (*READ_ERRORS, ValueError, IndexError) as error:
             if not tf.io.gfile.exists(file):
                 raise FileNotFoundError(
                     f"{file} is missing, and it holds a table's shard. No table was changed; put "

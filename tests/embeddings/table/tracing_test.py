@@ -1,0 +1,46 @@
+"""Tables that are alike share their graphs."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import absltest
+
+from tests import helpers
+from tests.embeddings import support
+from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer
+
+
+def make(number):
+    seeded = keras.initializers.RandomUniform(seed=number)
+    return DynamicEmbedding(2, initializer=seeded, max_size=3 + number, padding_id=number)
+
+
+def step(tables, optimizer, ids):
+    with tf.GradientTape() as tape:
+        loss = sum(tf.reduce_sum(table(ids) ** 2) for table in tables)
+    variables = [table.weights[0] for table in tables]
+    optimizer.apply(tape.gradient(loss, variables), variables)
+
+
+class TracingTest(support.TestCase):
+    @helpers.quick
+    def test_more_tables_add_no_function_and_each_keeps_its_own_settings(self):
+        def traced(tables):
+            optimizer = DynamicEmbeddingOptimizer("adam")
+            function = tf.function(lambda: step(tables, optimizer, np.arange(8)), autograph=False)
+            function()
+            return len(function.get_concrete_function().graph.as_graph_def().library.function)
+
+        together, alone = [make(i) for i in range(4)], [make(i) for i in range(4)]
+        self.assertEqual(traced(together), traced(alone[:1]))
+        for table in alone[1:]:
+            step([table], DynamicEmbeddingOptimizer("adam"), np.arange(8))
+        for number, (first, second) in enumerate(zip(together, alone, strict=True)):
+            self.assertSameTable(first, second, ["momentum"])
+            self.assertEqual(first.size(), 3 + number)
+            self.assertNotIn(number, first.items()[0])
+        self.assertNotAllClose(together[0]([99]), together[1]([99]))
+
+
+if __name__ == "__main__":
+    absltest.main()

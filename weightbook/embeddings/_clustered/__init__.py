@@ -1,0 +1,1 @@
+"""The rows of a clustered table: how they are packed, searched, and updated by deltas."""

@@ -1,0 +1,74 @@
+"""`cluster_table`, which freezes and shrinks a table for serving."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from weightbook import _model
+from weightbook._base import arguments
+from weightbook.embeddings._clustered import packing
+from weightbook.embeddings._layers.base import BaseEmbedding
+from weightbook.embeddings._layers.clustered import MAX_BITS, ClusteredEmbedding, Receiver
+from weightbook.embeddings._layers.dynamic import DynamicEmbedding, table_of
+from weightbook.embeddings._storage import transfer
+from weightbook.embeddings._table.table import ROWS
+
+
+def cluster_table(table: keras.Layer, bits: int = 4) -> Any:
+    """Freezes a dynamic table for serving, with `bits` for each value and 8 bytes for each key.
+
+    >>> table = wb.embeddings.DynamicEmbedding(1)
+    >>> table.assign([10, 20, 30, 40], [[0.0], [1.0], [8.0], [9.0]])
+    >>> frozen = wb.embeddings.cluster_table(table, bits=1)
+    >>> frozen([10, 20, 30, 40]).numpy().tolist()
+    [[0.5], [0.5], [8.5], [8.5]]
+
+    Args:
+        table: A `DynamicEmbedding`, or a model that holds some. It is not changed.
+        bits: From 1 to 8.
+
+    Returns:
+        A `ClusteredEmbedding`, which is called like the table. For a model, an uncompiled copy
+        with one in the place of each table. On several workers, each gets the whole table.
+    """
+    _model.check_layer(table, "table")
+    transfer.check_eager("cluster_table")
+    bits = arguments.integer("bits", bits, 1, MAX_BITS)
+    layers = [layer for layer in _model.layers(table) if isinstance(layer, DynamicEmbedding)]
+    if not layers:
+        raise ValueError(
+            f"{table.name} has no DynamicEmbedding. Use cluster_weights for an ordinary Embedding."
+        )
+    replacements = [(layer, _freeze(layer, bits)) for layer in layers]
+    if not any(frozen.count for _, frozen in replacements):
+        warnings.warn(
+            f"{table.name} is empty. Train or restore it first, unless deltas will fill the copy.",
+            stacklevel=2,
+        )
+    try:
+        return _model.copy_with_values(table, replacements)
+    except _model.CopyError as error:
+        raise ValueError(
+            f"{table.name} cannot be copied ({error}). Call cluster_table on each table, and build "
+            "a model of the results."
+        ) from error
+
+
+def _freeze(layer: DynamicEmbedding, bits: int) -> ClusteredEmbedding:
+    """Reads the table twice, a chunk at a time, so that its float rows are never copied whole."""
+    table = table_of(layer)
+
+    def chunks() -> Iterator[dict[str, np.ndarray]]:
+        return transfer.all_chunks(table, transfer.rows_only_header(table), ROWS)
+
+    like = np.zeros((layer.output_dim, 2**bits), table.options.dtype)
+    rows, _ = packing.pack(chunks, packing.fit(chunks, layer.size(), like, layer.name))
+    config = BaseEmbedding.get_config(layer) | {"count": len(rows.keys), "bits": bits}
+    frozen = ClusteredEmbedding.from_config(config)
+    frozen.set_weights(list(rows))
+    frozen.build(None)
+    Receiver(frozen).last_delta = table.last_delta
+    return frozen

@@ -1,0 +1,148 @@
+"""Makes `tf.train.Checkpoint` restore tables, by name. Each worker reads only its own shards."""
+
+import functools
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from weightbook import _model
+from weightbook._compat import tf_restore
+from weightbook._compat.tf_restore import ObjectGraph, Restore
+from weightbook.embeddings._storage import matching, transfer
+from weightbook.embeddings._storage.checkpoints import deferred_restore, saver, shard_files, walking
+from weightbook.embeddings._storage.schema import StoredTable
+from weightbook.embeddings._storage.state import TableState
+from weightbook.embeddings._table.partition import with_most_workers
+from weightbook.embeddings._table.resources import eagerly_on_host
+from weightbook.embeddings._table.table import Table
+
+# A table, what it is to hold, and how many keys of each part this worker owns.
+Checked = list[tuple[Table, StoredTable, dict[str, int]]]
+
+
+def restore(graph: ObjectGraph, request: tf_restore.Request) -> None:
+    """Checks the tables, lets TensorFlow restore the other objects, and then fills the tables."""
+    paths = graph.saved_by(saver.NAME, "_state")
+    if not paths and not TableState.has_instances:
+        request.run()
+        return
+    tables = _TableRestore(graph, request.prefix, paths)
+    named = {n: request.children[k] for k, n in graph.children(0).items() if k in request.children}
+    checked = tables.check({**named, 0: request.root}, _tables_in(request.children.values()))
+    running = request.run()
+    tables.load(checked)
+    if paths:
+        deferred_restore.take_over(running, functools.partial(tables.catch_up, running))
+
+
+def read_tables(
+    reader: shard_files.Reader, paths: Mapping[Table, str], with_slots: bool = True
+) -> Checked:
+    """Reads this worker's shards of each table once, and raises if any is damaged or unfit."""
+    checked = []
+    for table, path in paths.items():
+        stored = reader.contents(
+            path, table.partition.shards, table.partition.own_shards, with_slots
+        )
+        checked.append((table, stored, transfer.check_and_count(table, stored)))
+    return checked
+
+
+def check_together(tables: Iterable[Table], check: Callable[[], Checked], prefix: str) -> Checked:
+    """Calls `check`. All workers raise if it fails on any, or if they read different tables."""
+    partition = with_most_workers(table.partition for table in tables)
+    checked = partition.run_or_fail_together(check)
+    if len(set(partition.all_gather_text(repr([x.header for _, x, _ in checked])))) > 1:
+        raise ValueError(
+            f"The workers are restoring different checkpoints; this one has {prefix}. No table was "
+            "changed. Give all of them the chief's."
+        )
+    return checked
+
+
+class _TableRestore:
+    """The tables' part of one restore. It goes on while the model has layers left to build."""
+
+    def __init__(self, graph: ObjectGraph, prefix: str, paths: dict[int, str]) -> None:
+        self._graph, self._prefix, self._unused = graph, prefix, dict(paths)
+        self._loaded: weakref.WeakSet[Table] = weakref.WeakSet()
+        # The layers whose `build` may yet create some of the stored tables.
+        self._awaited: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
+        self._is_checking = False
+
+    def check(self, matched: Mapping[int, Any], tables: list[Table]) -> Checked:
+        """`matched` has the root and the objects directly below it, by their nodes."""
+        # What the user has left out of a `tf.train.Checkpoint` is not to be restored.
+        roots = {n: x for n, x in matched.items() if n or isinstance(x, keras.Layer)}
+        tables = [table for table in tables if table not in self._loaded]
+
+        def match_and_read() -> Checked:
+            reader = shard_files.Reader(self._prefix)
+            pairs = self._match(reader, roots, tables)
+            paths = {table: self._unused.pop(node) for table, node in pairs.items()}
+            return read_tables(reader, dict(sorted(paths.items(), key=lambda pair: pair[1])))
+
+        if not tables and not self._unused:
+            return []
+        with eagerly_on_host():
+            return check_together(tables, match_and_read, self._prefix)
+
+    def load(self, checked: Checked) -> None:
+        with eagerly_on_host():
+            for table, stored, counts in checked:
+                transfer.replace(table, stored, counts)
+                self._loaded.add(table)
+
+    def catch_up(self, running: Restore, new: Collection[Any]) -> None:
+        """Restores the tables that have appeared with these objects, if any have."""
+        layers = [each for each in new if isinstance(each, keras.Layer)]
+        is_awaited = any(layer in self._awaited for layer in layers)
+        # Listing a layer's children can make TensorFlow match more objects, and call this again.
+        if self._is_checking or not layers:
+            return
+        self._is_checking = True
+        try:
+            if is_awaited or any(table not in self._loaded for table in _tables_in(layers)):
+                nodes, matched = [0, *self._graph.children(0).values()], running.matched()
+                top = {node: matched[node] for node in nodes if node in matched}
+                self.load(self.check(top, _tables_in([*top.values(), *layers])))
+        finally:
+            self._is_checking = False
+
+    def _match(
+        self, reader: shard_files.Reader, roots: Mapping[int, Any], tables: list[Table]
+    ) -> dict[Table, int]:
+        """The node for each table. Raises for any that is left over, once all have been created."""
+        graph, placed = self._graph, dict(walking.pairs_below(self._graph, roots))
+        nodes = sorted(walking.nodes_below(graph, roots) & self._unused.keys())
+        stored = {node: reader.name_of(self._unused[node]) for node in nodes}
+        places = [(x.table, node) for node, x in placed.items() if isinstance(x, TableState)]
+        pairs = matching.match({table: table.name for table in tables}, stored, places)
+
+        unpaired = stored.keys() - pairs.values()
+        layers = {node: x for node, x in placed.items() if isinstance(x, keras.Layer)}
+        self._awaited = weakref.WeakSet(
+            layer
+            for node, layer in layers.items()
+            if _may_create_layers(layer) and unpaired & walking.nodes_below(graph, [node])
+        )
+        if not self._awaited:
+            # Only a model is known to be whole. Any other holder may have been left partial.
+            extra = sorted(unpaired & walking.nodes_below(graph, layers))
+            missing = [table.name for table in tables if table not in pairs]
+            matching.check_none_left(self._prefix, missing, [stored[node] for node in extra])
+        return pairs
+
+
+def _may_create_layers(layer: keras.Layer) -> bool:
+    """Whether it has a `build` to run. A Sequential's rearranges the layers that it has."""
+    owner = next(cls for cls in type(layer).__mro__ if "build" in vars(cls))
+    return not layer.built and (owner is keras.Sequential or not _model.is_stock(owner))
+
+
+def _tables_in(roots: Iterable[Any]) -> list[Table]:
+    below = (x for root in roots for x in tf.train.TrackableView(root).descendants())
+    return list(dict.fromkeys(x.table for x in below if isinstance(x, TableState)))

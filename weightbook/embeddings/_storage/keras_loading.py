@@ -1,0 +1,96 @@
+"""Makes `load_weights` and `set_weights` match a model's tables by name.
+
+Keras hands each layer what was stored in its place, and tells it nothing of the other layers. So
+these two methods are wrapped, to compare all the names before anything is loaded.
+"""
+
+import contextlib
+import json
+import os
+import zipfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import h5py
+import keras
+import numpy as np
+
+from weightbook import distribute
+from weightbook._compat import wrapping
+from weightbook.embeddings._storage import keras_files, matching, schema
+from weightbook.embeddings._table.table import Table
+
+# A header is far smaller. This keeps a damaged file from claiming a huge one.
+_MAX_HEADER_BYTES = 2**16
+
+
+def install() -> None:
+    wrapping.wrap_method(keras.Model, "load_weights", _load_weights)
+    wrapping.wrap_method(keras.Layer, "set_weights", _set_weights)
+
+
+def _load_weights(
+    original: Any, model: keras.Model, filepath: Any, skip_mismatch: bool = False, **options: Any
+) -> Any:
+    tables, path = _tables_of(model), str(filepath)
+    if not tables or (stored := _names_in_file(path)) is None:
+        return original(model, filepath, skip_mismatch, **options)
+    if not (skip_mismatch or options.get("objects_to_skip")):
+        matching.match_all([table.name for table in tables], stored, path)
+    with matching.redirecting(tables, stored):
+        return original(model, filepath, skip_mismatch, **options)
+
+
+def _set_weights(original: Any, layer: keras.Layer, weights: Sequence[Any]) -> Any:
+    if not (tables := _tables_of(layer)):
+        return original(layer, weights)
+    stored = []
+    for array in weights:
+        if getattr(array, "dtype", None) == np.uint8 and np.ndim(array) == 1:
+            with contextlib.suppress(ValueError):  # It may be an ordinary weight.
+                stored.append(keras_files.from_bytes(np.asarray(array), "").header.name)
+    # If an array is spoilt, its own table has more to say than that it is missing.
+    if len(stored) >= len(tables) or len(weights) != len(layer.weights):
+        matching.match_all([table.name for table in tables], stored, "the list of weights")
+    with matching.redirecting(tables, stored):
+        return original(layer, weights)
+
+
+def _tables_of(layer: keras.Layer) -> list[Table]:
+    return [state.table for state in distribute.external_states(layer.weights)]
+
+
+def _names_in_file(path: str) -> list[str] | None:
+    """The names of a file's tables. None if it cannot tell, which leaves any error to Keras."""
+    headers: list[bytes] = []
+
+    def visit(name: str, item: Any) -> None:
+        is_header = name.endswith("vars/header") and isinstance(item, h5py.Dataset)
+        if (
+            is_header
+            and item.nbytes <= _MAX_HEADER_BYTES
+            and not (item.external or item.is_virtual)
+        ):
+            headers.append(item[()].tobytes())
+
+    try:
+        with schema.reporting_damage(path, OSError, RuntimeError, zipfile.BadZipFile):
+            for source in _hdf5_files(path):
+                with h5py.File(source, "r") as file:
+                    file.visititems(visit)
+            return [schema.parse_header(text)[0].name for text in headers]
+    except ValueError:
+        return None
+
+
+def _hdf5_files(path: str) -> Iterator[Any]:
+    if path.endswith(".weights.h5"):
+        yield path
+    elif path.endswith(".weights.json"):
+        with open(path, "rb") as index:
+            shards = keras.tree.flatten(json.load(index)["weight_map"])
+        for name in dict.fromkeys(shards):
+            yield os.path.join(os.path.dirname(path), os.path.basename(name))
+    else:
+        with zipfile.ZipFile(path) as archive, archive.open("model.weights.h5") as member:
+            yield member

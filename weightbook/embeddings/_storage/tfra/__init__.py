@@ -1,0 +1,1 @@
+"""Reads the tables that TensorFlow Recommenders Addons (TFRA) has saved."""

@@ -1,0 +1,1 @@
+"""The messages between the workers that hold a table. All tables share each exchange."""
