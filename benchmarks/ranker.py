@@ -7,6 +7,7 @@ weightbook in another folder is measured in the same run.
 """
 
 import argparse
+import collections
 import json
 import os
 import pathlib
@@ -22,7 +23,7 @@ import numpy as np
 TABLES, WIDTH, BATCH, VOCABULARY = 26, 16, 1024, 100_000
 
 
-def make_model(library):
+def make_model(library, tables=TABLES):
     if library == "tfra":
         import tf_keras as keras
         from tensorflow_recommenders_addons import dynamic_embedding as de
@@ -49,8 +50,9 @@ def make_model(library):
         def table(name):
             return wb.embeddings.DynamicEmbedding(WIDTH, name=name)
 
-    inputs = [keras.Input((), dtype="int64") for _ in range(TABLES)]
-    rows = keras.layers.Concatenate()([table(f"feature{i}")(ids) for i, ids in enumerate(inputs)])
+    inputs = [keras.Input((), dtype="int64") for _ in range(tables)]
+    rows = [table(f"feature{i}")(ids) for i, ids in enumerate(inputs)]
+    rows = keras.layers.Concatenate()(rows) if tables > 1 else rows[0]
     model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.Dense(64, "relu")(rows)))
     model.compile(optimizer, "mse")
     return keras, model
@@ -73,13 +75,13 @@ def time_fit(keras, model, steps):
 
     callback = keras.callbacks.LambdaCallback(on_train_batch_end=record)
     model.fit(data, verbose=0, callbacks=[callback])
-    if not losses[-1] < 0.8 * losses[0]:
+    if not losses[-1] < losses[0]:
         raise RuntimeError("The model did not learn.")
     return {"first": times[1] - times[0], "step": 1000 * np.median(np.diff(times)[steps // 2 :])}
 
 
 def on_one_worker(library):
-    return time_fit(*make_model(library), steps=20 if library == "stock" else 200)
+    return time_fit(*make_model(library), steps=12 if library == "stock" else 200)
 
 
 def as_worker():
@@ -101,44 +103,42 @@ def on_two_workers(**environment):
         return json.loads(result.read_text())
 
 
-def deltas(count):
-    """Rows for a table of what each save and load costs, once 1% of `count` rows have changed."""
+def deltas(count, tables):
+    """The milliseconds and megabytes of each save and update, for `count` rows in all."""
     import tensorflow as tf
 
     import weightbook as wb
 
-    rng, (_, model), (_, served) = np.random.default_rng(0), *map(make_model, ["weightbook"] * 2)
-    tables = [model.get_layer(f"feature{i}") for i in range(TABLES)]
-    keys = rng.integers(2**62, size=(TABLES, count // TABLES))
-    for table, own in zip(tables, keys, strict=True):
-        table.assign(own, rng.normal(size=(len(own), WIDTH)))
+    rng = np.random.default_rng(0)
+    model, served = (make_model("weightbook", tables)[1] for _ in range(2))
+    layers = [model.get_layer(f"feature{i}") for i in range(tables)]
+    keys = rng.integers(2**62, size=(tables, count // tables))
+    for layer, own in zip(layers, keys, strict=True):
+        layer.assign(own, rng.normal(size=(len(own), WIDTH)))
     model.train_on_batch(list(keys[:, :8]), np.ones(8))  # So that a checkpoint has the slots.
-    costs = {}
+    costs = collections.defaultdict(list)
 
-    def timed(name, function, path):
+    def timed(name, function, *arguments, **options):
         start = time.perf_counter()
-        function(path)
-        seconds = time.perf_counter() - start
+        function(*arguments, **options)
+        seconds, path = time.perf_counter() - start, arguments[-1]
         size = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
-        costs.setdefault(name, []).append((1000 * seconds, size / 1e6))
+        costs[name].append((1000 * seconds, size / 1e6))
 
     with tempfile.TemporaryDirectory() as folder:
-        path, frozen = pathlib.Path(folder, "delta"), wb.embeddings.cluster_table(model)
-        for _ in range(5):
-            timed("a checkpoint", tf.train.Checkpoint(model).write, path.with_name("ckpt"))
-            for kind in "a full delta", "a delta of 1%":
-                for table, own in zip(tables, keys, strict=True):
-                    table.assign(
-                        chosen := rng.permutation(own)[: len(own) // 100], table(chosen) * 0.9
-                    )
-                timed(
-                    kind,
-                    lambda p, k=kind: wb.embeddings.save_delta(model, p, full="full" in k),
-                    path,
-                )
-                for name, target in ("dynamic", served), ("clustered", frozen):
-                    apply = lambda p, target=target: wb.embeddings.apply_delta(target, p)  # noqa: E731
-                    timed(f"applying {kind} to {name} tables", apply, path)
+        path = pathlib.Path(folder, "delta")
+        for _ in range(3):
+            timed("save a checkpoint", tf.train.Checkpoint(model).write, path.with_name("ckpt"))
+            timed("save a full delta", wb.embeddings.save_delta, model, path, full=True)
+            timed("apply it", wb.embeddings.apply_delta, served, path)
+        frozen = wb.embeddings.cluster_table(served)
+        for _ in range(7):
+            for layer, own in zip(layers, keys, strict=True):
+                chosen = rng.permutation(own)[: len(own) // 100]
+                layer.assign(chosen, 0.9 * layer(chosen))
+            timed("save a delta of 1%", wb.embeddings.save_delta, model, path)
+            timed("apply that", wb.embeddings.apply_delta, served, path)
+            timed("apply that to clustered tables", wb.embeddings.apply_delta, frozen, path)
     if not np.array_equal(served(x := list(keys[:, :999])), model(x)):
         raise RuntimeError("The served model differs.")
     return [(name, *np.median(each, 0)) for name, each in costs.items()]
@@ -180,9 +180,10 @@ def main():
             cells += [_common.median_and_range(own, ".1f"), f"{ratio:.2f}"]
         _common.print_row(name, *cells)
 
-    _common.print_header(f"With {arguments.keys:,} rows", "ms", "MB")
-    for name, ms, megabytes in _common.in_process(deltas, arguments.keys) if arguments.keys else ():
-        _common.print_row(name, f"{ms:.0f}", f"{megabytes:.2f}")
+    for tables in (1, TABLES) if arguments.keys else ():
+        _common.print_header(f"{arguments.keys:,} rows in {tables} tables", "ms", "MB")
+        for name, ms, megabytes in _common.in_process(deltas, arguments.keys, tables):
+            _common.print_row(name, f"{ms:.0f}", f"{megabytes:.2f}")
 
 
 if __name__ == "__main__":

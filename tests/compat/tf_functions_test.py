@@ -31,10 +31,6 @@ class TfFunctionsTest(tf.test.TestCase):
         tf_functions.forget_jit_compile(folder)
         self.assertEqual(tf.saved_model.load(folder).f("a"), b"A")
 
-    def test_a_function_can_be_kept_from_being_inlined(self):
-        traced = tf_functions.not_inlined(lambda: tf.constant(1)).get_concrete_function()
-        self.assertTrue(traced.function_def.attr["_noinline"].b)
-
     def test_an_op_can_get_a_later_tensor_as_its_input(self):
         @tf.function
         def late(x):

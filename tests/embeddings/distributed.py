@@ -82,7 +82,8 @@ class TablesTest(support.TestCase):
         def on_replicas(ids, factors):
             def replica():
                 rank = wb.distribute.rank()
-                step(state, ids[rank], factors[rank])
+                for _ in range(2):  # The second lookup must see the first step.
+                    step(state, ids[rank], factors[rank])
 
             cluster.STRATEGY.run(tf.autograph.experimental.do_not_convert(replica))
 
@@ -98,13 +99,14 @@ class TablesTest(support.TestCase):
             factors = rng.normal(size=ids.shape).astype("float32")
             factors[-1, 0] = np.inf if overflows else 1  # On the last replica alone.
             on_replicas(ids, factors)
-            step(alone, ids.ravel(), factors.ravel())
+            for _ in range(2):
+                step(alone, ids.ravel(), factors.ravel())
         for ours, theirs in zip(state.optimizer.variables, alone.optimizer.variables, strict=True):
             for copy in cluster.STRATEGY.experimental_local_results(ours.value):
                 self.assertAllClose(copy, theirs, msg=ours.path)
         self.assertSameTable(state.table, alone.table, ["accumulator"], 1e-5)
         self.assertAllClose(state.dense.kernel, alone.dense.kernel)
-        self.assertEqual(state.optimizer.iterations.numpy(), 3)
+        self.assertEqual(state.optimizer.iterations.numpy(), 5)
 
     def test_all_may_save_to_one_folder_and_one_bad_shard_stops_all(self):
         for _ in range(cluster.WORKER):

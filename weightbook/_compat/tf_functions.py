@@ -1,8 +1,7 @@
 """TensorFlow's private names for what happens while a `tf.function` is traced."""
 
 import pathlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -35,11 +34,6 @@ def forget_jit_compile(folder: str) -> None:
             for name in {"_XlaMustCompile", "_noinline"}.intersection(each.attr):
                 del each.attr[name]
     path.write_bytes(saved.SerializeToString())
-
-
-def not_inlined(function: Callable[..., Any]) -> Any:
-    """A `tf.function` whose graph is optimized once, and not again at each place that calls it."""
-    return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
 
 
 def replace_input(op: tf.Operation, tensor: tf.Tensor) -> None:

@@ -28,7 +28,7 @@ class InitialRowsTest(support.TestCase):
     def test_hashes_are_splitmix64(self):
         expected = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]  # Its first outputs for the seed 0.
         keys = tf.constant([0, 0x9E3779B97F4A7C15 - 2**64], tf.int64)
-        self.assertEqual(hashing.splitmix64(keys).numpy().view("uint64").tolist(), expected)
+        self.assertEqual(hashing.splitmix64(keys).numpy().tolist(), expected)
         counts = np.bincount(hashing.shard_of(np.arange(8000) * 2**32, 8))
         self.assertBetween(counts.min(), 900, 1000)
 

@@ -77,14 +77,14 @@ class LockTest(support.TestCase):
         @tf.function(autograph=False)
         def fail():
             with lock.writing():
-                tf.debugging.Assert(lock.started.read() < 0, ["failed"])
+                tf.debugging.Assert(lock.version.read() < 0, ["failed"])
 
         self.assertRaises(tf.errors.InvalidArgumentError, fail)
         with self.assertRaises(ZeroDivisionError), lock.writing():
             raise ZeroDivisionError
         self.assertAllEqual(layer([7]), rows_of(np.array([7])))
         layer.remove([7])
-        self.assertEqual(lock.started.read(), lock.finished.read())
+        self.assertEqual(lock.version.read() % 2, 0)
 
 
 if __name__ == "__main__":

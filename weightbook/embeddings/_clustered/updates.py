@@ -163,7 +163,8 @@ def top_k(recent: tf.Tensor, merged: tf.Tensor, queries: tf.Tensor, k: int, layo
         return rows, is_present & ~old.is_repeat(places) & ~is_recent
 
     found = zip(new.top_k(queries, k, read_new), old.top_k(queries, k, read_old), strict=True)
-    return list(retrieval.best_of(*(tf.concat(pair, 1) for pair in found), k))
+    scores, keys = (tf.concat(pair, 1) for pair in found)
+    return list(retrieval.best_of(scores, keys, k))
 
 
 # Rows, and whether each is present or marks a key that was removed.

@@ -111,7 +111,8 @@ class ClusteredEmbedding(BaseEmbedding):
 
         in_updates = functools.partial(updates.find_rows, keys=keys, layout=self._updates.layout)
         initial = InitialRows(self._initial, self.output_dim, self._working_dtype)
-        return lookup.or_initial(*self._read(in_weights, in_updates), keys, initial)
+        rows, is_found = self._read(in_weights, in_updates)
+        return lookup.or_initial(rows, is_found, keys, initial)
 
     def _top_k(self, queries: tf.Tensor, k: int) -> Any:
         return self._read(
@@ -153,7 +154,7 @@ class Receiver:
 
     @property
     def last_delta(self) -> Delta | None:
-        series, number, checksum = self._layer._last_delta or (None, None, None)  # noqa: SLF001
+        series, number, checksum = self._layer._last_delta or ("", 0, None)  # noqa: SLF001
         # The layer's config may have come with other weights than it has now.
         return Delta(series, number) if checksum == self._checksum() else None
 

@@ -64,7 +64,7 @@ def save_delta(model: keras.Layer, path: files.Path, *, full: bool = False) -> N
         def arrays() -> Iterator[tuple[str, np.ndarray]]:
             for i, sender in senders.items():
                 rows = keras_files.named_arrays(headers[i], ((ROWS, x) for x in sender.chunks()))
-                yield from delta_files.table_arrays(i, rows, sender.removed)
+                yield from delta_files.table_arrays(i, rows, sender.removed())
             yield from delta_files.weight_arrays(map(_served_values, weights))
 
         try:

@@ -8,7 +8,10 @@ import tensorflow as tf
 
 from weightbook.embeddings._storage import transfer
 from weightbook.embeddings._storage.schema import Header
-from weightbook.embeddings._table.table import ROWS, Delta, Table
+from weightbook.embeddings._table.lock import Lock
+from weightbook.embeddings._table.resources import Column, HashTable
+from weightbook.embeddings._table.table import ROWS, ChangeLog, Delta, Table
+from weightbook.embeddings._table.tracing import traced_once
 
 Columns = dict[str, np.ndarray]
 
@@ -16,43 +19,44 @@ Columns = dict[str, np.ndarray]
 class Sender:
     """One table's part of a delta. Creating it starts the log for the next one.
 
-    Use this inside `eagerly_on_host`. Rows are read after the log has been restarted, so one that
-    another thread changes meanwhile is sent again with the next delta.
+    Use this inside `eagerly_on_host`. A row that another thread changes meanwhile is sent again
+    with the next delta.
     """
 
     def __init__(self, table: Table, header: Header, is_full: bool) -> None:
         self._table, self._header, self._is_full = table, header, is_full
-        self._removed = [np.zeros(0, np.int64)]
-        with table.lock.held():
-            self._changed = table.changes.restart()
+        if is_full:
+            table.changes.stop()
+        columns = {name: table.rows.columns[name] for name in header.columns(ROWS)}
+        self._rows, self._removed = _take(table.changes, table.rows.index, columns, table.lock)
 
     def chunks(self) -> Iterator[Columns]:
         """The rows of all workers. Every worker must read to the end."""
-        table, header = self._table, self._header
         if self._is_full:
-            return transfer.all_chunks(table, header, ROWS)
-        return transfer.gather_chunks(table, self._own_chunks(), header, ROWS)
+            return transfer.all_chunks(self._table, self._header, ROWS)
+        rows, size = {name: x.numpy() for name, x in self._rows.items()}, self._header.chunk_size
+        starts = range(0, len(rows["keys"]), size)
+        own = ({name: x[start : start + size] for name, x in rows.items()} for start in starts)
+        return transfer.gather_chunks(self._table, own, self._header, ROWS)
 
     def removed(self) -> np.ndarray:
-        """The removed keys of all workers. Call this after `chunks`."""
-        return np.asarray(self._table.partition.all_gather(np.concatenate(self._removed)))
+        """The removed keys of all workers."""
+        return self._table.partition.all_gather(self._removed).numpy()
 
     def undo(self) -> None:
         """Keeps the changes for the next delta, since this one was not written."""
-        self._table.changes.add(self._changed)
+        self._table.changes.add(tf.concat([self._rows["keys"], self._removed], 0))
         if self._is_full:
             self._table.changes.stop()
 
-    def _own_chunks(self) -> Iterator[dict[str, tf.Tensor]]:
-        store, changed, size = self._table.rows, self._changed.numpy(), self._header.chunk_size
-        for start in range(0, len(changed), size):
-            keys = changed[start : start + size]
-            with self._table.lock.held():
-                rows = store.find(tf.constant(keys)).numpy()
-                present = tf.constant(rows[rows >= 0])
-                columns = {name: store.read(name, present) for name in self._header.columns(ROWS)}
-            self._removed.append(keys[rows < 0])
-            yield columns
+
+@traced_once
+def _take(log: ChangeLog, index: HashTable, columns: dict[str, Column], lock: Lock) -> Any:
+    """The columns for the logged keys that have a row, and the other logged keys."""
+    with lock.held():
+        keys = log.restart()
+        rows = index.find(keys)
+        return {name: x.read(rows[rows >= 0]) for name, x in columns.items()}, keys[rows < 0]
 
 
 class Receiver:

@@ -6,7 +6,7 @@ import io
 import json
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -39,12 +39,9 @@ class Manifest:
     weights: list[str]
 
 
-def table_arrays(
-    position: int, rows: NamedArrays, removed: Callable[[], np.ndarray]
-) -> NamedArrays:
-    """`removed` is called once the rows have been read."""
+def table_arrays(position: int, rows: NamedArrays, removed: np.ndarray) -> NamedArrays:
     yield from ((f"tables/{position}/{name}", array) for name, array in rows)
-    yield f"tables/{position}/removed", removed()
+    yield f"tables/{position}/removed", removed
 
 
 def weight_arrays(values: Iterable[np.ndarray]) -> NamedArrays:

@@ -40,7 +40,7 @@ class TableLoader(Owner, tf_checkpoints.Trackable):
     def saved_model_children(self) -> dict[str, Any]:
         table, lock = self.table, self.table.lock
         resources = {"index": table.rows.index, "whole": table.holds_all_shards, **self._columns()}
-        resources |= {"mutex": lock.mutex, "started": lock.started, "finished": lock.finished}
+        resources |= {"mutex": lock.mutex, "version": lock.version}
         return {name: each.owner for name, each in resources.items()} | {"landmark": self._asset}
 
     def _columns(self) -> dict[str, Column]:
@@ -85,6 +85,5 @@ class TableLoader(Owner, tf_checkpoints.Trackable):
             [tf.constant(0), tf.constant(0, tf.int64)],
             parallel_iterations=1,  # So that only one chunk is in memory besides the table.
         )
-        table.lock.started.assign(0)
-        table.lock.finished.assign(0)
+        table.lock.version.assign(0)
         table.holds_all_shards.assign(1)

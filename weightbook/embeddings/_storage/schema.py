@@ -94,7 +94,7 @@ class Header:
 
     def to_json(self, **extra_fields: Any) -> bytes:
         version = FORMAT_VERSION if self.row_dtype else 1
-        return json.dumps({"version": version, **dataclasses.asdict(self), **extra_fields}).encode()
+        return json.dumps({"version": version, **vars(self), **extra_fields}).encode()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,9 +117,9 @@ def parse_header(text: bytes) -> tuple[Header, dict[str, Any]]:
     fields = json.loads(text)
     check_version(fields["version"], FORMAT_VERSION)
     known = {f.name: fields[f.name] for f in dataclasses.fields(Header) if f.name in fields}
-    header = Header(
-        **known | {"last_delta": known.get("last_delta") and Delta(*known["last_delta"])}
-    )
+    if known.get("last_delta"):
+        known["last_delta"] = Delta(*known["last_delta"])
+    header = Header(**known)
     is_valid = (
         isinstance(header.width, int)
         and header.width > 0

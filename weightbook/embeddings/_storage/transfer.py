@@ -28,7 +28,7 @@ def check_eager(function: str) -> None:
 def header_of(table: Table, with_slots: bool = True) -> Header:
     options = table.options
     with eagerly_on_host():
-        step, evicted = int(table.step.read()), int(table.evicted.read())
+        step, evicted = int(table.step.read()), int(table.evicted.read()) if table.evicted else 0
     return Header(
         name=table.name,
         width=options.width,
@@ -91,7 +91,9 @@ def gather_chunks(
     partition, chunks = table.partition, iter(own)
     while partition.any_worker((chunk := next(chunks, None)) is not None):
         chunk = chunk or empty_chunk(table, header, part)
-        yield {name: partition.all_gather(values).numpy() for name, values in chunk.items()}
+        if partition.is_split:
+            chunk = {name: partition.all_gather(values) for name, values in chunk.items()}
+        yield {name: x.numpy() if isinstance(x, tf.Tensor) else x for name, x in chunk.items()}
 
 
 def put(table: Table, part: str, columns: dict[str, np.ndarray], add_keys: bool = True) -> None:
@@ -249,12 +251,14 @@ def _load(table: Table, stored: StoredTable, with_slots: bool) -> None:
     header = stored.header
     table.changes.stop()  # The next delta must hold everything.
     table.step.assign(header.step)
-    table.evicted.assign(header.evicted)
+    if table.evicted:
+        table.evicted.assign(header.evicted)
     if header.key_dtype:
         table.set_key_dtype(header.key_dtype)
     for part, columns in stored.chunks():
         if part in table.stores:
             wanted = (name for name in columns if with_slots or not name.startswith(SLOT))
             put(table, part, {name: columns[name] for name in wanted})
-    table.next_scan.assign(0)
+    if table.next_scan:
+        table.next_scan.assign(0)
     table.last_delta = header.last_delta

@@ -133,7 +133,7 @@ def _lowest(scores: tf.Tensor, keys: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     """
     threshold = _nth_lowest(scores, count)
     below, tied = tf.where(scores < threshold)[:, 0], tf.where(scores == threshold)[:, 0]
-    hashes = hashing.splitmix64(tf.gather(keys, tied), salt=1)
+    hashes = tf.bitcast(hashing.splitmix64(tf.gather(keys, tied), salt=1), tf.int64)
     is_chosen = hashes < _nth_lowest(hashes, count - tf.size(below, tf.int64))
     return tf.concat([below, tied[is_chosen]], 0)
 

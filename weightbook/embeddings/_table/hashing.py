@@ -26,35 +26,34 @@ def to_keys(ids: tf.Tensor) -> tf.Tensor:
 
 def shard_of(keys: Any, shards: int) -> tf.Tensor:
     """The shard of each key. Hashing first spreads regular keys, such as multiples of 2^32."""
-    # Dropping a bit makes the hash non-negative.
-    return tf.cast(shift_right(splitmix64(tf.convert_to_tensor(keys)), 1) % shards, tf.int32)
+    # Dropping a bit makes the hash a non-negative int64.
+    return tf.cast(top_bits(splitmix64(tf.convert_to_tensor(keys)), 63) % shards, tf.int32)
 
 
 def splitmix64(keys: tf.Tensor, salt: Any = 0) -> tf.Tensor:
     """SplitMix64's output for the state `key + salt`. No two keys have the same hash."""
-    x = keys + salt + int64(0x9E3779B97F4A7C15)
+    x = _as_hash(keys) + _as_hash(salt) + constant(0x9E3779B97F4A7C15)
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        x = xor_shift(x, shift) * int64(factor)
+        x = xor_shift(x, shift) * constant(factor)
     return xor_shift(x, 31)
 
 
 def xor_shift(x: tf.Tensor, shift: int) -> tf.Tensor:
-    shifted = shift_right(x, shift)
-    if uses_basic_ops():
-        return tf.bitcast(tf.bitwise.bitwise_xor(_halves(x), _halves(shifted)), tf.int64)
-    return tf.bitwise.bitwise_xor(x, shifted)
-
-
-def shift_right(x: tf.Tensor, shift: int) -> tf.Tensor:
-    """Shifts an int64 as if it had no sign."""
     if not uses_basic_ops():
-        shifted = tf.bitwise.right_shift(tf.bitcast(x, tf.uint64), np.uint64(shift))
-        return tf.bitcast(shifted, tf.int64)
+        return tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, constant(shift)))
+    return tf.bitcast(_halves(x) ^ _halves(top_bits(x, 64 - shift)), tf.int64)
 
-    def shifted_half(half: tf.Tensor, bits: int) -> tf.Tensor:
+
+def top_bits(x: tf.Tensor, bits: int) -> tf.Tensor:
+    """The first bits of a hash, as an int64."""
+    shift = 64 - bits
+    if not uses_basic_ops():
+        return tf.bitcast(tf.bitwise.right_shift(x, constant(shift)), tf.int64)
+
+    def shifted_half(half: tf.Tensor, by: int) -> tf.Tensor:
         # It takes two divisions, because 2^31 is no int32.
-        half = half // 2 ** (bits // 2) // 2 ** (bits - bits // 2) if bits else half
-        return tf.cast(half, tf.int64) % 2 ** (32 - bits)
+        half = half // 2 ** (by // 2) // 2 ** (by - by // 2) if by else half
+        return tf.cast(half, tf.int64) % 2 ** (32 - by)
 
     low, high = tf.unstack(_halves(x), num=2, axis=-1)
     if shift >= 32:
@@ -62,9 +61,19 @@ def shift_right(x: tf.Tensor, shift: int) -> tf.Tensor:
     return shifted_half(high, 0) * 2 ** (32 - shift) + shifted_half(low, shift)
 
 
-def int64(value: int) -> np.int64:
-    """The int64 with the same low 64 bits. Sums and products of hashes wrap around like this."""
-    return np.uint64(value % 2**64).view(np.int64)
+def constant(value: Any) -> np.ndarray:
+    """An integer, or an array of them, in the type of a hash.
+
+    That is uint64. The basic ops have only int64, whose sums and products have the same bits.
+    """
+    array = np.asarray(value % 2**64 if isinstance(value, int) else value, np.uint64)
+    return array.view(np.int64) if uses_basic_ops() else array
+
+
+def _as_hash(x: Any) -> Any:
+    if not tf.is_tensor(x):
+        return constant(x)
+    return x if uses_basic_ops() or x.dtype == tf.uint64 else tf.bitcast(x, tf.uint64)
 
 
 def _halves(x: tf.Tensor) -> tf.Tensor:

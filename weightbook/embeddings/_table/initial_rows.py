@@ -47,7 +47,7 @@ class InitialRows(Traceable):
 
     def __init__(self, initial: Initial, width: int, dtype: str) -> None:
         self._initial, self._width, self.dtype = dataclasses.replace(initial, seed=0), width, dtype
-        self._salt = hashing.int64((initial.seed + 1) * _SEED_FACTOR)
+        self._salt = np.uint64((initial.seed + 1) * _SEED_FACTOR % 2**64)
 
     def rows(self, keys: tf.Tensor) -> tf.Tensor:
         """The initial row of each key."""
@@ -63,13 +63,13 @@ class InitialRows(Traceable):
 
     def fill_missing(self, rows: tf.Tensor, keys: tf.Tensor, is_missing: tf.Tensor) -> tf.Tensor:
         """`rows`, with the initial row in the place of each key for which `is_missing` is true."""
-        positions = tf.where(is_missing)
 
         def fill() -> tf.Tensor:
-            initial = self.rows(tf.gather(keys, positions[:, 0]))
+            positions = tf.where(is_missing)
+            initial = self.rows(tf.gather(keys, tf.reshape(positions, [-1])))
             return tf.tensor_scatter_nd_update(rows, positions, initial)
 
-        return tf.cond(tf.size(positions) > 0, fill, lambda: rows)
+        return tf.cond(tf.reduce_any(is_missing), fill, lambda: rows)
 
 
 def uniform(hashes: tf.Tensor, width: int, dtype: Any, limit: float = 1.0) -> tf.Tensor:
@@ -79,8 +79,8 @@ def uniform(hashes: tf.Tensor, width: int, dtype: Any, limit: float = 1.0) -> tf
 
 def _draws(hashes: tf.Tensor, width: int, bits: int) -> tf.Tensor:
     """For each hash, a row of integers of so many bits. These take less mixing than the hash."""
-    mixed = hashing.xor_shift(hashes[:, None] * _column_factors(width), 32)
-    return hashing.shift_right(mixed * hashing.int64(_MIX_FACTOR), 64 - bits)
+    mixed = hashing.xor_shift(hashes[:, None] * hashing.constant(_column_factors(width)), 32)
+    return hashing.top_bits(mixed * hashing.constant(_MIX_FACTOR), bits)
 
 
 def from_initializer(initializer: keras.Initializer) -> Initial:
@@ -110,7 +110,8 @@ def from_initializer(initializer: keras.Initializer) -> Initial:
 def _column_factors(width: int) -> np.ndarray:
     """A different odd number for each column. Multiplying by an odd number loses no bits."""
     with tf.init_scope():
-        return hashing.splitmix64(tf.range(width, dtype=tf.int64)).numpy() | 1
+        hashes = hashing.splitmix64(tf.range(width, dtype=tf.int64))
+    return hashes.numpy().view(np.uint64) | np.uint64(1)
 
 
 @functools.cache

@@ -18,14 +18,13 @@ class Lock(Traceable):
     covers graphs, which run outside Python.
 
     Attributes:
-        started: The number of writes that have started.
-        finished: What `started` was when the last write finished.
+        version: Is odd during a write, and greater after it than before.
     """
 
-    traced_fields = "mutex", "started", "finished"
+    traced_fields = "mutex", "version"
 
     def __init__(self) -> None:
-        self.mutex, self.started, self.finished = Resource(tf.raw_ops.MutexV2), Scalar(), Scalar()
+        self.mutex, self.version = Resource(tf.raw_ops.MutexV2), Scalar()
         self._holder: int | None = None
 
     def read(self, function: Callable[[], Any]) -> Any:
@@ -33,17 +32,18 @@ class Lock(Traceable):
 
         The function must not fail on a table that is half changed. That result is thrown away.
         """
-        before = self.finished.read()
+        before = self.version.read()
         with tf.control_dependencies([before]):
             result = function()
         with tf.control_dependencies(tf.nest.flatten(result)):
-            after = self.started.read()
+            after = self.version.read()
 
         def again() -> Any:
             with self.held():
                 return function()
 
-        return tf.cond(before == after, lambda: result, again)
+        # They are equal only if `before` was even, and has not changed.
+        return tf.cond((before & ~1) == after, lambda: result, again)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -52,8 +52,8 @@ class Lock(Traceable):
             yield
             return
         with self.held():
-            count = self.started.read() + 1
-            with _in_between(self.started.assign(count), lambda: self.finished.assign(count)):
+            odd = self.version.read() | 1  # It already is odd if the last write failed.
+            with _in_between(self.version.assign(odd), lambda: self.version.assign(odd + 1)):
                 yield
 
     @contextlib.contextmanager

@@ -61,7 +61,9 @@ class HashTable(Resource):
 
     def keys(self) -> tf.Tensor:
         export = tf.raw_ops.LookupTableExportV2
-        return export(table_handle=self.handle, Tkeys=tf.int64, Tvalues=self._dtype).keys
+        keys = export(table_handle=self.handle, Tkeys=tf.int64, Tvalues=self._dtype).keys
+        keys.set_shape([None])
+        return keys
 
     def size(self) -> tf.Tensor:
         return tf.raw_ops.LookupTableSizeV2(table_handle=self.handle)

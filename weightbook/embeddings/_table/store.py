@@ -67,13 +67,14 @@ class Store(Traceable):
         `new_columns` takes the positions of the new keys in `keys`, and returns their columns.
         """
         rows = self.find(keys)
-        positions = tf.where(rows < 0)
 
         def append() -> tf.Tensor:
-            added = self.append(tf.gather(keys, positions[:, 0]), new_columns(positions[:, 0]))
+            positions = tf.where(rows < 0)
+            flat = tf.reshape(positions, [-1])
+            added = self.append(tf.gather(keys, flat), new_columns(flat))
             return tf.tensor_scatter_nd_update(rows, positions, added)
 
-        return tf.cond(tf.size(positions) > 0, append, lambda: rows)
+        return tf.cond(tf.reduce_min(rows) < 0, append, lambda: rows)
 
     def remove(self, keys: tf.Tensor) -> None:
         """Removes those of the keys that are here, and moves the last rows into the gaps."""

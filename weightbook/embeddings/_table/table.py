@@ -65,7 +65,8 @@ class ChangeLog(Traceable):
         self.since: Delta | None = None
 
     def add(self, keys: tf.Tensor) -> None:
-        keys = keys[: tf.size(keys, tf.int64) * self.is_on.read()]
+        # A slice of size -1 takes all of them. That is quicker than a branch.
+        keys = tf.slice(keys, np.zeros(1, np.int64), tf.reshape(-self.is_on.read(), [1]))
         self.keys.insert(keys, keys)
 
     def restart(self) -> tf.Tensor:
@@ -122,7 +123,10 @@ class Table(Traceable):
         self.limits: dict[str, Any] = {n: np.int64(x) for n, x in limits.items() if x is not None}
         self.initial = InitialRows(options.initial, options.width, options.dtype)
         self.lock, self.changes = Lock(), ChangeLog()
-        self.step, self.evicted, self.next_scan = Scalar(), Scalar(), Scalar()
+        self.step = Scalar()
+        # Each resource that a step takes slows its calls down, so these exist only where needed.
+        self.evicted: Any = Scalar() if options.max_size else None
+        self.next_scan: Any = Scalar() if options.max_age else None
         self.optimizer_id, self.holds_all_shards = Scalar(), Scalar()
         self.recent_texts = HashTable(tf.string, b"")
         self.stores = {ROWS: Store()}

@@ -5,14 +5,13 @@ Here the resources' handles are arguments. A model with dozens of tables then ho
 and a call for each table, and starts about as quickly as a model with one.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
-
-from weightbook._compat import tf_functions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,7 +27,7 @@ def traced_once(function: Function) -> Function:
 
     The arguments may be nested in tuples, dicts and `Traceable` objects. Tensors and NumPy values
     may differ between calls, and so may the lengths of their first axes. Anything else is part of
-    the layout, and must be hashable. The function runs on the CPU.
+    the layout, and must be hashable. The function runs on the CPU, and has no gradient.
     """
 
     @functools.wraps(function)
@@ -40,13 +39,21 @@ def traced_once(function: Function) -> Function:
     return cast(Function, call)
 
 
-def _take_apart(value: Any, tensors: list[tf.Tensor]) -> Hashable:
+@dataclasses.dataclass(frozen=True)
+class _Spec:
+    """Stands for a tensor in a layout. It is much quicker to hash than a `tf.TensorSpec`."""
+
+    shape: tuple[int | None, ...]
+    dtype: str
+
+
+def _take_apart(value: Any, tensors: list[tf.Tensor]) -> Any:
     """Returns the layout of `value`, and appends its tensors to `tensors`."""
-    if tf.is_tensor(value) or isinstance(value, np.ndarray | np.generic):
-        tensor = tf.convert_to_tensor(value)
-        # Otherwise a gradient tape would have TensorFlow trace a backward function too.
-        tensors.append(tf.stop_gradient(tensor) if tensor.dtype.is_floating else tensor)
-        return tf.TensorSpec([None, *tensor.shape[1:]][: tensor.shape.rank], tensor.dtype)
+    if isinstance(value, tf.Tensor | np.ndarray | np.generic):
+        tensor = value if isinstance(value, tf.Tensor) else tf.constant(value)
+        tensors.append(_no_gradient(tensor))
+        shape = tuple(tensor.shape)
+        return _Spec(shape and (None, *shape[1:]), tensor.dtype.name)
     if isinstance(value, Traceable):
         items: Any = ((name, getattr(value, name)) for name in value.traced_fields)
     elif isinstance(value, dict | tuple):
@@ -58,13 +65,18 @@ def _take_apart(value: Any, tensors: list[tf.Tensor]) -> Hashable:
 
 def _put_together(layout: Any, tensors: Iterator[tf.Tensor]) -> Any:
     if not isinstance(layout, tuple):
-        return next(tensors) if isinstance(layout, tf.TensorSpec) else layout
+        return next(tensors) if isinstance(layout, _Spec) else layout
     cls, items = layout
     members = {name: _put_together(member, tensors) for name, member in items}
     if issubclass(cls, Traceable):
         vars(copy := object.__new__(cls)).update(members)
         return copy
     return members if issubclass(cls, dict) else tuple(members.values())
+
+
+def _leaves(layout: Any) -> list[Any]:
+    is_leaf = not isinstance(layout, tuple)
+    return [layout] if is_leaf else [x for _, member in layout[1] for x in _leaves(member)]
 
 
 # The bound keeps a program that meets ever new layouts from holding all their graphs.
@@ -75,7 +87,37 @@ def _trace(function: Callable[..., Any], layout: Hashable) -> Callable[..., Any]
             return function(*_put_together(layout, iter(tensors)))
 
     run.__name__ = function.__name__.lstrip("_")
-    specs = [each for each in tf.nest.flatten(layout) if isinstance(each, tf.TensorSpec)]
+    specs = [tf.TensorSpec(x.shape, x.dtype) for x in _leaves(layout) if isinstance(x, _Spec)]
     # The graph is cached, so it must belong neither to the caller's graph nor to its device.
     with tf.init_scope(), tf.device(None):
-        return tf_functions.not_inlined(run).get_concrete_function(*specs)
+        traced = tf.function(run, autograph=False).get_concrete_function(*specs)
+    is_stateful = any(op.op_def.is_stateful for op in traced.graph.get_operations())
+    op = tf.raw_ops.If if is_stateful else tf.raw_ops.StatelessIf
+    return lambda *tensors: (
+        traced(*tensors) if tf.executing_eagerly() else _call(op, traced, tensors)
+    )
+
+
+def _call(op: Any, traced: Any, tensors: Sequence[tf.Tensor]) -> Any:
+    """Adds a call to the graph, as an `If` that has the same function in both branches.
+
+    TensorFlow would inline an ordinary call, and then optimize the same ops again for each table.
+    One that it is told not to inline takes several times as long as an `If`.
+    """
+    traced.add_to_graph()
+    branch = tf.compat.v1.NameAttrList(name=traced.name)
+    results = op(
+        cond=True,
+        input=tensors,
+        Tout=[output.dtype for output in traced.outputs],
+        then_branch=branch,
+        else_branch=branch,
+        output_shapes=[output.shape for output in traced.outputs],
+    )
+    if traced.structured_outputs is None:
+        return None
+    return tf.nest.pack_sequence_as(traced.structured_outputs, list(map(_no_gradient, results)))
+
+
+def _no_gradient(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.stop_gradient(tensor) if tensor.dtype.is_floating else tensor

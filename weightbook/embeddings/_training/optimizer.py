@@ -25,12 +25,12 @@ class _ReplicaStep:
 
     Attributes:
         grads: The gradient of each table's variable.
-        update: The tables' formula, with its learning rate in this step.
+        updates: The tables' formula in this step, for each of their types.
         dense_squared_norm: What the ordinary weights add to the square of the global norm.
     """
 
     grads: list[tf.IndexedSlices]
-    update: row_updates.RowUpdate
+    updates: dict[str, row_updates.RowUpdate]
     dense_squared_norm: Any
 
 
@@ -165,9 +165,10 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
                 )
         shares_norm = optimizer.global_clipnorm and optimizer is self.optimizer
         dense_squared_norm = sum(map(gradients.squared_norm, dense_grads)) if shares_norm else 0.0
+        dtypes = sorted({table.options.dtype for table in tables})
         own_step = _ReplicaStep(
             grads=[variable.check_gradient(gradient) for gradient, variable in pairs],
-            update=row_updates.RowUpdate(optimizer),
+            updates={dtype: row_updates.RowUpdate(optimizer, dtype) for dtype in dtypes},
             dense_squared_norm=dense_squared_norm / (self.loss_scale_factor or 1) ** 2,
         )
         optimizer_ids = [self._attach_to(table) for table in tables]
@@ -178,7 +179,7 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
                 grads = list(zip(*(each.grads for each in replica_steps), strict=True))
                 batches = table_step.collect(tables, grads)
                 factor = self._clip_batches(batches, tables[0].partition, step.dense_squared_norm)
-                table_step.apply(tables, optimizer_ids, batches, step.update)
+                table_step.apply(tables, optimizer_ids, batches, step.updates)
             return [factor if shares_norm else None] * len(world.devices)
 
         return distribute.on_worker(world, own_step, update_on_worker)

@@ -22,36 +22,39 @@ class Formula(NamedTuple):
     """How one class of optimizer updates rows.
 
     Attributes:
-        apply: `apply(settings, values, grad, slots, lr, step)` returns the rows' new values, and
-            puts the new slots into `slots`. `lr` is the learning rate, and `step` counts from 1.
+        apply: `apply(settings, values, grad, slots, lr)` returns the rows' new values, and puts
+            the new slots into `slots`.
         settings: The optimizer's attributes that `apply` reads, with spaces in between.
         slots: Takes an optimizer, and returns the initial value of each of its slots.
+        rate: Takes an optimizer, its learning rate and the step's number, and returns `lr`.
     """
 
     apply: Callable[..., tf.Tensor]
     settings: str
     slots: Callable[[Any], dict[str, float]]
+    rate: Callable[[Any, tf.Tensor, tf.Tensor], tf.Tensor] = lambda opt, lr, step: lr
 
 
 class RowUpdate(Traceable):
-    """One step of one optimizer."""
+    """One step of one optimizer, for rows of one type. The scalars are computed only once."""
 
-    traced_fields = "_apply", "_settings", "_learning_rate", "_step"
+    traced_fields = "_apply", "_settings", "_rate", "_decay"
 
-    def __init__(self, optimizer: keras.Optimizer) -> None:
+    def __init__(self, optimizer: keras.Optimizer, dtype: str) -> None:
         formula = formula_of(optimizer)[1]
-        names = *formula.settings.split(), "weight_decay"
-        self._apply, self._settings = formula.apply, {n: _setting(optimizer, n) for n in names}
-        self._learning_rate = tf.convert_to_tensor(optimizer.learning_rate)
-        self._step = tf.convert_to_tensor(optimizer.iterations) + 1
+        # As Python numbers, on which a formula can branch.
+        settings = {name: float(getattr(optimizer, name)) for name in formula.settings.split()}
+        self._apply, self._settings = formula.apply, settings
+        lr = tf.cast(tf.convert_to_tensor(optimizer.learning_rate), dtype)
+        step = tf.cast(tf.convert_to_tensor(optimizer.iterations) + 1, dtype)
+        self._rate = formula.rate(optimizer, lr, step)
+        self._decay = optimizer.weight_decay * lr if optimizer.weight_decay else None
 
     def apply(self, values: tf.Tensor, grad: tf.Tensor, slots: Slots) -> tf.Tensor:
         """Returns the rows' new values, and puts the new slots into `slots`."""
-        settings = types.SimpleNamespace(**self._settings)
-        lr, step = tf.cast(self._learning_rate, values.dtype), tf.cast(self._step, values.dtype)
-        if settings.weight_decay:
-            values -= values * (settings.weight_decay * lr)
-        return self._apply(settings, values, grad, slots, lr, step)
+        if self._decay is not None:
+            values -= values * self._decay
+        return self._apply(types.SimpleNamespace(**self._settings), values, grad, slots, self._rate)
 
 
 def formula_of(optimizer: keras.Optimizer) -> tuple[str, Formula]:
@@ -76,12 +79,7 @@ def formula_of(optimizer: keras.Optimizer) -> tuple[str, Formula]:
     )
 
 
-def _setting(optimizer: keras.Optimizer, name: str) -> float:
-    """As a Python number, which a formula can branch on."""
-    return float(getattr(optimizer, name) or 0)
-
-
-def _sgd(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any, step: Any) -> tf.Tensor:
+def _sgd(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any) -> tf.Tensor:
     change = grad * -lr
     if not slots:
         return values + change
@@ -89,12 +87,12 @@ def _sgd(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any, step: Any) -> 
     return values + (momentum * opt.momentum + change if opt.nesterov else momentum)
 
 
-def _adagrad(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any, step: Any) -> tf.Tensor:
+def _adagrad(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any) -> tf.Tensor:
     slots["accumulator"] += tf.square(grad)
     return values - lr * grad / tf.sqrt(slots["accumulator"] + opt.epsilon)
 
 
-def _rmsprop(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any, step: Any) -> tf.Tensor:
+def _rmsprop(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any) -> tf.Tensor:
     variance = slots["velocity"] = opt.rho * slots["velocity"] + (1 - opt.rho) * tf.square(grad)
     if opt.centered:
         slots["average_gradient"] = opt.rho * slots["average_gradient"] + (1 - opt.rho) * grad
@@ -105,18 +103,21 @@ def _rmsprop(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any, step: Any)
     return values - change
 
 
-def _adam(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any, step: Any) -> tf.Tensor:
-    power_1, power_2 = (tf.constant(b, values.dtype) ** step for b in (opt.beta_1, opt.beta_2))
+def _adam(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any) -> tf.Tensor:
     slots["momentum"] += (grad - slots["momentum"]) * (1 - opt.beta_1)
     slots["velocity"] += (tf.square(grad) - slots["velocity"]) * (1 - opt.beta_2)
     velocity = slots["velocity"]
     if opt.amsgrad:
         velocity = slots["velocity_hat"] = tf.maximum(slots["velocity_hat"], velocity)
-    corrected_lr = lr * tf.sqrt(1 - power_2) / (1 - power_1)
-    return values - slots["momentum"] * corrected_lr / (tf.sqrt(velocity) + opt.epsilon)
+    return values - slots["momentum"] * lr / (tf.sqrt(velocity) + opt.epsilon)
 
 
-def _ftrl(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any, step: Any) -> tf.Tensor:
+def _corrected_for_bias(opt: Any, lr: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
+    power_1, power_2 = (tf.constant(b, lr.dtype) ** step for b in (opt.beta_1, opt.beta_2))
+    return lr * tf.sqrt(1 - power_2) / (1 - power_1)
+
+
+def _ftrl(opt: Any, values: Any, grad: Any, slots: Slots, lr: Any) -> tf.Tensor:
     before = slots["accumulator"] ** -opt.learning_rate_power
     slots["accumulator"] += tf.square(grad)
     after = slots["accumulator"] ** -opt.learning_rate_power
@@ -148,6 +149,7 @@ _OPTIMIZERS: dict[Any, Formula] = {
         _adam,
         "beta_1 beta_2 amsgrad epsilon",
         lambda opt: _zero_slots(momentum=True, velocity=True, velocity_hat=opt.amsgrad),
+        _corrected_for_bias,
     ),
     optimizers.Ftrl: Formula(
         _ftrl,

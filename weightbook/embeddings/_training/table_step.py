@@ -1,6 +1,7 @@
 """One training step of all tables, in two halves. The optimizer clips the gradients in between."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from weightbook.embeddings._training.row_updates import RowUpdate
 # `Table.recent_texts` is emptied when it holds more strings than this, to bound its memory. It is
 # not emptied in every step, because other gradients may have been computed and not yet applied.
 _MAX_RECENT_TEXTS = 2**18
+_FEW_TABLES = 3
 
 
 def collect(tables: Sequence[Table], grads: Sequence[Sequence[tf.IndexedSlices]]) -> list[Batch]:
@@ -25,21 +27,28 @@ def collect(tables: Sequence[Table], grads: Sequence[Sequence[tf.IndexedSlices]]
 
     `grads` has, for each table, the gradient of its variable on each of this worker's replicas.
     """
-    batches = []
-    for table, of_replicas in zip(tables, grads, strict=True):
-        indices = tf.concat([tf.cast(each.indices, tf.int64) for each in of_replicas], 0)
-        values = tf.concat([each.values for each in of_replicas], 0)
-        indices.set_shape([None])
-        values.set_shape([None, table.options.width])
-        texts = table.recent_texts if table.key_dtype == "string" else None
-        batches.append(_sum_on_worker(indices, values, table.limits.get("padding_key"), texts))
+    # A large sum is quicker in XLA, but that does not repay a check for each of many tables.
+    add_up = gradients.fast_sum_by_key if len(tables) <= _FEW_TABLES else gradients.sum_by_key
+    pairs, batches = iter(table_variable.rows_by_key([g for own in grads for g in own])), []
+    for table, own in zip(tables, grads, strict=True):
+        keys, values = zip(*itertools.islice(pairs, len(own)), strict=True)
+        keys, values = add_up(*(x[0] if len(x) == 1 else tf.concat(x, 0) for x in (keys, values)))
+        batch = {"keys": keys, "gradients": values}
+        if "padding_key" in table.limits:
+            batch = _without(batch, table.limits["padding_key"])
+        if table.key_dtype == "string":
+            batch["texts"] = _take_texts(table.recent_texts, batch["keys"])
+        batches.append(batch)
     if tables[0].partition.is_split:
-        return [_sum_arrivals(batch) for batch in send_to_owners(tables, batches)]
+        return [_sum_arrivals(batch, add_up) for batch in send_to_owners(tables, batches)]
     return batches
 
 
 def apply(
-    tables: Sequence[Table], ids: Sequence[int], batches: Sequence[Batch], update: RowUpdate
+    tables: Sequence[Table],
+    ids: Sequence[int],
+    batches: Sequence[Batch],
+    updates: Mapping[str, RowUpdate],
 ) -> None:
     """Admits new keys, updates the rows of the batches, and then drops old and rare keys.
 
@@ -47,30 +56,32 @@ def apply(
         tables: The tables to change.
         ids: What each one's `attach_optimizer` returned.
         batches: What `collect` returned.
-        update: The optimizer's formula.
+        updates: The optimizer's formula for each type of table.
     """
     for table, optimizer_id, batch in zip(tables, ids, batches, strict=True):
         problem = f"Another optimizer has taken {table.name} over. Give a table one optimizer."
-        _apply(table, np.int64(optimizer_id), tf.constant(problem), batch, update)
+        _apply(
+            table, np.int64(optimizer_id), tf.constant(problem), batch, updates[table.options.dtype]
+        )
     eviction.evict(tables)
 
 
 @traced_once
-def _sum_on_worker(
-    indices: tf.Tensor, values: tf.Tensor, padding_key: Any, recent_texts: HashTable | None
-) -> Batch:
-    indices, values = gradients.fast_sum_by_key(indices, values)
-    keys, values = table_variable.real_rows(indices, values, padding_key)
-    if recent_texts is None:
-        return {"keys": keys, "gradients": values}
-    texts = recent_texts.find(keys)
-    tf.cond(recent_texts.size() > _MAX_RECENT_TEXTS, recent_texts.clear, lambda: None)
-    return {"keys": keys, "gradients": values, "texts": texts}
+def _without(batch: Batch, key: Any) -> Batch:
+    kept = tf.where(batch["keys"] != key)[:, 0]
+    return {name: tf.gather(values, kept) for name, values in batch.items()}
 
 
 @traced_once
-def _sum_arrivals(arrived: Batch) -> Batch:
-    keys, values = gradients.fast_sum_by_key(arrived["keys"], arrived["gradients"])
+def _take_texts(recent: HashTable, keys: tf.Tensor) -> tf.Tensor:
+    texts = recent.find(keys)
+    tf.cond(recent.size() > _MAX_RECENT_TEXTS, recent.clear, lambda: None)
+    return texts
+
+
+@traced_once
+def _sum_arrivals(arrived: Batch, add_up: Callable[..., Any]) -> Batch:
+    keys, values = add_up(arrived["keys"], arrived["gradients"])
     batch = {"keys": keys, "gradients": values}
     if "texts" in arrived:  # Keep the first string of each key.
         positions = tf.unique(arrived["keys"]).idx
@@ -84,7 +95,7 @@ def _sum_arrivals(arrived: Batch) -> Batch:
 def _apply(
     table: Table, optimizer_id: Any, problem: Any, batch: Columns, update: RowUpdate
 ) -> None:
-    check = tf.debugging.Assert(table.optimizer_id.read() == optimizer_id, [problem])
+    check = tf.raw_ops.Assert(condition=table.optimizer_id.read() == optimizer_id, data=[problem])
     with tf.control_dependencies([check]), table.lock.writing():
         step, store = table.step.read() + 1, table.rows
         table.step.assign(step)

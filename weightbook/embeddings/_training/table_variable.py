@@ -1,5 +1,6 @@
 """The small variable that stands for a table among a model's weights."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -11,6 +12,7 @@ from weightbook._compat import tf_functions, tf_restore
 from weightbook.embeddings._storage import keras_files, matching, transfer
 from weightbook.embeddings._table.resources import HOST, eagerly_on_host
 from weightbook.embeddings._table.table import Table
+from weightbook.embeddings._table.tracing import traced_once
 
 # A gradient's indices are the keys, XORed with this arbitrary number. The branch of a tf.cond that
 # did not run gives a gradient of zeros at index 0, which must not add the common key 0 to a table.
@@ -56,6 +58,8 @@ class TableVariable(distribute.StandIn, tf_restore.NeverRestored, keras.Variable
                 "Look keys up outside tf.while_loop, and change only the `values` of its "
                 "IndexedSlices."
             )
+        gradient.indices.set_shape([None])
+        gradient.values.set_shape([None, self.table.options.width])
         return gradient
 
     @property
@@ -94,16 +98,18 @@ class TableVariable(distribute.StandIn, tf_restore.NeverRestored, keras.Variable
         return _ShapeOrAnyVector(super().shape)
 
 
-def real_rows(indices: tf.Tensor, values: tf.Tensor, padding_key: Any) -> list[tf.Tensor]:
-    """The keys and values of a gradient, without the padding and the branches that did not run."""
-    keys, is_suspect = indices ^ _KEY_MASK, indices == 0
-    is_padding = False if padding_key is None else keys == padding_key
+def rows_by_key(grads: Sequence[tf.IndexedSlices]) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    """Takes gradients of these variables apart, into keys and the gradients of their rows."""
+    pairs = [(tf.cast(each.indices, tf.int64), each.values) for each in grads]
+    is_plain = tf.reduce_all(tf.concat([indices for indices, _ in pairs], 0) != 0)
+    pairs = tf.cond(is_plain, lambda: pairs, lambda: [_without_untaken(*pair) for pair in pairs])
+    return [(indices ^ _KEY_MASK, values) for indices, values in pairs]
 
-    def filtered() -> list[tf.Tensor]:
-        kept = tf.where(~((is_suspect & tf.reduce_all(values == 0, 1)) | is_padding))[:, 0]
-        return [tf.gather(keys, kept), tf.gather(values, kept)]
 
-    return tf.cond(tf.reduce_any(is_suspect | is_padding), filtered, lambda: [keys, values])
+@traced_once
+def _without_untaken(indices: tf.Tensor, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    is_real = (indices != 0) | tf.reduce_any(values != 0, 1)
+    return indices[is_real], values[is_real]
 
 
 class _ShapeOrAnyVector(tf.TensorShape):

@@ -29,9 +29,9 @@ class Dependents:
 
     def include(self, tensor: tf.Tensor, handle: tf.Tensor) -> bool:
         """Whether `tensor`, or a new op on the resource `handle`, would wait for the sources."""
-        captured = (inner for outer, inner in self._graph.captures if outer is handle)
+        resource = self._graph.capture(handle).ref()
         self._catch_up()
-        return tensor.op in self._ops or any(x.ref() in self._other_resources for x in captured)
+        return tensor.op in self._ops or resource in self._other_resources
 
     def _catch_up(self) -> None:
         for op in self._new_ops():
