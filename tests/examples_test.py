@@ -90,9 +90,9 @@ class ExamplesTest(parameterized.TestCase):
         for item in self.printed("user 0: # # # # #"):
             self.assertEqual(item % 3, 0)
 
-    @parameterized.parameters(2, 1)
+    @parameterized.parameters(1, 2)
     def test_movielens_fit(self, workers):
-        if workers == 1:
+        if workers == 2:
             helpers.skip_unless_all(self)
         self.check_movielens("movielens_fit", workers)
 

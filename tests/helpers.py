@@ -101,6 +101,12 @@ def skip_unless_all(test):
         test.skipTest("It runs in `make test-all`.")
 
 
+def usually_only(test, case, *names):
+    """For a long conformance test: the usual run has these models, and `make test-all` the rest."""
+    if case.name not in names:
+        skip_unless_all(test)
+
+
 def temp_dir(test):
     directory = tempfile.TemporaryDirectory()
     test.addCleanup(directory.cleanup)

@@ -132,13 +132,19 @@ class KerasLayersTest(helpers.TestCase):
         handler(lambda input, name=None: 7)
         self.assertEqual(tf.rank(Plain()), 7)
 
-    def test_a_functional_models_inputs_can_be_seen_before_they_are_cast(self):
-        ids, seen = keras.Input((), dtype="int64"), []
-        model, name = keras.Model(ids, ids + 1), "_convert_inputs_to_tensors"
-        with mock.patch.object(type(model), name, getattr(type(model), name)):
+    def test_a_models_inputs_can_be_seen_before_they_are_cast(self):
+        ids, name = keras.Input((), dtype="int64"), "_convert_inputs_to_tensors"
+        functional, seen = keras.Model(ids, ids + 1), []
+        sequential = helpers.sequential((), functional, dtype="int64")
+        with (
+            mock.patch.object(type(functional), name, getattr(type(functional), name)),
+            mock.patch.object(keras.Sequential, "__call__", keras.Sequential.__call__),
+        ):
             private.before_casting_inputs(lambda model, inputs: seen.extend(inputs) or inputs)
-            self.assertAllEqual(model(tf.constant([1.5])), [2])
-        self.assertAllEqual(seen, [[1.5]])
+            for model in functional, sequential:
+                seen.clear()
+                self.assertAllEqual(model(tf.constant([1.5])), [2])
+                self.assertAllEqual(seen[0], [1.5])
 
 
 if __name__ == "__main__":

@@ -68,7 +68,6 @@ class CompareTest(helpers.TestCase):
 
 
 class DistillTest(helpers.TestCase):
-    @helpers.quick
     def test_it_brings_the_outputs_closer(self):
         model, unseen = subjects.mlp(), subjects.correlated(300, seed=1)
         clustered = wb.cluster_weights(model, 4)

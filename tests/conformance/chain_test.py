@@ -37,13 +37,8 @@ class ChainTest(helpers.TestCase):
             self.assertLessEqual(len(np.unique(found := values[key].numpy())), K, key)
             self.assertGreaterEqual(np.sum(found == 0), found.size // 2, key)
 
-    def usually_only(self, case, *names):
-        """Each model is in at least one test of the usual run. `make test-all` runs the rest."""
-        if case.name not in names:
-            helpers.skip_unless_all(self)
-
     def test_trains_and_survives_each_way_of_saving(self, case):
-        self.usually_only(case, "convolutional", "subclassed", "two_heads", "traced")
+        helpers.usually_only(self, case, "convolutional", "subclassed", "two_heads", "traced")
         source, x = case.build()
         y, folder = models.targets(source, x), helpers.temp_dir(self)
         aware = models.compiled(chained(source), x, jit_compile=False)
@@ -74,7 +69,7 @@ class ChainTest(helpers.TestCase):
         self.assertAllClose(served, aware(x), atol=1e-5)
 
     def test_trains_in_mixed_precision(self, case):
-        self.usually_only(case, "mlp", "nested", "tied")
+        helpers.usually_only(self, case, "mlp", "nested", "tied")
         self.addCleanup(keras.config.set_dtype_policy, "float32")
         keras.config.set_dtype_policy("mixed_float16")
         source, x = case.build()
@@ -87,7 +82,7 @@ class ChainTest(helpers.TestCase):
         self.assertKept(aware, case)
 
     def test_runs_in_both_runtimes_without_calibration(self, case):
-        self.usually_only(case, "attention", "recurrent")
+        helpers.usually_only(self, case, "attention", "recurrent")
         (aware, x), folder = with_ranges(case), helpers.temp_dir(self)
         options = {"input_signature": export_test.signature_for(case, x), "check": False}
         wb.export.save_litert(aware, folder / "m.tflite", encoding="int8", **options)

@@ -12,8 +12,17 @@ _MODULES = {
 }
 _UNEVEN_SHARES = "TrainingTest.test_a_clustered_model_needs_no_call"
 _RESUMED_TABLES = "TablesTest.test_a_custom_loop_resumes_from_one_device"
+_PART_EXCHANGE = "CollectivesTest.test_a_part_exchange_delivers_words_and_returns_answers"
+# With two workers, a wrong order of the others could not show.
+_IN_THE_WORKERS_ORDER = (
+    _PART_EXCHANGE,
+    "CollectivesTest.test_adasum",
+    "CollectivesTest.test_allgather_and_broadcast",
+    "CollectivesTest.test_alltoall",
+    "CollectivesTest.test_reducescatter",
+)
 _NEED_WORKERS = (
-    "CollectivesTest.test_a_part_exchange_delivers_words_and_returns_answers",
+    _PART_EXCHANGE,
     "TrainingTest.test_a_step_exchanges_the_gradients_and_no_index",
 )
 
@@ -26,10 +35,12 @@ class ClusterTest(parameterized.TestCase):
         script = folder / "suites.py"
         script.write_text(f"from tests.distribute import cluster\n{imports}cluster.main()\n")
         env = {"REPLICAS": str(replicas), "SHARED": str(folder)}
+        # Each of those tests has a case for each mode, and its name ends in that case's number.
+        names = [c + n for c in chosen for n in ("01" if c in _IN_THE_WORKERS_ORDER else [""])]
         if workers == 1:
-            helpers.python(script, *chosen, env=env)
+            helpers.python(script, *names, env=env)
         else:
-            helpers.weightbook("launch", "-n", workers, "--timeout=120", script, *chosen, env=env)
+            helpers.weightbook("launch", "-n", workers, "--timeout=120", script, *names, env=env)
 
         defined = [test for name in classes for test in results.tests_in(_MODULES[name])]
         expected = [test for test in defined if test in chosen or test.partition(".")[0] in chosen]
@@ -45,14 +56,15 @@ class ClusterTest(parameterized.TestCase):
         self.run_suites(2, 2, [*_MODULES])
 
     def test_three_workers(self):
-        self.run_suites(3, 1, ["CollectivesTest", _UNEVEN_SHARES, _RESUMED_TABLES])
+        self.run_suites(3, 1, [*_IN_THE_WORKERS_ORDER, _RESUMED_TABLES])
 
     def test_tables_on_three_replicas(self):
-        self.run_suites(1, 3, ["TablesTest"])
+        self.run_suites(1, 3, [_RESUMED_TABLES])
 
-    def test_everything_on_three_replicas(self):
+    @parameterized.parameters((3, 1), (1, 3))
+    def test_everything_on_three(self, workers, replicas):
         helpers.skip_unless_all(self)
-        self.run_suites(1, 3, [*_MODULES])
+        self.run_suites(workers, replicas, [*_MODULES])
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ _MODULE = "tests.distribute.programs.mirrored"
 class MirroredTest(parameterized.TestCase):
     @parameterized.parameters(2, 3)
     def test_replicas(self, replicas):
-        if replicas == 2:
+        if replicas == 3:
             helpers.skip_unless_all(self)
         xml_file = helpers.temp_dir(self) / "results.xml"
         env = {"REPLICAS": str(replicas), "XML_OUTPUT_FILE": str(xml_file)}

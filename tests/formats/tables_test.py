@@ -63,5 +63,34 @@ class TablesV1Test(support.TestCase):
         self.assertAllClose(loaded(X), self.expected["outputs"])
 
 
+def half_model():
+    """The model of version 2 of the shards, and of version 1 of the deltas."""
+    ids, words = (keras.Input((), dtype=x.dtype.name, name=name) for name, x in X.items())
+    by_id = DynamicEmbedding(
+        2, shards=2, row_dtype="bfloat16", padding_id=7, max_age=9, name="by_id"
+    )
+    by_word = DynamicEmbedding(2, row_dtype="float16", name="by_word")
+    outputs = keras.layers.Dense(2, name="last")(by_id(ids) + by_word(words))
+    built = keras.Model({"ids": ids, "words": words}, outputs, name="stored")
+    built.compile(DynamicEmbeddingOptimizer(keras.optimizers.Adam(0.1)), "mse", run_eagerly=True)
+    return built
+
+
+class TablesV2Test(support.TestCase):
+    folder = FOLDER.with_name("tables_v2")
+
+    def test_each_file_and_the_delta_that_follows_it(self):
+        expected = np.load(self.folder / "expected.npz")
+        restored, from_delta = half_model(), half_model()
+        tf.train.Checkpoint(model=restored).read(str(self.folder / "ckpt")).expect_partial()
+        wb.embeddings.apply_delta(from_delta, self.folder / "0.delta")
+        load = keras.saving.load_model
+        loaded = load(self.folder / "model.keras"), load(self.folder / "clustered.keras")
+        for each in restored, from_delta, *loaded:
+            self.assertAllClose(each(X), expected["before"])
+            wb.embeddings.apply_delta(each, self.folder / "1.delta")
+            self.assertAllClose(each(X), expected["after"])
+
+
 if __name__ == "__main__":
     absltest.main()

@@ -74,6 +74,8 @@ class StandInGpuTest(parameterized.TestCase):
 
     @parameterized.named_parameters(("v100", 70), ("t4", 75))
     def test_an_older_gpu_gets_triton(self, capability):
+        if capability == 75:
+            helpers.skip_unless_all(self)
         env = stand_in.environment(helpers.temp_dir(self), capability=capability)
         output = helpers.python("-c", _SEARCH, env=env).stdout
         self.assertEqual(output, "[1 0] ['build_trees', 'snap'] []\n")

@@ -33,7 +33,6 @@ def zeros(model):
     return round(100 * wb.pruning.sparsity(model)["d/kernel"])
 
 
-@helpers.quick
 class StepsTest(helpers.TestCase):
     @parameterized.parameters(
         {"jit_compile": False},
@@ -48,6 +47,7 @@ class StepsTest(helpers.TestCase):
         self.assertEqual(zeros(model), 8)
 
     @parameterized.parameters(lambda f: f, tf.function)
+    @helpers.quick
     def test_a_custom_loop_with_two_calls_a_step(self, decorate):
         model, optimizer = counting(), keras.optimizers.SGD()
 
@@ -84,6 +84,7 @@ class StepsTest(helpers.TestCase):
             helpers.train(each, X, steps=2)
             self.assertEqual(zeros(each), 5)
 
+    @helpers.quick
     def test_earlier_zeros_stay_when_the_schedule_starts_lower(self):
         first = prune_low_magnitude(sequential((10,), layers.Dense(10, name="d")))
         first(X, training=True)

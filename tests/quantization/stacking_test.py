@@ -34,7 +34,6 @@ def kernel(model):
     return _model.strip(model).weights[0].numpy()
 
 
-@helpers.quick
 class StackingTest(helpers.TestCase):
     def assertKeeps(self, model, zeros, k, axis=None):
         """Training moves the kernel, and leaves it with these zeros and at most k values."""
@@ -60,6 +59,7 @@ class StackingTest(helpers.TestCase):
         self.assertAllEqual(kernel(aware) == 0, zeros)
 
     @parameterized.parameters(False, True)
+    @helpers.quick
     def test_zeros_alone_and_clusters_alone(self, is_stripped):
         pruned, clustered = trained(prune_low_magnitude(source())), wb.cluster_weights(source(), 5)
         zeros = kernel(pruned) == 0
@@ -118,6 +118,7 @@ class StackingTest(helpers.TestCase):
             self.assertAllEqual(kernel(aware), kernel(small))
             self.assertKeeps(self.reloaded(aware), [], 4, axis=1)
 
+    @helpers.quick
     def test_the_wrong_order_is_refused(self):
         clustered, aware = wb.cluster_weights(source(), 4), quantize_model(source())
         with self.assertRaisesRegex(ValueError, "already clustered. Call strip_clustering first"):

@@ -70,16 +70,22 @@ def inputs_of_call(operation: keras.Operation, call: int) -> list[keras.KerasTen
 
 
 def before_casting_inputs(check: Callable[[keras.Model, list[Any]], list[Any]]) -> None:
-    """From now on, a functional model passes its inputs through `check` before it casts them.
+    """From now on, a model with `inputs` passes a batch through `check` before it casts it.
 
-    They are in the order of `model.inputs`.
+    The batch is a list in the order of `model.inputs`.
     """
 
     def cast(original: Any, model: keras.Model, inputs: list[Any]) -> Any:
         return original(model, check(model, inputs))
 
+    def call(original: Any, model: keras.Sequential, *args: Any, **kwargs: Any) -> Any:
+        if args and getattr(model, "_functional", None):
+            args = *check(model, [args[0]]), *args[1:]
+        return original(model, *args, **kwargs)
+
     functional = next(c for c in keras.Model.__subclasses__() if issubclass(c, keras.Function))
     wrapping.wrap_method(functional, "_convert_inputs_to_tensors", cast)
+    wrapping.wrap_method(keras.Sequential, "__call__", call)  # It casts floats even earlier.
 
 
 def take_mask(tensor: tf.Tensor, source: tf.Tensor) -> None:

@@ -131,7 +131,7 @@ class DeltasTest(support.TestCase):
             lambda: [target(probes), target.top_k(queries, 30)[0], target.size()],
             jit_compile=jit_compile,
         )
-        for count in 0, 5, 10, 100, 3:  # The fourth is large enough to be merged.
+        for count in 0, 5, 100, 3:  # The third is large enough to be merged.
             read()
             source.assign(rng.choice(probes, count), rng.choice(values, (count, 3)))
             source.remove([*rng.choice(probes, count), *source.top_k(queries, 1)[1].numpy()[:, 0]])

@@ -121,6 +121,8 @@ class DynamicEmbeddingTest(support.TestCase):
         self.assertEqual(keys_after_fit(np.array([3.0, 2**24 - 1])), [3, 2**24 - 1])
         self.assertEmpty(keys_after_fit(np.array([3.0, 2**24 + 1])))
         self.assertEmpty(keys_after_fit(np.array([3, 2**32 + 3]), "int32"))
+        with self.assertRaisesRegex(ValueError, "came as float32"):
+            helpers.sequential((), DynamicEmbedding(1), dtype="int64")(np.float32([2**30]))
 
     @parameterized.parameters("float16", "bfloat16")
     def test_half_rows_keep_small_steps_on_average_and_are_saved(self, row_dtype):

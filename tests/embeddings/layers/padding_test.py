@@ -12,7 +12,6 @@ from weightbook.embeddings import DynamicEmbedding, cluster_table
 
 class PaddingTest(support.TestCase):
     @parameterized.product(combiner=["sum", "mean", "sqrtn"], padding_id=[-1, ""])
-    @helpers.quick
     def test_a_padded_batch_equals_a_ragged_one(self, combiner, padding_id):
         bags = [[3, 1, 3], [], [7]] if padding_id else [["a", "b", "a"], [], ["c"]]
         ragged, weights = tf.ragged.constant(bags), tf.ragged.constant([[1, 2, 3.0], [], [4.0]])

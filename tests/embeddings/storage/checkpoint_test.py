@@ -118,7 +118,6 @@ class CheckpointTest(support.TestCase):
         root.model = support.Recommender()
         self.assertSameModel(source, root.model)
 
-    @helpers.quick
     def test_no_stack_frame_is_read(self):
         source, target = support.trained(1), support.Recommender()
         with mock.patch.object(call_stack, "frames", side_effect=AssertionError):

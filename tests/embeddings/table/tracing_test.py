@@ -23,7 +23,6 @@ def step(tables, optimizer, ids):
 
 
 class TracingTest(support.TestCase):
-    @helpers.quick
     def test_more_tables_add_no_function_and_each_keeps_its_own_settings(self):
         def traced(tables):
             optimizer = DynamicEmbeddingOptimizer("adam")
@@ -40,6 +39,19 @@ class TracingTest(support.TestCase):
             self.assertEqual(first.size(), 3 + number)
             self.assertNotIn(number, first.items()[0])
         self.assertNotAllClose(together[0]([99]), together[1]([99]))
+
+    def test_many_tables_are_exported_and_differentiated_through_a_function(self):
+        model, x = support.ranker("abcd"), support.ids_for("abcd")
+        call = tf.function(
+            lambda x: (model(x), [t.top_k(tf.ones([4]), 1) for t in model.layers[4:8]])
+        )
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(call(x)[0])
+        model.optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+        self.assertEqual(model.get_layer("d").items()[0].tolist(), sorted(set(x[3])))
+        model.export(folder := helpers.temp_dir(self), verbose=False)
+        loaded = tf.saved_model.load(folder)
+        self.assertAllClose(loaded.serve(x), model(x))
 
 
 if __name__ == "__main__":

@@ -70,6 +70,7 @@ class BaseEmbedding(names.TableLayer, keras.Layer):
         """`top_k` for a matrix of queries."""
         raise NotImplementedError
 
+    @tf.autograph.experimental.do_not_convert
     def top_k(self, queries: Any, k: int) -> tuple[Any, Any]:
         """The keys whose rows have the highest inner products with each query, best first.
 

@@ -95,6 +95,7 @@ class ClusteredEmbedding(BaseEmbedding):
     def count(self) -> int:
         return self._keys.shape[0] if self._updates.count is None else self._updates.count
 
+    @tf.autograph.experimental.do_not_convert
     def size(self) -> Any:
         """The number of keys that have a row: an int or, inside a `tf.function`, a tensor."""
         if tf.executing_eagerly():

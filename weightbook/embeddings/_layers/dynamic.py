@@ -128,6 +128,7 @@ class DynamicEmbedding(base.BaseEmbedding):
             self._accept_dtype(self.input_dtype)
         return lookup.top_k(table_of(self), queries, k)
 
+    @tf.autograph.experimental.do_not_convert
     def size(self) -> Any:
         """The number of keys that have a row: an int or, inside a `tf.function`, a tensor."""
         return table_of(self).size() if tf.executing_eagerly() else lookup.size_of(table_of(self))

@@ -1,4 +1,4 @@
-"""Stops ids from changing on their way into a functional model.
+"""Stops ids from changing on their way into a functional or Sequential model.
 
 Such a model casts each input to the type of its `keras.Input`, and `fit` has made all floats
 float32 before that. So a table would be given valid integers, but not the user's.

@@ -51,6 +51,7 @@ class PaddingMask(keras.Layer):
     def compute_output_spec(self, ids: keras.KerasTensor) -> keras.KerasTensor:
         return keras.KerasTensor(ids.shape[:-1] if self.is_combined else ids.shape, "bool")
 
+    @tf.autograph.experimental.do_not_convert
     def call(self, ids: Any) -> tf.Tensor:
         return _mask(ids, self.padding_id, self.is_combined)
 

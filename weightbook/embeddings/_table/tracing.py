@@ -7,6 +7,7 @@ and a call for each table, and starts about as quickly as a model with one.
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -14,6 +15,10 @@ import numpy as np
 import tensorflow as tf
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# TensorFlow inlines an ordinary call. That runs a little faster, but the same ops are then
+# optimized again for each table. So only this many calls of a function in one graph are ordinary.
+_INLINED_CALLS = 2
 
 
 class Traceable:
@@ -92,21 +97,25 @@ def _trace(function: Callable[..., Any], layout: Hashable) -> Callable[..., Any]
     with tf.init_scope(), tf.device(None):
         traced = tf.function(run, autograph=False).get_concrete_function(*specs)
     is_stateful = any(op.op_def.is_stateful for op in traced.graph.get_operations())
-    op = tf.raw_ops.If if is_stateful else tf.raw_ops.StatelessIf
-    return lambda *tensors: (
-        traced(*tensors) if tf.executing_eagerly() else _call(op, traced, tensors)
-    )
+    calls_in: weakref.WeakKeyDictionary[tf.Graph, int] = weakref.WeakKeyDictionary()
+
+    def call(*tensors: tf.Tensor) -> Any:
+        if tf.executing_eagerly():
+            return traced(*tensors)
+        graph = tf.compat.v1.get_default_graph()
+        calls_in[graph] = calls_in.get(graph, 0) + 1
+        is_inlined = calls_in[graph] <= _INLINED_CALLS
+        result = traced(*tensors) if is_inlined else _call_by_if(traced, is_stateful, tensors)
+        return None if result is None else tf.nest.map_structure(_no_gradient, result)
+
+    return call
 
 
-def _call(op: Any, traced: Any, tensors: Sequence[tf.Tensor]) -> Any:
-    """Adds a call to the graph, as an `If` that has the same function in both branches.
-
-    TensorFlow would inline an ordinary call, and then optimize the same ops again for each table.
-    One that it is told not to inline takes several times as long as an `If`.
-    """
+def _call_by_if(traced: Any, is_stateful: bool, tensors: Sequence[tf.Tensor]) -> Any:
+    """An `If` with the same function in both branches is the cheapest call that is not inlined."""
     traced.add_to_graph()
     branch = tf.compat.v1.NameAttrList(name=traced.name)
-    results = op(
+    results = (tf.raw_ops.If if is_stateful else tf.raw_ops.StatelessIf)(
         cond=True,
         input=tensors,
         Tout=[output.dtype for output in traced.outputs],
@@ -114,9 +123,7 @@ def _call(op: Any, traced: Any, tensors: Sequence[tf.Tensor]) -> Any:
         else_branch=branch,
         output_shapes=[output.shape for output in traced.outputs],
     )
-    if traced.structured_outputs is None:
-        return None
-    return tf.nest.pack_sequence_as(traced.structured_outputs, list(map(_no_gradient, results)))
+    return tf.nest.pack_sequence_as(traced.structured_outputs, results) if traced.outputs else None
 
 
 def _no_gradient(tensor: tf.Tensor) -> tf.Tensor:
