@@ -3,19 +3,19 @@
 `tf_restore` has the hooks into a running restore.
 """
 
-import contextvars
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from weightbook._base.flags import Flag
 from weightbook._compat import wrapping
 
 _Trackable: Any = tf.__internal__.tracking.Trackable  # noqa: TID251
 _PACKAGE = "weightbook"
 
-_is_writing = contextvars.ContextVar("is_writing", default=False)
+_is_writing = Flag("is_writing")
 
 
 class Trackable(_Trackable):
@@ -33,7 +33,7 @@ class Trackable(_Trackable):
         children = super()._trackable_children(save_type, **kwargs)
         if save_type == "savedmodel":
             return children | self.saved_model_children()
-        if _is_writing.get():
+        if _is_writing.is_set():
             return children
         # Before 3.14, Keras searches a checkpoint's children for the resources to export.
         resource = tf.saved_model.experimental.TrackableResource
@@ -67,12 +67,9 @@ def choose_prefixes(choose: Callable[[Callable[[], list[Any]], Any], Any]) -> No
     """
 
     def save(original: Any, saver: Any, file_prefix: Any, *args: Any, **kwargs: Any) -> Any:
-        token = _is_writing.set(True)
-        try:
+        with _is_writing():
             chosen = choose(graph_view_of(saver).descendants, file_prefix)
             written = original(saver, chosen, *args, **kwargs)
-        finally:
-            _is_writing.reset(token)
         if chosen is file_prefix:
             return written
         with tf.control_dependencies([written]):

@@ -18,7 +18,7 @@ from weightbook.embeddings._training.optimizer import DynamicEmbeddingOptimizer
 from weightbook.embeddings._storage.checkpoints.resharding import reshard as reshard
 from weightbook.embeddings._storage.summary import tables_of_checkpoint as tables_of_checkpoint
 from weightbook.embeddings._storage.summary import tables_of_model as tables_of_model
-from weightbook.embeddings._table.hashing import with_basic_ops as with_basic_ops
+from weightbook.embeddings._table.hashing import basic_ops as basic_ops
 
 __all__ = [
     "ClusteredEmbedding",

@@ -77,6 +77,8 @@ class DeltasTest(support.TestCase):
         for old, new in zip(before, target.get_weights(), strict=True):
             self.assertAllEqual(old, new)
         apply_delta(target, paths[2])
+        apply_delta(target, self.save(source, full=True))
+        self.assertRaisesRegex(ValueError, "a later series", apply_delta, target, paths[0])
 
     def test_other_models_and_later_versions_are_refused(self):
         path, wider = self.save(support.ranker("a")), support.ranker("a")

@@ -37,6 +37,23 @@ class PaddingTest(support.TestCase):
         for each in model, tf.function(model), self.reloaded(model), cluster_table(model):
             self.assertAllClose(each(x), expected)
 
+    def test_an_export_that_guesses_the_type_of_the_ids_keeps_the_mask(self):
+        class Model(keras.Model):
+            def __init__(self):
+                super().__init__()
+                self.table = DynamicEmbedding(2, padding_id=0)
+                self.pooling = keras.layers.GlobalAveragePooling1D()
+
+            def call(self, x):
+                return self.pooling(self.table(x))
+
+        expected = (model := Model())(np.array([[5, 0]]))
+        tf.saved_model.save(model, folder := helpers.temp_dir(self))
+        loaded = tf.saved_model.load(folder)
+        (found,) = loaded.signatures["serving_default"](tf.constant([[5.0, 0.0]])).values()
+        self.assertAllClose(found, expected)
+        self.assertAllEqual(model.table.top_k([[1.0, 0.0]], 1)[1], [[-1]])
+
     def test_a_sequence_of_bags_masks_the_empty_ones(self):
         table = DynamicEmbedding(1, padding_id=0, combiner="sum")
         self.assertAllEqual(table.compute_mask(tf.constant([[[1, 0], [0, 0]]])), [[True, False]])

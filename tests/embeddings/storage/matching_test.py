@@ -105,6 +105,14 @@ class MatchingTest(support.TestCase):
                 with self.assertRaisesRegex(ValueError, message):
                     target(x)
 
+    def test_of_two_restores_before_the_build_the_later_counts(self):
+        sources, target, x = [Late("ab"), Late("ba")], Late("ab"), np.arange(2)
+        for source in sources:
+            source(x)
+            tf.train.Checkpoint(model=target).restore(self.checkpoint(model=filled(source)))
+        target(x)
+        self.assertEqual(keys_of(target), [[1], [0]])
+
     def test_models_with_the_same_names_keep_their_own_tables(self):
         first, second = filled(support.ranker("ab")), filled(support.ranker("ba"))
         prefix, targets = self.checkpoint(x=first, y=second), [support.ranker("ab") for _ in "12"]

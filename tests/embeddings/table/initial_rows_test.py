@@ -53,7 +53,7 @@ class InitialRowsTest(support.TestCase):
         keys = tf.constant(np.concatenate([keys, support.EXTREMES]))
         for shift in 1, 27, 30, 31, 32, 40, 52:
             bits = keys.numpy().view("uint64")
-            with hashing.with_basic_ops():
+            with hashing.basic_ops():
                 found = hashing.xor_shift(keys, shift).numpy().view("uint64")
             self.assertAllEqual(found, bits ^ (bits >> np.uint64(shift)))
 

@@ -30,10 +30,9 @@ class TracingTest(support.TestCase):
             function()
             return len(function.get_concrete_function().graph.as_graph_def().library.function)
 
-        together, alone = [make(i) for i in range(4)], [make(i) for i in range(4)]
-        self.assertEqual(traced(together), traced(alone[:1]))
-        for table in alone[1:]:
-            step([table], DynamicEmbeddingOptimizer("adam"), np.arange(8))
+        together, alone = [make(i) for i in range(5)], [make(i) for i in range(5)]
+        self.assertEqual(traced(together), traced(alone[:4]))
+        step(alone[4:], DynamicEmbeddingOptimizer("adam"), np.arange(8))
         for number, (first, second) in enumerate(zip(together, alone, strict=True)):
             self.assertSameTable(first, second, ["momentum"])
             self.assertEqual(first.size(), 3 + number)

@@ -36,7 +36,7 @@ class SortedRows:
 
     def _decode(self, packed: Any, places: tf.Tensor) -> tf.Tensor:
         width, k = self._centroids.shape
-        if not hashing.uses_basic_ops():
+        if not hashing.basic_ops.is_set():
             return kernels.packed_embedding_gather(packed, self._centroids, places, width, axis=1)
         # An index lies within two bytes. Arithmetic stands in for the shifts and masks.
         data = tf.cast(tf.gather(packed, places), tf.int32)
@@ -56,4 +56,4 @@ def or_initial(rows: tf.Tensor, is_found: tf.Tensor, keys: tf.Tensor, initial: I
 
 def _has_fixed_shapes() -> bool:
     """Whether the graph is for a compiler or a runtime, in which no shape may depend on values."""
-    return hashing.uses_basic_ops() or tf_functions.is_compiled()
+    return hashing.basic_ops.is_set() or tf_functions.is_compiled()

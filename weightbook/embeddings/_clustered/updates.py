@@ -41,7 +41,9 @@ class Updates(distribute.ExternalState, tf_checkpoints.Trackable):
         self._variables: list[tf.Variable] = []
         empty = layout.write(self._no_rows(), np.zeros(0), count=-1)
 
-        self._merged, self._recent = _variable(empty, [None]), _variable(empty, [None])
+        self._merged, self._recent = _eagerly(
+            lambda: [tf.Variable(empty, trainable=False, shape=[None]) for _ in range(2)]
+        )
 
     def saved_model_children(self) -> dict[str, Any]:
         return {"merged": self._merged, "recent": self._recent}
@@ -61,10 +63,12 @@ class Updates(distribute.ExternalState, tf_checkpoints.Trackable):
 
     def variable(self, position: int) -> tf.Variable:
         """One of the layer's weights. They are made once after a delta, if they are asked for."""
-        if not self._variables:
-            with tf.init_scope():
-                rows = _present(*_overlaid(*map(self._view, self.snapshots())))
-            self._variables = list(map(_variable, rows))
+
+        def make() -> list[tf.Variable]:
+            rows = _present(*_overlaid(*map(self._view, self.snapshots())))
+            return [tf.Variable(array, trainable=False) for array in rows]
+
+        self._variables = self._variables or _eagerly(make)
         return self._variables[position]
 
     def centroids(self) -> np.ndarray:
@@ -126,10 +130,10 @@ class Updates(distribute.ExternalState, tf_checkpoints.Trackable):
         return Packed.empty(self.layout.width, self.layout.bits, self.layout.dtype)
 
 
-def _variable(values: np.ndarray, shape: Any = None) -> tf.Variable:
-    """Another thread is outside any strategy's scope, and outside any trace that is under way."""
+def _eagerly(function: Callable[[], Any]) -> Any:
+    """Another thread is outside any strategy's scope, and outside any trace or export."""
     with futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(tf.Variable, values, trainable=False, shape=shape).result()
+        return thread.submit(function).result()
 
 
 def _traced_once(function: Callable[..., Any]) -> Callable[..., Any]:

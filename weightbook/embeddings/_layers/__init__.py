@@ -1,1 +1,1 @@
-"""The Keras layers: `DynamicEmbedding`, and the frozen `ClusteredEmbedding`."""
+"""The layers `DynamicEmbedding` and `ClusteredEmbedding`, and the public functions on them."""

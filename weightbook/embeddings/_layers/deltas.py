@@ -4,6 +4,7 @@ import collections
 import itertools
 import threading
 import uuid
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,14 @@ from weightbook._base import arguments, files
 from weightbook.embeddings._layers import clustered
 from weightbook.embeddings._layers.base import BaseEmbedding
 from weightbook.embeddings._layers.dynamic import DynamicEmbedding, table_of
-from weightbook.embeddings._storage import changes, delta_files, keras_files, matching, transfer
+from weightbook.embeddings._storage import (
+    changes,
+    checks,
+    delta_files,
+    keras_files,
+    matching,
+    transfer,
+)
 from weightbook.embeddings._storage.delta_files import Manifest, Reader
 from weightbook.embeddings._table import names
 from weightbook.embeddings._table.partition import Partition, with_most_workers
@@ -24,6 +32,8 @@ from weightbook.embeddings._table.table import ROWS, Delta, Table
 
 # Two threads must not both find that a delta is the next one.
 _applying = threading.Lock()
+# The series that each table has moved on from. Their full deltas would take it back in time.
+_left: weakref.WeakKeyDictionary[keras.Layer, set[str]] = weakref.WeakKeyDictionary()
 
 
 def save_delta(model: keras.Layer, path: files.Path, *, full: bool = False) -> None:
@@ -44,7 +54,7 @@ def save_delta(model: keras.Layer, path: files.Path, *, full: bool = False) -> N
     Args:
         model: A built model that has dynamic tables, or one table.
         path: The file to write. It appears whole or not at all.
-        full: Write every row, so that any model can take this delta. The first one after a start
+        full: Write every row, so that no earlier delta is needed. The first one after a start
             or a restore is always full.
     """
     layers, path = _table_layers(model, "save_delta"), files.as_path(path)
@@ -125,7 +135,7 @@ def apply_delta(model: keras.Layer, path: files.Path) -> None:
 
 def _table_layers(model: keras.Layer, function: str) -> list[BaseEmbedding]:
     _model.check_layer(model, "model")
-    transfer.check_eager(function)
+    checks.check_eager(function)
     if not isinstance(model, BaseEmbedding):
         _model.check_model(model)
     if not (layers := [x for x in _model.layers(model) if isinstance(x, BaseEmbedding)]):
@@ -176,14 +186,16 @@ class _Update:
             changes.Receiver(table_of(layer)) if is_dynamic else clustered.Receiver(layer)
         )
         self._is_full, self._removed = not reader.manifest.delta.number, reader.removed(position)
-        _check_order(reader, layer.name, self.receiver.last_delta)
-        transfer.check_header(self._stored, layer.name, layer.output_dim, layer.key_dtype)
+        _check_order(reader, layer, self.receiver.last_delta)
+        checks.check_header(self._stored, layer.name, layer.output_dim, layer.key_dtype)
         self._count = 0
         for chunk in self._chunks():
             self.receiver.check(chunk["values"], self._stored.source)
             self._count += len(chunk["keys"])
 
     def apply(self) -> None:
+        if self._is_full and (last := self.receiver.last_delta):
+            _left.setdefault(self._layer, set()).add(last.series)
         self.receiver.last_delta = None  # If this is interrupted, only a full delta can mend it.
         if key_dtype := self._stored.header.key_dtype:
             self._layer._accept_dtype(key_dtype)  # noqa: SLF001
@@ -202,21 +214,21 @@ def _table_updates(reader: Reader, layers: list[BaseEmbedding]) -> list[_Update]
     return [_Update(reader, j, layers[i]) for i, j in pairs.items() if j not in manifest.frozen]
 
 
-def _check_order(reader: Reader, name: str, last: Delta | None) -> None:
+def _check_order(reader: Reader, layer: keras.Layer, last: Delta | None) -> None:
     series, number = reader.manifest.delta
     if last and last.series == series:
         if number == last.number + 1:
             return
-        problem = f"{name} has taken delta {last.number}. Apply delta {last.number + 1} next"
+        problem = f"has taken delta {last.number}. Apply delta {last.number + 1} next"
+    elif series in _left.get(layer, ()):
+        problem = "has gone on to a later series. Apply the next delta of that one"
     elif number:
-        problem = (
-            f"{name} has taken none of that series. Apply the deltas in order, from the full one"
-        )
+        problem = "has taken none of that series. Apply the deltas in order, from the full one"
     else:
         return
     raise ValueError(
-        f"{reader.path} is out of order: it is delta {number} of its series, and {problem}, or one "
-        "that was saved with full=True. Nothing was changed."
+        f"{reader.path} is out of order: it is delta {number} of its series, and {layer.name} "
+        f"{problem}, or a new one that was saved with full=True. Nothing was changed."
     )
 
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from weightbook import distribute
 from weightbook._base import arguments
 from weightbook.embeddings._layers import base, inputs, padding
-from weightbook.embeddings._storage import hooks, keras_files, matching, schema, transfer
+from weightbook.embeddings._storage import checks, hooks, keras_files, matching, schema, transfer
 from weightbook.embeddings._storage.state import TableState
 from weightbook.embeddings._table import hashing, lookup
 from weightbook.embeddings._table.eviction import RULES as EVICTION_RULES
@@ -140,7 +140,7 @@ class DynamicEmbedding(base.BaseEmbedding):
             slot: Keras's name for one of the optimizer's slots, such as `"momentum"`, to get that
                 in place of the rows.
         """
-        transfer.check_eager("items")
+        checks.check_eager("items")
         table = table_of(self)
         if slot is not None and slot not in table.slots:
             raise ValueError(
@@ -186,7 +186,7 @@ class DynamicEmbedding(base.BaseEmbedding):
                 f"{self.padding_id!r} is the padding_id of {self.name}, whose row is always zero. "
                 "Leave it out of the keys."
             )
-        transfer.check_range(table, values, "values")
+        checks.check_range(table, values, "values")
         chunk_size = transfer.header_of(table).chunk_size
         with eagerly_on_host():
             for start in range(0, len(ids), chunk_size):
@@ -203,7 +203,7 @@ class DynamicEmbedding(base.BaseEmbedding):
             transfer.remove(table_of(self), hashing.to_keys(ids))
 
     def _eager_ids(self, keys: Any, method: str) -> tf.Tensor:
-        transfer.check_eager(method)
+        checks.check_eager(method)
         return inputs.as_tensor(keys, self.key_dtype)
 
     def save_own_variables(self, store: Any) -> None:

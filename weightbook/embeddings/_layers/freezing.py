@@ -13,7 +13,7 @@ from weightbook.embeddings._clustered import packing
 from weightbook.embeddings._layers.base import BaseEmbedding
 from weightbook.embeddings._layers.clustered import MAX_BITS, ClusteredEmbedding, Receiver
 from weightbook.embeddings._layers.dynamic import DynamicEmbedding, table_of
-from weightbook.embeddings._storage import transfer
+from weightbook.embeddings._storage import checks, transfer
 from weightbook.embeddings._table.table import ROWS
 
 
@@ -35,7 +35,7 @@ def cluster_table(table: keras.Layer, bits: int = 4) -> Any:
         with one in the place of each table. On several workers, each gets the whole table.
     """
     _model.check_layer(table, "table")
-    transfer.check_eager("cluster_table")
+    checks.check_eager("cluster_table")
     bits = arguments.integer("bits", bits, 1, MAX_BITS)
     layers = [layer for layer in _model.layers(table) if isinstance(layer, DynamicEmbedding)]
     if not layers:

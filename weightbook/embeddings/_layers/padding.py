@@ -29,7 +29,9 @@ def is_real(ids: tf.Tensor, padding_id: int | str) -> tf.Tensor:
 
 def mask_of(ids: Any, padding_id: int | str | None, is_combined: bool) -> Any:
     """The mask of a lookup's result, or None if it has none."""
-    if padding_id is None or tf.as_dtype(ids.dtype).is_floating:  # Floats are `top_k`'s queries.
+    # Floats are the queries of `top_k`, or integer ids whose type Keras has guessed for an export.
+    may_be_ids = not isinstance(ids, keras.KerasTensor) and isinstance(padding_id, int)
+    if padding_id is None or (tf.as_dtype(ids.dtype).is_floating and not may_be_ids):
         return None
     is_ragged = isinstance(ids, tf.RaggedTensor) or getattr(ids, "ragged", False)
     # With one bag for each example, a mask would leave whole examples out of the loss.

@@ -5,7 +5,7 @@ from typing import Any
 from weightbook._base import files
 from weightbook.embeddings._layers.base import dtype_name
 from weightbook.embeddings._layers.dynamic import DynamicEmbedding, table_of
-from weightbook.embeddings._storage import schema, transfer
+from weightbook.embeddings._storage import checks, schema
 from weightbook.embeddings._storage.tfra import importing
 
 
@@ -44,7 +44,7 @@ def import_tfra(
     """
     if not isinstance(table, DynamicEmbedding):
         raise ValueError(f"table must be a DynamicEmbedding; got {type(table).__name__}.")
-    transfer.check_eager("import_tfra")
+    checks.check_eager("import_tfra")
     key_dtype = dtype_name(
         "key_dtype", key_dtype or table.input_dtype, ("int64", "int32", "string")
     )

@@ -6,7 +6,7 @@ import keras
 
 from weightbook import _model, distribute
 from weightbook._base import files
-from weightbook.embeddings._storage import matching, transfer
+from weightbook.embeddings._storage import checks, matching, transfer
 from weightbook.embeddings._storage.checkpoints import restoring, shard_files
 from weightbook.embeddings._table import names
 from weightbook.embeddings._table.resources import eagerly_on_host
@@ -39,7 +39,7 @@ def warm_start(model: keras.Layer, checkpoint: files.Path) -> list[str]:
             another width. No table is then changed.
     """
     _model.check_layer(model, "model")
-    transfer.check_eager("warm_start")
+    checks.check_eager("warm_start")
     path = files.as_path(checkpoint, "checkpoint")
     tables = [state.table for state in distribute.external_states(model.weights)]
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook.embeddings._storage import transfer
+from weightbook.embeddings._storage import checks, transfer
 from weightbook.embeddings._storage.schema import Header
 from weightbook.embeddings._table.lock import Lock
 from weightbook.embeddings._table.resources import Column, HashTable
@@ -74,7 +74,7 @@ class Receiver:
         self._table.last_delta = delta
 
     def check(self, values: np.ndarray, source: str) -> None:
-        transfer.check_range(self._table, values, source)
+        checks.check_range(self._table, values, source)
 
     def replace(self, chunks: Callable[[], Iterable[Columns]], count: int) -> None:
         before, kept = self._table.rows.index.keys().numpy(), [np.zeros(0, np.int64)]

@@ -11,18 +11,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from weightbook.embeddings._storage import checks
 from weightbook.embeddings._storage.schema import Chunk, Header, StoredTable
 from weightbook.embeddings._table import hashing, usage
 from weightbook.embeddings._table.resources import eagerly_on_host
 from weightbook.embeddings._table.table import ROWS, SLOT, Table
-
-
-def check_eager(function: str) -> None:
-    if not tf.executing_eagerly():
-        raise ValueError(
-            f"{function} acts on a table at once, and a graph would not repeat that. Call it "
-            "outside tf.function."
-        )
 
 
 def header_of(table: Table, with_slots: bool = True) -> Header:
@@ -145,11 +138,11 @@ def check_and_count(table: Table, stored: StoredTable) -> dict[str, int]:
     Returns:
         How many of its keys this worker owns, for each part.
     """
-    check_header(stored, table.name, table.options.width, table.key_dtype)
+    checks.check_header(stored, table.name, table.options.width, table.key_dtype)
     counts = dict.fromkeys(table.stores, 0)
     for part, columns in stored.chunks():
         if part in counts:
-            check_range(table, columns.get("values", ()), stored.source)
+            checks.check_range(table, columns.get("values", ()), stored.source)
             counts[part] += table.partition.count_own(columns["keys"])
     return counts
 
@@ -189,12 +182,12 @@ def replace_rows(table: Table, stored: StoredTable) -> None:
 
     That is how `set_weights` treats an ordinary variable, whose optimizer it does not touch.
     """
-    check_header(stored, table.name, table.options.width, table.key_dtype)
+    checks.check_header(stored, table.name, table.options.width, table.key_dtype)
     # This pass also finds any damage before the table changes.
     kept = {part: [np.zeros(0, np.int64)] for part in table.stores}
     for part, columns in stored.chunks():
         if part in kept:
-            check_range(table, columns.get("values", ()), stored.source)
+            checks.check_range(table, columns.get("values", ()), stored.source)
             is_here = table.stores[part].find(tf.constant(columns["keys"])).numpy() >= 0
             kept[part].append(columns["keys"][is_here])
     for part, store in table.stores.items():
@@ -219,32 +212,6 @@ def copy(source: Table, target: Table) -> None:
 
     counts = {part: target.partition.count_own(s.keys()) for part, s in source.stores.items()}
     replace(target, StoredTable(source.name, header, chunks), counts)
-
-
-def check_header(stored: StoredTable, name: str, width: int, key_dtype: str | None) -> None:
-    """Raises unless the stored rows fit a table like this, which may be a clustered one."""
-    header = stored.header
-    # A table that has never had a key fits either type of key.
-    for what, theirs, ours in (
-        ("rows of width", header.width, width),
-        ("keys of type", header.key_dtype or key_dtype, key_dtype or header.key_dtype),
-    ):
-        if theirs != ours:
-            raise ValueError(
-                f"{stored.source} has {what} {theirs}, and {name} has {ours}. No table "
-                "was changed; restore into a layer like the one that was saved."
-            )
-
-
-def check_range(table: Table, values: Any, source: str) -> None:
-    """Raises if a finite value would become infinite in a table of float16."""
-    if table.options.row_dtype == "float16":
-        sizes = np.abs(np.asarray(values, np.float64))
-        if (too_large := sizes[np.isfinite(sizes) & (sizes > np.finfo(np.float16).max)]).size:
-            raise ValueError(
-                f"{source} has the value {too_large[0]:g}, which is too large for the float16 rows "
-                f"of {table.name}. No table was changed; use row_dtype='bfloat16'."
-            )
 
 
 def _load(table: Table, stored: StoredTable, with_slots: bool) -> None:

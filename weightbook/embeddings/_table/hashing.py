@@ -3,18 +3,18 @@
 Stored tables depend on these functions, so their results must never change.
 """
 
-import contextlib
-import contextvars
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from weightbook._base.flags import Flag
+
 # The types of id that a table can be made for. Smaller integers count as int64.
 KEY_DTYPES = "int64", "string"
 
-_basic_ops = contextvars.ContextVar("basic_ops", default=False)
+# An exporter sets this, so that lookups use only the ops that LiteRT and ONNX both have.
+basic_ops = Flag("basic_ops")
 
 
 def to_keys(ids: tf.Tensor) -> tf.Tensor:
@@ -39,7 +39,7 @@ def splitmix64(keys: tf.Tensor, salt: Any = 0) -> tf.Tensor:
 
 
 def xor_shift(x: tf.Tensor, shift: int) -> tf.Tensor:
-    if not uses_basic_ops():
+    if not basic_ops.is_set():
         return tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, constant(shift)))
     return tf.bitcast(_halves(x) ^ _halves(top_bits(x, 64 - shift)), tf.int64)
 
@@ -47,7 +47,7 @@ def xor_shift(x: tf.Tensor, shift: int) -> tf.Tensor:
 def top_bits(x: tf.Tensor, bits: int) -> tf.Tensor:
     """The first bits of a hash, as an int64."""
     shift = 64 - bits
-    if not uses_basic_ops():
+    if not basic_ops.is_set():
         return tf.bitcast(tf.bitwise.right_shift(x, constant(shift)), tf.int64)
 
     def shifted_half(half: tf.Tensor, by: int) -> tf.Tensor:
@@ -67,28 +67,14 @@ def constant(value: Any) -> np.ndarray:
     That is uint64. The basic ops have only int64, whose sums and products have the same bits.
     """
     array = np.asarray(value % 2**64 if isinstance(value, int) else value, np.uint64)
-    return array.view(np.int64) if uses_basic_ops() else array
+    return array.view(np.int64) if basic_ops.is_set() else array
 
 
 def _as_hash(x: Any) -> Any:
     if not tf.is_tensor(x):
         return constant(x)
-    return x if uses_basic_ops() or x.dtype == tf.uint64 else tf.bitcast(x, tf.uint64)
+    return x if basic_ops.is_set() or x.dtype == tf.uint64 else tf.bitcast(x, tf.uint64)
 
 
 def _halves(x: tf.Tensor) -> tf.Tensor:
     return tf.bitcast(x, tf.int32)
-
-
-@contextlib.contextmanager
-def with_basic_ops() -> Iterator[None]:
-    """For an exporter: traces lookups with only the ops that LiteRT and ONNX both have."""
-    token = _basic_ops.set(True)
-    try:
-        yield
-    finally:
-        _basic_ops.reset(token)
-
-
-def uses_basic_ops() -> bool:
-    return _basic_ops.get()

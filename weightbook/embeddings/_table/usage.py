@@ -1,4 +1,4 @@
-"""Counts how often and how recently each key was trained. Admission and eviction read this.
+"""Counts how often and how recently each key was trained. The limits of a table read this.
 
 The column "usage" holds two numbers for each key: in how many training steps it has occurred, and
 the number of the last such step.

@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook.embeddings._table import admission, eviction, expiry, rounding, usage
+from weightbook.embeddings._table import admission, eviction, expiry, usage
 from weightbook.embeddings._table.resources import HashTable
 from weightbook.embeddings._table.store import Columns
 from weightbook.embeddings._table.table import SLOT, WAITING, Table
 from weightbook.embeddings._table.tracing import traced_once
 from weightbook.embeddings._table.workers.gradients import Batch, send_to_owners
-from weightbook.embeddings._training import gradients, table_variable
+from weightbook.embeddings._training import gradients, rounding, table_variable
 from weightbook.embeddings._training.row_updates import RowUpdate
 
 # `Table.recent_texts` is emptied when it holds more strings than this, to bound its memory. It is
 # not emptied in every step, because other gradients may have been computed and not yet applied.
 _MAX_RECENT_TEXTS = 2**18
+# A large sum is quicker in XLA. With more tables than this, that does not repay a branch for each.
 _FEW_TABLES = 3
 
 
@@ -27,7 +28,6 @@ def collect(tables: Sequence[Table], grads: Sequence[Sequence[tf.IndexedSlices]]
 
     `grads` has, for each table, the gradient of its variable on each of this worker's replicas.
     """
-    # A large sum is quicker in XLA, but that does not repay a check for each of many tables.
     add_up = gradients.fast_sum_by_key if len(tables) <= _FEW_TABLES else gradients.sum_by_key
     pairs, batches = iter(table_variable.rows_by_key([g for own in grads for g in own])), []
     for table, own in zip(tables, grads, strict=True):

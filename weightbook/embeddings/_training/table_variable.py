@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from weightbook import distribute
 from weightbook._compat import tf_functions, tf_restore
-from weightbook.embeddings._storage import keras_files, matching, transfer
+from weightbook.embeddings._storage import checks, keras_files, matching, transfer
 from weightbook.embeddings._table.resources import HOST, eagerly_on_host
 from weightbook.embeddings._table.table import Table
 from weightbook.embeddings._table.tracing import traced_once
@@ -77,7 +77,7 @@ class TableVariable(distribute.StandIn, tf_restore.NeverRestored, keras.Variable
     # The rest is for `get_weights` and `set_weights`.
 
     def numpy(self) -> np.ndarray:
-        transfer.check_eager("get_weights")
+        checks.check_eager("get_weights")
         with eagerly_on_host():
             return keras_files.to_bytes(self.table)
 
@@ -87,7 +87,7 @@ class TableVariable(distribute.StandIn, tf_restore.NeverRestored, keras.Variable
     def assign(self, value: Any) -> Any:
         if len(np.shape(value)) != 1:
             return super().assign(value)
-        transfer.check_eager("set_weights")
+        checks.check_eager("set_weights")
         with eagerly_on_host():
             stored = keras_files.from_bytes(np.asarray(value), self.table.name)
             transfer.replace_rows(matching.target_of(stored, self.table), stored)

@@ -15,7 +15,7 @@ from weightbook import _codebooks, _model, kernels, quantization
 from weightbook._codebooks import Codebook, Content
 from weightbook._isolated import Arrays
 from weightbook._model import Weight
-from weightbook.embeddings import ClusteredEmbedding, DynamicEmbedding, with_basic_ops
+from weightbook.embeddings import ClusteredEmbedding, DynamicEmbedding, basic_ops
 from weightbook.export import _lookups, _serving
 
 _HALF_FLOATS = "float16", "bfloat16"
@@ -107,7 +107,7 @@ class Source:
         with (
             _in_float32(self.model),
             _lookups.searching_integer_tables(self.model),
-            with_basic_ops(),
+            basic_ops(),
         ):
             _serving.save(self.model, replacements, {"serve": (call, specs)}, folder)
         return output_names

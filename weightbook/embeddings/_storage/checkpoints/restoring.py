@@ -1,6 +1,7 @@
 """Makes `tf.train.Checkpoint` restore tables, by name. Each worker reads only its own shards."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -21,6 +22,10 @@ from weightbook.embeddings._table.table import Table
 
 # A table, what it is to hold, and how many keys of each part this worker owns.
 Checked = list[tuple[Table, StoredTable, dict[str, int]]]
+
+# Restores are numbered. One that is still waiting for a layer must not undo a later one.
+_numbers = itertools.count(1)
+_last_restore: weakref.WeakKeyDictionary[Table, int] = weakref.WeakKeyDictionary()
 
 
 def restore(graph: ObjectGraph, request: tf_restore.Request) -> None:
@@ -68,7 +73,7 @@ class _TableRestore:
 
     def __init__(self, graph: ObjectGraph, prefix: str, paths: dict[int, str]) -> None:
         self._graph, self._prefix, self._unused = graph, prefix, dict(paths)
-        self._loaded: weakref.WeakSet[Table] = weakref.WeakSet()
+        self._number = next(_numbers)
         # The layers whose `build` may yet create some of the stored tables.
         self._awaited: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
         self._is_checking = False
@@ -77,7 +82,8 @@ class _TableRestore:
         """`matched` has the root and the objects directly below it, by their nodes."""
         # What the user has left out of a `tf.train.Checkpoint` is not to be restored.
         roots = {n: x for n, x in matched.items() if n or isinstance(x, keras.Layer)}
-        tables = [table for table in tables if table not in self._loaded]
+        is_superseded = any(_last_restore.get(table, 0) > self._number for table in tables)
+        tables = list(filter(self._is_due, tables))
 
         def match_and_read() -> Checked:
             reader = shard_files.Reader(self._prefix)
@@ -85,7 +91,7 @@ class _TableRestore:
             paths = {table: self._unused.pop(node) for table, node in pairs.items()}
             return read_tables(reader, dict(sorted(paths.items(), key=lambda pair: pair[1])))
 
-        if not tables and not self._unused:
+        if is_superseded or not (tables or self._unused):
             return []
         with eagerly_on_host():
             return check_together(tables, match_and_read, self._prefix)
@@ -94,7 +100,7 @@ class _TableRestore:
         with eagerly_on_host():
             for table, stored, counts in checked:
                 transfer.replace(table, stored, counts)
-                self._loaded.add(table)
+                _last_restore[table] = self._number
 
     def catch_up(self, running: Restore, new: Collection[Any]) -> None:
         """Restores the tables that have appeared with these objects, if any have."""
@@ -105,12 +111,15 @@ class _TableRestore:
             return
         self._is_checking = True
         try:
-            if is_awaited or any(table not in self._loaded for table in _tables_in(layers)):
+            if is_awaited or any(map(self._is_due, _tables_in(layers))):
                 nodes, matched = [0, *self._graph.children(0).values()], running.matched()
                 top = {node: matched[node] for node in nodes if node in matched}
                 self.load(self.check(top, _tables_in([*top.values(), *layers])))
         finally:
             self._is_checking = False
+
+    def _is_due(self, table: Table) -> bool:
+        return _last_restore.get(table, 0) < self._number
 
     def _match(
         self, reader: shard_files.Reader, roots: Mapping[int, Any], tables: list[Table]
