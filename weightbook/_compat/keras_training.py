@@ -7,6 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from weightbook._compat import wrapping
+
 
 @contextlib.contextmanager
 def overriding(owner: Any, name: str, value: Any) -> Iterator[None]:
@@ -59,6 +61,18 @@ def output_loss_metrics(model: keras.Model) -> list[keras.Metric]:
     """The metrics that track the loss of each output, in a model that has several."""
     compiled = getattr(model, "_compile_loss", None)
     return [] if compiled is None else compiled.metrics
+
+
+def before_each_save(callback: keras.callbacks.ModelCheckpoint, run: Callable[[str], None]) -> None:
+    """Has this one callback call `run` with each path that it has decided to save to."""
+    should_save = wrapping.attribute(type(callback), "_should_save_model")
+
+    def decide(epoch: int, batch: Any, logs: Any, filepath: str) -> bool:
+        if saves := should_save(callback, epoch, batch, logs, filepath):
+            run(filepath)
+        return saves
+
+    vars(callback)["_should_save_model"] = decide
 
 
 def layers_in(model: keras.Model) -> list[keras.Layer]:

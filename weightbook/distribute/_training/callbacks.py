@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook._base import files
+from weightbook._compat import keras_training
 from weightbook.distribute._cluster import chief
 from weightbook.distribute._cluster.world import World
 from weightbook.distribute._collectives.transfer import allgather, barrier
@@ -23,11 +24,19 @@ _POSITION = "weightbook_position"
 
 def for_worker(world: World, callbacks: Sequence[Any]) -> list[Any]:
     """The callbacks that this worker runs in place of the user's."""
+    for callback in callbacks:
+        if isinstance(callback, keras.callbacks.ModelCheckpoint):
+            keras_training.before_each_save(callback, _create_folder_of)
     return [
         _Backup(world, callback) if type(callback) is keras.callbacks.BackupAndRestore else callback
         for callback in callbacks
         if world.worker == 0 or not isinstance(callback, _CHIEF_ONLY)
     ]
+
+
+def _create_folder_of(path: str) -> None:
+    """Keras would fail if another worker created it first. This allows for that."""
+    tf.io.gfile.makedirs(os.path.dirname(path) or ".")
 
 
 class _Backup(keras.callbacks.Callback):
