@@ -18,7 +18,8 @@ class CallbacksTest(helpers.TestCase):
         folder, makedirs = helpers.temp_dir(self), os.makedirs
 
         def just_too_late(path, *args, **kwargs):
-            makedirs(path, exist_ok=True)
+            if os.path.dirname(path) == str(folder):
+                makedirs(path, exist_ok=True)
             makedirs(path, *args, **kwargs)
 
         model = helpers.sequential((1,), keras.layers.Dense(1))
