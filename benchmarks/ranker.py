@@ -75,7 +75,7 @@ def time_fit(keras, model, steps):
 
     callback = keras.callbacks.LambdaCallback(on_train_batch_end=record)
     model.fit(data, verbose=0, callbacks=[callback])
-    if not losses[-1] < losses[0]:
+    if not losses[-1] < losses[0] * (0.8 if steps >= 100 else 1):  # A dozen steps gain little.
         raise RuntimeError("The model did not learn.")
     return {"first": times[1] - times[0], "step": 1000 * np.median(np.diff(times)[steps // 2 :])}
 

@@ -1,4 +1,7 @@
-"""Binary search, for the runtimes that lack `tf.searchsorted` and for XLA, which compares all."""
+"""Binary search in plain ops.
+
+Some runtimes lack `tf.searchsorted`, and under XLA it compares each key with every value.
+"""
 
 from typing import Any
 

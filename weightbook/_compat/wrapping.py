@@ -8,21 +8,17 @@ from typing import Any
 import tensorflow as tf
 
 
-def moved(name: str) -> ImportError:
-    """The error for a private name that this TensorFlow or Keras does not have."""
-    keras_version = importlib.metadata.version("keras")
-    return ImportError(
-        f"weightbook needs {name}, which TensorFlow {tf.__version__} with Keras {keras_version} "
-        "does not have. Upgrade weightbook, or install the versions that `pip check` asks for."
-    )
-
-
 def attribute(owner: Any, name: str) -> Any:
     """`getattr` for a private name, with an error that says what to do if the name has moved."""
     try:
         return getattr(owner, name)
     except AttributeError:
-        raise moved(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}") from None
+        owner_name = getattr(owner, "__name__", type(owner).__name__)
+        raise ImportError(
+            f"weightbook needs {owner_name}.{name}, which TensorFlow {tf.__version__} with Keras "
+            f"{importlib.metadata.version('keras')} does not have. Upgrade weightbook, or install "
+            "the versions that `pip check` asks for."
+        ) from None
 
 
 def wrap_method(cls: type, name: str, wrapper: Callable[..., Any]) -> None:

@@ -53,10 +53,14 @@ class ModelWeight:
 def check_no_table(model: keras.Layer, what: str) -> None:
     """Refuses a model with a dynamic table. `what` is the kind of file, for the message."""
     for state in distribute.external_states(model.weights):
-        raise ValueError(
-            f"{what} cannot hold {state.name}, a dynamic table. Freeze it first, with "
-            "weightbook.embeddings.cluster_table(model). Or export it with save_saved_model."
-        )
+        raise dynamic_table_error(state.name, what)
+
+
+def dynamic_table_error(name: str, what: str) -> ValueError:
+    return ValueError(
+        f"{what} cannot hold {name}, a dynamic table. Freeze it first, with "
+        "weightbook.embeddings.cluster_table(model). Or export it with save_saved_model."
+    )
 
 
 def read(model: keras.Layer, warn: bool = True, packs_zeros: bool = False) -> Iterator[ModelWeight]:

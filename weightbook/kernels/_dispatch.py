@@ -54,14 +54,14 @@ def run(triton_job: Job, xla_job: Job, *operands: Any, **options: Any) -> Sequen
 def _run_in_triton(
     triton_job: Job, xla_job: Job, operands: Sequence[Any], options: dict[str, Any]
 ) -> Sequence[tf.Tensor]:
-    specs = tuple((tf.TensorSpec(x.shape, x.dtype), _variables.is_variable(x)) for x in operands)
+    specs = tuple((tf.TensorSpec(x.shape, x.dtype), isinstance(x, tf.Variable)) for x in operands)
     target = _Target(_backend.architecture(gpus()), _backend.setting(), tile_sizes.current())
     function = _jitted(triton_job, xla_job, specs, target, **options)
     if function is None:
         return xla_job(*operands, **options)
     # A variable is passed as its handle. Once it has had a sparse update, TensorFlow copies the
     # whole variable for each read outside the jitted function.
-    inputs = [x.handle if _variables.is_variable(x) else tf.stop_gradient(x) for x in operands]
+    inputs = [x.handle if isinstance(x, tf.Variable) else tf.stop_gradient(x) for x in operands]
     return function(*inputs)
 
 

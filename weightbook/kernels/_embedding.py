@@ -106,7 +106,7 @@ def packed_embedding_gather(
 
 def _as_matrix(table: Any, name: str) -> Any:
     # Converting a distributed variable picks the copy on this replica's device.
-    if not _variables.is_variable(table) or isinstance(table, tf.distribute.DistributedValues):
+    if not isinstance(table, tf.Variable) or isinstance(table, tf.distribute.DistributedValues):
         table = tf.convert_to_tensor(table)
     if table.shape.rank != 2 or table.shape[1] is None:
         raise ValueError(

@@ -6,19 +6,15 @@ from typing import Any
 import tensorflow as tf
 
 
-def is_variable(value: Any) -> bool:
-    return isinstance(value, tf.Variable)
-
-
 def device_of(operands: Sequence[Any]) -> str:
     """The device of the first variable among these. It is "" if there is none, or it is unknown."""
-    return next((x.handle.device for x in operands if is_variable(x)), "")
+    return next((x.handle.device for x in operands if isinstance(x, tf.Variable)), "")
 
 
 def row_count(table: Any) -> tf.Tensor:
     """The number of rows in a tensor, or in a variable that may grow, as int64."""
     if table.shape[0] is not None:
         return tf.constant(table.shape[0], tf.int64)
-    if is_variable(table):  # tf.shape would copy it.
+    if isinstance(table, tf.Variable):  # tf.shape would copy it.
         return tf.raw_ops.VariableShape(input=table.handle, out_type=tf.int64)[0]
     return tf.shape(table, tf.int64)[0]

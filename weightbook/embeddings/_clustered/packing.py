@@ -1,4 +1,4 @@
-"""Fits a codebook to each column of a table, and packs its rows. All of this runs in NumPy."""
+"""Fits a codebook to each column of a table, and packs its rows."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple

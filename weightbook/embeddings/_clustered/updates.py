@@ -131,13 +131,13 @@ class Updates(distribute.ExternalState, tf_checkpoints.Trackable):
 
 
 def _eagerly(function: Callable[[], Any]) -> Any:
-    """Another thread is outside any strategy's scope, and outside any trace or export."""
+    """Calls `function` in a new thread, which is outside any strategy's scope, trace or export."""
     with futures.ThreadPoolExecutor(1) as thread:
         return thread.submit(function).result()
 
 
 def _traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    """So that all of a model's tables share its graph. XLA needs another than TensorFlow does."""
+    """Lets all tables share the function's graph: one for use under XLA, and one for the rest."""
     graphs = [tf.function(function, autograph=False, reduce_retracing=True) for _ in range(2)]
     return lambda *args, **kwargs: graphs[tf_functions.is_compiled()](*args, **kwargs)
 

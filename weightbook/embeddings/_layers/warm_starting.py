@@ -4,10 +4,11 @@ import dataclasses
 
 import keras
 
-from weightbook import _model, distribute
+from weightbook import _model
 from weightbook._base import files
 from weightbook.embeddings._storage import checks, matching, transfer
 from weightbook.embeddings._storage.checkpoints import restoring, shard_files
+from weightbook.embeddings._storage.state import tables_of
 from weightbook.embeddings._table import names
 from weightbook.embeddings._table.resources import eagerly_on_host
 from weightbook.embeddings._table.table import Table
@@ -41,7 +42,7 @@ def warm_start(model: keras.Layer, checkpoint: files.Path) -> list[str]:
     _model.check_layer(model, "model")
     checks.check_eager("warm_start")
     path = files.as_path(checkpoint, "checkpoint")
-    tables = [state.table for state in distribute.external_states(model.weights)]
+    tables = tables_of(model)
 
     def check() -> restoring.Checked:
         reader = shard_files.Reader(shard_files.find_prefix(path) or path)

@@ -15,10 +15,9 @@ import h5py
 import keras
 import numpy as np
 
-from weightbook import distribute
 from weightbook._compat import wrapping
 from weightbook.embeddings._storage import keras_files, matching, schema
-from weightbook.embeddings._table.table import Table
+from weightbook.embeddings._storage.state import tables_of
 
 # A header is far smaller. This keeps a damaged file from claiming a huge one.
 _MAX_HEADER_BYTES = 2**16
@@ -32,7 +31,7 @@ def install() -> None:
 def _load_weights(
     original: Any, model: keras.Model, filepath: Any, skip_mismatch: bool = False, **options: Any
 ) -> Any:
-    tables, path = _tables_of(model), str(filepath)
+    tables, path = tables_of(model), str(filepath)
     if not tables or (stored := _names_in_file(path)) is None:
         return original(model, filepath, skip_mismatch, **options)
     if not (skip_mismatch or options.get("objects_to_skip")):
@@ -42,22 +41,18 @@ def _load_weights(
 
 
 def _set_weights(original: Any, layer: keras.Layer, weights: Sequence[Any]) -> Any:
-    if not (tables := _tables_of(layer)):
+    if not (tables := tables_of(layer)):
         return original(layer, weights)
     stored = []
     for array in weights:
         if getattr(array, "dtype", None) == np.uint8 and np.ndim(array) == 1:
             with contextlib.suppress(ValueError):  # It may be an ordinary weight.
                 stored.append(keras_files.from_bytes(np.asarray(array), "").header.name)
-    # If an array is spoilt, its own table has more to say than that it is missing.
+    # Otherwise one of the arrays is damaged, and its table will raise a clearer error.
     if len(stored) >= len(tables) or len(weights) != len(layer.weights):
         matching.match_all([table.name for table in tables], stored, "the list of weights")
     with matching.redirecting(tables, stored):
         return original(layer, weights)
-
-
-def _tables_of(layer: keras.Layer) -> list[Table]:
-    return [state.table for state in distribute.external_states(layer.weights)]
 
 
 def _names_in_file(path: str) -> list[str] | None:

@@ -39,11 +39,11 @@ def by_name(ours: Mapping[Any, str], theirs: Mapping[Any, str]) -> dict[Any, Any
     # A name may have been built from one that Keras made up, as in f"{self.name}_users".
     if sorted(sides[0].values()) != sorted(sides[1].values()):
         sides = [{key: names.as_given(name) for key, name in side.items()} for side in sides]
-    our_keys, their_keys = map(unique, sides)
+    our_keys, their_keys = map(_unique, sides)
     return {our_keys[name]: their_keys[name] for name in our_keys if name in their_keys}
 
 
-def unique(table_names: Mapping[Any, str]) -> dict[str, Any]:
+def _unique(table_names: Mapping[Any, str]) -> dict[str, Any]:
     """The key of each name that occurs just once."""
     counts = collections.Counter(table_names.values())
     return {name: key for key, name in table_names.items() if counts[name] == 1}

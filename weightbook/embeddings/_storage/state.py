@@ -3,6 +3,7 @@
 import zlib
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -62,3 +63,8 @@ class TableState(
                 own_sum += tf.bitcast(tf.fingerprint(tf.concat(rows, 1)), tf.int64).numpy().sum()
             total = int(table.partition.all_gather(own_sum).numpy().sum())
         return total + zlib.crc32(repr(table.options.initial).encode())
+
+
+def tables_of(layer: keras.Layer) -> list[Table]:
+    """The dynamic tables that a layer, or any layer inside it, has created so far."""
+    return [state.table for state in distribute.external_states(layer.weights)]

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import distribute
 from weightbook.embeddings._storage import transfer
 from weightbook.embeddings._storage.checkpoints import shard_files
 from weightbook.embeddings._storage.schema import Header
+from weightbook.embeddings._storage.state import tables_of
 from weightbook.embeddings._table.table import ROWS, WAITING
 
 
@@ -29,7 +29,7 @@ def tables_of_checkpoint(prefix: str) -> list[dict[str, Any]]:
 def tables_of_model(model: keras.Layer) -> list[dict[str, Any]]:
     """A description of each table, with the keys that this process holds."""
     tables = []
-    for table in (state.table for state in distribute.external_states(model.weights)):
+    for table in tables_of(model):
         sizes = {part: int(store.size()) for part, store in table.stores.items()}
         header = transfer.header_of(table)
         tables.append(_describe(header, sizes[ROWS], sizes.get(WAITING, 0), table.partition.shards))

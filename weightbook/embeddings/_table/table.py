@@ -45,7 +45,7 @@ class Options:
 
 
 class Delta(NamedTuple):
-    """Names a delta. A full one starts a series, with the number 0."""
+    """Identifies a delta file. A full one starts a series, with the number 0."""
 
     series: str
     number: int

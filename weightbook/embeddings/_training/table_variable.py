@@ -52,6 +52,7 @@ class TableVariable(distribute.StandIn, tf_restore.NeverRestored, keras.Variable
         return identity(tf.convert_to_tensor(self.value), tf.stop_gradient(rows))
 
     def check_gradient(self, gradient: Any) -> tf.IndexedSlices:
+        """Refuses a dense gradient. Returns a sparse one with its static shapes set."""
         if not isinstance(gradient, tf.IndexedSlices):
             raise ValueError(
                 f"The gradient of {self.table.name} has been made dense, which loses its keys. "

@@ -65,10 +65,8 @@ class _Fuser:
         (step,) = graph.tensors[source].quantization.scale
         integers, scales, biases = match.with_bias(offsets, step)
         constants = graph.quantized(integers, scales), graph.quantized(biases, scales * step)
-        inputs, version = (
-            [self._as_integers(x), *constants],
-            PER_CHANNEL_VERSIONS[Op.FULLY_CONNECTED],
-        )
+        inputs = [self._as_integers(x), *constants]
+        version = PER_CHANNEL_VERSIONS[Op.FULLY_CONNECTED]
         fused = graph.model.operator(Op.FULLY_CONNECTED, inputs, product.outputs, options, version)
         last, (rounded,) = fused, after[-1].outputs
         for each in after:

@@ -16,7 +16,7 @@ from weightbook._codebooks import Codebook, Content
 from weightbook._isolated import Arrays
 from weightbook._model import Weight
 from weightbook.embeddings import ClusteredEmbedding, DynamicEmbedding, basic_ops
-from weightbook.export import _lookups, _serving
+from weightbook.export import _lookups, _reading, _serving
 
 _HALF_FLOATS = "float16", "bfloat16"
 # Both formats count their bytes in an int32, and so does the graph that they are converted from.
@@ -181,10 +181,7 @@ def check_exportable(model: keras.Layer, runtime: str) -> None:
                 "save_saved_model, or export the part of the model that follows the tables."
             )
         if isinstance(layer, DynamicEmbedding):
-            raise ValueError(
-                f"{runtime} cannot hold {layer.name}, a dynamic table. Freeze it first, with "
-                "weightbook.embeddings.cluster_table(model). Or export it with save_saved_model."
-            )
+            raise _reading.dynamic_table_error(layer.name, runtime)
         if isinstance(layer, ClusteredEmbedding):
             nbytes = sum(np.asarray(weight).nbytes for weight in layer.weights)
             check_size(layer, nbytes, f"in a file for {runtime}")

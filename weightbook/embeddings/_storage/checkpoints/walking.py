@@ -19,7 +19,7 @@ def pairs_below(graph: ObjectGraph, roots: Mapping[int, Any]) -> Iterator[tuple[
         node, value = pair
         if not (children := graph.children(node)):
             continue
-        # The layer may be yet to create the table for whose sake these were saved.
+        # These lead to a table, which the layer may not have created yet.
         if isinstance(value, keras.Layer) and nested_layers.CHILD_NAME in children:
             nested_layers.track(value)
         members = tf.train.TrackableView.children(value)
