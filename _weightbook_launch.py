@@ -79,6 +79,8 @@ def _environments(workers: int, timeout: int | None, verbose: bool) -> list[dict
             f"{workers} workers cannot share {len(gpus)} GPUs. Start fewer, or run them on the "
             "CPU with CUDA_VISIBLE_DEVICES set to nothing."
         )
+    if gpus:  # Horovod's scripts choose among all of them.
+        shared["WEIGHTBOOK_GPUS"] = ",".join(gpus)
     environments, gpus_each = [], len(gpus) // workers
     for index in range(workers):
         task = {"type": "worker", "index": index}

@@ -76,10 +76,14 @@ def packing_everything():
     return mock.patch("weightbook.export._litert.packing._OVERHEAD_BYTES", 0)
 
 
-def python(*arguments, cwd=ROOT, env=None, check=True):
-    """Runs Python in a process of its own, which can import the checkout."""
+def python(*arguments, **kwargs):
+    return run(sys.executable, *arguments, **kwargs)
+
+
+def run(*arguments, cwd=ROOT, env=None, check=True):
+    """Runs a command, from which Python can import the checkout."""
     result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        list(map(str, arguments)),
         cwd=cwd,
         env={**os.environ, "PYTHONPATH": _python_path(), **(env or {})},
         capture_output=True,

@@ -185,3 +185,12 @@ def _take(target: Any, source: Any, names: tuple[str, ...]) -> None:
             # Keras's containers refer to the layer that holds them.
             value = dict(value) if isinstance(value, dict) else value
             setattr(target, name, set(value) if isinstance(value, set) else value)
+
+
+class WithOwnMoments:
+    """A mixin for a BatchNormalization whose method `moments` gives the statistics of a batch."""
+
+    moments: Any
+
+    def _moments(self, inputs: Any, mask: Any) -> Any:
+        return self.moments(inputs, mask)

@@ -46,6 +46,20 @@ def building_from_spec(model: keras.Model) -> contextlib.AbstractContextManager[
     return overriding(model, "_maybe_symbolic_build", build)
 
 
+def before_each_loop(
+    model: keras.Model, run: Callable[[int | None], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Has `fit` and `evaluate` call `run` with their number of batches, or None if unknown."""
+    keras_build = model._maybe_symbolic_build
+
+    def build(iterator: Any = None, data_batch: Any = None) -> None:
+        if iterator is not None:
+            run(iterator.num_batches)
+        keras_build(iterator, data_batch)
+
+    return overriding(model, "_maybe_symbolic_build", build)
+
+
 def wrapping_losses(
     model: keras.Model, wrap: Callable[[keras.Loss], Any]
 ) -> contextlib.AbstractContextManager[None]:
@@ -73,6 +87,11 @@ def before_each_save(callback: keras.callbacks.ModelCheckpoint, run: Callable[[s
         return saves
 
     vars(callback)["_should_save_model"] = decide
+
+
+def never_jit_by_default(cls: type[keras.Model]) -> None:
+    """Makes `jit_compile="auto"` mean False, as Keras itself does under a strategy."""
+    wrapping.wrap_method(cls, "_resolve_auto_jit_compile", lambda original, model: False)
 
 
 def layers_in(model: keras.Model) -> list[keras.Layer]:

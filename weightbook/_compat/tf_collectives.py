@@ -1,7 +1,37 @@
-"""The private names of TensorFlow that abort collectives and pass messages between workers."""
+"""The private names of TensorFlow that start a worker, abort collectives and pass messages."""
+
+import threading
+from collections.abc import Callable
 
 import tensorflow as tf
 from tensorflow.python.eager import context  # noqa: TID251
+
+from weightbook._compat import wrapping
+
+
+def started_alone() -> bool:
+    """Whether TensorFlow has started its devices outside a cluster, and so cannot join one."""
+    return wrapping.attribute(context.context(), "_initialized") and not _is_in_cluster()
+
+
+def before_starting_alone(function: Callable[[], None]) -> None:
+    """Calls `function` just before TensorFlow would start its devices outside a cluster."""
+    runtime, lock = context.context(), threading.Lock()
+    start = wrapping.attribute(runtime, "ensure_initialized")
+
+    def ensure_initialized() -> None:
+        if not runtime._initialized and not _is_in_cluster():
+            with lock:
+                if not _is_in_cluster():  # Another thread may have been first.
+                    function()
+        start()
+        vars(runtime).pop("ensure_initialized", None)
+
+    runtime.ensure_initialized = tf.autograph.experimental.do_not_convert(ensure_initialized)
+
+
+def _is_in_cluster() -> bool:
+    return wrapping.attribute(context.context(), "_collective_ops_server_def") is not None
 
 
 def abort_collectives(message: str) -> None:

@@ -52,6 +52,21 @@ from weightbook.distribute._collectives.parts import PartExchange as PartExchang
 from weightbook.distribute._collectives.rendezvous import on_worker as on_worker
 from weightbook.distribute._collectives.rows import gather_rows as gather_rows
 
+# isort: split
+# Not public. For Horovod's modules, and for state of which each process has a copy:
+from weightbook.distribute._cluster.ranks import init_ranks as init_ranks
+from weightbook.distribute._cluster.ranks import (
+    join_when_tensorflow_starts as join_when_tensorflow_starts,
+)
+from weightbook.distribute._cluster.world import entered as entered
+from weightbook.distribute._collectives.collective_ops import in_order as in_order
+from weightbook.distribute._collectives.reduction import ReduceOp as ReduceOp
+from weightbook.distribute._collectives.rendezvous import MismatchError as MismatchError
+from weightbook.distribute._collectives.transfer import allgather_bytes as allgather_bytes
+from weightbook.distribute._collectives.transfer import broadcast_bytes as broadcast_bytes
+from weightbook.distribute._collectives.transfer import grouped_allgather as grouped_allgather
+from weightbook.distribute._training.optimizers import optimizers_of as optimizers_of
+
 __all__ = [
     "Adasum",
     "Average",

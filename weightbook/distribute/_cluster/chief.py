@@ -40,7 +40,7 @@ def chief_writes(function: Function) -> Function:
         weights = getattr(arguments[model_name], "weights", [])
         # The workers may also export a model that is not distributed, such as a stripped copy.
         world = max(world_of_variables(weights), known_world(), key=lambda world: world.workers)
-        if world.workers == 1:
+        if world.workers == 1 or world.strategy is None:  # Horovod's ranks have their own models.
             return function(*args, **kwargs)
         path = files.as_path(arguments[path_name], path_name)
         return write(world, path, lambda to: function(**{**arguments, path_name: to}))

@@ -7,6 +7,8 @@ finds that variable, and through it the state, without depending on the layer's 
 from collections.abc import Iterable
 from typing import Any
 
+from weightbook.distribute._cluster.world import World
+
 
 class ExternalState:
     """The state. It may be spread over the workers, all of which must then make the same calls."""
@@ -25,6 +27,10 @@ class ExternalState:
         """The size of the values that inference reads."""
         raise NotImplementedError
 
+    def broadcast(self, workers: World, root: int) -> None:
+        """If each worker has a copy of its own, replaces that by the copy of the worker `root`."""
+        raise NotImplementedError
+
     def served(self) -> Any:
         """The resource that a SavedModel must hold, so that its functions can read this state."""
         raise NotImplementedError
@@ -37,6 +43,10 @@ class StandIn:
     """
 
     state: Any
+
+    def share_keys(self, workers: World, gradient: Any) -> None:
+        """Tells the other workers what they need to apply this gradient to their own copies."""
+        raise NotImplementedError
 
 
 def external_states(variables: Iterable[Any]) -> list[Any]:

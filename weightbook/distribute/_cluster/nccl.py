@@ -14,16 +14,19 @@ from weightbook.distribute._collectives import collective_ops
 
 def is_usable(world: World) -> bool:
     """Whether each replica has a GPU to itself, as NCCL requires. All workers must call this."""
-    if not (names := own_gpus()) or not tf.test.is_built_with_cuda():
-        return False
-    # A collective sends only numbers, so each name travels as its hash.
-    ids = np.frombuffer(b"".join(hashlib.sha256(n.encode()).digest()[:8] for n in names), np.int64)
+    names = own_gpus()[: len(world.devices)] if tf.test.is_built_with_cuda() else []
+    # A collective sends only numbers, so each name travels as its hash. Zero stands for no GPU.
+    ids = np.zeros(len(world.devices), np.int64)
+    for i, name in enumerate(names):
+        ids[i] = np.frombuffer(hashlib.sha256(name.encode()).digest(), np.int64)[0]
     if world.workers > 1:
         ids = collective_ops.gather(world, tf.constant(ids)).numpy()
+    if not ids.all():
+        return False
     if len(np.unique(ids)) < ids.size:
         warnings.warn(
             "Several replicas share a GPU, so gradients are summed without NCCL, which is slower. "
-            "Give each worker its own GPUs with CUDA_VISIBLE_DEVICES.",
+            "Give each worker its own, with CUDA_VISIBLE_DEVICES or set_visible_devices.",
             stacklevel=3,
         )
         return False

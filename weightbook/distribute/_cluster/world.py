@@ -15,13 +15,12 @@ from collections.abc import Iterable, Iterator
 import keras
 import tensorflow as tf
 
+from weightbook.distribute._cluster.discovery import cluster as discovery
 from weightbook.distribute._cluster.variables import strategy_of
 
 _TIMEOUT_VARIABLE = "WEIGHTBOOK_TIMEOUT"
 # The others wait while one worker traces a step or writes a file, which can take minutes.
 _DEFAULT_TIMEOUT_SECONDS = 600.0
-# The jobs of a cluster that train, in the order of their ranks.
-TRAINING_JOBS = "chief", "worker"
 _STRATEGIES = tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy
 
 
@@ -55,7 +54,7 @@ class World:
     def host(self) -> str:
         """This worker's CPU."""
         device = tf.DeviceSpec.from_string(self.devices[0])
-        return device.replace(device_type="CPU", device_index=0).to_string()
+        return device.replace(replica=None, device_type="CPU", device_index=0).to_string()
 
     @property
     def in_replica(self) -> bool:
@@ -78,10 +77,21 @@ class World:
 
 @dataclasses.dataclass
 class _Process:
-    """What `init` sets. As in Horovod, it then applies anywhere in the process."""
+    """What `init` sets. As in Horovod, it then applies anywhere in the process.
+
+    Attributes:
+        world: Who takes part in a collective. After Horovod's `init`, it has no strategy.
+        timeout: The user's timeout, in seconds.
+        cluster: The workers that TF_CONFIG or a launcher has named.
+        strategy: The strategy that started TensorFlow's server.
+        uses_nccl: Whether Horovod's ranks have a GPU each, on which they combine floats.
+    """
 
     world: World = dataclasses.field(default_factory=World)
     timeout: float | None = None
+    cluster: discovery.Cluster | None = None
+    strategy: tf.distribute.Strategy | None = None
+    uses_nccl: bool = False
 
 
 process = _Process()
@@ -118,6 +128,7 @@ def known_world() -> World:
     return _entered.get() or process.world
 
 
+@tf.autograph.experimental.do_not_convert
 def current_world() -> World:
     """`known_world`, but raises where a collective would silently act on one replica alone."""
     world, strategy = known_world(), tf.distribute.get_strategy()
@@ -126,13 +137,12 @@ def current_world() -> World:
             f"The collectives do not run under {type(strategy).__name__}. Use MirroredStrategy "
             "or MultiWorkerMirroredStrategy."
         )
-    if world.strategy is None and _entered.get() is None and "TF_CONFIG" in os.environ:
-        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
-        if len(worker_addresses(resolver)) > 1 and resolver.task_type in TRAINING_JOBS:
-            raise ValueError(
-                "TF_CONFIG makes this process one of several workers, and it has not joined "
-                "them. Call weightbook.distribute.init() first, or enter your strategy's scope."
-            )
+    has_not_joined = world == World() and _entered.get() is None
+    if has_not_joined and (source := discovery.source_of_other_workers()):
+        raise ValueError(
+            f"{source} makes this process one of several workers, and it has not joined them. "
+            "Call weightbook.distribute.init() first, or enter your strategy's scope."
+        )
     return world
 
 
@@ -153,12 +163,6 @@ def entered(world: World) -> Iterator[None]:
 def has_other_workers() -> bool:
     """Whether this process has joined a cluster."""
     return process.world.workers > 1
-
-
-def worker_addresses(resolver: tf.distribute.cluster_resolver.ClusterResolver) -> list[str]:
-    """Each worker's host and port, in the order of their ranks."""
-    cluster = resolver.cluster_spec().as_dict()
-    return [address for job in TRAINING_JOBS for address in cluster.get(job, [])]
 
 
 def worker_timeout() -> float:
@@ -211,8 +215,8 @@ def local_rank() -> int:
     0
     """
     world, earlier_workers = current_world(), 0
-    if world.strategy is not None and world.workers > 1:
-        addresses = worker_addresses(world.strategy.cluster_resolver)
-        hosts = [address.rpartition(":")[0] for address in addresses]
+    if world.workers > 1:
+        resolver = world.strategy.cluster_resolver if world.strategy else None
+        hosts = (process.cluster or discovery.described_by(resolver)).hosts
         earlier_workers = hosts[: world.worker].count(hosts[world.worker])
     return earlier_workers * len(world.devices) + world.rank - world.first_rank

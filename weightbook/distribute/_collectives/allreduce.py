@@ -19,7 +19,7 @@ from weightbook.distribute._collectives.reduction import (
     UnsupportedError,
 )
 from weightbook.distribute._collectives.rows import gather_rows
-from weightbook.distribute._collectives.transfer import allgather
+from weightbook.distribute._collectives.transfer import grouped_allgather
 
 
 @tf.autograph.experimental.do_not_convert
@@ -78,6 +78,8 @@ def grouped_allreduce(
     >>> gradients = wb.distribute.grouped_allreduce(tape.gradient(loss, model.trainable_weights))
     >>> [tuple(gradient.shape) for gradient in gradients]
     [(8, 16), (16,), (16, 4), (4,)]
+
+    None, the gradient of an unused variable, stays in its place. It must be there on every replica.
     """
     options = Options(chosen_op(op, average), compression, prescale_factor, postscale_factor)
     return _allreduce_all(list(tensors), options, device_dense, device_sparse, name)
@@ -154,6 +156,12 @@ def _allreduce_all(
     values: list[Any], options: Options, device_dense: str, device_sparse: str, name: str | None
 ) -> list[Any]:
     world = current_world()
+    sparse = [x for x in values if isinstance(x, tf.IndexedSlices)]
+    dense = [x for x in values if x is not None and not isinstance(x, tf.IndexedSlices)]
+    # Otherwise tensors of one shape could be combined although they are from different places.
+    nones = [i for i, value in enumerate(values) if value is None]
+    places = [i for i, value in enumerate(values) if isinstance(value, tf.IndexedSlices)]
+    note = (f" with None at {nones}" if nones else "") + (f" sparse at {places}" if places else "")
 
     @tf.custom_gradient
     def reduce(*tensors: tf.Tensor) -> Any:
@@ -163,29 +171,40 @@ def _allreduce_all(
             given = [tf.zeros_like(x) if g is None else tf.convert_to_tensor(g) for g, x in pairs]
             return reduce(*given)
 
-        return reduction.reduce_tensors(world, list(tensors), options), backward
+        return reduction.reduce_tensors(world, list(tensors), options, note), backward
 
     with tf.name_scope(name or "allreduce"):
-        dense = [as_tensor(x, "allreduce") for x in values if not isinstance(x, tf.IndexedSlices)]
-        reduced = iter(reduce(*dense) if dense else [])
-        return [
-            _allreduce_slices(world, value, options, device_sparse)
-            if isinstance(value, tf.IndexedSlices)
-            else _on_device(device_dense, next(reduced))
-            for value in values
-        ]
+        if dense:
+            reduced = iter(reduce(*(as_tensor(x, "allreduce") for x in dense)))
+        elif nones or len(sparse) > 1:
+            reduction.reduce_tensors(world, [], options, note)  # It only compares the places.
+        joined = iter(_allreduce_slices(world, sparse, options, device_sparse))
+
+        def result_for(value: Any) -> Any:
+            if isinstance(value, tf.IndexedSlices):
+                return next(joined)
+            return None if value is None else _on_device(device_dense, next(reduced))
+
+        return list(map(result_for, values))
 
 
-def _allreduce_slices(world: World, slices: tf.IndexedSlices, options: Options, device: str) -> Any:
+def _allreduce_slices(
+    world: World, sparse: list[tf.IndexedSlices], options: Options, device: str
+) -> list[tf.IndexedSlices]:
     """Joins the replicas' slices. Slices with the same index add up wherever they are used."""
     is_scaled = options.prescale_factor != 1 or options.postscale_factor != 1
-    if options.op not in (Sum, Average) or is_scaled:
+    if sparse and (options.op not in (Sum, Average) or is_scaled):
         raise UnsupportedError(
             f"IndexedSlices take only Sum or Average, with no factors; got {options}. "
             "Make them dense with tf.convert_to_tensor."
         )
-    values, indices = map(allgather, (slices.values, slices.indices))
-    values = reduction.divided(values, world.size) if options.op is Average else values
-    return tf.IndexedSlices(
-        _on_device(device, values), _on_device(device, indices), slices.dense_shape
-    )
+    joined = grouped_allgather([part for x in sparse for part in (x.values, x.indices)])
+    divisor = world.size if options.op is Average else 1
+    return [
+        tf.IndexedSlices(
+            _on_device(device, reduction.divided(values, divisor)),
+            _on_device(device, indices),
+            slices.dense_shape,
+        )
+        for slices, values, indices in zip(sparse, joined[::2], joined[1::2], strict=True)
+    ]

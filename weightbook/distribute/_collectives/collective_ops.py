@@ -1,4 +1,4 @@
-"""Runs TensorFlow's collective ops between the workers' CPUs.
+"""Runs TensorFlow's collective ops between the workers' CPUs, or by NCCL between their GPUs.
 
 Each worker takes part once, however many replicas it has. Nothing here checks that the workers
 agree on shapes and types: `rendezvous` does that.
@@ -10,11 +10,15 @@ from typing import Any
 
 import tensorflow as tf
 
+from weightbook._compat import tf_functions
 from weightbook.distribute._cluster import watchdog
-from weightbook.distribute._cluster.world import World
+from weightbook.distribute._cluster.world import World, process
 
 # "wb" in ASCII. It is far from the group keys that a strategy counts up from 1.
 _GROUP_KEY = 0x77620000
+# A group has devices of one type, so the GPUs need their own.
+_NCCL_GROUP_KEY = _GROUP_KEY + 1
+_NCCL_DTYPES = tf.float16, tf.float32, tf.float64
 
 # The ops lack these types, which travel as another type of the same size or as int32.
 _BITCAST_TO = {tf.bfloat16: tf.float16, tf.uint32: tf.int32, tf.uint64: tf.int64}
@@ -40,7 +44,9 @@ def reduce_across_workers(
         return tensor
     sent = tf.cast(tensor, tf.int32) if tensor.dtype in _CAST_TO_INT32 else tensor
     op = functools.partial(tf.raw_ops.CollectiveReduceV2, merge_op=merge_op, final_op=final_op)
-    return tf.cast(_run(world, op, input=sent, ordering_token=[]), tensor.dtype)
+    # A strategy runs NCCL in an order of its own, and two at once could wait for each other.
+    by_nccl = process.uses_nccl and process.world.strategy is None and sent.dtype in _NCCL_DTYPES
+    return tf.cast(_run(world, op, by_nccl, input=sent, ordering_token=[]), tensor.dtype)
 
 
 def gather(world: World, tensor: tf.Tensor) -> tf.Tensor:
@@ -81,6 +87,22 @@ def position(world: World) -> int:
     return _read(_key_counter(world.host))
 
 
+def in_order(world: World, function: Callable[[], None]) -> Any:
+    """Calls a function that makes collectives: now or, in a graph, in its turn among the others.
+
+    In a graph, it returns an op that runs after the function.
+    """
+    if tf.executing_eagerly():
+        function()
+        return None
+    with tf.device(world.host):
+        counter = _key_counter(world.host)
+        with tf.control_dependencies([tf.raw_ops.AssignAddVariableOp(resource=counter, value=0)]):
+            done = tf.py_function(function, [], [])
+        with tf.control_dependencies([done]):
+            return tf.raw_ops.AssignAddVariableOp(resource=counter, value=0)
+
+
 def _transfer(
     tensor: tf.Tensor, send: Callable[..., Any], if_empty: Callable[..., Any]
 ) -> tf.Tensor:
@@ -97,20 +119,31 @@ def _transfer(
     return convert(received, tensor.dtype)
 
 
-def _run(world: World, op: Callable[..., tf.Tensor], **arguments: Any) -> tf.Tensor:
+def _run(
+    world: World, op: Callable[..., tf.Tensor], by_nccl: bool = False, **arguments: Any
+) -> tf.Tensor:
     """Runs one collective op. TensorFlow matches it across the workers by its instance key.
 
     The key comes from a variable that is incremented before and after the op. So a graph runs its
     collectives in the order of the program, also in a loop, and never prunes one whose result this
     worker does not use. The variable is odd while an op is running, which the watchdog looks for.
     """
+    if not tf.executing_eagerly() and tf_functions.is_compiled():
+        raise ValueError(
+            "XLA cannot compile a collective between workers. Pass jit_compile=False to `compile` "
+            "or `tf.function`, or compile only the part that computes the gradients."
+        )
+    device, group_key, hint = world.host, _GROUP_KEY, "ring"
+    if by_nccl:
+        device, group_key, hint = device.replace("CPU", "GPU"), _NCCL_GROUP_KEY, "nccl"
     with tf.device(world.host), watchdog.reporting_lost_workers(world):
         counter = _key_counter(world.host)
         with tf.control_dependencies([x for x in arguments.values() if tf.is_tensor(x)]):
             tf.raw_ops.AssignAddVariableOp(resource=counter, value=1)
         key = tf.raw_ops.ReadVariableOp(resource=counter, dtype=tf.int32)
-        group = {"group_size": world.workers, "group_key": _GROUP_KEY}
-        result = op(instance_key=key, communication_hint="ring", **group, **arguments)
+        group = {"group_size": world.workers, "group_key": group_key}
+        with tf.device(device):
+            result = op(instance_key=key, communication_hint=hint, **group, **arguments)
         with tf.control_dependencies([result]):
             tf.raw_ops.AssignAddVariableOp(resource=counter, value=1)
         return result

@@ -43,6 +43,15 @@ class Compression(enum.Enum):
     none = "none"
     fp16 = "fp16"
 
+    def compress(self, tensor: Any) -> tuple[Any, tf.DType]:
+        """The tensor as it would be sent, and what `decompress` needs."""
+        is_halved = self is Compression.fp16 and tensor.dtype.is_floating
+        return tf.cast(tensor, tf.float16) if is_halved else tensor, tensor.dtype
+
+    def decompress(self, tensor: Any, ctx: tf.DType) -> Any:
+        """Gives a compressed tensor its type back."""
+        return tf.cast(tensor, ctx)
+
 
 class UnsupportedError(ValueError, NotImplementedError):
     """Options that do not go together. Code written for Horovod catches NotImplementedError."""
@@ -84,12 +93,16 @@ class Options:
         return f"{self.op.name}, {factors}, compression {self.compression.name}"
 
 
-def reduce_tensors(world: World, tensors: list[tf.Tensor], options: Options) -> list[tf.Tensor]:
-    """Combines each tensor over all replicas. Tensors of one type travel in one buffer."""
+def reduce_tensors(
+    world: World, tensors: list[tf.Tensor], options: Options, note: str = ""
+) -> list[tf.Tensor]:
+    """Combines each tensor over all replicas. Tensors of one type travel in one buffer.
+
+    `note` is a part of the call's description, which must be the same on all replicas.
+    """
     for tensor in tensors:
         _check_supported(world, tensor.dtype, options.op)
-    half = options.compression is Compression.fp16
-    sent = [tf.cast(x, tf.float16) if half and x.dtype.is_floating else x for x in tensors]
+    sent = [options.compression.compress(tensor)[0] for tensor in tensors]
     shapes = [shape_of(x) for x in tensors]
     groups: dict[Any, list[int]] = {}
     for i, tensor in enumerate(sent):
@@ -106,7 +119,7 @@ def reduce_tensors(world: World, tensors: list[tf.Tensor], options: Options) -> 
         return [totals] * len(world.devices)
 
     dtypes = ", ".join(tensor.dtype.name for tensor in tensors)
-    request = Request(f"allreduce({options}) of {dtypes}", shapes, buffers)
+    request = Request(f"allreduce({options}){note} of {dtypes}", shapes, buffers)
     totals, results = rendezvous.run(world, request, carry_out), list(tensors)
     for group, total in zip(groups.values(), totals, strict=True):
         for i, piece in zip(group, _split(total, [shapes[i] for i in group]), strict=True):

@@ -28,6 +28,10 @@ _COUNTS_START = _SIZES_START + _SHOWN_SIZES
 _HASH_OFFSET = 2**20 + 7
 
 
+class MismatchError(ValueError):
+    """The replicas did not make the same call."""
+
+
 @dataclasses.dataclass(eq=False)
 class Request:
     """One replica's call of a collective.
@@ -76,10 +80,10 @@ def run(world: World, request: Request, carry_out: Callable[[Rendezvous], Sequen
     """
 
     def checked(requests: Sequence[Request]) -> Sequence[Any]:
-        with tf.device(world.devices[0] or None):
+        with tf.device(world.host):  # A GPU would have to wait for the host's check.
             counts, workers = _exchange_headers(world, requests)
-            with tf.control_dependencies([counts]):
-                return carry_out(Rendezvous([each.payload for each in requests], counts, workers))
+        with tf.device(world.devices[0] or None), tf.control_dependencies([counts]):
+            return carry_out(Rendezvous([each.payload for each in requests], counts, workers))
 
     return on_worker(world, request, checked)
 
@@ -168,7 +172,7 @@ def _check_equal(headers: np.ndarray, first_rank: int = 0) -> np.bool_:
 
     for row in range(1, len(headers)):
         if (headers[row, :_COUNTS_START] != headers[0, :_COUNTS_START]).any():
-            raise ValueError(
+            raise MismatchError(
                 f"Mismatched collective: {describe(0)}, and {describe(row)}. Every replica "
                 "must make the same calls in the same order, with the same shapes and types."
             )

@@ -56,6 +56,18 @@ def gather_rows(world: World, tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return rendezvous.run(world, request, carry_out)
 
 
+def gather_counts(world: World, request: Request) -> tf.Tensor:
+    """Stacks the requests' payloads, which are vectors of one length, in the order of the ranks."""
+
+    def carry_out(agreed: Rendezvous) -> list[Any]:
+        counts = tf.stack(agreed.payloads)
+        if world.workers > 1:
+            counts = tf.gather(collective_ops.gather(world, counts), agreed.slots())
+        return [tf.reshape(counts, [world.size, -1])] * len(world.devices)
+
+    return rendezvous.run(world, request, carry_out)
+
+
 def _send_to_workers_of_receivers(world: World, agreed: Rendezvous, rows: tf.Tensor) -> tf.Tensor:
     """Takes the joined rows of this worker's replicas, and returns the rows sent to them."""
     # Summed over each worker's receiving replicas: [sending worker, its replica, receiving worker].

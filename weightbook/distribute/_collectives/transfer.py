@@ -3,18 +3,22 @@
 Their gradients are Horovod's, which expect every replica's loss to count 1 / size.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from weightbook.distribute._cluster.external_state import external_states
 from weightbook.distribute._cluster.world import World, current_world
 from weightbook.distribute._collectives import collective_ops, reduction, rendezvous
 from weightbook.distribute._collectives.collective_ops import as_tensor
 from weightbook.distribute._collectives.rendezvous import Rendezvous, Request, shape_of
-from weightbook.distribute._collectives.rows import exchange_rows, gather_rows
+from weightbook.distribute._collectives.rows import exchange_rows, gather_counts, gather_rows
+
+# The most that `broadcast_bytes` sends at once. A message of gRPC holds less than 2 GB.
+_PIECE_BYTES = 2**27
 
 
 @tf.autograph.experimental.do_not_convert
@@ -39,6 +43,32 @@ def allgather(tensor: Any, name: str | None = None) -> tf.Tensor:
 
     with tf.name_scope(name or "allgather"):
         return gather(tensor)
+
+
+@tf.autograph.experimental.do_not_convert
+def grouped_allgather(tensors: Sequence[Any]) -> list[tf.Tensor]:
+    """`allgather` of each tensor, in one message for each type and one for their lengths."""
+    if len(tensors) <= 2:  # That would save nothing.
+        return list(map(allgather, tensors))
+    world = current_world()
+    tensors = [as_tensor(x, "allgather", needs_rows=True) for x in tensors]
+    row_shapes = [tf.shape(x, tf.int64)[1:] for x in tensors]
+    own_rows = tf.stack([tf.shape(x, tf.int64)[0] for x in tensors])
+    label = f"allgather of {', '.join(x.dtype.name for x in tensors)} rows"
+    rows = gather_counts(world, Request(label, [shape_of(x)[1:] for x in tensors], own_rows))
+    sizes = rows * tf.stack(list(map(tf.reduce_prod, row_shapes)))
+
+    results = list(tensors)
+    for dtype in dict.fromkeys(x.dtype for x in tensors):
+        group = [i for i, x in enumerate(tensors) if x.dtype == dtype]
+        joined = allgather(tf.concat([tf.reshape(tensors[i], [-1]) for i in group], 0))
+        piece_sizes = tf.reshape(tf.gather(sizes, group, axis=1), [-1])
+        pieces = tf.split(joined, piece_sizes, num=world.size * len(group))
+        for place, i in enumerate(group):
+            shape = tf.concat([[tf.reduce_sum(rows[:, i])], row_shapes[i]], 0)
+            results[i] = tf.reshape(tf.concat(pieces[place :: len(group)], 0), shape)
+            results[i].set_shape(tf.TensorShape([None]).concatenate(tensors[i].shape[1:]))
+    return results
 
 
 @tf.autograph.experimental.do_not_convert
@@ -75,10 +105,12 @@ def broadcast_variables(variables: Iterable[Any], root_rank: int) -> None:
     >>> wb.distribute.broadcast_variables([epoch, *model.weights], root_rank=0)
     >>> int(epoch)  # On every replica.
     3
+
+    A dynamic table of which each worker has its own copy is sent whole.
     """
-    world = current_world()
+    world, given = current_world(), list(variables)
     root_rank = _checked_rank(world, root_rank)
-    variables = [v.value if isinstance(v, keras.Variable) else v for v in variables]
+    variables = [v.value if isinstance(v, keras.Variable) else v for v in given]
     if others := [v for v in variables if not isinstance(v, tf.Variable)]:
         raise ValueError(f"broadcast_variables takes variables; got {others[0]!r}. Use broadcast.")
 
@@ -101,6 +133,9 @@ def broadcast_variables(variables: Iterable[Any], root_rank: int) -> None:
     label = f"broadcast_variables(root_rank={root_rank}) of {len(variables)}: {dtypes}"
     shapes = [shape_of(copy_on(0, variable)) for variable in variables]
     rendezvous.run(world, Request(label, shapes, variables), carry_out)
+    if world.workers > 1 and not world.in_replica:
+        for state in external_states(given):
+            state.broadcast(world.of_workers, root_rank // len(world.devices))
 
 
 @tf.autograph.experimental.do_not_convert
@@ -148,13 +183,31 @@ def barrier() -> None:
 
 def broadcast_text(text: str) -> str:
     """The chief's text, on every worker."""
-    world = current_world()
-    if world.workers == 1:
-        return text
-    data = text.encode() if world.worker == 0 else b""
-    size = int(broadcast(np.int64(len(data)), 0))
-    words = np.frombuffer(data.ljust(size + -size % 8), np.int64)
-    return broadcast(words, 0).numpy().tobytes()[:size].decode()
+    return text if current_world().workers == 1 else broadcast_bytes(text.encode(), 0).decode()
+
+
+def broadcast_bytes(data: bytes, root_rank: int) -> bytes:
+    """The bytes of `root_rank`, of any length. Those of the other ranks are ignored."""
+    size = int(broadcast(np.int64(len(data)), root_rank))
+    is_root, pieces = current_world().rank == root_rank, []
+    for start in range(0, size, _PIECE_BYTES):
+        length = min(_PIECE_BYTES, size - start)
+        own = data[start : start + length] if is_root else bytes(length)
+        pieces.append(broadcast(_as_words(own), root_rank).numpy().tobytes()[:length])
+    return b"".join(pieces)
+
+
+def allgather_bytes(data: bytes) -> list[bytes]:
+    """The bytes of each rank, whose lengths may differ."""
+    words = np.concatenate([[len(data)], _as_words(data)])
+    joined, lengths = gather_rows(current_world(), tf.constant(words))
+    parts = np.split(joined.numpy(), np.cumsum(lengths)[:-1])
+    return [part[1:].tobytes()[: part[0]] for part in parts]
+
+
+def _as_words(data: bytes) -> np.ndarray:
+    """The collective ops have no type of one byte."""
+    return np.frombuffer(data + bytes(-len(data) % 8), np.int64)
 
 
 def _checked_splits(world: World, tensor: tf.Tensor, splits: Any) -> tf.Tensor:

@@ -30,6 +30,8 @@ from weightbook.distribute._cluster.world import (
     world_of_variables,
 )
 from weightbook.distribute._training import callbacks, logs, losses, shares
+from weightbook.distribute._training.guards.guard import Guard, check_lengths
+from weightbook.distribute._training.optimizers import optimizers_of
 from weightbook.distribute._training.shares import ReplicaStep, Share
 
 Model = TypeVar("Model", bound=keras.Model)
@@ -87,7 +89,7 @@ class DistributedTrainer:
     """
 
     def __init__(self, model: keras.Model) -> None:
-        self.model = model
+        self.model, self.guard = model, Guard(model)
         # While a step runs or is traced, the state of each replica, by its replica context.
         self.replica_steps: dict[tf.distribute.ReplicaContext, ReplicaStep] = {}
 
@@ -97,8 +99,8 @@ class DistributedTrainer:
             # These are the ways into Keras's loops, which need `loop_overrides`.
             **dict.fromkeys(("fit", "evaluate", "predict"), self.run_loop),
             **dict.fromkeys(("train_on_batch", "test_on_batch", "predict_on_batch"), self.run_loop),
-            # A step needs the timeout, and collectives fail in Keras's graph loop over steps.
-            **dict.fromkeys(("make_train_function", "make_test_function"), self.make_function),
+            # A step needs the timeout and the guard, and collectives fail in Keras's graph loop.
+            **{f"make_{x}_function": self.make_function for x in ("train", "test", "predict")},
             # Every worker would write to the same file, also from ModelCheckpoint.
             **dict.fromkeys(("save", "save_weights"), self.save),
         }
@@ -117,6 +119,8 @@ class DistributedTrainer:
             keras_training.overriding_strategy(model, proxy),
             # Keras would use up a batch to build the model, which it does not do on one device.
             keras_training.building_from_spec(model),
+            # Nothing else tells how many batches a loop is going to read.
+            keras_training.before_each_loop(model, functools.partial(check_lengths, proxy.world)),
             # Reading a metric sums it over the workers, and would wait for a stalled one for ever.
             overriding(model, "get_metrics_result", read_metrics),
         ):
@@ -125,7 +129,7 @@ class DistributedTrainer:
     @contextlib.contextmanager
     def step_overrides(self) -> Iterator[None]:
         """The overrides for as long as a training or test step runs, or is traced."""
-        model, optimizers = self.model, _optimizers_of(self.model)
+        model, optimizers = self.model, optimizers_of(self.model)
         with contextlib.ExitStack() as stack:
 
             def wrap(owner: Any, name: str, wrapper: Method) -> None:
@@ -146,7 +150,7 @@ class DistributedTrainer:
             while optimizers:
                 optimizer = optimizers.pop()
                 stack.enter_context(keras_optimizers.without_reduction(optimizer))
-                optimizers += _optimizers_of(optimizer)
+                optimizers += optimizers_of(optimizer)
             yield
 
     def is_installed(self) -> bool:
@@ -184,7 +188,12 @@ class DistributedTrainer:
             call.arguments["verbose"] = 0  # By default only the chief shows progress.
 
         proxy = _StrategyProxy(self, world, predicting)
-        with entered(world), watchdog.reporting_lost_workers(world), self.loop_overrides(proxy):
+        with (
+            entered(world),
+            watchdog.reporting_lost_workers(world),
+            self.guarded(name, call, world),
+            self.loop_overrides(proxy),
+        ):
             if name == "fit":
                 join.share_seed()
             result = method(*call.args, **call.kwargs)
@@ -192,18 +201,45 @@ class DistributedTrainer:
                 return logs.from_metrics(self.model, result)
             return result
 
+    @contextlib.contextmanager
+    def guarded(self, name: str, call: inspect.BoundArguments, world: World) -> Iterator[None]:
+        """Makes a call one run of the guard, unless it is only a part of one."""
+        if name.endswith("on_batch") or isinstance(self.model.distribute_strategy, _StrategyProxy):
+            yield
+            return
+        given = call.arguments.get("callbacks") or []
+        if name == "fit" and "callbacks" in call.signature.parameters and isinstance(given, list):
+            # It goes first. After training, a callback may change the weights of the chief alone.
+            end = keras.callbacks.LambdaCallback(on_train_end=lambda _: self.guard.end_run(world))
+            call.arguments["callbacks"] = [end, *given]
+        self.guard.forget_run()
+        try:
+            yield
+            self.guard.end_run(world)
+        finally:
+            self.guard.forget_run()
+
     def make_function(self, name: str, method: Method, /, force: bool = False) -> Any:
-        """Calls the model's own `make_train_function` or `make_test_function`, and wraps that."""
+        """Calls the model's own `make_train_function` or its like, and wraps what that made."""
         attribute, world = name.removeprefix("make_"), self.world()
         before = getattr(self.model, attribute)
         result = method(force=True) if force else method()
         function = getattr(self.model, attribute)
 
-        def run_from_python(iterator: Any) -> Any:
+        def run_from_python(batches: Any) -> Any:
+            is_list = isinstance(batches, list)  # That is what `predict` passes.
+            # Keras loops in Python over an iterator that is not TensorFlow's. It does not expect
+            # that one to be empty, so the first batch is read here.
             with watchdog.time_limit(world):
-                # Keras loops in Python over an iterator that is not TensorFlow's. It does not
-                # expect that one to be empty, so the first batch is read here.
-                return function(itertools.chain([next(iterator)], iterator))
+                batches = batches if is_list else itertools.chain([next(batches)], batches)
+            if world.workers == 1:
+                return function(batches)
+            self.guard.before_step(world, trains=attribute == "train_function")
+            batches = map(self.guard.record, batches)
+            with watchdog.time_limit(world):
+                result = function(list(batches) if is_list else batches)
+            self.guard.after_step(world)
+            return result
 
         if function is not before:
             setattr(self.model, attribute, run_from_python)
@@ -246,14 +282,12 @@ class DistributedTrainer:
             # Replicas cannot communicate from inside a tf.function of their own. So the step runs
             # as Python, converted by AutoGraph as its tf.function would have done.
             step = functools.partial(tf.autograph.to_graph(_call), step.python_function)
-        # Workers that each split the global batch must have read the same one.
-        compared = batch if world.workers > 1 and not shares.is_split(batch) else None
         # A synchronized BatchNormalization would count a filler example in its statistics.
         layers = keras_training.layers_in(self.model)
         use_filler = not any(getattr(layer, "synchronized", False) for layer in layers)
 
         def on_replica(share: Share) -> Any:
-            return logs.average(self.run_on_replica(step, share), share, compared)
+            return logs.average(self.run_on_replica(step, share), share)
 
         with self.step_overrides():
             return shares.run_on_shares(world, on_replica, batch, use_filler)[0]
@@ -348,15 +382,6 @@ def _bind(name: str, method: Method, args: Any, kwargs: Any) -> inspect.BoundArg
         return signature.bind(*args, **kwargs)
     except TypeError:
         return inspect.signature(method).bind(*args, **kwargs)
-
-
-def _optimizers_of(owner: Any) -> list[keras.Optimizer]:
-    """The optimizers among the attributes of a model or an optimizer. A GAN has several."""
-    members = (x if isinstance(x, list | tuple) else [x] for x in vars(owner).values())
-    found = [x for xs in members for x in xs if isinstance(x, keras.Optimizer)]
-    if isinstance(vars(owner).get("layer"), keras.Model):  # A wrapper, such as a clustered model.
-        found += _optimizers_of(owner.layer)
-    return list({id(optimizer): optimizer for optimizer in found}.values())
 
 
 def _scaled(gradient: Any, factor: tf.Tensor) -> Any:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from weightbook import distribute
 from weightbook._compat import tf_checkpoints
-from weightbook.embeddings._storage import transfer
+from weightbook.embeddings._storage import copies, transfer
 from weightbook.embeddings._storage.saved_model import TableLoader
 from weightbook.embeddings._table.partition import Partition
 from weightbook.embeddings._table.resources import eagerly_on_host
@@ -48,6 +48,10 @@ class TableState(
         with eagerly_on_host():
             transfer.copy(self.table, table)
         return TableState(table)
+
+    def broadcast(self, workers: distribute.World, root: int) -> None:
+        if not self.table.partition.is_split:
+            copies.broadcast(self.table, workers, root)
 
     def nbytes(self) -> int:
         options = self.table.options

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 from keras.optimizers import LossScaleOptimizer
 
-from weightbook import distribute
+from weightbook import distribute, horovod
 from weightbook._compat import keras_loss_scaling, keras_optimizers
 from weightbook.embeddings._table.partition import Partition
 from weightbook.embeddings._table.resources import HOST
@@ -83,6 +83,8 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
                 )
         self.loss_scale_factor = self.optimizer.loss_scale_factor
         ids_by_table: dict[Table, int] = {}
+        for inner in self._inner_optimizers():
+            horovod.take_over_exchange(self, inner)
         self._ids_by_table = lambda: ids_by_table  # Keras would track a dict, but not a function.
 
     def _optimizer_of_tables(self) -> keras.Optimizer:

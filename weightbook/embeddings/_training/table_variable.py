@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from weightbook import distribute
 from weightbook._compat import tf_functions, tf_restore
-from weightbook.embeddings._storage import checks, keras_files, matching, transfer
+from weightbook.embeddings._storage import checks, copies, keras_files, matching, transfer
 from weightbook.embeddings._table.resources import HOST, eagerly_on_host
 from weightbook.embeddings._table.table import Table
 from weightbook.embeddings._table.tracing import traced_once
@@ -62,6 +62,16 @@ class TableVariable(distribute.StandIn, tf_restore.NeverRestored, keras.Variable
         gradient.indices.set_shape([None])
         gradient.values.set_shape([None, self.table.options.width])
         return gradient
+
+    def share_keys(self, workers: distribute.World, gradient: Any) -> None:
+        if self.table.partition.is_split:
+            raise ValueError(
+                f"{self.table.name} was created in a strategy's scope, and so is spread over the "
+                "workers. Create it outside, so that each of Horovod's ranks has a copy."
+            )
+        gradient = self.check_gradient(gradient)
+        if self.table.key_dtype == "string":
+            copies.share_texts(self.table, workers, rows_by_key([gradient])[0][0])
 
     @property
     def overwrite_with_gradient(self) -> bool:

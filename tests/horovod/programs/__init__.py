@@ -1,0 +1,1 @@
+"""Suites that every rank runs. `ranks_test` starts them."""

@@ -1,0 +1,36 @@
+"""The few plain TCP sockets that workers use until TensorFlow's server has started."""
+
+import contextlib
+import socket
+
+LOOPBACK = "127.0.0.1"
+# Short, so that training starts soon after the last worker does. Each try is only a TCP connection.
+RETRY_SECONDS = 0.1
+# The limit for one try, so that a host that drops packets cannot hold up the check of a deadline.
+CONNECT_SECONDS = 1.0
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """A server on loopback if `host` is loopback, and otherwise on every interface."""
+    is_loopback = host in ("localhost", LOOPBACK)
+    if is_loopback or not socket.has_dualstack_ipv6():
+        return socket.create_server((LOOPBACK if is_loopback else "", port))
+    return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+
+
+def answers(address: str) -> bool:
+    with contextlib.suppress(OSError):
+        socket.create_connection(host_and_port(address), CONNECT_SECONDS).close()
+        return True
+    return False
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not port.isdecimal():
+        raise ValueError(f"The worker {address!r} has no port. Write it as host:port.")
+    return host.strip("[]"), int(port)
+
+
+def as_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,87 @@
+"""Notices workers that read different batches, of which each would use only its own share."""
+
+import dataclasses
+import math
+import warnings
+import zlib
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from weightbook.distribute._training import shares
+
+# About this many values of each array are hashed, so that any size of batch takes microseconds.
+_SAMPLED_VALUES = 256
+_REMEDY = (
+    "Do not shard the data yourself, and give `shuffle` one seed on all workers. To give each its "
+    "own data, pass a data set from strategy.distribute_datasets_from_function, or use "
+    "weightbook.horovod."
+)
+
+
+@dataclasses.dataclass
+class BatchDigest:
+    """Hashes of the batches that this worker has read since the last comparison."""
+
+    inputs: int = 0
+    labels: int = 0
+    has_labels: bool = False
+    has_warned: bool = False
+
+    def add(self, batch: Any) -> None:
+        inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
+        arrays = tf.nest.flatten(inputs)
+        if not self.has_warned and not shares.is_split(arrays):
+            self.inputs = _hash(arrays, self.inputs)
+            self.labels = _hash(tf.nest.flatten([labels, weights]), self.labels)
+            self.has_labels = labels is not None
+
+    def take(self) -> list[int]:
+        hashes, self.inputs, self.labels = [self.inputs, self.labels], 0, 0
+        return hashes
+
+    def compare(self, hashes: np.ndarray) -> None:
+        """Takes a row for each worker, with what its `take` gave."""
+        inputs_differ, labels_differ = (hashes != hashes[0]).any(0)
+        if not inputs_differ and not labels_differ:
+            return
+        problem = (
+            "The workers read different batches, and each uses only its share of its own, so the "
+            "other examples are left out. "
+        )
+        if self.has_labels and not labels_differ:
+            # This cannot be let pass: the shards of data that is sorted by class look the same.
+            problem = (
+                "The workers read different inputs with the same labels. That is harmless if "
+                "random augmentation is the cause, and keras.utils.set_random_seed on all of them "
+                "ends this warning. Otherwise examples are left out. "
+            )
+        self.has_warned = True
+        warnings.warn(problem + _REMEDY, stacklevel=1)
+
+
+def _hash(arrays: list[Any], start: int) -> int:
+    for array in arrays:
+        if isinstance(array, tf.RaggedTensor | tf.SparseTensor):
+            start = _hash(tf.nest.flatten(array, expand_composites=True), start)
+        elif isinstance(array, tf.Tensor | np.ndarray) or np.isscalar(array):
+            start = zlib.crc32(_sample(array), start)
+    return start
+
+
+def _sample(array: Any) -> bytes:
+    if "GPU" in getattr(array, "backing_device", ""):  # Only the sample is copied to the host.
+        array = tf.reshape(array, [-1])[:: _stride(array.shape.num_elements())]
+    values = np.asarray(array).reshape(-1)  # For numbers on the CPU, this makes no copy.
+    values = values[:: _stride(values.size)]
+    return repr(values.tolist()).encode() if values.dtype == object else values.tobytes()
+
+
+def _stride(size: int) -> int:
+    """A step that shares no factor with the sizes, so that it does not stay in one column."""
+    stride = max(1, size // _SAMPLED_VALUES)
+    while math.gcd(stride, size) > 1 and size:
+        stride += 1
+    return stride

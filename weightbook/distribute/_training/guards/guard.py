@@ -1,0 +1,109 @@
+"""Decides when the workers compare their weights and their batches."""
+
+import dataclasses
+import math
+import time
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from weightbook.distribute._cluster.world import World
+from weightbook.distribute._collectives.rows import gather_rows
+from weightbook.distribute._training.guards import weights
+from weightbook.distribute._training.guards.batches import BatchDigest
+
+# The steps between two comparisons take this many times as long as a comparison.
+_STEP_TIME_PER_CHECK_TIME = 400
+
+
+@dataclasses.dataclass
+class _Run:
+    """What has happened since the last comparison, and when the next is due.
+
+    Attributes:
+        check_seconds: How long it took to compare the weights the last time.
+        batches: The hashes of the batches since.
+        steps: The number of steps since.
+        since: When the last comparison ended.
+        interval: After how many steps the next is due. It is 0 until the first.
+        has_trained: Whether any step of the run has changed the weights.
+    """
+
+    check_seconds: float
+    batches: BatchDigest = dataclasses.field(default_factory=BatchDigest)
+    steps: int = 0
+    since: float = dataclasses.field(default_factory=time.perf_counter)
+    interval: int = 0
+    has_trained: bool = False
+
+
+class Guard:
+    """Watches the steps of one model. All workers make the same calls, so they compare together.
+
+    A run is a call of `fit`, `evaluate` or `predict`, with any calls from its callbacks, or a
+    series of calls such as `train_on_batch`. At its start the workers take the chief's weights.
+    They compare their batches after its first step, and both from time to time and at its end.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        self._model, self._has_ever_trained = model, False
+        self._run: _Run | None = None
+
+    def before_step(self, world: World, trains: bool) -> None:
+        """A run starts only here, after the callbacks that may load weights."""
+        if self._run is None:
+            started = time.perf_counter()
+            weights.take_chiefs(self._model, world, self._has_ever_trained)
+            self._run = _Run(check_seconds=time.perf_counter() - started)
+        self._run.has_trained |= trains
+        self._has_ever_trained |= trains
+
+    def record(self, batch: Any) -> Any:
+        assert self._run is not None
+        self._run.batches.add(batch)
+        self._run.steps += 1
+        return batch
+
+    def after_step(self, world: World) -> None:
+        if (run := self._run) and run.steps >= run.interval:
+            # The first step has just compared the weights.
+            self._compare(run, world, with_weights=run.interval > 0)
+
+    def end_run(self, world: World) -> None:
+        run, self._run = self._run, None
+        if run:
+            self._compare(run, world, with_weights=run.has_trained)
+
+    def forget_run(self) -> None:
+        self._run = None
+
+    def _compare(self, run: _Run, world: World, with_weights: bool) -> None:
+        step_seconds = (time.perf_counter() - run.since) / max(run.steps, 1)
+        interval = math.ceil(_STEP_TIME_PER_CHECK_TIME * run.check_seconds / step_seconds)
+        rows = _of_each_worker(world, [*run.batches.take(), interval])
+        run.steps, run.interval = 0, int(rows[:, -1].min())
+        run.batches.compare(rows[:, :-1])
+        if with_weights:
+            started = time.perf_counter()  # Only now, since one worker may have waited above.
+            weights.check_alike(self._model, world)
+            run.check_seconds = time.perf_counter() - started
+        run.since = time.perf_counter()
+
+
+def check_lengths(world: World, batches: int | None) -> None:
+    """Refuses data of different lengths, with which one worker would wait for the others."""
+    if world.workers == 1:
+        return
+    lengths = _of_each_worker(world, [-1 if batches is None else batches])[:, 0]
+    if lengths.min() >= 0 and (lengths != lengths[0]).any():
+        raise ValueError(
+            f"The workers' data have different numbers of batches: {lengths.tolist()}. Every "
+            "worker must read all the batches, so do not shard the data yourself. With a "
+            "distributed data set, repeat it and pass the number of steps."
+        )
+
+
+def _of_each_worker(world: World, numbers: list[int]) -> np.ndarray:
+    return gather_rows(world.of_workers, tf.constant([numbers], tf.int64))[0].numpy()
