@@ -24,7 +24,7 @@ def small_weights(keras):
 
 
 # Each model, and the steps of one timed `fit`.
-MODELS = {"MLP": (_common.mlp, 40), "200 small weights": (small_weights, 200)}
+MODELS = {"MLP": (_common.mlp, 10), "200 small weights": (small_weights, 80)}
 
 
 def compiled(keras, build, distribute=lambda optimizer: optimizer):
@@ -120,7 +120,7 @@ def on_two_workers(launcher, worker):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=16)
     parser.add_argument("--seconds", type=float, default=60, help="of the `fit` for the guards")
     parser.add_argument("--horovod", metavar="DIR", help="an environment with Horovod and MPICH")
     parser.add_argument("--worker", help=argparse.SUPPRESS)

@@ -17,7 +17,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 import weightbook as wb
+import weightbook.horovod.tensorflow as hvd
 
+hvd.init()
 keras.utils.set_random_seed(0)
 model = keras.Sequential(
     [

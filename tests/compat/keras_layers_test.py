@@ -14,6 +14,13 @@ from weightbook._model.structure import walking
 
 @helpers.quick
 class KerasLayersTest(helpers.TestCase):
+    def test_batch_normalization_takes_our_moments(self):
+        class Fixed(private.WithOwnMoments, layers.BatchNormalization):
+            def moments(self, inputs, mask):
+                return tf.constant([1.0]), tf.constant([4.0])
+
+        self.assertAllClose(Fixed(epsilon=1e-9)(tf.constant([[7.0]]), training=True), [[3.0]])
+
     def test_members(self):
         norm = layers.BatchNormalization()
         model = helpers.sequential((3,), norm)

@@ -1,5 +1,7 @@
 """Each test fails if Keras moves a private name that `keras_training` uses."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -32,6 +34,26 @@ class KerasTrainingTest(helpers.TestCase):
         model = two_outputs()
         with keras_training.overriding_strategy(model, "another"):
             self.assertEqual(model.distribute_strategy, "another")
+
+    def test_each_loop_tells_its_number_of_batches(self):
+        model, lengths = two_outputs(), []
+        with keras_training.before_each_loop(model, lengths.append):
+            model.fit(X, [X, X], batch_size=2, validation_data=(X[:1], [X[:1]] * 2), verbose=0)
+            model.train_on_batch(X, [X, X])
+        self.assertEqual(lengths, [2, 1])
+
+    def test_a_gpu_no_longer_turns_xla_on(self):
+        class Model(keras.Sequential):
+            pass
+
+        gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+        model = Model([keras.layers.ReLU()])
+        with mock.patch.object(tf.config, "list_physical_devices", return_value=[gpu]):
+            model.compile()
+            self.assertTrue(model.jit_compile)
+            keras_training.never_jit_by_default(Model)
+            model.compile()
+        self.assertFalse(model.jit_compile)
 
     def test_building_from_the_spec_reads_no_batch(self):
         model, passes = two_outputs(), []

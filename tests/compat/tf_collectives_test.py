@@ -18,6 +18,17 @@ class TfCollectivesTest(helpers.TestCase):
         context = tf_collectives.context.context()
         return self.enter_context(mock.patch.object(context, name, autospec=True))
 
+    def test_a_function_runs_just_before_tensorflow_starts(self):
+        runtime, started = tf_collectives.context.Context(), []
+        with mock.patch.object(tf_collectives.context, "context", return_value=runtime):
+            tf_collectives.before_starting_alone(
+                lambda: started.append(tf_collectives.started_alone())
+            )
+            self.assertEmpty(started)
+            for _ in range(2):
+                runtime.list_logical_devices()
+            self.assertEqual((started, tf_collectives.started_alone()), ([False], True))
+
     def test_abort_collectives(self):
         abort = self.mocked("abort_collective_ops")
         tf_collectives.abort_collectives("too late")

@@ -9,6 +9,7 @@ _MODULES = {
     "CollectivesTest": "tests.distribute.programs.collectives",
     "TrainingTest": "tests.distribute.programs.training",
     "TablesTest": "tests.embeddings.distributed",
+    "GuardsTest": "tests.distribute.programs.guards",
 }
 _UNEVEN_SHARES = "TrainingTest.test_a_clustered_model_needs_no_call"
 _RESUMED_TABLES = "TablesTest.test_a_custom_loop_resumes_from_one_device"
@@ -19,6 +20,7 @@ _IN_THE_WORKERS_ORDER = (
     "CollectivesTest.test_adasum",
     "CollectivesTest.test_allgather_and_broadcast",
     "CollectivesTest.test_alltoall",
+    "CollectivesTest.test_grouped_with_none_and_several_slices",
     "CollectivesTest.test_reducescatter",
 )
 _NEED_WORKERS = (
@@ -64,7 +66,8 @@ class ClusterTest(parameterized.TestCase):
     @parameterized.parameters((3, 1), (1, 3))
     def test_everything_on_three(self, workers, replicas):
         helpers.skip_unless_all(self)
-        self.run_suites(workers, replicas, [*_MODULES])
+        suites = [name for name in _MODULES if workers > 1 or name != "GuardsTest"]
+        self.run_suites(workers, replicas, suites)
 
 
 if __name__ == "__main__":

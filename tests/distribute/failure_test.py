@@ -27,6 +27,16 @@ try:
 except ConnectionError as error:
     print(error)
 """
+_ALONE = """
+import tensorflow as tf, weightbook as wb, weightbook.horovod.tensorflow as hvd
+hvd.init()
+# After a failure, TensorFlow must not start as a world of one.
+for join in lambda: tf.ones(1), lambda: hvd.allreduce(1.0), wb.distribute.init:
+    try:
+        join()
+    except ConnectionError as error:
+        print(error)
+"""
 _FIT = "model.fit(np.ones((4, 1)), np.ones(4), verbose=0)"
 
 
@@ -56,8 +66,8 @@ class FailureTest(helpers.TestCase):
         self.assertIn(f"within the timeout of {timeout} s", output)
 
     def test_a_peer_that_never_starts_is_an_error(self):
-        output = self.start(_SURVIVOR.format(fate="pass", call="", timeout=1), 1, 1)
-        self.assertIn("Could not join the workers", output)
+        output = self.start(_ALONE, 1, 1)
+        self.assertEqual(output.count("Could not join the workers"), 3)
 
     def test_a_restart_with_another_number_of_workers_goes_on_from_the_backup(self):
         folder = helpers.temp_dir(self)

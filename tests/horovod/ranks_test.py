@@ -20,7 +20,7 @@ class RanksTest(parameterized.TestCase):
         imports = "".join(f"from {module} import {name}\n" for name, module in _MODULES.items())
         script = folder / "suites.py"
         script.write_text(f"from tests.horovod.programs import common\n{imports}common.main()\n")
-        # Without mpirun the suites still run. `discovery_test` then reports it as missing.
+        # Without Open MPI the suites still run. `.ci/run` installs it.
         launcher = mpi.open_mpi(ranks) or mpi.weightbook_launch(ranks)
         helpers.run(*launcher, script, env={"SHARED": str(folder), "WEIGHTBOOK_TIMEOUT": "120"})
 

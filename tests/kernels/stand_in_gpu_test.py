@@ -38,6 +38,20 @@ step = lambda: tf.distribute.get_replica_context().all_reduce("sum", [tf.ones(9)
 ops = tf.function(lambda: strategy.run(step)).get_concrete_function().graph.get_operations()
 print(*(op.get_attr("communication_hint").decode() for op in ops if "Collective" in op.type))
 """
+_HOROVOD = """
+import os, keras, tensorflow as tf, weightbook.horovod.tensorflow as hvd
+hvd.init()
+gpus = tf.config.list_physical_devices("GPU")
+for gpu in gpus:
+    tf.config.experimental.set_memory_growth(gpu, True)
+tf.config.set_visible_devices(gpus[hvd.local_rank()], "GPU")
+step = tf.function(lambda: hvd.grouped_allreduce([tf.ones(9), tf.ones(3)]))
+ops = [op for op in step.get_concrete_function().graph.get_operations() if "Collective" in op.type]
+(model := keras.Sequential([keras.layers.ReLU()])).compile()
+print(os.environ["CUDA_VISIBLE_DEVICES"], end=" ")
+hints = [op.device[-5:] + op.get_attr("communication_hint").decode() for op in ops]
+print(model.jit_compile, *hints)
+"""
 _SPLIT_A_GPU = """
 halves = [tf.config.LogicalDeviceConfiguration(100)] * 2
 tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU")[0], halves)
@@ -71,6 +85,13 @@ class StandInGpuTest(parameterized.TestCase):
         result = helpers.python("-c", _REDUCE.format(before=before), env=env)
         self.assertEqual(result.stdout.strip(), hints)
         self.assertEqual("Several replicas share a GPU" in result.stderr, bool(before))
+
+    def test_horovods_ranks_pick_their_gpus_after_init_and_use_nccl(self):
+        folder = helpers.temp_dir(self)
+        (script := folder / "train.py").write_text(_HOROVOD)
+        result = helpers.weightbook("launch", "-n2", script, env=stand_in.environment(folder, 2))
+        expected = [f"[{rank}] 0,1 False CPU:0ring GPU:0nccl" for rank in range(2)]
+        self.assertCountEqual(result.stdout.splitlines(), expected)
 
     @parameterized.named_parameters(("v100", 70), ("t4", 75))
     def test_an_older_gpu_gets_triton(self, capability):

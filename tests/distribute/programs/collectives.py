@@ -71,12 +71,14 @@ class CollectivesTest(tf.test.TestCase, parameterized.TestCase):
 
     def test_the_workers_agree_on_nccl(self):
         with mock.patch.object(tf.test, "is_built_with_cuda", return_value=True):
-            world, own = world_of(STRATEGY), f"card {RANKS[0]}"
-            with mock.patch.object(nccl, "own_gpus", return_value=[own]):
+            world, own = world_of(STRATEGY), [f"card {rank}" for rank in RANKS]
+            with mock.patch.object(nccl, "own_gpus", return_value=own):
                 self.assertTrue(nccl.is_usable(world))
             # Here the first two workers share a card. Any third must give up NCCL as well.
-            shared = f"card {max(world.worker, 1)}"
-            with mock.patch.object(nccl, "own_gpus", return_value=[shared]):
+            shared = [f"card {max(world.worker, 1)} {i}" for i in range(len(RANKS))]
+            with mock.patch.object(nccl, "own_gpus", return_value=shared):
+                self.assertEqual(nccl.is_usable(world), WORKERS == 1)
+            with mock.patch.object(nccl, "own_gpus", return_value=[] if world.worker else own):
                 self.assertEqual(nccl.is_usable(world), WORKERS == 1)
 
     @parameterized.parameters(*MODES)
@@ -173,6 +175,33 @@ class CollectivesTest(tf.test.TestCase, parameterized.TestCase):
         dense = np.outer(np.maximum(SIZE - 1 - np.arange(9), 0), [6 / SIZE] * 2)
         expected = [everyones(2, 3).mean(0), dense, SIZE - 1, everyones(4).mean(0)]
         self.assertEach(reduce, lambda _: expected, mode)
+
+    @parameterized.parameters(*MODES)
+    def test_grouped_with_none_and_several_slices(self, mode):
+        def slices(rank, width, dtype):
+            rows = np.arange(rank + width, dtype=dtype) % 3
+            return tf.IndexedSlices(
+                unknown(drawn(rank, len(rows), width)), unknown(rows), [3, width]
+            )
+
+        def reduce(rank):
+            values = [None, slices(rank, 0, "int64"), [1.0 * rank], None, slices(rank, 2, "int32")]
+            results = hvd.grouped_allreduce([*values, slices(rank, 1, "int64")], op=hvd.Sum)
+            self.assertEqual([i for i, x in enumerate(results) if x is None], [0, 3])
+            self.assertEqual(hvd.grouped_allreduce([None]), [None])
+            return [results[2], *([x.values, x.indices] for x in results[4:])]
+
+        def joined(width):
+            values = [drawn(rank, rank + width, width) for rank in range(SIZE)]
+            return [np.concatenate(values), np.concatenate([np.arange(len(x)) % 3 for x in values])]
+
+        self.assertEach(
+            reduce, lambda _: [np.array([sum(range(SIZE))]), joined(2), joined(1)], mode
+        )
+
+    def test_none_in_different_places_is_a_mismatch(self):
+        with self.assertRaisesRegex(ValueError, r"with None at \[1\].* with None at \[0\]"):
+            on_each(lambda rank: hvd.grouped_allreduce([None, 1.0] if rank else [1.0, None]))
 
     @parameterized.parameters(*MODES)
     def test_allgather_and_broadcast(self, mode):

@@ -278,17 +278,12 @@ class TrainingTest(helpers.TestCase):
             ValueError, "mean_absolute_error.* outside", distributed.evaluate, X, Y
         )
 
-    def test_workers_that_read_different_batches_are_warned(self):
-        distributed = both(mlp)[1]
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            distributed.evaluate(X, Y, **QUIET)
-            self.assertEmpty([w for w in caught if "different batches" in str(w.message)])
-            distributed.evaluate(X, Y + WORKER, **QUIET)
-        self.assertEqual(any("different batches" in str(w.message) for w in caught), WORKERS > 1)
+    def test_a_model_from_outside_the_scope_is_refused_on_workers(self):
+        model = mlp()
         if WORKERS > 1:
-            with self.assertRaisesRegex(ValueError, "outside the strategy's scope"):
-                wb.distribute.prepare(mlp())
+            self.assertRaisesRegex(ValueError, "outside the strategy", wb.distribute.prepare, model)
+        else:
+            self.assertIs(wb.distribute.prepare(model), model)
 
     def test_the_evaluator_resumes(self):
         single, distributed = both(clustered_mlp, metrics=lambda: ["mae"])

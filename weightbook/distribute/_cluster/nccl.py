@@ -20,7 +20,8 @@ def is_usable(world: World) -> bool:
     for i, name in enumerate(names):
         ids[i] = np.frombuffer(hashlib.sha256(name.encode()).digest(), np.int64)[0]
     if world.workers > 1:
-        ids = collective_ops.gather(world, tf.constant(ids)).numpy()
+        with tf.device(world.host):
+            ids = collective_ops.gather(world, tf.constant(ids)).numpy()
     if not ids.all():
         return False
     if len(np.unique(ids)) < ids.size:

@@ -1,7 +1,4 @@
-"""`horovod.tensorflow`: a rank is a process, with its own batch and its own variables.
-
-The examples here follow `import weightbook.horovod.tensorflow as hvd` and `hvd.init()`.
-"""
+"""`horovod.tensorflow`: a rank is a process, with its own batch and its own variables."""
 
 from typing import Any
 

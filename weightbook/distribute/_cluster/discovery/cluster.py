@@ -105,12 +105,15 @@ def source_of_other_workers() -> str | None:
     return launch.launcher if launch else None
 
 
-class _Resolver(tf.distribute.cluster_resolver.SimpleClusterResolver):
-    def __init__(self, addresses: list[str], rank: int) -> None:
-        super().__init__(tf.train.ClusterSpec({"worker": addresses}), "", "worker", rank)
+class _Resolver(tf.distribute.cluster_resolver.TFConfigClusterResolver):
+    """Only with this class of resolver does a strategy count the worker's GPUs by itself."""
 
-    def num_accelerators(self, *args: Any, **kwargs: Any) -> dict[str, int]:
-        return {"GPU": len(tf.config.list_logical_devices("GPU"))}
+    def __init__(self, addresses: list[str], rank: int) -> None:
+        super().__init__(task_type="worker", task_id=rank)
+        self._addresses = addresses
+
+    def cluster_spec(self) -> tf.train.ClusterSpec:
+        return tf.train.ClusterSpec({"worker": self._addresses})
 
 
 @contextlib.contextmanager

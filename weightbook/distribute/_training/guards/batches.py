@@ -1,6 +1,7 @@
 """Notices workers that read different batches, of which each would use only its own share."""
 
 import dataclasses
+import functools
 import math
 import warnings
 import zlib
@@ -9,8 +10,6 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-
-from weightbook.distribute._training import shares
 
 # About this many values of each array are hashed, so that any size of batch takes microseconds.
 _SAMPLED_VALUES = 256
@@ -31,11 +30,11 @@ class BatchDigest:
     has_warned: bool = False
 
     def add(self, batch: Any) -> None:
-        inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        arrays = tf.nest.flatten(inputs)
-        if not self.has_warned and not shares.is_split(arrays):
-            self.inputs = _hash(arrays, self.inputs)
-            self.labels = _hash(tf.nest.flatten([labels, weights]), self.labels)
+        """This runs in every step, and so avoids even `tf.nest` for the usual batch."""
+        if not self.has_warned:
+            inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
+            self.inputs = _hash(inputs, self.inputs)
+            self.labels = _hash(weights, _hash(labels, self.labels))
             self.has_labels = labels is not None
 
     def take(self) -> list[int]:
@@ -62,13 +61,17 @@ class BatchDigest:
         warnings.warn(problem + _REMEDY, stacklevel=1)
 
 
-def _hash(arrays: list[Any], start: int) -> int:
-    for array in arrays:
-        if isinstance(array, tf.RaggedTensor | tf.SparseTensor):
-            start = _hash(tf.nest.flatten(array, expand_composites=True), start)
-        elif isinstance(array, tf.Tensor | np.ndarray) or np.isscalar(array):
-            start = zlib.crc32(_sample(array), start)
-    return start
+def _hash(value: Any, start: int) -> int:
+    if isinstance(value, tf.Tensor | np.ndarray):
+        return zlib.crc32(_sample(value), start)
+    # In a distributed data set, the workers' parts are meant to differ.
+    if value is None or isinstance(value, tf.distribute.DistributedValues):
+        return start
+    if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
+        return _hash(tf.nest.flatten(value, expand_composites=True), start)
+    if tf.nest.is_nested(value):
+        return functools.reduce(lambda total, x: _hash(x, total), tf.nest.flatten(value), start)
+    return zlib.crc32(_sample(value), start) if np.isscalar(value) else start
 
 
 def _sample(array: Any) -> bytes:
@@ -79,6 +82,7 @@ def _sample(array: Any) -> bytes:
     return repr(values.tolist()).encode() if values.dtype == object else values.tobytes()
 
 
+@functools.lru_cache
 def _stride(size: int) -> int:
     """A step that shares no factor with the sizes, so that it does not stay in one column."""
     stride = max(1, size // _SAMPLED_VALUES)

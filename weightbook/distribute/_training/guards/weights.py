@@ -24,7 +24,9 @@ def take_chiefs(model: keras.Model, world: World, has_trained: bool) -> None:
     """Gives every worker the chief's weights and optimizer state, with a warning if any differ."""
     trained, others = _variables_of(model)
     state = [v for optimizer in optimizers_of(model) for v in optimizer.variables]
-    differing = _differing([*trained, *others, *state], world)
+    # The slots are most of the bytes. They differ only if a weight or the step count does too.
+    counters, slots = ([v for v in state if bool(v.ndim) == is_slot] for is_slot in (False, True))
+    differing = _differing([*trained, *others, *counters], world)
     # Training leaves each worker with its own statistics of BatchNorm, for example.
     if has_trained and set(map(id, differing)) <= set(map(id, others)):
         return
@@ -35,7 +37,7 @@ def take_chiefs(model: keras.Model, world: World, has_trained: bool) -> None:
             stacklevel=1,
         )
     if differing:
-        transfer.broadcast_variables(differing, 0)
+        transfer.broadcast_variables([*differing, *_differing(slots, world)], 0)
 
 
 def check_alike(model: keras.Model, world: World) -> None:
@@ -62,6 +64,8 @@ def _variables_of(model: keras.Model) -> tuple[list[keras.Variable], list[keras.
         is_a_sum = is_local and variable.value.aggregation.name != "ONLY_FIRST_REPLICA"
         if isinstance(variable, StandIn) or is_a_sum:  # Each worker has only a part of these.
             continue
+        if variable.dtype == "string" or "complex" in variable.dtype:  # No collective takes them.
+            continue
         is_alike = not is_local and (variable.trainable or id(variable) in frozen)
         (alike if is_alike else others).append(variable)
     return alike, others
@@ -87,7 +91,8 @@ def _is_rounding(variable: keras.Variable, world: World) -> bool:
 
 def _own_values(variable: keras.Variable) -> np.ndarray:
     held = variable.value
-    return (held.values[0] if isinstance(held, tf.distribute.DistributedValues) else held).numpy()
+    copy = held.values[0] if isinstance(held, tf.distribute.DistributedValues) else held
+    return np.asarray(copy.value())  # On a CPU, this shares the variable's memory.
 
 
 def _names(variables: list[keras.Variable]) -> str:

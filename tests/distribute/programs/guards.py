@@ -1,0 +1,132 @@
+"""What `fit`, `evaluate` and `predict` do about workers whose weights or batches differ."""
+
+import contextlib
+import warnings
+from unittest import mock
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import parameterized
+
+import weightbook as wb
+from tests import helpers
+from tests.distribute.cluster import STRATEGY, WORKER
+from weightbook.distribute._training.guards import guard
+
+layers = keras.layers
+X, Y = helpers.normal(16, 3), helpers.normal(16, 2, seed=1)
+QUIET = {"batch_size": 4, "verbose": 0}
+
+
+class Unlabelled(layers.Dense):
+    def call(self, x):
+        self.add_loss(keras.ops.mean(super().call(x) ** 2))
+        return x
+
+
+def prepared(*stack, loss="mse"):
+    with STRATEGY.scope():
+        model = wb.distribute.prepare(helpers.sequential((3,), *(make() for make in stack)))
+        model.compile(keras.optimizers.SGD(0.1, momentum=0.5), loss)
+    return model
+
+
+def nudge(variable, factor):
+    """Changes the variable on worker 1 alone."""
+    if WORKER == 1:
+        variable.assign(variable * factor)
+
+
+class GuardsTest(helpers.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        frozen = lambda: layers.Dense(3, trainable=False, name="frozen")  # noqa: E731
+        cls.model = prepared(frozen, layers.BatchNormalization, lambda: layers.Dense(2))
+
+    @contextlib.contextmanager
+    def assertSays(self, pattern):
+        """The block gives one warning about the workers, or none if `pattern` is None."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield
+        said = [str(w.message) for w in caught if "The workers" in str(w.message)]
+        self.assertLen(said, 1 if pattern else 0, said)
+        if pattern:
+            self.assertRegex(said[0], pattern)
+
+    def assertAllHaveTheChiefs(self, variables):
+        for variable in variables:
+            for copy in STRATEGY.experimental_local_results(variable.value):
+                self.assertAllEqual(copy, wb.distribute.broadcast(copy, 0))
+
+    def test_ordinary_use_gives_no_warning(self):
+        with self.assertSays(None):
+            for _ in range(2):  # By the second time, the workers' BatchNorm statistics differ.
+                self.model.fit(X, Y, epochs=2, validation_data=(X, Y), **QUIET)
+            self.model.train_on_batch(X[:4], Y[:4])
+            self.model.predict(X, **QUIET)
+
+    @parameterized.parameters("fit", "evaluate", "predict", "train_on_batch")
+    def test_weights_that_only_the_chief_has_loaded_are_taken(self, method):
+        model, value = self.model, len(method) / 16  # Not that of the case before.
+        model.fit(X, Y, **QUIET)
+        if WORKER == 0:
+            model.set_weights([np.full_like(w, value) for w in model.get_weights()])
+            model.optimizer.momentums[0].assign([1.0, 2.0, 3.0])
+        data = [X] if method == "predict" else [X, Y]
+        with self.assertSays("different weights .*frozen/kernel and .* taken the chief's"):
+            getattr(model, method)(*data, **({} if "batch" in method else QUIET))
+        self.assertAllEqual(model.weights[0], np.full([3, 3], value))
+        self.assertAllHaveTheChiefs([*model.trainable_weights, *model.optimizer.variables])
+
+    def test_the_chiefs_callbacks_may_load_weights_before_and_after_training(self):
+        change = lambda logs: nudge(self.model.trainable_weights[0], 2)  # noqa: E731
+        callback = keras.callbacks.LambdaCallback(on_train_begin=change, on_train_end=change)
+        with self.assertSays("different weights"):
+            self.model.fit(X, Y, callbacks=[callback], **QUIET)
+        with self.assertSays("different weights"):
+            self.model.evaluate(X, Y, **QUIET)
+
+    @parameterized.product(weight=[0, -2], checks_often=[False, True])
+    def test_drift_stops_every_worker(self, weight, checks_often):
+        seen, variable = [], self.model.weights[weight]
+
+        def after_batch(batch, logs):
+            seen.append(batch)
+            nudge(variable, 1.001 if batch == 1 else 1)
+
+        callback = keras.callbacks.LambdaCallback(on_train_batch_end=after_batch)
+        with (
+            mock.patch.object(guard, "_STEP_TIME_PER_CHECK_TIME", 1e-9 if checks_often else 1e9),
+            self.assertRaisesRegex(ValueError, f"drifted apart .{variable.path}"),
+        ):
+            self.model.fit(X, Y, callbacks=[callback], **QUIET)
+        self.assertEqual(seen, [0, 1] if checks_often else [0, 1, 2, 3])
+        wb.distribute.broadcast_variables(self.model.weights, 0)
+
+    def test_a_difference_in_rounding_is_removed_without_a_word(self):
+        change = lambda epoch, logs: nudge(self.model.weights[-2], 1 + 2**-21)  # noqa: E731
+        callback = keras.callbacks.LambdaCallback(on_epoch_end=change)
+        with self.assertSays(None):
+            self.model.fit(X, Y, callbacks=[callback], **QUIET)
+        self.assertAllHaveTheChiefs(self.model.trainable_weights)
+
+    def test_different_batches_are_noticed(self):
+        last_differs = np.concatenate([Y[:-1], Y[-1:] + WORKER])
+        with self.assertSays("read different batches"):
+            self.model.evaluate(X, last_differs, **QUIET)
+        with self.assertSays("different inputs with the same labels"):
+            self.model.fit(X + WORKER, Y, **QUIET)
+        with self.assertSays("read different batches"):
+            self.model.predict(X + WORKER, **QUIET)
+        shard = tf.data.Dataset.from_tensor_slices(X).shard(4, WORKER).batch(4)
+        with self.assertSays("read different batches.*left out"):
+            prepared(lambda: Unlabelled(2), loss=None).fit(shard, shuffle=False, verbose=0)
+
+    def test_different_numbers_of_batches_are_refused(self):
+        x, y = X[: 13 - WORKER], Y[: 13 - WORKER]
+        for data in {"x": x, "y": y}, {"x": X, "y": Y, "validation_data": (x, y)}:
+            with self.assertRaisesRegex(ValueError, r"different numbers of batches: \[4, 3"):
+                self.model.fit(**data, **QUIET)
