@@ -62,6 +62,7 @@ from weightbook.distribute._cluster.world import entered as entered
 from weightbook.distribute._collectives.collective_ops import in_order as in_order
 from weightbook.distribute._collectives.reduction import ReduceOp as ReduceOp
 from weightbook.distribute._collectives.rendezvous import MismatchError as MismatchError
+from weightbook.distribute._collectives.transfer import SplitsError as SplitsError
 from weightbook.distribute._collectives.transfer import allgather_bytes as allgather_bytes
 from weightbook.distribute._collectives.transfer import broadcast_bytes as broadcast_bytes
 from weightbook.distribute._collectives.transfer import grouped_allgather as grouped_allgather

@@ -21,6 +21,10 @@ class _MismatchError(tf.errors.FailedPreconditionError, ValueError):
     """Horovod raises the first of these types, and `weightbook.distribute` the second."""
 
 
+class _SplitsError(tf.errors.InvalidArgumentError, ValueError):
+    """The same, for splits that do not fit the rows."""
+
+
 @contextlib.contextmanager
 def among_ranks(process_set: Any = global_process_set) -> Iterator[None]:
     """In this block, the collectives of `weightbook.distribute` count each process once."""
@@ -30,6 +34,8 @@ def among_ranks(process_set: Any = global_process_set) -> Iterator[None]:
             yield
     except distribute.MismatchError as error:
         raise _MismatchError(None, None, str(error)) from None
+    except distribute.SplitsError as error:
+        raise _SplitsError(None, None, str(error)) from None
 
 
 @_as_python
@@ -81,7 +87,11 @@ def grouped_allreduce(
     if not isinstance(compression, Compression) and hasattr(compression, "compress"):
         compressor, compression = compression, Compression.none
     for i, tensor in enumerate(sent):
-        if compressor and tensor is not None and not isinstance(tensor, tf.IndexedSlices):
+        if isinstance(tensor, tf.IndexedSlices):
+            if op in (None, Average) and average is not False and tensor.dtype.is_integer:
+                # Horovod's average of such slices is a float.
+                sent[i] = tf.IndexedSlices(tensor.values / 1, tensor.indices, tensor.dense_shape)
+        elif compressor and tensor is not None:
             sent[i], contexts[i] = compressor.compress(tensor)
     options = device_dense, device_sparse, compression, op, prescale_factor, postscale_factor, name
     with among_ranks(process_set):

@@ -47,7 +47,16 @@ class CollectivesTest(helpers.TestCase):
         for result, values in zip(wrap(calls)(tf.constant(rows[RANK])), expected, strict=True):
             self.assertAllClose(result, values)
 
-    def test_a_mismatch_has_horovods_type(self):
+    def test_the_average_of_integer_slices_is_not_rounded(self):
+        slices = tf.IndexedSlices(tf.constant([1]), tf.constant([RANK]))
+        self.assertAllClose(hvd.allreduce(slices).values, [1 / SIZE] * SIZE)
+        self.assertEqual(hvd.allreduce(slices, op=hvd.Sum).dtype, tf.int32)
+
+    def test_errors(self):
+        with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "Pass splits"):
+            hvd.alltoall(tf.zeros(SIZE + 1))
+        with tf.Graph().as_default(), self.assertRaisesRegex(NotImplementedError, "TensorFlow 1"):
+            hvd.allreduce(1.0)
         with self.assertRaisesRegex(tf.errors.FailedPreconditionError, "Mismatched"):
             hvd.allreduce(tf.zeros(RANK + 1))
         with self.assertRaisesRegex(ValueError, "XLA cannot compile.*jit_compile=False"):

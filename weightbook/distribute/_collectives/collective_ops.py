@@ -128,11 +128,8 @@ def _run(
     collectives in the order of the program, also in a loop, and never prunes one whose result this
     worker does not use. The variable is odd while an op is running, which the watchdog looks for.
     """
-    if not tf.executing_eagerly() and tf_functions.is_compiled():
-        raise ValueError(
-            "XLA cannot compile a collective between workers. Pass jit_compile=False to `compile` "
-            "or `tf.function`, or compile only the part that computes the gradients."
-        )
+    if not tf.executing_eagerly():
+        _check_graph()
     device, group_key, hint = world.host, _GROUP_KEY, "ring"
     if by_nccl:
         device, group_key, hint = device.replace("CPU", "GPU"), _NCCL_GROUP_KEY, "nccl"
@@ -147,6 +144,19 @@ def _run(
         with tf.control_dependencies([result]):
             tf.raw_ops.AssignAddVariableOp(resource=counter, value=1)
         return result
+
+
+def _check_graph() -> None:
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        raise NotImplementedError(
+            "A collective between workers cannot run in a session of TensorFlow 1. Call it "
+            "eagerly, or in a tf.function."
+        )
+    if tf_functions.is_compiled():
+        raise ValueError(
+            "XLA cannot compile a collective between workers. Pass jit_compile=False to `compile` "
+            "or `tf.function`, or compile only the part that computes the gradients."
+        )
 
 
 @functools.cache

@@ -21,6 +21,10 @@ from weightbook.distribute._collectives.rows import exchange_rows, gather_counts
 _PIECE_BYTES = 2**27
 
 
+class SplitsError(ValueError):
+    """The splits of `alltoall` do not fit its rows."""
+
+
 @tf.autograph.experimental.do_not_convert
 def allgather(tensor: Any, name: str | None = None) -> tf.Tensor:
     """Joins the replicas' tensors along the first axis, whose length may differ among them.
@@ -219,11 +223,11 @@ def _checked_splits(world: World, tensor: tf.Tensor, splits: Any) -> tf.Tensor:
         problem = f"splits must be {world.size} integers from 0 up, which add up to the rows."
         splits = tf.convert_to_tensor(splits)
         if not splits.dtype.is_integer or not splits.shape.is_compatible_with([world.size]):
-            raise ValueError(problem)
+            raise SplitsError(problem)
         splits = tf.cast(tf.ensure_shape(splits, [world.size]), tf.int64)
     valid = tf.reduce_all(splits >= 0) & (tf.reduce_sum(splits) == length)
     if tf.executing_eagerly() and not valid:
-        raise ValueError(problem)
+        raise SplitsError(problem)
     with tf.control_dependencies([tf.debugging.Assert(valid, [problem])]):
         return tf.identity(splits)
 
