@@ -2,7 +2,7 @@
 
     weightbook launch -n 2 examples/workers.py             on this machine
     python examples/workers.py                             alone, or on each host with TF_CONFIG
-    srun python examples/workers.py --cluster slurm
+    srun python examples/workers.py                        or mpirun, or torchrun
     python examples/workers.py --cluster kubernetes        in each pod of an indexed Job
 
 If the run is killed, the same command resumes it, with any number of workers.
@@ -23,8 +23,6 @@ import weightbook as wb
 
 def resolver(cluster):
     resolvers = tf.distribute.cluster_resolver
-    if cluster == "slurm":
-        return resolvers.SlurmClusterResolver()
     if cluster == "kubernetes":
         pods = resolvers.KubernetesClusterResolver({"worker": ["job-name=weightbook"]})
         # The resolver sorts the pods by name. With up to ten pods, that is the Job's own order.
@@ -43,7 +41,7 @@ def rows(folder, name):
 
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("--cluster", choices=["slurm", "kubernetes"], help="default: TF_CONFIG")
+parser.add_argument("--cluster", choices=["kubernetes"], help="default: TF_CONFIG or a launcher")
 parser.add_argument("--output", type=pathlib.Path, default="workers-run", help="a shared folder")
 sample = importlib.resources.files("weightbook") / "cli" / "data"
 parser.add_argument("--data", type=pathlib.Path, default=sample, help="Fashion-MNIST's .gz files")

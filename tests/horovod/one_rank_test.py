@@ -83,6 +83,16 @@ class OneRankTest(helpers.TestCase):
         with self.assertRaisesRegex(ValueError, "Leave out backward_passes_per_step"):
             optimizer.apply(tape.gradient(loss, table.weights), table.weights)
 
+    def test_the_calls_of_keras_2_that_horovods_guides_ask_for(self):
+        model, optimizers = helpers.sequential((3,), keras.layers.Dense(3)), keras.optimizers
+        for wrap in optimizers.get, optimizers.LossScaleOptimizer, hvd.DistributedOptimizer:
+            model.compile(wrap(optimizers.Adam()), "mse", experimental_run_tf_function=False)
+            model.optimizer.build(model.weights)
+            paths = [variable.path for variable in model.optimizer.variables]
+            self.assertEqual([variable.path for variable in model.optimizer.variables()], paths)
+        self.assertLen(self.reloaded(model).optimizer.variables, 6)
+        self.assertRaises(TypeError, model.compile, experimental_other=True)
+
     def test_a_file_holds_a_plain_optimizer(self):
         model = helpers.sequential((3,), hvd.SyncBatchNormalization(momentum=0.5))
         model.compile(hvd.DistributedOptimizer(keras.optimizers.Adam()), "mse")

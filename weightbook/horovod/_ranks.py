@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from weightbook import distribute
 from weightbook._compat import keras_training
-from weightbook.horovod import _unsupported
+from weightbook.horovod import _keras_2, _unsupported
 
 
 @dataclasses.dataclass
@@ -41,6 +41,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
         if value is not None and value != []:
             _unsupported.refuse_process_sets(argument, value)
     _ranks.world, _ranks.hosts = distribute.init_ranks()
+    _keras_2.accept_horovods_calls()
     if _ranks.world.workers > 1:
         _keep_xla_off()
 
