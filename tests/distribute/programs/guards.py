@@ -11,7 +11,7 @@ from absl.testing import parameterized
 
 import weightbook as wb
 from tests import helpers
-from tests.distribute.cluster import STRATEGY, WORKER
+from tests.distribute.cluster import STRATEGY, WORKER, shared_folder
 from weightbook.distribute._training.guards import guard
 
 layers = keras.layers
@@ -124,6 +124,15 @@ class GuardsTest(helpers.TestCase):
         shard = tf.data.Dataset.from_tensor_slices(X).shard(4, WORKER).batch(4)
         with self.assertSays("read different batches.*left out"):
             prepared(lambda: Unlabelled(2), loss=None).fit(shard, shuffle=False, verbose=0)
+
+    def test_the_evaluator_is_guarded_too(self):
+        rows = tf.data.Dataset.from_tensor_slices((X + WORKER, Y)).batch(4)
+        evaluator = wb.distribute.CheckpointedEvaluator(rows, ["mae"], shared_folder(self))
+        with self.assertSays("read different batches"):
+            evaluator.evaluate(self.model, 1)
+        nudge(self.model.weights[0], 2)
+        with self.assertSays("different weights"):
+            evaluator.evaluate(self.model, 1)
 
     def test_different_numbers_of_batches_are_refused(self):
         x, y = X[: 13 - WORKER], Y[: 13 - WORKER]

@@ -61,7 +61,11 @@ def init(
     if timeout is not None:
         process.timeout = as_seconds(timeout, "timeout")
     if process.world.strategy is None:
-        process.world = world_of(started_strategy(find_cluster(cluster_resolver)))
+        cluster = find_cluster(cluster_resolver)
+        if process.strategy is None:  # Horovod's modules may have started it.
+            wait_for_workers(cluster)
+            start_tensorflow(cluster)
+        process.world = world_of(process.strategy)
         share_seed()
         # The workers can agree on this only once they have joined. The strategy reads the options
         # at each reduction.
@@ -87,14 +91,16 @@ def find_cluster(resolver: tf.distribute.cluster_resolver.ClusterResolver | None
     return process.cluster
 
 
-def started_strategy(cluster: Cluster) -> tf.distribute.Strategy:
-    """Starts TensorFlow as one of the cluster's workers, unless that has been done."""
-    if process.strategy is not None:
-        return process.strategy
+def wait_for_workers(cluster: Cluster) -> None:
+    """TensorFlow would wait for a missing worker for ever, and it holds the GIL meanwhile."""
     if cluster.has_other_workers:
         check_not_started()
-        # TensorFlow would wait for a missing worker for ever, and it holds the GIL meanwhile.
         cluster.wait_for_workers(worker_timeout())
+
+
+def start_tensorflow(cluster: Cluster) -> None:
+    """Creates the strategy, which starts TensorFlow as one of the cluster's workers."""
+    if cluster.has_other_workers:
         # A worker may still die now. This timer needs no GIL, and ends the process.
         faulthandler.dump_traceback_later(worker_timeout() + _STARTUP_SECONDS, exit=True, file=2)
     try:
@@ -104,7 +110,6 @@ def started_strategy(cluster: Cluster) -> tf.distribute.Strategy:
     finally:
         if cluster.has_other_workers:
             faulthandler.cancel_dump_traceback_later()
-    return process.strategy
 
 
 def check_not_started() -> None:

@@ -11,12 +11,12 @@ from concurrent import futures
 from weightbook._compat import tf_collectives
 from weightbook.distribute._cluster import join, nccl
 from weightbook.distribute._cluster.discovery import cluster as discovery
-from weightbook.distribute._cluster.world import World, process
+from weightbook.distribute._cluster.world import World, hosts_of, process
 
 # `weightbook launch` gives each worker a share of the GPUs, and lists all of them in this variable.
 _ALL_GPUS = "WEIGHTBOOK_GPUS"
-# A rank's own children, such as data loaders, inherit its rank. This holds the rank's process id.
-_RANK_PID = "WEIGHTBOOK_RANK_PID"
+# A rank's own children, such as data loaders, inherit its rank. This tells them not to join.
+_RANK_IS_TAKEN = "WEIGHTBOOK_RANK_IS_TAKEN"
 
 
 @functools.cache
@@ -30,8 +30,7 @@ def join_when_tensorflow_starts() -> None:
 def init_ranks() -> tuple[World, list[str]]:
     """Finds the other workers. Returns the world of processes, and the host of each."""
     if process.world.strategy is not None and process.world.workers > 1:
-        resolver = process.world.strategy.cluster_resolver
-        return process.world.of_workers, discovery.described_by(resolver).hosts
+        return process.world.of_workers, hosts_of(process.world)
     cluster = _find_cluster()
     if not cluster.has_other_workers:
         return World(), ["localhost"]
@@ -43,7 +42,7 @@ def init_ranks() -> tuple[World, list[str]]:
 
 def _find_cluster() -> discovery.Cluster:
     if (cluster := join.find_cluster()).has_other_workers:
-        os.environ[_RANK_PID] = str(os.getpid())
+        os.environ[_RANK_IS_TAKEN] = "1"
     return cluster
 
 
@@ -55,12 +54,13 @@ def _world_of_processes(cluster: discovery.Cluster) -> World:
 
 
 def _join() -> None:
-    is_child = process.cluster is None and os.environ.get(_RANK_PID)
+    is_child = process.cluster is None and _RANK_IS_TAKEN in os.environ
     if is_child or not (cluster := _find_cluster()).has_other_workers:
         return
+    join.wait_for_workers(cluster)
 
     def start() -> None:
-        join.started_strategy(cluster)
+        join.start_tensorflow(cluster)
         process.uses_nccl = nccl.is_usable(_world_of_processes(cluster))
 
     # The caller may be tracing a graph, or be in a device's scope. Another thread is in neither.

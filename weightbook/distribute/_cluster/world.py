@@ -165,6 +165,14 @@ def has_other_workers() -> bool:
     return process.world.workers > 1
 
 
+def hosts_of(world: World) -> list[str]:
+    """The host of each of several workers."""
+    strategy = world.strategy or process.world.strategy
+    cluster = discovery.described_by(strategy.cluster_resolver) if strategy else process.cluster
+    assert cluster is not None
+    return cluster.hosts
+
+
 def worker_timeout() -> float:
     """How many seconds a worker waits for the others."""
     setting = os.environ.get(_TIMEOUT_VARIABLE) or _DEFAULT_TIMEOUT_SECONDS
@@ -216,7 +224,6 @@ def local_rank() -> int:
     """
     world, earlier_workers = current_world(), 0
     if world.workers > 1:
-        resolver = world.strategy.cluster_resolver if world.strategy else None
-        hosts = (process.cluster or discovery.described_by(resolver)).hosts
+        hosts = hosts_of(world)
         earlier_workers = hosts[: world.worker].count(hosts[world.worker])
     return earlier_workers * len(world.devices) + world.rank - world.first_rank

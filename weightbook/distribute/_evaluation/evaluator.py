@@ -23,6 +23,7 @@ from weightbook.distribute._cluster.world import (
 from weightbook.distribute._collectives.transfer import allgather, barrier, broadcast_text
 from weightbook.distribute._evaluation import fingerprints, records, schedule
 from weightbook.distribute._evaluation.metric_runner import MetricRunner, Progress, Results
+from weightbook.distribute._training import guards
 
 # For each fingerprint in a stored record, what the warning says if it is not this evaluation's.
 _MISMATCHES = {"weights": "other weights", "metrics": "other metrics", "data": "another data set"}
@@ -84,10 +85,12 @@ class CheckpointedEvaluator:
         """
         step, world = _as_count(step, "step", 0), _world_of(model)
         folder = records.folder_of(self._root, step)
-        identity = {"weights": fingerprints.of_weights(model), **self._task_fingerprints}
         # Several workers may also evaluate a model that is not distributed. One of them writes.
         is_chief = world.worker == known_world().worker == 0
         with entered(world), watchdog.reporting_lost_workers(world):
+            if world.workers > 1:
+                guards.take_chiefs_weights(model, world, has_trained=True)
+            identity = {"weights": fingerprints.of_weights(model), **self._task_fingerprints}
             stored = _matching_record(os.path.join(folder, records.RESULTS), identity)
             if stored is None:
                 stored = {"results": self._run(model, world, folder, identity, is_chief)}
@@ -164,6 +167,7 @@ class CheckpointedEvaluator:
         if self._runner is None or self._runner.model is not model:
             self._runner = MetricRunner(model, self._metrics, self._dataset, world)
         runner, path = self._runner, os.path.join(folder, records.STATE)
+        guards.check_lengths(world, int(self._dataset.cardinality()))  # Negative if it is unknown.
         progress, batches = self._resume(runner, path, identity)
         if is_chief and not progress.batches:  # To fail early if the folder cannot be written.
             records.write(path, identity | records.encode(progress))
@@ -175,6 +179,8 @@ class CheckpointedEvaluator:
             raise ValueError(
                 "dataset has no batches. If it reads a generator, that may be used up."
             )
+        if len(set(allgather([progress.digest]).numpy())) > 1:
+            guards.warn_of_different_batches()
         return runner.results(progress)
 
     def _resume(

@@ -30,12 +30,13 @@ from weightbook.distribute._cluster.world import (
     world_of_variables,
 )
 from weightbook.distribute._training import callbacks, logs, losses, shares
-from weightbook.distribute._training.guards.guard import Guard, check_lengths
+from weightbook.distribute._training.guards import Guard, check_lengths
 from weightbook.distribute._training.optimizers import optimizers_of
 from weightbook.distribute._training.shares import ReplicaStep, Share
 
 Model = TypeVar("Model", bound=keras.Model)
 Method = Callable[..., Any]
+_FUNCTION_MAKERS = "make_train_function", "make_test_function", "make_predict_function"
 
 
 def prepare(model: Model) -> Model:
@@ -100,7 +101,7 @@ class DistributedTrainer:
             **dict.fromkeys(("fit", "evaluate", "predict"), self.run_loop),
             **dict.fromkeys(("train_on_batch", "test_on_batch", "predict_on_batch"), self.run_loop),
             # A step needs the timeout and the guard, and collectives fail in Keras's graph loop.
-            **{f"make_{x}_function": self.make_function for x in ("train", "test", "predict")},
+            **dict.fromkeys(_FUNCTION_MAKERS, self.make_function),
             # Every worker would write to the same file, also from ModelCheckpoint.
             **dict.fromkeys(("save", "save_weights"), self.save),
         }

@@ -44,21 +44,23 @@ class BatchDigest:
     def compare(self, hashes: np.ndarray) -> None:
         """Takes a row for each worker, with what its `take` gave."""
         inputs_differ, labels_differ = (hashes != hashes[0]).any(0)
-        if not inputs_differ and not labels_differ:
-            return
+        if inputs_differ or labels_differ:
+            self.has_warned = True
+            warn_of_different_batches(labels_agree=self.has_labels and not labels_differ)
+
+
+def warn_of_different_batches(labels_agree: bool = False) -> None:
+    problem = (
+        "The workers read different batches, and each uses only its share of its own, so the other "
+        "examples are left out. "
+    )
+    if labels_agree:  # This cannot pass: the shards of data that is sorted by class look the same.
         problem = (
-            "The workers read different batches, and each uses only its share of its own, so the "
-            "other examples are left out. "
+            "The workers read different inputs with the same labels. That is harmless if random "
+            "augmentation is the cause, and keras.utils.set_random_seed on all of them ends this "
+            "warning. Otherwise examples are left out. "
         )
-        if self.has_labels and not labels_differ:
-            # This cannot be let pass: the shards of data that is sorted by class look the same.
-            problem = (
-                "The workers read different inputs with the same labels. That is harmless if "
-                "random augmentation is the cause, and keras.utils.set_random_seed on all of them "
-                "ends this warning. Otherwise examples are left out. "
-            )
-        self.has_warned = True
-        warnings.warn(problem + _REMEDY, stacklevel=1)
+    warnings.warn(problem + _REMEDY, stacklevel=1)
 
 
 def _hash(value: Any, start: int) -> int:

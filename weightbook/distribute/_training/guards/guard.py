@@ -55,7 +55,7 @@ class Guard:
         """A run starts only here, after the callbacks that may load weights."""
         if self._run is None:
             started = time.perf_counter()
-            weights.take_chiefs(self._model, world, self._has_ever_trained)
+            weights.take_chiefs_weights(self._model, world, self._has_ever_trained)
             self._run = _Run(check_seconds=time.perf_counter() - started)
         self._run.has_trained |= trains
         self._has_ever_trained |= trains

@@ -20,7 +20,7 @@ from weightbook.distribute._training.optimizers import optimizers_of
 _ROUNDING = 2**-15
 
 
-def take_chiefs(model: keras.Model, world: World, has_trained: bool) -> None:
+def take_chiefs_weights(model: keras.Model, world: World, has_trained: bool) -> None:
     """Gives every worker the chief's weights and optimizer state, with a warning if any differ."""
     trained, others = _variables_of(model)
     state = [v for optimizer in optimizers_of(model) for v in optimizer.variables]
