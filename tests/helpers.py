@@ -85,7 +85,7 @@ def run(*arguments, cwd=ROOT, env=None, check=True):
     result = subprocess.run(
         list(map(str, arguments)),
         cwd=cwd,
-        env={**os.environ, "PYTHONPATH": _python_path(), **(env or {})},
+        env={**os.environ, "PYTHONPATH": python_path(), **(env or {})},
         capture_output=True,
         text=True,
         timeout=900,
@@ -117,7 +117,7 @@ def temp_dir(test):
     return pathlib.Path(directory.name).resolve()
 
 
-def _python_path():
+def python_path():
     return os.pathsep.join(
         filter(None, [str(ROOT), str(ROOT / "tests/startup"), os.environ.get("PYTHONPATH")])
     )

@@ -45,7 +45,7 @@ class FailureTest(helpers.TestCase):
         """Starts workers as a cluster's scheduler does, with no launcher to stop them."""
         workers = []
         for env in _weightbook_launch._environments(2, timeout, False)[:started]:
-            command = sys.executable, "-c", program
+            command, env["PYTHONPATH"] = (sys.executable, "-c", program), helpers.python_path()
             workers.append(
                 subprocess.Popen(
                     command, cwd=helpers.ROOT, env=env, stdout=subprocess.PIPE, text=True
