@@ -1,6 +1,7 @@
 """What needs no second process: arguments, refusals, files and the layout of the hosts."""
 
 import json
+import os
 import zipfile
 from unittest import mock
 
@@ -12,6 +13,7 @@ from absl.testing import parameterized
 import weightbook as wb
 import weightbook.horovod.tensorflow as hvd
 from tests import helpers
+from weightbook.distribute._cluster import ranks
 from weightbook.horovod import _ranks
 
 X = helpers.normal(8, 3)
@@ -29,11 +31,25 @@ class OneRankTest(helpers.TestCase):
         for call in hvd.rank, hvd.size, hvd.local_rank, lambda: hvd.allreduce(1.0):
             self.assertRaisesRegex(ValueError, r"Call hvd.init\(\) first", call)
 
+    def test_a_process_that_started_tensorflow_alone_cannot_be_a_rank(self):
+        config = {"cluster": {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}}
+        config["task"] = {"type": "worker", "index": 0}
+        tf.constant(0)
+        with (
+            mock.patch.dict(os.environ, TF_CONFIG=json.dumps(config)),
+            mock.patch.object(ranks.process, "cluster", None),
+        ):
+            self.assertRaisesRegex(ValueError, "TensorFlow has already started", hvd.init)
+            self.assertRaisesRegex(ValueError, "TensorFlow has already started", ranks._join)
+            ranks.process.cluster = None  # As in a rank's child, which has the same environment.
+            ranks._join()
+            self.assertIsNone(ranks.process.cluster)
+
     def test_the_layout_of_uneven_hosts(self):
         hosts, found = ["a", "a", "b", "c", "c"], []
         for rank in range(5):
-            ranks = _ranks._Ranks(wb.distribute.World(workers=5, worker=rank), hosts)
-            with mock.patch.object(_ranks, "_ranks", ranks):
+            layout = _ranks._Ranks(wb.distribute.World(workers=5, worker=rank), hosts)
+            with mock.patch.object(_ranks, "_ranks", layout):
                 found.append(
                     [hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size()]
                 )

@@ -59,12 +59,8 @@ class Exchange:
             if gradient is not None and isinstance(variable, distribute.StandIn):
                 variable.share_keys(world, gradient)
         divisor = world.workers if self.scale_local_gradients else 1
-        return [
-            divided(own, divisor) if self.is_local(variable) else combined
-            for own, combined, variable in zip(
-                grads, self._allreduce(shared), variables, strict=True
-            )
-        ]
+        triples = zip(grads, self._allreduce(shared), variables, strict=True)
+        return [divided(own, divisor) if self.is_local(v) else total for own, total, v in triples]
 
     def _as_sent(self, gradient: Any, variable: Any) -> Any:
         if gradient is None or self.is_local(variable):
@@ -86,9 +82,7 @@ class Exchange:
         pairs = list(zip(grads, is_sparse, strict=True))
         dense = allreduce([None if s else g for g, s in pairs], self.gradient_predivide_factor)
         sparse = allreduce([g if s else None for g, s in pairs], 1)
-        return [
-            second if first is None else first for first, second in zip(dense, sparse, strict=True)
-        ]
+        return [s if d is None else d for d, s in zip(dense, sparse, strict=True)]
 
 
 def key_of(variable: Any) -> int:
