@@ -97,6 +97,11 @@ class LaunchersTest(parameterized.TestCase):
         with environment({"TF_CONFIG": json.dumps(config)}):
             self.assertRaisesRegex(ValueError, "which task", cluster.find, timeout=1)
 
+    def test_two_workers_cannot_share_an_address(self):
+        config = {"cluster": {"worker": ["a:1", "a:1"]}, "task": {"type": "worker", "index": 1}}
+        with environment({"TF_CONFIG": json.dumps(config)}):
+            self.assertRaisesRegex(ValueError, "several .* address a:1", cluster.find, timeout=1)
+
     def test_a_process_that_has_not_joined_is_not_taken_for_rank_0(self):
         with environment(TORCHRUN), self.assertRaisesRegex(ValueError, "torchrun .* not joined"):
             wb.distribute.rank()

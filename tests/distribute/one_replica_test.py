@@ -67,7 +67,7 @@ class OneReplicaTest(helpers.TestCase):
 
     def test_a_worker_that_has_not_joined_does_not_act_alone(self):
         config = {
-            "cluster": {"worker": ["127.0.0.1:1"] * 2},
+            "cluster": {"worker": ["127.0.0.1:1", "127.0.0.1:2"]},
             "task": {"type": "worker", "index": 1},
         }
         with mock.patch.dict(os.environ, TF_CONFIG=json.dumps(config)):

@@ -221,7 +221,7 @@ class TrainingTest(helpers.TestCase):
             self.skipTest("mirrored.py counts the copies within a process.")
         self.assertEqual({tensor.dtype for tensor in sent}, {tf.float32})
         gradients = sum(v.shape.num_elements() for v in distributed.trainable_variables)
-        logs = 2  # The loss, and a hash of the batch.
+        logs = 1  # The loss.
         self.assertEqual(sum(x.shape.num_elements() for x in sent), REPLICAS * (gradients + logs))
 
     def test_only_the_chief_writes(self):
