@@ -35,6 +35,13 @@ class KerasTrainingTest(helpers.TestCase):
         with keras_training.overriding_strategy(model, "another"):
             self.assertEqual(model.distribute_strategy, "another")
 
+    def test_the_length_of_a_distributed_data_set_is_overridden(self):
+        strategy = tf.distribute.OneDeviceStrategy("CPU:0")
+        data = strategy.distribute_datasets_from_function(lambda _: tf.data.Dataset.range(2))
+        with keras_training.overriding_length(data, 5):
+            self.assertEqual(data.cardinality, 5)
+        self.assertEqual(data.cardinality, 2)
+
     def test_each_loop_tells_its_number_of_batches(self):
         model, lengths = two_outputs(), []
         with keras_training.before_each_loop(model, lengths.append):

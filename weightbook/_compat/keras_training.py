@@ -30,6 +30,13 @@ def overriding_strategy(
     return overriding(model, "_distribute_strategy", strategy)
 
 
+def overriding_length(
+    dataset: tf.distribute.DistributedDataset, batches: int
+) -> contextlib.AbstractContextManager[None]:
+    """Sets the number of batches that Keras's loops read from a distributed data set."""
+    return overriding(dataset, "_cardinality", batches)
+
+
 def building_from_spec(model: keras.Model) -> contextlib.AbstractContextManager[None]:
     """Makes `fit` and `evaluate` build the model from the data set's `element_spec`.
 

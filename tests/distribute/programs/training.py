@@ -195,6 +195,24 @@ class TrainingTest(helpers.TestCase):
         results = distributed.evaluate(STRATEGY.distribute_datasets_from_function(own), verbose=0)
         self.assertAllClose(results, single.evaluate(X, Y, verbose=0))
 
+    def test_a_worker_whose_own_data_is_shorter_joins_the_other_steps(self):
+        # The chief has three batches of one example for each replica, and every other worker one.
+        x, y = helpers.normal(SIZE + 2 * REPLICAS, 6), helpers.normal(SIZE + 2 * REPLICAS, 2)
+        rows = tf.data.Dataset.from_tensor_slices((x, y))
+        own = rows.skip(WORKER * REPLICAS).take(REPLICAS)
+        own = own if WORKER else own.concatenate(rows.skip(SIZE))
+        shards = STRATEGY.distribute_datasets_from_function(lambda _: own.batch(1))
+        whole = rows.take(SIZE).batch(SIZE).concatenate(rows.skip(SIZE).batch(REPLICAS))
+
+        single, distributed = both(mlp)
+        histories = [
+            model.fit(data, validation_data=data, epochs=2, shuffle=False, verbose=0).history
+            for model, data in ((single, whole), (distributed, shards))
+        ]
+        self.assertAllClose(histories[1], histories[0], atol=1e-5)
+        self.assertAllClose(distributed.get_weights()[0], single.get_weights()[0], atol=1e-5)
+        self.assertAllClose(distributed.predict(shards, verbose=0), single(x), atol=1e-5)
+
     def test_a_step_exchanges_the_gradients_and_no_index(self):
         def build():
             source = helpers.sequential((6,), layers.Dense(64), layers.Dense(2))

@@ -30,7 +30,7 @@ from weightbook.distribute._cluster.world import (
     world_of_variables,
 )
 from weightbook.distribute._training import callbacks, logs, losses, shares
-from weightbook.distribute._training.guards import Guard, check_lengths
+from weightbook.distribute._training.guards import Guard, check_lengths, padding_to_longest
 from weightbook.distribute._training.optimizers import optimizers_of
 from weightbook.distribute._training.shares import ReplicaStep, Share
 
@@ -193,6 +193,7 @@ class DistributedTrainer:
             entered(world),
             watchdog.reporting_lost_workers(world),
             self.guarded(name, call, world),
+            padding_to_longest(world, call.arguments.values()),
             self.loop_overrides(proxy),
         ):
             if name == "fit":

@@ -6,7 +6,6 @@ import time
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from weightbook.distribute._cluster.world import World
@@ -82,7 +81,8 @@ class Guard:
     def _compare(self, run: _Run, world: World, with_weights: bool) -> None:
         step_seconds = (time.perf_counter() - run.since) / max(run.steps, 1)
         interval = math.ceil(_STEP_TIME_PER_CHECK_TIME * run.check_seconds / step_seconds)
-        rows = _of_each_worker(world, [*run.batches.take(), interval])
+        own_row = tf.constant([[*run.batches.take(), interval]], tf.int64)
+        rows = gather_rows(world.of_workers, own_row)[0].numpy()
         run.steps, run.interval = 0, int(rows[:, -1].min())
         run.batches.compare(rows[:, :-1])
         if with_weights:
@@ -90,20 +90,3 @@ class Guard:
             weights.check_alike(self._model, world)
             run.check_seconds = time.perf_counter() - started
         run.since = time.perf_counter()
-
-
-def check_lengths(world: World, batches: int | None) -> None:
-    """Refuses data of different lengths, with which one worker would wait for the others."""
-    if world.workers == 1:
-        return
-    lengths = _of_each_worker(world, [-1 if batches is None else batches])[:, 0]
-    if lengths.min() >= 0 and (lengths != lengths[0]).any():
-        raise ValueError(
-            f"The workers' data have different numbers of batches: {lengths.tolist()}. Every "
-            "worker must read all the batches, so do not shard the data yourself. With a "
-            "distributed data set, repeat it and pass the number of steps."
-        )
-
-
-def _of_each_worker(world: World, numbers: list[int]) -> np.ndarray:
-    return gather_rows(world.of_workers, tf.constant([numbers], tf.int64))[0].numpy()

@@ -1,0 +1,44 @@
+"""Makes sure that all workers take the same number of steps, so that none waits for the others."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from weightbook._compat import keras_training
+from weightbook.distribute._cluster.world import World
+from weightbook.distribute._collectives.rows import gather_rows
+
+
+def check_lengths(world: World, batches: int | None) -> None:
+    """Refuses data of different lengths."""
+    lengths = _of_each_worker(world, -1 if batches is None else batches)
+    if min(lengths) >= 0 and len(set(lengths)) > 1:
+        raise ValueError(
+            f"The workers' data have different numbers of batches: {lengths}. Every worker must "
+            "read all the batches, so do not shard the data yourself. To give each its own data, "
+            "pass a data set from strategy.distribute_datasets_from_function."
+        )
+
+
+@contextlib.contextmanager
+def padding_to_longest(world: World, arguments: Iterable[Any]) -> Iterator[None]:
+    """Has Keras read each distributed data set among `arguments` until every worker's has ended.
+
+    TensorFlow gives empty batches to a worker that has run out, but Keras would stop before them.
+    """
+    with contextlib.ExitStack() as stack:
+        for data in arguments:
+            if isinstance(data, tf.distribute.DistributedDataset):
+                lengths = _of_each_worker(world, int(data.cardinality))
+                if min(lengths) >= 0:
+                    stack.enter_context(keras_training.overriding_length(data, max(lengths)))
+        yield
+
+
+def _of_each_worker(world: World, length: int) -> list[int]:
+    """A negative length stands for one that is unknown or infinite."""
+    if world.workers == 1:
+        return [length]
+    return gather_rows(world.of_workers, tf.constant([length], tf.int64))[0].numpy().tolist()
