@@ -82,7 +82,7 @@ class Exchange:
         pairs = list(zip(grads, is_sparse, strict=True))
         dense = allreduce([None if s else g for g, s in pairs], self.gradient_predivide_factor)
         sparse = allreduce([g if s else None for g, s in pairs], 1)
-        return [s if d is None else d for d, s in zip(dense, sparse, strict=True)]
+        return [slices if x is None else x for x, slices in zip(dense, sparse, strict=True)]
 
 
 def key_of(variable: Any) -> int:

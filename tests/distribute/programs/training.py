@@ -196,7 +196,7 @@ class TrainingTest(helpers.TestCase):
         self.assertAllClose(results, single.evaluate(X, Y, verbose=0))
 
     def test_a_worker_whose_own_data_is_shorter_joins_the_other_steps(self):
-        # The chief has three batches of one example for each replica, and every other worker one.
+        # Each replica takes one example a step. The chief has data for 3 steps, the others for 1.
         x, y = helpers.normal(SIZE + 2 * REPLICAS, 6), helpers.normal(SIZE + 2 * REPLICAS, 2)
         rows = tf.data.Dataset.from_tensor_slices((x, y))
         own = rows.skip(WORKER * REPLICAS).take(REPLICAS)

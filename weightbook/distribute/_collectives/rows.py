@@ -6,6 +6,7 @@ their counts, and then send blocks that are padded with zeros to the largest cou
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from weightbook.distribute._cluster.world import World
@@ -54,6 +55,11 @@ def gather_rows(world: World, tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     shape = shape_of(tensor)
     request = Request(f"allgather of {tensor.dtype.name} rows", [shape[1:]], tensor, shape[:1])
     return rendezvous.run(world, request, carry_out)
+
+
+def of_each_worker(world: World, integers: int | list[int]) -> np.ndarray:
+    """Stacks what each worker passes, in the order of the workers. It only runs eagerly."""
+    return gather_rows(world.of_workers, tf.constant([integers], tf.int64))[0].numpy()
 
 
 def gather_counts(world: World, request: Request) -> tf.Tensor:

@@ -6,10 +6,9 @@ import time
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from weightbook.distribute._cluster.world import World
-from weightbook.distribute._collectives.rows import gather_rows
+from weightbook.distribute._collectives.rows import of_each_worker
 from weightbook.distribute._training.guards import weights
 from weightbook.distribute._training.guards.batches import BatchDigest
 
@@ -81,8 +80,7 @@ class Guard:
     def _compare(self, run: _Run, world: World, with_weights: bool) -> None:
         step_seconds = (time.perf_counter() - run.since) / max(run.steps, 1)
         interval = math.ceil(_STEP_TIME_PER_CHECK_TIME * run.check_seconds / step_seconds)
-        own_row = tf.constant([[*run.batches.take(), interval]], tf.int64)
-        rows = gather_rows(world.of_workers, own_row)[0].numpy()
+        rows = of_each_worker(world, [*run.batches.take(), interval])
         run.steps, run.interval = 0, int(rows[:, -1].min())
         run.batches.compare(rows[:, :-1])
         if with_weights:

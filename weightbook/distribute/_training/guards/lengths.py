@@ -8,12 +8,12 @@ import tensorflow as tf
 
 from weightbook._compat import keras_training
 from weightbook.distribute._cluster.world import World
-from weightbook.distribute._collectives.rows import gather_rows
+from weightbook.distribute._collectives.rows import of_each_worker
 
 
 def check_lengths(world: World, batches: int | None) -> None:
     """Refuses data of different lengths."""
-    lengths = _of_each_worker(world, -1 if batches is None else batches)
+    lengths = _all_lengths(world, -1 if batches is None else batches)
     if min(lengths) >= 0 and len(set(lengths)) > 1:
         raise ValueError(
             f"The workers' data have different numbers of batches: {lengths}. Every worker must "
@@ -31,14 +31,12 @@ def padding_to_longest(world: World, arguments: Iterable[Any]) -> Iterator[None]
     with contextlib.ExitStack() as stack:
         for data in arguments:
             if isinstance(data, tf.distribute.DistributedDataset):
-                lengths = _of_each_worker(world, int(data.cardinality))
+                lengths = _all_lengths(world, int(data.cardinality))
                 if min(lengths) >= 0:
                     stack.enter_context(keras_training.overriding_length(data, max(lengths)))
         yield
 
 
-def _of_each_worker(world: World, length: int) -> list[int]:
-    """A negative length stands for one that is unknown or infinite."""
-    if world.workers == 1:
-        return [length]
-    return gather_rows(world.of_workers, tf.constant([length], tf.int64))[0].numpy().tolist()
+def _all_lengths(world: World, own: int) -> list[int]:
+    """Each worker's number of batches, which is negative if it is unknown or infinite."""
+    return [own] if world.workers == 1 else of_each_worker(world, own).tolist()

@@ -12,7 +12,7 @@ from weightbook._compat import keras_training
 from weightbook.distribute._cluster.external_state import StandIn
 from weightbook.distribute._cluster.world import World
 from weightbook.distribute._collectives import transfer
-from weightbook.distribute._collectives.rows import gather_rows
+from weightbook.distribute._collectives.rows import of_each_worker
 from weightbook.distribute._training.optimizers import optimizers_of
 
 # Copies may differ by this part of their largest value. Another type of CPU rounds an update
@@ -73,7 +73,7 @@ def _variables_of(model: keras.Model) -> tuple[list[keras.Variable], list[keras.
 
 def _differing(variables: list[keras.Variable], world: World) -> list[keras.Variable]:
     hashes = [zlib.crc32(_own_values(v).reshape(-1).view(np.uint8).data) for v in variables]
-    rows = gather_rows(world.of_workers, tf.constant([hashes], tf.int64))[0].numpy()
+    rows = of_each_worker(world, hashes)
     return [variables[i] for i in np.flatnonzero((rows != rows[0]).any(0))]
 
 
@@ -86,7 +86,7 @@ def _is_rounding(variable: keras.Variable, world: World) -> bool:
     tolerance = max(_ROUNDING, 2 * float(ml_dtypes.finfo(dtype.as_numpy_dtype).eps))
     largest = np.abs(chiefs[np.isfinite(chiefs)]).max(initial=0)
     is_close = np.allclose(own, chiefs, rtol=0, atol=tolerance * largest, equal_nan=True)
-    return bool(gather_rows(world.of_workers, tf.constant([is_close]))[0].numpy().all())
+    return bool(of_each_worker(world, int(is_close)).all())
 
 
 def _own_values(variable: keras.Variable) -> np.ndarray:
