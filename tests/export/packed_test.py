@@ -18,6 +18,7 @@ from tests import helpers
 from tests.conformance import models
 from tests.formats import formats_test
 from tests.helpers import normal, sequential
+from weightbook import _stacking
 from weightbook.clustering import codebooks
 from weightbook.export import load_packed, save_packed
 
@@ -200,8 +201,8 @@ class LoadTest(Base):
 
     def test_loading_to_train_on_assigns_each_weight_once(self):
         save_packed(wb.cluster_weights(models.mlp(), 4), self.path)
-        assign = wb.clustering.assign_weight
-        with mock.patch.object(wb.clustering, "assign_weight", wraps=assign) as spy:
+        assign = _stacking.assign_weight
+        with mock.patch.object(_stacking, "assign_weight", wraps=assign) as spy:
             loaded = load_packed(self.path, clustered=True)
         self.assertLen(wb.strip_clustering(loaded).weights, spy.call_count)
 

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from weightbook import _stacking
 from weightbook._base import arguments
-from weightbook.clustering import _contents
 
 
 class ClusteringSummaries(keras.callbacks.TensorBoard):
@@ -67,7 +67,7 @@ class ClusteringSummaries(keras.callbacks.TensorBoard):
 
     def _write_histograms(self) -> None:
         with self._clustering_writer.as_default(self._batches), tf.summary.record_if(True):
-            for key, codebook in _contents.codebooks(self.model).items():
+            for key, codebook in _stacking.codebooks(self.model).items():
                 tf.summary.histogram(f"clustering/{key}/centroids", codebook.centroids)
                 tf.summary.histogram(f"clustering/{key}/indices", codebook.indices)
                 tf.summary.histogram(f"clustering/{key}/values", codebook.dense())

@@ -7,10 +7,10 @@ from typing import Any
 
 import keras
 
-from weightbook import _model
+from weightbook import _model, _stacking
 from weightbook._base import arguments
-from weightbook.clustering import _contents, _model_wrapper, _settings
-from weightbook.clustering._settings import CentroidInitialization, GradientAggregation, Settings
+from weightbook._stacking import CentroidInitialization, GradientAggregation, Settings
+from weightbook.clustering import _model_wrapper
 from weightbook.clustering._wrapper import ClusterWeights, Options
 
 
@@ -75,7 +75,7 @@ def cluster_weights(
         cluster_gradient_aggregation,
         min_size,
     )
-    rules = _settings.parse_overrides(overrides)
+    rules = _stacking.parse_overrides(overrides)
 
     def wrap(layer: keras.Layer) -> ClusterWeights:
         return _wrap(layer, Options(settings, rules), name, input_shape)
@@ -100,8 +100,7 @@ def strip_clustering(model: Any) -> Any:
     Args:
         model: A clustered model or layer, or a model with clustered layers in it.
     """
-    _contents.keep_within_bytes(model)
-    return _model.strip(model, _model.Stage.CLUSTERED)
+    return _stacking.strip(model, _model.Stage.CLUSTERED)
 
 
 def cluster_scope() -> Any:

@@ -3,9 +3,8 @@
 import keras
 
 from weightbook import _model
+from weightbook._stacking import Settings, SettingsByKey, Start
 from weightbook.clustering import _report
-from weightbook.clustering._settings import Settings, SettingsByKey
-from weightbook.clustering._transform.starting import Start
 from weightbook.clustering._wrapper import ClusterWeights, Options
 
 

@@ -4,9 +4,9 @@ import dataclasses
 
 import keras
 
-from weightbook import _model
+from weightbook import _model, _stacking
 from weightbook._base import terminal
-from weightbook.clustering import _contents, _wrapper
+from weightbook.clustering import _wrapper
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ def report(model: keras.Layer) -> Report:
       logits/kernel  excluded by 'logits'
       logits/bias    bias
     """
-    clustered = {key: _in_words(w) for key, w in _contents.clustered_weights(model).items()}
+    clustered = {key: _in_words(w) for key, w in _stacking.clustered_weights(model).items()}
     notes = (_wrapper.record_of(model) or {}).get("notes", {})
     clustered |= {key: f"{words}; {notes[key]}" for key, words in clustered.items() if key in notes}
     reasons = {}
@@ -61,7 +61,7 @@ def report(model: keras.Layer) -> Report:
     return Report(clustered, skipped)
 
 
-def _in_words(clustered: _contents.Clustered) -> str:
+def _in_words(clustered: _stacking.Clustered) -> str:
     spec = clustered.spec
     words = f"{spec.clusters} clusters ({spec.bits}-bit)"
     if spec.is_coded:

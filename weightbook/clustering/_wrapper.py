@@ -9,10 +9,9 @@ from typing import Any
 
 import keras
 
-from weightbook import _model
+from weightbook import _model, _stacking
 from weightbook._base import arguments
-from weightbook.clustering import _selection, _settings, _stacking
-from weightbook.clustering._settings import (
+from weightbook._stacking import (
     CentroidInitialization,
     CodedSettings,
     GradientAggregation,
@@ -20,9 +19,10 @@ from weightbook.clustering._settings import (
     GroupedSettings,
     Settings,
     SettingsByKey,
+    Start,
     ZerosOnly,
 )
-from weightbook.clustering._transform.starting import Start
+from weightbook.clustering import _selection
 
 # A model is saved as the oldest version that has its kinds of codebook, for older releases to read.
 FORMAT_VERSION = 4
@@ -98,7 +98,7 @@ class ClusterWeights(_model.Wrapper):
             cluster_gradient_aggregation,
             min_size,
         )
-        self._wrap(layer, Options(settings, _settings.parse_overrides(overrides)), name)
+        self._wrap(layer, Options(settings, _stacking.parse_overrides(overrides)), name)
         _model.set_input_shape(self, input_shape)
 
     def _create_transforms(self) -> list[Any]:
@@ -123,7 +123,7 @@ class ClusterWeights(_model.Wrapper):
             "name": self.name,
             "layer": keras.saving.serialize_keras_object(self.layer),
             "settings": options.defaults.to_config(),
-            "overrides": _model.rules_to_config(options.rules, _settings.to_json),
+            "overrides": _model.rules_to_config(options.rules, _stacking.to_json),
             # Each weight's settings are saved, so that a change of defaults cannot change them.
             "plan": _model.plan_to_config(options.by_key),
         }
@@ -132,10 +132,10 @@ class ClusterWeights(_model.Wrapper):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "ClusterWeights":
         _model.check_format(config, "clustering", FORMAT_VERSION)
-        by_key = _model.plan_from_config(config["plan"], _settings.settings_from_config)
+        by_key = _model.plan_from_config(config["plan"], _stacking.settings_from_config)
         options = Options(
-            _settings.settings_from_config(config["settings"]),
-            _model.rules_from_config(config["overrides"], _settings.parse),
+            _stacking.settings_from_config(config["settings"]),
+            _model.rules_from_config(config["overrides"], _stacking.parse),
             by_key,
             Start.FITTED if by_key is None else Start.QUICK,
             json.loads(config.get("record", "null")),

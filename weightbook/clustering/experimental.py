@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from weightbook._stacking import CentroidInitialization
 from weightbook.clustering import _cluster_weights
-from weightbook.clustering._settings import CentroidInitialization
 
 __all__ = ["cluster_weights"]
 

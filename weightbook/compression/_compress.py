@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from weightbook import _model, clustering, distribute, export
+from weightbook import _model, _stacking, clustering, distribute, export
 from weightbook._base import arguments, files, terminal
 from weightbook._codebooks import Codebook
 from weightbook.compression import _objective, _outputs, _runtimes, _selection
@@ -216,13 +216,13 @@ def _wrap(
     settings: dict[str, Any] = selection.reasons | record["notes"]
     # The order numbers the variables in a file, so it must not be that of a set.
     with_zeros = [w.key for w in _model.weights(model) if w.key in selection.with_zeros]
-    settings |= dict.fromkeys(with_zeros, clustering.ZerosOnly())
+    settings |= dict.fromkeys(with_zeros, _stacking.ZerosOnly())
     for weight, content in solution.contents.items():
         if isinstance(content, Codebook) and (choice := solution.allocation[weight.key].choice):
             settings[weight.key] = selection.settings(weight, content.spec, choice)
     clustered = clustering.wrap_with_settings(model, settings)
     for weight, content in solution.contents.items():
-        clustering.assign_weight(weight.variable, content)
+        _stacking.assign_weight(weight.variable, content)
     clustering.set_record(clustered, record)
     return clustered
 

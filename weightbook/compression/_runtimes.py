@@ -5,7 +5,7 @@ import math
 
 from keras import layers
 
-from weightbook import _codebooks, _model, clustering
+from weightbook import _codebooks, _model, _stacking
 from weightbook._codebooks import Spec
 from weightbook._model import Weight
 from weightbook.compression._plan import MAX_BITS, Choice
@@ -36,7 +36,7 @@ def has_grids(runtime: str | None) -> bool:
 
 def why_not(weight: Weight, runtime: str | None) -> str | None:
     """Why the runtime has no codebook for this weight, or None if it has one."""
-    if has_grids(runtime) and not clustering.can_be_on_grid(weight):
+    if has_grids(runtime) and not _stacking.can_be_on_grid(weight):
         return f"not a float32 matrix, which {runtime} needs for a grid"
     return None
 
@@ -45,7 +45,7 @@ def choices(weight: Weight, runtime: str) -> list[Choice]:
     """Every way in which the runtime can store the weight."""
     if runtime == "micro":
         # One table for the weight, and the scale that int8 has for each channel in any case.
-        granularities = ["group" if clustering.can_be_grouped(weight) else "tensor"]
+        granularities = ["group" if _stacking.can_be_grouped(weight) else "tensor"]
         granularities += ["channel"] if _model.channel_axes(weight) else []
         return [Choice(b, name) for name in granularities for b in range(1, MAX_BITS + 1)]
     found = [Choice(bits, "channel") for bits in _codebooks.GRID_BITS]

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from weightbook import _codebooks, _model, clustering
+from weightbook import _codebooks, _model, _stacking
 from weightbook._base import arguments, names
 from weightbook._codebooks import Codebook
 from weightbook._model import Tier, Weight
@@ -50,12 +50,10 @@ class Selection:
     sparsities: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     with_zeros: frozenset[str] = frozenset()
 
-    def settings(
-        self, weight: Weight, spec: _codebooks.Spec, choice: Choice
-    ) -> clustering.Settings:
+    def settings(self, weight: Weight, spec: _codebooks.Spec, choice: Choice) -> _stacking.Settings:
         """Those under which the weight goes on training with this codebook."""
         max_bytes = _codebooks.coded_bytes(spec, choice.bits)
-        return clustering.settings_for(spec, max_bytes, weight.key in self.with_zeros)
+        return _stacking.settings_for(spec, max_bytes, weight.key in self.with_zeros)
 
     def is_coded(self, weight: Weight) -> bool:
         """Whether the weight's candidates are entropy-coded grids."""
@@ -73,7 +71,7 @@ class Selection:
         possible = ["tensor"]
         if _model.channel_axes(weight):
             possible.append("channel")
-        if clustering.can_be_grouped(weight):
+        if _stacking.can_be_grouped(weight):
             possible += ["group", "mixed"]
         if _can_be_coded(weight):
             possible.append("coded")
@@ -117,7 +115,7 @@ def select(
     if isinstance(overrides, Mapping):
         overrides = {s: vars(v) if isinstance(v, Choice) else v for s, v in overrides.items()}
     weights, rules = _model.weights(model), _model.parse_overrides(overrides, _parse_options)
-    by_rules = _model.select(weights, clustering.classify, rules, min_size)
+    by_rules = _model.select(weights, _stacking.classify, rules, min_size)
 
     for weight in weights:
         if weight.key in by_rules.chosen and (reason := _runtimes.why_not(weight, runtime)):
@@ -198,10 +196,10 @@ def _parse_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _check_clusterable(weight: Weight, runtime: str | None) -> None:
-    tier, reason = clustering.classify(weight)
+    tier, reason = _stacking.classify(weight)
     if why_not := reason if tier is Tier.IMPOSSIBLE else _runtimes.why_not(weight, runtime):
         raise ValueError(f"{weight.key} cannot be clustered, as it is {why_not}.")
-    if clustering.custom_algorithm(weight):
+    if _stacking.custom_algorithm(weight):
         raise ValueError(
             f"{weight.key} has its own ClusteringAlgorithm. Use cluster_weights, or pass "
             f"overrides={{{weight.key!r}: None}}."
@@ -215,23 +213,23 @@ def _check_clusterable(weight: Weight, runtime: str | None) -> None:
 
 
 def _is_depthwise(weight: Weight) -> bool:
-    return clustering.classify(weight) == (Tier.SENSITIVE, "depthwise kernel")
+    return _stacking.classify(weight) == (Tier.SENSITIVE, "depthwise kernel")
 
 
 def _can_be_coded(weight: Weight) -> bool:
-    return clustering.can_be_on_grid(weight) and weight.variable.constraint is None
+    return _stacking.can_be_on_grid(weight) and weight.variable.constraint is None
 
 
 def _is_worth_coding(weight: Weight) -> bool:
     """A weight that has few distinct values already gets them exactly from a free codebook."""
     if not _can_be_coded(weight):
         return False
-    content = clustering.content_of(weight, _model.values_of(weight.variable))
+    content = _stacking.content_of(weight, _model.values_of(weight.variable))
     return not isinstance(content, Codebook) or content.bits > _MAX_BITS_KEPT_EXACT
 
 
 def _is_tunable(weight: Weight) -> bool:
-    is_vector = clustering.classify(weight)[0] is Tier.VECTOR
+    is_vector = _stacking.classify(weight)[0] is Tier.VECTOR
     return is_vector and weight.variable.trainable and weight.variable.dtype == "float32"
 
 
@@ -242,7 +240,7 @@ def _with_model_keys(plan: Plan, weights: list[Weight]) -> dict[str, Choice | No
         return dict(plan)
     # The same code, run again, makes `dense_3` where it made `dense`. The keys are paired in the
     # order of those numbers, and not of the plan's lines, which an editor may have sorted.
-    kernels = [w.key for w in weights if clustering.classify(w)[0] is Tier.KERNEL]
+    kernels = [w.key for w in weights if _stacking.classify(w)[0] is Tier.KERNEL]
     if len(kernels) < len(plan):
         kernels += [weight.key for weight in weights if _is_depthwise(weight)]
     theirs, ours = (sorted(each, key=_name_and_numbers) for each in (plan, kernels))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import keras
 
-from weightbook import _model, clustering
+from weightbook import _model, _stacking
 from weightbook._base.names import unnumbered
 from weightbook._codebooks import StoredWeight
 
@@ -25,11 +25,11 @@ def match(model: keras.Layer, stored: Sequence[StoredWeight], path: str) -> list
         causes = [f"the model has no {key}" for key in keys if unnumbered(key) not in ours]
         causes += [f"the file has no {key}" for key in by_key if unnumbered(key) not in theirs]
         causes.append(f"the file has {len(keys)} weights and the model {len(by_key)}, in order")
-        raise clustering.misfit(path, causes[0])
+        raise _stacking.misfit(path, causes[0])
     for item, weight in zip(stored, weights, strict=True):
         shape, dtype = tuple(weight.variable.shape), weight.variable.dtype
         if (item.shape, item.dtype) != (shape, dtype):
-            raise clustering.misfit(
+            raise _stacking.misfit(
                 path, f"{item.key} is {item.dtype}{item.shape} there and {dtype}{shape} here"
             )
     return weights
@@ -38,13 +38,13 @@ def match(model: keras.Layer, stored: Sequence[StoredWeight], path: str) -> list
 def check(model: keras.Layer, stored: Sequence[StoredWeight], path: str) -> None:
     """Raises whatever `fill` would. It reads everything, but keeps nothing."""
     for item, weight in zip(stored, match(model, stored, path), strict=True):
-        clustering.adapted_to(weight, item.load(), path)
+        _stacking.adapted_to(weight, item.load(), path)
 
 
 def fill(model: keras.Layer, stored: Sequence[StoredWeight], path: str) -> None:
     """Assigns to every replica. A clustered weight's latent values start at their centroids."""
     for item, weight in zip(stored, match(model, stored, path), strict=True):
-        clustering.assign_weight(weight.variable, clustering.adapted_to(weight, item.load(), path))
+        _stacking.assign_weight(weight.variable, _stacking.adapted_to(weight, item.load(), path))
     for layer in _model.layers(model):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()  # It computes with copies of its variables.

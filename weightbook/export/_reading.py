@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import _codebooks, _model, _report, clustering, distribute
+from weightbook import _codebooks, _model, _report, _stacking, clustering, distribute
 from weightbook._codebooks import Codebook, Content
 from weightbook.embeddings import ClusteredEmbedding
 
@@ -29,8 +29,8 @@ class ModelWeight:
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
-    def clustered(self) -> clustering.Clustered | None:
-        return clustering.clustering_in(self.transform)
+    def clustered(self) -> _stacking.Clustered | None:
+        return _stacking.clustering_in(self.transform)
 
     @property
     def is_pruned(self) -> bool:
@@ -71,7 +71,7 @@ def read(model: keras.Layer, warn: bool = True, packs_zeros: bool = False) -> It
     any_codebook = any(isinstance(layer, ClusteredEmbedding) for layer in _model.layers(model))
     notes = (clustering.record_of(model) or {}).get("weights", {})
     for weight in _model.weights(model):
-        content = clustering.read_weight(weight)
+        content = _stacking.read_weight(weight)
         item = ModelWeight(
             weight, content, _model.source_of(weight.variable), notes.get(weight.key, {})
         )

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, clustering, distribute, kernels
+from weightbook import _codebooks, _model, _stacking, distribute, kernels
 from weightbook._model import Replacement
 from weightbook.export import _lookups, _reading
 
@@ -27,7 +27,7 @@ def read_only(
     for item in _reading.read(model, warn):
         layer = item.weight.layer
         is_fixed = isinstance(layer, keras.layers.BatchNormalization) or layer.quantization_mode
-        is_trained = clustering.classify(item.weight)[0] < _model.Tier.STATE
+        is_trained = _stacking.classify(item.weight)[0] < _model.Tier.STATE
         if item.transform or ((is_fixed or is_trained) and id(item.weight.variable) not in written):
             yield item
 

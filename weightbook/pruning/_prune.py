@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import _model, clustering
+from weightbook import _model, _stacking
 from weightbook._base import arguments
 from weightbook.pruning import _settings
 from weightbook.pruning._policies import PruningPolicy
@@ -106,7 +106,7 @@ def strip_pruning(model: Any) -> Any:
             "with training=True and a Keras optimizer.",
             stacklevel=2,
         )
-    clustering.codebooks(model)  # This brings the indices, which take the mask's place, up to date.
+    _stacking.codebooks(model)  # This brings the indices, which take the mask's place, up to date.
     return _model.strip(model, _model.Stage.PRUNED)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from weightbook import _model, clustering
+from weightbook import _model, _stacking
 from weightbook._model import Tier, Weight
 from weightbook.pruning._policies import PruningPolicy
 from weightbook.pruning._settings import Settings
@@ -54,14 +54,14 @@ def choose_settings(
     }
 
 
-def _clusters(weight: Weight) -> clustering.Settings | None:
+def _clusters(weight: Weight) -> _stacking.Settings | None:
     """The settings that keep a stripped weight clustered. Zero becomes one of its clusters."""
-    found = clustering.found_settings(weight)
-    if not isinstance(found, clustering.Settings):
+    found = _stacking.found_settings(weight)
+    if not isinstance(found, _stacking.Settings):
         return None
     spec = found.spec(weight)
     if found.preserve_sparsity or not (spec.group_bits or spec.column_factors):
-        return clustering.settings_for(spec, preserve_sparsity=True)
+        return _stacking.settings_for(spec, preserve_sparsity=True)
     warnings.warn(
         f"{weight.key} has a codebook from compress that cannot hold zeros, so training will "
         "lose it. Compress the model again afterwards, or use compress(sparsity=...).",

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from weightbook import clustering
+from weightbook import _stacking
 from weightbook._base import arguments
 from weightbook.pruning import _schedules
 from weightbook.pruning._schedules import PruningSchedule
@@ -23,7 +23,7 @@ class Settings:
     block_pooling_type: str
     sparsity_m_by_n: tuple[int, int] | None
     min_size: int
-    clusters: clustering.Settings | None = None
+    clusters: _stacking.Settings | None = None
 
     def __post_init__(self) -> None:
         if self.sparsity_m_by_n and self.block_size != (1, 1):
@@ -38,7 +38,7 @@ class Settings:
         fields = dict(config)
         clusters = fields.pop("clusters")
         return cls(
-            **from_json(fields), clusters=clusters and clustering.settings_from_config(clusters)
+            **from_json(fields), clusters=clusters and _stacking.settings_from_config(clusters)
         )
 
 

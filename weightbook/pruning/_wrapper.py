@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import _model, clustering
+from weightbook import _model, _stacking
 from weightbook._base import terminal
-from weightbook.clustering import Start
+from weightbook._stacking import Start
 from weightbook.pruning import _selection, _settings
 from weightbook.pruning._policies import PruningPolicy
 from weightbook.pruning._settings import Settings
@@ -49,7 +49,7 @@ class PruneLowMagnitude(_model.Wrapper):
         sources, clock = self._sources(chosen), Clock()
         masks = {key: PrunedWeight(sources[key], each, clock) for key, each in chosen.items()}
         clusters = {key: each.clusters for key, each in chosen.items()}
-        tops = clustering.stacks(masks, clusters, options.start)
+        tops = _stacking.stacks(masks, clusters, options.start)
         self.pruning_steps, options.by_key = clock.steps, by_key
         return list(tops.values())
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from weightbook import _model, clustering
+from weightbook import _model, _stacking
 from weightbook._base import arguments
 from weightbook._model import Tier, Weight
 from weightbook.quantization._activations import placement
@@ -48,7 +48,7 @@ def plan(
     found = _placement(model, [weight for weight in weights if weight.key in chosen], configs)
     custom, by_key = custom_quantizers(model, configs), {}
     for weight in weights:
-        kept = clustering.found_settings(weight)
+        kept = _stacking.found_settings(weight)
         if weight.key in chosen:
             bits = chosen[weight.key].get("bits", scheme.num_bits_weight)
             settings = Settings(
@@ -62,7 +62,7 @@ def plan(
 
 def _keeping_clusters(weight: Weight, settings: Settings) -> Settings:
     """The values of a codebook must share a scale, or each channel would round them differently."""
-    if isinstance(settings.kept, clustering.Settings):
+    if isinstance(settings.kept, _stacking.Settings):
         spec = settings.kept.spec(weight)
         bits = settings.bits if spec.is_plain else None
         return Settings(bits, spec.axis is not None, None, settings.kept)

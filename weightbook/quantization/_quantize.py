@@ -5,8 +5,9 @@ from typing import Any
 
 import keras
 
-from weightbook import _model, clustering, distribute
+from weightbook import _model, _stacking, distribute
 from weightbook._base import arguments
+from weightbook._codebooks import Codebook
 from weightbook.quantization import _annotation, _planning
 from weightbook.quantization._annotation import AnnotatedModel, QuantizeAnnotate
 from weightbook.quantization._custom import QuantizeConfig
@@ -102,8 +103,8 @@ def strip_quantization(model: Any) -> Any:
     rounded = {key: top.describe() for key, top in tops.items() if isinstance(top, QuantizedWeight)}
     stripped = _model.strip(model, _model.Stage.QUANTIZED)
     # A clustered weight computes with its centroids, and so those must be rounded too.
-    for key, clustered in clustering.clustered_weights(stripped).items():
-        if isinstance(book := rounded.get(key), clustering.Codebook) and not clustered.is_custom:
+    for key, clustered in _stacking.clustered_weights(stripped).items():
+        if isinstance(book := rounded.get(key), Codebook) and not clustered.is_custom:
             clustered.assign(book)
     return stripped
 
@@ -115,7 +116,7 @@ def strip_clustering_cqat(to_strip: Any) -> Any:
     >>> np.array_equal(wb.quantization.strip_clustering_cqat(aware)(x), aware(x))
     True
     """
-    return clustering.strip_clustering(to_strip)
+    return _stacking.strip(to_strip, _model.Stage.CLUSTERED)
 
 
 def quantize_scope(*args: Mapping[str, Any]) -> Any:

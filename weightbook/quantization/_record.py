@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import _codebooks, _model, clustering
+from weightbook import _codebooks, _model, _stacking
 from weightbook.quantization._wrapper import Options, Plan, QuantizedModel, ranges_of
 
 Record = dict[str, Any]
@@ -29,7 +29,7 @@ def check_record(model: keras.Layer, record: Record, path: str, wraps: bool) -> 
     if isinstance(model, QuantizedModel):
         # Keras may have numbered the layers differently, so their keys are not compared.
         if [s.place for s in plan.sites] != [s.place for s in ranges_of(model).sites]:
-            raise clustering.misfit(path, "other activations are quantized there")
+            raise _stacking.misfit(path, "other activations are quantized there")
     elif wraps:
         keys = {*_model.layers_by_key(model), *(weight.key for weight in _model.weights(model))}
         if missing := sorted({*plan.by_key, *plan.layer_keys()} - keys):

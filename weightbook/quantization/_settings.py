@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from weightbook import clustering
+from weightbook import _stacking
 from weightbook._base import arguments
 from weightbook._codebooks import GRID_BITS
 
@@ -24,7 +24,7 @@ class Settings:
     bits: int | None
     per_channel: bool = True
     norm: str | None = None
-    kept: clustering.Settings | clustering.ZerosOnly | None = None
+    kept: _stacking.Settings | _stacking.ZerosOnly | None = None
 
     def to_config(self) -> dict[str, Any]:
         return vars(self) | {"kept": self.kept and self.kept.to_config()}
@@ -36,7 +36,7 @@ class Settings:
             bits and parse_bits("bits", bits),
             arguments.flag("per_channel", config["per_channel"]),
             config["norm"],
-            kept and clustering.settings_from_config(kept),
+            kept and _stacking.settings_from_config(kept),
         )
 
 

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, clustering, kernels
+from weightbook import _codebooks, _model, _stacking, kernels
 from weightbook._codebooks import Codebook
 from weightbook._model import Masked
 from weightbook.quantization._settings import Settings
@@ -47,11 +47,11 @@ class QuantizedWeight(_model.Transform):
 
     def hint(self) -> Codebook | None:
         content = self.describe()
-        return clustering.as_hint(content) if isinstance(content, Codebook) else None
+        return _stacking.as_hint(content) if isinstance(content, Codebook) else None
 
     def describe(self) -> _codebooks.Content:
         """A clustered weight keeps its codebook, whose indices are narrower than the integers."""
-        clustered = clustering.clustering_in(self.source)
+        clustered = _stacking.clustering_in(self.source)
         if clustered is None or clustered.is_custom or self._norm is not None:
             return self.grid() or super().describe()
         book, scales = clustered.codebook(), self._scales(self._final_inputs())
@@ -61,7 +61,7 @@ class QuantizedWeight(_model.Transform):
 
     def grid(self) -> Codebook | None:
         """The integers and each channel's scale, if the weight has channels and is float32."""
-        if not clustering.can_be_on_grid(self.weight):
+        if not _stacking.can_be_on_grid(self.weight):
             return None
         values, spec = self._final_inputs(), self._spec
         scales = self._scales(values)

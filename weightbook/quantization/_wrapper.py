@@ -10,9 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _model, clustering
+from weightbook import _model, _stacking
 from weightbook._base import terminal
-from weightbook.clustering import Start
+from weightbook._stacking import Start
 from weightbook.quantization._activations import sites
 from weightbook.quantization._activations.ranges import Ranges
 from weightbook.quantization._activations.sites import Site
@@ -78,7 +78,7 @@ class QuantizedModel(_model.ModelWrapper):
                 "with the code that saved it."
             )
         kept = {key: settings.kept for key, settings in plan.by_key.items()}
-        tops = clustering.stacks(sources, kept, options.start)
+        tops = _stacking.stacks(sources, kept, options.start)
         for key, settings in plan.by_key.items():
             if settings.bits:
                 norm = layers[settings.norm] if settings.norm else None

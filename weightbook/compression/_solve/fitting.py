@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from weightbook import _codebooks, _model, clustering
+from weightbook import _codebooks, _model, _stacking
 from weightbook._codebooks import Codebook, Spec
 from weightbook._model import Weight
 from weightbook.compression._measure.calibration import Curvature
@@ -98,7 +98,7 @@ class Fitter:
         self._grouped_hessian = self._hessian
         values = matrix.read(weight)
         wants_factors = matrix.wants_column_factors(weight, curvature) and not one_table
-        if wants_factors and clustering.can_be_grouped(weight):
+        if wants_factors and _stacking.can_be_grouped(weight):
             self._column_factors = matrix.column_factors(values)
             self._grouped_hessian = self._hessian.scaled(self._column_factors[0])
         self._channels = Channels(

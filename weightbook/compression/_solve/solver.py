@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 import threadpoolctl
 
-from weightbook import _codebooks, _model, _report, clustering
+from weightbook import _codebooks, _model, _report, _stacking
 from weightbook._base import terminal
 from weightbook._codebooks import Codebook
 from weightbook._model import Weight
@@ -282,7 +282,7 @@ def _usual_choices(weight: Weight) -> list[Choice]:
         choices += [
             Choice(b, "channel") for b in widths if _MIN_VALUES_PER_CENTROID * 2**b <= columns
         ]
-        if clustering.can_be_grouped(weight):
+        if _stacking.can_be_grouped(weight):
             choices += [Choice(bits, "group") for bits in widths]
             choices += [Choice(bits, "mixed") for bits in _MIXED_BITS]
     return choices

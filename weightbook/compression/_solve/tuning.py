@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, clustering, kernels
+from weightbook import _codebooks, _stacking, kernels
 from weightbook._base import terminal
 from weightbook._codebooks import Codebook, Spec
 from weightbook._model import Weight
@@ -212,7 +212,7 @@ def _codebook_units(codebook: Codebook) -> dict[str, Any]:
     return units
 
 
-class _DifferentiableOps(clustering.TensorFlowOps):
+class _DifferentiableOps(_stacking.TensorFlowOps):
     """Adds our fused lookup to the ops of `decode`, with a gradient for the centroids."""
 
     def look_up(self, table: Any, indices: Any, axis: tuple[int, ...] | None) -> tf.Tensor:

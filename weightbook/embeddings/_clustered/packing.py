@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightbook import _codebooks, clustering, kernels
+from weightbook import _codebooks, _stacking, kernels
 from weightbook.embeddings._table import hashing
 from weightbook.embeddings._table.resources import eagerly_on_host
 
@@ -47,7 +47,7 @@ def fit(chunks: Chunks, count: int, like: np.ndarray, name: str) -> np.ndarray:
             sample.append(chunk["values"][is_chosen].astype(like.dtype))
         if not len(rows := np.concatenate(sample)):
             return like
-        return clustering.initial_centroids(rows, (1,), clustering.Settings(like.shape[1]))
+        return _stacking.initial_centroids(rows, (1,), _stacking.Settings(like.shape[1]))
 
 
 def pack(chunks: Chunks, centroids: np.ndarray) -> tuple[Packed, float]:

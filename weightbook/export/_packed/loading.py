@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from weightbook import _codebooks, _model, clustering, quantization
+from weightbook import _codebooks, _model, _stacking, clustering, quantization
 from weightbook._base import arguments, files
 from weightbook._codebooks import Codebook, PackedReader
 from weightbook.export import _filling
@@ -85,19 +85,19 @@ def _build(file: PackedReader, config: Any, custom_objects: Mapping[str, Any] | 
 
 def _training_plan(
     file: PackedReader, model: keras.Layer
-) -> tuple[clustering.SettingsByKey, dict[str, Codebook]]:
+) -> tuple[_stacking.SettingsByKey, dict[str, Codebook]]:
     """For each weight, the settings to train it under or a reason not to; and the codebooks."""
-    plan: clustering.SettingsByKey = {}
+    plan: _stacking.SettingsByKey = {}
     codebooks = {}
     weights = _filling.match(model, file.weights, file.path)
     for stored, weight in zip(file.weights, weights, strict=True):
-        book, (tier, reason) = stored.load(), clustering.classify(weight)
+        book, (tier, reason) = stored.load(), _stacking.classify(weight)
         if (
             not isinstance(book, Codebook)
             and tier < _model.Tier.STATE
             and _codebooks.is_pruned(book)
         ):
-            plan[weight.key] = clustering.ZerosOnly()
+            plan[weight.key] = _stacking.ZerosOnly()
             continue
         if not isinstance(book, Codebook) or tier is _model.Tier.IMPOSSIBLE:
             plan[weight.key] = reason or "not clustered in the file"
@@ -105,20 +105,20 @@ def _training_plan(
         spec, codebooks[weight.key] = book.spec, book
         if spec.axis not in (None, _model.channel_axes(weight)):
             plan[weight.key] = "clustered along another axis in the file"
-        elif not clustering.can_hold(weight, spec):
+        elif not _stacking.can_hold(weight, spec):
             plan[weight.key] = "constrained, and scaled in the file"
         else:
             with _codebooks.reporting_damage(file.path, ValueError):
-                plan[weight.key] = clustering.settings_for(spec, **stored.entry.get("training", {}))
+                plan[weight.key] = _stacking.settings_for(spec, **stored.entry.get("training", {}))
     return plan, codebooks
 
 
 def _assign_codebooks(model: keras.Layer, codebooks: dict[str, Codebook], path: str) -> None:
     """Sets the centroids and indices of a model whose latent values are already filled."""
-    clustered = clustering.clustered_weights(model)
+    clustered = _stacking.clustered_weights(model)
     for weight in _model.weights(model):
         if weight.key in clustered:
-            book = clustering.adapted_to(weight, codebooks.pop(weight.key), path)
+            book = _stacking.adapted_to(weight, codebooks.pop(weight.key), path)
             assert isinstance(book, Codebook)
             clustered[weight.key].assign(_codebooks.unpacked(book))
 

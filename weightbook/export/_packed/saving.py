@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import _codebooks, _model, clustering, distribute, quantization
+from weightbook import _codebooks, _model, _stacking, clustering, distribute, quantization
 from weightbook._base import arguments, files
 from weightbook._codebooks import Codebook, Entry, Rounded
 from weightbook.export import _reading
@@ -54,7 +54,7 @@ def save_packed(
     if codebook_dtype and quantization.bits(model):
         raise ValueError(f"{model.name} is quantized, which rounds it. Leave out codebook_dtype.")
 
-    clustering.keep_within_bytes(model)
+    _stacking.keep_within_bytes(model)
     writer, stripped_to_round = writer_without_weights(model), []
     with _centroids_rounded(model, codebook_dtype) as rounded:
         for item in _reading.read(model, packs_zeros=True):
@@ -70,7 +70,7 @@ def save_packed(
         writer.write(path)
     # A stripped model has no centroids to round, so it gets the saved values once saving is done.
     for variable, entry, tensors in stripped_to_round:
-        clustering.assign_weight(variable, _codebooks.decode_weight(entry, tensors))
+        _stacking.assign_weight(variable, _codebooks.decode_weight(entry, tensors))
 
 
 def writer_without_weights(model: keras.Layer) -> _codebooks.PackedWriter:
@@ -93,11 +93,11 @@ def _centroids_rounded(model: keras.Layer, dtype: str | None) -> Iterator[dict[s
 
     This comes before the indices are read, because it can move a value to another cluster.
     """
-    weights = clustering.clustered_weights(model) if dtype else {}
+    weights = _stacking.clustered_weights(model) if dtype else {}
     rounded = {}
     with contextlib.ExitStack() as undo:
         for key, weight in weights.items():
-            if isinstance(weight, clustering.GridWeight):  # It stores no centroids.
+            if isinstance(weight, _stacking.GridWeight):  # It stores no centroids.
                 continue
             if weight.is_custom:
                 raise ValueError(f"{key} has its own ClusteringAlgorithm. Strip the model first.")
@@ -128,7 +128,7 @@ def encode(
     return entry, tensors
 
 
-def training_fields(settings: clustering.Settings) -> dict[str, Any]:
+def training_fields(settings: _stacking.Settings) -> dict[str, Any]:
     """The fields of an entry that let `load_packed(clustered=True)` go on training the weight."""
     config = settings.to_config()
     fields = {name: config[name] for name in _TRAINING_SETTINGS if name in config}

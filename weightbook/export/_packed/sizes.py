@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, clustering, distribute
+from weightbook import _codebooks, _model, _stacking, distribute
 from weightbook.export import _reading
 from weightbook.export._packed import saving
 
@@ -67,7 +67,7 @@ class SizeBound:
         covers both cases.
         """
         values, sizes = _model.values_of(weight.variable), []
-        for content in values, clustering.content_of(weight, values):
+        for content in values, _stacking.content_of(weight, values):
             entry, tensors = saving.encode(_reading.ModelWeight(weight, content, None, notes))
             sizes.append(_codebooks.weight_bound(entry, tensors, self.largest))
         return max(sizes)
@@ -77,7 +77,7 @@ class SizeBound:
         weight: _model.Weight,
         spec: _codebooks.Spec,
         notes: dict[str, Any],
-        settings: clustering.Settings,
+        settings: _stacking.Settings,
     ) -> int:
         """For any codebook with this Spec. One with zeros may take less."""
         entry = _codebooks.new_entry(weight.key, weight.variable) | notes

@@ -6,8 +6,8 @@ import numpy as np
 
 from weightbook import _codebooks
 from weightbook._codebooks import NUMPY, Codebook
-from weightbook.clustering._settings import CodedSettings
-from weightbook.clustering._transform.grid import GridWeight
+from weightbook._stacking.settings import CodedSettings
+from weightbook._stacking.transforms.grid import GridWeight
 
 # How far each value may be pulled towards zero, in steps of the grid. The least that is enough is
 # taken. Up to a half, it only moves values that training has left between two integers.

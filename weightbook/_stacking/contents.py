@@ -6,10 +6,10 @@ import tensorflow as tf
 
 from weightbook import _codebooks, _model
 from weightbook._codebooks import Codebook, Content
-from weightbook.clustering import _selection
-from weightbook.clustering._transform import coded, remembered_scales
-from weightbook.clustering._transform.grid import GridWeight
-from weightbook.clustering._transform.weight import ClusteredWeight
+from weightbook._stacking import suitability
+from weightbook._stacking.transforms import coded, remembered_scales
+from weightbook._stacking.transforms.grid import GridWeight
+from weightbook._stacking.transforms.weight import ClusteredWeight
 
 # The transforms that have a codebook.
 Clustered = ClusteredWeight | GridWeight
@@ -46,6 +46,12 @@ def keep_within_bytes(model: keras.Layer) -> None:
             coded.keep_within_bytes(clustered)
 
 
+def strip(model: keras.Layer, stage: _model.Stage | None = None) -> keras.Layer:
+    """`_model.strip`, for a `stage` that takes off the clustering, and so its limits on bytes."""
+    keep_within_bytes(model)
+    return _model.strip(model, stage)
+
+
 def read_weight(weight: _model.Weight) -> Content:
     """What the model computes with, as a codebook if the weight has one or its values show one."""
     transform = _model.source_of(weight.variable)
@@ -57,7 +63,7 @@ def content_of(weight: _model.Weight, values: np.ndarray) -> Content:
     """The codebook that gives exactly these values, as after stripping, or else the values."""
     if recalled := remembered_scales.recall(weight.variable, values):
         return recalled
-    tier, _ = _selection.classify(weight)
+    tier, _ = suitability.classify(weight)
     if tier >= _model.Tier.STATE:
         return values
     if tier is not _model.Tier.KERNEL and values.min() == values.max():

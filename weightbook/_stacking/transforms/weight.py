@@ -11,12 +11,12 @@ import tensorflow as tf
 from weightbook import _codebooks, _model, distribute, kernels
 from weightbook._codebooks import Codebook
 from weightbook._model import Masked
-from weightbook.clustering._settings import GradientAggregation, Settings
-from weightbook.clustering._transform import bundles, gradients, variables
-from weightbook.clustering._transform.gradients import TENSORFLOW
-from weightbook.clustering._transform.indices import StoredIndices
-from weightbook.clustering._transform.starting import FirstCodebooks, trained
-from weightbook.clustering._transform.zeros import FreedZeros, KeptZeros
+from weightbook._stacking.settings import GradientAggregation, Settings
+from weightbook._stacking.transforms import bundles, gradients, variables
+from weightbook._stacking.transforms.gradients import TENSORFLOW
+from weightbook._stacking.transforms.indices import StoredIndices
+from weightbook._stacking.transforms.starting import FirstCodebooks, trained
+from weightbook._stacking.transforms.zeros import FreedZeros, KeptZeros
 
 
 class ClusteredWeight(_model.BundledTransform):

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _codebooks
-from weightbook.clustering._settings import CentroidInitialization, Settings
+from weightbook._stacking.settings import CentroidInitialization, Settings
 
 # k-means++ passes over its input several times for each centroid, so it gets only a sample.
 _MAX_SEEDING_SIZE = 200_000

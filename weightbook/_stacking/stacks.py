@@ -8,12 +8,18 @@ import numpy as np
 from weightbook import _codebooks, _model
 from weightbook._codebooks import Codebook
 from weightbook._model import Source, Weight
-from weightbook.clustering import _contents, _selection, _settings
-from weightbook.clustering._settings import CodedSettings, GridSettings, Settings, ZerosOnly
-from weightbook.clustering._transform.custom import CustomClusteredWeight
-from weightbook.clustering._transform.grid import GridWeight
-from weightbook.clustering._transform.starting import FirstCodebooks, Start
-from weightbook.clustering._transform.weight import ClusteredWeight
+from weightbook._stacking import contents, suitability
+from weightbook._stacking.settings import (
+    CodedSettings,
+    GridSettings,
+    Settings,
+    ZerosOnly,
+    settings_for,
+)
+from weightbook._stacking.transforms.custom import CustomClusteredWeight
+from weightbook._stacking.transforms.grid import GridWeight
+from weightbook._stacking.transforms.starting import FirstCodebooks, Start
+from weightbook._stacking.transforms.weight import ClusteredWeight
 
 # More distinct values than this come from a narrow type such as bfloat16, and not from clustering.
 _MAX_FOUND_CLUSTERS = 256
@@ -32,7 +38,7 @@ def stacks(
     to_cluster = {
         key: settings
         for key, settings in by_key.items()
-        if isinstance(settings, Settings) and _contents.clustering_in(sources[key]) is None
+        if isinstance(settings, Settings) and contents.clustering_in(sources[key]) is None
     }
     first = FirstCodebooks([(sources[key], each) for key, each in to_cluster.items()], start)
     tops = dict(sources)
@@ -46,9 +52,9 @@ def stacks(
 
 def found_settings(weight: Weight) -> Settings | ZerosOnly | None:
     """The settings that keep the weight's zeros and clusters, even if it has been stripped."""
-    if clustered := _contents.clustering_in(_model.source_of(weight.variable)):
+    if clustered := contents.clustering_in(_model.source_of(weight.variable)):
         return clustered.settings
-    has_zeros, book = _model.is_pruned(weight), _contents.read_weight(weight)
+    has_zeros, book = _model.is_pruned(weight), contents.read_weight(weight)
     if not isinstance(book, Codebook) or not _is_clustering(weight, book):
         return ZerosOnly() if has_zeros else None
     spec = book.spec
@@ -57,13 +63,13 @@ def found_settings(weight: Weight) -> Settings | ZerosOnly | None:
         spec = dataclasses.replace(spec, clusters=int(others) + 1)
     elif has_zeros and not spec.is_grid and book.centroids[:, 0].any():
         has_zeros = False  # They are channels with a scale of zero, which stays as it is.
-    return _settings.settings_for(spec, preserve_sparsity=has_zeros)
+    return settings_for(spec, preserve_sparsity=has_zeros)
 
 
 def _is_clustering(weight: Weight, book: Codebook) -> bool:
     """Whether a codebook that was found in the values shows that the weight was clustered."""
     if not book.spec.is_plain:
-        return _selection.can_hold(weight, book.spec)
+        return suitability.can_hold(weight, book.spec)
     # An initializer may give one value besides zero.
     is_trained = len(set(book.centroids.ravel().tolist()) - {0}) > 1
     has_our_axis = book.axis in (None, _model.channel_axes(weight))
@@ -72,17 +78,17 @@ def _is_clustering(weight: Weight, book: Codebook) -> bool:
 
 def _clustered(source: Source, settings: Settings, first: FirstCodebooks, start: Start) -> Source:
     weight, spec = source.weight, settings.spec(source.weight)
-    if not _selection.can_hold(weight, spec):
+    if not suitability.can_hold(weight, spec):
         raise ValueError(f"{weight.key} was saved with scales, which it cannot have now.")
-    clustered: _contents.Clustered
+    clustered: contents.Clustered
     if isinstance(settings, GridSettings | CodedSettings):
         clustered = GridWeight(_masked(source) if settings.preserve_sparsity else source, settings)
-    elif algorithm := _selection.custom_algorithm(weight):
+    elif algorithm := suitability.custom_algorithm(weight):
         clustered = CustomClusteredWeight(source, settings, first, algorithm)
     else:
         clustered = ClusteredWeight(source, settings, first)
     if start is Start.FITTED and not spec.is_plain:  # These are the settings of a stripped weight.
-        book = _contents.read_weight(weight)
+        book = contents.read_weight(weight)
         assert isinstance(book, _codebooks.Codebook)
         clustered.assign(book)
     return clustered

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from weightbook import _model
 from weightbook._model import Masked
-from weightbook.clustering._transform.indices import StoredIndices
+from weightbook._stacking.transforms.indices import StoredIndices
 
 
 class KeptZeros(_model.Transform):

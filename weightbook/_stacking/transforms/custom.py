@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from weightbook import _codebooks, _model
 from weightbook._model import Masked
-from weightbook.clustering._settings import Settings
-from weightbook.clustering._transform.algorithm import ClusteringAlgorithm
-from weightbook.clustering._transform.starting import FirstCodebooks
-from weightbook.clustering._transform.weight import ClusteredWeight
+from weightbook._stacking.settings import Settings
+from weightbook._stacking.transforms.algorithm import ClusteringAlgorithm
+from weightbook._stacking.transforms.starting import FirstCodebooks
+from weightbook._stacking.transforms.weight import ClusteredWeight
 
 
 class CustomClusteredWeight(ClusteredWeight):

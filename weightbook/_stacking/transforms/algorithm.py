@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from weightbook import kernels
 from weightbook._base import arguments
-from weightbook.clustering._settings import GradientAggregation
-from weightbook.clustering._transform import gradients
+from weightbook._stacking.settings import GradientAggregation
+from weightbook._stacking.transforms import gradients
 
 
 class ClusteringAlgorithm:

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from weightbook import _model, kernels
 from weightbook._codebooks import Spec
-from weightbook.clustering._settings import CentroidInitialization, Settings
-from weightbook.clustering._transform import initializers
+from weightbook._stacking.settings import CentroidInitialization, Settings
+from weightbook._stacking.transforms import initializers
 
 # The values that are fitted in one call. That is enough to keep a few cores busy.
 _MAX_BATCH_SIZE = 2**21

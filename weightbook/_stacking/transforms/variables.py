@@ -11,7 +11,7 @@ import tensorflow as tf
 from weightbook import _codebooks
 from weightbook._codebooks import Codebook, Spec
 from weightbook._model import OwnVariable
-from weightbook.clustering._transform.gradients import TENSORFLOW
+from weightbook._stacking.transforms.gradients import TENSORFLOW
 
 # For each array that does not train: its name in saved models, its type, and its neutral value.
 # Groups are not int32, which TensorFlow keeps in the host's memory.

@@ -10,8 +10,8 @@ import tensorflow as tf
 from weightbook import _codebooks, _model, kernels
 from weightbook._codebooks import Codebook
 from weightbook._model import Masked
-from weightbook.clustering._settings import Settings
-from weightbook.clustering._transform import bundles, variables
+from weightbook._stacking.settings import Settings
+from weightbook._stacking.transforms import bundles, variables
 
 
 class GridWeight(_model.BundledTransform):
