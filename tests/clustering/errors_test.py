@@ -92,8 +92,8 @@ class ErrorsTest(helpers.TestCase):
 
     def test_a_newer_format(self):
         clustered = wb.cluster_weights(models.mlp(), 4)
-        with self.assertRaisesRegex(ValueError, "format 5.*Upgrade weightbook"):
-            type(clustered).from_config(clustered.get_config() | {"format_version": 5})
+        with self.assertRaisesRegex(ValueError, "format 6.*Upgrade weightbook"):
+            type(clustered).from_config(clustered.get_config() | {"format_version": 6})
 
     def test_keras_2(self):
         script = "import tf_keras\nmodel = tf_keras.Sequential([tf_keras.layers.Dense(2)])"

@@ -1,6 +1,5 @@
 """The bytes of a packed file, on random codebooks."""
 
-import dataclasses
 import types
 from unittest import mock
 
@@ -48,7 +47,7 @@ class PackedFileTest(parameterized.TestCase):
             encodings.add(entry["encoding"])
             if book.grid is None:  # A grid stores no centroids.
                 rounded = _codebooks.round_centroids("w", book.centroids, codebook_dtype).values()
-                book = dataclasses.replace(book, centroids=rounded.astype(book.centroids.dtype))
+                book = book.with_arrays(centroids=book.spec.from_table(rounded))
             expected[entry["key"]] = reference_values(book)
         writer.write(str(self.path))
         self.assertEqual(any("deflate" in name for name in encodings), entropy_coding)
@@ -94,7 +93,7 @@ class PackedFileTest(parameterized.TestCase):
         """A file of 60 small weights, a large one and a bfloat16 one. Gives their values."""
         books = [random_codebook(KINDS[seed % len(KINDS)], seed) for seed in range(60)]
         books.append(random_codebook(KINDS[0], 0, shape=(300, 400)))
-        books.append(dataclasses.replace(books[0], centroids=books[0].centroids.astype("bfloat16")))
+        books.append(_codebooks.Codebook(books[0].centroids.astype("bfloat16"), books[0].indices))
         writer = _codebooks.PackedWriter()
         for i, book in enumerate(books):
             writer.add_weight(*encoded(book, f"layer_{i}/kernel"))
@@ -106,7 +105,7 @@ class PackedFileTest(parameterized.TestCase):
         found = _codebooks.read_packed(self.path).values()
         self.assertEqual([v.tobytes() for v in found], [v.tobytes() for v in expected])
         with safetensors.safe_open(self.path, "numpy") as file:
-            self.assertEqual(file.metadata(), {"weightbook": '{"version":4}'})
+            self.assertEqual(file.metadata(), {"weightbook": '{"version":6}'})
             self.assertContainsSubset(["folded", "layer_60/kernel:indices"], file.keys())
 
     def test_no_damage_to_a_folded_file_goes_unnoticed(self):

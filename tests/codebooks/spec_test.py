@@ -62,9 +62,7 @@ class SpecTest(parameterized.TestCase):
             for size in 3, 20, 100:
                 with mock.patch.object(blockwise, "BLOCK_SIZE", size):
                     self.assertEqual(bits_of(book.dense()), bits_of(expected))
-                    found = list(
-                        _codebooks.decode_blocks(dataclasses.replace(book, indices=indices))
-                    )
+                    found = list(_codebooks.decode_blocks(book.with_arrays(indices=indices)))
                 self.assertEqual(b"".join(part.tobytes() for _, part in found), expected.tobytes())
                 for block, part in found:
                     self.assertLessEqual(part.size, size)

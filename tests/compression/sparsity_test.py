@@ -1,5 +1,7 @@
 """`compress` prunes, and keeps the zeros that are there."""
 
+import json
+
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
@@ -86,7 +88,7 @@ class SparsityTest(helpers.TestCase):
 
     def test_the_variables_are_numbered_in_the_order_of_the_weights(self):
         model = helpers.sequential((8,), *(layers.Dense(8, name=name) for name in "abcdefgh"))
-        plan = wb.compress(model, sparsity=0.5).get_config()["plan"]
+        plan = json.loads(wb.compress(model, sparsity=0.5).get_config()["plan"])
         kernels = [key for key, _ in plan if key.endswith("kernel")]
         self.assertEqual(kernels, [f"{name}/kernel" for name in "abcdefgh"])
 

@@ -147,8 +147,8 @@ class PackedTest(Base):
 
     @helpers.quick
     def test_a_newer_file_asks_for_an_upgrade(self):
-        self.forge(self.manifest | {"version": 6})
-        self.assertRefused("format version 6.*Upgrade weightbook")
+        self.forge(self.manifest | {"version": 7})
+        self.assertRefused("format version 7.*Upgrade weightbook")
         self.manifest["weights"][0]["encoding"] = "groups"
         self.forge()
         self.assertRefused("a/kernel as 'groups'.*Upgrade weightbook")

@@ -1,7 +1,5 @@
 """Integer grids in the kernels of LiteRT and ONNX Runtime."""
 
-import dataclasses
-
 import keras
 import numpy as np
 import tensorflow as tf
@@ -186,7 +184,7 @@ class FinderTest(parameterized.TestCase):
     def books(self, kind):
         for seed in range(10):
             book = random_codebook(kind, seed, shape=(24, 20))
-            other = dataclasses.replace(book, indices=book.indices[::-1, ::-1])
+            other = book.with_arrays(indices=book.indices[::-1, ::-1])
             yield Finder({"other": other, "own": book}), GridMatrix.of(book).values()
 
     def assertFinds(self, finder, values):

@@ -26,7 +26,6 @@ from weightbook._codebooks.grids import (
     GridMatrix,
     channels_first,
     coded_spec,
-    integer_range,
     nearest_on_grid,
 )
 from weightbook._codebooks.kmeans import optimal_centroids
@@ -42,15 +41,16 @@ from weightbook._codebooks.packed_file.manifest import (
     checked_codebook,
     key_shape_dtype,
     new_entry,
-    oldest_version,
+    read_scheme,
     read_spec,
     reporting_damage,
     require,
+    scheme_fields,
     spec_fields,
 )
 from weightbook._codebooks.packed_file.reader import PackedReader, open_packed, read_packed
 from weightbook._codebooks.packed_file.rounding import CODEBOOK_TYPES, Rounded, round_centroids
-from weightbook._codebooks.packed_file.sparse import decode_weight, sparse_bytes, without_zeros
+from weightbook._codebooks.packed_file.sparse import decode_weight, stored_bytes, without_zeros
 from weightbook._codebooks.packed_file.writer import (
     Asset,
     PackedWriter,
@@ -66,6 +66,7 @@ from weightbook._codebooks.packing import (
     packed_size,
     span,
 )
+from weightbook._codebooks.scheme import Scheme, grid_scheme
 from weightbook._codebooks.spec import (
     ArraySpec,
     Spec,
@@ -99,6 +100,7 @@ __all__ = [
     "PackedReader",
     "PackedWriter",
     "Rounded",
+    "Scheme",
     "Spec",
     "StoredWeight",
     "apply_column_factors",
@@ -119,17 +121,16 @@ __all__ = [
     "encode_coded",
     "exact_codebook",
     "find_codebook",
+    "grid_scheme",
     "index_bits",
     "index_fields",
     "index_type",
-    "integer_range",
     "is_pruned",
     "key_shape_dtype",
     "layout",
     "mean_coded_bits",
     "nearest_on_grid",
     "new_entry",
-    "oldest_version",
     "open_packed",
     "optimal_centroids",
     "pack_rows",
@@ -137,16 +138,18 @@ __all__ = [
     "packed_size",
     "padded",
     "read_packed",
+    "read_scheme",
     "read_spec",
     "remove_column_factors",
     "reporting_damage",
     "require",
     "round_centroids",
+    "scheme_fields",
     "shares_values",
     "span",
-    "sparse_bytes",
     "sparsity",
     "spec_fields",
+    "stored_bytes",
     "unpacked",
     "weight_bound",
     "weighted_centroids",

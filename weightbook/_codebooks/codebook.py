@@ -1,4 +1,4 @@
-"""`Codebook`, the public form of a clustered weight."""
+"""`Codebook`, the public view of a `Spec` and its arrays."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -8,7 +8,6 @@ import numpy as np
 
 from weightbook._codebooks import blockwise
 from weightbook._codebooks.ops import NUMPY
-from weightbook._codebooks.packing import index_bits
 from weightbook._codebooks.spec import Arrays, Spec, decode, indices_are_in_range
 
 
@@ -75,7 +74,6 @@ class Grid:
     is_coded: bool = False
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Codebook:
     """A weight's centroids, and for each of its values the index of a centroid.
 
@@ -97,16 +95,91 @@ class Codebook:
             integers, of shape `[k]`.
     """
 
-    centroids: np.ndarray
-    indices: np.ndarray
-    axis: tuple[int, ...] | None = None
-    grouping: Grouping | None = None
-    grid: Grid | None = None
+    def __init__(
+        self,
+        centroids: np.ndarray,
+        indices: np.ndarray,
+        axis: tuple[int, ...] | None = None,
+        grouping: Grouping | None = None,
+        grid: Grid | None = None,
+    ) -> None:
+        arrays: dict[str, Any] = {"indices": indices, "columns": None}
+        kind: dict[str, Any] = {}
+        if grid is not None:
+            arrays |= {"grid_scales": grid.scales, "columns": grid.columns}
+            kind = {"is_grid": True, "block_size": grid.block_size, "is_coded": grid.is_coded}
+        elif grouping is not None:
+            arrays |= {"groups": grouping.groups, "channel_scales": grouping.scales}
+            arrays["columns"], kind = grouping.columns, {"group_bits": tuple(grouping.bits)}
+        kind["column_factors"] = arrays["columns"] is not None
+        axis = None if axis is None else tuple(axis)
+        spec = Spec(indices.shape, centroids.dtype.name, centroids.shape[-1], axis, **kind)
+        self._hold(spec, arrays | {"centroids": spec.from_table(centroids)})
+
+    @classmethod
+    def from_arrays(cls, spec: Spec, arrays: Arrays) -> "Codebook":
+        """Undoes `spec` and `arrays`. All but the indices are cast to the types in `spec`."""
+        cast = {
+            role: np.asarray(arrays[role]).astype(array.dtype, copy=False)
+            for role, array in spec.arrays().items()
+            if role != "indices"
+        }
+        codebook = cls.__new__(cls)
+        codebook._hold(spec, cast | {"indices": arrays["indices"]})  # noqa: SLF001
+        return codebook
+
+    def with_arrays(self, **arrays: np.ndarray) -> "Codebook":
+        """A codebook of the same `spec`, with these arrays in place of its own, by role."""
+        return self.from_arrays(self._spec, self._arrays | arrays)
+
+    def _hold(self, spec: Spec, arrays: Arrays) -> None:
+        self._spec = spec.with_group_sizes(arrays)
+        self._arrays = {role: arrays[role] for role in spec.arrays()}
+
+    def __repr__(self) -> str:
+        return f"<Codebook of {self._spec.dtype}{self._spec.shape}: {self._spec.in_words()}>"
+
+    @property
+    def spec(self) -> Spec:
+        """How the weight is stored, without the contents of its arrays."""
+        return self._spec
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The arrays that `spec` lists, by role."""
+        return dict(self._arrays)
+
+    @property
+    def centroids(self) -> np.ndarray:
+        spec = self._spec
+        return spec.integers if spec.is_grid else spec.to_table(self._arrays["centroids"], NUMPY)
+
+    @property
+    def indices(self) -> np.ndarray:
+        return self._arrays["indices"]
+
+    @property
+    def axis(self) -> tuple[int, ...] | None:
+        return self._spec.axis
+
+    @property
+    def grouping(self) -> Grouping | None:
+        bits, arrays = self._spec.group_bits, self._arrays
+        if not bits:
+            return None
+        return Grouping(arrays["groups"], bits, arrays["channel_scales"], arrays.get("columns"))
+
+    @property
+    def grid(self) -> Grid | None:
+        spec, arrays = self._spec, self._arrays
+        if not spec.is_grid:
+            return None
+        return Grid(arrays["grid_scales"], spec.block_size, arrays.get("columns"), spec.is_coded)
 
     @property
     def bits(self) -> int:
         """The bits that one index needs; in the widest group, where they differ."""
-        return index_bits(self.centroids.shape[-1])
+        return self._spec.bits
 
     @property
     def nbytes(self) -> int:
@@ -123,55 +196,10 @@ class Codebook:
         is_unchecked = isinstance(self.indices, np.ndarray) and self.indices.size
         if is_unchecked and not indices_are_in_range(self.spec, self.arrays):
             raise IndexError("An index is beyond the centroids of its codebook.")
-        values = np.empty(self.indices.shape, self.centroids.dtype)
+        values = np.empty(self._spec.shape, self._spec.dtype)
         for block, decoded in decode_blocks(self):
             values[block.region] = decoded
         return values
-
-    @property
-    def spec(self) -> Spec:
-        """How the weight is stored, without the contents of its arrays."""
-        axis = None if self.axis is None else tuple(self.axis)
-        spec = Spec(self.indices.shape, self.centroids.dtype.name, self.centroids.shape[-1], axis)
-        if (grid := self.grid) is not None:
-            spec = dataclasses.replace(spec, is_grid=True, column_factors=grid.columns is not None)
-            return dataclasses.replace(spec, block_size=grid.block_size, is_coded=grid.is_coded)
-        if (grouping := self.grouping) is None:
-            return spec
-        spec = dataclasses.replace(
-            spec, group_bits=tuple(grouping.bits), column_factors=grouping.columns is not None
-        )
-        return spec.with_group_sizes({"groups": grouping.groups})
-
-    @property
-    def arrays(self) -> dict[str, np.ndarray]:
-        """The arrays that `spec` lists, by role."""
-        spec = self.spec
-        found: dict[str, Any] = {"centroids": spec.from_table(self.centroids)}
-        if (grouping := self.grouping) is not None:
-            found |= {"groups": grouping.groups, "channel_scales": grouping.scales}
-            found["columns"] = grouping.columns
-        if (grid := self.grid) is not None:
-            found |= {"grid_scales": grid.scales, "columns": grid.columns}
-        found["indices"] = self.indices
-        return {role: found[role] for role in spec.arrays()}
-
-    @classmethod
-    def from_arrays(cls, spec: Spec, arrays: Arrays) -> "Codebook":
-        """Undoes `spec` and `arrays`. All but the indices are cast to the types in `spec`."""
-        cast: dict[str, Any] = {
-            role: np.asarray(arrays[role]).astype(array.dtype, copy=False)
-            for role, array in spec.arrays().items()
-            if role != "indices"
-        }
-        if spec.is_grid:
-            grid = Grid(cast["grid_scales"], spec.block_size, cast.get("columns"), spec.is_coded)
-            return cls(spec.integers, arrays["indices"], spec.axis, grid=grid)
-        grouping = None
-        if spec.group_bits:
-            scales, columns = cast["channel_scales"], cast.get("columns")
-            grouping = Grouping(cast["groups"], spec.group_bits, scales, columns)
-        return cls(spec.to_table(cast["centroids"], NUMPY), arrays["indices"], spec.axis, grouping)
 
 
 # What a weight holds: a codebook if it is clustered, and otherwise its values.
@@ -191,4 +219,4 @@ def decode_blocks(codebook: Codebook) -> Iterator[tuple[blockwise.Block, np.ndar
 
 def unpacked(codebook: Codebook) -> Codebook:
     """With an array for its indices. One that was read from a file has `PackedIndices`."""
-    return dataclasses.replace(codebook, indices=np.asarray(codebook.indices))
+    return codebook.with_arrays(indices=np.asarray(codebook.indices))

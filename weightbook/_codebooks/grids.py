@@ -7,6 +7,7 @@ import numpy as np
 
 from weightbook._codebooks.codebook import Codebook
 from weightbook._codebooks.ops import NUMPY
+from weightbook._codebooks.scheme import CODED
 from weightbook._codebooks.spec import Arrays, Spec, layout, remove_column_factors
 
 GRID_BITS = 2, 4, 8
@@ -15,13 +16,7 @@ MIN_GRID_SCALE = 2.0**-24
 
 
 def coded_spec(shape: tuple[int, ...], axis: tuple[int, ...] | None) -> Spec:
-    """An entropy-coded grid. Its integers take a byte in memory, however few bits in the file."""
-    return Spec(shape, "float32", 256, axis, column_factors=True, is_grid=True, is_coded=True)
-
-
-def integer_range(bits: int) -> tuple[int, int]:
-    """The lowest and highest integer to round to. Some int8 kernels overflow on -128."""
-    return max(-(2 ** (bits - 1)), -127), 2 ** (bits - 1) - 1
+    return Spec.of(CODED, shape, "float32", axis)
 
 
 def nearest_on_grid(spec: Spec, arrays: Arrays, values: np.ndarray) -> np.ndarray:
@@ -29,8 +24,8 @@ def nearest_on_grid(spec: Spec, arrays: Arrays, values: np.ndarray) -> np.ndarra
     shape, scales_shape = spec.split_shapes
     values = remove_column_factors(spec, arrays, values, NUMPY).reshape(shape)
     integers = np.rint(values / arrays["grid_scales"].astype(np.float32).reshape(scales_shape))
-    integers = np.clip(np.nan_to_num(integers), *integer_range(spec.bits))
-    return (integers + spec.clusters // 2).astype(np.uint8).reshape(spec.shape)
+    integers = np.clip(np.nan_to_num(integers), *spec.integer_range)
+    return (integers + spec.zero_index).astype(np.uint8).reshape(spec.shape)
 
 
 def channels_first(array: np.ndarray, axis: tuple[int, ...] | None) -> np.ndarray:
@@ -60,7 +55,7 @@ class GridMatrix:
     @classmethod
     def of(cls, codebook: Codebook) -> "GridMatrix":
         assert codebook.grid is not None
-        grid, zero = codebook.grid, np.uint8(2 ** (codebook.bits - 1))
+        grid, zero = codebook.grid, np.uint8(codebook.spec.zero_index)
         integers = (channels_first(codebook.indices, codebook.axis) - zero).view(np.int8)
         scales = channels_first(grid.scales, codebook.axis).astype(np.float32)
         return cls(codebook.bits, integers, scales, grid.block_size, grid.columns)

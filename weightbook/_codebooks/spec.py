@@ -3,9 +3,9 @@
 A weight is a `Spec` and some arrays, each named by its role. Sizes, the checks on a file and
 every runtime's decoder are all derived from this file.
 
-A new kind of codebook starts here: give `Spec` a field, list its arrays in `Spec.arrays`, and
+A new kind of codebook starts here: give `Scheme` a field, list its arrays in `Spec.arrays`, and
 add its step to `decode`. It then needs only its names: an attribute of the public `Codebook`
-(codebook.py), and fields in a file's manifest (packed_file/manifest.py).
+(codebook.py), and its stored form (packed_file/manifest.py).
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ import numpy as np
 
 from weightbook._codebooks.ops import KernelOps, Ops
 from weightbook._codebooks.packing import index_bits, index_type, packed_size
+from weightbook._codebooks.scheme import Scheme
 
 # A weight's arrays by role. Those that hold floats may be tensors of the runtime that decodes.
 Arrays = Mapping[str, Any]
@@ -38,7 +39,15 @@ class ArraySpec(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Spec:
+class _Tensor:
+    """A base that puts these fields first among the arguments of `Spec`."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec(Scheme, _Tensor):
     """Everything about a clustered weight except the contents of its arrays.
 
     A channel is the part of a weight at one position of `axis`, such as the weights of one
@@ -51,33 +60,41 @@ class Spec:
     >>> spec.nbytes  # 160 floats, and 640 indices of 4 bits.
     960
 
-    Attributes:
+    Attributes, besides those of `Scheme`:
         shape: The weight's shape.
         dtype: The type of the weight, and of its centroids.
-        clusters: The number of centroids in a codebook; in the longest, if they differ.
         axis: The consecutive axes that count the channels. Each channel has its own codebook
             unless there are groups. With None, the whole weight has one codebook.
-        group_bits: If groups of channels share a codebook, the width of each group's indices.
-            Its codebook has `2**bits` centroids, which each channel multiplies by its own scale.
         group_sizes: The number of channels in each group. Only the packed size depends on it.
-        column_factors: Whether each column is then multiplied by a scale, and gets an offset.
-        is_grid: Whether the centroids are the integers from `-clusters / 2` up, which are not
-            stored. Each channel multiplies them by its own scale.
-        block_size: If not 0, a grid has a scale for each run of this many values in a channel.
-        is_coded: Whether a packed file entropy-codes the grid's integers. Its size there depends
-            on their values, and is not `nbytes`.
     """
 
-    shape: tuple[int, ...]
-    dtype: str
-    clusters: int
     axis: tuple[int, ...] | None = None
-    group_bits: tuple[int, ...] = ()
-    group_sizes: tuple[int, ...] = ()
-    column_factors: bool = False
-    is_grid: bool = False
-    block_size: int = 0
-    is_coded: bool = False
+    group_sizes: tuple[int, ...] = dataclasses.field(default=(), kw_only=True)
+
+    @classmethod
+    def of(
+        cls, scheme: Scheme, shape: Sequence[int], dtype: str, axis: tuple[int, ...] | None
+    ) -> "Spec":
+        return cls(tuple(shape), dtype, axis=axis, **vars(scheme))
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Scheme)})
+
+    def in_words(self) -> str:
+        if self.is_coded:
+            return "entropy-coded integers, with a scale for each channel and column"
+        if self.is_grid:
+            unit = f"block of {self.block_size}" if self.block_size else "channel"
+            return f"{self.bits}-bit integers, with a scale for each {unit}"
+        words = f"{self.clusters} clusters ({self.bits}-bit)"
+        if not (widths := self.group_bits):
+            return words if self.axis is None else f"{words} in each of {self.channels} channels"
+        if (low := min(widths)) < self.bits:
+            words = f"{2**low} to {self.clusters} clusters ({low}- to {self.bits}-bit)"
+        if len(widths) > 1:
+            words += f" in each of {len(widths)} groups"
+        return f"{words}, scaled by channel"
 
     def arrays(self) -> dict[str, ArraySpec]:
         """The arrays that `decode` takes, by role."""
@@ -87,8 +104,8 @@ class Spec:
         }
         if self.group_bits:
             # The groups' codebooks may differ in length, so they are stored end to end.
-            arrays["centroids"] = ArraySpec((int(self._lengths.sum()),), self.dtype)
-            arrays["groups"] = ArraySpec((self.channels,), "uint8", index_bits(len(self._lengths)))
+            arrays["centroids"] = ArraySpec((int(self.lengths.sum()),), self.dtype)
+            arrays["groups"] = ArraySpec((self.channels,), "uint8", index_bits(len(self.lengths)))
             arrays["channel_scales"] = ArraySpec((self.channels,), "float16")
         if self.is_grid:
             del arrays["centroids"]
@@ -116,11 +133,6 @@ class Spec:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether each value is simply one of the centroids, with no other array involved."""
-        return self.arrays().keys() == {"centroids", "indices"}
 
     # Channels and columns.
 
@@ -164,14 +176,9 @@ class Spec:
     @property
     def integers(self) -> np.ndarray:
         """The centroids of a grid."""
-        return np.arange(-self.clusters // 2, self.clusters // 2).astype(self.dtype)
+        return (np.arange(self.clusters) - self.zero_index).astype(self.dtype)
 
     # The widths of the indices.
-
-    @property
-    def bits(self) -> int:
-        """The width of the widest index."""
-        return index_bits(self.clusters)
 
     @property
     def mean_bits(self) -> float:
@@ -215,12 +222,7 @@ class Spec:
         """Undoes `to_table`."""
         if not self.group_bits:
             return table
-        return table[np.arange(self.clusters) < self._lengths[:, None]]
-
-    @property
-    def _lengths(self) -> np.ndarray:
-        """The number of centroids in each group's codebook."""
-        return 2 ** np.array(self.group_bits)
+        return table[np.arange(self.clusters) < self.lengths[:, None]]
 
 
 def decode(spec: Spec, arrays: Arrays, ops: Ops) -> Any:

@@ -83,7 +83,6 @@ from weightbook._model.wrapping.applying import set_input_shape, wrap_each
 from weightbook._model.wrapping.layer import (
     Wrapper,
     check_before,
-    check_format,
     options_of,
     stage_of,
     transforms_in,
@@ -121,7 +120,6 @@ __all__ = [
     "calibration_batches",
     "channel_axes",
     "check_before",
-    "check_format",
     "check_layer",
     "check_model",
     "check_weights",

@@ -18,12 +18,10 @@ from weightbook._stacking.contents import (
     read_weight,
     strip,
 )
+from weightbook._stacking.planned_wrapper import Options, PlannedWrapper
 from weightbook._stacking.settings import (
     CentroidInitialization,
-    CodedSettings,
     GradientAggregation,
-    GridSettings,
-    GroupedSettings,
     Settings,
     SettingsByKey,
     ZerosOnly,
@@ -53,11 +51,10 @@ __all__ = [
     "ClusterableLayer",
     "Clustered",
     "ClusteringAlgorithm",
-    "CodedSettings",
     "GradientAggregation",
-    "GridSettings",
     "GridWeight",
-    "GroupedSettings",
+    "Options",
+    "PlannedWrapper",
     "Settings",
     "SettingsByKey",
     "Start",

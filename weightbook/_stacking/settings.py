@@ -2,12 +2,12 @@
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from weightbook import _model
+from weightbook import _codebooks, _model
 from weightbook._base import arguments
-from weightbook._codebooks import MAX_CLUSTERS, Spec, coded_spec, index_bits
+from weightbook._codebooks import MAX_CLUSTERS, Scheme, Spec
 
 
 class CentroidInitialization(str, enum.Enum):
@@ -50,37 +50,53 @@ class GradientAggregation(str, enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """How to cluster a weight. It checks its fields, which `cluster_weights` describes."""
+    """How a weight is stored, and how it trains. `cluster_weights` describes most of the fields.
 
-    number_of_clusters: int
-    cluster_centroids_init: CentroidInitialization | str = CentroidInitialization.OPTIMAL
+    Attributes:
+        scheme: The kind of codebook. Only `compress` chooses one that is not plain.
+        max_bytes: What an entropy-coded weight may take in a packed file, unless this is 0.
+    """
+
+    scheme: Scheme
+    cluster_centroids_init: CentroidInitialization = CentroidInitialization.OPTIMAL
     preserve_sparsity: bool = False
     cluster_per_channel: bool = False
-    cluster_gradient_aggregation: GradientAggregation | str = GradientAggregation.SUM
+    cluster_gradient_aggregation: GradientAggregation = GradientAggregation.SUM
     min_size: int = 0
+    max_bytes: int = 0
 
-    def __post_init__(self) -> None:
-        for name, value in parse({name: getattr(self, name) for name in _PARSERS}).items():
-            object.__setattr__(self, name, value)
-        # Only `compress` makes the subclasses, and it measures what so few centroids lose.
-        if self.preserve_sparsity and self.number_of_clusters < 3 and type(self) is Settings:
+    @classmethod
+    def of(cls, number_of_clusters: int, *values: Any, **options: Any) -> "Settings":
+        """Checks the arguments of `cluster_weights`, which are in the order of the fields."""
+        given = dict(zip(_PARSERS, [number_of_clusters, *values], strict=False))
+        fields = parse(given | options)
+        settings = cls(Scheme(fields.pop("number_of_clusters")), **fields)
+        if settings.preserve_sparsity and settings.scheme.clusters < 3:
             raise ValueError(
                 "With preserve_sparsity one cluster holds the zeros, so number_of_clusters must "
-                f"be at least 3; got {self.number_of_clusters}."
+                f"be at least 3; got {settings.scheme.clusters}."
             )
+        return settings
+
+    def options(self) -> dict[str, Any]:
+        """Undoes `of`."""
+        fields = vars(self) | {"number_of_clusters": self.scheme.clusters}
+        return {name: fields[name] for name in _PARSERS}
 
     def spec(self, weight: _model.Weight) -> Spec:
         """How `weight` is stored with these settings."""
         axis = _model.channel_axes(weight) if self.cluster_per_channel else None
-        variable = weight.variable
-        return Spec(tuple(variable.shape), variable.dtype, self.number_of_clusters, axis)
+        return Spec.of(self.scheme, weight.variable.shape, weight.variable.dtype, axis)
 
     def to_config(self) -> dict[str, Any]:
-        return to_json(dataclasses.asdict(self))
-
-    def _zeros_config(self) -> dict[str, Any]:
-        """For a subclass. Releases that lack this option can read a config that leaves it out."""
-        return {"preserve_sparsity": True} if self.preserve_sparsity else {}
+        if self.scheme.is_plain:
+            return to_json(self.options())
+        others = {
+            "column_factors": self.scheme.column_factors,
+            "preserve_sparsity": self.preserve_sparsity,
+            "max_bytes": self.max_bytes,
+        }
+        return _codebooks.scheme_fields(self.scheme) | {k: v for k, v in others.items() if v}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,79 +107,6 @@ class ZerosOnly:
         return {"zeros_only": True}
 
 
-@dataclasses.dataclass(frozen=True)
-class GroupedSettings(Settings):
-    """The settings of a weight whose channels share codebooks. Only `compress` chooses these."""
-
-    group_bits: tuple[int, ...] = ()
-    column_factors: bool = False
-
-    @classmethod
-    def of(cls, group_bits: Iterable[int], column_factors: bool) -> "GroupedSettings":
-        bits = tuple(arguments.integer("group_bits", b, 1, 8) for b in group_bits)
-        columns = arguments.flag("column_factors", column_factors)
-        return cls(
-            2 ** max(bits), cluster_per_channel=True, group_bits=bits, column_factors=columns
-        )
-
-    def spec(self, weight: _model.Weight) -> Spec:
-        return dataclasses.replace(
-            super().spec(weight), group_bits=self.group_bits, column_factors=self.column_factors
-        )
-
-    def to_config(self) -> dict[str, Any]:
-        config = {"group_bits": list(self.group_bits), "column_factors": self.column_factors}
-        return config | self._zeros_config()
-
-
-@dataclasses.dataclass(frozen=True)
-class GridSettings(Settings):
-    """The settings of a weight on an integer grid. Only `compress` chooses these."""
-
-    block_size: int = 0
-    column_factors: bool = False
-
-    @classmethod
-    def of(cls, grid_bits: int, block_size: int, column_factors: bool) -> "GridSettings":
-        return cls(
-            2 ** arguments.integer("grid_bits", grid_bits, 2, 8),
-            cluster_per_channel=True,
-            block_size=arguments.integer("block_size", block_size, 0),
-            column_factors=arguments.flag("column_factors", column_factors),
-        )
-
-    def spec(self, weight: _model.Weight) -> Spec:
-        return dataclasses.replace(super().spec(weight), is_grid=True, **self._fields())
-
-    def to_config(self) -> dict[str, Any]:
-        return (
-            {"grid_bits": index_bits(self.number_of_clusters)}
-            | self._fields()
-            | self._zeros_config()
-        )
-
-    def _fields(self) -> dict[str, Any]:
-        return {"block_size": self.block_size, "column_factors": self.column_factors}
-
-
-@dataclasses.dataclass(frozen=True)
-class CodedSettings(Settings):
-    """The settings of an entropy-coded weight, which may take `max_bytes` unless that is 0."""
-
-    max_bytes: int = 0
-
-    @classmethod
-    def of(cls, max_bytes: int = 0) -> "CodedSettings":
-        limit = arguments.integer("max_bytes", max_bytes, 0)
-        return cls(256, cluster_per_channel=True, max_bytes=limit)
-
-    def spec(self, weight: _model.Weight) -> Spec:
-        return coded_spec(tuple(weight.variable.shape), _model.channel_axes(weight))
-
-    def to_config(self) -> dict[str, Any]:
-        return {"max_bytes": self.max_bytes} | self._zeros_config()
-
-
 # For each key, the weight's settings or the reason why it is left alone.
 SettingsByKey = dict[str, Settings | ZerosOnly | str]
 
@@ -172,17 +115,21 @@ def settings_for(
     spec: Spec, max_bytes: int = 0, preserve_sparsity: bool = False, **others: Any
 ) -> Settings:
     """The settings that give `spec`. The other arguments only affect training."""
-    settings: Settings
-    if spec.is_coded:
-        settings = CodedSettings.of(max_bytes)
-    elif spec.is_grid:
-        settings = GridSettings.of(spec.bits, spec.block_size, spec.column_factors)
-    elif spec.group_bits:
-        settings = GroupedSettings.of(spec.group_bits, spec.column_factors)
-    else:
-        clusters = max(spec.clusters, 3) if preserve_sparsity else spec.clusters
-        settings = Settings(clusters, cluster_per_channel=spec.axis is not None, **parse(others))
-    return dataclasses.replace(settings, preserve_sparsity=preserve_sparsity)
+    if not spec.is_plain:
+        return _with_scales(spec.scheme, max_bytes, preserve_sparsity)
+    clusters = max(spec.clusters, 3) if preserve_sparsity else spec.clusters
+    options = {"preserve_sparsity": preserve_sparsity, "cluster_per_channel": spec.axis is not None}
+    return Settings.of(clusters, **options, **others)
+
+
+def _with_scales(scheme: Scheme, max_bytes: int, preserve_sparsity: bool) -> Settings:
+    # Unlike `Settings.of`, this lets one of two centroids be zero: `compress` measures that loss.
+    return Settings(
+        scheme,
+        preserve_sparsity=arguments.flag("preserve_sparsity", preserve_sparsity),
+        cluster_per_channel=True,
+        max_bytes=arguments.integer("max_bytes", max_bytes, 0) if scheme.is_coded else 0,
+    )
 
 
 def parse_overrides(overrides: _model.Overrides | None) -> list[_model.Rule]:
@@ -190,7 +137,7 @@ def parse_overrides(overrides: _model.Overrides | None) -> list[_model.Rule]:
 
 
 def parse(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Checks some fields of `Settings`, and gives each its exact type."""
+    """Checks some arguments of `Settings.of`, and gives each its exact type."""
     arguments.reject_unknown(options, _PARSERS)
     return {name: _PARSERS[name](name, value) for name, value in options.items()}
 
@@ -199,15 +146,22 @@ def settings_from_config(config: Mapping[str, Any]) -> Any:
     """Undoes `to_config`, for any kind of settings."""
     if "zeros_only" in config:
         return ZerosOnly()
-    fields = dict(config)
-    zeros = fields.pop("preserve_sparsity", False)
-    kinds: dict[str, Any]
-    kinds = {"max_bytes": CodedSettings, "grid_bits": GridSettings, "group_bits": GroupedSettings}
-    for name, kind in kinds.items():
-        if name in fields:
-            return dataclasses.replace(kind.of(**fields), preserve_sparsity=zeros)
-    arguments.reject_unknown(config, _PARSERS)
-    return Settings(**config)
+    if "number_of_clusters" in config:
+        return Settings.of(**config)
+    with _codebooks.reporting_damage("The model's config"):
+        fields = config if "encoding" in config else _in_newest_names(config)
+        has_columns = arguments.flag("column_factors", config.get("column_factors", False))
+        scheme = _codebooks.read_scheme("a weight", fields, has_columns)
+    return _with_scales(scheme, config.get("max_bytes", 0), config.get("preserve_sparsity", False))
+
+
+def _in_newest_names(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A scheme as clustering's formats up to 4 have it, and those of the others up to 1."""
+    if "max_bytes" in config:
+        return {"encoding": "coded"}
+    if "grid_bits" in config:
+        return {"encoding": "grid", "bits": config["grid_bits"], "block": config["block_size"]}
+    return {"encoding": "grouped", "bits": config["group_bits"]}
 
 
 def to_json(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,13 +9,7 @@ from weightbook import _codebooks, _model
 from weightbook._codebooks import Codebook
 from weightbook._model import Source, Weight
 from weightbook._stacking import contents, suitability
-from weightbook._stacking.settings import (
-    CodedSettings,
-    GridSettings,
-    Settings,
-    ZerosOnly,
-    settings_for,
-)
+from weightbook._stacking.settings import Settings, ZerosOnly, settings_for
 from weightbook._stacking.transforms.custom import CustomClusteredWeight
 from weightbook._stacking.transforms.grid import GridWeight
 from weightbook._stacking.transforms.starting import FirstCodebooks, Start
@@ -81,7 +75,7 @@ def _clustered(source: Source, settings: Settings, first: FirstCodebooks, start:
     if not suitability.can_hold(weight, spec):
         raise ValueError(f"{weight.key} was saved with scales, which it cannot have now.")
     clustered: contents.Clustered
-    if isinstance(settings, GridSettings | CodedSettings):
+    if spec.is_grid:
         clustered = GridWeight(_masked(source) if settings.preserve_sparsity else source, settings)
     elif algorithm := suitability.custom_algorithm(weight):
         clustered = CustomClusteredWeight(source, settings, first, algorithm)

@@ -67,7 +67,7 @@ def cluster_weights(
         ValueError: For a bad argument, or a model that cannot be clustered or copied.
     """
     arguments.reject_unknown(unknown, inspect.signature(cluster_weights).parameters)
-    settings = Settings(
+    settings = Settings.of(
         number_of_clusters,
         cluster_centroids_init,
         preserve_sparsity,

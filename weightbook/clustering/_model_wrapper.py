@@ -25,4 +25,4 @@ def wrap(layer: keras.Layer, options: Options, name: str | None = None) -> Clust
 def wrap_with_settings(layer: keras.Layer, by_key: SettingsByKey) -> ClusterWeights:
     """Wraps `layer` itself, with blank codebooks for `assign_weight` to fill."""
     # `by_key` settles every weight, so the defaults are never used.
-    return wrap(layer, Options(Settings(2), [], by_key, Start.BLANK))
+    return wrap(layer, Options(Settings.of(2), [], by_key, Start.BLANK))

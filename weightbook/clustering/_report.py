@@ -62,21 +62,7 @@ def report(model: keras.Layer) -> Report:
 
 
 def _in_words(clustered: _stacking.Clustered) -> str:
-    spec = clustered.spec
-    words = f"{spec.clusters} clusters ({spec.bits}-bit)"
-    if spec.is_coded:
-        words = "entropy-coded integers, with a scale for each channel and column"
-    elif spec.is_grid:
-        unit = f"block of {spec.block_size}" if spec.block_size else "channel"
-        words = f"{spec.bits}-bit integers, with a scale for each {unit}"
-    elif widths := spec.group_bits:
-        if (low := min(widths)) < spec.bits:
-            words = f"{2**low} to {spec.clusters} clusters ({low}- to {spec.bits}-bit)"
-        if len(widths) > 1:
-            words += f" in each of {len(widths)} groups"
-        words += ", scaled by channel"
-    elif spec.axis is not None:
-        words += f" in each of {spec.channels} channels"
+    words = clustered.spec.in_words()
     if clustered.settings.preserve_sparsity:
         words += ", zeros kept"
     return words if clustered.weight.variable.trainable else f"{words}, frozen"

@@ -27,10 +27,10 @@ def choose_settings(
 
 def _keeping_zeros(weight: Weight, defaults: Settings, options: dict[str, Any]) -> Settings:
     """A pruned weight gets `preserve_sparsity`, unless a rule says otherwise."""
-    settings = dataclasses.replace(defaults, **options)
+    settings = Settings.of(**defaults.options() | options)
     if settings.preserve_sparsity or "preserve_sparsity" in options or not _model.is_pruned(weight):
         return settings
-    if settings.number_of_clusters > 2:
+    if settings.scheme.clusters > 2:
         return dataclasses.replace(settings, preserve_sparsity=True)
     warnings.warn(
         f"{weight.key} is pruned, and loses its zeros with 2 clusters. Give it 3 or more.",

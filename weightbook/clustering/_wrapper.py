@@ -4,7 +4,7 @@ import contextvars
 import dataclasses
 import inspect
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -13,20 +13,11 @@ from weightbook import _model, _stacking
 from weightbook._base import arguments
 from weightbook._stacking import (
     CentroidInitialization,
-    CodedSettings,
     GradientAggregation,
-    GridSettings,
-    GroupedSettings,
     Settings,
     SettingsByKey,
-    Start,
-    ZerosOnly,
 )
 from weightbook.clustering import _selection
-
-# A model is saved as the oldest version that has its kinds of codebook, for older releases to read.
-FORMAT_VERSION = 4
-_VERSION_THAT_ADDED: dict[type, int] = {GridSettings: 2, CodedSettings: 3, ZerosOnly: 4}
 
 # Iterates over the keys that are about to be clustered. A command sets one that shows progress.
 progress: contextvars.ContextVar[Callable[[list[str]], Iterable[str]]]
@@ -34,27 +25,17 @@ progress = contextvars.ContextVar("progress", default=iter)
 
 
 @dataclasses.dataclass
-class Options:
-    """What a wrapper is to do.
+class Options(_stacking.Options):
+    """`record` is what `compress` chose and measured, as JSON values."""
 
-    Attributes:
-        defaults: The settings of each weight that no rule changes.
-        rules: The entries of `overrides`.
-        by_key: What those come to for each weight. It is None until the layer is built, unless
-            it was read from a file.
-        start: How much work goes into the first centroids.
-        record: What `compress` chose and measured, as JSON values.
-    """
+    read_settings = _stacking.settings_from_config
+    rule_to_json, rule_from_json = _stacking.to_json, _stacking.parse
 
-    defaults: Settings
-    rules: list[_model.Rule]
-    by_key: SettingsByKey | None = None
-    start: Start = Start.FITTED
     record: dict[str, Any] | None = None
 
 
 @keras.saving.register_keras_serializable("weightbook")
-class ClusterWeights(_model.Wrapper):
+class ClusterWeights(_stacking.PlannedWrapper):
     """Runs `layer` with each value of its kernels replaced by the nearest of a few centroids.
 
     >>> layer = wb.clustering.ClusterWeights(keras.layers.Dense(16), number_of_clusters=4)
@@ -72,7 +53,8 @@ class ClusterWeights(_model.Wrapper):
     The other arguments are those of `cluster_weights`.
     """
 
-    _stage = _model.Stage.CLUSTERED
+    _stage, _options_type = _model.Stage.CLUSTERED, Options
+    _format_name, _format_version = "clustering", 5
 
     def __init__(
         self,
@@ -90,7 +72,7 @@ class ClusterWeights(_model.Wrapper):
         **unknown: Any,
     ) -> None:
         arguments.reject_unknown(unknown, inspect.signature(ClusterWeights).parameters)
-        settings = Settings(
+        settings = Settings.of(
             number_of_clusters,
             cluster_centroids_init,
             preserve_sparsity,
@@ -112,36 +94,13 @@ class ClusterWeights(_model.Wrapper):
         options.by_key = by_key
         return list(tops.values())
 
-    def _options_for_copy(self) -> Options:
-        options: Options = _model.options_of(self)
-        return dataclasses.replace(options, start=Start.BLANK if self.built else options.start)
-
-    def get_config(self) -> dict[str, Any]:
-        options: Options = _model.options_of(self)
-        config = {
-            "format_version": max(map(_oldest_version, settings_by_key(self).values()), default=1),
-            "name": self.name,
-            "layer": keras.saving.serialize_keras_object(self.layer),
-            "settings": options.defaults.to_config(),
-            "overrides": _model.rules_to_config(options.rules, _stacking.to_json),
-            # Each weight's settings are saved, so that a change of defaults cannot change them.
-            "plan": _model.plan_to_config(options.by_key),
-        }
-        return config if options.record is None else config | {"record": json.dumps(options.record)}
+    def _options_config(self) -> dict[str, Any]:
+        return super()._options_config() | {"record": json.dumps(record_of(self))}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "ClusterWeights":
-        _model.check_format(config, "clustering", FORMAT_VERSION)
-        by_key = _model.plan_from_config(config["plan"], _stacking.settings_from_config)
-        options = Options(
-            _stacking.settings_from_config(config["settings"]),
-            _model.rules_from_config(config["overrides"], _stacking.parse),
-            by_key,
-            Start.FITTED if by_key is None else Start.QUICK,
-            json.loads(config.get("record", "null")),
-        )
-        layer = keras.saving.deserialize_keras_object(config["layer"], custom_objects)
-        return _model.wrap(cls, layer, options, config["name"])
+    def _read_options(cls, config: Mapping[str, Any], custom_objects: Any) -> Options:
+        options = super()._read_options(config, custom_objects)
+        return dataclasses.replace(options, record=json.loads(config.get("record", "null")))
 
 
 def settings_by_key(wrapper: _model.Wrapper) -> SettingsByKey:
@@ -156,10 +115,3 @@ def record_of(layer: keras.Layer) -> dict[str, Any] | None:
 
 def set_record(wrapper: ClusterWeights, record: dict[str, Any] | None) -> None:
     _model.options_of(wrapper).record = record
-
-
-def _oldest_version(settings: Settings | ZerosOnly | str) -> int:
-    has_scales = isinstance(settings, GroupedSettings | GridSettings | CodedSettings)
-    if isinstance(settings, Settings) and has_scales and settings.preserve_sparsity:
-        return _VERSION_THAT_ADDED[ZerosOnly]
-    return _VERSION_THAT_ADDED.get(type(settings), 1)

@@ -1,6 +1,5 @@
 """Which codebooks each runtime's own kernels take, and which of them would be slow."""
 
-import dataclasses
 import math
 
 from keras import layers
@@ -56,10 +55,9 @@ def choices(weight: Weight, runtime: str) -> list[Choice]:
 
 
 def grid_spec(weight: Weight, choice: Choice) -> Spec:
-    shape, axis = tuple(weight.variable.shape), _model.channel_axes(weight)
-    spec = Spec(shape, weight.variable.dtype, 2 ** int(choice.bits), axis, is_grid=True)
-    in_blocks = choice.granularity == "block"
-    return dataclasses.replace(spec, block_size=_BLOCK_SIZE) if in_blocks else spec
+    block_size = _BLOCK_SIZE if choice.granularity == "block" else 0
+    scheme, variable = _codebooks.grid_scheme(int(choice.bits), block_size), weight.variable
+    return Spec.of(scheme, variable.shape, variable.dtype, _model.channel_axes(weight))
 
 
 def kept_at_8_bits(

@@ -15,7 +15,7 @@ from weightbook._base import files, tensor_files
 from weightbook._codebooks import Codebook, require
 from weightbook.export import _filling, _reading
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _MANIFEST = "weightbook.manifest"
 
 
@@ -50,7 +50,7 @@ def save_checkpoint(model: keras.Layer, prefix: files.Path) -> str:
         else:
             entries.append(entry | {"encoding": "raw"})
             tensors[key] = tf.constant(content)
-    manifest = {"version": _codebooks.oldest_version(entries), "weights": entries}
+    manifest = {"version": FORMAT_VERSION, "weights": entries}
     if record := quantization.record_of(model):
         manifest["quantization"] = record
     tensors[_MANIFEST] = tf.constant(json.dumps(manifest))

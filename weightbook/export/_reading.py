@@ -93,11 +93,7 @@ def summary_of_model(model: keras.Layer, name: str, file_bytes: int) -> _report.
     for item in read(model, warn=False):
         content = item.content
         notes = item.statistics(content) if isinstance(content, Codebook) else item.notes
-        size = content.nbytes
-        if isinstance(content, Codebook) and content.spec.is_coded:
-            size = _codebooks.encode_coded(content).nbytes
-        elif _codebooks.is_pruned(content):
-            size = min(size, _codebooks.sparse_bytes(content))
+        size = _codebooks.stored_bytes(content)
         rows.append(_report.Row.of(item.weight.key, content, size, notes))
     record = clustering.record_of(model)
     with _codebooks.reporting_damage(name, ValueError):

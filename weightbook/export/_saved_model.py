@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import math
 import warnings
@@ -159,7 +158,7 @@ class _DecodedWeights(tf_resources.Resource):
         vectors: list[tf.Tensor] = []
         for book, fields in zip(*self._weights(), strict=True):
             if book.axis is None:  # Its shape does not matter, so this saves an operator.
-                book = dataclasses.replace(book, indices=book.indices.reshape(-1))
+                book = Codebook(book.centroids, book.indices.reshape(-1))
             # One weight at a time, so that their temporaries do not add up.
             with tf.control_dependencies(vectors[-1:]):
                 values = _codebooks.decode_in_graph(book, fields, ops)

@@ -81,7 +81,7 @@ def prune_low_magnitude(
         raise ValueError(f"pruning_policy must be a PruningPolicy; got {pruning_policy!r}.")
 
     def wrap(layer: keras.Layer) -> keras.Layer:
-        return _wrap(layer, Options(settings, rules, pruning_policy), name, input_shape)
+        return _wrap(layer, Options(settings, rules, policy=pruning_policy), name, input_shape)
 
     return _model.wrap_each(to_prune, "to_prune", in_place, wrap, bool(rules or name))
 

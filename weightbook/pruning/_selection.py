@@ -59,9 +59,8 @@ def _clusters(weight: Weight) -> _stacking.Settings | None:
     found = _stacking.found_settings(weight)
     if not isinstance(found, _stacking.Settings):
         return None
-    spec = found.spec(weight)
-    if found.preserve_sparsity or not (spec.group_bits or spec.column_factors):
-        return _stacking.settings_for(spec, preserve_sparsity=True)
+    if found.preserve_sparsity or found.scheme.can_gain_zeros:
+        return _stacking.settings_for(found.spec(weight), preserve_sparsity=True)
     warnings.warn(
         f"{weight.key} has a codebook from compress that cannot hold zeros, so training will "
         "lose it. Compress the model again afterwards, or use compress(sparsity=...).",

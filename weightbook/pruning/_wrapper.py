@@ -1,8 +1,6 @@
 """The layer and the model that `prune_low_magnitude` returns."""
 
 import dataclasses
-import functools
-import json
 from typing import Any
 
 import keras
@@ -10,35 +8,28 @@ import numpy as np
 
 from weightbook import _model, _stacking
 from weightbook._base import terminal
-from weightbook._stacking import Start
 from weightbook.pruning import _selection, _settings
 from weightbook.pruning._policies import PruningPolicy
 from weightbook.pruning._settings import Settings
 from weightbook.pruning._transform import Clock, PrunedWeight
 
-FORMAT_VERSION = 1
-
 
 @dataclasses.dataclass
-class Options:
-    """What a wrapper is to do. The fields are like those of `clustering`'s.
+class Options(_stacking.Options):
+    """`policy` is only used to make `by_key`, and is not saved."""
 
-    Attributes:
-        policy: Only used to make `by_key`, and not saved.
-    """
+    read_settings = Settings.from_config
+    rule_to_json, rule_from_json = _settings.to_json, _settings.from_json
 
-    defaults: Settings
-    rules: list[_model.Rule]
     policy: PruningPolicy | None = None
-    by_key: dict[str, Settings | str] | None = None
-    start: Start = Start.FITTED
 
 
 @keras.saving.register_keras_serializable("weightbook")
-class PruneLowMagnitude(_model.Wrapper):
+class PruneLowMagnitude(_stacking.PlannedWrapper):
     """Runs a layer with some values of its kernels held at zero."""
 
-    _stage = _model.Stage.PRUNED
+    _stage, _options_type = _model.Stage.PRUNED, Options
+    _format_name, _format_version = "pruning", 2
 
     def _create_transforms(self) -> list[Any]:
         options: Options = _model.options_of(self)
@@ -52,37 +43,6 @@ class PruneLowMagnitude(_model.Wrapper):
         tops = _stacking.stacks(masks, clusters, options.start)
         self.pruning_steps, options.by_key = clock.steps, by_key
         return list(tops.values())
-
-    def _options_for_copy(self) -> Options:
-        options: Options = _model.options_of(self)
-        return dataclasses.replace(options, start=Start.BLANK if self.built else options.start)
-
-    def get_config(self) -> dict[str, Any]:
-        options: Options = _model.options_of(self)
-        return {
-            "format_version": FORMAT_VERSION,
-            "name": self.name,
-            "layer": keras.saving.serialize_keras_object(self.layer),
-            # As text, which Keras leaves alone, whatever a user's schedule has in its config.
-            "settings": json.dumps(options.defaults.to_config()),
-            "overrides": json.dumps(_model.rules_to_config(options.rules, _settings.to_json)),
-            "plan": json.dumps(_model.plan_to_config(options.by_key)),
-        }
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        _model.check_format(config, "pruning", FORMAT_VERSION)
-        # Weights with equal settings share them, so that a step evaluates their schedule once.
-        settings_of = functools.cache(lambda text: Settings.from_config(json.loads(text)))
-        plan = json.loads(config["plan"])
-        options = Options(
-            settings_of(config["settings"]),
-            _model.rules_from_config(json.loads(config["overrides"]), _settings.from_json),
-            by_key=_model.plan_from_config(plan, lambda each: settings_of(json.dumps(each))),
-            start=Start.FITTED if plan is None else Start.QUICK,
-        )
-        layer = keras.saving.deserialize_keras_object(config["layer"], custom_objects)
-        return _model.wrap(cls, layer, options, config["name"])
 
 
 @keras.saving.register_keras_serializable("weightbook")

@@ -1,5 +1,6 @@
 """Marks the layers that `quantize_apply` is to quantize."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -7,29 +8,23 @@ import keras
 from weightbook import _model
 from weightbook.quantization._custom import QuantizeConfig
 
-FORMAT_VERSION = 1
-
 
 @keras.saving.register_keras_serializable("weightbook")
 class QuantizeAnnotate(_model.Wrapper):
     """A wrapper that transforms nothing. Its options are a `QuantizeConfig`, or None."""
 
     _stage = _model.Stage.QUANTIZED
+    _format_name, _format_version = "annotation", 1
 
     def _create_transforms(self) -> list[_model.Transform]:
         return []
 
-    def get_config(self) -> dict[str, Any]:
-        members = {"layer": self.layer, "quantize_config": _model.options_of(self)}
-        serialized = keras.saving.serialize_keras_object(members)
-        return {"format_version": FORMAT_VERSION, "name": self.name} | serialized
+    def _options_config(self) -> dict[str, Any]:
+        return {"quantize_config": keras.saving.serialize_keras_object(_model.options_of(self))}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        _model.check_format(config, "annotation", FORMAT_VERSION)
-        members = [config["layer"], config["quantize_config"]]
-        layer, options = keras.saving.deserialize_keras_object(members, custom_objects)
-        return _model.wrap(cls, layer, options, config["name"])
+    def _read_options(cls, config: Mapping[str, Any], custom_objects: Any) -> Any:
+        return keras.saving.deserialize_keras_object(config["quantize_config"], custom_objects)
 
 
 @keras.saving.register_keras_serializable("weightbook")

@@ -1,7 +1,5 @@
 """The transform that rounds a weight to integers, times a scale that follows the weight."""
 
-import dataclasses
-
 import keras
 import numpy as np
 import tensorflow as tf
@@ -31,8 +29,11 @@ class QuantizedWeight(_model.Transform):
         super().__init__(source)
         assert settings.bits is not None
         shape, axis = tuple(self.weight.variable.shape), _model.channel_axes(self.weight)
-        self._spec = _codebooks.Spec(shape, "float32", 2**settings.bits, axis, is_grid=True)
-        self._largest, self._norm = _codebooks.integer_range(settings.bits)[1], norm
+        self._spec = _codebooks.Spec.of(
+            _codebooks.grid_scheme(settings.bits), shape, "float32", axis
+        )
+        # A grid may have one more integer below zero than above, which is not used.
+        self._largest, self._norm = self._spec.integer_range[1], norm
         self.bits = settings.bits
         channels = (axis or ()) if settings.per_channel else ()
         self._shared_axes = [a for a in range(len(shape)) if a not in channels]
@@ -41,7 +42,7 @@ class QuantizedWeight(_model.Transform):
     def apply(self, inputs: Masked, rows: tf.Tensor | None, training: bool) -> Masked:
         values = tf.cast(tf.stop_gradient(inputs.values), tf.float32)
         scales = self._scales(values)
-        rounded = kernels.snap_to_grid(self._clipped(values, scales), scales, self.bits)
+        rounded = kernels.snap_to_grid(values, scales, -self._largest, self._largest)
         rounded = tf.cast(rounded, inputs.values.dtype)
         return Masked(_model.straight_through(inputs.values, rounded), inputs.mask)
 
@@ -57,7 +58,7 @@ class QuantizedWeight(_model.Transform):
         book, scales = clustered.codebook(), self._scales(self._final_inputs())
         scales = tf.reshape(scales, [-1, 1] if book.axis else [])
         centroids = self._integers(book.centroids.astype(np.float32), scales) * scales
-        return dataclasses.replace(book, centroids=centroids.numpy().astype(book.centroids.dtype))
+        return book.with_arrays(centroids=centroids.numpy())
 
     def grid(self) -> Codebook | None:
         """The integers and each channel's scale, if the weight has channels and is float32."""
@@ -65,7 +66,7 @@ class QuantizedWeight(_model.Transform):
             return None
         values, spec = self._final_inputs(), self._spec
         scales = self._scales(values)
-        indices = self._integers(values, scales).numpy() + spec.clusters // 2
+        indices = self._integers(values, scales).numpy() + spec.zero_index
         arrays = {
             "indices": indices.astype(np.uint8),
             "grid_scales": np.broadcast_to(scales, spec.scales_shape).copy(),
@@ -76,11 +77,7 @@ class QuantizedWeight(_model.Transform):
         return tf.cast(self.source.final_values(), tf.float32)
 
     def _integers(self, values: tf.Tensor, scales: tf.Tensor) -> tf.Tensor:
-        return kernels.nearest_integers(self._clipped(values, scales), scales, self.bits)
-
-    def _clipped(self, values: tf.Tensor, scales: tf.Tensor) -> tf.Tensor:
-        """A narrow grid has one more integer below zero than above, which is not used."""
-        return values if self.bits == 8 else tf.maximum(values, -self._largest * scales)
+        return kernels.nearest_integers(values, scales, -self._largest, self._largest)
 
     def _scales(self, values: tf.Tensor) -> tf.Tensor:
         if self._norm is None:

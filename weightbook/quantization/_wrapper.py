@@ -21,8 +21,6 @@ from weightbook.quantization._settings import Settings
 from weightbook.quantization._weight import QuantizedWeight
 from weightbook.quantization.quantizers import Quantizer
 
-FORMAT_VERSION = 1
-
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -67,6 +65,7 @@ class QuantizedModel(_model.ModelWrapper):
     """Runs a model with its weights and activations rounded as in an int8 file."""
 
     _stage = _model.Stage.QUANTIZED
+    _format_name, _format_version = "quantization", 2
 
     def _create_transforms(self) -> list[Any]:
         options: Options = _model.options_of(self)
@@ -115,19 +114,15 @@ class QuantizedModel(_model.ModelWrapper):
         title = f"Quantized ({len(rows)}), with {len(ranges_of(self).sites)} activations"
         return f"{title}\n{terminal.format_table(rows, indent=2)}"
 
-    def get_config(self) -> dict[str, Any]:
+    def _options_config(self) -> dict[str, Any]:
         plan: Plan = _model.options_of(self).plan
-        members = {"layer": self.layer, "quantize_configs": list(map(list, plan.configs.items()))}
-        head = {"format_version": FORMAT_VERSION, "name": self.name}
-        return head | keras.saving.serialize_keras_object(members) | plan.to_config()
+        configs = keras.saving.serialize_keras_object(list(map(list, plan.configs.items())))
+        return {"quantize_configs": configs} | plan.to_config()
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        _model.check_format(config, "quantization", FORMAT_VERSION)
-        members = [config["layer"], config["quantize_configs"]]
-        layer, configs = keras.saving.deserialize_keras_object(members, custom_objects)
-        options = Options(Plan.from_config(config, dict(configs)), Start.QUICK)
-        return _model.wrap(cls, layer, options, config["name"])
+    def _read_options(cls, config: Mapping[str, Any], custom_objects: Any) -> Options:
+        configs = keras.saving.deserialize_keras_object(config["quantize_configs"], custom_objects)
+        return Options(Plan.from_config(config, dict(configs)), Start.QUICK)
 
 
 def bits(model: keras.Layer) -> dict[str, int]:

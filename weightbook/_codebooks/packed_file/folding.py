@@ -10,12 +10,11 @@ import numpy as np
 
 from weightbook._codebooks.packed_file.manifest import require
 
-VERSION = 4
 FOLDED, MANIFEST = "folded", "manifest"
 
 # A larger tensor has little to gain, and stays where it can be read by itself.
 _MAX_TENSOR_BYTES = 2**12
-# Only newer releases read a folded file, so it must save both this many bytes and this share.
+# Other tools cannot look into a folded file, so it must save both this many bytes and this share.
 _LEAST_SAVING, _LEAST_SHARE = 2**13, 0.1
 
 

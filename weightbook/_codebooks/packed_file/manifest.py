@@ -1,26 +1,27 @@
 """A manifest is the JSON in which a file describes its weights, with one entry for each.
 
 The packed file and the checkpoint both have one. This module writes a weight's `Spec` into its
-entry and reads it back. A file may be damaged or forged, so nothing in an entry is trusted.
+entry and reads it back, and a wrapper's config stores a `Scheme` in the same form. A file may be
+damaged or forged, so nothing in an entry is trusted.
 """
 
 import contextlib
 import dataclasses
 import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from weightbook._codebooks.codebook import Codebook, Content
-from weightbook._codebooks.grids import GRID_BITS, coded_spec
+from weightbook._codebooks.grids import GRID_BITS
 from weightbook._codebooks.packing import MAX_CLUSTERS
+from weightbook._codebooks.scheme import CODED, Scheme
 from weightbook._codebooks.spec import FLOAT_TYPES, Arrays, Spec, indices_are_in_range
 
 Entry = dict[str, Any]
 
 # The `encoding` of an entry that has a codebook.
 KINDS = ("codebook", "grouped", "grid", "coded")
-_VERSION_THAT_ADDED = {"grid": 2, "coded": 3, "sparse": 5}
 
 _MAX_AXES = 32  # The most that NumPy 1 allows.
 _MAX_VALUES = 2**48  # More than any memory holds, and far from overflowing a size in bits.
@@ -60,12 +61,6 @@ def check_version(path: str, version: Any, newest: int) -> None:
         )
 
 
-def oldest_version(entries: Iterable[Entry]) -> int:
-    """The version to write: the oldest that has these encodings, for older releases to read."""
-    parts = (part for entry in entries for part in entry["encoding"].split("+"))
-    return max((_VERSION_THAT_ADDED.get(part, 1) for part in parts), default=1)
-
-
 @dataclasses.dataclass(frozen=True)
 class StoredWeight:
     """A weight in a file. `load` reads and checks its content, each time it is called."""
@@ -96,15 +91,41 @@ def key_shape_dtype(entry: Entry) -> tuple[str, tuple[int, ...], str]:
     return key, shape, dtype
 
 
+def scheme_fields(scheme: Scheme) -> Entry:
+    """The stored form of a scheme. A file's tensors tell what it leaves out: see `read_scheme`."""
+    if scheme.is_coded:
+        return {"encoding": "coded"}
+    if scheme.is_grid:
+        return {"encoding": "grid", "bits": scheme.bits, "block": scheme.block_size}
+    if scheme.group_bits:
+        return {"encoding": "grouped", "bits": list(scheme.group_bits)}
+    return {"encoding": "codebook"}
+
+
+def read_scheme(
+    key: str, fields: Mapping[str, Any], has_columns: bool, clusters: int = 0
+) -> Scheme:
+    """Reads what `scheme_fields` wrote. Only a plain codebook needs its `clusters` given."""
+    kind = fields["encoding"].partition("+")[0]
+    if kind == "coded":
+        return CODED
+    if kind == "grid":
+        bits, block = fields["bits"], fields["block"]
+        require(type(bits) is int and bits in GRID_BITS, f"{key} claims the width {bits}")
+        require(type(block) is int and block >= 0 and block != 1, f"{key} claims blocks of {block}")
+        return Scheme(2**bits, column_factors=has_columns, is_grid=True, block_size=block)
+    if kind == "grouped":
+        bits = tuple(fields["bits"])
+        are_widths = all(type(b) is int and 1 <= b <= _MAX_GROUP_BITS for b in bits)
+        require(are_widths and 1 <= len(bits) <= _MAX_GROUPS, f"{key} claims the widths {bits[:9]}")
+        return Scheme(2 ** max(bits), group_bits=bits, column_factors=has_columns)
+    require(1 <= clusters <= MAX_CLUSTERS, f"the centroids of {key} do not fit it")
+    return Scheme(clusters)
+
+
 def spec_fields(spec: Spec) -> Entry:
-    """The fields that describe a codebook. The shapes of its tensors tell the rest."""
-    if spec.is_coded:
-        return {"encoding": "coded", "axis": spec.axis}
-    if spec.is_grid:
-        return {"encoding": "grid", "axis": spec.axis, "bits": spec.bits, "block": spec.block_size}
-    if spec.group_bits:
-        return {"encoding": "grouped", "axis": spec.axis, "bits": spec.group_bits}
-    return {"encoding": "codebook", "axis": spec.axis}
+    """The fields that a codebook adds to `new_entry`."""
+    return scheme_fields(spec) | {"axis": spec.axis}
 
 
 def read_spec(entry: Entry, shapes: Mapping[str, tuple[int, ...]]) -> Spec:
@@ -116,30 +137,14 @@ def read_spec(entry: Entry, shapes: Mapping[str, tuple[int, ...]]) -> Spec:
         exist = all(type(a) is int and 0 <= a < len(shape) for a in axis)
         require(consecutive and exist, f"{key} claims the axes {axis}")
     require(dtype in FLOAT_TYPES and math.prod(shape), f"{key} cannot have a codebook")
-
-    if entry["encoding"].startswith(("grid", "coded")):
-        has_columns = axis and len(axis) < len(shape)
+    table = shapes.get("centroids") or (0,)
+    spec = Spec.of(read_scheme(key, entry, "columns" in shapes, table[-1]), shape, dtype, axis)
+    if spec.is_grid:
+        has_columns, block = axis and len(axis) < len(shape), spec.block_size
         require(has_columns and dtype == "float32", f"{key} cannot be on a grid")
-    if entry["encoding"] == "coded":
-        return coded_spec(shape, axis)
-    if entry["encoding"].startswith("grid"):
-        bits, block = entry["bits"], entry["block"]
-        require(type(bits) is int and bits in GRID_BITS, f"{key} claims the width {bits}")
-        spec = Spec(shape, dtype, 2**bits, axis, (), (), "columns" in shapes, True, block)
-        is_size = type(block) is int and block >= 0 and block != 1
-        fits = is_size and not (block and shape[spec.block_axis] % block)
-        require(fits, f"{key} claims blocks of {block}")
-        return spec
-    if entry["encoding"].startswith("grouped"):
-        bits = tuple(entry["bits"])
-        are_widths = all(type(b) is int and 1 <= b <= _MAX_GROUP_BITS for b in bits)
-        require(are_widths and 1 <= len(bits) <= _MAX_GROUPS, f"{key} claims the widths {bits[:9]}")
-        require(axis and dtype == "float32", f"{key} cannot have groups")
-        return Spec(shape, dtype, 2 ** max(bits), axis, bits, column_factors="columns" in shapes)
-    table = shapes.get("centroids")
-    clusters = table[-1] if table else 0
-    require(1 <= clusters <= MAX_CLUSTERS, f"the centroids of {key} do not fit it")
-    return Spec(shape, dtype, clusters, axis)
+        require(not (block and shape[spec.block_axis] % block), f"{key} claims blocks of {block}")
+    require(not spec.group_bits or (axis and dtype == "float32"), f"{key} cannot have groups")
+    return spec
 
 
 def checked_group_sizes(key: str, spec: Spec, arrays: Arrays) -> Spec:

@@ -91,9 +91,8 @@ class PackedReader:
         # A ValueError from here on asks for an upgrade, and must not be reported as damage.
         with manifest.reporting_damage(path):
             manifest.check_version(path, self._manifest["version"], writer.FORMAT_VERSION)
-            is_folded = self._manifest["version"] == folding.VERSION
         self._unfolded: dict[str, np.ndarray] = {}
-        if is_folded:
+        if folding.FOLDED in names:
             with self._reporting_damage():
                 folded = file.get_tensor(folding.FOLDED)
                 text, self._unfolded = folding.unfold(folded, writer.MAX_INFLATED_BYTES)

@@ -12,7 +12,7 @@ import numpy as np
 
 from weightbook._codebooks import discovery, packing
 from weightbook._codebooks.codebook import Codebook, Content
-from weightbook._codebooks.packed_file import encoding, manifest
+from weightbook._codebooks.packed_file import coded, encoding, manifest
 from weightbook._codebooks.packed_file.manifest import Entry, require
 
 Tensors = dict[str, np.ndarray]
@@ -20,7 +20,7 @@ Tensors = dict[str, np.ndarray]
 _KINDS = "codebook", "grouped", "grid"
 ENCODINGS = ("raw+sparse", *(f"{k}+sparse{end}" for k in _KINDS for end in ("", "+deflate")))
 
-# Only newer releases read a sparse weight, so it must save this share of its bytes. It must also
+# A sparse weight is slower to read, so it must save this share of its bytes. It must also
 # pay for the name, shape and checksum of one more tensor, which take about this many and two keys.
 _LEAST_SHARE, _HEADER_BYTES = 0.03, 160
 
@@ -40,12 +40,16 @@ def without_zeros(
     return entry | fields | {"encoding": kind + fields["encoding"]}, tensors | sparse
 
 
-def sparse_bytes(content: Content) -> int:
-    """What a pruned weight's tensors take in the sparse encoding."""
+def stored_bytes(content: Content) -> int:
+    """What a weight's tensors take in a packed file, coded or without zeros where that applies."""
+    if isinstance(content, Codebook) and content.spec.is_coded:
+        return coded.encode_coded(content).nbytes
+    if not discovery.is_pruned(content):
+        return content.nbytes
     size = sum(tensor.nbytes for tensor in _encode(content, False)[1].values())
     if isinstance(content, Codebook):
         size += content.nbytes - content.spec.packed_arrays()["indices"].nbytes
-    return size
+    return min(size, content.nbytes)
 
 
 def decode_weight(entry: Entry, tensors: Mapping[str, np.ndarray]) -> Content:

@@ -10,9 +10,9 @@ import numpy as np
 
 from weightbook._base import files
 from weightbook._codebooks.packed_file import folding
-from weightbook._codebooks.packed_file.manifest import Entry, oldest_version
+from weightbook._codebooks.packed_file.manifest import Entry
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 # The manifest is the only item of metadata, since safetensors writes several in a varying order.
 METADATA_KEY = "weightbook"
 MANIFEST_CHECKSUM = "manifest.crc32"
@@ -45,28 +45,20 @@ class PackedWriter:
 
     def __init__(self) -> None:
         self._tensors: dict[str, np.ndarray] = {}
-        self._manifest: dict[str, Any] = {"version": 1, "weights": [], "assets": []}
+        self._manifest: dict[str, Any] = {"version": FORMAT_VERSION, "weights": [], "assets": []}
 
     def add_weight(self, entry: Entry, tensors: dict[str, np.ndarray]) -> None:
-        # A file that needs version 3 in any case may as well use all of it.
-        earlier = (each["encoding"] for each in self._manifest["weights"])
-        if entry["encoding"] == "coded" and "coded" not in earlier:
-            self.deflate_assets()
         self._manifest["weights"].append(entry)
         self._tensors |= {tensor_name(entry, role): tensor for role, tensor in tensors.items()}
 
     def add_asset(self, asset: Asset) -> None:
-        assets = self._manifest["assets"]
-        self._tensors[f"asset.{len(assets)}"] = asset.data
-        assets.append({"layer": asset.layer, "name": asset.name, "is_file": asset.is_file})
-
-    def deflate_assets(self) -> None:
-        """Compresses the assets that are files, such as a vocabulary. This needs version 3."""
-        for i, fields in enumerate(self._manifest["assets"]):
-            if fields["is_file"] and self._tensors[f"asset.{i}"].size < MAX_INFLATED_BYTES:
-                deflated = zlib.compress(self._tensors[f"asset.{i}"].tobytes(), 9)
-                self._tensors[f"asset.{i}"] = np.frombuffer(deflated, np.uint8)
-                fields["deflated"] = True
+        assets, data = self._manifest["assets"], asset.data
+        fields = {"layer": asset.layer, "name": asset.name, "is_file": asset.is_file}
+        if asset.is_file and data.size < MAX_INFLATED_BYTES:
+            data = np.frombuffer(zlib.compress(data.tobytes(), 9), np.uint8)
+            fields["deflated"] = True
+        self._tensors[f"asset.{len(assets)}"] = data
+        assets.append(fields)
 
     def add_architecture(self, text: str) -> None:
         self._tensors["architecture"] = np.frombuffer(zlib.compress(text.encode(), 9), np.uint8)
@@ -107,7 +99,7 @@ class PackedWriter:
         if folding.saves_enough(header, size) and (
             fewer := folding.fold(text, tensors, MAX_INFLATED_BYTES)
         ):
-            folded = _with_manifest(_json({"version": folding.VERSION}), fewer)
+            folded = _with_manifest(_json({"version": FORMAT_VERSION}), fewer)
             if folding.saves_enough(size - _size(*folded), size):
                 return folded
         return contents
@@ -116,8 +108,7 @@ class PackedWriter:
         """The manifest's text, and the tensors."""
         tensors = {name: np.asarray(tensor, order="C") for name, tensor in self._tensors.items()}
         checksums = {name: checksum(tensor) for name, tensor in tensors.items()}
-        version = oldest_version(self._manifest["weights"])
-        return _json(self._manifest | {"version": version, "crc32": checksums}), tensors
+        return _json(self._manifest | {"crc32": checksums}), tensors
 
 
 def _with_manifest(text: str, tensors: dict[str, np.ndarray]) -> _Contents:

@@ -36,12 +36,15 @@ class _State:
 class Wrapper(keras.Layer, walking.Transparent):
     """Holds the transforms of a layer's weights, and applies them whenever it is called.
 
-    A subclass calls `_wrap` in place of `__init__`, and defines `_stage`, `_create_transforms` and
-    its config. Its methods are private because a wrapped model forwards public names to the
-    model inside it. To stack techniques, one wrapper goes around another.
+    A subclass calls `_wrap` in place of `__init__`, and defines the three attributes,
+    `_create_transforms` and the config of its options. Its methods are private because a wrapped
+    model forwards public names to the model inside it. To stack techniques, one wrapper goes
+    around another.
     """
 
     _stage: Stage
+    _format_name: str
+    _format_version: int
 
     def _wrap(self, layer: keras.Layer, options: Any, name: str | None) -> None:
         """Takes over `layer`. `options` belong to the subclass, which reads `options_of`."""
@@ -91,6 +94,15 @@ class Wrapper(keras.Layer, walking.Transparent):
     def _options_for_copy(self) -> Any:
         """Options that give transforms like these. Their state is assigned afterwards."""
         return self._state.options
+
+    def _options_config(self) -> dict[str, Any]:
+        """What the options add to the wrapper's config."""
+        raise NotImplementedError
+
+    @classmethod
+    def _read_options(cls, config: Mapping[str, Any], custom_objects: Any) -> Any:
+        """Undoes `_options_config`, of this version or an older one."""
+        raise NotImplementedError
 
     def _copy_around(self, layer: keras.Layer) -> keras.Layer:
         copied = wrap(type(self), layer, self._options_for_copy(), self.name)
@@ -201,6 +213,22 @@ class Wrapper(keras.Layer, walking.Transparent):
         # Keras saves and loads whatever dir() shows, and a name with an underscore comes last.
         return self._state.unmerged_lora
 
+    def get_config(self) -> dict[str, Any]:
+        layer = keras.saving.serialize_keras_object(self.layer)
+        head = {"format_version": self._format_version, "name": self.name, "layer": layer}
+        return head | self._options_config()
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        if (version := config.get("format_version")) not in range(1, cls._format_version + 1):
+            remedy = "Upgrade weightbook." if version else "If tfmot saved it, strip it there."
+            raise ValueError(
+                f"{config.get('name')} was saved in {cls._format_name} format {version}, and this "
+                f"weightbook reads up to format {cls._format_version}. {remedy}"
+            )
+        layer = keras.saving.deserialize_keras_object(config["layer"], custom_objects)
+        return wrap(cls, layer, cls._read_options(config, custom_objects), config["name"])
+
     def get_build_config(self) -> dict[str, Any] | None:
         return {"built": True} if self.built else None
 
@@ -262,16 +290,6 @@ def check_before(root: keras.Layer, stage: Stage) -> None:
 
 def stage_of(wrapper: Wrapper) -> Stage:
     return wrapper._stage  # noqa: SLF001
-
-
-def check_format(config: Mapping[str, Any], technique: str, newest: int) -> None:
-    """Checks that a wrapper's config is one that this release can read."""
-    if (version := config.get("format_version")) not in range(1, newest + 1):
-        remedy = "Upgrade weightbook." if version else "If tfmot saved it, strip it there."
-        raise ValueError(
-            f"{config.get('name')} was saved in {technique} format {version}, and this "
-            f"weightbook reads up to format {newest}. {remedy}"
-        )
 
 
 def _shared_state(wrapper: Wrapper) -> list[keras.Variable]:

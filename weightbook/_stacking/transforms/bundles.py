@@ -22,7 +22,7 @@ def key(spec: Spec) -> Hashable | None:
         fits_kernel = spec.dtype == "float32" and spec.clusters <= 256
         return spec.clusters if fits_kernel else None
     outer, _, inner = _codebooks.layout(spec.shape, spec.axis)
-    return spec.clusters, spec.dtype, outer, inner, bool(spec.group_bits)
+    return spec.clusters, spec.dtype, outer, inner, spec.is_plain
 
 
 def of(specs: Sequence[Spec]) -> "Bundle":

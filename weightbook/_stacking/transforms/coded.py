@@ -6,7 +6,6 @@ import numpy as np
 
 from weightbook import _codebooks
 from weightbook._codebooks import NUMPY, Codebook
-from weightbook._stacking.settings import CodedSettings
 from weightbook._stacking.transforms.grid import GridWeight
 
 # How far each value may be pulled towards zero, in steps of the grid. The least that is enough is
@@ -19,7 +18,7 @@ _HARMLESS_SHARE = 0.01
 def keep_within_bytes(clustered: GridWeight) -> None:
     """If the weight has outgrown its `max_bytes`, rounds the least certain values towards zero."""
     settings, spec = clustered.settings, clustered.spec
-    if not isinstance(settings, CodedSettings) or not settings.max_bytes:
+    if not settings.max_bytes:
         return
     trained = clustered.codebook()
     if (size := _codebooks.encode_coded(trained).size) <= settings.max_bytes:
@@ -29,7 +28,7 @@ def keep_within_bytes(clustered: GridWeight) -> None:
 
     def pulled(pull: float) -> Codebook:
         integers = np.sign(exact) * np.rint((np.abs(exact) - np.float32(pull)).clip(0, 127))
-        return Codebook.from_arrays(spec, arrays | {"indices": (integers + 128).astype(np.uint8)})
+        return trained.with_arrays(indices=(integers + spec.zero_index).astype(np.uint8))
 
     low, high = 0, len(_PULLS) - 1
     while low < high:

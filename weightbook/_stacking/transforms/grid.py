@@ -49,7 +49,9 @@ class GridWeight(_model.BundledTransform):
         spec = bundles.with_channels(specs[0], sum(each.channels for each in specs))
         latent = bundle.join([each.fixed.remove_column_factors(x.values) for each, x in pairs])
         scales = bundle.join([each.scales(rows) for each in transforms])
-        values = kernels.snap_to_grid(*_broadcasting(spec, latent, scales, rows), spec.bits)
+        values = kernels.snap_to_grid(
+            *_broadcasting(spec, latent, scales, rows), *spec.integer_range
+        )
         parts = bundle.split(tf.reshape(values, kernels.shape_of(latent)))
         return [
             Masked(_model.straight_through(x.values, each.fixed.apply_column_factors(part)), x.mask)
@@ -65,8 +67,8 @@ class GridWeight(_model.BundledTransform):
     def codebook(self) -> Codebook:
         latent = self.fixed.remove_column_factors(self.source.read().values)
         operands = _broadcasting(self.spec, latent, self.scales())
-        integers = kernels.nearest_integers(*operands, self.spec.bits)
-        indices = tf.cast(integers + self.spec.clusters // 2, tf.uint8)
+        integers = kernels.nearest_integers(*operands, *self.spec.integer_range)
+        indices = tf.cast(integers + self.spec.zero_index, tf.uint8)
         return self.fixed.codebook(indices=indices.numpy().reshape(self.spec.shape))
 
     def assign(self, codebook: Codebook) -> None:

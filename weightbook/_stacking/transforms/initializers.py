@@ -31,7 +31,7 @@ def initial_centroids(
     With `preserve_sparsity` there are k - 1 of them, none zero, fitted to the other values.
     """
     sparse = settings.preserve_sparsity
-    k = settings.number_of_clusters - sparse
+    k = settings.scheme.clusters - sparse
     rows = as_rows(values, axis)
     if rows.dtype != np.float64:
         rows = rows.astype(np.float32, copy=False)

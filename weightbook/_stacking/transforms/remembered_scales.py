@@ -4,8 +4,6 @@ Groups and scales cannot be found from the values alone, so the variable keeps i
 hint. The hint holds no indices, and is used only while it still gives the values bit for bit.
 """
 
-import dataclasses
-
 import keras
 import numpy as np
 
@@ -17,7 +15,7 @@ def as_hint(codebook: Codebook) -> Codebook | None:
     """The codebook without its indices, or None if the values alone would give it."""
     if codebook.spec.is_plain:
         return None
-    return dataclasses.replace(codebook, indices=np.broadcast_to(0, codebook.indices.shape))
+    return codebook.with_arrays(indices=np.broadcast_to(0, codebook.indices.shape))
 
 
 @kernels.uncompiled()
@@ -32,5 +30,5 @@ def recall(variable: keras.Variable, values: np.ndarray) -> Codebook | None:
         normalized = _codebooks.remove_column_factors(spec, arrays, values, NUMPY)
         table = _codebooks.channel_table(spec, arrays, NUMPY)
         indices = kernels.nearest_centroid(normalized, table, spec.axis).numpy()
-    codebook = dataclasses.replace(hint, indices=indices)
+    codebook = hint.with_arrays(indices=indices)
     return codebook if np.array_equal(codebook.dense(), values) else None

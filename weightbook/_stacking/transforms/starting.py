@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _model, kernels
-from weightbook._codebooks import Spec
 from weightbook._stacking.settings import CentroidInitialization, Settings
 from weightbook._stacking.transforms import initializers
 
@@ -32,9 +31,9 @@ class _Entry(NamedTuple):
     settings: Settings
 
 
-def trained(settings: Settings, spec: Spec) -> np.ndarray:
+def trained(settings: Settings) -> np.ndarray:
     """Which centroids train, along the last axis of their array. A kept zero does not."""
-    lengths = 2 ** np.array(spec.group_bits) if spec.group_bits else [spec.clusters]
+    lengths = settings.scheme.lengths
     return np.concatenate([np.arange(n) >= settings.preserve_sparsity for n in lengths])
 
 
@@ -60,19 +59,19 @@ class FirstCodebooks:
         weight, settings = entry = self._entries[key]
         if self._is_blank(entry):
             spec = settings.spec(weight)
-            return tf.constant(initializers.even_steps(spec)[..., trained(settings, spec)])
+            return tf.constant(initializers.even_steps(spec)[..., trained(settings)])
         return self._take(key, "centroids")
 
     def indices(self, key: str) -> tf.Tensor:
         weight, settings = entry = self._entries[key]
-        dtype = kernels.index_dtype(settings.spec(weight).clusters)
+        dtype = kernels.index_dtype(settings.scheme.clusters)
         if self._is_blank(entry):
             return tf.zeros(weight.variable.shape, dtype)
         return self._take(key, "indices")
 
     def _is_blank(self, entry: _Entry) -> bool:
         # Only `compress` can fit a codebook that is not plain, and it assigns the result.
-        return self._start is Start.BLANK or not entry.settings.spec(entry.weight).is_plain
+        return self._start is Start.BLANK or not entry.settings.scheme.is_plain
 
     def _take(self, key: str, role: str) -> tf.Tensor:
         if (key, role) not in self._found:

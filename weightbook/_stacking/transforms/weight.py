@@ -40,7 +40,7 @@ class ClusteredWeight(_model.BundledTransform):
     def __init__(self, source: _model.Source, settings: Settings, first: FirstCodebooks) -> None:
         super().__init__(source)
         self.settings, self.spec = settings, settings.spec(self.weight)
-        self.has_mask, self._is_trained = settings.preserve_sparsity, trained(settings, self.spec)
+        self.has_mask, self._is_trained = settings.preserve_sparsity, trained(settings)
         key, name = self.weight.key, self.weight.key.replace("/", "_")
 
         # Keras may put off creating a variable, so the first values come from callables.
@@ -187,7 +187,7 @@ class ClusteredWeight(_model.BundledTransform):
             is_whole = rows is None or spec.axis is None
             return tf.convert_to_tensor(by_channel) if is_whole else tf.gather(by_channel, rows)
 
-        if not spec.group_bits:
+        if spec.is_plain:
             return kernels.Codebooks(of_rows(centroids), spec.axis)
         groups, scales = of_rows(arrays["groups"]), of_rows(arrays["channel_scales"])
         # The reshape makes the gradient dense, so that the optimizer can join it with others.

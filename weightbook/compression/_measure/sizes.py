@@ -31,11 +31,6 @@ class Sizes:
         summary = _record.for_model(kind, curve, self._bound.largest, LONGEST_NUMBER)
         self.fixed = self._bound.fixed + self._bound.summary(summary | {"is_estimate": True})
         self.fixed += sum(self._bound.unclustered(weight, {}) for weight in selection.others)
-        coded = [weight for weight in selection.eligible if selection.is_coded(weight)]
-        self._coded_keys = {weight.key for weight in coded}
-        # The assets are deflated if any weight is coded. The largest answers for that.
-        self._largest_coded = max(coded, key=lambda w: math.prod(w.variable.shape), default=None)
-        self.fixed -= self._bound.deflated_assets if coded else 0
         self._statistics = {
             w.key: _report.weight_statistics(_model.values_of(w.variable), None, has_latent=False)
             for w in selection.eligible
@@ -43,8 +38,7 @@ class Sizes:
 
     def of_floats(self, weight: Weight) -> int:
         """The bytes of a weight that could have been clustered, and is not."""
-        size = self._bound.unclustered(weight, _record.for_weight(None, LONGEST_NUMBER))
-        return size + (self._bound.deflated_assets if weight is self._largest_coded else 0)
+        return self._bound.unclustered(weight, _record.for_weight(None, LONGEST_NUMBER))
 
     def of(self, weight: Weight, choice: Choice, spec: Spec) -> int:
         """The bytes of a clustered weight."""
@@ -61,7 +55,7 @@ class Sizes:
         """
         total = self.fixed
         for weight in self._selection.eligible:
-            is_coded = weight.key in self._coded_keys
+            is_coded = self._selection.is_coded(weight)
             choices = [Choice(MIN_CODED_BITS, "coded") if is_coded else Choice(1, "tensor"), None]
             if weight.key in self._selection.settled:
                 # "tensor" comes first, if it is allowed.

@@ -76,7 +76,7 @@ class GridFitter:
             trials = self._round(np.tile(targets, len(multiples)), tried, spec)
             best = matrix.best_trials(trials.losses.reshape(len(multiples), -1))
             indices[:, channels], scales[:, channels] = trials.indices[:, best], tried[:, best]
-            integers = trials.indices[:, best] - np.float32(spec.clusters // 2)
+            integers = trials.indices[:, best] - np.float32(spec.zero_index)
             return integers * tried[:, best].repeat(length, 0)
 
         self._feedback.round(values, round_part)
@@ -100,15 +100,15 @@ class GridFitter:
         return matrix.without_factors(matrix.read(self.weight, channels), self._column_factors)
 
     def _round(self, values: np.ndarray, scales: np.ndarray, spec: Spec) -> Rounded:
-        lowest, highest = _codebooks.integer_range(spec.bits)
+        lowest, highest = spec.integer_range
         lowest = 0 if self._stays_positive else lowest
         length = spec.block_size or len(values)
-        search = _GridSearch(scales, length, lowest, highest, spec.clusters // 2)
+        search = _GridSearch(scales, length, lowest, highest, spec.zero_index)
         return self._hessian.round(values, search)
 
     def _search_scales(self, values: np.ndarray, spec: Spec) -> np.ndarray:
         """The `[blocks, channels]` scales at which plain rounding loses the least."""
-        lowest, highest = _codebooks.integer_range(spec.bits)
+        lowest, highest = spec.integer_range
         length, found = spec.block_size or len(values), []
         costs = self._hessian.costs / self._hessian.costs.max()
         costs = costs.astype(np.float32).reshape(-1, length)

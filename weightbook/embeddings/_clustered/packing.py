@@ -47,7 +47,7 @@ def fit(chunks: Chunks, count: int, like: np.ndarray, name: str) -> np.ndarray:
             sample.append(chunk["values"][is_chosen].astype(like.dtype))
         if not len(rows := np.concatenate(sample)):
             return like
-        return _stacking.initial_centroids(rows, (1,), _stacking.Settings(like.shape[1]))
+        return _stacking.initial_centroids(rows, (1,), _stacking.Settings.of(like.shape[1]))
 
 
 def pack(chunks: Chunks, centroids: np.ndarray) -> tuple[Packed, float]:

@@ -1,7 +1,6 @@
 """`save_packed`."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -118,7 +117,7 @@ def encode(
     if not isinstance(content, Codebook):
         return entry | {"encoding": "raw"} | item.notes, {"values": content}
     centroids = centroids or Rounded(content.centroids)
-    content = dataclasses.replace(content, centroids=centroids.values().astype(variable.dtype))
+    content = content.with_arrays(centroids=content.spec.from_table(centroids.values()))
     fields, tensors = _codebooks.encode_codebook(content, centroids, entropy_coding)
     entry |= fields | item.statistics(content)
     if item.clustered and not item.clustered.is_custom:

@@ -46,15 +46,12 @@ class SizeBound:
     Attributes:
         largest: No size or offset in the file is larger.
         fixed: The bound on everything but the weights and the record of `compress`.
-        deflated_assets: What comes off `fixed` if any weight is entropy-coded.
     """
 
     def __init__(self, model: keras.Layer) -> None:
         writer = _writer_without_weights(model)
         self.largest = 10 ** len(str(writer.size() + _MAX_GROWTH * dense_bytes(model))) - 1
         self.fixed = writer.size_bound(self.largest)
-        writer.deflate_assets()
-        self.deflated_assets = self.fixed - writer.size_bound(self.largest)
 
     def summary(self, summary: dict[str, Any]) -> int:
         """For the record that `compress` keeps of the whole model."""
@@ -83,8 +80,9 @@ class SizeBound:
         entry = _codebooks.new_entry(weight.key, weight.variable) | notes
         entry |= _codebooks.packed_fields(spec)
         entry |= saving.training_fields(settings)
-        coded = {"coded": _codebooks.ArraySpec((getattr(settings, "max_bytes", 0),), "uint8")}
-        tensors = coded if spec.is_coded else spec.packed_arrays()
+        tensors = spec.packed_arrays()
+        if settings.max_bytes:
+            tensors = {"coded": _codebooks.ArraySpec((settings.max_bytes,), "uint8")}
         return _codebooks.weight_bound(entry, tensors, self.largest)
 
 

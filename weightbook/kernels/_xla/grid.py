@@ -1,27 +1,31 @@
 """Rounds values to an integer grid. That is elementwise, so XLA does it in one pass."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from weightbook import _codebooks
 from weightbook.kernels import _layout
 from weightbook.kernels._layout import Layout
 from weightbook.kernels._xla import compilation
 
 
-def nearest_integers(values: tf.Tensor, scales: tf.Tensor, bits: int) -> tf.Tensor:
-    """The signed integers of this width, as floats, that are nearest to `values / scales`."""
+def nearest_integers(values: tf.Tensor, scales: tf.Tensor, lowest: Any, highest: int) -> tf.Tensor:
+    """The integers, as floats, that are nearest to `values / scales` within these bounds.
+
+    `lowest` is a number, or a tensor in the shape of `scales`.
+    """
     # On a GPU, a row that is out of range has a scale of zero.
     integers = tf.round(tf.math.divide_no_nan(values, scales))
-    integers = tf.clip_by_value(integers, *_codebooks.integer_range(bits))
+    integers = tf.maximum(tf.minimum(integers, highest), lowest)
     # Decoding never gives -0.0. Adding zero would not mend that, since XLA leaves the sum out.
     return tf.where(integers == 0, 0.0, integers)
 
 
-def snap_to_grid(values: tf.Tensor, scales: tf.Tensor, bits: int) -> tf.Tensor:
+def snap_to_grid(values: tf.Tensor, scales: tf.Tensor, lowest: Any, highest: int) -> tf.Tensor:
     """`nearest_integers` times `scales`. No gradient flows through the result."""
-    return compilation.call(_snap, _layout.layout_of(values, None), values, scales, bits=bits)
+    operands = values, scales, tf.convert_to_tensor(lowest, values.dtype)
+    return compilation.call(_snap, _layout.layout_of(values, None), *operands, highest=highest)
 
 
 def largest_magnitudes(values: tf.Tensor, axes: Sequence[int]) -> tf.Tensor:
@@ -33,5 +37,7 @@ def _largest(values: tf.Tensor, layout: Layout, axes: tuple[int, ...]) -> tf.Ten
     return tf.reduce_max(tf.abs(values), axes, keepdims=True)
 
 
-def _snap(values: tf.Tensor, scales: tf.Tensor, layout: Layout, bits: int) -> tf.Tensor:
-    return nearest_integers(values, scales, bits) * scales
+def _snap(
+    values: tf.Tensor, scales: tf.Tensor, lowest: tf.Tensor, layout: Layout, highest: int
+) -> tf.Tensor:
+    return nearest_integers(values, scales, lowest, highest) * scales
