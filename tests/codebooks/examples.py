@@ -50,7 +50,11 @@ def _random_grid(rng, shape, in_blocks):
     columns = rng.normal(size=(2, math.prod(shape) // shape[axis])).astype("float32")
     grid = Grid(scales, block, columns if rng.integers(2) else None)
     integers = np.arange(2**bits, dtype="float32") - 2 ** (bits - 1)
-    return Codebook(integers, rng.integers(2**bits, size=shape).astype("uint8"), (axis,), grid=grid)
+    if bits == 4 and not in_blocks and rng.integers(2):
+        integers = integers[1:]
+    return Codebook(
+        integers, rng.integers(len(integers), size=shape).astype("uint8"), (axis,), grid=grid
+    )
 
 
 def reference_values(book):

@@ -12,6 +12,7 @@ import weightbook as wb
 from tests import helpers
 from tests.compression import subjects
 from tests.compression.subjects import correlated, error
+from tests.formats.formats_test import GRID_PLAN, grid_source
 from tests.helpers import sequential
 from weightbook.clustering import codebooks
 from weightbook.compression import Choice, Plan, plan_of
@@ -37,7 +38,8 @@ class RuntimeTest(helpers.TestCase):
         self.assertLess(error(model, blind, new), error(model, rounded(model, bits), new))
         self.assertLess(error(model, small, new), error(model, blind, new) / 2)
         for book in codebooks(small).values():
-            self.assertAllEqual(book.centroids, np.arange(2**bits) - 2 ** (bits - 1))
+            lowest = -2 if bits == 2 else -8 if book.grid.block_size else -7
+            self.assertAllEqual(book.centroids, range(lowest, 2 ** (bits - 1)))
 
     def test_tuning_lowers_the_error_further(self):
         model, new, errors = subjects.mlp(), correlated(200, seed=1), []
@@ -119,6 +121,34 @@ class RuntimeTest(helpers.TestCase):
             self.assertAllEqual(book.grid.scales, before[key].grid.scales)
             self.assertNotAllEqual(book.indices, before[key].indices)
             self.assertAllEqual(stripped[key], book.dense())
+
+    @helpers.quick
+    def test_only_4_bits_by_channel_lack_the_lowest_integer(self):
+        small = wb.compress(grid_source(), plan=Plan(GRID_PLAN, runtime="onnx"))
+        lowest = [(book.bits, book.centroids[0]) for book in codebooks(small).values()]
+        self.assertEqual(lowest, [(4, -7), (4, -8), (2, -2), (8, -128)])
+
+    def test_no_training_or_file_brings_minus_8_back(self):
+        def compressed():
+            return wb.compress(subjects.lookup_model(), plan=subjects.GRID_PLAN)
+
+        small, folder, x = compressed(), helpers.temp_dir(self), subjects.IDS
+        helpers.train(small, x, 10, keras.optimizers.Adam(0.1))
+        book = codebooks(small)["out/kernel"]
+        self.assertLess((helpers.by_key(small)["out/kernel"] / book.grid.scales).numpy().min(), -8)
+        small.save_weights(folder / "a.weights.h5")
+        (from_weights := compressed()).load_weights(folder / "a.weights.h5")
+        wb.export.save_checkpoint(small, folder / "checkpoint")
+        wb.export.restore_checkpoint(restored := compressed(), folder / "checkpoint")
+        wb.export.save_packed(wb.strip_clustering(small), folder / "packed")
+        loaded = wb.export.load_packed(folder / "packed", clustered=True)
+        for model in small, from_weights, restored, loaded, self.reloaded(small):
+            found = codebooks(model)["out/kernel"]
+            self.assertEqual((found.spec, found.centroids[0]), (book.spec, -7))
+            self.assertAllEqual(
+                helpers.by_key(wb.strip_clustering(model))["out/kernel"], book.dense()
+            )
+            self.assertAllClose(model(x), wb.strip_clustering(small)(x), atol=1e-5)
 
     def test_every_other_exporter_takes_grids(self):
         small, x = wb.compress(subjects.lookup_model(), plan=subjects.GRID_PLAN), subjects.IDS

@@ -181,6 +181,24 @@ class GridsV2Test(helpers.TestCase):
         self.check(plain)
         self.check(on_grids)
 
+    def test_a_model_that_lacks_minus_8_takes_it_from_the_file(self):
+        plan, expected = wb.compression.Plan(GRID_PLAN, runtime="litert"), grid_source()
+        expected.set_weights(list(np.load(self.directory / "weights.npz").values()))
+        ids = np.arange(78, dtype="int32").reshape(-1, 3)
+        for load in (
+            lambda model: model.load_weights(self.directory / "model.weights.h5"),
+            lambda model: wb.export.restore_checkpoint(model, self.directory / "checkpoint"),
+            lambda model: wb.export.load_packed(self.directory / "model.safetensors", model),
+        ):
+            model = wb.compress(grid_source(), plan=plan)
+            model.predict_on_batch(ids)  # This trace is from before the range changed.
+            load(model)
+            self.assertAllClose(model.predict_on_batch(ids), expected(ids), atol=1e-6)
+            for each in model, self.reloaded(model):
+                self.check(each)
+                book = wb.clustering.codebooks(each)["embed/embeddings"]
+                self.assertEqual(book.centroids[book.indices].min(), -8)
+
     @needs_newer_keras
     def test_keras_file_and_packed_file(self):
         for model in (

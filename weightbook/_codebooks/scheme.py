@@ -67,5 +67,10 @@ CODED = Scheme(256, column_factors=True, is_grid=True, is_coded=True)
 
 
 def grid_scheme(bits: int, block_size: int = 0) -> Scheme:
-    """The grid that weights of this width are fitted to."""
-    return Scheme(2**bits, is_grid=True, block_size=block_size)
+    """The grid that weights of this width are rounded to.
+
+    At 4 bits with a scale for each channel it lacks -8, with which LiteRT's built-in kernel gives
+    wrong results before version 2.4. Older files have that integer, and keep it.
+    """
+    lacks_lowest = bits == 4 and not block_size
+    return Scheme(2**bits - lacks_lowest, is_grid=True, block_size=block_size)

@@ -15,7 +15,7 @@ from typing import Any
 from weightbook._codebooks.codebook import Codebook, Content
 from weightbook._codebooks.grids import GRID_BITS
 from weightbook._codebooks.packing import MAX_CLUSTERS
-from weightbook._codebooks.scheme import CODED, Scheme
+from weightbook._codebooks.scheme import CODED, Scheme, grid_scheme
 from weightbook._codebooks.spec import FLOAT_TYPES, Arrays, Spec, indices_are_in_range
 
 Entry = dict[str, Any]
@@ -96,7 +96,8 @@ def scheme_fields(scheme: Scheme) -> Entry:
     if scheme.is_coded:
         return {"encoding": "coded"}
     if scheme.is_grid:
-        return {"encoding": "grid", "bits": scheme.bits, "block": scheme.block_size}
+        sizes = {"bits": scheme.bits, "clusters": scheme.clusters, "block": scheme.block_size}
+        return {"encoding": "grid"} | sizes
     if scheme.group_bits:
         return {"encoding": "grouped", "bits": list(scheme.group_bits)}
     return {"encoding": "codebook"}
@@ -113,7 +114,10 @@ def read_scheme(
         bits, block = fields["bits"], fields["block"]
         require(type(bits) is int and bits in GRID_BITS, f"{key} claims the width {bits}")
         require(type(block) is int and block >= 0 and block != 1, f"{key} claims blocks of {block}")
-        return Scheme(2**bits, column_factors=has_columns, is_grid=True, block_size=block)
+        clusters = fields.get("clusters", 2**bits)  # Older formats have every integer of the width.
+        fits = type(clusters) is int and clusters in (2**bits, grid_scheme(bits, block).clusters)
+        require(fits, f"{key} claims {clusters} integers")
+        return Scheme(clusters, column_factors=has_columns, is_grid=True, block_size=block)
     if kind == "grouped":
         bits = tuple(fields["bits"])
         are_widths = all(type(b) is int and 1 <= b <= _MAX_GROUP_BITS for b in bits)

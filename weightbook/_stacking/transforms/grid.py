@@ -26,14 +26,20 @@ class GridWeight(_model.BundledTransform):
 
     def __init__(self, source: _model.Source, settings: Settings) -> None:
         super().__init__(source)
-        self.settings, self.spec = settings, settings.spec(self.weight)
-        self.fixed = variables.FixedArrays(self.spec, self.weight.key.replace("/", "_"))
+        self.settings, spec = settings, settings.spec(self.weight)
+        # A traced call must suit either range, since loading weights can change it.
+        self.widest = _with_every_integer(spec)
+        self.fixed = variables.FixedArrays(spec, self.weight.key.replace("/", "_"))
+
+    @property
+    def spec(self) -> _codebooks.Spec:
+        return self.fixed.spec()
 
     def state(self) -> dict[str, keras.Variable]:
         return self.fixed.by_stored_name()
 
     def bundle_key(self) -> Hashable:
-        return dataclasses.replace(bundles.with_channels(self.spec, 1), column_factors=False)
+        return dataclasses.replace(bundles.with_channels(self.widest, 1), column_factors=False)
 
     @classmethod
     def apply_together(
@@ -43,15 +49,13 @@ class GridWeight(_model.BundledTransform):
         rows: tf.Tensor | None,
         training: bool,
     ) -> list[Masked]:
-        specs = [each.spec for each in transforms]
+        specs = [each.widest for each in transforms]
         pairs = list(zip(transforms, inputs, strict=True))
         bundle = bundles.of(specs)
         spec = bundles.with_channels(specs[0], sum(each.channels for each in specs))
         latent = bundle.join([each.fixed.remove_column_factors(x.values) for each, x in pairs])
         scales = bundle.join([each.scales(rows) for each in transforms])
-        values = kernels.snap_to_grid(
-            *_broadcasting(spec, latent, scales, rows), *spec.integer_range
-        )
+        values = kernels.snap_to_grid(*_operands(spec, latent, scales, rows))
         parts = bundle.split(tf.reshape(values, kernels.shape_of(latent)))
         return [
             Masked(_model.straight_through(x.values, each.fixed.apply_column_factors(part)), x.mask)
@@ -59,33 +63,38 @@ class GridWeight(_model.BundledTransform):
         ]
 
     def hint(self) -> Codebook:
-        return self.fixed.codebook(indices=np.broadcast_to(0, self.spec.shape))
+        return self.fixed.codebook(indices=np.broadcast_to(0, self.widest.shape))
 
     def describe(self) -> Codebook:
         return self.codebook()
 
     def codebook(self) -> Codebook:
-        latent = self.fixed.remove_column_factors(self.source.read().values)
-        operands = _broadcasting(self.spec, latent, self.scales())
-        integers = kernels.nearest_integers(*operands, *self.spec.integer_range)
-        indices = tf.cast(integers + self.spec.zero_index, tf.uint8)
-        return self.fixed.codebook(indices=indices.numpy().reshape(self.spec.shape))
+        spec, latent = self.spec, self.fixed.remove_column_factors(self.source.read().values)
+        integers = kernels.nearest_integers(*_operands(self.widest, latent, self.scales()))
+        indices = tf.cast(integers + spec.zero_index, tf.uint8)
+        return self.fixed.codebook(indices=indices.numpy().reshape(spec.shape))
 
     def assign(self, codebook: Codebook) -> None:
         """Sets every replica's scales. The caller sets the latent values."""
         self.fixed.assign(codebook)
 
     def takes(self, codebook: Codebook) -> bool:
-        return codebook.spec == self.spec
+        return _with_every_integer(codebook.spec) == self.widest
 
     def scales(self, rows: tf.Tensor | None = None) -> tf.Tensor:
         scales = self.fixed.values()["grid_scales"]
         return tf.convert_to_tensor(scales) if rows is None else tf.gather(scales, rows)
 
 
-def _broadcasting(
-    spec: _codebooks.Spec, values: tf.Tensor, scales: tf.Tensor, rows: tf.Tensor | None = None
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """The values and their scales, in shapes that broadcast together."""
-    shapes = [shape if rows is None else (-1, *shape[1:]) for shape in spec.split_shapes]
-    return tf.reshape(values, shapes[0]), tf.reshape(scales, shapes[1])
+def _with_every_integer(spec: _codebooks.Spec) -> _codebooks.Spec:
+    return dataclasses.replace(spec, clusters=2**spec.bits)
+
+
+def _operands(
+    widest: _codebooks.Spec, values: tf.Tensor, scales: tf.Tensor, rows: tf.Tensor | None = None
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, int]:
+    """The arguments of `kernels.nearest_integers`. `scales` are signed, as in `FixedArrays`."""
+    shapes = [shape if rows is None else (-1, *shape[1:]) for shape in widest.split_shapes]
+    values, scales = tf.reshape(values, shapes[0]), tf.reshape(scales, shapes[1])
+    lowest, highest = widest.integer_range
+    return values, tf.abs(scales), tf.where(scales < 0, lowest + 1.0, float(lowest)), highest

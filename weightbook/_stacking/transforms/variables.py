@@ -48,7 +48,12 @@ class Projection(keras.constraints.Constraint):
 
 
 class FixedArrays:
-    """A variable for each array of a `Spec` other than the centroids and indices. None trains."""
+    """A variable for each array of a `Spec` other than the centroids and indices. None trains.
+
+    A grid that lacks the lowest integer of its width has its scales negated here. `load_weights`
+    and `tf.train.Checkpoint` bring a file's variables and no config, so this is how a model takes
+    on the file's range: it neither clips an older file's -8, nor gives a newer one that integer.
+    """
 
     def __init__(self, spec: Spec, prefix: str) -> None:
         self._spec = spec
@@ -56,10 +61,17 @@ class FixedArrays:
         for role, array in spec.arrays().items():
             if role not in ("centroids", "indices"):
                 name, dtype, neutral = _FIXED[role]
-                values = np.full(array.shape, neutral, dtype)
+                values = _signed(spec, role, np.full(array.shape, neutral, dtype))
                 self._by_role[role] = OwnVariable(
                     values, dtype=dtype, trainable=False, autocast=False, name=f"{prefix}_{name}"
                 )
+
+    def spec(self) -> Spec:
+        """The Spec that they were made for, with the range of integers that a grid has now."""
+        if (scales := self._by_role.get("grid_scales")) is None:
+            return self._spec
+        lacks_lowest = bool(scales.numpy().flat[0] < 0)
+        return dataclasses.replace(self._spec, clusters=2**self._spec.bits - lacks_lowest)
 
     def by_stored_name(self) -> dict[str, keras.Variable]:
         return {_FIXED[role][0]: variable for role, variable in self._by_role.items()}
@@ -69,15 +81,22 @@ class FixedArrays:
 
     def assign(self, codebook: Codebook) -> None:
         for role, variable in self._by_role.items():
-            variable.assign(codebook.arrays[role].astype(variable.dtype))
+            values = codebook.arrays[role].astype(variable.dtype)
+            variable.assign(_signed(codebook.spec, role, values))
 
     def codebook(self, **others: np.ndarray) -> Codebook:
         """The codebook that has these arrays, and the `others` by role."""
-        arrays = {role: variable.numpy() for role, variable in self._by_role.items()}
-        return Codebook.from_arrays(self._spec, arrays | others)
+        spec = self.spec()
+        arrays = {role: _signed(spec, role, v.numpy()) for role, v in self._by_role.items()}
+        return Codebook.from_arrays(spec, arrays | others)
 
     def remove_column_factors(self, values: tf.Tensor) -> tf.Tensor:
         return _codebooks.remove_column_factors(self._spec, self.values(), values, TENSORFLOW)
 
     def apply_column_factors(self, values: tf.Tensor) -> tf.Tensor:
         return _codebooks.apply_column_factors(self._spec, self.values(), values, TENSORFLOW)
+
+
+def _signed(spec: Spec, role: str, values: np.ndarray) -> np.ndarray:
+    """From a codebook's array to its variable's values, and back."""
+    return -values if role == "grid_scales" and spec.clusters < 2**spec.bits else values

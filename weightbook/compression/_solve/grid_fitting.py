@@ -21,6 +21,8 @@ _SCALE_SHARES = {2: np.linspace(1, 0.2, 17), 4: np.linspace(1, 0.45, 12), 8: np.
 # Compensation spreads the values, which that search cannot foresee. So each channel is then
 # rounded with these multiples of its scales, and keeps the best.
 _SCALE_MULTIPLES = 1.0, 0.93, 1.07, 1.15
+# A grid that lacks its lowest integer tries these too, which wins back most of what that loses.
+_MORE_MULTIPLES = 0.965, 1.035
 # The search takes this many values at a time, which stay in the processor's cache.
 _CHUNK_SIZE = 2**16
 
@@ -64,8 +66,7 @@ class GridFitter:
 
     def fit(self, choice: Choice) -> Codebook:
         spec, values = self.spec(choice), self._values()
-        # Without compensation the search is exact, and 8 bits have too little to gain.
-        multiples = _SCALE_MULTIPLES if self._hessian.has_feedback and spec.bits < 8 else (1.0,)
+        multiples = self._multiples(spec)
         length = spec.block_size or len(values)
         indices = np.empty(values.shape, np.uint8)
         scales = np.empty((len(values) // length, values.shape[1]), np.float32)
@@ -95,6 +96,12 @@ class GridFitter:
             rounded = self._round(values, self._search_scales(values, spec), spec)
             losses[choice] = float(rounded.losses @ (self._importance[channels] * counts))
         return losses
+
+    def _multiples(self, spec: Spec) -> tuple[float, ...]:
+        # Without compensation the search is exact, and 8 bits have too little to gain.
+        if not self._hessian.has_feedback or spec.bits == 8:
+            return (1.0,)
+        return _SCALE_MULTIPLES + (_MORE_MULTIPLES if spec.clusters < 2**spec.bits else ())
 
     def _values(self, channels: np.ndarray | slice = slice(None)) -> np.ndarray:
         return matrix.without_factors(matrix.read(self.weight, channels), self._column_factors)
