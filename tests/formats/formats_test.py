@@ -12,6 +12,7 @@ from packaging.version import Version
 import weightbook as wb
 from tests import helpers
 from tests.compression import subjects
+from tests.export import packed_test
 
 HERE = pathlib.Path(__file__).parent
 IDS = np.array([[1, 5, 2], [7, 0, 3]], "int32")
@@ -264,11 +265,47 @@ class FoldedV4Test(helpers.TestCase):
         self.assertAllClose(list(found.values()), list(expected.values()), 0, 0)
 
 
+def one_grid():
+    stack = keras.Input((12,), name="x"), layers.Dense(3, name="out")
+    plan = wb.compression.Plan({"out/kernel": wb.compression.Choice(4, "channel")}, runtime="onnx")
+    return wb.compress(keras.Sequential(stack, name="narrow"), plan=plan)
+
+
+class GridsV6Test(helpers.TestCase):
+    """Grids that lack -8: packed file 6, checkpoint 4, clustering 5, pruning and quantizing 2."""
+
+    directory = HERE / "grids_v6"
+
+    def check(self, model):
+        book = wb.clustering.codebooks(model)["out/kernel"]
+        self.assertAllEqual(book.centroids, range(-7, 8))
+        self.assertAllEqual(book.dense(), np.load(self.directory / "kernel.npy"))
+
+    @helpers.quick
+    def test_checkpoint_weights_file_and_packed_file(self):
+        wb.export.restore_checkpoint(model := one_grid(), self.directory / "checkpoint")
+        self.check(model)
+        (model := one_grid()).load_weights(self.directory / "model.weights.h5")
+        self.check(model)
+        for read in wb.read_packed, packed_test.documented_reader():
+            found = read(self.directory / "model.safetensors")["out/kernel"]
+            self.assertAllEqual(found, np.load(self.directory / "kernel.npy"))
+
+    @needs_newer_keras
+    def test_keras_files(self):
+        for name in "clustered", "pruned", "quantized":
+            self.check(keras.saving.load_model(self.directory / f"{name}.keras"))
+        # `weightbook export` wrote this from the quantized model.
+        stripped = wb.export.load_keras(self.directory / "stripped.keras")
+        self.check(stripped)
+        self.assertTrue(wb.quantization.has_learned_ranges(stripped))
+
+
 class ReadPackedTest(helpers.TestCase):
     @needs_newer_keras
     def test_it_gives_the_keys_and_bits_of_load_packed(self):
         paths = list(HERE.glob("*_v?/*.safetensors"))
-        self.assertLen(paths, 14)
+        self.assertLen(paths, 15)
         for path in paths:
             loaded = {k: v.numpy() for k, v in helpers.by_key(wb.export.load_packed(path)).items()}
             self.assertEqual(

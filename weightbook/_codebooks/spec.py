@@ -134,6 +134,12 @@ class Spec(Scheme, _Tensor):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def blank_indices(self) -> np.ndarray:
+        """Valid indices that take no memory, for a codebook whose other arrays are what matters."""
+        index = np.array(self.zero_index if self.is_grid else 0, index_type(self.clusters))
+        return np.broadcast_to(index, self.shape)
+
     # Channels and columns.
 
     @property

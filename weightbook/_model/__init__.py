@@ -58,7 +58,8 @@ from weightbook._model.structure.walking import (
 )
 from weightbook._model.transforms.bundling import BundledTransform
 from weightbook._model.transforms.gradients import straight_through
-from weightbook._model.transforms.hints import hint_of, set_hint
+from weightbook._model.transforms.hint_files import HINT_FILE, restore_hints, save_hints_with
+from weightbook._model.transforms.hints import recall, set_hint
 from weightbook._model.transforms.masking import Mask, is_pruned
 from weightbook._model.transforms.replacing import Replacement, replaceable
 from weightbook._model.transforms.shadowing import shadow, unshadow
@@ -95,6 +96,7 @@ from weightbook._model.wrapping.model import ModelWrapper
 from weightbook._model.wrapping.stripping import strip
 
 __all__ = [
+    "HINT_FILE",
     "Batch",
     "BundledTransform",
     "CopyError",
@@ -135,7 +137,6 @@ __all__ = [
     "fit_arguments",
     "frame_as_inputs",
     "has_preprocessor",
-    "hint_of",
     "in_bits",
     "in_clusters",
     "input_axis",
@@ -153,9 +154,12 @@ __all__ = [
     "parse_overrides",
     "plan_from_config",
     "plan_to_config",
+    "recall",
     "replaceable",
+    "restore_hints",
     "rules_from_config",
     "rules_to_config",
+    "save_hints_with",
     "select",
     "set_hint",
     "set_input_shape",

@@ -43,7 +43,6 @@ from weightbook._stacking.transforms.algorithm import ClusteringAlgorithm
 from weightbook._stacking.transforms.gradients import TensorFlowOps
 from weightbook._stacking.transforms.grid import GridWeight
 from weightbook._stacking.transforms.initializers import initial_centroids
-from weightbook._stacking.transforms.remembered_scales import as_hint
 from weightbook._stacking.transforms.starting import Start
 
 __all__ = [
@@ -61,7 +60,6 @@ __all__ = [
     "TensorFlowOps",
     "ZerosOnly",
     "adapted_to",
-    "as_hint",
     "assign_weight",
     "can_be_grouped",
     "can_be_on_grid",

@@ -7,7 +7,7 @@ import tensorflow as tf
 from weightbook import _codebooks, _model
 from weightbook._codebooks import Codebook, Content
 from weightbook._stacking import suitability
-from weightbook._stacking.transforms import coded, remembered_scales
+from weightbook._stacking.transforms import coded
 from weightbook._stacking.transforms.grid import GridWeight
 from weightbook._stacking.transforms.weight import ClusteredWeight
 
@@ -61,7 +61,7 @@ def read_weight(weight: _model.Weight) -> Content:
 
 def content_of(weight: _model.Weight, values: np.ndarray) -> Content:
     """The codebook that gives exactly these values, as after stripping, or else the values."""
-    if recalled := remembered_scales.recall(weight.variable, values):
+    if recalled := _model.recall(weight.variable, values):
         return recalled
     tier, _ = suitability.classify(weight)
     if tier >= _model.Tier.STATE:
@@ -85,7 +85,7 @@ def assign_weight(variable: keras.Variable, content: Content) -> None:
         variable.assign(content)
         return
     variable.assign(_dense_tensor(content))
-    _model.set_hint(variable, remembered_scales.as_hint(content))
+    _model.set_hint(variable, content)
     if clustered := clustering_in(top):
         clustered.assign(_codebooks.unpacked(content))
 

@@ -62,9 +62,10 @@ def _open(path: str, imports: Sequence[str], task: str | None) -> "keras.Model":
         if not path.lower().endswith(".keras"):  # That is a zip file, which has checksums.
             _check_hdf5(local, path)
         try:
-            return keras.saving.load_model(local, compile=False, safe_mode=True)
+            model = keras.saving.load_model(local, compile=False, safe_mode=True)
         except Exception as error:  # A layer's from_config may raise anything.
             raise ValueError(f"Keras cannot open {path}: {_cause(error)}") from error
+        return export.with_own_members(model, local, path)
 
 
 def _check_hdf5(local: str, path: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from weightbook import _model, _stacking, export, quantization
+from weightbook import _model, export, quantization
 from weightbook._base import files, terminal
 from weightbook.cli import _c_array, _data, _images, _models
 
@@ -108,9 +108,7 @@ class Output:
             export.save_checkpoint(model, self.path)
             paths = [f"{self.path}.index", *files.data_files(self.path)]
         elif self.kind == "keras":
-            with files.replacing(self.path, ".keras") as staged:
-                _stacking.keep_within_bytes(model)
-                _model.strip(model).save(staged)
+            export.save_stripped(model, self.path)
         elif self.kind == "onnx":
             report = export.save_onnx(model, self.path, calibration_data=data, check=self.check)
         else:

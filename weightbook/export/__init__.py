@@ -9,6 +9,7 @@ that was stripped after clustering.
 # traces the model with `_serving`, and decodes by giving `_codebooks.decode_in_graph` the
 # operators of its runtime, as `_TensorFlowOps` in _saved_model.py does.
 from weightbook.export._checkpoint import restore_checkpoint, save_checkpoint
+from weightbook.export._keras_file import load_keras
 from weightbook.export._litert.saving import save_litert
 from weightbook.export._onnx.saving import save_onnx
 from weightbook.export._packed.loading import load_packed
@@ -18,6 +19,8 @@ from weightbook.export._saved_model import save_saved_model
 
 # isort: split
 # Not public: for the packages above this one.
+from weightbook.export._keras_file import save_stripped as save_stripped
+from weightbook.export._keras_file import with_own_members as with_own_members
 from weightbook.export._opening import InChild as InChild
 from weightbook.export._opening import InKeras as InKeras
 from weightbook.export._opening import made_up_inputs as made_up_inputs
@@ -33,6 +36,7 @@ from weightbook.export._sizes import runtime_bytes as runtime_bytes
 
 __all__ = [
     "Report",
+    "load_keras",
     "load_packed",
     "restore_checkpoint",
     "save_checkpoint",

@@ -36,6 +36,7 @@ def save_checkpoint(model: keras.Layer, prefix: files.Path) -> str:
     """
     _model.check_model(model)
     _reading.check_no_table(model, "A checkpoint of codebooks")
+    quantization.check_recordable(model, "A checkpoint of codebooks")
     prefix = _as_prefix(prefix)
     entries, tensors = [], {}
     for item in _reading.read(model):

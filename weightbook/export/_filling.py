@@ -46,5 +46,6 @@ def fill(model: keras.Layer, stored: Sequence[StoredWeight], path: str) -> None:
     for item, weight in zip(stored, match(model, stored, path), strict=True):
         _stacking.assign_weight(weight.variable, _stacking.adapted_to(weight, item.load(), path))
     for layer in _model.layers(model):
+        _model.save_hints_with(layer)
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()  # It computes with copies of its variables.

@@ -23,6 +23,7 @@ from weightbook.quantization._wrapper import bits
 from weightbook.quantization._activations.ranges import in_floats as in_floats
 from weightbook.quantization._activations.ranges import ranges_times as ranges_times
 from weightbook.quantization._record import check_record as check_record
+from weightbook.quantization._record import check_recordable as check_recordable
 from weightbook.quantization._record import record_of as record_of
 from weightbook.quantization._record import restore_ranges as restore_ranges
 from weightbook.quantization._record import wrap_from_record as wrap_from_record

@@ -108,6 +108,11 @@ class CustomActivations:
             for i, (quantizer, y) in enumerate(zip(config.get_output_quantizers(layer), outputs))  # noqa: B905
         }
 
+    @property
+    def has_variables(self) -> bool:
+        quantizers = [*(each for _, each in self._activations), *self._outputs.values()]
+        return any(each.variables for each in quantizers)
+
     def attach(self, is_training: Callable[[], bool]) -> None:
         layer = self._layer
 

@@ -20,6 +20,21 @@ def record_of(model: keras.Layer) -> Record | None:
     return _model.options_of(model).plan.to_config() | {"ranges": rows.tolist()}
 
 
+def check_recordable(model: keras.Layer, what: str) -> None:
+    """Refuses learned ranges that `record_of` would leave out. `what` is the kind of file."""
+    for wrapper in (x for x in _model.wrappers(model) if isinstance(x, QuantizedModel)):
+        if any(custom.has_variables for custom in _model.options_of(wrapper).custom):
+            cause = f"the ranges that a QuantizeConfig learns in {wrapper.name}"
+        elif wrapper is not model and np.any(ranges_of(wrapper).updates):
+            cause = f"the ranges of {wrapper.name}, which is only a part of {model.name}"
+        else:
+            continue
+        raise ValueError(
+            f"{what} cannot hold {cause}. Keep them with model.save, or call strip_quantization "
+            "first to do without them."
+        )
+
+
 def check_record(model: keras.Layer, record: Record, path: str, wraps: bool) -> None:
     """Raises whatever `restore_ranges` would, or with `wraps`, `wrap_from_record`."""
     with _codebooks.reporting_damage(path, ValueError):

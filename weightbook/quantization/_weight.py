@@ -48,7 +48,7 @@ class QuantizedWeight(_model.Transform):
 
     def hint(self) -> Codebook | None:
         content = self.describe()
-        return _stacking.as_hint(content) if isinstance(content, Codebook) else None
+        return content if isinstance(content, Codebook) and not content.spec.is_plain else None
 
     def describe(self) -> _codebooks.Content:
         """A clustered weight keeps its codebook, whose indices are narrower than the integers."""

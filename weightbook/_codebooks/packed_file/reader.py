@@ -53,7 +53,8 @@ def read_packed(path: files.Path) -> dict[str, np.ndarray]:
 
 
 @contextlib.contextmanager
-def open_packed(path: str) -> Iterator["PackedReader"]:
+def open_packed(path: str, name: str | None = None) -> Iterator["PackedReader"]:
+    """`name` is what messages call the file, if not its path."""
     import safetensors
 
     with files.readable(path) as local:
@@ -62,9 +63,9 @@ def open_packed(path: str) -> Iterator["PackedReader"]:
             # it if the file were truncated meanwhile.
             file = safetensors.safe_open(local, "numpy", backend="pread")
         except safetensors.SafetensorError as error:
-            raise ValueError(f"{path} {_diagnosis(local, error)}.") from error
+            raise ValueError(f"{name or path} {_diagnosis(local, error)}.") from error
         with file:
-            yield PackedReader(path, file, os.path.getsize(local))
+            yield PackedReader(name or path, file, os.path.getsize(local))
 
 
 class PackedReader:

@@ -20,7 +20,7 @@ from weightbook import distribute
 from weightbook._compat import keras_layers
 from weightbook._model.copying import references
 from weightbook._model.structure import walking
-from weightbook._model.transforms import hints, shadowing, substitution
+from weightbook._model.transforms import hint_files, hints, shadowing, substitution
 from weightbook._model.transforms.transform import Transform, stack
 
 
@@ -187,6 +187,7 @@ class _Copier:
         keras_layers.take_layer_settings(copied, source)
         if isinstance(source, keras.Layer):
             keras_layers.take_members(copied, source, self.copy)
+            hint_files.save_hints_with(copied)
         return copied
 
     def _check_methods(self, cls: type) -> None:

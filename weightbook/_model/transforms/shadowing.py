@@ -89,7 +89,7 @@ class _Shadow(functools.partial[Any]):
 def shadow(layer: keras.Layer, name: str, function: Callable[..., Any]) -> None:
     """Puts `function` in place of one of the layer's methods. A copy of the layer lacks it."""
     new = _Shadow(function)
-    functools.update_wrapper(new, getattr(layer, name), updated=())
+    functools.update_wrapper(new, getattr(layer, name, function), updated=())
     new.hidden = vars(layer).get(name)
     vars(layer)[name] = new
 

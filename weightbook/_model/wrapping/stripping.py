@@ -4,7 +4,8 @@ import keras
 
 from weightbook._model import checks
 from weightbook._model.copying import copier
-from weightbook._model.transforms import hints, shadowing, substitution
+from weightbook._model.structure import walking
+from weightbook._model.transforms import hint_files, hints, shadowing, substitution
 from weightbook._model.transforms.transform import Stage, Transform, stack
 from weightbook._model.wrapping.layer import Wrapper, stage_of, transforms_of, wrappers
 
@@ -34,6 +35,8 @@ def strip(model: keras.Layer, stage: Stage | None = None) -> keras.Layer:
     _strip_in_place({each for wrapper in outer for each in transforms_of(wrapper)})
     shadowing.restore_methods(rest)
     shadowing.shadow_methods(rest)
+    for layer in walking.layers(rest):
+        hint_files.save_hints_with(layer)
     return rest
 
 

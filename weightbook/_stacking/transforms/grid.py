@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from weightbook import _codebooks, _model, kernels
@@ -63,7 +62,7 @@ class GridWeight(_model.BundledTransform):
         ]
 
     def hint(self) -> Codebook:
-        return self.fixed.codebook(indices=np.broadcast_to(0, self.widest.shape))
+        return self.fixed.codebook(indices=self.spec.blank_indices)
 
     def describe(self) -> Codebook:
         return self.codebook()

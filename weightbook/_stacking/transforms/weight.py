@@ -121,7 +121,7 @@ class ClusteredWeight(_model.BundledTransform):
         ]
 
     def hint(self) -> Codebook | None:
-        return None if self.spec.is_plain else self._codebook(np.broadcast_to(0, self.spec.shape))
+        return None if self.spec.is_plain else self._codebook(self.spec.blank_indices)
 
     def describe(self) -> _codebooks.Content:
         return self.codebook()

@@ -8,7 +8,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import _model
 from weightbook._codebooks import Asset
 from weightbook._compat import keras_layers
 
@@ -17,7 +16,7 @@ def collect(model: keras.Layer) -> list[Asset]:
     assets = []
     for i, layer in enumerate(_layers_with_assets(model, with_detached=False)):
         with tempfile.TemporaryDirectory() as folder:
-            layer.save_assets(folder)
+            type(layer).save_assets(layer, folder)
             for file in sorted(p for p in pathlib.Path(folder).rglob("*") if p.is_file()):
                 name = file.relative_to(folder).as_posix()
                 assets.append(Asset(i, name, True, np.fromfile(file, np.uint8)))
@@ -59,9 +58,8 @@ def _layers_with_assets(model: keras.Layer, with_detached: bool = True) -> list[
             held = [each for each in sublayers if not _is_detached(each, layer)]
             detached = [each for each in sublayers if with_detached and _is_detached(each, layer)]
             stack.extend(reversed(held + detached))
-    # A wrapper passes these calls on to the model inside it, which is in the list itself.
-    plain = (layer for layer in found.values() if not isinstance(layer, _model.Transparent))
-    return [layer for layer in plain if hasattr(layer, "save_assets")]
+    # The class is asked, since a layer with hints has that method only to write those.
+    return [layer for layer in found.values() if hasattr(type(layer), "save_assets")]
 
 
 def _is_detached(layer: keras.Layer, parent: keras.Layer) -> bool:

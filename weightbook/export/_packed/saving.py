@@ -46,6 +46,7 @@ def save_packed(
     """
     _model.check_model(model)
     _reading.check_no_table(model, "A packed file")
+    quantization.check_recordable(model, "A packed file")
     path, entropy_coding = files.as_path(path), arguments.flag("entropy_coding", entropy_coding)
     if codebook_dtype not in (None, *_codebooks.CODEBOOK_TYPES):
         choices = ", ".join(_codebooks.CODEBOOK_TYPES)
