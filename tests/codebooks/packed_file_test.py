@@ -89,6 +89,17 @@ class PackedFileTest(parameterized.TestCase):
             self.assertEqual(writer.size(), self.path.stat().st_size)
             self.assertBetween(bound - writer.size(), 0, bound if folds else 200 * (seed + 2))
 
+    @helpers.quick
+    def test_a_grid_cannot_claim_other_integers_than_it_has(self):
+        grid, integers = _codebooks.Grid(np.ones((1, 4), "f4")), np.arange(-8, 8, dtype="f4")
+        book = _codebooks.Codebook(
+            integers, np.arange(16, dtype="u1").reshape(4, 4), (1,), grid=grid
+        )
+        entry, tensors = encoded(book)
+        for clusters, message in (15, "beyond its centroids"), (14, "claims 14"), (16.0, "claims"):
+            with self.assertRaisesRegex(ValueError, message), _codebooks.reporting_damage("file"):
+                _codebooks.decode_weight(entry | {"clusters": clusters}, tensors)
+
     def write_many(self):
         """A file of 60 small weights, a large one and a bfloat16 one. Gives their values."""
         books = [random_codebook(KINDS[seed % len(KINDS)], seed) for seed in range(60)]

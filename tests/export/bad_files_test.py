@@ -280,8 +280,8 @@ class CheckpointTest(Base):
         self.assertRefused()
 
     def test_a_newer_checkpoint_asks_for_an_upgrade(self):
-        self.forge(version=4)
-        self.assertRefused("format version 4.*Upgrade weightbook")
+        self.forge(version=5)
+        self.assertRefused("format version 5.*Upgrade weightbook")
 
     def test_an_absurd_shape(self):
         weights = self.forge()["weights"]

@@ -1,5 +1,7 @@
 """One selection, and one vocabulary for `overrides`, serve `cluster_weights` and `compress`."""
 
+import json
+
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
@@ -40,10 +42,10 @@ class SpellingTest(helpers.TestCase):
         self.assertEqual(list(report.clustered), ["hidden/kernel"])
         self.assertEqual(report.skipped["out/kernel"], "fewer than min_size=1000000 values")
 
-    def test_a_saved_config_has_the_spelling_that_every_release_reads(self):
+    def test_a_saved_config_has_one_spelling(self):
         config = cluster(models.mlp(), {"out": {"bits": 3, "granularity": "tensor"}}).get_config()
         expected = {"number_of_clusters": 8, "cluster_per_channel": False}
-        self.assertEqual(config["overrides"], [["out", False, expected]])
+        self.assertEqual(json.loads(config["overrides"]), [["out", False, expected]])
 
     @parameterized.parameters(
         (cluster, {"bits": 2, "number_of_clusters": 4}, "Give only one"),

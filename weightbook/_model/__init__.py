@@ -31,8 +31,6 @@ from weightbook._model.overrides import (
     in_bits,
     in_clusters,
     parse_overrides,
-    rules_from_config,
-    rules_to_config,
 )
 from weightbook._model.selection import plan_from_config, plan_to_config, select
 from weightbook._model.state import State, written_in_call
@@ -88,7 +86,6 @@ from weightbook._model.wrapping.layer import (
     stage_of,
     transforms_in,
     transforms_of,
-    unless_taken,
     wrap,
     wrappers,
 )
@@ -157,8 +154,6 @@ __all__ = [
     "recall",
     "replaceable",
     "restore_hints",
-    "rules_from_config",
-    "rules_to_config",
     "save_hints_with",
     "select",
     "set_hint",
@@ -176,7 +171,6 @@ __all__ = [
     "trace_for_batches",
     "transforms_in",
     "transforms_of",
-    "unless_taken",
     "unshadow",
     "unwrapped",
     "values_of",

@@ -8,7 +8,7 @@ Two options each have two spellings, and every function takes both:
 
 import dataclasses
 import fnmatch
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -74,14 +74,6 @@ def parse_overrides(overrides: Any, parse: Callable[[Mapping[str, Any]], Options
                 "For one layer, give its name."
             )
     return rules
-
-
-def rules_to_config(rules: Sequence[Rule], to_json: Callable[[Options], Any]) -> list[list[Any]]:
-    return [[rule.selector, rule.is_type, rule.options and to_json(rule.options)] for rule in rules]
-
-
-def rules_from_config(config: Sequence[Any], parse: Callable[[Any], Options]) -> list[Rule]:
-    return [Rule(name, is_type, options and parse(options)) for name, is_type, options in config]
 
 
 def in_clusters(options: Mapping[str, Any]) -> Options:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from weightbook import _model
+from weightbook._model import Source, Tier, Weight
 from weightbook._stacking.transforms.starting import Start
 
 
 @dataclasses.dataclass
 class Options:
-    """What a wrapper is to do. A technique's subclass gives the three functions.
+    """What a wrapper is to do. A technique's subclass gives the functions.
 
     Attributes:
         defaults: The settings of each weight that no rule changes.
@@ -31,11 +32,47 @@ class Options:
     by_key: dict[str, Any] | None = None
     start: Start = Start.FITTED
 
+    def classify(self, weight: Weight) -> tuple[Tier, str]:
+        """The weight's tier and, unless it is a kernel, why it is left alone by default."""
+        raise NotImplementedError
+
+    def settings(self, weight: Weight, changes: dict[str, Any]) -> Any:
+        """Those of a chosen weight, for which the rules make these changes to the defaults."""
+        raise NotImplementedError
+
 
 class PlannedWrapper(_model.Wrapper):
-    """Copies and saves `Options`. A subclass names its own kind of them."""
+    """Follows, copies and saves `Options`. A subclass names its kind, and defines `_stacks`."""
 
     _options_type: type[Options]
+
+    def _stacks(self, sources: dict[str, Source], chosen: dict[str, Any]) -> dict[str, Source]:
+        """Each source, with the transforms on top that its chosen settings ask for."""
+        raise NotImplementedError
+
+    def _create_transforms(self) -> list[Any]:
+        options: Options = _model.options_of(self)
+        by_key = self._plan(options) if options.by_key is None else options.by_key
+        chosen = {key: item for key, item in by_key.items() if not isinstance(item, str)}
+        tops = self._stacks(self._sources(chosen), chosen)
+        options.by_key = by_key
+        return list(tops.values())
+
+    def _plan(self, options: Options) -> dict[str, Any]:
+        """A weight that a wrapper inside has brought to this stage, or further, stays as it is."""
+        inside = sorted(_model.transforms_in(self.layer), key=lambda each: each.stage)
+        taken = {id(x.weight.variable): x.stage for x in inside if x.stage >= self._stage}
+
+        def classify(weight: Weight) -> tuple[Tier, str]:
+            reached = taken.get(id(weight.variable))
+            return (Tier.IMPOSSIBLE, f"already {reached}") if reached else options.classify(weight)
+
+        weights = _model.weights(self.layer)
+        found = _model.select(weights, classify, options.rules, options.defaults.min_size)
+        return {
+            w.key: found.skipped.get(w.key) or options.settings(w, found.chosen[w.key])
+            for w in weights
+        }
 
     def _options_for_copy(self) -> Options:
         options: Options = _model.options_of(self)
@@ -43,9 +80,12 @@ class PlannedWrapper(_model.Wrapper):
 
     def _options_config(self) -> dict[str, Any]:
         options: Options = _model.options_of(self)
+        to_json = type(options).rule_to_json
         config = {
             "settings": options.defaults.to_config(),
-            "overrides": _model.rules_to_config(options.rules, type(options).rule_to_json),
+            "overrides": [
+                [r.selector, r.is_type, r.options and to_json(r.options)] for r in options.rules
+            ],
             # Each weight's settings are saved, so that a change of defaults cannot change them.
             "plan": _model.plan_to_config(options.by_key),
         }
@@ -64,7 +104,10 @@ class PlannedWrapper(_model.Wrapper):
         shared = functools.cache(lambda text: kind.read_settings(json.loads(text)))
         return kind(
             shared(json.dumps(settings)),
-            _model.rules_from_config(rules, kind.rule_from_json),
+            [
+                _model.Rule(name, is_type, x and kind.rule_from_json(x))
+                for name, is_type, x in rules
+            ],
             _model.plan_from_config(plan, lambda each: shared(json.dumps(each))),
             Start.FITTED if plan is None else Start.QUICK,
         )

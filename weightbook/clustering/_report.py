@@ -49,7 +49,7 @@ def report(model: keras.Layer) -> Report:
     reasons = {}
     for wrapper in (x for x in _model.wrappers(model) if isinstance(x, _wrapper.ClusterWeights)):
         # A wrapper's keys start at its own layer, so the variable is what identifies a weight.
-        settings = _wrapper.settings_by_key(wrapper)
+        settings = _model.options_of(wrapper).by_key or {}
         for weight in _model.weights(wrapper):
             reason = settings.get(weight.key, "added after clustering")
             reasons[id(weight.variable)] = reason if isinstance(reason, str) else "only pruned"

@@ -4,6 +4,7 @@ import contextvars
 import dataclasses
 import inspect
 import json
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,13 +12,7 @@ import keras
 
 from weightbook import _model, _stacking
 from weightbook._base import arguments
-from weightbook._stacking import (
-    CentroidInitialization,
-    GradientAggregation,
-    Settings,
-    SettingsByKey,
-)
-from weightbook.clustering import _selection
+from weightbook._stacking import CentroidInitialization, GradientAggregation, Settings
 
 # Iterates over the keys that are about to be clustered. A command sets one that shows progress.
 progress: contextvars.ContextVar[Callable[[list[str]], Iterable[str]]]
@@ -32,6 +27,23 @@ class Options(_stacking.Options):
     rule_to_json, rule_from_json = _stacking.to_json, _stacking.parse
 
     record: dict[str, Any] | None = None
+
+    def classify(self, weight: _model.Weight) -> tuple[_model.Tier, str]:
+        return _stacking.classify(weight)
+
+    def settings(self, weight: _model.Weight, changes: dict[str, Any]) -> Settings:
+        """A pruned weight gets `preserve_sparsity`, unless a rule says otherwise."""
+        settings = Settings.of(**self.defaults.options() | changes)
+        is_settled = settings.preserve_sparsity or "preserve_sparsity" in changes
+        if is_settled or not _model.is_pruned(weight):
+            return settings
+        if settings.scheme.clusters > 2:
+            return dataclasses.replace(settings, preserve_sparsity=True)
+        warnings.warn(
+            f"{weight.key} is pruned, and loses its zeros with 2 clusters. Give it 3 or more.",
+            stacklevel=2,
+        )
+        return settings
 
 
 @keras.saving.register_keras_serializable("weightbook")
@@ -83,16 +95,9 @@ class ClusterWeights(_stacking.PlannedWrapper):
         self._wrap(layer, Options(settings, _stacking.parse_overrides(overrides)), name)
         _model.set_input_shape(self, input_shape)
 
-    def _create_transforms(self) -> list[Any]:
-        options: Options = _model.options_of(self)
-        by_key = options.by_key
-        if by_key is None:
-            by_key = _selection.choose_settings(self.layer, options.defaults, options.rules)
-        chosen = {key: item for key, item in by_key.items() if not isinstance(item, str)}
-        sources = self._sources(chosen)
-        tops = _stacking.stacks(sources, chosen, options.start, progress.get()(list(chosen)))
-        options.by_key = by_key
-        return list(tops.values())
+    def _stacks(self, sources: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+        keys = progress.get()(list(chosen))
+        return _stacking.stacks(sources, chosen, _model.options_of(self).start, keys)
 
     def _options_config(self) -> dict[str, Any]:
         return super()._options_config() | {"record": json.dumps(record_of(self))}
@@ -101,11 +106,6 @@ class ClusterWeights(_stacking.PlannedWrapper):
     def _read_options(cls, config: Mapping[str, Any], custom_objects: Any) -> Options:
         options = super()._read_options(config, custom_objects)
         return dataclasses.replace(options, record=json.loads(config.get("record", "null")))
-
-
-def settings_by_key(wrapper: _model.Wrapper) -> SettingsByKey:
-    """By the keys within the wrapper's layer. It is empty until that is built."""
-    return _model.options_of(wrapper).by_key or {}
 
 
 def record_of(layer: keras.Layer) -> dict[str, Any] | None:

@@ -37,8 +37,8 @@ def load_keras(path: files.Path, *, custom_objects: Mapping[str, Any] | None = N
     >>> wb.strip_clustering(small).save("stripped.keras")
     >>> wb.export.save_packed(wb.export.load_keras("stripped.keras"), "mlp.safetensors")
     >>> loaded = wb.export.load_packed("mlp.safetensors", clustered=True)
-    >>> wb.clustering.report(loaded).clustered["hidden/kernel"]
-    '4-bit integers, with a scale for each channel'
+    >>> wb.clustering.codebooks(loaded)["hidden/kernel"].grid.scales.shape
+    (1, 16)
 
     `keras.saving.load_model` gives the same values, but only as floats.
 

@@ -13,8 +13,9 @@ from weightbook._base import arguments
 from weightbook.pruning import _settings
 from weightbook.pruning._policies import PruningPolicy
 from weightbook.pruning._schedules import ConstantSparsity, PruningSchedule
+from weightbook.pruning._selection import Options
 from weightbook.pruning._transform import PrunedWeight
-from weightbook.pruning._wrapper import Options, PrunedModel, PruneLowMagnitude
+from weightbook.pruning._wrapper import PrunedModel, PruneLowMagnitude
 
 
 def prune_low_magnitude(

@@ -5,10 +5,9 @@ import dataclasses
 import warnings
 from typing import Any
 
-import keras
-
 from weightbook import _model, _stacking
 from weightbook._model import Tier, Weight
+from weightbook.pruning import _settings
 from weightbook.pruning._policies import PruningPolicy
 from weightbook.pruning._settings import Settings
 
@@ -30,28 +29,26 @@ class PrunableLayer(abc.ABC):
         """Returns the variables to prune."""
 
 
-def choose_settings(
-    root: keras.Layer, defaults: Settings, rules: list[_model.Rule], policy: PruningPolicy | None
-) -> dict[str, Settings | str]:
-    """For each key, the weight's settings or the reason why it is left alone."""
+@dataclasses.dataclass
+class Options(_stacking.Options):
+    """`policy` is only used to make `by_key`, and is not saved."""
 
-    def classify(weight: Weight) -> tuple[Tier, str]:
+    read_settings = Settings.from_config
+    rule_to_json, rule_from_json = _settings.to_json, _settings.from_json
+
+    policy: PruningPolicy | None = None
+
+    def classify(self, weight: Weight) -> tuple[Tier, str]:
         # As in tfmot, having the method is enough.
         lists = [x for x in weight.ancestors if hasattr(x, "get_prunable_weights")]
         is_listed = any(v is weight.variable for x in lists for v in x.get_prunable_weights())
         found = _model.classify_listed(weight, is_listed, bool(lists), "get_prunable_weights")
-        if found[0] is Tier.KERNEL and policy and not policy.allow_pruning(weight.layer):
+        if found[0] is Tier.KERNEL and self.policy and not self.policy.allow_pruning(weight.layer):
             return Tier.SENSITIVE, "not allowed by the policy"
         return found
 
-    weights = _model.weights(root)
-    classify_free = _model.unless_taken(classify, root, _model.Stage.PRUNED)
-    selection = _model.select(weights, classify_free, rules, defaults.min_size)
-    return {
-        weight.key: selection.skipped.get(weight.key)
-        or dataclasses.replace(defaults, **selection.chosen[weight.key], clusters=_clusters(weight))
-        for weight in weights
-    }
+    def settings(self, weight: Weight, changes: dict[str, Any]) -> Settings:
+        return dataclasses.replace(self.defaults, **changes, clusters=_clusters(weight))
 
 
 def _clusters(weight: Weight) -> _stacking.Settings | None:

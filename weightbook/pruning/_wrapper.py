@@ -1,6 +1,5 @@
 """The layer and the model that `prune_low_magnitude` returns."""
 
-import dataclasses
 from typing import Any
 
 import keras
@@ -8,20 +7,8 @@ import numpy as np
 
 from weightbook import _model, _stacking
 from weightbook._base import terminal
-from weightbook.pruning import _selection, _settings
-from weightbook.pruning._policies import PruningPolicy
-from weightbook.pruning._settings import Settings
+from weightbook.pruning._selection import Options
 from weightbook.pruning._transform import Clock, PrunedWeight
-
-
-@dataclasses.dataclass
-class Options(_stacking.Options):
-    """`policy` is only used to make `by_key`, and is not saved."""
-
-    read_settings = Settings.from_config
-    rule_to_json, rule_from_json = _settings.to_json, _settings.from_json
-
-    policy: PruningPolicy | None = None
 
 
 @keras.saving.register_keras_serializable("weightbook")
@@ -31,18 +18,13 @@ class PruneLowMagnitude(_stacking.PlannedWrapper):
     _stage, _options_type = _model.Stage.PRUNED, Options
     _format_name, _format_version = "pruning", 2
 
-    def _create_transforms(self) -> list[Any]:
-        options: Options = _model.options_of(self)
-        by_key = options.by_key or _selection.choose_settings(
-            self.layer, options.defaults, options.rules, options.policy
-        )
-        chosen = {key: item for key, item in by_key.items() if isinstance(item, Settings)}
-        sources, clock = self._sources(chosen), Clock()
+    def _stacks(self, sources: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+        clock = Clock()
         masks = {key: PrunedWeight(sources[key], each, clock) for key, each in chosen.items()}
         clusters = {key: each.clusters for key, each in chosen.items()}
-        tops = _stacking.stacks(masks, clusters, options.start)
-        self.pruning_steps, options.by_key = clock.steps, by_key
-        return list(tops.values())
+        tops = _stacking.stacks(masks, clusters, _model.options_of(self).start)
+        self.pruning_steps = clock.steps
+        return tops
 
 
 @keras.saving.register_keras_serializable("weightbook")

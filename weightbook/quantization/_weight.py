@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _codebooks, _model, _stacking, kernels
-from weightbook._codebooks import Codebook
+from weightbook._codebooks import Codebook, Spec
 from weightbook._model import Masked
 from weightbook.quantization._settings import Settings
 
@@ -29,9 +29,7 @@ class QuantizedWeight(_model.Transform):
         super().__init__(source)
         assert settings.bits is not None
         shape, axis = tuple(self.weight.variable.shape), _model.channel_axes(self.weight)
-        self._spec = _codebooks.Spec.of(
-            _codebooks.grid_scheme(settings.bits), shape, "float32", axis
-        )
+        self._spec = Spec.of(_codebooks.grid_scheme(settings.bits), shape, "float32", axis)
         # A grid may have one more integer below zero than above, which is not used.
         self._largest, self._norm = self._spec.integer_range[1], norm
         self.bits = settings.bits

@@ -50,8 +50,7 @@ def encode_codebook(
             if not spec.group_bits:
                 fields["bits"] = width
 
-    # The order of the tensors shows in the manifest, and has always been this one.
-    tensors: dict[str, Any] = dict.fromkeys(["centroids", "scales"]) if spec.group_bits else {}
+    tensors: dict[str, Any] = {}
     for role, array in spec.arrays().items():
         tensors[role] = packing.pack(arrays[role], array.bits) if array.bits else arrays[role]
     if "centroids" in arrays:

@@ -15,7 +15,6 @@ import tensorflow as tf
 from weightbook._compat import keras_layers
 from weightbook._model import checks
 from weightbook._model.structure import walking
-from weightbook._model.structure.kinds import Classify, Tier
 from weightbook._model.transforms import guards, shadowing, substitution
 from weightbook._model.transforms.transform import Source, Stage, Transform, stack
 from weightbook._model.wrapping.lora import UnmergedLora
@@ -264,18 +263,6 @@ def transforms_in(root: keras.Layer) -> list[Transform]:
 
 def options_of(wrapper: Wrapper) -> Any:
     return wrapper._state.options  # noqa: SLF001
-
-
-def unless_taken(classify: Classify, root: keras.Layer, stage: Stage) -> Classify:
-    """`classify`, except for the weights that a wrapper in `root` has brought to `stage` or on."""
-    ordered = sorted(transforms_in(root), key=lambda transform: transform.stage)
-    taken = {id(each.weight.variable): each.stage for each in ordered if each.stage >= stage}
-
-    def classify_free(weight: walking.Weight) -> tuple[Tier, str]:
-        reached = taken.get(id(weight.variable))
-        return (Tier.IMPOSSIBLE, f"already {reached}") if reached else classify(weight)
-
-    return classify_free
 
 
 def check_before(root: keras.Layer, stage: Stage) -> None:

@@ -3,14 +3,13 @@
 import collections
 import dataclasses
 import enum
-import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _model, kernels
+from weightbook import _codebooks, _model, kernels
 from weightbook._stacking.settings import CentroidInitialization, Settings
 from weightbook._stacking.transforms import initializers
 
@@ -27,8 +26,9 @@ class Start(enum.Enum):
 
 
 class _Entry(NamedTuple):
-    weight: _model.Weight
+    source: _model.Source
     settings: Settings
+    spec: _codebooks.Spec
 
 
 def trained(settings: Settings) -> np.ndarray:
@@ -46,8 +46,7 @@ class FirstCodebooks:
 
     def __init__(self, entries: Sequence[tuple[_model.Source, Settings]], start: Start) -> None:
         self._start = start
-        self._sources = {source.weight.key: source for source, _ in entries}
-        self._entries = {s.weight.key: _Entry(s.weight, settings) for s, settings in entries}
+        self._entries = {s.weight.key: _Entry(s, each, each.spec(s.weight)) for s, each in entries}
         self._found: dict[tuple[str, str], tf.Tensor] = {}
         self._waiting: dict[Hashable, dict[str, _Entry]] = collections.defaultdict(dict)
         for key, entry in self._entries.items():
@@ -56,31 +55,28 @@ class FirstCodebooks:
 
     def centroids(self, key: str) -> tf.Tensor:
         """Those that train, which leaves out the zero of `preserve_sparsity`."""
-        weight, settings = entry = self._entries[key]
+        _, settings, spec = entry = self._entries[key]
         if self._is_blank(entry):
-            spec = settings.spec(weight)
             return tf.constant(initializers.even_steps(spec)[..., trained(settings)])
         return self._take(key, "centroids")
 
     def indices(self, key: str) -> tf.Tensor:
-        weight, settings = entry = self._entries[key]
-        dtype = kernels.index_dtype(settings.scheme.clusters)
-        if self._is_blank(entry):
-            return tf.zeros(weight.variable.shape, dtype)
+        if self._is_blank(entry := self._entries[key]):
+            return tf.zeros(entry.spec.shape, kernels.index_dtype(entry.spec.clusters))
         return self._take(key, "indices")
 
     def _is_blank(self, entry: _Entry) -> bool:
         # Only `compress` can fit a codebook that is not plain, and it assigns the result.
-        return self._start is Start.BLANK or not entry.settings.scheme.is_plain
+        return self._start is Start.BLANK or not entry.spec.is_plain
 
     def _take(self, key: str, role: str) -> tf.Tensor:
         if (key, role) not in self._found:
             waiting = self._waiting[_kind(self._entries[key])]
             waiting.pop(key, None)
             batch = [self._entries[key]]
-            size = _size(batch[0])
+            size = batch[0].spec.size
             for other in list(waiting):
-                if (size := size + _size(waiting[other])) > _MAX_BATCH_SIZE:
+                if (size := size + waiting[other].spec.size) > _MAX_BATCH_SIZE:
                     break
                 batch.append(waiting.pop(other))
             self._fit(batch)
@@ -89,35 +85,27 @@ class FirstCodebooks:
     @kernels.uncompiled()
     def _fit(self, batch: Sequence[_Entry]) -> None:
         """Fits the batch as one weight, which has a channel for each of their codebooks."""
-        settings, specs = batch[0].settings, [each.spec(weight) for weight, each in batch]
+        settings = batch[0].settings
         if self._start is Start.QUICK:
             linear = CentroidInitialization.LINEAR
             settings = dataclasses.replace(settings, cluster_centroids_init=linear)
-        parts = [
-            initializers.as_rows(np.asarray(self._sources[weight.key].final_values()), spec.axis)
-            for (weight, _), spec in zip(batch, specs, strict=True)
-        ]
+        parts = [initializers.as_rows(np.asarray(s.final_values()), x.axis) for s, _, x in batch]
         rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
         centroids = initializers.initial_centroids(rows, (0,), settings)
         indices = kernels.nearest_centroid(rows, centroids, axis=0).numpy()
-        indices = indices.astype(kernels.index_dtype(specs[0].clusters).as_numpy_dtype, copy=False)
+        indices = indices.astype(_codebooks.index_type(batch[0].spec.clusters), copy=False)
         if settings.preserve_sparsity:
             indices = (indices + 1) * (rows != 0)
         end = 0
-        for (weight, _), spec in zip(batch, specs, strict=True):
+        for source, _, spec in batch:
             own = slice(end, end := end + spec.channels)
             table = centroids[own].reshape(*spec.table_shape[:-1], -1)
-            self._found[weight.key, "centroids"] = tf.constant(table)
+            self._found[source.weight.key, "centroids"] = tf.constant(table)
             shaped = initializers.from_rows(indices[own], spec.shape, spec.axis)
-            self._found[weight.key, "indices"] = tf.constant(shaped)
+            self._found[source.weight.key, "indices"] = tf.constant(shaped)
 
 
 def _kind(entry: _Entry) -> Hashable:
-    weight, settings = entry
-    spec = settings.spec(weight)
+    _, settings, spec = entry
     placement = settings.cluster_centroids_init, settings.preserve_sparsity
     return spec.size // spec.channels, spec.dtype, spec.clusters, placement
-
-
-def _size(entry: _Entry) -> int:
-    return math.prod(entry.weight.variable.shape)
