@@ -10,10 +10,11 @@ import os
 import re
 import shutil
 import sys
-import tempfile
 import uuid
 from collections.abc import Iterator
 from typing import Any
+
+from weightbook._base import leftovers
 
 Path = str | os.PathLike[str]
 
@@ -52,6 +53,32 @@ def size_of(path: str) -> int:
     return os.path.getsize(path) if is_local(path) else _gfile().stat(path).length
 
 
+def check_writable(path: str, is_folder: bool = False) -> None:
+    """Raises OSError if a file, or a folder, could not be written there. It leaves nothing behind.
+
+    An address such as gs://bucket/file is not tried.
+    """
+    if not is_local(path):
+        return
+    if not is_folder and (os.path.isdir(path) or not os.path.basename(path)):
+        raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
+    if is_folder and os.path.isfile(path):
+        raise NotADirectoryError(f"{path} is a file. Give the name of a folder.")
+    target = os.path.realpath(path)
+    existing = os.path.dirname(target)
+    while not os.path.lexists(existing) and existing != os.path.dirname(existing):
+        existing = os.path.dirname(existing)
+    if not os.path.isdir(existing):
+        raise NotADirectoryError(f"Cannot write {path}: {existing} is a file. Give another path.")
+    try:
+        # Only trying tells all that a file system refuses. The new names are made in a folder of
+        # our own, so that removing them cannot disturb anyone who writes beside us.
+        with leftovers.temporary_folder(existing) as folder:
+            os.makedirs(os.path.join(folder, os.path.relpath(target, existing)))
+    except OSError as error:
+        raise OSError(f"Cannot write {path}: {_cause(error)}. Give another path.") from error
+
+
 @contextlib.contextmanager
 def staging(path: str, suffix: str = "") -> Iterator[str]:
     """A local path to write to in place of `path`, in a folder that is removed afterwards.
@@ -63,7 +90,7 @@ def staging(path: str, suffix: str = "") -> Iterator[str]:
     try:
         if parent:
             os.makedirs(parent, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".weightbook-", dir=parent) as folder:
+        with leftovers.temporary_folder(parent) as folder:
             yield os.path.join(folder, f"new{suffix}")
     except _file_errors() as error:
         raise OSError(
@@ -97,8 +124,9 @@ def move_file(staged: str, path: str) -> None:
     else:
         gfile, temporary = _gfile(), _beside(path)
         gfile.makedirs(os.path.dirname(path))
-        gfile.copy(staged, temporary)
-        gfile.rename(temporary, path, overwrite=True)
+        with leftovers.uninterrupted():
+            gfile.copy(staged, temporary)
+            gfile.rename(temporary, path, overwrite=True)
 
 
 def move_folder(staged: str, path: str) -> None:
@@ -117,9 +145,10 @@ def move_folder(staged: str, path: str) -> None:
         os.rename(staged, path)
     elif not _exchange(staged, path):
         previous = _beside(path)
-        os.rename(path, previous)
-        os.rename(staged, path)
-        shutil.rmtree(previous)
+        with leftovers.uninterrupted():
+            os.rename(path, previous)
+            os.rename(staged, path)
+            shutil.rmtree(previous)
 
 
 @contextlib.contextmanager
@@ -131,8 +160,8 @@ def readable(path: str) -> Iterator[str]:
     if is_local(path):
         yield path
         return
-    with tempfile.TemporaryDirectory() as folder:
-        copy = os.path.join(folder, "copy")
+    with leftovers.temporary_folder() as folder:
+        copy = os.path.join(folder, f"copy{os.path.splitext(path)[1]}")  # Keras goes by suffixes.
         try:
             _gfile().copy(path, copy)
         except _file_errors() as error:

@@ -1,6 +1,8 @@
 """An object that lives in a child process, and whose methods the parent can call."""
 
+import concurrent.futures
 import contextlib
+import ctypes
 import importlib
 import io
 import json
@@ -9,26 +11,32 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from typing import IO, Any
 
 import numpy as np
+
+from weightbook._base import leftovers
 
 # The child finds modules where its parent does. It loads TensorFlow only if its object needs that,
 # and then without the packages that TensorFlow would spend seconds importing for nothing.
 _START = """
 import sys
-sys.path[:] = sys.argv[1:]
+sys.path[:] = sys.argv[2:]
 sys.modules.update(jax=None, keras=None, tf_keras=None)
 import _weightbook_main
 _weightbook_main.DEFER_IMPORTS = True
 from weightbook._isolated import child
-child.serve()
+child.serve(int(sys.argv[1]))
 """
 # The files are for a CPU. And the child must neither take the parent's GPU memory, nor its place in
 # a cluster of workers.
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "-1", "TF_CONFIG": "{}", "TF_CPP_MIN_LOG_LEVEL": "2"}
 # So much of the end of a child's output goes into the message about its crash.
 _LOG_CHARACTERS = 300
+# From <linux/prctl.h>: sets the signal that a process gets when its parent dies.
+_PR_SET_PDEATHSIG = 1
 
 
 class ChildError(Exception):
@@ -95,13 +103,16 @@ class Child(contextlib.AbstractContextManager):
         return process
 
     def _spawn(self) -> "subprocess.Popen[bytes]":
-        return subprocess.Popen(
-            [sys.executable, "-Wignore", "-c", _START, *map(os.path.abspath, sys.path)],
+        paths = map(os.path.abspath, sys.path)
+        process = _start_process(
+            [sys.executable, "-Wignore", "-c", _START, str(os.getpid()), *paths],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
             env=os.environ | _ENVIRONMENT,
         )
+        leftovers.add_child(process)
+        return process
 
     def _stop(self) -> None:
         if self._process is not None:
@@ -110,8 +121,43 @@ class Child(contextlib.AbstractContextManager):
             self._process = None
 
 
-def serve() -> None:
+def _start_process(command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+    """Starts it from a thread that outlives it, as Linux takes that thread for its parent."""
+    if threading.current_thread() is threading.main_thread():
+        return subprocess.Popen(command, **options)
+    started: concurrent.futures.Future[subprocess.Popen[bytes]] = concurrent.futures.Future()
+
+    def start_and_wait() -> None:
+        try:
+            started.set_result(subprocess.Popen(command, **options))
+        except Exception as error:
+            started.set_exception(error)
+        else:
+            started.result().wait()
+
+    threading.Thread(target=start_and_wait, daemon=True).start()
+    return started.result()
+
+
+def _end_with(parent: int) -> None:
+    """A busy child would otherwise notice only after its work that the parent was killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    if sys.platform == "linux":  # Unlike a thread, this also ends native code that holds the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+    elif os.name == "posix":
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def serve(parent: int) -> None:
     """The child's side: answers calls until the parent hangs up."""
+    _end_with(parent)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What a library prints must not end up among the replies.
     target = None

@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import itertools
-import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import clustering, compression, export
-from weightbook._base import terminal
+from weightbook._base import leftovers, terminal
 from weightbook.cli import _fashion
 
 _CLUSTERS = 8
@@ -75,11 +74,12 @@ def _staging_folder(output: Path) -> Iterator[Path]:
         raise FileExistsError(f"{output} is in use. Give --output a new or empty folder.")
     output.parent.mkdir(parents=True, exist_ok=True)
     home = output if output.exists() else output.parent
-    with tempfile.TemporaryDirectory(prefix=".weightbook-", dir=home) as folder:
+    with leftovers.temporary_folder(home) as folder:
         yield Path(folder)
-        output.mkdir(exist_ok=True)
-        for file in Path(folder).iterdir():
-            file.replace(output / file.name)
+        with leftovers.uninterrupted():
+            output.mkdir(exist_ok=True)
+            for file in Path(folder).iterdir():
+                file.replace(output / file.name)
 
 
 def _two_replicas() -> tf.distribute.Strategy:

@@ -80,7 +80,9 @@ def _check_hdf5(local: str, path: str) -> None:
         ) from error
 
 
-def check_unused(path: str, force: bool) -> None:
+def check_unused(path: str, force: bool, is_folder: bool = False) -> None:
+    """Makes sure, before any long work, that an output can and may be written."""
+    files.check_writable(path, is_folder)
     if not force and files.exists(path):
         raise FileExistsError(f"{path} exists. Pass --force to replace it.")
 

@@ -57,7 +57,7 @@ class Output:
             export.check_installed(self.kind.removeprefix("litert-"))
         # A checkpoint's path is only the prefix of its files.
         file = f"{self.path}.index" if self.kind == "checkpoint" else self.path
-        _models.check_unused(file, self.force)
+        _models.check_unused(file, self.force, is_folder=self.kind == "saved-model")
 
     @property
     def kind(self) -> str | None:

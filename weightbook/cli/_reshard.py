@@ -15,6 +15,7 @@ def run(checkpoint: str, path: str, shards: int, tables: Sequence[str]) -> None:
         )
     if files.exists(path) and (not files.is_folder(path) or files.list_folder(path)):
         raise FileExistsError(f"{path} is in use. Give a new or empty folder.")
+    files.check_writable(path, is_folder=True)
     written = embeddings.reshard(prefix, path, shards, tables)
     _tables.print_tables(embeddings.tables_of_checkpoint(written))
     print(f"Wrote {terminal.printable(written)}")

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pathlib
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _isolated, _model
-from weightbook._base import files
+from weightbook._base import files, leftovers
 from weightbook.export import _checkpoint, _serving
 from weightbook.export._packed import loading
 from weightbook.export._runtime import extras, samples
@@ -108,7 +107,7 @@ class InKeras:
                 self.model(keras.tree.pack_sequence_as(x, tensors), training=False)
             )
 
-        with tempfile.TemporaryDirectory() as folder:
+        with leftovers.temporary_folder() as folder:
             _serving.save(self.model, [], {"serve": (serve, signature)}, folder)
             with RunningFile(_isolated.SavedModelRunner, folder) as file:
                 return file.measure(inputs)

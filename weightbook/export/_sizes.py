@@ -1,12 +1,12 @@
 """The size of a runtime's file, which `compress` can learn only by writing one."""
 
 import os
-import tempfile
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 
+from weightbook._base import leftovers
 from weightbook._codebooks import Content
 from weightbook._model import Weight
 from weightbook.export._litert import saving as litert
@@ -19,7 +19,7 @@ def runtime_bytes(
 ) -> int:
     """For the model with these `contents` in some of its weights. Only "micro" uses `batches`."""
     source = Source.of(model, None, runtime, contents)
-    with tempfile.TemporaryDirectory() as folder:
+    with leftovers.temporary_folder() as folder:
         path = os.path.join(folder, "model")
         if runtime == "onnx":
             return onnx.write(source, path, None, check=False).file_bytes

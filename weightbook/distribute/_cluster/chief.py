@@ -5,14 +5,13 @@ import contextvars
 import functools
 import inspect
 import os
-import tempfile
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
-from weightbook._base import files
+from weightbook._base import files, leftovers
 from weightbook._compat import tf_collectives
 from weightbook.distribute._cluster import watchdog
 from weightbook.distribute._cluster.world import (
@@ -67,7 +66,7 @@ def write(world: World, path: str, save: Callable[[str], Any]) -> Any:
         tf_collectives.post_message(key, "done")
         return result
 
-    with tempfile.TemporaryDirectory() as folder:
+    with leftovers.temporary_folder() as folder:
         temporary = os.path.join(folder, os.path.basename(path))
         result = outside_scope(save, temporary)
     with watchdog.reporting_lost_workers(world):

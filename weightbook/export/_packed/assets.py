@@ -1,13 +1,13 @@
 """What layers keep outside their weights, such as an adapted vocabulary."""
 
 import pathlib
-import tempfile
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from weightbook._base import leftovers
 from weightbook._codebooks import Asset
 from weightbook._compat import keras_layers
 
@@ -15,7 +15,7 @@ from weightbook._compat import keras_layers
 def collect(model: keras.Layer) -> list[Asset]:
     assets = []
     for i, layer in enumerate(_layers_with_assets(model, with_detached=False)):
-        with tempfile.TemporaryDirectory() as folder:
+        with leftovers.temporary_folder() as folder:
             type(layer).save_assets(layer, folder)
             for file in sorted(p for p in pathlib.Path(folder).rglob("*") if p.is_file()):
                 name = file.relative_to(folder).as_posix()
@@ -39,7 +39,7 @@ def restore(model: keras.Layer, assets: Sequence[Asset]) -> None:
         if arrays := {asset.name: asset.data for asset in own if not asset.is_file}:
             layer.load_own_variables(arrays)
         if files := [asset for asset in own if asset.is_file]:
-            with tempfile.TemporaryDirectory() as folder:
+            with leftovers.temporary_folder() as folder:
                 for asset in files:
                     path = pathlib.Path(folder, asset.name)
                     path.parent.mkdir(parents=True, exist_ok=True)
