@@ -263,7 +263,8 @@ def _add_kind_of_outputs(parser: argparse.ArgumentParser) -> None:
 def _add_input(parser: argparse.ArgumentParser, more: str = "") -> None:
     parser.add_argument(
         "model",
-        help=f"a .keras, Keras 2 .h5 or packed .safetensors file, or a keras-hub preset{more}",
+        help="a .keras, .h5 or packed .safetensors file, a Keras 2 SavedModel, or a keras-hub "
+        f"preset{more}",
     )
     parser.add_argument(
         "--import",

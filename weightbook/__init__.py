@@ -19,6 +19,7 @@ __all__ = [
     "export",
     "horovod",
     "kernels",
+    "load_model",
     "pruning",
     "quantization",
     "read_packed",
@@ -43,6 +44,7 @@ if _HAS_TENSORFLOW and not _DEFERS_IMPORTS:
         pruning,
         quantization,
     )
+    from weightbook._loading import load_model
     from weightbook.clustering import cluster_weights, strip_clustering
     from weightbook.compression import compare, compress, distill
 elif not TYPE_CHECKING:
@@ -52,6 +54,7 @@ elif not TYPE_CHECKING:
         "compare": "compression",
         "compress": "compression",
         "distill": "compression",
+        "load_model": "_loading",
     }
 
     def __getattr__(name: str) -> Any:

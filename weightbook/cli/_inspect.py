@@ -14,7 +14,7 @@ from weightbook.cli import _models, _presets, _tables
 
 
 def run(model: str, imports: Sequence[str], as_json: bool, html: str | None, force: bool) -> None:
-    if prefix := _tables.checkpoint_at(model):
+    if not _models.is_keras_file(model) and (prefix := _tables.checkpoint_at(model)):
         return _describe_checkpoint(prefix, as_json, html)
     if html is not None:
         _models.check_unused(html, force)

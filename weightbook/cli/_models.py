@@ -7,13 +7,11 @@ import importlib
 import importlib.util
 import inspect
 import os
-import re
 import sys
 import types
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from weightbook import _isolated
 from weightbook._base import files
 from weightbook.cli import _presets
 
@@ -24,13 +22,15 @@ _KERAS_SUFFIXES = ".keras", ".h5", ".hdf5"
 
 
 def is_keras_file(path: str) -> bool:
-    return path.lower().endswith(_KERAS_SUFFIXES)
+    """Whether its name says so, or it is the folder of a SavedModel that Keras 2 wrote."""
+    metadata = os.path.join(path, "keras_metadata.pb")
+    return path.lower().endswith(_KERAS_SUFFIXES) or os.path.exists(metadata)
 
 
 def load(
     path: str, imports: Sequence[str], task: str | None = None, sequence_length: int | None = None
 ) -> "keras.Model":
-    """Opens a .keras file, a Keras 2 .h5 file, a packed file or a keras-hub preset."""
+    """Opens what `wb.load_model` does, or a keras-hub preset."""
     if task and not _presets.is_preset(path):
         raise ValueError("--task applies only to a keras-hub preset. Leave it out.")
     model = _open(path, imports, task)
@@ -44,40 +44,13 @@ def load(
 
 
 def _open(path: str, imports: Sequence[str], task: str | None) -> "keras.Model":
-    import keras
-
     # Importing these registers our layers with Keras.
-    from weightbook import _codebooks, clustering, embeddings, export  # noqa: F401
+    from weightbook import _loading, clustering, embeddings  # noqa: F401
 
     objects = {name: item for module in imports for name, item in _objects_in(module).items()}
     if _presets.is_preset(path):
         return _presets.load(path, task)
-    if not is_keras_file(path):
-        with _codebooks.open_packed(path) as file:  # A plain model would lack the learned ranges.
-            is_quantized = file.quantization is not None
-        return export.load_packed(path, clustered=is_quantized, custom_objects=objects)
-    if path.endswith(".weights.h5"):
-        raise ValueError(f"{path} holds only weights. Save the whole model with model.save.")
-    with files.readable(path) as local, keras.saving.custom_object_scope(objects):
-        if not path.lower().endswith(".keras"):  # That is a zip file, which has checksums.
-            _check_hdf5(local, path)
-        try:
-            model = keras.saving.load_model(local, compile=False, safe_mode=True)
-        except Exception as error:  # A layer's from_config may raise anything.
-            raise ValueError(f"Keras cannot open {path}: {_cause(error)}") from error
-        return export.with_own_members(model, local, path)
-
-
-def _check_hdf5(local: str, path: str) -> None:
-    try:
-        with _isolated.Child(_isolated.Hdf5Checker) as child:
-            child.call("check", os.path.abspath(local))
-    except _isolated.ChildError as error:
-        cause = "reading it hangs or crashes" if isinstance(error, _isolated.Crash) else error
-        raise ValueError(
-            f"Keras cannot open {path}: it is damaged, or not an HDF5 file ({str(cause)[:200]}). "
-            "Copy or save it again."
-        ) from error
+    return _loading.load_model(path, objects)
 
 
 def check_unused(path: str, force: bool, is_folder: bool = False) -> None:
@@ -121,17 +94,3 @@ def _import(name: str) -> types.ModuleType:
     sys.modules.setdefault(spec.name, module)
     spec.loader.exec_module(module)
     return module
-
-
-def _cause(error: BaseException) -> str:
-    """The first thing that went wrong. Keras wraps it in the whole config, many times."""
-    while error.__context__ is not None:
-        error = error.__context__
-    text = str(error).split("Full object config")[0].strip()
-    if unknown := re.search(r"Could not locate \w+ '(.*?)'|Unknown [\w ]+: '(.*?)'", text):
-        return (
-            f"{unknown[1] or unknown[2]} is unknown. Pass --import with the file that defines it."
-        )
-    if "lambda" in text.lower() and "safe" in text:
-        return "it holds a Python lambda, which is code. Load it in Python, if you trust it."
-    return text[:400]  # The rest is usually a config, which can run to pages.

@@ -1,0 +1,5 @@
+"""Opens a model from whatever file a user has. Importing this registers the layers in keras_2/."""
+
+from weightbook._loading.opening import load_model
+
+__all__ = ["load_model"]
