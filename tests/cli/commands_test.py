@@ -242,6 +242,10 @@ class CommandsTest(CommandTestCase):
         ("export model.keras -o a --format litert-int8 --calibration junk.keras", "not a .npy"),
         ("inspect model.keras --html model.keras --force", "would replace the model"),
         ("inspect .", "is a folder"),
+        # The outputs are checked before the model is opened.
+        ("compress missing.keras -o junk.keras/a.tflite", "junk.keras is a file"),
+        ("compress missing.keras -o a.tflite --save-plan . --force", "is a folder"),
+        ("export missing.keras -o junk.keras --format saved-model --force", "name of a folder"),
     )
     @helpers.quick
     def test_errors_take_one_line(self, line, message):

@@ -1,5 +1,6 @@
 """Calls into a child process, which may fail or die."""
 
+import concurrent.futures
 import os
 
 import numpy as np
@@ -42,6 +43,11 @@ class ChildTest(absltest.TestCase):
         self.assertEmpty(frameworks)
         with self.assertRaises(ProcessLookupError):
             os.kill(process, 0)
+
+    def test_it_outlives_the_thread_that_started_it(self):
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            before = threads.submit(self.child.call, "describe").result()
+        self.assertEqual(self.child.call("describe"), before)
 
     def test_a_file_in_the_working_folder_is_not_imported(self):
         folder = helpers.temp_dir(self)

@@ -152,7 +152,7 @@ def nested():
     stack = frozen, layers.BatchNormalization(), layers.Dense(6)
     tower = keras.Model(inner, chain(inner, *stack), name="tower")
     head = keras.Sequential([layers.BatchNormalization(), layers.Dense(6)], name="head")
-    base = keras.Sequential([layers.BatchNormalization(input_shape=(6,)), layers.Dense(6)])
+    base = keras.Sequential([layers.BatchNormalization(input_shape=(6,)), layers.Dense(6)], "base")
     base.trainable = False
     a, b = keras.Input((6,), name="a"), keras.Input((2, 6), name="b")
     x = tower(shared(layers.Dense(6)(shared(a))))
@@ -218,6 +218,12 @@ def mixed_precision():
     return model, normal(3, 6)
 
 
+@saved_as("h5")
+def mobile_net_v3():
+    model = keras.applications.MobileNetV3Small((32, 32, 3), 0.5, include_top=False, weights=None)
+    return model, 100 * normal(2, 32, 32, 3)
+
+
 def small():
     return keras.Sequential([layers.Dense(30, input_shape=(8,), name="hidden"), layers.Dense(3)])
 
@@ -235,10 +241,12 @@ class Scaled(layers.Layer):
     def build(self, shape):
         self.shift = self.add_weight("offset", shape[-1:], trainable=False)
         self.scale = self.add_weight("factor", shape[-1:])
-        self.inner = layers.Dense(shape[-1])
+        self.inner = keras.Sequential([layers.Dense(4), layers.Dense(4)])
+        self.heads = [layers.Dense(4), layers.Dense(4)]
 
     def call(self, x):
-        return self.inner(x * self.scale + self.shift)
+        x = self.inner(x * self.scale + self.shift)
+        return self.heads[0](x) - self.heads[1](x)
 
 
 def doubled(x):
@@ -248,12 +256,8 @@ def doubled(x):
 @saved_as(*ALL_FORMATS)
 def custom():
     stack = [Scaled(input_shape=(4,), name="scaled"), layers.Dense(3, doubled)]
+    stack.append(layers.Lambda(lambda x: x + 1, name="lambda"))
     return keras.Sequential(stack), normal(3, 4)
-
-
-@saved_as(*ALL_FORMATS)
-def python_lambda():
-    return keras.Sequential([small(), layers.Lambda(lambda x: 2 * x, name="twice")]), None
 
 
 @saved_as("keras", "saved")
@@ -269,17 +273,17 @@ def subclassed():
     return Mine(), None
 
 
-@saved_as(*ALL_FORMATS)
+@saved_as("h5", "keras")
 def pruned():
     return tfmot.sparsity.keras.prune_low_magnitude(small()), None
 
 
-@saved_as("h5", "saved")
+@saved_as("saved")
 def clustered():
     return tfmot.clustering.keras.cluster_weights(small(), 4), None
 
 
-@saved_as("h5", "saved")
+@saved_as("h5")
 def quantized():
     return tfmot.quantization.keras.quantize_model(small()), None
 

@@ -32,7 +32,9 @@ class EvenMultiHeadAttention(keras.Layer):
     """A mixin for `MultiHeadAttention`."""
 
     def _masked_softmax(self, attention_scores: Any, attention_mask: Any = None) -> Any:
-        while attention_mask is not None and len(attention_mask.shape) < len(attention_scores.shape):
+        while attention_mask is not None and len(attention_mask.shape) < len(
+            attention_scores.shape
+        ):
             heads_axis = -2 * len(self._attention_axes) - 1
             attention_mask = keras.ops.expand_dims(attention_mask, heads_axis)
         return super()._masked_softmax(lowered(attention_scores, attention_mask))

@@ -53,6 +53,8 @@ def load_model(path: files.Path, custom_objects: Mapping[str, Any] | None = None
         return _load_keras(path, path, keras_2.SavedModel, objects)
     if files.exists(f"{path}.index") or path.endswith(".weights.h5"):
         raise ValueError(f"{path} holds only weights. Save the whole model with model.save.")
+    if os.path.basename(path) == "saved_model.pb":
+        raise ValueError(f"{path} is a part of a SavedModel. Give its folder.")
     with files.readable(path) as local:
         if reader := _reader_for(local, path):
             return _load_keras(local, path, reader, objects)

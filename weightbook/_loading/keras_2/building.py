@@ -38,6 +38,7 @@ class Builder:
         self.trainable: dict[int, bool] = {}
         self._made: list[keras.Layer] = []
         self._shared: dict[Any, keras.Layer] = {}
+        self._owners: dict[int, Config] = {}
         self._shares_twins = shares_twins
         self._has_masks = any(map(_makes_mask, configs.nested_in(item, dict)))
         self.model = self._layer(item)
@@ -70,12 +71,15 @@ class Builder:
             self._shared[key] = layer
         return layer
 
-    def _outer(self, item: Config) -> tuple[keras.Layer, keras.Layer]:
+    def _member(self, item: Config, owner: Config) -> tuple[keras.Layer, keras.Layer]:
         """A model's layer, and what is to be called in its place."""
         layer, config = self._layer(item), _as_dict(item.get("config"))
         inner = config["layer"]["config"] if item["class_name"] == "Bidirectional" else config
+        options = {"name": layer.name, "dtype": layer.dtype_policy}
         if inner.get("time_major"):
-            return layer, layers.TimeMajor(layer, name=layer.name, dtype=layer.dtype_policy)
+            return layer, layers.TimeMajor(layer, **options)
+        if self._owners.setdefault(id(layer), owner) is not owner:
+            return layer, layers.Shared(layer, **options)
         return layer, layer
 
     def _sequential(self, item: Config, config: Config) -> keras.Model:
@@ -99,7 +103,7 @@ class Builder:
             described = first if is_input else {"dtype": first.get("dtype")}
             stack.append(x := _input(described | {"batch_input_shape": shape}))
         for each in items[is_input:]:
-            layer, called = self._outer(each)
+            layer, called = self._member(each, config)
             members.append((each, layer))
             stack.append(called)
             if shape:  # Sequential would not say which layer fails.
@@ -118,7 +122,7 @@ class Builder:
             elif item["class_name"] in _FOR_TRAINING:
                 continue
             elif item["class_name"] not in _OPS:
-                layer, called = self._outer(item)
+                layer, called = self._member(item, config)
                 members.append((item, layer))
             waiting += [(item, called, i, node) for i, node in enumerate(item["inbound_nodes"])]
         # The layers are in order, but a later call of a shared one may need what follows it.

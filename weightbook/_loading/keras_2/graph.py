@@ -41,7 +41,9 @@ class Graph:
         # Keras 2 counts the calls of most nested models from 1, but not of all.
         self._first_call: dict[str, int] = {}
         nodes = [item["inbound_nodes"] for item in config["layers"]]
-        for found in configs.nested_in([nodes, config["input_layers"], config["output_layers"]], list):
+        for found in configs.nested_in(
+            [nodes, config["input_layers"], config["output_layers"]], list
+        ):
             if self._is_tensor(found):
                 self._first_call[found[0]] = min(found[1], self._first_call.get(found[0], found[1]))
 
@@ -114,7 +116,10 @@ class Graph:
 
 def _call(layer: keras.Layer, first: Any, keywords: Config) -> Any:
     keywords = {key: value for key, value in keywords.items() if value is not None}
-    is_recurrent = isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional | layers.TimeMajor)
+    is_recurrent = isinstance(
+        layer.layer if isinstance(layer, layers.Shared) else layer,
+        keras.layers.RNN | keras.layers.Bidirectional | layers.TimeMajor,
+    )
     if is_recurrent and isinstance(first, list):  # Keras 2 lists the states among the inputs.
         first, *keywords["initial_state"] = first
     return layer(first, **keywords)
@@ -149,5 +154,3 @@ def _is_constant(value: Any) -> bool:
 
 def _unlisted(value: Any) -> Any:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
-
-

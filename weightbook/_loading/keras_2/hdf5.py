@@ -48,7 +48,11 @@ class Hdf5File(weights.Stored):
 
     def _arrays(self, layer_name: str) -> list[h5py.Dataset]:
         group = self._items.get(path := f"model_weights/{layer_name}")
-        return [] if group is None else [self._items[f"{path}/{name}"] for name in _names(group)]
+        names = [] if group is None else _names(group)
+        for name in names:
+            if f"{path}/{name}" not in self._items:
+                raise Refusal(f"its weight {name} is not in the file. Save the model again.")
+        return [self._items[f"{path}/{name}"] for name in names]
 
 
 def contents(file: h5py.File) -> dict[str, Any]:

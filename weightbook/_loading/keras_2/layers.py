@@ -47,6 +47,17 @@ def _swapped(x: Any) -> Any:
 
 
 @_register
+class Shared(keras.layers.Wrapper):
+    """Calls a layer of another model. Keras 3 cannot load two models that both call it directly."""
+
+    def build(self, input_shape: Any = None) -> None:
+        pass  # The call builds the layer, which may need more shapes than one.
+
+    def call(self, inputs: Any, **kwargs: Any) -> Any:
+        return self.layer(inputs, **kwargs)
+
+
+@_register
 class Keras2TextVectorization(keras.layers.TextVectorization):
     """For a column of texts, Keras 3's foretells one axis too many unless it gives ids."""
 

@@ -47,7 +47,9 @@ def function_named(name: str) -> Callable[..., Any]:
     module, _, last = plain.rpartition(".")
     is_in_module = module in _WHOLE_MODULES and last[:1].islower() and not _RANDOM.search(last)
     if is_in_module or plain in _OTHERS.split():
-        found = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), tf)
+        found = functools.reduce(
+            lambda owner, part: getattr(owner, part, None), name.split("."), tf
+        )
         if inspect.isfunction(found):
             return found
     raise Refusal(
@@ -109,4 +111,6 @@ def _evaluate(item: Any, inputs: Sequence[Any]) -> Any:
 def _like(value: Any, other: Any) -> Any:
     """A file does not say which type of float a constant had. It was that of the other operand."""
     is_float = tf.is_tensor(other) and other.dtype.is_floating
-    return tf.convert_to_tensor(value, other.dtype) if is_float and not tf.is_tensor(value) else value
+    return (
+        tf.convert_to_tensor(value, other.dtype) if is_float and not tf.is_tensor(value) else value
+    )

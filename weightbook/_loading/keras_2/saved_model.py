@@ -44,7 +44,9 @@ class SavedModel(weights.Stored):
         return True  # Keras 3 opens none.
 
     def build(self) -> Builder:
-        shapes = {each.get("name"): each.get("build_input_shape") for each in self.metadata.values()}
+        shapes = {
+            each.get("name"): each.get("build_input_shape") for each in self.metadata.values()
+        }
         for item in configs.normalizations(self.metadata[0]):
             item["build_config"] = {"input_shape": shapes.get(item["config"]["name"])}
         return weights.filled(Builder(self.metadata[0]), _Object(self, 0))

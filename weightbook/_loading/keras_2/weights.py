@@ -95,7 +95,9 @@ def filled(built: Builder, root: Place) -> Builder:
         if isinstance(layer, LOOKUPS):
             return
         if id(layer) in built.members:
-            members = [(x["config"]["name"], x["class_name"], y) for x, y in built.members[id(layer)]]
+            members = [
+                (x["config"]["name"], x["class_name"], y) for x, y in built.members[id(layer)]
+            ]
             return fill_each(members, place.layers())
         # A layer that is held twice is stored where Keras 2 came upon it first.
         for name, value in sorted(vars(layer).items(), reverse=True):
@@ -103,7 +105,9 @@ def filled(built: Builder, root: Place) -> Builder:
                 fill(value, place.attribute(name), type(value).__name__)
             elif isinstance(value, list | tuple | dict):
                 pairs = value.items() if isinstance(value, dict) else enumerate(value)
-                held = [(str(k), type(v).__name__, v) for k, v in pairs if isinstance(v, keras.Layer)]
+                held = [
+                    (str(k), type(v).__name__, v) for k, v in pairs if isinstance(v, keras.Layer)
+                ]
                 fill_each(held, place.attribute(name))
         if isinstance(layer, keras.Model):  # The user's code made it, and chose new names.
             weighted = enumerate(each for each in layer.layers if each.weights)
