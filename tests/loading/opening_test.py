@@ -22,13 +22,13 @@ def layer(class_name, node, **config):
     return {"class_name": class_name, "name": "y", "config": config, "inbound_nodes": [node]}
 
 
-def write_keras_2(path, item, **arrays):
+def write_keras_2(path, item, cls="Model", **arrays):
     """An .h5 file of a model with one layer, y, that takes x."""
     shape = {"name": "x", "batch_input_shape": [None, 4, 4, 3]}
     inputs = {"class_name": "InputLayer", "name": "x", "config": shape, "inbound_nodes": []}
     item["config"]["name"] = "y"
     ends = {"input_layers": [["x", 0, 0]], "output_layers": [["y", 0, 0]]}
-    config = {"class_name": "Model", "config": {"name": "m", "layers": [inputs, item], **ends}}
+    config = {"class_name": cls, "config": {"name": "m", "layers": [inputs, item], **ends}}
     with h5py.File(path, "w") as file:
         file.attrs.update(model_config=json.dumps(config), keras_version=np.bytes_("2.2.4-tf"))
         group = file.create_group("model_weights/y")
@@ -84,6 +84,16 @@ class OpeningTest(support.CommandTestCase):
     def test_layers_that_are_refused(self, item, message):
         write_keras_2("old.h5", item)
         self.assertRegex(self.run_command("inspect old.h5", 1), rf"\A.*{message}.*\n\Z")
+
+    def test_a_subclass_that_was_given_inputs_and_outputs(self):
+        class Trainer(keras.Model):
+            pass
+
+        write_keras_2("old.h5", layer("Flatten", _X), cls="Trainer")
+        with self.assertRaisesRegex(ValueError, "Trainer is unknown"):
+            wb.load_model("old.h5")
+        model = wb.load_model("old.h5", {"Trainer": Trainer})
+        self.assertEqual((type(model), model.output_shape), (Trainer, (None, 48)))
 
     def test_weights_are_not_read_from_another_file(self):
         with h5py.File("other.h5", "w") as file:

@@ -111,9 +111,9 @@ def _end(number: int, frame: object) -> None:
 def _swept(folder: str) -> Iterator[None]:
     """Where the handler cannot be ours, a small process removes the folder after we have ended."""
     command = [sys.executable, "-I", "-S", "-c", _SWEEP, folder]
-    # In a session of its own, a signal to our whole group does not reach it.
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as sweeper:
-        try:
-            yield
-        finally:
-            sweeper.kill()
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # A write must also work where no process can start.
+            # In a session of its own, a signal to our whole group does not reach it.
+            sweeper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+            stack.callback(stack.enter_context(sweeper).kill)
+        yield

@@ -7,9 +7,8 @@ import keras
 from weightbook._loading.keras_2 import configs, layers
 from weightbook._loading.keras_2.configs import Config
 from weightbook._loading.keras_2.graph import Graph
-from weightbook._loading.keras_2.refusals import REBUILD, Refusal, blaming
+from weightbook._loading.keras_2.refusals import REBUILD, Refusal, blaming, unknown
 
-_MODELS = "Functional", "Model", "Sequential"
 _OPS = "TFOpLambda", "SlicingOpLambda"
 # These hang beside the outputs, and are for `fit`, as is all that `compile` was given.
 _FOR_TRAINING = "AddLoss", "AddMetric"
@@ -29,7 +28,7 @@ class Builder:
 
     def __init__(self, item: Config, shares_twins: bool = False) -> None:
         """With `shares_twins`, layers of one class and name are one, whatever their ids say."""
-        if item["class_name"] not in _MODELS or "layers" not in _as_dict(item.get("config")):
+        if item["class_name"] != "Sequential" and not _is_functional(item):
             raise Refusal(
                 f"{item['class_name']} is a subclassed model, whose code is not in the file. "
                 f"{REBUILD}"
@@ -61,8 +60,8 @@ class Builder:
                 raise Refusal(f"Keras 3 has nothing like {item['class_name']}. {REBUILD}")
             if item["class_name"] == "Sequential":
                 layer = self._sequential(item, config)
-            elif item["class_name"] in _MODELS:
-                layer = self._functional(config)
+            elif _is_functional(item):
+                layer = self._functional(item, config)
             else:
                 layer = configs.make_layer(item, self._layer, self._has_masks)
         self._made.append(layer)
@@ -113,7 +112,12 @@ class Builder:
         self.members[id(model)] = members
         return model
 
-    def _functional(self, config: Config) -> keras.Model:
+    def _functional(self, described: Config, config: Config) -> keras.Model:
+        name = described["class_name"]
+        # A subclass that was given inputs and outputs may still have a `call` of its own.
+        cls = keras.Model if name in ("Functional", "Model") else configs.own_object(described)
+        if cls is None:
+            raise Refusal(unknown(name))
         graph, members, waiting = Graph(config), [], []
         for item in config["layers"]:
             called = None
@@ -135,7 +139,7 @@ class Builder:
                 )
             waiting = left
         inputs, outputs = graph.ends(config["input_layers"]), graph.ends(config["output_layers"])
-        model = keras.Model(inputs, outputs, name=configs.layer_name(config["name"]))
+        model = cls(inputs=inputs, outputs=outputs, name=configs.layer_name(config["name"]))
         self.members[id(model)] = members
         return model
 
@@ -149,6 +153,10 @@ def _input(config: Config) -> keras.KerasTensor:
         name=name and configs.layer_name(name),
         **flags,
     )
+
+
+def _is_functional(item: Config) -> bool:
+    return "input_layers" in _as_dict(item.get("config"))
 
 
 def _makes_mask(item: Config) -> bool:

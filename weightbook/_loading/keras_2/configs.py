@@ -1,4 +1,4 @@
-"""Reads Keras 2's JSON, and turns the config of one layer into a Keras 3 class and its arguments."""
+"""Reads Keras 2's JSON, and makes a Keras 3 layer from the config of one layer."""
 
 import contextlib
 import inspect
@@ -45,8 +45,8 @@ _DROPPED = {
 }
 # Keras 3 has more, such as hard_swish. In Keras 2 such a name was the user's own function.
 _ACTIVATIONS = """
-    elu exponential gelu leaky_relu linear log_softmax mish relu relu6 selu sigmoid silu softmax
-    softplus softsign swish tanh
+    elu exponential gelu leaky_relu linear log_sigmoid log_softmax mish relu relu6 selu sigmoid silu
+    softmax softplus softsign swish tanh
 """
 # For each of tfmot's layers, by the start of its class's name, what to do about it.
 _TFMOT = {
@@ -60,7 +60,7 @@ def decode(text: str | bytes) -> Any:
     """The three formats mark the same few Python values in different ways."""
 
     def plain(item: Config) -> Any:
-        content = item.get("items", item.get("config", item.get("value")))
+        content: Any = item.get("items", item.get("config", item.get("value")))
         match item.get("class_name"):
             case "__tuple__" | "TensorShape":
                 return content

@@ -30,13 +30,18 @@ _OTHERS = """
     image.resize_nearest_neighbor image.resize_with_crop_or_pad image.resize_with_pad
     image.rgb_to_grayscale
 """
+
+
+def _sliced(x: Any, slice_spec: Any, var: Any = None) -> Any:
+    return x[tuple(slice_spec) if isinstance(slice_spec, list) else slice_spec]
+
+
+# The names of their arguments are in the files.
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "__operators__.add": lambda x, y: x + y,
     "__operators__.eq": lambda x, other: x == other,
     "__operators__.ne": lambda x, other: x != other,
-    "__operators__.getitem": lambda x, slice_spec, var=None: x[
-        tuple(slice_spec) if isinstance(slice_spec, list) else slice_spec
-    ],
+    "__operators__.getitem": _sliced,
 }
 
 
