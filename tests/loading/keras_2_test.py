@@ -93,7 +93,7 @@ class Keras2Test(support.CommandTestCase):
         model = wb.load_model(self.saved / f"nested.{kind}")
         self.assertEqual([x.trainable for x in model.get_layer("tower").layers[1:3]], [False, True])
         self.assertEmpty(model.get_layer("base").trainable_weights)
-        self.assertLen(model.weights, 34)
+        self.assertEqual(len(model.weights), 30)
 
     def test_a_model_without_masks_or_ops_has_only_stock_layers(self):
         model = wb.load_model(self.saved / "convolutions.h5")

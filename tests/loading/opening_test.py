@@ -47,7 +47,7 @@ class OpeningTest(support.CommandTestCase):
         options = {"kernel_size": [2, 2], "groups": 1, "use_bias": False}
         item = layer("DepthwiseConv2D", _X, activation="hard_sigmoid", **options)
         write_keras_2(path, item, kernel=kernel)
-        self.run_command(f"compress {path} -o small.safetensors")  # 12 values fit into 4 bits.
+        self.run_command(f"compress {path} -o small.safetensors")
         products = tf.nn.depthwise_conv2d(x, kernel, [1] * 4, "VALID")
         expected = np.clip(0.2 * products + 0.5, 0, 1)
         self.assertAllClose(wb.load_model("small.safetensors")(x), expected, atol=1e-5)
@@ -79,6 +79,9 @@ class OpeningTest(support.CommandTestCase):
         (layer("StringLookup", _X, vocabulary="model.keras"), "the vocabulary is a file's name"),
         (layer("BatchNormalization", _X, axis=[1, 2]), "y fails in Keras 3 .* one axis only"),
         (layer("Dense", _X, units=2), r"shapes \[\(3, 2\), \(2,\)\], and the file has \[\]"),
+        (layer("StringLookup", _X), "y has no vocabulary"),
+        (layer("RMSNormalization", _X), "RMSNormalization is unknown"),
+        (layer("Softmax", _X) | {"module": "mine"}, "Softmax is unknown"),
         (layer("TensorFlowOpLayer", _X), "nothing like TensorFlowOpLayer"),
     )
     def test_layers_that_are_refused(self, item, message):

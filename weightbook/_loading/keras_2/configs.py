@@ -15,8 +15,11 @@ from weightbook._loading.keras_2.refusals import Refusal, unknown
 
 Config = dict[str, Any]
 
-# Building one of these would load a program.
-_NEVER = "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"
+# Keras 2 had none of these, so in its files the names are the user's. The first four load programs.
+_ONLY_IN_KERAS_3 = re.compile(
+    "TFSMLayer|TorchModuleWrapper|JaxLayer|FlaxLayer|Adaptive.*|GroupQueryAttention|Pipeline|"
+    "RMSNormalization|ReversibleEmbedding|.*Spectrogram"
+)
 # Those that are gone or have changed: the stock class that computes the same, and its arguments.
 _REPLACED: dict[str, tuple[str, Config]] = {
     "RandomCrop": ("Resizing", {"crop_to_aspect_ratio": True}),  # Keras 3's would not resize.
@@ -104,6 +107,8 @@ def make_layer(item: Config, nested: Callable[[Config], Any], has_masks: bool) -
     if name == "Lambda":
         return _lambda(config)
     if (cls := own_object(item)) is None:
+        if (item.get("module") or "keras").partition(".")[0] not in ("keras", "tf_keras"):
+            raise Refusal(unknown(name))  # Though a stock class may have the same name.
         name, more = _REPLACED.get(name, (name, {}))
         cls = (has_masks and layers.WITH_MASKS.get(name)) or _stock(keras.layers, name)
         config |= more
@@ -150,7 +155,7 @@ def _own_parameters(cls: Any) -> list[str]:
 
 def _stock(module: Any, name: str) -> type:
     cls = getattr(module, name, None)
-    if not isinstance(cls, type) or name in _NEVER:
+    if not isinstance(cls, type) or _ONLY_IN_KERAS_3.fullmatch(name):
         raise Refusal(unknown(name))
     return cls
 
@@ -190,6 +195,8 @@ def _function(name: str) -> Any:
 
 def _lambda(config: Config) -> keras.Layer:
     """The file has bytecode, which is never read. The user may give the function again."""
+    if config.get("mask"):
+        raise Refusal("a Lambda makes a mask. In tf-keras, use a layer class of your own instead.")
     name = re.sub(r"\W", "_", config["name"]) + "_" * keyword.iskeyword(config["name"])
     if (function := own_object(config["name"]) or own_object(name)) is None:
         raise Refusal(

@@ -32,12 +32,16 @@ class Hdf5File(weights.Stored):
             if config["axis"] == [-1] and (stored := self._arrays(config["name"])):
                 item["build_config"] = {"input_shape": stored[0].shape}
         built = Builder(self._config)
+        for members in built.members.values():
+            for item, layer in members:
+                if isinstance(layer, weights.LOOKUPS) and not item["config"].get("vocabulary"):
+                    raise Refusal(f"{layer.name} has no vocabulary. Save the model as .keras.")
         for item, layer in built.members[id(built.model)]:
             with blaming(layer.name, item["class_name"]):
                 arrays = self._arrays(item["config"]["name"])
                 if weights.is_adapted(layer):
                     weights.set_summary(layer, arrays)
-                elif not isinstance(layer, weights.LOOKUPS):  # Their configs have it all.
+                elif not isinstance(layer, weights.LOOKUPS):  # Only a config can have a vocabulary.
                     trainable, others = _listed(layer, built, True)
                     weights.assign(list({id(v): v for v in trainable + others}.values()), arrays)
         stack = [built.model]
