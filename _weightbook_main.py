@@ -31,6 +31,8 @@ _FORMATS = (
     "litert-int8",
     "litert-micro",
     "onnx",
+    "onnx-dense",
+    "onnx-int8",
     "saved-model",
     "checkpoint",
     "keras",
@@ -157,7 +159,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_kind_of_outputs(compare)
 
     inspect = command("inspect", "list a model's weights with their bits, bytes and error")
-    _add_input(inspect, ", or a checkpoint or SavedModel with dynamic tables")
+    _add_input(
+        inspect, "; a .tflite or .onnx file; or a checkpoint or SavedModel with dynamic tables"
+    )
     inspect.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
     inspect.add_argument("--html", metavar="FILE", help="also write a page with charts")
     inspect.add_argument("--force", action="store_true", help="replace an existing page")
@@ -306,6 +310,12 @@ def _add_output(parser: argparse.ArgumentParser, calibration: str) -> None:
         choices=_FORMATS,
         metavar="FORMAT",
         help=f"{', '.join(_FORMATS)} (default: from the name)",
+    )
+    group.add_argument(
+        "--activations",
+        choices=["dynamic", "int8", "int16", "float"],
+        help="LiteRT and ONNX: how they are computed (default: int8 for the formats of that name, "
+        "for Micro and for a quantized model; otherwise dynamic)",
     )
     group.add_argument("--force", action="store_true", help="replace an existing output")
     group.add_argument(

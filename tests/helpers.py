@@ -73,7 +73,7 @@ def snapped(values, codebook):
 
 def packing_everything():
     """Makes `save_litert` pack even the weights that are too small for it to pay."""
-    return mock.patch("weightbook.export._litert.packing._OVERHEAD_BYTES", 0)
+    return mock.patch("weightbook.export._litert.floats._OVERHEAD_BYTES", 0)
 
 
 def python(*arguments, **kwargs):

@@ -14,7 +14,7 @@ from tests import helpers
 from tests.cli.support import CommandTestCase
 from tests.compression import subjects
 from tests.quantization.weights_test import TwoBits
-from weightbook.export import load_keras, load_packed, save_checkpoint, save_packed
+from weightbook.export import load_packed, save_checkpoint, save_packed
 
 _PLANS = {
     "grids": subjects.GRID_PLAN,
@@ -59,17 +59,17 @@ class KerasOutputTest(CommandTestCase):
     def test_each_kind_passes_through_each_file(self, kind):
         small = wb.compress(subjects.lookup_model(), plan=_PLANS[kind])
         wb.strip_clustering(small).save("a.keras")
-        save_packed(load_keras("a.keras"), "b.safetensors")
+        save_packed(wb.load_model("a.keras"), "b.safetensors")
         keras.saving.save_model(load_packed("b.safetensors"), "c.keras")
         self.run_command("export c.keras -o d.keras")
         self.run_command("export d.keras --format checkpoint -o e")
         wb.export.restore_checkpoint(restored := subjects.lookup_model(), "e")
         # In another model the weights have other keys.
         helpers.sequential((3,), restored, dtype="int32").save("f.keras")
-        load_keras("f.keras").layers[0].save("g.keras")
+        wb.load_model("f.keras").layers[0].save("g.keras")
         expected = books_of(small)
         self.assertLen(expected, 3 if kind == "groups" else 4)
-        self.assertEqual(books_of(load_keras("g.keras")), expected)
+        self.assertEqual(books_of(wb.load_model("g.keras")), expected)
 
     def test_a_model_that_is_stripped_in_place(self):
         self.model.traced = tf.function(self.model).get_concrete_function(self.x)
@@ -77,13 +77,13 @@ class KerasOutputTest(CommandTestCase):
         expected = [book.spec for book in wb.clustering.codebooks(small).values()]
         self.assertIs(wb.strip_clustering(small), self.model)
         self.model.save("a.keras")
-        self.assertEqual([spec for spec, _ in books_of(load_keras("a.keras"))], expected)
+        self.assertEqual([spec for spec, _ in books_of(wb.load_model("a.keras"))], expected)
 
     def test_a_weight_that_has_changed_since_keeps_its_new_values(self):
         stripped = wb.strip_clustering(wb.compress(self.model, bits=8, runtime="onnx"))
         stripped.layers[0].kernel.assign(helpers.normal(40, 50))
         stripped.save("a.keras")
-        self.assertLen(books_of(load_keras("a.keras")), 1)
+        self.assertLen(books_of(wb.load_model("a.keras")), 1)
         self.assertSameBits(load_packed("found.safetensors"), stripped)
 
     def test_a_quantized_model_keeps_its_integers_and_ranges(self):

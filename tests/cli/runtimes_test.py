@@ -1,9 +1,13 @@
 """`weightbook compress --runtime` and `weightbook compare`."""
 
+import json
+import math
 import re
 import shutil
 import subprocess
+from unittest import mock
 
+import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
@@ -11,6 +15,7 @@ from absl.testing import parameterized
 import weightbook as wb
 from tests.cli.support import CommandTestCase
 from tests.export import runtimes
+from weightbook import compression
 
 _PRINT_THE_ARRAY = """
 #include <stdio.h>
@@ -36,7 +41,9 @@ class RuntimesTest(CommandTestCase):
         self.assertEqual(runtimes.onnx_ops("model.onnx")["MatMulNBits"], 2)
         (outputs,) = runtimes.run_onnx("model.onnx", self.x).values()
         self.assertNear(printed_error(printed), runtimes.error(outputs, self.model(self.x)), 1e-4)
-        self.assertRegex(printed, r"ms in ONNX Runtime\nmemory .*\n\Z")
+        self.assertRegex(
+            printed, r"ms -> .* ms \(.*(faster|slower)\) in ONNX Runtime\nmemory .*\n\Z"
+        )
 
     def test_a_quantized_model_becomes_int8_with_no_data(self):
         aware = wb.quantization.quantize_model(self.model)
@@ -64,7 +71,7 @@ class RuntimesTest(CommandTestCase):
             "compress model.keras --runtime micro --bits 3 --calibration x.npy -o model.tflite "
             f"--c-array {source}"
         )
-        self.assertRegex(printed, r"(?s)arena +[\d,]+ bytes.*ms in LiteRT Micro")
+        self.assertRegex(printed, r"(?s)arena +[\d,]+ bytes.*ms .* in LiteRT Micro")
         (self.directory / f"main-{source}").write_text(_PRINT_THE_ARRAY)
         subprocess.run([compiler, "-Wall", "-Werror", source, f"main-{source}"], check=True)
         data = subprocess.run("./a.out", capture_output=True, check=True).stdout
@@ -85,7 +92,50 @@ class RuntimesTest(CommandTestCase):
         self.assertIn("on made-up inputs", printed)
         self.assertNear(printed_error(printed), error, 0.1)
 
+    @parameterized.parameters("tflite", "onnx")
+    def test_inspect_reads_a_runtimes_file(self, suffix):
+        self.run_command(f"compress model.keras --runtime litert --no-check -o a.{suffix}")
+        found = json.loads(self.run_command(f"inspect a.{suffix} --json"))
+        kernels = [w for w in self.model.weights if w.name == "kernel"]
+        sizes = [math.prod(row["shape"]) for row in found["weights"]]
+        self.assertEqual(sizes, [math.prod(w.shape) for w in kernels])
+        self.assertBetween(found["weights"][0]["bits"], 4, 6.5)
+        printed = self.run_command(f"inspect a.{suffix}")
+        self.assertIn(found["weights"][0]["key"], [f"{x.name}/kernel" for x in self.model.layers])
+        self.assertRegex(printed, r"It runs in (LiteRT|ONNX Runtime) [\d.]+ and later")
+        path = self.directory / f"a.{suffix}"
+        path.write_bytes(path.read_bytes()[:300])
+        self.assertIn("damaged", self.run_command(f"inspect a.{suffix}", status=1))
+
+    def test_activations_reach_both_the_compression_and_the_file(self):
+        self.run_command(
+            "compress model.keras --runtime litert --activations int8 --calibration x.npy "
+            "--no-check -o a.tflite"
+        )
+        self.assertEqual(runtimes.litert_products("a.tflite"), {("int8", "int4"): 2})
+
+    def test_an_op_that_the_runtime_lacks_is_found_before_calibration(self):
+        ids = keras.Input((4,), dtype="int64")
+        rows = keras.layers.Embedding(64, 32)(keras.layers.Hashing(64, name="hash")(ids))
+        keras.Model(ids, rows).save("model.keras")
+        np.save("x.npy", np.arange(64).reshape(16, 4))
+        self.enter_context(mock.patch.object(compression, "compress", side_effect=AssertionError))
+        line = "compress model.keras --runtime litert --calibration x.npy -o a.tflite"
+        self.assertIn("(in hash)", self.run_command(line, status=1))
+
+    def test_the_compressed_model_is_kept_if_the_export_fails(self):
+        failing = mock.patch.object(wb.export, "save_for_target", side_effect=OSError("Disk full."))
+        with failing:
+            printed = self.run_command(
+                "compress model.keras --runtime litert -o a.tflite", status=1
+            )
+        self.assertRegex(printed, "Disk full. .*`weightbook export a.kept.safetensors`")
+        self.run_command("export a.kept.safetensors --no-check -o a.tflite")
+        self.assertEqual(runtimes.litert_products("a.tflite"), {("float32", "int4"): 2})
+
     @parameterized.parameters(
+        ("compress model.keras --runtime litert -o x.npy/a.tflite", "x.npy"),
+        ("compress model.keras --runtime onnx --activations int16 -o a.onnx", "must be one of"),
         ("compress model.keras --runtime litert --bits 3 -o a.tflite", "take 2, 4 or 8 bits"),
         ("compress model.keras --runtime micro -o a.tflite", "needs --calibration"),
         ("compress model.keras --runtime onnx --per-channel -o a.onnx", "for plain clustering"),

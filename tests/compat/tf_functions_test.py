@@ -20,16 +20,12 @@ class TfFunctionsTest(tf.test.TestCase):
         with tf.device("CPU:0"):
             self.assertAllEqual(negate(tf.constant(2.0)), [-2])
 
-    def test_forget_jit_compile(self):
-        folder, root = self.get_temp_dir(), tf.Module()
-        # XLA has no strings.
-        upper = tf.function(lambda x: tf.strings.upper(x), jit_compile=True)
-        root.f = tf.function(lambda x: upper(x), [tf.TensorSpec([], tf.string)])
-        tf.saved_model.save(root, folder)
-        with self.assertRaises(tf.errors.InvalidArgumentError):
-            tf.saved_model.load(folder).f("a")
-        tf_functions.forget_jit_compile(folder)
-        self.assertEqual(tf.saved_model.load(folder).f("a"), b"A")
+    def test_called_graph(self):
+        double = tf.function(lambda x: 2 * x, [tf.TensorSpec([None])])
+        trace = tf.function(lambda x: double(x)).get_concrete_function(tf.TensorSpec([3]))
+        (call,) = (op for op in trace.graph.get_operations() if op.type == "PartitionedCall")
+        graph = tf_functions.called_graph(call, call.get_attr("f").name, [tf.TensorShape([3])])
+        self.assertIn("Mul", [op.type for op in graph.get_operations()])
 
     def test_an_op_can_get_a_later_tensor_as_its_input(self):
         @tf.function

@@ -51,7 +51,9 @@ class CompareFilesTest(helpers.TestCase):
         self.assertAllClose(found.error, max(errors), 1e-4)
         files = (path for path in self.directory.rglob("*") if path.is_file())
         self.assertEqual(found.compressed_bytes, sum(path.stat().st_size for path in files))
-        self.assertRegex(str(found), rf"latency +[\d.]+ ms in {runtime}\nmemory +[\d.]+ [kM]B")
+        word = "faster" if found.latency < found.float_latency else "slower"
+        self.assertRegex(str(found), rf"latency .* ms -> .* ms \(.*{word}.*\) in {runtime}\nmemory")
+        self.assertGreaterEqual(found.float_bytes, 4 * model.count_params())
         self.assertAllClose(model.get_weights(), before, 0, 0)
 
     @parameterized.parameters(("micro", False), ("int8", True))

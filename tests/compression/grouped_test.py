@@ -1,7 +1,5 @@
 """Grouped codebooks in training, and through every exporter."""
 
-from unittest import mock
-
 import keras
 import numpy as np
 import tensorflow as tf
@@ -16,7 +14,6 @@ from weightbook import _codebooks
 from weightbook.clustering import codebooks
 from weightbook.compression import Plan, plan_of
 from weightbook.export import _reading
-from weightbook.export._litert import matching
 from weightbook.export._packed import saving
 
 
@@ -98,17 +95,12 @@ class GroupedTest(helpers.TestCase):
         self.assertAllClose(served.serve(IDS), self.expected, atol=1e-6)
 
     def test_litert(self):
-        path, found, factor = self.directory / "model.tflite", [], matching.match
-
-        def recording(*arguments):
-            found.append(factor(*arguments))
-            return found[-1]
-
-        self.enter_context(mock.patch.object(matching, "match", recording))
         with helpers.packing_everything():
-            wb.export.save_litert(self.model, path)
+            report = wb.export.save_litert(self.model, path := self.directory / "model.tflite")
         self.assertAllClose(runtimes.run_litert(path, IDS)[0], self.expected, atol=1e-6)
-        self.assertLen([f for f in found if f and f.codebook.grouping], 3)
+        books = wb.clustering.codebooks(self.model)
+        grouped = [report.weights[key].state for key, book in books.items() if book.grouping]
+        self.assertEqual(grouped, ["decoded"] * 3)
 
     def test_forged_parts_are_refused(self):
         entry, tensors = saving.encode(next(_reading.read(self.model)))

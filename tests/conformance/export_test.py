@@ -76,10 +76,9 @@ class ExportTest(helpers.TestCase):
         helpers.usually_only(self, case, "mlp", "recurrent", "tied")
         clustered, stripped, x = clustered_and_stripped(case)
         path = helpers.temp_dir(self) / "model.tflite"
-        signature = [tf.TensorSpec([1, 5], "int32")] if case.name == "recurrent" else None
         for model in clustered, stripped:
             with helpers.packing_everything():
-                wb.export.save_litert(model, path, input_signature=signature)
+                wb.export.save_litert(model, path)
             self.assertIn(b"weightbook_decode", path.read_bytes())
             expected = keras.tree.flatten(clustered(x))
             self.assertAllClose(runtimes.run_litert(path, x), expected, atol=1e-5)
@@ -98,7 +97,6 @@ class ExportTest(helpers.TestCase):
         small = wb.compress(source, bits=4, runtime="litert", calibration_data=x, tuning_steps=2)
         folder, signature = helpers.temp_dir(self), signature_for(case, x)
         wb.export.save_onnx(small, folder / "m.onnx", input_signature=signature)
-        signature = [tf.TensorSpec([1, 5], "int32")] if case.name == "recurrent" else signature
         wb.export.save_litert(small, folder / "m.tflite", input_signature=signature)
         in_onnx = runtimes.run_onnx(folder / "m.onnx", x).values()
         for outputs in in_onnx, runtimes.run_litert(folder / "m.tflite", x):

@@ -1,5 +1,6 @@
 """No file for a runtime is silently wrong."""
 
+import dataclasses
 import math
 import warnings
 from unittest import mock
@@ -14,11 +15,14 @@ import weightbook as wb
 from tests import helpers
 from tests.export import runtimes
 from tests.helpers import normal, sequential
-from weightbook._compat import tf_functions
 from weightbook.export import save_litert, save_onnx
-from weightbook.export._runtime import checking, samples
+from weightbook.export._litert import flatbuffer
+from weightbook.export._lowering import program
+from weightbook.export._runtime import errors, faults, samples
+from weightbook.export._runtime.files import RunningFile
 from weightbook.export._runtime.source import Source
 
+SEEN_BY_A_CONVERTER = False
 BOTH = ("litert", save_litert), ("onnx", save_onnx)
 
 
@@ -27,7 +31,7 @@ class Miscompiled(keras.Layer):
     """Stands for an op that a converter gets wrong: it is another function in the file."""
 
     def call(self, x):
-        return tf.sin(x) if tf_functions.is_saving() else tf.cos(x)
+        return tf.sin(x) if SEEN_BY_A_CONVERTER else tf.cos(x)
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -59,6 +63,13 @@ class ExportersTest(helpers.TestCase):
         wrong = layers.Dense(8, "tanh")(Miscompiled(name="culprit")(first))
         model = keras.Model(x, layers.Dense(4)(wrong + layers.Dense(8, "relu")(first)))
         clustered = wb.compress(model, bits=8, runtime="litert")
+        lower = program.lower
+
+        def miscompiling(*arguments):
+            with mock.patch(f"{__name__}.SEEN_BY_A_CONVERTER", True):
+                return lower(*arguments)
+
+        self.enter_context(mock.patch.object(program, "lower", miscompiling))
         with self.assertRaisesRegex(ValueError, r"differs .* from \S*culprit\S* \(Cos\).*check=F"):
             save(clustered, self.path)
         self.assertUntouched()
@@ -70,29 +81,27 @@ class ExportersTest(helpers.TestCase):
         clustered = wb.cluster_weights(
             sequential((6,), layers.Dense(6), Unconvertible(name="head")), 4
         )
-        with self.assertRaisesRegex(ValueError, r"no (built-in )?Dawsn \(in \S*head.* or Spence"):
+        with self.assertRaisesRegex(ValueError, r"no Dawsn \(in head\) or Spence \(in head\). Le"):
             save(clustered, self.path)
         self.assertUntouched()
 
-    def test_a_product_that_crashes_the_interpreter_falls_back_to_floats(self):
+    def test_a_product_that_the_interpreter_cannot_run_falls_back_to_floats(self):
         small = wb.compress(
-            sequential((64,), layers.Dense(8)),
+            sequential((64,), layers.Dense(8, name="dense")),
             plan={"dense/kernel": {"bits": 4, "granularity": "block"}},
             runtime="litert",
         )
-        from weightbook.export._litert import graph
+        write = flatbuffer.write
 
-        write = graph.Model.write
-
-        def without_scales(model, path):
-            for tensor in model.graphs()[0].tensors:
-                if tensor.type == graph.Type.FLOAT16:
-                    tensor.buffer = 0
-            write(model, path)
+        def without_scales(graphs, *arguments):
+            for x in graphs[0].tensors():
+                if x.rounding:
+                    x.rounding = dataclasses.replace(x.rounding, scales=x.rounding.scales[:0])
+            write(graphs, *arguments)
 
         with (
-            mock.patch.object(graph.Model, "write", without_scales),
-            self.assertWarnsRegex(UserWarning, "does not run: it crashed.*floats.*dense/kernel"),
+            mock.patch.object(flatbuffer, "write", without_scales),
+            self.assertWarnsRegex(UserWarning, "does not run: .*floats.*: dense.$"),
         ):
             report = save_litert(small, self.path)
         self.assertEqual(list(report.slow), ["dense/kernel"])
@@ -106,10 +115,39 @@ class ExportersTest(helpers.TestCase):
         x[:, 0] = 1000  # One huge feature, which the model ignores.
         stack[0].kernel.assign(stack[0].kernel * (np.arange(32) > 0)[:, None])
         small = wb.compress(model, bits=8, runtime="litert")
-        with self.assertWarnsRegex(UserWarning, "in floats, which is slower: first/kernel.$"):
+        with self.assertWarnsRegex(UserWarning, "in floats, which is slower: first.$"):
             report = save(small, self.path, calibration_data=x)
-        self.assertEqual(list(report.slow), ["first/kernel"])
+        self.assertEqual((list(report.slow), report.float_layers), (["first/kernel"], ["first"]))
         self.assertLess(runtimes.error(run(save, self.path, x)[0], small(x)), 0.03)
+
+    @parameterized.parameters((save_litert, "int8"), (save_litert, "micro"), (save_onnx, "int8"))
+    def test_a_detector_keeps_its_scores_beside_boxes_in_pixels(self, save, encoding):
+        if encoding == "micro":
+            runtimes.skip_without_micro(self)
+        pixels, x = keras.Input((8, 8, 3)), normal(64, 8, 8, 3)
+        hidden = layers.Conv2D(16, 3, activation="relu")(pixels)
+        boxes = layers.Rescaling(320.0)(layers.Conv2D(4, 1, activation="sigmoid")(hidden))
+        parts = [boxes, layers.Conv2D(3, 1, activation="sigmoid")(hidden)]
+        model = wb.cluster_weights(keras.Model(pixels, layers.Concatenate(name="join")(parts)), 16)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            report = save(model, self.path, encoding=encoding, calibration_data=x)
+        is_micro = encoding == "micro"
+        y = runtimes.run_micro(self.path, x) if is_micro else run(save, self.path, x)[0]
+        self.assertAllClose(y[..., 4:], model(x)[..., 4:], atol=0.03)
+        self.assertEqual((report.float_layers, report.slow), (["join"] * (save is save_litert), {}))
+
+    def test_the_built_in_kernels_are_checked_too(self):
+        small, run_file = wb.cluster_weights(sequential((6,), layers.Dense(6)), 4), RunningFile.run
+
+        def wrong_without_xnnpack(file, batch):
+            factor = 2 if "without" in file.runner.NAME else 1
+            return {name: factor * y for name, y in run_file(file, batch).items()}
+
+        self.enter_context(mock.patch.object(RunningFile, "run", wrong_without_xnnpack))
+        with self.assertRaisesRegex(ValueError, "In LiteRT without XNNPACK, .* by 100.0%"):
+            save_litert(small, self.path)
+        self.assertUntouched()
 
     @parameterized.named_parameters(*BOTH)
     def test_mixed_precision_and_integer_lookups(self, save):
@@ -129,7 +167,7 @@ class ExportersTest(helpers.TestCase):
         self.assertLess(runtimes.error(run(save, self.path, x)[0], expected), 0.02)
         self.assertEqual(clustered.layers[2].compute_dtype, "float16")
 
-    def test_onnx_keeps_the_names_and_an_open_batch(self):
+    def test_the_names_and_an_open_batch_are_kept(self):
         left, right = keras.Input((3,), name="Left eye"), keras.Input((3,), name="a.right")
         unused = keras.Input((2,), name="unused")
         outputs = [layers.Dense(4, name="zeta")(left), layers.Dense(2, name="alpha")(right - left)]
@@ -144,8 +182,8 @@ class ExportersTest(helpers.TestCase):
             found = runtimes.run_onnx(self.path, x)
             self.assertEqual(list(found), ["zeta", "alpha"])
             self.assertAllClose(list(found.values()), clustered(list(x.values())), atol=1e-6)
-        with self.assertRaisesRegex(ValueError, "cannot have an input named 'Left eye'"):
-            save_litert(clustered, self.path)
+        save_litert(clustered, self.path)
+        self.assertAllClose(run(save_litert, self.path, x), list(found.values()), atol=1e-6)
 
     def test_onnx_divides_negative_numbers_as_tensorflow_does(self):
         def divide(x):
@@ -177,7 +215,7 @@ class ExportersTest(helpers.TestCase):
     @helpers.quick
     def test_more_than_2_gb_is_refused_before_converting(self):
         clustered = wb.cluster_weights(sequential((60,), layers.Dense(60)), 4)
-        with mock.patch("weightbook.export._runtime.source._MAX_FILE_BYTES", 1000):
+        with mock.patch("weightbook.export._runtime.exporting._MAX_FILE_BYTES", 1000):
             for _, save in BOTH:
                 with self.assertRaisesRegex(ValueError, "limit is 2 GB"):
                     save(clustered, self.path)
@@ -189,9 +227,9 @@ class MadeUpInputsTest(helpers.TestCase):
     def made_up(self, model):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # It is not clustered.
-            source = Source.of(model, None, "")
+            source = Source.of(model, "")
         with source.running():
-            batches = samples.made_up(source)
+            batches = samples.made_up(model, *source.endpoints.values())
         return batches and {name: np.concatenate([b[name] for b in batches]) for name in batches[0]}
 
     def test_ids_cover_their_own_table(self):
@@ -224,17 +262,39 @@ class ErrorTest(parameterized.TestCase):
         ("classes", [1, 2, 3, 4], [1, 2, 3, 5], 0.25),
     )
     def test_relative_error(self, expected, actual, error):
-        found = checking.relative_error([np.array(expected)], [np.array(actual)])
-        self.assertAlmostEqual(found, error)
+        found = errors.worst("y", [np.array(expected)], [np.array(actual)])
+        self.assertAlmostEqual(found.share, error)
+
+    @parameterized.parameters(
+        (np.s_[..., 4:], "y[:, :, 4:7]"),
+        (np.s_[..., ::3], "y[:, :, 0 and 3 and 6]"),
+        (np.s_[:, 5:], "y[:, 5:9]"),
+    )
+    def test_a_lost_part_is_named_however_small_it_is(self, part, name):
+        expected = 300 * normal(20, 9, 7)
+        expected[part] /= 300
+        actual = expected.copy()
+        actual[part] = 0
+        found = errors.worst("y", [expected], [actual])
+        self.assertEqual((found.where, round(found.share, 3)), (name, 1))
+
+    @parameterized.parameters((1, 10), (1, 30_000), (3, 1000), (8, 64))
+    def test_values_that_are_small_by_chance_are_no_parts(self, *shape):
+        for seed in range(20):
+            y, noise = normal(*shape, seed=seed), 0.01 * normal(*shape, seed=100 + seed)
+            self.assertLess(errors.worst("y", [y], [y + noise]).share, 0.05)
+
+    def test_rare_classes_and_idle_units_are_no_parts(self):
+        logits, noise = normal(50, 10) - 2 * np.arange(10), 0.002 * normal(50, 10, seed=1)
+        for y in tf.nn.softmax(logits), tf.sigmoid(logits), tf.nn.relu(logits + 3):
+            self.assertLess(errors.worst("y", [y.numpy()], [y.numpy() + noise]).share, 0.02)
 
     def test_the_search_finds_exactly_the_weights_at_fault(self):
         rng, keys = np.random.default_rng(0), list("abcdefghijklm")
         for count in 1, 1, 2, 3, 13:
             faulty = set(rng.choice(keys, count, replace=False).tolist())
-            found = checking.keep_in_floats(
-                keys, lambda some, faulty=faulty: checking.Outcome(len(faulty - some))
-            )
-            self.assertEqual(found, faulty)
+            self.assertEqual(faults.at_fault(keys, faulty.issubset), faulty)
+            self.assertEqual(faults.at_fault(keys, faulty.issubset, 2) is None, count > 2)
 
 
 if __name__ == "__main__":

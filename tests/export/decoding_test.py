@@ -2,14 +2,13 @@
 
 import numpy as np
 from absl.testing import absltest, parameterized
-from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
-from ai_edge_litert.tools import flatbuffer_utils
 
 from tests import helpers
 from tests.codebooks.examples import KINDS, random_codebook, reference_values
 from weightbook.export import _saved_model
-from weightbook.export._litert import decoding, graph, matching
+from weightbook.export._litert import decoding, flatbuffer, graph
+from weightbook.export._runtime.matrices import Matrix
 
 
 def examples(kind, dtype):
@@ -32,20 +31,15 @@ class DecodingTest(parameterized.TestCase):
                 self.assertEqual(values.tobytes(), expected.tobytes())
 
     def test_litert(self, kind):
-        empty = {"subgraphs": [], "operatorCodes": [], "buffers": [schema.BufferT()]}
-        path = helpers.temp_dir(self) / "empty.tflite"
-        blank = graph.make(schema.ModelT, version=3, **empty)
-        path.write_bytes(flatbuffer_utils.convert_object_to_bytearray(blank))
-        model = graph.Model(str(path))
-        main, _ = model.add_graph("main")
+        path, main = str(helpers.temp_dir(self) / "model.tflite"), graph.Graph("main")
         books, ops = examples(kind, "float32"), decoding.LiteRTOps(main)
-        main.subgraph.outputs = [ops.decode(matching.Match(b), b.indices.shape) for b in books]
-        data = bytes(flatbuffer_utils.convert_object_to_bytearray(model.flatbuffer))
-        interpreter = Interpreter(model_content=data)
+        main.outputs = [ops.decode(Matrix(None, book)) for book in books]
+        flatbuffer.write([main], path)
+        interpreter = Interpreter(path)
         interpreter.allocate_tensors()
         interpreter.invoke()
-        for output, book in zip(main.subgraph.outputs, books, strict=True):
-            values = interpreter.get_tensor(output)
+        for output, book in zip(interpreter.get_output_details(), books, strict=True):
+            values = interpreter.get_tensor(output["index"])
             np.testing.assert_array_equal(values, reference_values(book), strict=True)
 
 

@@ -8,11 +8,8 @@ from keras import layers, ops
 
 import weightbook as wb
 from tests import helpers
-from tests.codebooks.examples import random_codebook
 from tests.export import runtimes
 from tests.helpers import normal, sequential
-from weightbook._codebooks import GridMatrix
-from weightbook.export._runtime.grids import Finder
 
 CHOICES = [(2, "channel"), (4, "channel"), (8, "channel"), (4, "block")]
 # Rounding the inputs of a product to 8 bits costs about 1%. A wrong kernel gives about 100%.
@@ -57,7 +54,7 @@ def convolutions(height, width):
 def products():
     x, outputs = keras.Input((6, 64)), {}
     for i in range(4):
-        scaled = x * (1 + np.abs(normal(64)))  # The converter folds this into the columns.
+        scaled = x * (1 + np.abs(normal(64)))
         y = layers.BatchNormalization()(layers.Dense(7, name=f"c{i}_scaled")(scaled[:, 0]))
         outputs[f"scaled{i}"] = layers.ReLU()(y)
         heads = layers.EinsumDense("abc,cde->abde", (6, 2, 32), name=f"c{i}_split")(x)
@@ -104,17 +101,15 @@ class GridsTest(helpers.TestCase):
         self.assertEqual((everything["CONV_2D"], everything["FULLY_CONNECTED"]), (4, 12))
         self.assertEqual(everything["DEQUANTIZE"], 2)  # Those that have three input channels.
         self.assertNoCommonElements(left_out, ["CONV_2D", "FULLY_CONNECTED", "CALL_ONCE"])
-        self.assertEqual((len(in_litert.slow), len(in_onnx.slow)), (0, 16))
+        self.assertEqual((len(in_litert.slow), len(in_onnx.slow)), (2, 16))
 
     def test_convolutions_of_images_of_any_size(self):
         small = on_grids(convolutions(None, None))
         report = wb.export.save_litert(small, self.litert, check=False)
         for x in normal(1, 11, 14, 32), normal(1, 12, 9, 32):
             self.check_outputs(runtimes.run_litert(self.litert, x), small(x))
-        for key in report.slow:  # Only here does the padding depend on the size.
-            layer = small.get_layer(key.split("/")[0])
-            self.assertEqual((layer.padding, max(layer.strides) > 1), ("same", True))
-        self.assertNotEmpty(report.slow)
+        self.assertEqual(runtimes.litert_products(self.litert)["float32", "int4"], 8)
+        self.assertLen(report.slow, 2)
 
     @parameterized.parameters((9, 12), (None, None))
     def test_wide_convolutions_are_integer_products_in_onnx(self, *size):
@@ -129,9 +124,8 @@ class GridsTest(helpers.TestCase):
         small = on_grids(keras.Model(image, {layer.name: layer(image) for layer in stack}))
         report, x = wb.export.save_onnx(small, self.onnx, check=False), normal(2, 9, 12, 192)
         self.check_outputs(runtimes.run_onnx(self.onnx, x).values(), small(x))
-        slow = stack[4:] if size[0] else stack[3:]
-        self.assertCountEqual(report.slow, [f"{layer.name}/kernel" for layer in slow])
-        self.assertEqual(runtimes.onnx_ops(self.onnx)["DynamicQuantizeMatMul"], 5 - len(slow))
+        self.assertEqual(list(report.slow), ["c2_would_overflow/kernel"])
+        self.assertEqual(runtimes.onnx_ops(self.onnx)["DynamicQuantizeMatMul"], 4)
 
     def test_dense_and_einsum_products(self):
         reports = self.export_both(on_grids(products()), normal(3, 6, 64))
@@ -177,38 +171,6 @@ class GridsTest(helpers.TestCase):
             self.assertCountEqual(report.slow, [f"{layer.name}/kernel" for layer in stack])
             self.assertIn("c0_up/kernel", str(report))
             self.assertLess(report.file_bytes, small.count_params())
-
-
-@helpers.quick
-class FinderTest(parameterized.TestCase):
-    def books(self, kind):
-        for seed in range(10):
-            book = random_codebook(kind, seed, shape=(24, 20))
-            other = book.with_arrays(indices=book.indices[::-1, ::-1])
-            yield Finder({"other": other, "own": book}), GridMatrix.of(book).values()
-
-    def assertFinds(self, finder, values):
-        match = finder.find(values.astype("float32"))
-        self.assertEqual(match.key, "own")
-        self.assertGreater(match.grid.scales.min(), 0)
-        found = match.grid.values() * (1 if match.rows is None else match.rows[:, None])
-        np.testing.assert_allclose(found, values, rtol=1e-4, atol=1e-4)
-
-    @parameterized.parameters("grid", "grid_in_blocks")
-    def test_parts_and_factors(self, kind):
-        for finder, values in self.books(kind):
-            rows, columns = normal(len(values), 1), normal(values.shape[1], seed=1)
-            rows[3] = 0
-            half = len(values) // 2
-            for changed in values, values[half:], values * rows, values * columns:
-                self.assertFinds(finder, changed)
-            self.assertFinds(finder, values * rows * columns)
-
-    @parameterized.parameters("grid", "grid_in_blocks")
-    def test_one_changed_value_is_no_match(self, kind):
-        for finder, values in self.books(kind):
-            values[-1, -1] += 0.01 * np.abs(values).max()
-            self.assertIsNone(finder.find(values))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,5 @@
 """Files with integer activations: `encoding="int8"`, and `"micro"` with its lookup tables."""
 
-import importlib.util
-import unittest
-
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
@@ -12,20 +9,15 @@ import weightbook as wb
 from tests import helpers
 from tests.export import runtimes
 from tests.helpers import normal, sequential
-from weightbook import _model
 from weightbook.cli import _fashion
 from weightbook.export import save_litert
-from weightbook.export._litert import rounding
-
-needs_micro = unittest.skipUnless(
-    importlib.util.find_spec("tflite_micro"), "tflite-micro has no wheel for this Python."
-)
+from weightbook.export._runtime import matrices, rounding
 
 
 def tabular():
     """Its features have sizes from 0.001 to 1,000."""
     x = (normal(300, 12) + 3) * np.logspace(-3, 3, 12, dtype="float32")
-    scale = layers.Normalization()
+    scale = layers.Normalization(name="normalization")
     scale.adapt(x)
     return wb.cluster_weights(
         sequential((12,), scale, layers.Dense(64, "relu"), layers.Dense(4)), 16
@@ -60,10 +52,12 @@ class Int8Test(helpers.TestCase):
 
     @parameterized.parameters("int8", "micro")
     def test_features_of_different_sizes_are_normalized_in_floats(self, encoding):
-        if encoding == "micro" and not importlib.util.find_spec("tflite_micro"):
-            self.skipTest("tflite-micro has no wheel for this Python.")
+        if encoding == "micro":
+            runtimes.skip_without_micro(self)
         clustered, x = tabular()
-        with self.assertWarnsRegex(UserWarning, "keeps floats before its first product"):
+        with self.assertWarnsRegex(
+            UserWarning, "compute in floats, which is slower: normalization.$"
+        ):
             save_litert(clustered, self.path, encoding=encoding, calibration_data=x)
         run = runtimes.run_micro if encoding == "micro" else lambda *a: runtimes.run_litert(*a)[0]
         self.assertLess(runtimes.error(run(self.path, x), clustered(x)), 0.04)
@@ -88,21 +82,25 @@ class Int8Test(helpers.TestCase):
         model.weights[0].assign(normal(500, 40) * (normal(500, 40, seed=1) > 0))
         clustered = wb.cluster_weights(model, 8, preserve_sparsity=True)
         (book,) = wb.clustering.codebooks(clustered).values()
-        values, rounded = book.dense(), rounding.on_int8_grid(_model.weights(model)[0], book)
+        matrix = matrices.Matrix(None, matrices.rearranged(book, np.transpose))
+        values, rounded = book.dense(), rounding.to_int8(matrix, 127, 2)
         steps = np.abs(values).max(0) / 127
         plain = np.rint(values / steps) * steps
-        drift, plain_drift = (np.abs((w - values).sum(0)).mean() for w in (rounded.dense(), plain))
+        drift, plain_drift = (
+            np.abs((w - values).sum(0)).mean() for w in (rounded.values().T, plain)
+        )
         self.assertLess(drift, plain_drift / 5)
-        self.assertAllEqual(rounded.dense() == 0, values == 0)
-        self.assertEqual({len(np.unique(channel)) for channel in rounded.indices.T}, {8})
-        self.assertAllEqual(np.abs(rounded.centroids[rounded.indices]).max(0), [127] * 40)
+        self.assertAllEqual(rounded.integers.T == 0, values == 0)
+        self.assertEqual({len(np.unique(channel)) for channel in rounded.integers}, {8})
+        self.assertLen(np.unique(rounded.integers), 8)
+        self.assertBetween(np.abs(rounded.integers).max(), 100, 127)
 
 
-@needs_micro
 class MicroTest(helpers.TestCase):
     def setUp(self):
         super().setUp()
         self.path = helpers.temp_dir(self) / "model.tflite"
+        runtimes.skip_without_micro(self)
         self.x = _fashion.load()[1][0][:60]
 
     def test_the_arena_is_reported_and_smaller_than_the_largest_weight(self):

@@ -119,12 +119,12 @@ class RuntimeFilesTest(helpers.TestCase):
                 serve(**{name: x[:size]})["output_0"], clustered(x[:size]), atol=1e-5
             )
 
-    def test_a_recurrent_layer_gets_a_batch_of_one(self):
+    def test_a_recurrent_layer_takes_any_batch(self):
         clustered = wb.cluster_weights(sequential((5, 40), layers.LSTM(50), layers.Dense(3)), 4)
-        with self.assertWarnsRegex(UserWarning, "takes batches of 1"):
-            save_litert(clustered, self.litert)
-        x = normal(2, 5, 40)
-        self.assertAllClose(runtimes.run_litert(self.litert, x)[0], clustered(x), atol=1e-5)
+        save_litert(clustered, self.litert)
+        serve, x = Interpreter(str(self.litert)).get_signature_runner(), normal(3, 5, 40)
+        (outputs,) = serve(**dict.fromkeys(serve.get_input_details(), x)).values()
+        self.assertAllClose(outputs, clustered(x), atol=1e-5)
         self.assertLess(size_of(self.litert), 4 * 90 * 200 / 3)
 
     @helpers.quick
@@ -191,6 +191,10 @@ class RuntimeFilesTest(helpers.TestCase):
     @parameterized.parameters(
         ({"encoding": "int4"}, "encoding must be one of"),
         ({"encoding": "int8"}, "needs calibration_data"),
+        ({"activations": "int4"}, "activations must be one of"),
+        ({"activations": "int16"}, "needs calibration_data"),
+        ({"encoding": "micro", "activations": "dynamic"}, "For LiteRT Micro, activations"),
+        ({"encoding": "dense", "activations": "dynamic"}, "computes in floats"),
         ({"int8_io": True}, "applies only with encoding='int8'"),
         ({"encoding": "int8", "calibration_data": np.ones((4, 5))}, "must be a batch for each"),
         ({"encoding": "int8", "calibration_data": np.full((4, 6), np.nan)}, "holds NaN"),

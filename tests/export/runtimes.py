@@ -1,9 +1,12 @@
 """Runs exported files on their stock runtimes. This imports neither weightbook nor Keras."""
 
 import collections
+import importlib.util
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.schema_py_generated import TensorType
+from ai_edge_litert.tools import flatbuffer_utils
 
 
 def error(actual, expected):
@@ -30,6 +33,28 @@ def litert_ops(path):
     return collections.Counter(op["op_name"] for op in own), collections.Counter(left)
 
 
+def _products(path):
+    """The file, and the tensors that each product reads: its input and its weight."""
+    model = flatbuffer_utils.read_model(str(path))
+    products = "FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D"
+    for graph in model.subgraphs:
+        for op in graph.operators:
+            if flatbuffer_utils.opcode_to_name(model, op.opcodeIndex) in products:
+                yield model, *(graph.tensors[i] for i in op.inputs[:2])
+
+
+def litert_products(path):
+    """How many products have each pair of types, for their input and their weight."""
+    types = {code: name.lower() for name, code in vars(TensorType).items() if name.isupper()}
+    return collections.Counter((types[x.type], types[w.type]) for _, x, w in _products(path))
+
+
+def litert_kernels(path):
+    """The int8 values and the scales of each product."""
+    for model, _, weight in _products(path):
+        yield np.frombuffer(model.buffers[weight.buffer].data, np.int8), weight.quantization.scale
+
+
 def run_onnx(path, x):
     """The outputs by name, for the whole batch at once."""
     import onnxruntime
@@ -44,6 +69,23 @@ def onnx_ops(path):
     import onnx
 
     return collections.Counter(node.op_type for node in onnx.load(str(path)).graph.node)
+
+
+def skip_without_micro(test):
+    if not importlib.util.find_spec("tflite_micro"):
+        test.skipTest("tflite-micro has no wheel for this Python.")
+
+
+def fused_onnx_graph(path):
+    """The graph as ONNX Runtime runs it."""
+    import onnx
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = f"{path}.fused.onnx"
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    onnxruntime.InferenceSession(path, options)
+    return onnx.load(options.optimized_model_filepath).graph
 
 
 def run_micro(path, x, arena_size=2**20):

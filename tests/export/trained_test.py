@@ -1,21 +1,18 @@
 """The files of a quantized model have its integers, its zeros and its ranges."""
 
-import dataclasses
 from unittest import mock
 
 import keras
 import numpy as np
 import onnx
-import onnxruntime
 import tensorflow as tf
 from absl.testing import parameterized
-from ai_edge_litert.tools import flatbuffer_utils
 from keras import layers
 
 import weightbook as wb
 from tests import helpers
 from tests.export import runtimes
-from weightbook.export._runtime import checking
+from weightbook.export._runtime import checking, errors, faults
 from weightbook.export._runtime.source import Source
 
 X = helpers.normal(32, 8, 8, 8)
@@ -43,20 +40,6 @@ def chained(**options):
     return with_ranges(wb.quantization.quantize_model(wb.cluster_weights(pruned, 5), **options))
 
 
-def litert_kernels(path):
-    """The integers and the scales of each product."""
-    model = flatbuffer_utils.read_model(str(path))
-    (graph,) = model.subgraphs
-    for operator in graph.operators:
-        name = flatbuffer_utils.opcode_to_name(model, operator.opcodeIndex)
-        if "CONV" in name or name == "FULLY_CONNECTED":
-            tensor = graph.tensors[operator.inputs[1]]
-            yield (
-                np.frombuffer(model.buffers[tensor.buffer].data, np.int8),
-                tensor.quantization.scale,
-            )
-
-
 class TrainedTest(helpers.TestCase):
     def setUp(self):
         super().setUp()
@@ -72,7 +55,7 @@ class TrainedTest(helpers.TestCase):
     def test_litert_has_the_zeros_and_clusters_in_integer_ops(self):
         aware = chained()
         self.assertEmpty(wb.export.save_litert(aware, self.path, encoding="int8").slow)
-        (conv, _), _, (dense, _) = litert_kernels(self.path)
+        (conv, _), _, (dense, _) = runtimes.litert_kernels(self.path)
         for integers in conv, dense:
             self.assertEqual((np.mean(integers == 0), len(np.unique(integers))), (0.75, 5))
         ops, _ = runtimes.litert_ops(self.path)
@@ -88,7 +71,7 @@ class TrainedTest(helpers.TestCase):
         wb.export.save_litert(
             aware, self.path, encoding="int8", calibration_data=100 * X, check=False
         )
-        for integers, scales in litert_kernels(self.path):
+        for integers, scales in runtimes.litert_kernels(self.path):
             self.assertEqual((np.abs(integers).max(), len(scales)), (7, 1))
         self.assertRoundsAsInKeras(runtimes.run_litert(self.path, X)[0], aware)
 
@@ -105,19 +88,16 @@ class TrainedTest(helpers.TestCase):
         self.assertRoundsAsInKeras(runtimes.run_litert(self.path, x)[0], aware, x)
 
     def test_micro(self):
+        runtimes.skip_without_micro(self)
         aware = chained()
         wb.export.save_litert(aware, self.path, encoding="micro", check=False)
         self.assertRoundsAsInKeras(runtimes.run_micro(self.path, X), aware)
 
     def test_onnx_runtime_fuses_every_product_into_an_integer_kernel(self):
         aware = chained(overrides={layers.DepthwiseConv2D: {"bits": 4}})
-        options = onnxruntime.SessionOptions()
         self.assertEmpty(wb.export.save_onnx(aware, self.path).slow)
         self.assertRoundsAsInKeras(*runtimes.run_onnx(self.path, X).values(), aware)
-        options.optimized_model_filepath = f"{self.path}.onnx"
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-        onnxruntime.InferenceSession(self.path, options)
-        graph = onnx.load(options.optimized_model_filepath).graph
+        graph = runtimes.fused_onnx_graph(self.path)
         constants = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
         products = [node for node in graph.node if node.op_type in ("QLinearConv", "QGemm")]
         conv, depthwise, dense = (constants[node.input[3]] for node in products)
@@ -128,34 +108,54 @@ class TrainedTest(helpers.TestCase):
     def test_the_check_allows_for_as_much_noise_as_the_model_has(self):
         x = X[:, 0, 0]
 
-        def outcome(depth, error):
+        def noise(depth):
             start = {"kernel_initializer": keras.initializers.RandomNormal(0, 0.5, seed=0)}
             stack = (layers.Dense(64, "tanh", **start) for _ in range(depth))
             aware = wb.quantization.quantize_model(helpers.sequential((8,), *stack))
             aware(x, training=True)
-            source = dataclasses.replace(Source.of(aware, None, "test"), rounds_activations=True)
-            checker = checking.Checker(source, [dict.fromkeys(source.specs, x)], True)
-            with mock.patch.object(checking, "RunningFile") as cls, source.running():
-                cls().__enter__().run = lambda batch: {
-                    name: (1 + error) * y for name, y in source.outputs(batch).items()
-                }
-                return checker.run(None, "").passes(checking.INTEGER_LIMIT)
+            source = Source.of(aware, "test")
+            ((name, endpoint),) = source.endpoints.items()
+            examples = {name: [dict.fromkeys(endpoint.specs, row[None]) for row in x]}
+            return checking.Checker(source, examples, set(), True).noise
 
-        found = outcome(1, 0.15), outcome(8, 0.15), outcome(8, 0.6)
-        self.assertEqual(found, (False, True, False))
+        self.assertLess(noise(1), faults.GOOD)
+        self.assertBetween(noise(8), 0.15, 0.5)
 
-    @parameterized.parameters(
-        (wb.export.save_onnx, {}), (wb.export.save_litert, {"encoding": "int8"})
-    )
-    def test_a_file_that_fails_its_check_is_written_with_float_activations(self, save, options):
+    @parameterized.parameters(wb.export.save_onnx, wb.export.save_litert)
+    def test_the_default_file_rounds_as_trained_and_so_does_one_in_floats(self, save):
         aware = wb.quantization.quantize_model(helpers.sequential((8,), layers.Dense(8)))
         aware(X[0, 0] / 100, training=True)  # These ranges take it far from its float self.
-        outcomes, run = [checking.Outcome(0.5, "output")], checking.Checker.run
+
+        def outputs():
+            if save is wb.export.save_onnx:
+                return next(iter(runtimes.run_onnx(self.path, X[1, 0]).values()))
+            return runtimes.run_litert(self.path, X[1, 0])[0]
+
+        self.assertEmpty(save(aware, self.path).slow)
+        self.assertLess(runtimes.error(outputs(), aware(X[1, 0])), 0.01)
+        outcomes, run = [checking.Outcome(errors.Error(0.5, "output"))], checking.Checker.run
         self.enter_context(
             mock.patch.object(checking.Checker, "run", lambda *a: (outcomes or [run(*a)]).pop())
         )
-        with self.assertWarnsRegex(UserWarning, "by 50.*floats between"):
-            self.assertLess(save(aware, self.path, **options).error, 0.02)
+        with self.assertWarnsRegex(UserWarning, "by 50.*compute in floats"):
+            self.assertNotEmpty(save(aware, self.path).float_layers)
+        self.assertLess(runtimes.error(outputs(), aware(X[1, 0])), 0.01)
+
+    def test_dilated_convolutions_and_dead_filters_stay_in_integers(self):
+        options = {"padding": "same", "dilation_rate": 2, "bias_initializer": "ones"}
+        conv = layers.Conv2D(8, 3, activation="relu", **options)
+        model = helpers.sequential(X.shape[1:], conv, layers.Conv2D(4, 1))
+        conv.kernel.assign(
+            conv.kernel * np.float32([1e-9] * 3 + [1] * 5)
+        )  # As weight decay leaves.
+        aware = with_ranges(wb.quantization.quantize_model(model))
+        wb.export.save_litert(aware, self.path, check=False)
+        self.assertEqual(runtimes.litert_products(self.path), {("int8", "int8"): 2})
+        self.assertLess(runtimes.error(runtimes.run_litert(self.path, X)[0], aware(X)), 0.01)
+        wb.export.save_onnx(aware, self.path, check=False)
+        ops = [node.op_type for node in runtimes.fused_onnx_graph(self.path).node]
+        self.assertEqual(ops.count("QLinearConv"), 2)
+        self.assertLess(runtimes.error(*runtimes.run_onnx(self.path, X).values(), aware(X)), 0.01)
 
     @helpers.quick
     def test_a_model_that_has_no_ranges_yet_needs_data(self):

@@ -296,7 +296,7 @@ class GridsV6Test(helpers.TestCase):
         for name in "clustered", "pruned", "quantized":
             self.check(keras.saving.load_model(self.directory / f"{name}.keras"))
         # `weightbook export` wrote this from the quantized model.
-        stripped = wb.export.load_keras(self.directory / "stripped.keras")
+        stripped = wb.load_model(self.directory / "stripped.keras")
         self.check(stripped)
         self.assertTrue(wb.quantization.has_learned_ranges(stripped))
 

@@ -11,7 +11,7 @@ import re
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 from weightbook._base import leftovers
@@ -109,6 +109,21 @@ def replacing(path: str, suffix: str = "") -> Iterator[str]:
         yield staged
         os.chmod(staged, mode)  # A library may have made the file again, for its owner alone.
         move_file(staged, path)
+
+
+@contextlib.contextmanager
+def replacing_folder(path: str, own: Set[str], what: str) -> Iterator[str]:
+    """The same for a folder. One that is there may hold only the names in `own`, as `what` does."""
+    if exists(path):
+        names = list_folder(path) if is_folder(path) else [path]
+        if others := sorted(set(names) - own):
+            raise FileExistsError(
+                f"{path} is not just {what}, and replacing it would lose {others[0]}. Give a new "
+                "folder."
+            )
+    with staging(path) as staged:
+        yield staged
+        move_folder(staged, path)
 
 
 def write_bytes(path: str, data: bytes | bytearray) -> None:

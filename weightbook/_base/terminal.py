@@ -150,6 +150,22 @@ def track(
             yield item
 
 
+def announcer(show: Show) -> Callable[[str], None]:
+    """Gives a function that prints which step a job has come to, for one whose steps vary.
+
+    >>> announcer(show=True)("Converting")
+    Converting
+    """
+    start = time.monotonic()
+
+    def announce(step: str) -> None:
+        is_slow = time.monotonic() - start > _SECONDS_BEFORE_ESTIMATE
+        if show or (show is None and is_slow and _has_audience()):
+            print(printable(step), flush=True)
+
+    return announce
+
+
 def _has_audience() -> bool:
     """Whether a person is likely to be watching: the output is a terminal or a notebook."""
     return "ipykernel" in sys.modules or bool(sys.stdout and sys.stdout.isatty())

@@ -23,7 +23,6 @@ from weightbook._codebooks.graphs import GraphOps, decode_in_graph, index_fields
 from weightbook._codebooks.grids import (
     GRID_BITS,
     MIN_GRID_SCALE,
-    GridMatrix,
     channels_first,
     coded_spec,
     nearest_on_grid,
@@ -94,7 +93,6 @@ __all__ = [
     "Field",
     "GraphOps",
     "Grid",
-    "GridMatrix",
     "Grouping",
     "Ops",
     "PackedReader",

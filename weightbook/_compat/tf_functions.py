@@ -1,6 +1,5 @@
 """TensorFlow's private names for what happens while a `tf.function` is traced."""
 
-import pathlib
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -23,17 +22,11 @@ def call_module(
     )
 
 
-def forget_jit_compile(folder: str) -> None:
-    """Rewrites a SavedModel so that its functions with `jit_compile=True` become ordinary ones."""
-    from tensorflow.core.protobuf import saved_model_pb2
+def called_graph(op: tf.Operation, name: str, shapes: Sequence[tf.TensorShape]) -> tf.Graph:
+    """The graph of a function that the op calls, such as a loop's body, for these arguments."""
+    from tensorflow.python.ops import control_flow_util_v2  # noqa: TID251
 
-    path = pathlib.Path(folder, "saved_model.pb")
-    saved = saved_model_pb2.SavedModel.FromString(path.read_bytes())
-    for function in saved.meta_graphs[0].graph_def.library.function:
-        for each in function, *function.node_def:
-            for name in {"_XlaMustCompile", "_noinline"}.intersection(each.attr):
-                del each.attr[name]
-    path.write_bytes(saved.SerializeToString())
+    return control_flow_util_v2.get_func_graph(op, list(shapes), name)
 
 
 def replace_input(op: tf.Operation, tensor: tf.Tensor) -> None:

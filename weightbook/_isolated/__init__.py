@@ -9,7 +9,9 @@ from weightbook._isolated.converters import LiteRTConverter, MicroCompressor, On
 from weightbook._isolated.fingerprints import fingerprint, has_match
 from weightbook._isolated.hdf5 import Hdf5Checker
 from weightbook._isolated.runners import (
+    DEFAULT_ENDPOINT,
     Arrays,
+    BuiltInRunner,
     LiteRTRunner,
     MicroRunner,
     OnnxRunner,
@@ -18,7 +20,9 @@ from weightbook._isolated.runners import (
 )
 
 __all__ = [
+    "DEFAULT_ENDPOINT",
     "Arrays",
+    "BuiltInRunner",
     "Child",
     "ChildError",
     "Crash",

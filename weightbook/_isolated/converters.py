@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from weightbook._isolated.runners import Arrays
-
 
 class LiteRTConverter:
     """TensorFlow's converter, from a SavedModel to built-in ops."""
@@ -15,42 +13,11 @@ class LiteRTConverter:
     def __init__(self) -> None:
         import tensorflow  # noqa: F401  (This takes seconds, which `Child.start` can hide.)
 
-    def to_float(self, folder: str, path: str) -> None:
-        pathlib.Path(path).write_bytes(self._converter(folder).convert())
-
-    def to_int8(
-        self, folder: str, path: str, samples: list[Arrays], int8_io: bool, float_nodes: list[str]
-    ) -> None:
-        """With integers throughout, except in the nodes whose outputs have these names.
-
-        Without `samples`, only the ops between the model's own ranges get integers.
-        """
+    def convert(self, folder: str, path: str, signatures: list[str]) -> None:
         import tensorflow as tf
 
-        converter = self._converter(folder)
-        converter.optimizations = [tf.lite.Optimize.DEFAULT]
-        if samples:
-            converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
-            converter.representative_dataset = lambda: iter(samples)
-        if int8_io:
-            converter.inference_input_type = converter.inference_output_type = tf.int8
-        if not float_nodes:
-            pathlib.Path(path).write_bytes(converter.convert())
-            return
-        # The debugger is the converter's only public way to leave some nodes alone.
-        debugger = tf.lite.experimental.QuantizationDebugger(
-            converter=converter,
-            debug_dataset=converter.representative_dataset,
-            debug_options=tf.lite.experimental.QuantizationDebugOptions(
-                denylisted_nodes=float_nodes
-            ),
-        )
-        pathlib.Path(path).write_bytes(debugger.get_nondebug_quantized_model())
-
-    def _converter(self, folder: str) -> Any:
-        import tensorflow as tf
-
-        return tf.lite.TFLiteConverter.from_saved_model(folder, ["serving_default"])
+        converter = tf.lite.TFLiteConverter.from_saved_model(folder, signatures)
+        pathlib.Path(path).write_bytes(converter.convert())
 
 
 class MicroCompressor:
@@ -71,23 +38,23 @@ class MicroCompressor:
 class OnnxConverter:
     """tf2onnx. It logs the ops that it does not know, and leaves them in the graph."""
 
-    # tf2onnx would take an Einsum apart into many ops, among which the weight is hard to find.
-    # Under this name it is left alone, for the caller to rename.
+    # tf2onnx would take an Einsum apart into many ops. Under this name it is left alone, for the
+    # caller to rename.
     KEPT_EINSUM = "KeptEinsum"
 
-    def convert(self, folder: str, path: str, opset: int) -> None:
+    def __init__(self) -> None:
+        import tf2onnx  # noqa: F401  (This takes seconds, which `Child.start` can hide.)
+
+    def convert(self, folder: str, path: str, signature: str, opset: int) -> None:
         from tf2onnx import convert, handler
 
-        from weightbook._compat import tf_functions
-
-        # Keras compiles grouped convolutions, and tf2onnx does not look into such a function.
-        tf_functions.forget_jit_compile(folder)
         own = {"Einsum": self._keep_einsum, "Erfc": _erfc, "FloorDiv": _floor, "FloorMod": _floor}
         own |= {"FakeQuantWithMinMaxVars": _fake_quant, "Bitcast": _bitcast}
         for op, function in own.items():
             handler.tf_op(op).register_compat_handler(function, opset)
         # Only the command reads a SavedModel, with its lookup tables.
         sys.argv[1:] = "--saved-model", folder, "--output", path, "--opset", str(opset)
+        sys.argv += "--signature_def", signature
         convert.main()
 
     def _keep_einsum(self, graph: Any, node: Any, **_: Any) -> None:
@@ -130,22 +97,15 @@ def _erfc(graph: Any, node: Any, **_: Any) -> None:
 def _fake_quant(graph: Any, node: Any, **_: Any) -> None:
     """With the range shifted, as TensorFlow does, so that zero is exact. tf2onnx's own is not."""
     low, high = (np.float32(each.get_tensor_value()) for each in node.inputs[1:])
-    first, last = node.get_attr_int("narrow_range"), 2 ** node.get_attr_int("num_bits") - 1
-    scale = (high - low) / np.float32(last - first)
-    zero = np.floor(np.clip(first - low / scale, first, last) + 0.5)
-
-    def constant(name: str, value: Any, dtype: str = "float32") -> str:
-        return graph.make_const(f"{node.name}/{name}", np.array(value, dtype)).output[0]
-
-    x, step = node.input[0], constant("scale", scale)
+    scale = (high - low) / np.float32(255)
+    zero = np.floor(np.clip(-low / scale, 0, 255) + 0.5)
+    grid = [
+        graph.make_const(f"{node.name}/{dtype}", np.array(value, dtype)).output[0]
+        for value, dtype in [(scale, "float32"), (zero, "uint8")]
+    ]
     node.attr.clear()
-    if (first, last) == (0, 255):
-        grid = step, constant("zero", zero, "uint8")
-        _become(graph, node, "DequantizeLinear", _apply(graph, "QuantizeLinear", x, *grid), *grid)
-    else:
-        ends = constant("low", first - zero), constant("high", last - zero)
-        integers = _apply(graph, "Round", _apply(graph, "Div", x, step))
-        _become(graph, node, "Mul", _apply(graph, "Clip", integers, *ends), step)
+    integers = _apply(graph, "QuantizeLinear", node.input[0], *grid)
+    _become(graph, node, "DequantizeLinear", integers, *grid)
 
 
 def _floor(graph: Any, node: Any, **_: Any) -> None:

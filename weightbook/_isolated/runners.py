@@ -1,7 +1,6 @@
 """Runs an exported file in its own runtime, for a `Child`. Each runtime gets one thread."""
 
 import abc
-import contextlib
 import dataclasses
 import importlib
 import pathlib
@@ -9,7 +8,6 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,9 +16,11 @@ from weightbook._isolated.fingerprints import fingerprint
 
 # A batch of inputs or outputs, by name.
 Arrays = dict[str, np.ndarray]
+# The name of a file's one endpoint, unless the user has given it others.
+DEFAULT_ENDPOINT = "serving_default"
 
 # Latency is the median of as many calls as fit in this time, within these limits.
-_TIMING_SECONDS, _MIN_CALLS, _MAX_CALLS = 0.5, 5, 1000
+_TIMING_SECONDS, _MIN_CALLS, _MAX_CALLS = 0.15, 3, 300
 # More than any microcontroller has. The interpreter reports how much of it was used.
 _MICRO_ARENA_BYTES = 2**28
 
@@ -30,7 +30,7 @@ class _Port:
     """An input or output. One with a `scale` holds integers that stand for floats."""
 
     dtype: Any
-    batch_size: int | None = None
+    shape: list[int | None]
     scale: float = 0
     zero_point: int = 0
 
@@ -45,20 +45,26 @@ class _Port:
 
 
 class Runner(abc.ABC):
-    """A subclass loads the file in `_load`, sets `_inputs` there, and runs a batch in `_call`."""
+    """A subclass loads the file in `_load`, sets `_inputs` there, and runs a batch in `_call`.
+
+    Attributes:
+        MAX_CHECKED_BATCHES: A check takes no more than so many, if the runner is slow.
+    """
 
     NAME: str
     MODULE: str
+    MAX_CHECKED_BATCHES: int | None = None
     _inputs: dict[str, _Port]
 
-    def __init__(self, path: str) -> None:
-        self._path, self._library = path, importlib.import_module(self.MODULE)
+    def __init__(self, path: str, endpoint: str | None) -> None:
+        self._path, self._endpoint = path, endpoint or DEFAULT_ENDPOINT
+        self._library = importlib.import_module(self.MODULE)
         self._start_library()
         self._memory_before = _memory("VmRSS")
         self._load()
 
-    def input_names(self) -> list[str]:
-        return list(self._inputs)
+    def input_shapes(self) -> dict[str, list[int | None]]:
+        return {name: port.shape for name, port in self._inputs.items()}
 
     def run(self, inputs: Arrays) -> Arrays:
         """The outputs. A file with a fixed batch size is called as often as it takes."""
@@ -83,8 +89,24 @@ class Runner(abc.ABC):
         return statistics.median(times), peak - before if before and peak else None
 
     def fingerprints(self, inputs: Arrays) -> list[list[float]]:
-        """The fingerprint of each tensor that the file computes for one batch."""
-        return list(filter(None, map(fingerprint, self._all_tensors(self._encoded(inputs)))))
+        """The fingerprint of each output."""
+        return list(filter(None, map(fingerprint, self._call(self._encoded(inputs)).values())))
+
+    def extremes(self, batches: list[Arrays]) -> dict[str, list[float]]:
+        """The lowest and the highest value of each output that holds floats."""
+        found: dict[str, list[float]] = {}
+        for batch in batches:
+            for name, y in self._call(self._encoded(batch)).items():
+                if y.dtype.kind == "f" and y.size:
+                    low, high = found.get(name, (0, 0))
+                    found[name] = [
+                        float(np.minimum(low, y.min())),
+                        float(np.maximum(high, y.max())),
+                    ]
+        return found
+
+    def print_arena(self) -> None:  # noqa: B027
+        """For a runtime that has one. Its interpreter has no other way to tell its size."""
 
     def _start_library(self) -> None:  # noqa: B027
         """Sets up what any file would need, so that it does not count as this one's memory."""
@@ -95,11 +117,8 @@ class Runner(abc.ABC):
     @abc.abstractmethod
     def _call(self, inputs: Arrays) -> Arrays: ...
 
-    def _all_tensors(self, inputs: Arrays) -> Iterator[np.ndarray]:
-        return iter(())
-
     def _batch_size(self) -> int | None:
-        return next(iter(self._inputs.values())).batch_size
+        return next(iter(next(iter(self._inputs.values())).shape), None)
 
     def _encoded(self, inputs: Arrays, rows: np.ndarray | None = None) -> Arrays:
         return {
@@ -112,32 +131,33 @@ class Runner(abc.ABC):
 
 class LiteRTRunner(Runner):
     NAME, MODULE = "LiteRT", "ai_edge_litert.interpreter"
+    _KERNELS = "AUTO"
 
     def _load(self) -> None:
-        self._interpreter = self._library.Interpreter(self._path, num_threads=1)
-        self._serve = self._signature(self._interpreter)
+        kernels = getattr(self._library.OpResolverType, self._KERNELS)
+        self._interpreter = self._library.Interpreter(
+            self._path, num_threads=1, experimental_op_resolver_type=kernels
+        )
+        is_named = self._endpoint in self._interpreter.get_signature_list()
+        self._serve = self._interpreter.get_signature_runner(self._endpoint if is_named else None)
         self._inputs = self._ports(self._serve.get_input_details())
         self._outputs = self._ports(self._serve.get_output_details())
 
     def _call(self, inputs: Arrays) -> Arrays:
         return {name: self._outputs[name].decode(y) for name, y in self._serve(**inputs).items()}
 
-    def _all_tensors(self, inputs: Arrays) -> Iterator[np.ndarray]:
-        interpreter = self._library.Interpreter(self._path, experimental_preserve_all_tensors=True)
-        self._signature(interpreter)(**inputs)
-        for details in interpreter.get_tensor_details():
-            with contextlib.suppress(ValueError):  # It is scratch space, or a resource.
-                yield interpreter.get_tensor(details["index"])
-
-    def _signature(self, interpreter: Any) -> Any:
-        has_default = "serving_default" in interpreter.get_signature_list()
-        return interpreter.get_signature_runner("serving_default" if has_default else None)
-
     def _ports(self, details: dict[str, Any]) -> dict[str, _Port]:
         return {
-            name: _Port(each["dtype"], _fixed(each["shape_signature"]), *each["quantization"])
+            name: _Port(each["dtype"], _sizes(each["shape_signature"]), *each["quantization"])
             for name, each in details.items()
         }
+
+
+class BuiltInRunner(LiteRTRunner):
+    """As in an app that has no XNNPACK."""
+
+    NAME, MAX_CHECKED_BATCHES = "LiteRT without XNNPACK", 2
+    _KERNELS = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
 
 
 class MicroRunner(Runner):
@@ -145,7 +165,6 @@ class MicroRunner(Runner):
     OWN_OP = b"TFLM_DECODE"
 
     def print_arena(self) -> None:
-        """The interpreter has no other way to tell how much of the arena it needs."""
         self._interpreter.print_allocations()
 
     def _load(self) -> None:
@@ -174,7 +193,7 @@ class MicroRunner(Runner):
             details = getattr(self._interpreter, getter)(position)
             found = details["quantization_parameters"]
             affine = (*found["scales"][:1].tolist(), *found["zero_points"][:1].tolist())
-            ports[names[tensor]] = _Port(details["dtype"], _fixed(details["shape"]), *affine)
+            ports[names[tensor]] = _Port(details["dtype"], _sizes(details["shape"]), *affine)
         return ports
 
 
@@ -182,12 +201,16 @@ class OnnxRunner(Runner):
     NAME, MODULE = "ONNX Runtime", "onnxruntime"
 
     def _load(self) -> None:
-        self._session = self._open(self._path)
+        options, path = self._library.SessionOptions(), pathlib.Path(self._path)
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4  # Its exceptions say the same as its log.
+        path = path / f"{self._endpoint}.onnx" if path.is_dir() else path
+        self._session = self._library.InferenceSession(path, options, ["CPUExecutionProvider"])
         self._inputs = {}
         for each in self._session.get_inputs():
             kind = each.type.removeprefix("tensor(").removesuffix(")")
             dtype = {"float": "float32", "string": "bytes"}.get(kind, kind)
-            self._inputs[each.name] = _Port(dtype, _fixed(each.shape))
+            self._inputs[each.name] = _Port(dtype, _sizes(each.shape))
 
     def _call(self, inputs: Arrays) -> Arrays:
         names = [each.name for each in self._session.get_outputs()]
@@ -195,23 +218,8 @@ class OnnxRunner(Runner):
         return {
             name: np.char.encode(y.astype(str)) if y.dtype == object else y
             for name, y in zip(names, outputs, strict=True)
+            if isinstance(y, np.ndarray)  # And not a sequence.
         }
-
-    def _all_tensors(self, inputs: Arrays) -> Iterator[np.ndarray]:
-        import onnx
-
-        model = onnx.load(self._path)
-        names = {name for node in model.graph.node for name in node.output if name}
-        names -= {each.name for each in model.graph.output}
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-        outputs = self._open(model.SerializeToString()).run(None, self._decoded_text(inputs))
-        return (each for each in outputs if isinstance(each, np.ndarray))
-
-    def _open(self, model: str | bytes) -> Any:
-        options = self._library.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.log_severity_level = 4  # Its exceptions say the same as its log.
-        return self._library.InferenceSession(model, options, ["CPUExecutionProvider"])
 
     def _decoded_text(self, inputs: Arrays) -> Arrays:
         """ONNX's strings are text, where TensorFlow's are bytes."""
@@ -232,9 +240,9 @@ class SavedModelRunner(Runner):
 
     def _load(self) -> None:
         self._loaded = self._library.saved_model.load(self._path)
-        self._serve = self._loaded.signatures["serving_default"]
+        self._serve = self._loaded.signatures[self._endpoint]
         self._inputs = {
-            name: _Port(spec.dtype.as_numpy_dtype, _fixed(spec.shape.as_list()))
+            name: _Port(spec.dtype.as_numpy_dtype, _sizes(spec.shape.as_list()))
             for name, spec in self._serve.structured_input_signature[1].items()
         }
 
@@ -251,10 +259,9 @@ def _length(inputs: Arrays) -> int:
     return next((len(x) for x in inputs.values() if x.ndim), 1)
 
 
-def _fixed(shape: Any) -> int | None:
-    """The batch size of this shape, if it has one. Each runtime marks an open one in its way."""
-    is_fixed = len(shape) and isinstance(shape[0], int | np.integer) and shape[0] > 0
-    return int(shape[0]) if is_fixed else None
+def _sizes(shape: Any) -> list[int | None]:
+    """With None for each open size, which each runtime marks in its own way."""
+    return [int(n) if isinstance(n, int | np.integer) and n > 0 else None for n in shape]
 
 
 def _memory(field: str) -> int | None:

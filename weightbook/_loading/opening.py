@@ -29,7 +29,7 @@ def load_model(path: files.Path, custom_objects: Mapping[str, Any] | None = None
 
     A Keras 2 model may be an .h5 file, a .keras file or a SavedModel. It gives the outputs that it
     gave in Keras 2, and tf-keras need not be installed. No code in a file is ever run. The model is
-    not compiled.
+    not compiled. Unlike Keras's own function, it gives a stripped model its groups and grids back.
 
     >>> model.save("model.keras")
     >>> opened = wb.load_model("model.keras")
@@ -108,11 +108,12 @@ def _load_keras(
         with keras.saving.custom_object_scope(objects):
             if reader.is_keras_2(local):
                 return keras_2.load(reader, local)
-            return keras.saving.load_model(local, compile=False, safe_mode=True)
+            model = keras.saving.load_model(local, compile=False, safe_mode=True)
     except keras_2.Refusal as error:
         raise ValueError(f"Cannot open {path}: {error}") from error
     except Exception as error:  # A layer's from_config may raise anything.
         raise ValueError(f"Keras cannot open {path}: {_cause(error)}") from error
+    return export.with_own_members(model, local, path) if reader is keras_2.Archive else model
 
 
 def _cause(error: BaseException) -> str:

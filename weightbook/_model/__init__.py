@@ -33,7 +33,7 @@ from weightbook._model.overrides import (
     parse_overrides,
 )
 from weightbook._model.selection import plan_from_config, plan_to_config, select
-from weightbook._model.state import State, written_in_call
+from weightbook._model.state import State, written_in_calls
 from weightbook._model.structure.kinds import (
     Tier,
     channel_axes,
@@ -178,5 +178,5 @@ __all__ = [
     "wrap",
     "wrap_each",
     "wrappers",
-    "written_in_call",
+    "written_in_calls",
 ]

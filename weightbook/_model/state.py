@@ -5,7 +5,8 @@ the same state, and draw the same random numbers.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -77,17 +78,21 @@ class State:
         return self.initial if fits else other.initial
 
 
-def written_in_call(model: keras.Layer, signature: list[Any]) -> set[int]:
-    """The ids of the variables that an inference call assigns to. The call is only traced."""
+def written_in_calls(
+    model: keras.Layer, calls: Iterable[tuple[Callable[..., Any], Any]]
+) -> set[int]:
+    """The ids of the variables that these functions assign to. Each is traced for its signature."""
     recorder = _Recorder()
 
-    def call(*inputs: Any) -> None:
+    def record(function: Callable[..., Any], *inputs: Any) -> None:
         with recorder:
-            model(*inputs, training=False)
+            function(*inputs)
 
-    # The caller is about to trace the model itself, and can better say why that fails.
-    with contextlib.suppress(Exception), shadowing.fresh_traces(model), kernels.uncompiled():
-        tf.function(call, input_signature=signature, autograph=False).get_concrete_function()
+    for function, signature in calls:
+        # The caller is about to trace the model itself, and can better say why that fails.
+        with contextlib.suppress(Exception), shadowing.fresh_traces(model), kernels.uncompiled():
+            traced = tf.function(functools.partial(record, function), autograph=False)
+            traced.get_concrete_function(*signature)
     return set(recorder.assigned)
 
 

@@ -51,6 +51,13 @@ class Row:
     sparsity: float | None = None
 
     @classmethod
+    def in_runtime(cls, key: str, shape: Any, size: int) -> "Row":
+        """A float32 weight that takes `size` bytes in a runtime's file."""
+        shape = tuple(map(int, shape))
+        count = max(math.prod(shape), 1)
+        return cls(str(key), shape, "float32", None, 0, round(8 * size / count, 2), size, 4 * count)
+
+    @classmethod
     def of(cls, key: str, content: _codebooks.Content, size: int, notes: dict[str, Any]) -> "Row":
         """`notes` has any `error`, `histogram` and `sensitivity`, as a packed file stores them."""
         sensitivity = _measurement(notes["sensitivity"]) if "sensitivity" in notes else None

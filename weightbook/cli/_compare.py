@@ -35,7 +35,13 @@ def run(
 
 
 def show(
-    original: keras.Model, name: str, file: str, data: _data.Source | None, y: Any, outputs: str
+    original: keras.Model,
+    name: str,
+    file: str,
+    data: _data.Source | None,
+    y: Any,
+    outputs: str,
+    float_path: str | None = None,
 ) -> None:
     """Runs `file` beside the model that it was made from, and prints the comparison."""
     if data:
@@ -44,5 +50,5 @@ def show(
         batches = ((x, None, None) for x in made_up)
     else:
         raise NoInputs(f"{name} runs on no made-up inputs, so a comparison needs data.")
-    comparison = compression.compare_batches(original, file, batches, None, outputs)
+    comparison = compression.compare_batches(original, file, batches, None, outputs, float_path)
     print(f"\n{file} beside {name}, on {data.path if data else 'made-up inputs'}:\n{comparison}")

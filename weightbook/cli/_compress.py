@@ -5,10 +5,14 @@ With calibration data, a budget, a plan or a runtime, it runs `compress`. Otherw
 of them runs.
 """
 
+import contextlib
 import contextvars
 import dataclasses
+import itertools
 import os
-from collections.abc import Sequence
+import shlex
+import tempfile
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -18,7 +22,6 @@ from weightbook._base import files, terminal
 from weightbook.cli import _compare, _models, _output
 
 _DEFAULT_BITS = 4
-_FORMAT_OF_RUNTIME = {None: "packed", "litert": "litert", "micro": "litert-micro", "onnx": "onnx"}
 
 
 def run(
@@ -50,7 +53,7 @@ def run(
     cannot_be_planned = preserve_sparsity or width > compression.MAX_BITS
     needs_plain = per_channel or cannot_be_planned
     # Beside a flag of plain clustering, --calibration can still be for LiteRT's int8 converter.
-    calibrates = output.calibration and not (needs_plain and output.needs_calibration)
+    calibrates = output.calibration and not (needs_plain and output.is_static)
     is_plain = not (has_goal or calibrates or output.runtime or sparsity)
     if needs_plain and not is_plain:
         raise ValueError(
@@ -77,45 +80,82 @@ def run(
             raise ValueError(f"{model} is already {stage}. Use `weightbook export` to pack it.")
         source = _model.strip(source)
     data = output.calibration_data(source)
-    if is_plain:
-        clustered = _cluster_with_progress(
-            source,
-            number_of_clusters=2**width,
-            cluster_per_channel=per_channel,
-            preserve_sparsity=preserve_sparsity,
-            overrides=dict.fromkeys(skip),
-            min_size=min_size,
-            in_place=True,
-        )
-    else:
-        clustered = compression.compress(
-            source,
-            bits=None if has_goal else width,
-            target_bytes=target_size,
-            max_error=max_error,
-            plan=loaded_plan,
-            sparsity=sparsity,
-            runtime=output.runtime,
-            entropy_coding=False if fixed_width or output.kind != "packed" else None,
-            calibration_data=data,
-            outputs=outputs,
-            overrides=dict.fromkeys(skip),
-            min_size=max(min_size, 0),
-            in_place=True,
-            verbose=True,
-        )
-    output.write(clustered, data, is_raw=not is_plain)
-    if save_plan is not None:
-        (_plain_plan if is_plain else compression.plan_of)(clustered).save(save_plan)
-        print(f"Wrote {save_plan}")
-    if html is not None:
-        _write_page(clustered, output.path, html)
-    if output.check and (output.is_for_runtime or calibrates):
-        try:
-            original = _models.load(model, imports, task, sequence_length)
-            _compare.show(original, model, output.path, output.source, None, outputs)
-        except _compare.NoInputs as error:  # The file is written, so the command has not failed.
-            print(error)
+    activations = output.activations or ("int8" if output.is_static else None)
+    with _trying_runtime(source, output, data, is_raw=not is_plain) as in_floats:
+        if is_plain:
+            clustered = _cluster_with_progress(
+                source,
+                number_of_clusters=2**width,
+                cluster_per_channel=per_channel,
+                preserve_sparsity=preserve_sparsity,
+                overrides=dict.fromkeys(skip),
+                min_size=min_size,
+                in_place=True,
+            )
+        else:
+            clustered = compression.compress(
+                source,
+                bits=None if has_goal else width,
+                target_bytes=target_size,
+                max_error=max_error,
+                plan=loaded_plan,
+                sparsity=sparsity,
+                runtime=output.runtime,
+                activations=activations if output.runtime else None,
+                entropy_coding=False if fixed_width or output.kind != "packed" else None,
+                calibration_data=data,
+                outputs=outputs,
+                overrides=dict.fromkeys(skip),
+                min_size=max(min_size, 0),
+                in_place=True,
+                verbose=True,
+            )
+        with _keeping(clustered, output):
+            output.write(clustered, data, is_raw=not is_plain)
+        if save_plan is not None:
+            (_plain_plan if is_plain else compression.plan_of)(clustered).save(save_plan)
+            print(f"Wrote {save_plan}")
+        if html is not None:
+            _write_page(clustered, output.path, html)
+        if output.check and (output.target or calibrates):
+            try:
+                original = _models.load(model, imports, task, sequence_length)
+                _compare.show(original, model, output.path, output.source, None, outputs, in_floats)
+            except _compare.NoInputs as error:  # The file is written, so this is no failure.
+                print(error)
+
+
+def _trying_runtime(
+    model: keras.Model, output: _output.Output, data: Any, is_raw: bool
+) -> contextlib.AbstractContextManager[str | None]:
+    """Writes the model in floats, to find what the runtime lacks before the long work starts."""
+    if not output.target:
+        return contextlib.nullcontext()
+    print(f"Trying the float model in {output.target.title}", flush=True)
+    inputs = output.file_inputs(model, data, is_raw)
+    return export.float_file(model, output.target, data=inputs, check=output.check)
+
+
+@contextlib.contextmanager
+def _keeping(model: keras.Model, output: _output.Output) -> Iterator[None]:
+    """If writing the output fails, the model goes into a packed file: beside it, if that works."""
+    try:
+        yield
+    except Exception as error:
+        stem = os.path.splitext(output.path)[0]
+        for start in stem, os.path.join(tempfile.gettempdir(), os.path.basename(stem)):
+            names = (f"{start}.kept{n or ''}.safetensors" for n in itertools.count())
+            path = next(name for name in names if not files.exists(name))
+            with contextlib.suppress(OSError, ValueError):
+                export.save_packed(model, path)
+                break
+        else:
+            raise error
+        kept = f"The compressed model is kept: go on with `weightbook export {shlex.quote(path)}`."
+        if not isinstance(error, OSError | ValueError):
+            print(kept)
+            raise
+        raise ValueError(f"{error} {kept}") from error
 
 
 def _check_goal(
@@ -123,7 +163,7 @@ def _check_goal(
 ) -> None:
     if output.calibration is None and (max_error or outputs != "auto"):
         raise ValueError("--max-error and --outputs are about outputs, so they need --calibration.")
-    if target_size and output.kind != _FORMAT_OF_RUNTIME[output.runtime]:
+    if target_size and output.kind != output.format_of_runtime:
         raise ValueError(
             "--target-size is the size of a packed file, or with --runtime of that runtime's. "
             "Write that file, and convert it with `weightbook export` if you need another."

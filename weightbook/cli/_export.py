@@ -11,7 +11,7 @@ def run(model: str, imports: Sequence[str], **output_options: Any) -> None:
     _models.check_extra_files(
         [output.c_array], [model, output.path, output.calibration], output.force
     )
-    if output.calibration is not None and not output.is_for_runtime:
+    if output.calibration is not None and not output.target:
         raise ValueError("--calibration applies only to LiteRT and ONNX files. Leave it out.")
     print(f"Opening {model}", flush=True)
     loaded = _models.load(model, imports)

@@ -20,7 +20,10 @@ def run(model: str, imports: Sequence[str], as_json: bool, html: str | None, for
         _models.check_unused(html, force)
         if os.path.realpath(html) == os.path.realpath(model):
             raise ValueError(f"--html would replace the model, {model}. Give another name.")
-    if _models.is_keras_file(model) or _presets.is_preset(model):
+    runs_in: dict[str, Any] = {}
+    if model.lower().endswith((".tflite", ".onnx")):
+        (summary, runs_in), tables = _describe_runtime_file(model), list[Any]()
+    elif _models.is_keras_file(model) or _presets.is_preset(model):
         summary, tables = _describe_keras_file(model, imports)
     else:
         summary, tables = _report.summary_of_packed_file(model), []
@@ -28,7 +31,8 @@ def run(model: str, imports: Sequence[str], as_json: bool, html: str | None, for
     if html is not None:
         files.write_bytes(html, _report.render_page(summary).encode(errors="replace"))
     if as_json:
-        print(json.dumps(summary.as_json() | ({"tables": tables} if tables else {}), indent=2))
+        others = runs_in | ({"tables": tables} if tables else {})
+        print(json.dumps(summary.as_json() | others, indent=2))
         return
     header, *rows = summary.table()
     print(terminal.format_table(rows, header, right=range(1, len(header))))
@@ -36,9 +40,29 @@ def run(model: str, imports: Sequence[str], as_json: bool, html: str | None, for
         f"\nDense, the weights take {summary.dense_bytes:,} bytes: {summary.ratio:.1f} times as "
         f"much. The file has {summary.file_bytes:,}."
     )
+    if runs_in:
+        version = runs_in["oldest_version"]
+        print(f"It runs in {runs_in['runtime']}{f' {version} and later' if version else ''}.")
     _tables.print_tables(tables)
     if html is not None:
         print(f"Wrote {html}")
+
+
+def _describe_runtime_file(path: str) -> tuple[_report.Summary, dict[str, Any]]:
+    """The summary of its matrices, and where it runs."""
+    from weightbook import export
+
+    with files.readable(path) as local:
+        if not (target := export.target_of_file(local)):
+            raise ValueError(
+                f"{path} is no LiteRT or ONNX file, or it is damaged. Export it again."
+            )
+        try:
+            rows, version = target.describe(local)
+        except Exception as error:  # Neither format has checksums, so damage shows in many ways.
+            raise ValueError(f"{path} is damaged ({str(error)[:200]}). Export it again.") from error
+    summary = _report.Summary(os.path.basename(path), files.size_of(path), rows)
+    return summary, {"runtime": target.title, "oldest_version": version}
 
 
 def _describe_keras_file(path: str, imports: Sequence[str]) -> tuple[_report.Summary, list[Any]]:

@@ -17,13 +17,16 @@ _FORMAT_OF_SUFFIX = {
     ".onnx": "onnx",
     ".keras": "keras",
 }
-_LITERT_ENCODINGS = {
-    "litert": "packed",
-    "litert-dense": "dense",
-    "litert-int8": "int8",
-    "litert-micro": "micro",
+# The runtime and the encoding of each format that is for one.
+_FOR_RUNTIMES = {
+    "litert": ("litert", "packed"),
+    "litert-dense": ("litert", "dense"),
+    "litert-int8": ("litert", "int8"),
+    "litert-micro": ("micro", "int8"),
+    "onnx": ("onnx", "packed"),
+    "onnx-dense": ("onnx", "dense"),
+    "onnx-int8": ("onnx", "int8"),
 }
-_NEEDS_CALIBRATION = "litert-int8", "litert-micro"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Output:
     c_array: str | None
     check: bool
     pixel_range: Sequence[float] | None
+    activations: str | None
     runtime: str | None = None
 
     def __post_init__(self) -> None:
@@ -51,10 +55,12 @@ class Output:
             raise ValueError(f"Keras needs a name that ends in .keras; got {self.path}.")
         if self.kind != "packed" and (self.codebook_dtype or self.entropy_coding):
             raise ValueError("--codebook-dtype and --entropy-coding apply only to a packed file.")
-        if self.c_array and self.kind not in _LITERT_ENCODINGS:
+        if self.c_array and not self.kind.startswith("litert"):
             raise ValueError("--c-array applies only to a LiteRT file.")
-        if self.kind in ("litert", "litert-micro", "onnx"):
-            export.check_installed(self.kind.removeprefix("litert-"))
+        if self.target:
+            self.target.check_installed()
+        elif self.activations and not self.runtime:
+            raise ValueError("--activations applies only to LiteRT and ONNX files. Leave it out.")
         # A checkpoint's path is only the prefix of its files.
         file = f"{self.path}.index" if self.kind == "checkpoint" else self.path
         _models.check_unused(file, self.force, is_folder=self.kind == "saved-model")
@@ -63,16 +69,25 @@ class Output:
     def kind(self) -> str | None:
         """The format that was asked for, or else the one that the path's suffix implies."""
         implied = _FORMAT_OF_SUFFIX.get(os.path.splitext(self.path)[1].lower())
-        is_micro = implied == "litert" and self.runtime == "micro"
-        return self.format or ("litert-micro" if is_micro else implied)
+        is_of_runtime = implied and self.format_of_runtime.startswith(implied)
+        return self.format or (self.format_of_runtime if is_of_runtime else implied)
 
     @property
-    def is_for_runtime(self) -> bool:
-        return self.kind == "onnx" or self.kind in _LITERT_ENCODINGS
+    def format_of_runtime(self) -> str:
+        """That of the usual file for `runtime`."""
+        return next(
+            (kind for kind, (name, _) in _FOR_RUNTIMES.items() if name == self.runtime), "packed"
+        )
 
     @property
-    def needs_calibration(self) -> bool:
-        return self.kind in _NEEDS_CALIBRATION
+    def target(self) -> export.Target | None:
+        """The runtime that the file is for, if any."""
+        return export.target_named(_FOR_RUNTIMES.get(str(self.kind), [None])[0])
+
+    @property
+    def is_static(self) -> bool:
+        """Whether the file is to have integer activations, even if the model is not quantized."""
+        return bool(self.target) and self._recipe(None, has_data=True).is_static
 
     @property
     def source(self) -> _data.Source | None:
@@ -81,18 +96,26 @@ class Output:
     def check_calibration(self, model: keras.Model | None = None) -> None:
         """Only a quantized `model`, which has learned its ranges, can be int8 without data."""
         has_ranges = model is not None and quantization.has_learned_ranges(model)
-        if self.needs_calibration and self.calibration is None and not has_ranges:
-            raise ValueError(f"--format {self.kind} needs --calibration. Pass both.")
+        if self.is_static and self.calibration is None and not has_ranges:
+            assert self.target
+            other = ", or --activations dynamic" * ("dynamic" in self.target.activations)
+            raise ValueError(
+                f"A file with integer activations needs --calibration. Pass it{other}."
+            )
 
     def calibration_data(self, model: keras.Model) -> Any:
         """The inputs of `--calibration`, if it was given, in the form that the model takes."""
         return self.source and self.source.inputs_for(model)
 
-    def write(self, model: keras.Model, data: Any, is_raw: bool = False) -> None:
-        """`data` are typical inputs of the file, or None. Raw ones are those of `predict`."""
+    def file_inputs(self, model: keras.Model, data: Any, is_raw: bool) -> Any:
+        """`data` as a runtime's file takes them. Raw ones are those of `predict`."""
         is_raw = data is not None and (is_raw or isinstance(data, _images.ImageFolder))
-        if is_raw and self.is_for_runtime and _model.has_preprocessor(model):
-            data = ((x,) for x in _model.calibration_batches(model, data, None))
+        if is_raw and _model.has_preprocessor(model):
+            return ((x,) for x in _model.calibration_batches(model, data, None))
+        return data
+
+    def write(self, model: keras.Model, data: Any, is_raw: bool = False) -> None:
+        """`data` are typical inputs, or None."""
         print(f"Writing {self.path}", flush=True)
         paths, report = [self.path], None
         if self.kind == "packed":
@@ -109,12 +132,13 @@ class Output:
             paths = [f"{self.path}.index", *files.data_files(self.path)]
         elif self.kind == "keras":
             export.save_stripped(model, self.path)
-        elif self.kind == "onnx":
-            report = export.save_onnx(model, self.path, calibration_data=data, check=self.check)
-        else:
-            encoding = _LITERT_ENCODINGS[str(self.kind)]
-            report = export.save_litert(
-                model, self.path, encoding=encoding, calibration_data=data, check=self.check
+        elif self.target:
+            recipe, inputs = (
+                self._recipe(model, data is not None),
+                self.file_inputs(model, data, is_raw),
+            )
+            report = export.save_for_target(
+                self.target, recipe, model, self.path, inputs, check=self.check, progress=True
             )
         size = sum(map(files.size_of, paths))
         dense = export.dense_bytes(model)
@@ -127,3 +151,8 @@ class Output:
         if self.c_array:
             _c_array.write(self.path, self.c_array)
             print(f"Wrote {self.c_array}")
+
+    def _recipe(self, model: keras.Model | None, has_data: bool) -> Any:
+        assert self.target
+        encoding = _FOR_RUNTIMES[str(self.kind)][1]
+        return export.recipe_for(self.target, model, encoding, self.activations, has_data)

@@ -35,6 +35,8 @@ class Comparison:
         latency: For a file, the seconds that one input takes there, on one thread.
         memory: For a file, the bytes that loading and running it add to a process on Linux. For
             LiteRT Micro, it is the arena.
+        float_bytes, float_latency, float_memory: For a file, the same of the original's file in
+            floats, in the same runtime.
     """
 
     original_bytes: int
@@ -47,6 +49,9 @@ class Comparison:
     runtime: str | None = None
     latency: float | None = None
     memory: int | None = None
+    float_bytes: int | None = None
+    float_latency: float | None = None
+    float_memory: int | None = None
 
     @property
     def ratio(self) -> float:
@@ -54,9 +59,9 @@ class Comparison:
         return self.original_bytes / self.compressed_bytes
 
     def __str__(self) -> str:
-        before, after = map(terminal.readable_size, (self.original_bytes, self.compressed_bytes))
+        sizes = self.float_bytes or self.original_bytes, self.compressed_bytes
         rows = [
-            ("size", f"{before} -> {after} ({self.ratio:.1f} times smaller)"),
+            ("size", _change(*sizes, terminal.readable_size, "smaller", "larger")),
             ("output error", f"{self.error:.2%} (largest difference {self.max_difference:.3g})"),
         ]
         if self.divergence is not None:
@@ -67,10 +72,25 @@ class Comparison:
         for name, (old, new) in self.metrics.items():
             rows.append((name, f"{old:.4g} -> {new:.4g} ({new - old:+.3g})"))
         if self.latency is not None:
-            rows.append(("latency", f"{1000 * self.latency:.3g} ms in {self.runtime}"))
+            change = _change(self.float_latency, self.latency, _milliseconds, "faster", "slower")
+            rows.append(("latency", f"{change} in {self.runtime}"))
         if self.memory is not None:
-            rows.append(("memory", terminal.readable_size(self.memory)))
+            change = _change(self.float_memory, self.memory, terminal.readable_size, "less", "more")
+            rows.append(("memory", change))
         return terminal.format_table(rows)
+
+
+def _change(old: float | None, new: float, show: Callable[[Any], str], down: str, up: str) -> str:
+    """Both figures, and what they come to in words."""
+    if not (old and new):
+        return show(new)
+    ratio = max(old / new, new / old)
+    words = f"{ratio:.1f} times {down if new < old else up}"
+    return f"{show(old)} -> {show(new)} ({words if ratio >= 1.05 else f'no {down}, no {up}'})"
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:.3g} ms"
 
 
 def compare(
@@ -117,17 +137,26 @@ def compare_batches(
     batches: Iterator[_model.Batch],
     metrics: Any,
     outputs: str,
+    float_path: str | None = None,
 ) -> Comparison:
-    """`compare`, for data that is in batches and has been through any preprocessor."""
+    """`compare`, for data that is in batches and has been through any preprocessor.
+
+    `float_path` is the original's file for the same runtime, if there is one already.
+    """
     _objective.check_kind(outputs)
     if not isinstance(compressed, str | os.PathLike):
         model = export.InKeras(compressed, export.packed_bytes(compressed))
         return _compare(original, model, batches, metrics, outputs)
     with export.opened(files.as_path(compressed, "compressed"), original) as file:
         first = next(batches)
-        latency, memory = file.measure(first[0])
+        own, *others = file.costs(first[0], original, float_path)
         found = _compare(original, file, itertools.chain([first], batches), metrics, outputs)
-    return dataclasses.replace(found, runtime=file.runtime, latency=latency, memory=memory)
+    found = dataclasses.replace(found, runtime=file.runtime, latency=own.latency, memory=own.memory)
+    for size, latency, memory in others:
+        found = dataclasses.replace(
+            found, float_bytes=size, float_latency=latency, float_memory=memory
+        )
+    return found
 
 
 def _compare(

@@ -12,10 +12,10 @@ import keras
 from weightbook import _model, _stacking, clustering, distribute, export
 from weightbook._base import arguments, files, terminal
 from weightbook._codebooks import Codebook
-from weightbook.compression import _objective, _outputs, _runtimes, _selection
+from weightbook.compression import _objective, _outputs, _selection
 from weightbook.compression._measure import sizes
 from weightbook.compression._objective import Objective
-from weightbook.compression._plan import MAX_BITS, Choice, Plan, check_runtime
+from weightbook.compression._plan import MAX_BITS, Choice, Plan
 from weightbook.compression._running import HELD_OUT_EVERY, Runner
 from weightbook.compression._solve import budgets
 from weightbook.compression._solve.solver import Solution, Solver
@@ -34,6 +34,7 @@ def compress(
     plan: Plan | files.Path | None = None,
     sparsity: float | tuple[int, int] | None = None,
     runtime: str | None = None,
+    activations: str | None = None,
     entropy_coding: bool | None = None,
     calibration_data: Any = None,
     outputs: str = "auto",
@@ -70,6 +71,8 @@ def compress(
             or 8 bits, for `save_litert` and `save_onnx`. `"micro"` gets the lookup tables of
             `save_litert(encoding="micro")`. By default the codebooks are for the packed file, which
             is the most accurate for a size, and computes in floats.
+        activations: With `runtime`, those that the file is to have, as in `save_litert`. For
+            `"int8"` and `"int16"`, no weight gets blocks, which need float activations.
         entropy_coding: Whether to store the weights as entropy-coded integers. This is the most
             accurate for the size of the packed file, and any other export takes a byte for each
             value. By default it is on with `target_bytes`, unless there is a `runtime` or there
@@ -111,12 +114,9 @@ def compress(
     if max_error is not None and calibration_data is None:
         raise ValueError("max_error is measured on the outputs, so it needs calibration_data.")
     plan = _as_plan(plan)
-    runtime = _runtime_of(runtime, plan)
-    _runtimes.check_bits(bits, runtime)
-    if entropy_coding is not None and arguments.flag("entropy_coding", entropy_coding) and runtime:
-        raise ValueError(f"entropy_coding is for the packed file. Leave it out for {runtime}.")
-    if runtime == "micro" and target_bytes is not None and calibration_data is None:
-        raise ValueError("A file for LiteRT Micro is int8, so its size needs calibration_data.")
+    target = _target_of(runtime, plan, bits, activations)
+    if entropy_coding is not None and arguments.flag("entropy_coding", entropy_coding) and target:
+        raise ValueError(f"entropy_coding is for the packed file. Leave it out for {target.name}.")
     if outputs == "auto" and max_error is not None:
         outputs = "values"  # Which is what `max_error` measures.
     elif outputs == "auto" and plan is not None:
@@ -126,17 +126,20 @@ def compress(
     _model.check_before(model, _model.Stage.PRUNED if in_place else _model.Stage.CLUSTERED)
     if target_bytes is not None:
         export.check_no_table(model, "The file that target_bytes is for")
-        if runtime:
-            export.check_installed(runtime)
+        if target:  # Its size is found by writing it.
+            export.recipe_for(
+                target, None, target.encoding, activations, calibration_data is not None
+            )
     batches = []
     if calibration_data is not None:
         least = HELD_OUT_EVERY if max_error else 1
         batches = _model.calibration_batches(model, calibration_data, batch_size, least)
 
     def measure(solution: Solution) -> int:
+        assert target
         if show:
-            print(f"Measuring the file for {runtime}", flush=True)
-        return export.runtime_bytes(source, solution.contents, str(runtime), batches[:1])
+            print(f"Measuring the file for {target.title}", flush=True)
+        return export.runtime_bytes(source, solution.contents, target, activations, batches[:1])
 
     def solve() -> tuple[Solution, dict[str, Any]]:
         runner, objective = None, None
@@ -146,7 +149,7 @@ def compress(
             objective = Objective.of(model, first, outputs)
         bounds = _sizes(source, selection, objective, target_bytes)
         solver = Solver(selection, bounds, runner, objective, tuning_steps, show)
-        if target_bytes is not None and runtime:
+        if target_bytes is not None and target:
             solution = budgets.for_measured_size(solver, int(target_bytes), measure)
         elif target_bytes is not None:
             solution = budgets.for_size(solver, int(target_bytes))
@@ -171,14 +174,15 @@ def compress(
             plan,
             overrides,
             min_size,
-            runtime,
+            target,
+            activations in ("int8", "int16"),
             target_bytes,
             bool(entropy_coding),
             bool(batches),
             sparsity,
             only_prunes,
         )
-        if entropy_coding is None and target_bytes is not None and runtime is None:
+        if entropy_coding is None and target_bytes is not None and target is None:
             selection = _coded_if_it_pays(source, selection, target_bytes)
         return _wrap(source, selection, *distribute.outside_scope(solve))
 
@@ -198,8 +202,8 @@ def _sizes(
     target_bytes: float | None,
 ) -> sizes.Sizes | sizes.RuntimeSizes:
     """The bytes of each choice. Where it can, it refuses `target_bytes` before the long work."""
-    if selection.runtime:
-        estimates = sizes.RuntimeSizes(selection)
+    if selection.target:
+        estimates = sizes.RuntimeSizes(selection, selection.target)
         if target_bytes is not None:
             budgets.check_lower_bound(int(target_bytes), estimates.smallest())
         return estimates
@@ -242,13 +246,25 @@ def _check_goal(**goals: Any) -> None:
             raise ValueError(f"{name} must be a number above 0; got {value!r}.")
 
 
-def _runtime_of(runtime: Any, plan: Plan | None) -> str | None:
-    check_runtime(runtime)
-    if plan is None or plan.runtime is None:
-        return runtime
-    if _runtimes.has_grids(runtime or plan.runtime) != _runtimes.has_grids(plan.runtime):
-        raise ValueError(f"The plan is for {plan.runtime}, not {runtime}. Leave runtime out.")
-    return runtime or plan.runtime
+def _target_of(
+    runtime: Any, plan: Plan | None, bits: int | None, activations: Any
+) -> export.Target | None:
+    planned = export.target_named(None if plan is None else plan.runtime)
+    if not (target := export.target_named(runtime) or planned):
+        if activations is not None:
+            raise ValueError("activations are those of a runtime's file. Give runtime too.")
+        return None
+    if planned and planned.has_grids != target.has_grids:
+        raise ValueError(f"The plan is for {planned.name}, not {runtime}. Leave runtime out.")
+    if activations is not None:
+        arguments.one_of(f"For {target.title}, activations", activations, target.activations)
+    if bits not in (None, *target.bits):
+        *others, last = map(str, target.bits)
+        raise ValueError(
+            f"The kernels of {target.name} take {', '.join(others)} or {last} bits; got "
+            f"bits={bits}. For a size in between, give target_bytes."
+        )
+    return target
 
 
 def _as_plan(plan: Any) -> Plan | None:

@@ -8,14 +8,13 @@ from typing import Any
 
 import keras
 
-from weightbook import clustering
+from weightbook import clustering, export
 from weightbook._base import arguments, files, terminal
 from weightbook.compression import _objective
 
 # Version 2 added the runtime, and 3 "coded". A plan is saved as the oldest version that holds it.
 FORMAT_VERSION = 3
 GRANULARITIES = "tensor", "group", "channel", "mixed", "block", "coded"
-RUNTIMES = "litert", "onnx", "micro"
 MAX_BITS = 8  # `compress` keeps its indices in bytes.
 MIN_CODED_BITS = 0.25
 
@@ -57,11 +56,6 @@ class Choice:
         object.__setattr__(self, "bits", float(bits) if bits % 1 else int(bits))
 
 
-def check_runtime(runtime: Any) -> None:
-    if runtime is not None and runtime not in RUNTIMES:
-        raise ValueError(f"runtime must be one of {', '.join(RUNTIMES)}; got {runtime!r}.")
-
-
 def parse_choice(value: Any) -> Choice | None:
     """Accepts None, a `Choice`, or a dict of its fields."""
     if value is None or isinstance(value, Choice):
@@ -98,7 +92,7 @@ class Plan(MutableMapping[str, Choice | None]):
         runtime: str | None = None,
     ) -> None:
         _objective.check_kind(outputs)
-        check_runtime(runtime)
+        export.target_named(runtime)
         self.outputs, self.runtime = outputs, runtime
         self._choices: dict[str, Choice | None] = {}
         self.sensitivities: dict[str, Any] = {}

@@ -8,11 +8,11 @@ from typing import Any
 
 import keras
 
-from weightbook import _codebooks, _model, _stacking
+from weightbook import _codebooks, _model, _stacking, export
 from weightbook._base import arguments, names
 from weightbook._codebooks import Codebook
 from weightbook._model import Tier, Weight
-from weightbook.compression import _runtimes
+from weightbook.compression import _speed
 from weightbook.compression._plan import Choice, Plan, parse_choice
 
 # An error lists at most this many keys.
@@ -32,7 +32,8 @@ class Selection:
         others: The remaining weights.
         reasons: Why each of those is not clustered.
         tunable: The biases and other vectors among them, which may be tuned.
-        runtime: The runtime whose kinds of codebook to use, or None for the packed file's.
+        target: The runtime whose kinds of codebook to use, or None for the packed file's.
+        is_static: Whether its file is to have integer activations.
         entropy_coding: Whether the weights that are not settled are entropy-coded, if they can be.
         by_bits_alone: The weights that only `bits` settles. They stay float if that is smaller.
         sparsities: How far to prune some of the eligible weights, by key.
@@ -44,7 +45,8 @@ class Selection:
     others: list[Weight]
     reasons: dict[str, str]
     tunable: list[Weight]
-    runtime: str | None = None
+    target: export.Target | None = None
+    is_static: bool = False
     entropy_coding: bool = False
     by_bits_alone: tuple[Weight, ...] = ()
     sparsities: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -66,8 +68,8 @@ class Selection:
         """For a settled weight, the user's choice with each granularity that it leaves open."""
         if (choice := self.settled[weight.key]) is None:
             return [None]
-        if self.runtime:
-            return self._allowed_by_runtime(weight, choice, self.runtime)
+        if self.target:
+            return self._allowed_by_target(weight, choice, self.target)
         possible = ["tensor"]
         if _model.channel_axes(weight):
             possible.append("channel")
@@ -87,12 +89,17 @@ class Selection:
             )
         return [Choice(choice.bits, asked)]
 
-    def _allowed_by_runtime(self, weight: Weight, choice: Choice, runtime: str) -> list[Any]:
-        possible = _runtimes.choices(weight, runtime)
+    def choices_of(self, target: export.Target, weight: Weight) -> list[Choice]:
+        return [Choice(*each) for each in target.codebooks(weight, self.is_static)]
+
+    def _allowed_by_target(
+        self, weight: Weight, choice: Choice, target: export.Target
+    ) -> list[Any]:
+        possible = self.choices_of(target, weight)
         allowed = [c for c in possible if choice in (c, Choice(c.bits))]
         if not allowed:
             raise ValueError(
-                f"For {runtime}, {weight.key} cannot have {choice}. Its choices are: "
+                f"For {target.name}, {weight.key} cannot have {choice}. Its choices are: "
                 f"{', '.join(f'{c.bits} bits by {c.granularity}' for c in possible)}."
             )
         return allowed
@@ -104,7 +111,8 @@ def select(
     plan: Plan | None,
     overrides: Mapping[Any, Any] | None,
     min_size: int,
-    runtime: str | None = None,
+    target: export.Target | None = None,
+    is_static: bool = False,
     target_bytes: float | None = None,
     entropy_coding: bool = False,
     is_calibrated: bool = False,
@@ -118,7 +126,7 @@ def select(
     by_rules = _model.select(weights, _stacking.classify, rules, min_size)
 
     for weight in weights:
-        if weight.key in by_rules.chosen and (reason := _runtimes.why_not(weight, runtime)):
+        if weight.key in by_rules.chosen and target and (reason := target.why_no_codebook(weight)):
             del by_rules.chosen[weight.key]
             by_rules.skipped[weight.key] = reason
 
@@ -132,14 +140,14 @@ def select(
         settled = dict.fromkeys(by_rules.chosen, Choice(bits))
         coded = (w for w in weights if entropy_coding and w.key in settled and _is_worth_coding(w))
         settled |= {weight.key: Choice(bits, "coded") for weight in coded}
-    if plan is None and _runtimes.has_grids(runtime):
+    if plan is None and target:
         chosen = [weight for weight in weights if weight.key in by_rules.chosen]
-        kept = _runtimes.kept_at_8_bits(chosen, bits, target_bytes)
+        kept = _speed.kept_at_8_bits(target, chosen, bits, target_bytes)
         settled |= {weight.key: Choice(8) for weight in kept}
     settled |= {key: found["choice"] for key, found in by_rules.chosen.items() if "choice" in found}
 
     keys = set(by_rules.chosen if plan is None else settled)
-    if is_calibrated and plan is None and runtime is None and not only_prunes:
+    if is_calibrated and plan is None and target is None and not only_prunes:
         # A depthwise kernel may need more bits than the others. With data, that can be measured,
         # so it is left unsettled, and gets the bits that it is worth.
         depthwise = (w for w in weights if _is_depthwise(w) and w.key not in by_rules.excluded)
@@ -159,18 +167,19 @@ def select(
         tunable=[
             w for w in others if w.key not in by_rules.excluded | with_zeros and _is_tunable(w)
         ],
-        runtime=runtime,
+        target=target,
+        is_static=is_static,
         entropy_coding=entropy_coding,
         sparsities=sparsities,
         with_zeros=with_zeros,
         by_bits_alone=tuple(
             w
             for w in weights
-            if bits and not runtime and w.key in settled and "choice" not in by_rules.chosen[w.key]
+            if bits and not target and w.key in settled and "choice" not in by_rules.chosen[w.key]
         ),
     )
     for weight in selection.eligible:
-        _check_clusterable(weight, runtime)
+        _check_clusterable(weight, target)
         if weight.key in settled:
             selection.allowed_choices(weight)  # So that it raises now, and not after calibration.
     return selection
@@ -195,9 +204,9 @@ def _parse_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return parsed
 
 
-def _check_clusterable(weight: Weight, runtime: str | None) -> None:
+def _check_clusterable(weight: Weight, target: export.Target | None) -> None:
     tier, reason = _stacking.classify(weight)
-    if why_not := reason if tier is Tier.IMPOSSIBLE else _runtimes.why_not(weight, runtime):
+    if why_not := reason if tier is Tier.IMPOSSIBLE else target and target.why_no_codebook(weight):
         raise ValueError(f"{weight.key} cannot be clustered, as it is {why_not}.")
     if _stacking.custom_algorithm(weight):
         raise ValueError(

@@ -9,12 +9,10 @@ that was stripped after clustering.
 # traces the model with `_serving`, and decodes by giving `_codebooks.decode_in_graph` the
 # operators of its runtime, as `_TensorFlowOps` in _saved_model.py does.
 from weightbook.export._checkpoint import restore_checkpoint, save_checkpoint
-from weightbook.export._keras_file import load_keras
-from weightbook.export._litert.saving import save_litert
-from weightbook.export._onnx.saving import save_onnx
 from weightbook.export._packed.loading import load_packed
 from weightbook.export._packed.saving import save_packed
-from weightbook.export._runtime.report import Report
+from weightbook.export._runtime.report import Report, WeightReport
+from weightbook.export._runtime_files import save_litert, save_onnx
 from weightbook.export._saved_model import save_saved_model
 
 # isort: split
@@ -31,12 +29,17 @@ from weightbook.export._packed.sizes import dense_bytes as dense_bytes
 from weightbook.export._packed.sizes import packed_bytes as packed_bytes
 from weightbook.export._reading import check_no_table as check_no_table
 from weightbook.export._reading import summary_of_model as summary_of_model
-from weightbook.export._runtime.extras import check_installed as check_installed
-from weightbook.export._sizes import runtime_bytes as runtime_bytes
+from weightbook.export._runtime.target import Target as Target
+from weightbook.export._runtime_files import float_file as float_file
+from weightbook.export._runtime_files import recipe_for as recipe_for
+from weightbook.export._runtime_files import runtime_bytes as runtime_bytes
+from weightbook.export._runtime_files import save_for_target as save_for_target
+from weightbook.export._targets import target_named as target_named
+from weightbook.export._targets import target_of_file as target_of_file
 
 __all__ = [
     "Report",
-    "load_keras",
+    "WeightReport",
     "load_packed",
     "restore_checkpoint",
     "save_checkpoint",

@@ -2,9 +2,10 @@
 
 import contextlib
 import os
-import pathlib
-from collections.abc import Iterator
-from typing import Any
+import statistics
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -12,14 +13,23 @@ import tensorflow as tf
 
 from weightbook import _isolated, _model
 from weightbook._base import files, leftovers
-from weightbook.export import _checkpoint, _serving
-from weightbook.export._packed import loading
-from weightbook.export._runtime import extras, samples
+from weightbook.export import _checkpoint, _runtime_files, _serving, _targets
+from weightbook.export._packed import loading, sizes
+from weightbook.export._runtime import samples
 from weightbook.export._runtime.files import RunningFile, pair_outputs
 from weightbook.export._runtime.source import Source, named_outputs
+from weightbook.export._runtime.target import Target
 
-# Enough of a file's start to tell its format.
-_START_BYTES = 16
+# Two files are timed in so many turns each, so that a slow moment falls on both.
+_TURNS = 3
+
+
+class Cost(NamedTuple):
+    """A file's size, and in its runtime the seconds for one input and the memory that it adds."""
+
+    nbytes: int
+    latency: float
+    memory: int | None
 
 
 @contextlib.contextmanager
@@ -33,23 +43,27 @@ def opened(path: str, original: keras.Model) -> Iterator["InChild | InKeras"]:
                 model, sum(map(files.size_of, [f"{path}.index", *files.data_files(path)]))
             )
             return
-        local = path if files.is_folder(path) else stack.enter_context(files.readable(path))
-        if runner := _runner_for(local):
-            try:
-                with RunningFile(runner, local) as file:
-                    yield InChild(file, original, files.size_of(local))
-            except _isolated.ChildError as error:
-                raise ValueError(f"{runner.NAME} cannot run {path}: {error}") from None
-        else:
+        is_folder = files.is_folder(path)
+        if is_folder and not files.exists(os.path.join(path, "saved_model.pb")):
+            raise ValueError(f"{path} is a folder, and no SavedModel. Give an exported file.")
+        local = path if is_folder else stack.enter_context(files.readable(path))
+        if not ((target := _targets.target_of_file(local)) or is_folder):
             yield InKeras(_load(path, original), files.size_of(local))
+            return
+        runner = target.runners[0] if target else _isolated.SavedModelRunner
+        try:
+            with RunningFile(runner, local) as file:
+                yield InChild(file, original, target)
+        except _isolated.ChildError as error:
+            raise ValueError(f"{runner.NAME} cannot run {path}: {error}") from None
 
 
 class InChild:
-    """A file for LiteRT, LiteRT Micro, ONNX Runtime or TensorFlow."""
+    """A file for a target or, without one, a SavedModel."""
 
-    def __init__(self, file: RunningFile, original: keras.Model, nbytes: int) -> None:
-        self._file, self._original = file, original
-        self.runtime, self.nbytes = file.runner.NAME, nbytes
+    def __init__(self, file: RunningFile, original: keras.Model, target: Target | None) -> None:
+        self._file, self._original, self._target = file, original, target
+        self.runtime, self.nbytes = file.runner.NAME, files.size_of(file.path)
 
     def predict(self, x: Any, like: Any) -> Any:
         """The file's outputs, in the structure of `like`."""
@@ -58,9 +72,29 @@ class InChild:
         tensors = (tf.constant(outputs[name]) for name in names)
         return keras.tree.map_structure(lambda y: y if y is None else next(tensors), like)
 
-    def measure(self, x: Any) -> tuple[float | None, int | None]:
-        """The seconds and the bytes of memory for one input. Call it before `predict`."""
-        return self._file.measure(self._by_name(x))
+    def costs(self, x: Any, original: keras.Model, float_path: str | None) -> list[Cost]:
+        """Its own and, if that can be had, the original's. Call it before `predict`.
+
+        `float_path` is the original's file for the same runtime, if there is one already.
+        """
+        inputs = self._by_name(x)
+        pairs = [(self._file, inputs)]
+        with contextlib.ExitStack() as stack:
+            if not self._target:
+                return _costs([*pairs, stack.enter_context(_served(original, x))])
+            shapes, tensors = self._file.shapes_of(inputs), keras.tree.flatten(x)
+            specs = map(tf.TensorSpec, shapes, (each.dtype for each in tensors), inputs)
+            signature = [keras.tree.pack_sequence_as(x, list(specs))]
+            in_floats = _runtime_files.float_file(original, self._target, signature)
+            try:
+                if path := float_path or stack.enter_context(in_floats):
+                    other = stack.enter_context(RunningFile(self._file.runner, path))
+                    return _costs([*pairs, (other, inputs)])
+            except (ValueError, _isolated.ChildError) as error:
+                costs = _costs(pairs)  # If it was the file itself that failed, this raises.
+                warnings.warn(f"The float model is not timed. {error}", stacklevel=2)
+                return costs
+        return _costs(pairs)
 
     def _by_name(self, x: Any) -> _isolated.Arrays:
         """The inputs have the keys of a dict in some files, and the model's names in others."""
@@ -70,7 +104,7 @@ class InChild:
         keys = [str(path[-1]) if path else "" for path, _ in keras.tree.flatten_with_path(x)]
         specs = _model.known_specs(self._original)
         names = [spec.name or f"input_{i}" for i, spec in enumerate(specs)]
-        by_keys = self._file.takes(keys) or len(names) != len(keys)
+        by_keys = (self._file.takes(keys) and all(keys)) or len(names) != len(keys)
         return dict(zip(keys if by_keys else names, arrays, strict=True))
 
 
@@ -93,53 +127,53 @@ class InKeras:
         with _model.explaining_bad_data(self.model, "data"):
             return self.model(x, training=False)
 
-    def measure(self, x: Any) -> tuple[float | None, int | None]:
-        """Of the loaded model, whose graph and weights go to a child process as a SavedModel."""
+    def costs(self, x: Any, original: keras.Model, float_path: str | None) -> list[Cost]:
         if not _is_dense(x):
-            return None, None
-        inputs = {f"input_{i}": np.asarray(each) for i, each in enumerate(keras.tree.flatten(x))}
-        signature = [
-            tf.TensorSpec([None, *a.shape[1:]], tf.as_dtype(a.dtype), n) for n, a in inputs.items()
-        ]
-
-        def serve(*tensors: tf.Tensor) -> Any:
-            return named_outputs(
-                self.model(keras.tree.pack_sequence_as(x, tensors), training=False)
-            )
-
-        with leftovers.temporary_folder() as folder:
-            _serving.save(self.model, [], {"serve": (serve, signature)}, folder)
-            with RunningFile(_isolated.SavedModelRunner, folder) as file:
-                return file.measure(inputs)
+            return []
+        with _served(self.model, x) as own, _served(original, x) as other:
+            found, in_floats = _costs([own, other])
+        return [found, in_floats._replace(nbytes=sizes.dense_bytes(original))]  # Without a graph.
 
 
 def made_up_inputs(model: keras.Model) -> list[Any]:
     """Batches that the model runs on, after any preprocessor. It is empty if we find none."""
     try:
-        source = Source.of(model, None, "", {})
+        source = Source.of(model, "", contents={})
     except ValueError:  # Its inputs are unknown or sparse, or the keys of a dynamic table.
         return []
+    (endpoint,) = source.endpoints.values()
     with source.running():
-        batches = samples.made_up(source) or []
-    tensors = ([tf.constant(batch[name]) for name in source.specs] for batch in batches)
-    return [keras.tree.pack_sequence_as(source.signature, each)[0] for each in tensors]
+        batches = samples.made_up(model, endpoint) or []
+    tensors = ([tf.constant(batch[name]) for name in endpoint.specs] for batch in batches)
+    return [keras.tree.pack_sequence_as(endpoint.signature, each)[0] for each in tensors]
 
 
-def _runner_for(path: str) -> type[_isolated.Runner] | None:
-    if files.is_folder(path):
-        if not files.exists(os.path.join(path, "saved_model.pb")):
-            raise ValueError(f"{path} is a folder, and no SavedModel. Give an exported file.")
-        return _isolated.SavedModelRunner
-    start = _start_of(path)
-    if start[4:8] == b"TFL3":
-        is_micro = _isolated.MicroRunner.OWN_OP in pathlib.Path(path).read_bytes()
-        extras.check_installed("micro" if is_micro else "litert")
-        return _isolated.MicroRunner if is_micro else _isolated.LiteRTRunner
-    # ONNX has no mark of its own. Its first field is the version of the format.
-    if start[:1] == b"\x08" and start[8:9] != b"{":
-        extras.check_installed("onnx")
-        return _isolated.OnnxRunner
-    return None
+@contextlib.contextmanager
+def _served(model: keras.Model, x: Any) -> Iterator[tuple[RunningFile, _isolated.Arrays]]:
+    """The model in a child process, to which it goes as a SavedModel, and its inputs there."""
+    inputs = {f"input_{i}": np.asarray(each) for i, each in enumerate(keras.tree.flatten(x))}
+    signature = [
+        tf.TensorSpec([None, *a.shape[1:]], tf.as_dtype(a.dtype), n) for n, a in inputs.items()
+    ]
+
+    def serve(*tensors: tf.Tensor) -> Any:
+        return named_outputs(model(keras.tree.pack_sequence_as(x, tensors), training=False))
+
+    with leftovers.temporary_folder() as folder:
+        _serving.save(model, [], {"serve": (serve, signature)}, folder)
+        with RunningFile(_isolated.SavedModelRunner, folder) as file:
+            file.start()
+            yield file, inputs
+
+
+def _costs(pairs: Sequence[tuple[RunningFile, _isolated.Arrays]]) -> list[Cost]:
+    for file, inputs in pairs:  # Each is loaded before any is timed.
+        file.shapes_of(inputs)
+    turns = [[file.measure(inputs) for file, inputs in pairs] for _ in range(_TURNS)]
+    return [
+        Cost(files.size_of(file.path), statistics.median(seconds for seconds, _ in own), own[0][1])
+        for (file, _), own in zip(pairs, zip(*turns, strict=True), strict=True)
+    ]
 
 
 def _load(path: str, original: keras.Model) -> keras.Model:
@@ -148,11 +182,6 @@ def _load(path: str, original: keras.Model) -> keras.Model:
     classes = {type(layer).__name__: type(layer) for layer in _model.layers(original)}
     own = {name: cls for name, cls in classes.items() if not _model.is_stock(cls)}
     return keras.saving.load_model(path, own, compile=False, safe_mode=True)
-
-
-def _start_of(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read(_START_BYTES)
 
 
 def _is_dense(x: Any) -> bool:

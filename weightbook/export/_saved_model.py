@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -28,7 +28,11 @@ _MAX_CONSTANT_SIZE = 2**17
 
 @distribute.chief_writes
 def save_saved_model(
-    model: keras.Layer, directory: files.Path, *, input_signature: Sequence[Any] | None = None
+    model: keras.Layer,
+    directory: files.Path,
+    *,
+    input_signature: Sequence[Any] | None = None,
+    endpoints: Mapping[str, Any] | None = None,
 ) -> None:
     """Writes a SavedModel for inference, with the endpoint `serve`, as Keras's export does.
 
@@ -45,14 +49,17 @@ def save_saved_model(
         directory: A new folder, or an earlier SavedModel to replace.
         input_signature: A `tf.TensorSpec`, or a structure of them, for each argument of the
             model. By default, the model's own inputs with any batch size.
+        endpoints: In place of `serve`, functions that share the model's weights, by their names.
+            Each is a model or a layer within `model`, or a pair of that or any function and its
+            input signature.
     """
     _model.check_model(model)
     directory = files.as_path(directory, "directory").rstrip("/") or "/"
-    _check_replaceable(directory)
-    signature = _model.signature_of(model, input_signature)
+    found = _serving.endpoints_of(model, input_signature, endpoints, "serve")
+    calls = {name: (function, signature) for name, (function, signature, _) in found.items()}
 
     replacements, packed = [], collections.defaultdict(list)
-    for item in _serving.read_only(model, signature):
+    for item in _serving.read_only(model, list(calls.values())):
         if isinstance(item.content, Codebook):
             packed[item.weight.variable.dtype].append((item.weight, item.content))
         # As a variable, a small weight would add more bookkeeping to the file than it has data.
@@ -67,23 +74,26 @@ def save_saved_model(
     # TensorFlow exports in this order, and a resource needs its variable to be there already.
     tracked = [*(each.packed for each in resources), *resources]
 
-    def serve(*inputs: Any) -> Any:
-        with _model.substituted(replacements):
-            return model(*inputs, training=False)
+    def served(function: Any) -> Any:
+        def serve(*inputs: Any) -> Any:
+            with _model.substituted(replacements):
+                return function(*inputs)
 
-    endpoints: dict[str, Any] = {"serve": (serve, signature)}
-    if _model.has_preprocessor(model):
+        return serve
+
+    saved = {name: (served(function), signature) for name, (function, signature) in calls.items()}
+    if endpoints is None and _model.has_preprocessor(model):
+        serve, signature = saved["serve"]
         if raw := _raw_signature(model, signature):
-            endpoints["serve_raw"] = lambda x: serve(model.preprocessor(x)), raw
+            saved["serve_raw"] = lambda x: serve(model.preprocessor(x)), raw
         else:
             warnings.warn(
                 f"{directory} cannot hold the preprocessor of {model.name}, which runs in Python. "
                 "Its inputs are what model.preprocessor returns. save_packed keeps it.",
                 stacklevel=3,
             )
-    with files.staging(directory) as staged:
-        _serving.save(model, replacements, endpoints, staged, tracked)
-        files.move_folder(staged, directory)
+    with files.replacing_folder(directory, _OWN_FILES, "a SavedModel") as staged:
+        _serving.save(model, replacements, saved, staged, tracked)
 
 
 def _raw_signature(model: keras.Model, signature: list[Any]) -> list[tf.TensorSpec] | None:
@@ -102,16 +112,6 @@ def _raw_signature(model: keras.Model, signature: list[Any]) -> list[tf.TensorSp
     except Exception:  # It may be any code.
         return None
     return [spec] if fits and not any("PyFunc" in op for op in _serving.op_types(trace)) else None
-
-
-def _check_replaceable(directory: str) -> None:
-    if files.exists(directory):
-        names = files.list_folder(directory) if files.is_folder(directory) else [directory]
-        if others := sorted(set(names) - _OWN_FILES):
-            raise FileExistsError(
-                f"{directory} is not just a SavedModel, and replacing it would lose {others[0]}. "
-                "Give a new folder."
-            )
 
 
 class _DecodedWeights(tf_resources.Resource):

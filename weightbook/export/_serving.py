@@ -1,5 +1,7 @@
 """Traces a model's inference with other tensors in place of its weights, and saves that."""
 
+import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,14 +18,61 @@ def constant(item: _reading.ModelWeight) -> Replacement:
     return Replacement(item.weight, lambda: tf.constant(_codebooks.dense(item.content)))
 
 
+def endpoints_of(
+    model: keras.Layer, input_signature: Any, endpoints: Any, default: str
+) -> dict[str, tuple[Callable[..., Any], list[Any], keras.Layer]]:
+    """Each one's function and signature, and the layer that it calls. `default` names the model."""
+    if endpoints is None:
+        endpoints = {default: (model, input_signature)}
+    elif input_signature is not None:
+        raise ValueError(
+            "Give input_signature or endpoints. An endpoint can have its own signature."
+        )
+    if not isinstance(endpoints, Mapping) or not endpoints:
+        raise ValueError(f"endpoints must be a dict of models or functions; got {endpoints!r}.")
+    found: dict[str, tuple[Callable[..., Any], list[Any], keras.Layer]] = {}
+    for name, given in endpoints.items():
+        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)):
+            raise ValueError(
+                f"An endpoint's name must be letters, digits and underscores; got {name!r}."
+            )
+        function, signature = (
+            given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+        )
+        signature = getattr(function, "input_signature", None) if signature is None else signature
+        if isinstance(function, keras.Layer):
+            call = functools.partial(function, training=False)
+            found[name] = call, _model.signature_of(function, signature), function
+        elif callable(function) and signature is not None:
+            # A tf.function would replay a trace that has the weights in it.
+            plain: Any = getattr(function, "python_function", function)
+            found[name] = plain, _model.signature_of(model, signature), keras.Layer(name=name)
+        else:
+            raise ValueError(
+                f"The endpoint {name} must be a model, or a pair of a function and its input "
+                f"signature; got {given!r}."
+            )
+    return found
+
+
+def check_own_weights(model: keras.Layer, endpoint: str, trace: Any) -> None:
+    """An endpoint that reads another model's weights would be exported uncompressed."""
+    own = {id(_model.latent(variable)) for variable in model.variables}
+    if other := [v.name for v in trace.variables if id(v) not in own and v.trainable]:
+        raise ValueError(
+            f"The endpoint {endpoint} reads {other[0]}, which is no weight of {model.name}. Take "
+            "its layers from the model that you export: compress and cluster_weights return a copy."
+        )
+
+
 def read_only(
-    model: keras.Layer, signature: list[Any], warn: bool = True
+    model: keras.Layer, calls: Sequence[tuple[Callable[..., Any], list[Any]]], warn: bool = True
 ) -> Iterator[_reading.ModelWeight]:
-    """The weights that inference surely leaves as they are. Any other must stay a variable."""
+    """The weights that these functions surely leave as they are. Any other must stay a variable."""
     inner = (layer for layer in _model.layers(model) if not isinstance(layer, _model.Wrapper))
     # A custom layer may write even to its kernel, as one that masks it does.
     is_stock = all(_model.is_stock(type(layer)) for layer in inner)
-    written = set() if is_stock else _model.written_in_call(model, signature)
+    written = set() if is_stock else _model.written_in_calls(model, calls)
     for item in _reading.read(model, warn):
         layer = item.weight.layer
         is_fixed = isinstance(layer, keras.layers.BatchNormalization) or layer.quantization_mode
@@ -32,11 +81,11 @@ def read_only(
             yield item
 
 
-def op_types(trace: Any) -> set[str]:
+def op_types(trace: Any, counts: Callable[[Any], bool] = bool) -> set[str]:
     """Of a traced function, and of those that it calls."""
     graph = trace.graph.as_graph_def()
     inner = (node for function in graph.library.function for node in function.node_def)
-    return {node.op for node in (*graph.node, *inner)}
+    return {node.op for node in (*graph.node, *inner) if counts(node)}
 
 
 def save(
@@ -48,18 +97,24 @@ def save(
 ) -> None:
     """Writes a SavedModel that holds only the variables that its graphs still read.
 
-    Each endpoint is a function and its input signature, and "serve" is the default. They call the
+    Each endpoint is a function and its input signature, and the first is the default. They call the
     model within `substituted(replacements)`, which read from any further `resources`.
     """
     root, signatures = tf.Module(), {}
     for name, (function, signature) in endpoints.items():
         signatures[name] = tf.function(function, input_signature=signature, autograph=False)
+        if name in ("resources", "tables", "state", "signatures") or hasattr(root, name):
+            raise ValueError(f"A SavedModel cannot have an endpoint named {name}. Choose another.")
         setattr(root, name, signatures[name])
     root.resources = [*resources, *_lookups.resources(model)]
     root.tables = [state.served() for state in distribute.external_states(model.weights)]
     with _model.replaceable(model, replacements), kernels.portable():
         traces = [function.get_concrete_function() for function in signatures.values()]
+        for name, trace in zip(signatures, traces, strict=True):
+            if name not in ("serve", "serve_raw"):
+                check_own_weights(model, name, trace)
         read = {id(variable): variable for trace in traces for variable in trace.variables}
         root.state = [read[key] for key in read if key not in map(id, resources)]
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(root, directory, signatures | {"serving_default": root.serve}, options)
+        default = {"serving_default": next(iter(signatures.values()))}
+        tf.saved_model.save(root, directory, default | signatures, options)

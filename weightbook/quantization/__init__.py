@@ -20,7 +20,6 @@ from weightbook.quantization._wrapper import bits
 
 # isort: split
 # Not public: for the exporters.
-from weightbook.quantization._activations.ranges import in_floats as in_floats
 from weightbook.quantization._activations.ranges import ranges_times as ranges_times
 from weightbook.quantization._record import check_record as check_record
 from weightbook.quantization._record import check_recordable as check_recordable

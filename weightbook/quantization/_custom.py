@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from weightbook import _model
 from weightbook._model import Masked
-from weightbook.quantization._activations import ranges, sites
+from weightbook.quantization._activations import sites
 from weightbook.quantization.quantizers import Quantizer
 
 # Their outputs have a known range, so a quantizer for one of them rounds its input.
@@ -117,7 +117,7 @@ class CustomActivations:
         layer = self._layer
 
         def rounded(quantizer: _Built, tensor: tf.Tensor) -> tf.Tensor:
-            return tensor if ranges.is_in_floats() else quantizer(tensor, is_training())
+            return quantizer(tensor, is_training())
 
         def activate(function: Any, quantizer: _Built, x: tf.Tensor, **options: Any) -> tf.Tensor:
             if function in _BOUNDED:

@@ -1,12 +1,14 @@
 """Fitting codebooks to one weight, against the loss computed from its decoded values."""
 
+import functools
+
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
 from keras import layers
 
 from tests import helpers
-from weightbook import _model
+from weightbook import _model, export
 from weightbook.compression import Choice
 from weightbook.compression._measure.calibration import Curvature
 from weightbook.compression._solve.channel_feedback import ChannelFeedback
@@ -51,7 +53,7 @@ class EveryFitterTest(helpers.TestCase):
     @parameterized.parameters(
         (Fitter, Choice(3, "group")),
         (Fitter, Choice(3, "tensor")),
-        (GridFitter, Choice(4, "channel")),
+        (functools.partial(GridFitter, target=export.target_named("litert")), Choice(4, "channel")),
         (CodedFitter, Choice(3, "coded")),
     )
     def test_feedback_between_channels_lowers_the_loss(self, fitter, choice):

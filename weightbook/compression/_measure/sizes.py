@@ -12,9 +12,6 @@ from weightbook.compression._plan import MIN_CODED_BITS, Choice
 from weightbook.compression._selection import Selection
 from weightbook.export import LONGEST_NUMBER
 
-# About what a transformer's graph takes in a LiteRT or ONNX file, for each of its weights.
-_GRAPH_BYTES_PER_WEIGHT = 1500
-
 
 class Sizes:
     """Upper bounds for the packed file, which need no calibration and hold after fine-tuning.
@@ -89,27 +86,18 @@ class RuntimeSizes:
     and corrects `fixed`.
     """
 
-    def __init__(self, selection: Selection) -> None:
-        self._selection = selection
+    def __init__(self, selection: Selection, target: export.Target) -> None:
+        self._selection, self._target = selection, target
         self.fixed = sum(map(self.of_floats, selection.others))
-        if selection.runtime != "micro":
-            self.fixed += _GRAPH_BYTES_PER_WEIGHT * len(selection.others + selection.eligible)
+        self.fixed += target.graph_bytes * len(selection.others + selection.eligible)
 
     def of_floats(self, weight: Weight) -> int:
         return 4 * math.prod(weight.variable.shape)
 
     def of(self, weight: Weight, choice: Choice, spec: Spec) -> int:
-        if self._selection.runtime == "onnx":
-            return spec.nbytes
-        if self._selection.runtime == "litert":  # Each channel has an int64 zero point too.
-            return spec.nbytes + (0 if spec.block_size else 8 * spec.channels)
-        # Each centroid takes a byte. At 8 bits there is no table, and the values are stored.
-        tables = math.prod(spec.table_shape) if spec.bits < 8 else 0
-        return math.ceil(spec.size * spec.bits / 8) + tables
+        return self._target.bytes_of(spec)
 
     def smallest(self) -> int:
         """A lower bound, which counts only the narrowest indices."""
-        bits = 1 if self._selection.runtime == "micro" else 2
-        return (
-            sum(math.prod(weight.variable.shape) for weight in self._selection.eligible) * bits // 8
-        )
+        count = sum(math.prod(weight.variable.shape) for weight in self._selection.eligible)
+        return count * min(self._target.bits) // 8

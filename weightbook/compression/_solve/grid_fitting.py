@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from weightbook import _codebooks
+from weightbook import _codebooks, export
 from weightbook._codebooks import Codebook, Spec
 from weightbook._model import Weight
 from weightbook.compression._measure.calibration import Curvature
 from weightbook.compression._plan import Choice
-from weightbook.compression._runtimes import grid_spec
 from weightbook.compression._solve import matrix
 from weightbook.compression._solve.channel_feedback import ChannelFeedback
 from weightbook.compression._solve.compensation import FactoredHessian, Rounded
@@ -46,8 +45,8 @@ class _GridSearch:
 class GridFitter:
     """Fits a grid to one weight, given its curvature. It has the methods of `Fitter`."""
 
-    def __init__(self, weight: Weight, curvature: Curvature) -> None:
-        self.weight = weight
+    def __init__(self, weight: Weight, curvature: Curvature, target: export.Target) -> None:
+        self.weight, self._target = weight, target
         self._feedback = ChannelFeedback(curvature)
         self._importance = self._feedback.importance
         self._hessian = FactoredHessian.of(curvature.blocks, curvature.keeps_zeros)
@@ -62,7 +61,10 @@ class GridFitter:
 
     def spec(self, choice: Choice) -> Spec:
         has_factors = self._column_factors is not None
-        return dataclasses.replace(grid_spec(self.weight, choice), column_factors=has_factors)
+        return dataclasses.replace(
+            self._target.grid(self.weight, int(choice.bits), choice.granularity),
+            column_factors=has_factors,
+        )
 
     def fit(self, choice: Choice) -> Codebook:
         spec, values = self.spec(choice), self._values()

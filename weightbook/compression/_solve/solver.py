@@ -14,7 +14,7 @@ from weightbook import _codebooks, _model, _report, _stacking
 from weightbook._base import terminal
 from weightbook._codebooks import Codebook
 from weightbook._model import Weight
-from weightbook.compression import _objective, _record, _runtimes
+from weightbook.compression import _objective, _record
 from weightbook.compression._measure import calibration
 from weightbook.compression._measure.gradients import matrix_shape
 from weightbook.compression._measure.sizes import RuntimeSizes, Sizes
@@ -102,7 +102,10 @@ class Solver:
             }
         else:
             curvatures, multiplications = calibration.calibrate(runner, weights, objective, verbose)
-            cost, has_grids = sum(multiplications.values()), _runtimes.has_grids(selection.runtime)
+            cost, has_grids = (
+                sum(multiplications.values()),
+                bool(selection.target and selection.target.has_grids),
+            )
             default_steps = tuning.default_steps(cost, len(runner.fitted), has_grids)
             self._tuning_steps = default_steps if tuning_steps is None else tuning_steps
 
@@ -172,8 +175,8 @@ class Solver:
         size = self.fixed_bytes + total_bytes(solution.allocation)
         error = _objective.reported_error(self._kind, solution.loss)
         summary = _record.for_model(self._kind, self._curve(), size, error)
-        if self._selection.runtime:
-            summary["runtime"] = self._selection.runtime
+        if self._selection.target:
+            summary["runtime"] = self._selection.target.name
         if self._objective and not self._objective.mean_squares:
             summary["is_estimate"] = True
         return {"summary": summary, "weights": entries, "notes": self._notes(solution)}
@@ -215,12 +218,12 @@ class Solver:
 
     def _list_candidates(self, weight: Weight, sizes: Sizes | RuntimeSizes, least: float) -> None:
         """`least` is what pruning has lost, whatever the choice."""
-        key, fitter, runtime = weight.key, self._fitters[weight.key], self._selection.runtime
-        usual = _runtimes.choices(weight, runtime) if runtime else _usual_choices(weight)
+        key, fitter, target = weight.key, self._fitters[weight.key], self._selection.target
+        usual = self._selection.choices_of(target, weight) if target else _usual_choices(weight)
         if isinstance(fitter, CodedFitter):
             usual = [Choice(bits, "coded") for bits in _CODED_BITS]
         # In a runtime, a kernel in floats would be slow, and 8 bits lose next to nothing.
-        allowed: list[Choice | None] = [*usual] if runtime else [*usual, None]
+        allowed: list[Choice | None] = [*usual] if target else [*usual, None]
         if key in self._selection.settled:
             allowed = self._selection.allowed_choices(weight)
         if isinstance(fitter, Fitter) and math.prod(weight.variable.shape) > _SMALL_SIZE:
@@ -268,9 +271,9 @@ def _fitter(
 ) -> Fitter | GridFitter | CodedFitter:
     if is_coded:
         return CodedFitter(weight, curvature)
-    if _runtimes.has_grids(selection.runtime):
-        return GridFitter(weight, curvature)
-    return Fitter(weight, curvature, one_table=selection.runtime == "micro")
+    if selection.target and selection.target.has_grids:
+        return GridFitter(weight, curvature, selection.target)
+    return Fitter(weight, curvature, one_table=bool(selection.target))
 
 
 def _usual_choices(weight: Weight) -> list[Choice]:

@@ -1,10 +1,12 @@
-"""LiteRT files.
+"""Files for LiteRT and LiteRT Micro.
 
-saving.py runs TensorFlow's converter, whose result has float weights, and then replaces those:
-- integer_ops.py gives grids to the runtime's integer kernels.
-- packing.py packs any other codebook. matching.py finds it, and decoding.py adds its decoder.
+target.py has what we know of the two runtimes, and versions.py of LiteRT's releases. writer.py
+reads the converted graph (graph.py, flatbuffer.py), and runs these passes over it:
 
-For integer activations, int8.py drives the converter's own quantization, trained.py restores
-a quantized model's integers in the result, and micro.py adds lookup tables. graph.py edits
-the flatbuffer for all of them.
+1. fusing.py finds the op that reads each stand-in, and gives it its bias and activation.
+2. static.py gives ops integer activations.
+3. dynamic.py gives integer weights to the products and lookups that still read floats.
+4. floats.py gives floats to the rest, which decoding.py may unpack in the first inference.
+
+For LiteRT Micro, micro_ops.py replaces the ops that it lacks, and tables.py adds lookup tables.
 """

@@ -1,126 +1,89 @@
-"""Gives integer kernels to the matrix products that the converter leaves in floats.
+"""Finds the op that reads each stand-in, and gives each product its bias and its activation.
 
-A product of sequences becomes a FULLY_CONNECTED between reshapes, and its bias an ADD after them.
-The converter then finds no range right after the product, though the model has one further on.
+The converter does the latter only for a constant weight, or for inputs of two axes.
 """
 
-import copy
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
+from ai_edge_litert.schema_py_generated import ActivationFunctionType
 
-from weightbook.export._litert.graph import PER_CHANNEL_VERSIONS, Graph, Op, Type
-from weightbook.export._runtime.grids import Finder
+from weightbook.export._litert.graph import Graph, Node, Tensor, make
+from weightbook.export._lowering import stand_ins
+from weightbook.export._lowering.stand_ins import Role, Use
 
-_MOVES = Op.RESHAPE, Op.TRANSPOSE
+STAND_IN = "RANDOM_UNIFORM"
+# For each role, its op and the position of the weight among that op's inputs.
+_READERS = {
+    Role.PRODUCT: ("FULLY_CONNECTED", 1),
+    Role.CONVOLUTION: ("CONV_2D", 1),
+    Role.DEPTHWISE: ("DEPTHWISE_CONV_2D", 1),
+    Role.TRANSPOSED: ("TRANSPOSE_CONV", 1),
+    Role.LOOKUP: ("GATHER", 0),
+}
+_ACTIVATIONS = "RELU", "RELU6", "RELU_N1_TO_1"
 
 
-def fuse_products(graph: Graph, finder: Finder) -> None:
-    _Fuser(graph, finder).run()
+def run(graph: Graph, uses: Sequence[Use]) -> None:
+    """Afterwards, each node with a `use` lacks that weight. It is a reader, or else a stand-in."""
+    weights: dict[Tensor, Use] = {}
+    for node in graph.nodes:
+        if node.op == STAND_IN and node.options.seed == stand_ins.SEED:
+            node.use = weights[node.outputs[0]] = uses[node.options.seed2]
+        elif node.op in ("RESHAPE", "TRANSPOSE") and node.inputs[0] in weights:
+            # However the converter has come there, the reader's own layout is known.
+            weights[node.outputs[0]] = weights[node.inputs[0]]
+        else:
+            _take_weight(node, weights)
+        node.place = node.use.place if node.use else node.place
+    readers, fused = graph.readers(), set()
+    for node in graph.take_nodes():
+        while node.op == "FULLY_CONNECTED" and node.use:
+            after, *others = readers[node.outputs[0]]
+            if others or not after or not _fuse(node, after):
+                break
+            fused.add(after)
+        if node not in fused:
+            graph.nodes.append(node)
+    graph.drop_unused()
 
 
-class _Fuser:
-    def __init__(self, graph: Graph, finder: Finder) -> None:
-        self._graph, self._finder, self._code_of = graph, finder, graph.model.code_of
-        self._readers = graph.readers()
-        self._writers = {i: op for op in graph.subgraph.operators or [] for i in op.outputs or []}
-        self._dropped: set[int] = set()
+def weight_position(use: Use) -> int:
+    return _READERS[use.role][1]
 
-    def run(self) -> None:
-        graph = self._graph
-        for operator in graph.take_operators():
-            if self._code_of(operator) == Op.FULLY_CONNECTED:
-                operator = self._fused(operator) or self._in_floats(operator)
-            if id(operator) not in self._dropped:
-                graph.subgraph.operators.append(operator)
-        # The floats that led up to a product may have no reader left.
-        needed, kept = set(graph.subgraph.outputs), []
-        for operator in reversed(graph.take_operators()):
-            is_pure = self._code_of(operator) in (*_MOVES, Op.DEQUANTIZE)
-            if not is_pure or operator.outputs[0] in needed:
-                needed.update(operator.inputs or [])
-                kept.append(operator)
-        graph.subgraph.operators = kept[::-1]
 
-    def _fused(self, product: Any) -> Any:
-        """The product in integers, if its input is rounded and its output will be."""
-        graph, (x, weight, bias) = self._graph, [*product.inputs, -1][:3]
-        values, after = graph.values(weight), self._up_to_rounding(product)
-        if values is None or not after or (source := self._source_of(x)) is None:
-            return None
-        if not (match := self._finder.find(values)) or not match.is_by_channel:
-            return None
-        options = copy.copy(product.builtinOptions)
-        if (offsets := np.zeros(len(values)) if bias < 0 else graph.values(bias)) is None:
-            return None
-        for add in (each for each in after if self._code_of(each) == Op.ADD):
-            addend, shape = graph.values(add.inputs[1]), graph.shape(add.outputs[0])
-            if addend is None or options.fusedActivationFunction or addend.size != len(values):
-                return None
-            if list(addend.shape) != shape[-addend.ndim :]:
-                return None
-            offsets = offsets + addend.ravel()
-            options.fusedActivationFunction = add.builtinOptions.fusedActivationFunction
+def split_activation(graph: Graph, product: Node) -> None:
+    """Appends the activation of the graph's last node as an op of its own."""
+    for op in _ACTIVATIONS:
+        if product.options.fusedActivationFunction == getattr(ActivationFunctionType, op):
+            (y,), product.options.fusedActivationFunction = product.outputs, 0
+            product.outputs = [y.like()]
+            graph.nodes.append(Node(op, product.outputs[:], [y], place=product.place))
 
-        (step,) = graph.tensors[source].quantization.scale
-        integers, scales, biases = match.with_bias(offsets, step)
-        constants = graph.quantized(integers, scales), graph.quantized(biases, scales * step)
-        inputs = [self._as_integers(x), *constants]
-        version = PER_CHANNEL_VERSIONS[Op.FULLY_CONNECTED]
-        fused = graph.model.operator(Op.FULLY_CONNECTED, inputs, product.outputs, options, version)
-        last, (rounded,) = fused, after[-1].outputs
-        for each in after:
-            if self._code_of(each) == Op.RESHAPE:
-                last.outputs = [self._like(last.outputs[0], rounded)]
-                each.inputs, last = [*last.outputs, *each.inputs[1:]], each
-            else:
-                self._dropped.add(id(each))
-        last.outputs = [rounded]
-        return fused
 
-    def _in_floats(self, product: Any) -> Any:
-        """The converter may give a float product integers to read, which no runtime takes."""
-        graph, (x, *others) = self._graph, product.inputs
-        if graph.tensors[x].type != graph.tensors[product.outputs[0]].type:
-            product.inputs = [
-                graph.apply(Op.DEQUANTIZE, [x], graph.shape(x), Type.FLOAT32),
-                *others,
-            ]
-        return product
+def _take_weight(node: Node, weights: dict[Tensor, Use]) -> None:
+    if node.op == "BATCH_MATMUL" and not node.options.adjX:
+        use = weights.get(node.inputs[1])
+        if use and use.role is Role.PRODUCT:
+            node.op, node.version, node.inputs = "FULLY_CONNECTED", 5, [*node.inputs, None]
+            node.options = make("FullyConnectedOptions", keepNumDims=True)
+    for role, (op, position) in _READERS.items():
+        if node.op == op and (use := weights.get(node.inputs[position])) and use.role is role:
+            node.use, node.inputs[position] = use, None
 
-    def _up_to_rounding(self, product: Any) -> list[Any]:
-        """The operators after the product, if they only reshape and add up to a QUANTIZE."""
-        after, (index,) = [], product.outputs
-        while len(self._readers[index]) == 1 and index not in self._graph.subgraph.outputs:
-            after += self._readers[index]
-            if (code := self._code_of(after[-1])) not in (Op.RESHAPE, Op.ADD):
-                return after if code == Op.QUANTIZE else []
-            (index,) = after[-1].outputs
-        return []
 
-    def _source_of(self, index: int) -> int | None:
-        """The int8 tensor whose values this one has."""
-        while self._graph.tensors[index].type != Type.INT8:
-            writer = self._writers.get(index)
-            if writer is None or self._code_of(writer) not in (*_MOVES, Op.DEQUANTIZE):
-                return None
-            index = writer.inputs[0]
-        return index
-
-    def _as_integers(self, index: int) -> int:
-        """Appends the operators that bring its source into this tensor's shape."""
-        if self._graph.tensors[index].type == Type.INT8:
-            return index
-        move = copy.copy(self._writers[index])
-        source = self._as_integers(move.inputs[0])
-        if self._code_of(move) == Op.DEQUANTIZE:
-            return source
-        move.inputs, move.outputs = [source, *move.inputs[1:]], [self._like(index, source)]
-        self._graph.subgraph.operators.append(move)
-        return move.outputs[0]
-
-    def _like(self, shaped: int, rounded: int) -> int:
-        """A new tensor with the shape of the one and the integers of the other."""
-        tensors, index = self._graph.tensors, self._graph.tensor_like(shaped)
-        tensors[index].type, tensors[index].quantization = Type.INT8, tensors[rounded].quantization
-        return index
+def _fuse(product: Node, after: Node) -> bool:
+    """Makes the product do what the node after it does, if it can."""
+    assert product.use
+    if product.options.fusedActivationFunction:
+        return False
+    if after.op in _ACTIVATIONS:
+        activation = getattr(ActivationFunctionType, after.op)
+    elif after.op == "ADD" and product.inputs[2] is None:
+        (bias,) = (x for x in after.inputs if x is not product.outputs[0])
+        if bias.data is None or bias.shape != [product.use.shape[0]]:
+            return False
+        product.inputs[2], activation = bias, after.options.fusedActivationFunction
+    else:
+        return False
+    product.options.fusedActivationFunction, product.outputs = activation, after.outputs
+    return True

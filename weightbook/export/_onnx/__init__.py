@@ -1,6 +1,10 @@
 """ONNX files.
 
-saving.py runs tf2onnx on a model whose clustered weights are inputs, and then supplies those:
-products.py gives grids to ONNX Runtime's integer kernels, and decoding.py unpacks any other
-codebook. graph.py edits the graph for both.
+target.py has what we know of ONNX Runtime. writer.py reads the converted graph (graph.py), finds
+the node that reads each stand-in, and runs these passes over it:
+
+1. mending.py undoes some of what tf2onnx does.
+2. static.py gives products integer activations.
+3. dynamic.py gives integer weights to the products and lookups that still read floats.
+4. decoding.py unpacks any other weight, which the runtime does when it loads the file.
 """

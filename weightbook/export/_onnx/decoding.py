@@ -11,10 +11,11 @@ import onnx
 from weightbook import _codebooks
 from weightbook._codebooks import Codebook
 from weightbook.export._onnx.graph import CAST_BYTES, Graph, Operand
-from weightbook.export._runtime.source import widened
+from weightbook.export._runtime import matrices
+from weightbook.export._runtime.matrices import Matrix
 
 # About what the nodes that decode a weight add to the file.
-OVERHEAD_BYTES = 600
+_OVERHEAD_BYTES = 600
 
 
 class OnnxOps(_codebooks.GraphOps):
@@ -23,10 +24,27 @@ class OnnxOps(_codebooks.GraphOps):
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
 
-    def decode(self, codebook: Codebook, name: str = "") -> str:
-        """Makes the weight's values, as the tensor `name` if that is given."""
-        values = _codebooks.decode_in_graph(codebook, _codebooks.index_fields(codebook), self)
-        return self._graph.apply("Identity", [values], name)
+    def decode(self, codebook: Codebook) -> str:
+        return _codebooks.decode_in_graph(codebook, _codebooks.index_fields(codebook), self)
+
+    def floats(self, matrix: Matrix) -> str:
+        if not isinstance(matrix.content, Codebook):
+            return self._graph.constant(matrix.values())
+        values = self.decode(matrix.content)
+        return values if matrix.factors is None else self.multiply(values, matrix.factors[:, None])
+
+    def integers(self, grid: Matrix, zero_point: np.integer) -> str:
+        """A grid's integers plus `zero_point`, in its type, from as few bytes as they take."""
+        assert grid.grid
+        to, bits = onnx.helper.np_dtype_to_tensor_dtype(zero_point.dtype), grid.grid.bits
+        if bits < 8 and zero_point == 2 ** (bits - 1):
+            field = _codebooks.Field(0, bits, matrices.packed(grid.integers, bits, int(zero_point)))
+            return self.unpack(field, grid.shape, to)
+        values = grid.integers + np.float32(zero_point)
+        book = _codebooks.find_codebook(values, [(0,)])
+        if book is None or book.nbytes + _OVERHEAD_BYTES > values.size:
+            return self._graph.constant(values.astype(zero_point.dtype))
+        return self._graph.apply("Cast", [self.decode(book)], to=to)
 
     def unpack(
         self, field: _codebooks.Field, shape: Sequence[int], to: int = onnx.TensorProto.INT32
@@ -66,7 +84,7 @@ class OnnxOps(_codebooks.GraphOps):
         if isinstance(operand, str):
             return operand
         if operand.dtype.kind not in "iu":
-            return operand.astype(widened(operand.dtype.name), copy=False)
+            return operand
         if 3 * operand.size > CAST_BYTES and operand.max() < 256:
             return self._graph.apply("Cast", [operand.astype(np.uint8)], to=onnx.TensorProto.INT32)
         return operand.astype(np.int32)

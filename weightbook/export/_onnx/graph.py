@@ -1,39 +1,71 @@
 """Edits the graph of an ONNX model."""
 
+import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import external_data_helper, helper, numpy_helper
+
+from weightbook.export._lowering.stand_ins import Use
+from weightbook.export._onnx.target import WEIGHTS_FILE
+from weightbook.export._runtime import matrices
 
 # ONNX Runtime's own operators are in this domain.
 RUNTIME_DOMAIN = "com.microsoft"
 # About what a Cast node adds to the file.
 CAST_BYTES = 40
+# The runtime reads shapes and the like before it opens any other file.
+_MAX_INLINE_BYTES = 1024
 
 # A tensor of the graph, by its name; or an array, which becomes a constant.
 Operand = str | np.ndarray
 
 
+class SharedWeights:
+    """A file beside several models, which holds each of their large constants once."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._offsets = file, dict[bytes, int]()
+
+    def move_out(self, tensor: Any) -> None:
+        if len(data := tensor.raw_data) > _MAX_INLINE_BYTES:
+            if (digest := hashlib.sha256(data).digest()) not in self._offsets:
+                self._file.write(bytes(-self._file.tell() % 64))
+                self._offsets[digest] = self._file.tell()
+                self._file.write(data)
+            external_data_helper.set_external_data(
+                tensor, WEIGHTS_FILE, self._offsets[digest], len(data)
+            )
+            tensor.ClearField("raw_data")
+
+
 class Graph:
-    """A model's main graph. New nodes go to the end of `nodes`."""
+    """A model's graph. New nodes go to the end of `nodes`, and constants into the main graph."""
 
     def __init__(self, path: str) -> None:
-        self.model = onnx.load(path)
+        self.model = onnx.load(path, "protobuf", load_external_data=False)
         self.nodes = list(self.model.graph.node)
-        self.constants = {each.name: each for each in self.model.graph.initializer}
+        self._constants: dict[str, Any] = {each.name: each for each in self.model.graph.initializer}
         self._known: dict[tuple[Any, ...], str] = {}
         self._names = (f"wb{i}" for i in itertools.count())
 
-    def take_nodes(self) -> list[Any]:
-        """Empties the list of nodes, for the caller to fill again."""
+    def rebuild(self, add: Callable[[Any], None]) -> None:
+        """Has `add` append what takes the place of each node, also in loops and branches."""
         nodes, self.nodes = self.nodes, []
-        return nodes
+        for node in nodes:
+            for body in (each.g for each in node.attribute if each.HasField("g")):
+                outer, self.nodes = self.nodes, list(body.node)
+                self.rebuild(add)
+                _set_nodes(body, _used_nodes(self.nodes, body)[0])
+                self.nodes = outer
+            add(node)
 
-    def apply(self, op: str, inputs: Sequence[Operand], output: str = "", **attributes: Any) -> str:
-        """Appends a node, and returns the name of its output."""
+    def apply(self, op: str, inputs: Sequence[Any], output: str = "", /, **attributes: Any) -> str:
+        """Appends a node with these operands, and returns the name of its output."""
         names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
         self.nodes.append(helper.make_node(op, names, [output or next(self._names)], **attributes))
         return self.nodes[-1].output[0]
@@ -48,21 +80,36 @@ class Graph:
                 halves = values.astype(np.float16)
             if np.array_equal(halves, values):
                 return self.apply("Cast", [halves], to=onnx.TensorProto.FLOAT)
-        key = values.dtype, values.shape, values.tobytes()
+        key = values.dtype, values.shape, matrices.digest_of(values)
         name = self._known.setdefault(key, next(self._names))
-        if name not in self.constants:
-            self.set_constant(name, values)
+        self._constants.setdefault(name, values)
         return name
 
-    def set_constant(self, name: str, values: np.ndarray) -> None:
-        self.constants[name] = numpy_helper.from_array(values, name)
+    def label(self, use: Use) -> None:
+        """Notes in the last node that its constants are this weight."""
+        if use.matrix.key:
+            note = [use.matrix.key, use.shape]
+            self.nodes[-1].doc_string = json.dumps(note, separators=(",", ":"))
+
+    def stored_bytes(self, constant: Any) -> int:
+        outside = {entry.key: entry.value for entry in constant.external_data}
+        return int(outside.get("length", len(constant.raw_data)))
 
     def values(self, name: str) -> np.ndarray | None:
-        return numpy_helper.to_array(self.constants[name]) if name in self.constants else None
+        found = self._constants.get(name)
+        return numpy_helper.to_array(found) if isinstance(found, onnx.TensorProto) else found
+
+    def readers(self) -> dict[str, list[Any]]:
+        """The nodes that read each tensor, with None for the graph's caller."""
+        readers: dict[str, list[Any]] = {port.name: [None] for port in self.model.graph.output}
+        for node in with_nested(self.nodes):
+            for name in node.input:
+                readers.setdefault(name, []).append(node)
+        return readers
 
     def rename_ports(self, inputs: dict[str, str], outputs: dict[str, str]) -> None:
         """Gives the graph these inputs and outputs, in this order. The keys are their old names."""
-        graph, nodes = self.model.graph, self.take_nodes()
+        graph, nodes, self.nodes = self.model.graph, self.nodes, []
         for old, new in inputs.items():
             self.apply("Identity", [new], old)
         self.nodes += nodes
@@ -72,31 +119,27 @@ class Graph:
             by_name = {port.name: port for port in ports}
             del ports[:]
             for old, new in names.items():
-                ports.append(by_name[old])
+                ports.append(by_name.get(old) or onnx.ValueInfoProto())
                 ports[-1].name = new
 
     def drop_unused(self) -> set[str]:
         """Returns the names of the tensors that are still read."""
-        used, kept = {port.name for port in self.model.graph.output}, []
-        for node in reversed(self.nodes):
-            if used.intersection(node.output):
-                used.update(name for each in with_nested([node]) for name in each.input)
-                kept.append(node)
-        self.nodes = kept[::-1]
-        self.constants = {name: each for name, each in self.constants.items() if name in used}
+        self.nodes, used = _used_nodes(self.nodes, self.model.graph)
         return used
 
-    def write(self, path: str) -> None:
-        self.drop_unused()
-        graph = self.model.graph
-        for field in "node", "initializer", "value_info":
-            graph.ClearField(field)
-        graph.node.extend(self.nodes)
-        graph.initializer.extend(self.constants.values())
-        if any(node.domain == RUNTIME_DOMAIN for node in self.nodes):
+    def write(self, path: str, shared: SharedWeights | None = None) -> None:
+        graph, used = self.model.graph, self.drop_unused()
+        _set_nodes(graph, self.nodes)
+        graph.ClearField("initializer")
+        for name in filter(used.__contains__, self._constants):
+            graph.initializer.append(numpy_helper.from_array(self.values(name), name))
+            if shared:
+                shared.move_out(graph.initializer[-1])
+        if any(node.domain == RUNTIME_DOMAIN for node in with_nested(self.nodes)):
             self.model.opset_import.append(helper.make_opsetid(RUNTIME_DOMAIN, 1))
         graph.doc_string = ""  # It has the path of a temporary folder.
-        onnx.save(self.model, path, format="protobuf")
+        with open(path, "wb") as file:
+            file.write(self.model.SerializeToString())
 
 
 def with_nested(nodes: Sequence[Any]) -> Iterator[Any]:
@@ -109,3 +152,19 @@ def with_nested(nodes: Sequence[Any]) -> Iterator[Any]:
 
 def attributes_of(node: Any) -> dict[str, Any]:
     return {each.name: helper.get_attribute_value(each) for each in node.attribute}
+
+
+def _used_nodes(nodes: list[Any], graph: Any) -> tuple[list[Any], set[str]]:
+    """Those that the graph's outputs depend on, and the names of the tensors that they read."""
+    used, kept = {port.name for port in graph.output}, []
+    for node in reversed(nodes):
+        if used.intersection(node.output):
+            used.update(name for each in with_nested([node]) for name in each.input)
+            kept.append(node)
+    return kept[::-1], used
+
+
+def _set_nodes(graph: Any, nodes: list[Any]) -> None:
+    for field in "node", "value_info":
+        graph.ClearField(field)
+    graph.node.extend(nodes)

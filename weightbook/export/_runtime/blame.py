@@ -7,21 +7,22 @@ import tensorflow as tf
 
 from weightbook import _isolated
 from weightbook._isolated import Arrays
-from weightbook.export._runtime.source import Source
+from weightbook.export._runtime.source import Endpoint
 
 
-def first_wrong_op(source: Source, batch: Arrays, output: str, found: list[list[float]]) -> str:
+def first_wrong_op(endpoint: Endpoint, batch: Arrays, output: str, found: list[list[float]]) -> str:
     """The name and type of that op, given the fingerprints of all that the file computes.
 
     A converter fuses and renames ops, so many right tensors are missing from the file. The search
     therefore goes back from the wrong output, and stops at each tensor that the file does have.
+    Use it within `Source.running`.
     """
     # The floats that depend on the inputs, in the graph's order.
     derived: dict[str, tf.Tensor] = {}
     ends: list[tf.Tensor] = []
 
     def all_tensors(inputs: dict[str, tf.Tensor]) -> Any:
-        ends.append(source.call(inputs)[output])
+        ends.append(endpoint.call(inputs)[output])
         reached = {tensor.name for tensor in inputs.values()}
         for op in ends[0].graph.get_operations():
             if any(tensor.name in reached for tensor in op.inputs):
@@ -29,9 +30,8 @@ def first_wrong_op(source: Source, batch: Arrays, output: str, found: list[list[
                 derived.update({t.name: t for t in op.outputs if t.dtype.is_floating})
         return dict(derived)
 
-    tensors = {name: tf.constant(batch[name], spec.dtype) for name, spec in source.specs.items()}
-    with source.running():
-        values = tf.function(all_tensors, autograph=False)(tensors)
+    tensors = {name: tf.constant(batch[name], spec.dtype) for name, spec in endpoint.specs.items()}
+    values = tf.function(all_tensors, autograph=False)(tensors)
 
     suspects, unvisited = {ends[0].name}, [ends[0]]
     while unvisited:

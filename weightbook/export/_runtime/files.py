@@ -13,9 +13,11 @@ from weightbook._isolated import Arrays
 class RunningFile(_isolated.Child):
     """Takes inputs by the model's names for them. Its methods raise `ChildError`."""
 
-    def __init__(self, runner: type[_isolated.Runner], path: str) -> None:
-        super().__init__(runner, path)
-        self.runner, self._path = runner, path
+    def __init__(
+        self, runner: type[_isolated.Runner], path: str, endpoint: str | None = None
+    ) -> None:
+        super().__init__(runner, path, endpoint)
+        self.runner, self.path = runner, path
 
     def run(self, batch: Arrays) -> Arrays:
         return self.call("run", self._renamed(batch))
@@ -29,26 +31,31 @@ class RunningFile(_isolated.Child):
     def fingerprints(self, batch: Arrays) -> list[list[float]]:
         return self.call("fingerprints", self._renamed(batch))
 
+    def extremes(self, batches: list[Arrays]) -> dict[str, list[float]]:
+        return self.call("extremes", list(map(self._renamed, batches)))
+
     def arena_bytes(self) -> int | None:
         """The memory that LiteRT Micro needs, or None in another runtime."""
-        if self.runner is not _isolated.MicroRunner:
-            return None
         self.call("print_arena")
-        (total,) = re.findall(r"Arena allocation total (\d+) bytes", self.log)
-        return int(total)
+        found = re.search(r"Arena allocation total (\d+) bytes", self.log)
+        return int(found[1]) if found else None
 
     def takes(self, names: Sequence[str]) -> bool:
-        return _pair_names(names, self._input_names) is not None
+        return _pair_names(names, list(self._input_shapes)) is not None
+
+    def shapes_of(self, batch: Arrays) -> list[list[int | None]]:
+        """Those that the file has for these inputs."""
+        return [self._input_shapes[name] for name in self._renamed(batch)]
 
     @functools.cached_property
-    def _input_names(self) -> list[str]:
-        return self.call("input_names")
+    def _input_shapes(self) -> dict[str, list[int | None]]:
+        return self.call("input_shapes")
 
     def _renamed(self, batch: Arrays) -> Arrays:
-        if (theirs := _pair_names(list(batch), self._input_names)) is None:
+        if (theirs := _pair_names(list(batch), list(self._input_shapes))) is None:
             raise ValueError(
-                f"{self._path} is for another model: its inputs are {self._input_names}, and the "
-                f"model's are {list(batch)}."
+                f"{self.path} is for another model: its inputs are {list(self._input_shapes)}, and "
+                f"the model's are {list(batch)}."
             )
         return dict(zip(theirs, batch.values(), strict=True))
 

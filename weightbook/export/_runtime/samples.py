@@ -10,7 +10,7 @@ import tensorflow as tf
 from weightbook import _model
 from weightbook._isolated import Arrays
 from weightbook.export import _lookups
-from weightbook.export._runtime.source import Source
+from weightbook.export._runtime.source import Endpoint
 
 # The batches of a check. They start small, since a check stops early if the outputs are large.
 _BATCH_SIZES = 1, 3, 12, 16
@@ -18,12 +18,12 @@ _BATCH_SIZES = 1, 3, 12, 16
 _OPEN_SIZES = 32, 8, 224, 1
 
 
-def from_data(source: Source, examples: list[Arrays]) -> list[Arrays]:
+def from_data(endpoint: Endpoint, examples: list[Arrays]) -> list[Arrays]:
     """Joins some of `_model.signature_batches`, taken evenly from all, into larger batches."""
     places = np.unique(np.linspace(0, len(examples) - 1, sum(_BATCH_SIZES)).astype(int))
     chosen = [examples[i] for i in places]
     shapes = {tuple(x.shape for x in example.values()) for example in chosen}
-    if _fixed_batch_size(source) or len(shapes) > 1:
+    if _fixed_batch_size(endpoint) or len(shapes) > 1:
         return chosen
     ends = np.cumsum(_BATCH_SIZES)
     groups = (chosen[end - size : end] for end, size in zip(ends, _BATCH_SIZES, strict=True))
@@ -34,14 +34,14 @@ def from_data(source: Source, examples: list[Arrays]) -> list[Arrays]:
     ]
 
 
-def made_up(source: Source) -> list[Arrays] | None:
-    """Random inputs on which the model runs, if we find any. Use it within `source.running`."""
-    rng, fixed = np.random.default_rng(0), _fixed_batch_size(source)
-    has_open_axes = any(None in spec.shape[1:] for spec in source.specs.values())
+def made_up(model: keras.Layer, endpoint: Endpoint) -> list[Arrays] | None:
+    """Random inputs on which the model runs, if we find any. Use it within `Source.running`."""
+    rng, fixed = np.random.default_rng(0), _fixed_batch_size(endpoint)
+    has_open_axes = any(None in spec.shape[1:] for spec in endpoint.specs.values())
 
     def draw(pools: Arrays, open_size: int, count: int) -> Arrays:
         batch = {}
-        for name, spec in source.specs.items():
+        for name, spec in endpoint.specs.items():
             shape = [n or (open_size if axis else count) for axis, n in enumerate(spec.shape)]
             batch[name] = np.asarray(rng.choice(pools[name], shape), spec.dtype.as_numpy_dtype)
             batch[name].flat[-1] = pools[name][-1]  # So that a pool that is too wide always fails.
@@ -49,13 +49,13 @@ def made_up(source: Source) -> list[Arrays] | None:
 
     def works(pools: Arrays, open_size: int) -> bool:
         try:
-            outputs = source.outputs(draw(pools, open_size, 1))
+            outputs = endpoint.outputs(draw(pools, open_size, 1))
         except (ValueError, TypeError, IndexError, tf.errors.OpError):
             return False
         return not any(y.dtype.kind == "f" and np.isnan(y).any() for y in outputs.values())
 
     # The safest pools show which shapes the model takes. Each input then gets the widest it can.
-    options = {name: list(_pools(source.model, spec, rng)) for name, spec in source.specs.items()}
+    options = {name: list(_pools(model, spec, rng)) for name, spec in endpoint.specs.items()}
     pools = {name: each[-1] for name, each in options.items()}
     sizes = _OPEN_SIZES if has_open_axes else _OPEN_SIZES[:1]
     if not (open_size := next((size for size in sizes if works(pools, size)), None)):
@@ -91,5 +91,5 @@ def _pools(
         yield rng.uniform(0.1, 1.9, size)
 
 
-def _fixed_batch_size(source: Source) -> int | None:
-    return next((spec.shape[0] for spec in source.specs.values() if spec.shape.rank), 1)
+def _fixed_batch_size(endpoint: Endpoint) -> int | None:
+    return next((spec.shape[0] for spec in endpoint.specs.values() if spec.shape.rank), 1)

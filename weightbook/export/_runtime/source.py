@@ -1,150 +1,156 @@
-"""The model as a runtime's converter is to see it: in float32, with flat inputs and outputs."""
+"""What is exported: a model's endpoints, in float32 and with flat inputs and outputs."""
 
 import contextlib
 import dataclasses
 import functools
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, kernels, quantization
-from weightbook._codebooks import Codebook, Content
-from weightbook._isolated import Arrays
+from weightbook import _codebooks, _model, quantization
+from weightbook._codebooks import Content
+from weightbook._isolated import DEFAULT_ENDPOINT, Arrays
 from weightbook._model import Weight
-from weightbook.embeddings import ClusteredEmbedding, DynamicEmbedding, basic_ops
-from weightbook.export import _lookups, _reading, _serving
+from weightbook.embeddings import ClusteredEmbedding, DynamicEmbedding
+from weightbook.export import _reading, _serving
 
 _HALF_FLOATS = "float16", "bfloat16"
-# Both formats count their bytes in an int32, and so does the graph that they are converted from.
-_MAX_FILE_BYTES = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
-    """A model, with the inputs and the weights that its file is to have.
+class Endpoint:
+    """One function of a file.
 
     Attributes:
         signature: As `input_signature`, with a name for each input.
-        contents: The weights that become constants. Any other stays a variable.
-        rounds_activations: Whether a quantized model's are rounded, or left as floats.
+        model: The model that the function calls, if it is one. Its layers name the outputs.
     """
 
-    model: keras.Layer
+    function: Callable[..., Any]
     signature: list[Any]
-    contents: dict[Weight, Content]
-    rounds_activations: bool = False
-
-    @classmethod
-    def of(
-        cls,
-        model: keras.Layer,
-        input_signature: Sequence[Any] | None,
-        runtime: str,
-        contents: Mapping[Weight, Content] | None = None,
-    ) -> "Source":
-        """`contents` stand in for some of the model's own weights."""
-        check_exportable(model, runtime)
-        signature = _named(_model.signature_of(model, input_signature), runtime)
-        items = _serving.read_only(model, signature, warn=contents is None)
-        own = {item.weight: item.content for item in items}
-        by_key = {weight.key: content for weight, content in (contents or {}).items()}
-        return cls(model, signature, {w: by_key.get(w.key, c) for w, c in own.items()})
+    model: keras.Layer
 
     @property
     def specs(self) -> dict[str, tf.TensorSpec]:
         return {spec.name: spec for spec in keras.tree.flatten(self.signature)}
 
-    @property
-    def codebooks(self) -> dict[str, Codebook]:
-        return {w.key: c for w, c in self.contents.items() if isinstance(c, Codebook)}
+    def call(self, inputs: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        arguments = keras.tree.pack_sequence_as(self.signature, [inputs[n] for n in self.specs])
+        return named_outputs(self.function(*arguments))
 
-    def trained_grids(self) -> dict[str, Codebook]:
-        """The integers and scales of each quantized weight, even if it is also clustered."""
-        tops = {weight.key: _model.source_of(weight.variable) for weight in self.contents}
-        grids = {
-            k: t.grid() for k, t in tops.items() if isinstance(t, quantization.QuantizedWeight)
-        }
-        return {key: grid for key, grid in grids.items() if grid}
+    def outputs(self, batch: Arrays) -> Arrays:
+        """`call`, from arrays to arrays. Use it within `Source.running`."""
+        tensors = {name: tf.constant(batch[name], spec.dtype) for name, spec in self.specs.items()}
+        return {name: np.asarray(y) for name, y in self.call(tensors).items()}
 
-    def with_batch_of_one(self) -> "Source":
+    def trace(self, replacements: Sequence[_model.Source] = ()) -> Any:
+        def call(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+            with _model.substituted(replacements):
+                return self.call(dict(zip(self.specs, tensors, strict=True)))
+
+        specs = (tf.TensorSpec(spec.shape, spec.dtype) for spec in self.specs.values())
+        return tf.function(call, autograph=False).get_concrete_function(*specs)
+
+    def with_sizes(self, example: Arrays | None = None) -> "Endpoint":
+        """With a batch of one where that is open, and the other open sizes of `example`."""
+
         def fixed(spec: tf.TensorSpec) -> tf.TensorSpec:
-            shape = spec.shape.as_list()
-            return tf.TensorSpec(
-                [shape[0] or 1, *shape[1:]] if shape else [], spec.dtype, spec.name
-            )
+            sizes = [1, *(example[spec.name].shape[1:] if example else spec.shape[1:])]
+            shape = [own or size for own, size in zip(spec.shape, sizes, strict=False)]
+            return tf.TensorSpec(shape, spec.dtype, spec.name)
 
         return dataclasses.replace(self, signature=keras.tree.map_structure(fixed, self.signature))
 
-    def save(self, folder: str, given: Sequence[Weight] | None = None) -> list[str]:
-        """Writes a SavedModel, and returns the names of the model's outputs.
 
-        The weights in `given` are no constants, but inputs that follow the model's. All inputs are
-        then named `input_name(i)`, and the outputs `output_name(i)`.
-        """
-        specs = list(self.specs.values())
-        if given is not None:
-            specs += [tf.TensorSpec(w.variable.shape, widened(w.variable.dtype)) for w in given]
-            specs = [tf.TensorSpec(s.shape, s.dtype, input_name(i)) for i, s in enumerate(specs)]
-        passed: dict[Weight, tf.Tensor] = {}
-        output_names: list[str] = []
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A model, with the endpoints and the weights that its file is to have.
 
-        def call(*tensors: tf.Tensor) -> Any:
-            passed.update(zip(given or (), tensors[len(self.specs) :], strict=True))
-            with _model.substituted(replacements):
-                outputs = self.call(dict(zip(self.specs, tensors, strict=False)))
-            output_names[:] = outputs
-            numbered = {output_name(i): y for i, y in enumerate(outputs.values())}
-            return outputs if given is None else numbered
+    Attributes:
+        contents: The weights that become constants. Any other stays a variable.
+        rounds_activations: Whether the model has learned ranges, to which it rounds them.
+    """
 
-        def read(weight: Weight) -> tf.Tensor:
-            return passed[weight] if weight in passed else _constant(self.contents[weight])
+    model: keras.Layer
+    endpoints: dict[str, Endpoint]
+    contents: Mapping[Weight, Content]
+    rounds_activations: bool
 
-        replacements = [_model.Replacement(w, functools.partial(read, w)) for w in self.contents]
-        with (
-            _in_float32(self.model),
-            _lookups.searching_integer_tables(self.model),
-            basic_ops(),
-        ):
-            _serving.save(self.model, replacements, {"serve": (call, specs)}, folder)
-        return output_names
+    @classmethod
+    def of(
+        cls,
+        model: keras.Layer,
+        runtime: str,
+        input_signature: Sequence[Any] | None = None,
+        endpoints: Mapping[str, Any] | None = None,
+        contents: Mapping[Weight, Content] | None = None,
+    ) -> "Source":
+        """`runtime` is for messages. `contents` stand in for some of the model's own weights."""
+        _check_exportable(model, runtime)
+        found = {
+            name: Endpoint(function, _named(signature, runtime), layer)
+            for name, (function, signature, layer) in _serving.endpoints_of(
+                model, input_signature, endpoints, DEFAULT_ENDPOINT
+            ).items()
+        }
+        given = {weight.key: content for weight, content in (contents or {}).items()}
+        calls = [(each.function, each.signature) for each in found.values()]
+        own = {
+            item.weight: given.get(item.weight.key, _as_trained(item))
+            for item in _serving.read_only(model, calls, warn=contents is None)
+        }
+        return cls(model, found, own, quantization.has_learned_ranges(model))
 
-    def call(self, inputs: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        """The model's outputs by name. Use it within `running`."""
-        arguments = keras.tree.pack_sequence_as(self.signature, [inputs[n] for n in self.specs])
-        # Each weight is replaced, so a wrapper would only lengthen the names in the file.
-        with contextlib.nullcontext() if self.rounds_activations else quantization.in_floats():
-            return named_outputs(_model.unwrapped(self.model)(*arguments, training=False))
+    @property
+    def signatures(self) -> list[Any]:
+        return [endpoint.signature for endpoint in self.endpoints.values()]
+
+    def with_sizes(self, examples: Mapping[str, list[Arrays]]) -> "Source":
+        """With each endpoint's `with_sizes`, for its first example."""
+        firsts = {name: each[0] for name, each in examples.items()}
+        fixed = {name: each.with_sizes(firsts.get(name)) for name, each in self.endpoints.items()}
+        return dataclasses.replace(self, endpoints=fixed)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Lets `call` compute what the file should. The model's state is put back afterwards."""
-        with tf.device("CPU:0"):  # A GPU rounds more coarsely, and hides an index out of range.
-            values = {weight: _constant(content) for weight, content in self.contents.items()}
-            replacements = [
-                _model.Replacement(w, functools.partial(values.__getitem__, w)) for w in values
-            ]
-            state = [(variable, _model.values_of(variable)) for variable in self._state()]
-            try:
-                with (
-                    _in_float32(self.model),
-                    _model.replaceable(self.model, replacements),
-                    _model.substituted(replacements),
-                    kernels.portable(),
-                ):
-                    yield
-            finally:
-                for variable, before in state:
-                    if not np.array_equal(_model.values_of(variable), before):
-                        variable.assign(before)
+        """Lets the endpoints compute as in Keras. The model's state is put back afterwards."""
+        state = [(variable, _model.values_of(variable)) for variable in self._state()]
+        halves = {
+            weight: _model.Replacement(weight, functools.partial(_as_float32, content))
+            for weight, content in self.contents.items()
+            if weight.variable.dtype in _HALF_FLOATS
+        }
+        tops = [halves.get(weight) or _model.source_of(weight.variable) for weight in self.contents]
+        try:
+            with (
+                tf.device("CPU:0"),  # A GPU rounds more coarsely, and hides an index out of range.
+                self.in_float32(),
+                _model.replaceable(self.model, halves.values()),
+                _model.substituted(filter(None, tops)),
+            ):
+                yield
+        finally:
+            for variable, before in state:
+                if not np.array_equal(_model.values_of(variable), before):
+                    variable.assign(before)
 
-    def outputs(self, batch: Arrays) -> Arrays:
-        """`call`, from arrays to arrays."""
-        tensors = {name: tf.constant(batch[name], spec.dtype) for name, spec in self.specs.items()}
-        return {name: np.asarray(y) for name, y in self.call(tensors).items()}
+    @contextlib.contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """Turns mixed precision off for a while. The runtimes' CPU kernels are for float32."""
+        layers = _model.layers(self.model)
+        policies = {x: x.dtype_policy for x in layers if x.compute_dtype in _HALF_FLOATS}
+        try:
+            for layer, policy in policies.items():
+                # The name of a quantized layer's policy is like "int8_from_mixed_float16".
+                quantization, joint, _ = policy.name.rpartition("_from_")
+                layer.dtype_policy = f"{quantization}{joint}float32"
+            yield
+        finally:
+            for layer, policy in policies.items():
+                layer.dtype_policy = policy
 
     def _state(self) -> list[keras.Variable]:
         """The variables that a call may change. A stateful RNN has some that are no weights."""
@@ -152,14 +158,6 @@ class Source:
         weights = [w.variable for w in _model.weights(self.model) if w.key not in constant]
         rnns = [each for each in _model.layers(self.model) if isinstance(each, keras.layers.RNN)]
         return weights + keras.tree.flatten([rnn.states for rnn in rnns if rnn.stateful])
-
-
-def input_name(position: int) -> str:
-    return f"weightbook_input_{position}"
-
-
-def output_name(position: int) -> str:
-    return f"weightbook_output_{position}"
 
 
 def named_outputs(outputs: Any) -> dict[str, tf.Tensor]:
@@ -172,7 +170,22 @@ def named_outputs(outputs: Any) -> dict[str, tf.Tensor]:
     return named
 
 
-def check_exportable(model: keras.Layer, runtime: str) -> None:
+def widened(dtype: str) -> str:
+    """The type that a weight or an input of this type has in the file."""
+    return "float32" if dtype in _HALF_FLOATS else dtype
+
+
+def _as_float32(content: Content) -> tf.Tensor:
+    return tf.constant(_codebooks.dense(content).astype(np.float32))
+
+
+def _as_trained(item: _reading.ModelWeight) -> Content:
+    """A quantized weight has its integers and scales, even if it is also clustered."""
+    top = item.transform
+    return (top.grid() if isinstance(top, quantization.QuantizedWeight) else None) or item.content
+
+
+def _check_exportable(model: keras.Layer, runtime: str) -> None:
     _model.check_model(model)
     for layer in _model.layers(model):
         if isinstance(layer, DynamicEmbedding | ClusteredEmbedding) and layer.key_dtype == "string":
@@ -182,52 +195,6 @@ def check_exportable(model: keras.Layer, runtime: str) -> None:
             )
         if isinstance(layer, DynamicEmbedding):
             raise _reading.dynamic_table_error(layer.name, runtime)
-        if isinstance(layer, ClusteredEmbedding):
-            nbytes = sum(np.asarray(weight).nbytes for weight in layer.weights)
-            check_size(layer, nbytes, f"in a file for {runtime}")
-
-
-def check_size(model: keras.Layer, nbytes: int, what: str) -> None:
-    if nbytes > _MAX_FILE_BYTES:
-        raise ValueError(
-            f"The weights of {model.name} take {nbytes / 1e9:.1f} GB {what}, whose limit is 2 GB. "
-            "Export the model in parts, or use save_packed."
-        )
-
-
-def warn_of_preprocessor(model: keras.Layer, path: str) -> None:
-    if _model.has_preprocessor(model):
-        warnings.warn(
-            f"{path} cannot hold the preprocessor of {model.name}. The file's inputs, and any "
-            "calibration_data, are what model.preprocessor returns. save_packed keeps it.",
-            stacklevel=4,
-        )
-
-
-def widened(dtype: str) -> str:
-    """The type that a weight or an input of this type has in the file."""
-    return "float32" if dtype in _HALF_FLOATS else dtype
-
-
-def _constant(content: Content) -> tf.Tensor:
-    values = _codebooks.dense(content)
-    return tf.constant(values.astype(widened(values.dtype.name), copy=False))
-
-
-@contextlib.contextmanager
-def _in_float32(model: keras.Layer) -> Iterator[None]:
-    """Turns mixed precision off for a while. The runtimes' CPU kernels are for float32."""
-    layers = _model.layers(model)
-    policies = {each: each.dtype_policy for each in layers if each.compute_dtype in _HALF_FLOATS}
-    try:
-        for layer, policy in policies.items():
-            # The name of a quantized layer's policy is like "int8_from_mixed_float16".
-            quantization, joint, _ = policy.name.rpartition("_from_")
-            layer.dtype_policy = f"{quantization}{joint}float32"
-        yield
-    finally:
-        for layer, policy in policies.items():
-            layer.dtype_policy = policy
 
 
 def _named(signature: list[Any], runtime: str) -> list[Any]:

@@ -30,15 +30,6 @@ def ranges_times(factor: float) -> Iterator[None]:
         _range_factor.reset(token)
 
 
-def in_floats() -> contextlib.AbstractContextManager[None]:
-    """For an exporter: leaves all activations unrounded."""
-    return ranges_times(0)
-
-
-def is_in_floats() -> bool:
-    return not _range_factor.get()
-
-
 def largest_of_replicas(values: tf.Tensor) -> tf.Tensor:
     replica = tf.distribute.get_replica_context()
     if replica is None or replica.num_replicas_in_sync == 1:
@@ -81,8 +72,6 @@ class Ranges:
 
     def round(self, position: int, tensor: tf.Tensor) -> tf.Tensor:
         """The gradient passes straight through. Too few values are clipped for that to matter."""
-        if is_in_floats():
-            return tensor
         values = tf.cast(tf.stop_gradient(tensor), tf.float32)
         if kernels.portable.is_set():  # A converter needs each range as a constant.
             with tf.init_scope():

@@ -1,0 +1,33 @@
+"""Traces a TimeDistributed layer as one step of a larger batch.
+
+Keras traces the inner layer again for each step. If the length is open, it builds a loop instead,
+and in some versions that takes the batch size for the length.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from weightbook import _model, kernels
+
+
+@contextlib.contextmanager
+def as_one_step(model: keras.Layer) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for layer in _model.layers(model):
+            if type(layer) is keras.layers.TimeDistributed:
+                _model.shadow(layer, "call", functools.partial(_call, layer.call))
+                stack.callback(_model.unshadow, layer, "call")
+        yield
+
+
+def _call(method: Callable[..., Any], inputs: tf.Tensor, mask: Any = None, **others: Any) -> Any:
+    def joined(x: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(x, [-1, 1, *kernels.shape_of(x)[2:]])
+
+    y = method(joined(inputs), mask=None if mask is None else joined(mask), **others)
+    return tf.reshape(y, [*kernels.shape_of(inputs)[:2], *kernels.shape_of(y)[2:]])
