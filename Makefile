@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-all install-oldest test-oldest lint docs
+.PHONY: demo test test-quick test-all install-oldest install-old-litert test-oldest lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/weightbook demo
@@ -28,6 +28,11 @@ test-all: $(VENV)/.installed-dev
 # After the other environment, since both installs write weightbook.egg-info.
 install-oldest: $(VENV)/.installed-dev
 	$(MAKE) VENV=$(VENV)-oldest CONSTRAINTS=constraints-oldest.txt $(VENV)-oldest/.installed-test
+
+# For tests/export/versions_test.py: a release that apps still ship, and that gets some files wrong.
+install-old-litert: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --disable-pip-version-check -q --no-deps --upgrade \
+		--target $(VENV)/old-litert ai-edge-litert==1.2.0
 
 # The quick tests with the oldest supported versions, in an environment of their own.
 test-oldest: install-oldest
