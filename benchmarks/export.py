@@ -1,10 +1,14 @@
 """Size, latency and memory of exported files at k=16, beside the dense and int8 ones."""
 
 import argparse
+import contextlib
 import gc
+import os
 import pathlib
+import re
 import statistics
 import tempfile
+import threading
 import time
 import timeit
 import zlib
@@ -13,7 +17,8 @@ import _common
 import numpy as np
 
 SHAPES = {"MLP": (784,), "MobileNetV2": (224, 224, 3)}
-RUNNABLE = ["dense.tflite", "int8.tflite", "packed.tflite", "dense_saved", "packed_saved"]
+RUNNABLE = ["dense.tflite", "int8.tflite", "dynamic.tflite", "packed.tflite"]
+RUNNABLE += ["dense_saved", "packed_saved"]
 
 
 def build(keras, name):
@@ -21,7 +26,7 @@ def build(keras, name):
     if name == "MLP":
         return _common.mlp(keras)
     model, rng = keras.applications.MobileNetV2(weights=None), np.random.default_rng(0)
-    # A trained BatchNorm has a different scale for each channel, which LiteRT's converter folds
+    # A trained BatchNorm has a different scale for each channel, which the exporter folds
     # into the kernel before it. That makes packing harder, so the random model imitates it.
     for variable in model.weights:
         if variable.name in ("gamma", "beta", "moving_mean", "moving_variance"):
@@ -49,6 +54,9 @@ def write(name, folder):
     wb.export.save_saved_model(clustered, folder / "packed_saved")
     wb.export.save_litert(clustered, folder / "packed.tflite")
     wb.export.save_litert(clustered, folder / "dense.tflite", encoding="dense")
+    dynamic = folder / "dynamic.tflite"
+    wb.export.save_litert(clustered, dynamic, encoding="int8", activations="dynamic")
+    (folder / "dynamic.tflite.zip").write_bytes(zlib.compress(dynamic.read_bytes()))
     x = np.random.default_rng(0).random((8, *SHAPES[name]))
     wb.export.save_litert(clustered, folder / "int8.tflite", encoding="int8", calibration_data=x)
     return 4 * model.count_params()
@@ -83,7 +91,7 @@ def run(path, shape, repeats):
 
 
 def packing_memory(action, width, folder):
-    """The rise in peak memory during one call, as a multiple of the dense model's size."""
+    """The rise in peak memory during one call, children included, over the dense model's size."""
     import keras
 
     import weightbook as wb
@@ -94,6 +102,9 @@ def packing_memory(action, width, folder):
             return lambda: wb.export.load_packed(f"{path}.safetensors")
         if action == "keras.saving.load_model":
             return lambda: keras.saving.load_model(f"{path}.keras")
+        if action in ("save_litert", "save_onnx"):
+            small = wb.compress(_common.mlp(keras, width), bits=4, runtime="litert", in_place=True)
+            return lambda: getattr(wb.export, action)(small, f"{path}.{action}")
         model = wb.cluster_weights(_common.mlp(keras, width), 16, "linear", in_place=True)
         if action == "save_packed":
             return lambda: wb.export.save_packed(model, f"{path}.safetensors")
@@ -107,9 +118,26 @@ def packing_memory(action, width, folder):
     gc.collect()
     _common.release_free_memory()
     _common.reset_peak_memory()
-    before = _common.memory_mb("VmRSS")
+    before, totals, done = _common.memory_mb("VmRSS"), [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.005):
+            totals.append(_common.memory_mb("VmRSS") + memory_of_children())
+
+    threading.Thread(target=watch).start()
     call()
-    return (_common.memory_mb() - before) / (4e-6 * (width * (width + 796) + 10))
+    done.set()
+    return (max(_common.memory_mb(), *totals) - before) / (4e-6 * (width * (width + 796) + 10))
+
+
+def memory_of_children():
+    """In MB, without the pages of libraries and other files, which they share."""
+    total = 0
+    for path in pathlib.Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError, TypeError):  # It may have just ended.
+            if f"\nPPid:\t{os.getpid()}\n" in (status := path.read_text()):
+                total += int(re.search(r"RssAnon:\s*(\d+)", status)[1]) * 1024e-6
+    return total
 
 
 def size_of(path):
@@ -147,7 +175,7 @@ def main():
 
     _common.print_header("extra memory, x dense", *(f"MLP of width {w}" for w in arguments.widths))
     with tempfile.TemporaryDirectory() as folder:
-        saving = "save_packed, stripped", "save_packed", "Model.save"
+        saving = "save_packed, stripped", "save_packed", "Model.save", "save_litert", "save_onnx"
         for action in *saving, "load_packed", "keras.saving.load_model":
             ratios = [
                 _common.in_process(packing_memory, action, w, folder) for w in arguments.widths
