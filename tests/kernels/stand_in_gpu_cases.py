@@ -8,6 +8,8 @@ if our kernels computed it from inputs that were copied to the device.
 import functools
 import os
 import tempfile
+import threading
+import warnings
 from unittest import mock
 
 import keras
@@ -19,10 +21,12 @@ import weightbook as wb
 from tests import helpers
 from tests.kernels import stand_in
 from weightbook import kernels
+from weightbook.kernels import _dispatch, _first_use
 from weightbook.kernels._selfcheck import on_tensorflow, problems, reference
 from weightbook.kernels._triton import tiling
 
 launches = None
+TRIAL = _first_use.fault
 VALUES, CENTROIDS = helpers.normal(50, 44), helpers.normal(5, seed=1)
 INDICES = np.abs(VALUES[..., None] - CENTROIDS).argmin(-1)
 
@@ -72,10 +76,58 @@ class StandInGpuCases(tf.test.TestCase, parameterized.TestCase):
         super().setUp()
         launches.clear()
         self.addCleanup(kernels.set_backend, None)
+        # The trials would add launches to those that a test counts.
+        self.enter_context(mock.patch.object(_first_use, "fault", return_value=None))
 
     def tearDown(self):
         self.assertEqual(launches.faults, [])
         super().tearDown()
+
+    def with_trials(self):
+        """Returns the list of warnings."""
+        _dispatch._jitted.cache_clear()
+        self.addCleanup(_dispatch._jitted.cache_clear)
+        self.enter_context(mock.patch.object(_first_use, "fault", TRIAL))
+        self.enter_context(mock.patch.object(_dispatch, "_has_warned", threading.Event()))
+        caught = self.enter_context(warnings.catch_warnings(record=True))
+        warnings.filterwarnings("always", "weightbook")
+        return caught
+
+    def test_each_job_passes_a_trial_on_each_gpu_before_its_first_use(self):
+        caught = self.with_trials()
+        for problem in {problem.job: problem for problem in one_of_each()}.values():
+            launches.clear()
+            solve = tf.function(functools.partial(on_tensorflow.solve, problem), autograph=False)
+            solve.get_concrete_function(*map(tf.constant, problem.operands))
+            self.assertEqual({launch.device for launch in launches}, {0, 1}, problem.label)
+        self.assertEqual([str(each.message) for each in caught], [])
+
+    def test_a_trial_is_small_and_serves_each_shape_with_the_same_kernels(self):
+        self.with_trials()
+        for rows in 10**8, 10**7:
+            specs = tf.TensorSpec([rows, 24]), tf.TensorSpec([None], tf.int64)
+            tf.function(kernels.embedding_gather).get_concrete_function(*specs)
+        self.assertEqual([launch.device for launch in launches], [0, 1])
+        self.assertLess(launches[0].sizes[1], 1000)
+
+    @parameterized.parameters(
+        ("load", 9, "does not run on .*GPU:0"),
+        ("launch", 10, "does not run on .*GPU:0"),
+        ("result", 11, "other results than XLA on .*GPU:1"),
+    )
+    def test_xla_takes_the_place_of_a_kernel_that_fails_its_trial(self, step, k, reason):
+        caught, centroids = self.with_trials(), np.arange(k, dtype="float32")
+        is_wrong = step == "result"
+        broken = mock.patch.object(launches, "broken_device", 1)
+        with broken if is_wrong else launches.failing(step, 701):
+            for indices in INDICES, INDICES[:9]:
+                gather = tf.function(kernels.gather_centroids)
+                graph = gather.get_concrete_function(indices, centroids).graph
+                self.assertNotIn("XlaCallModule", str(graph.as_graph_def()))
+        self.assertLen(caught, 1)
+        self.assertRegex(str(caught[0].message), f"run in XLA, because .*{reason}")
+        # The GPU still works, and so does a kernel that passes.
+        self.assertAllEqual(kernels.nearest_centroid(VALUES, CENTROIDS), INDICES)
 
     def test_each_job_with_unknown_sizes(self):
         for problem in one_of_each():

@@ -8,6 +8,7 @@ one when it compiles that function for a device.
 
 import contextlib
 import functools
+import itertools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from weightbook._compat import tf_functions
-from weightbook.kernels import _backend, _flags, _variables
+from weightbook.kernels import _backend, _first_use, _flags, _variables
 from weightbook.kernels._triton import calls, jobs, tile_sizes
 
 Job = Callable[..., Sequence[tf.Tensor]]
@@ -123,10 +124,32 @@ def _jitted(
     target: _Target,
     **options: Any,
 ) -> Job | None:
-    """Traces a job, or gives None if Triton cannot compile it.
+    """Traces a job, or gives None if Triton cannot compile it, or it fails its trial.
 
     `specs` says of each operand what it is, and whether it comes as a handle.
     """
+    trace = functools.partial(_trace, triton_job, xla_job, target, options)
+    operands, are_handles = zip(*specs, strict=True)
+    try:
+        # The setting "triton" gets the kernels as they are, which is how the command checks them.
+        is_tried = target.setting == "auto"
+        fault = is_tried and _first_use.fault(triton_job, xla_job, operands, options, trace)
+        if not fault:
+            return trace(operands, are_handles)
+    except calls.CompileError as error:
+        fault = str(error)
+    _fall_back(fault)
+    return None
+
+
+def _trace(
+    triton_job: Job,
+    xla_job: Job,
+    target: _Target,
+    options: dict[str, Any],
+    specs: Sequence[tf.TensorSpec],
+    are_handles: Sequence[bool] = (),
+) -> Job:
     from weightbook.kernels._triton import custom_call  # It imports Triton.
 
     allow_cpu = target.setting == "auto"
@@ -134,10 +157,10 @@ def _jitted(
 
     def job(*inputs: tf.Tensor) -> Sequence[tf.Tensor]:
         operands = [
-            tf.raw_ops.ReadVariableOp(resource=x, dtype=spec.dtype) if is_handle else x
-            for x, (spec, is_handle) in zip(inputs, specs, strict=True)
+            x if x.dtype == spec.dtype else tf.raw_ops.ReadVariableOp(resource=x, dtype=spec.dtype)
+            for x, spec in zip(inputs, specs, strict=True)
         ]
-        for operand, (spec, _) in zip(operands, specs, strict=True):
+        for operand, spec in zip(operands, specs, strict=True):
             operand.set_shape(spec.shape)
 
         def in_triton() -> list[tf.Tensor]:
@@ -153,10 +176,5 @@ def _jitted(
     # The function is cached, so it must belong neither to the caller's graph nor to its device.
     with tf.init_scope(), tf.device(None):
         function = tf.function(job, jit_compile=True, autograph=False)
-        try:
-            return function.get_concrete_function(
-                *(handle if is_handle else spec for spec, is_handle in specs)
-            )
-        except calls.CompileError as error:
-            _fall_back(str(error))
-            return None
+        pairs = itertools.zip_longest(specs, are_handles)
+        return function.get_concrete_function(*(handle if is_one else x for x, is_one in pairs))

@@ -4,6 +4,7 @@
 catches each launch of one of our kernels, and runs it in Triton's interpreter.
 """
 
+import contextlib
 import ctypes
 import dataclasses
 import importlib.util
@@ -65,6 +66,7 @@ class Launches(list):
         from weightbook.kernels._triton import ptx
 
         self.faults, self._known, self._lock = [], {}, threading.Lock()
+        self.broken_device = None  # It takes each launch, and computes nothing.
         self._capability = int(os.environ["STAND_IN_CAPABILITY"])
         self._driver = ctypes.CDLL("libcuda.so.1")
         self._interpreter = subprocess.Popen(
@@ -96,6 +98,16 @@ class Launches(list):
         devices = int(os.environ["STAND_IN_DEVICES"])
         return (ctypes.c_long * devices).in_dll(self._driver, "bytes_to_device")[:]
 
+    @contextlib.contextmanager
+    def failing(self, step, code):
+        """Our kernels get this CUDA error at their "load" or their "launch"."""
+        error = ctypes.c_int.in_dll(self._driver, f"{step}_error")
+        error.value = code
+        try:
+            yield
+        finally:
+            error.value = 0
+
     def _run(self, name, image, device, sizes, arguments):
         kernel, types, names, compiled = self._known[name.decode()]
         addresses = [arguments[i][0] for i in range(len(types))]
@@ -112,6 +124,8 @@ class Launches(list):
         self.append(
             Launch(kernel.name, device, tuple(sizes[:3]), buffers, vector[: vector.index(-1)])
         )
+        if device == self.broken_device:
+            return
         start = ctypes.c_uint64.in_dll(self._driver, "arena").value
         with self._lock:
             request = kernel, sizes[:3], [address - start for address in addresses], types

@@ -16,6 +16,7 @@
 typedef struct { const char *name, *image; } Function;
 
 char *arena;
+int load_error, launch_error;  // What our own kernels get, if a test sets them.
 long bytes_to_host, bytes_to_device[8];
 void (*on_launch)(const char *name, const char *image, int device, unsigned *sizes, void **args);
 
@@ -104,7 +105,10 @@ int cudaGetDeviceProperties_v2(int *properties) {
   return 0;
 }
 
-int cuModuleLoadDataEx(char **module, char *image) { *module = strdup(image); return 0; }
+int cuModuleLoadDataEx(char **module, char *image) {
+  *module = strdup(image);
+  return strstr(image, "weightbook_") ? load_error : 0;
+}
 int cuModuleGetFunction(Function **function, char *module, char *name) {
   *function = malloc(sizeof(Function));
   **function = (Function){strdup(name), module};
@@ -119,9 +123,10 @@ int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsig
                    unsigned threads_y, unsigned threads_z, unsigned shared, void *stream,
                    void **args) {
   unsigned sizes[] = {x, y, z, threads_x, threads_y, threads_z, shared};
-  if (on_launch && function && !strncmp(function->name, "weightbook_", 11))
+  if (!function || strncmp(function->name, "weightbook_", 11)) return 0;
+  if (on_launch && !launch_error)
     on_launch(function->name, function->image, current - 1, sizes, args);
-  return 0;
+  return launch_error;
 }
 int cuLaunchKernelEx(unsigned *c, Function *function, void **args) {
   return cuLaunchKernel(function, c[0], c[1], c[2], c[3], c[4], c[5], c[6], 0, args);
