@@ -99,7 +99,8 @@ def quantize_onnx(folder, recipe):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.optimized_model_filepath = source
-    onnxruntime.InferenceSession(f"{folder}/float.onnx", options)
+    no_gemm = ["MatMulAddFusion"]  # The 4-bit quantizer takes only MatMul.
+    onnxruntime.InferenceSession(f"{folder}/float.onnx", options, disabled_optimizers=no_gemm)
     if recipe == "int8":
         return quantization.quantize_dynamic(
             source, path, weight_type=quantization.QuantType.QUInt8

@@ -70,8 +70,12 @@ class Graph:
         self.nodes.append(helper.make_node(op, names, [output or next(self._names)], **attributes))
         return self.nodes[-1].output[0]
 
-    def reshape(self, values: Operand, shape: Sequence[int]) -> str:
-        return self.apply("Reshape", [values, np.array(shape, np.int64)])
+    def reshape(self, values: Operand, shape: Sequence[int], output: str = "") -> str:
+        """It skips a Reshape just before, as the runtime copies a constant for each op on it."""
+        for last in self.nodes[-1:] if isinstance(values, str) else ():
+            if last.op_type == "Reshape" and last.output[0] == values:
+                values = last.input[0]
+        return self.apply("Reshape", [values, np.array(shape, np.int64)], output)
 
     def constant(self, values: np.ndarray) -> str:
         """Equal constants are stored once, and floats in 16 bits if that loses nothing."""

@@ -114,6 +114,9 @@ def _add_with_floats(graph: Graph, node: Any, job: Job) -> None:
         return
     matrix = job.floats_for(use)
     job.note_floats(use, matrix if isinstance(matrix.content, Codebook) else None)
-    values = graph.reshape(decoding.OnnxOps(graph).floats(matrix), use.shape)
-    graph.apply("Identity", [values], node.output[0])
+    values = decoding.OnnxOps(graph).floats(matrix)
+    if matrix.shape == use.shape and not isinstance(matrix.content, Codebook):
+        graph.apply("Identity", [values], node.output[0])
+    else:
+        graph.reshape(values, use.shape, node.output[0])
     graph.label(use)
