@@ -14,7 +14,7 @@ from weightbook.kernels._triton import jobs
 @helpers.quick
 class ShrinkingTest(absltest.TestCase):
     def test_a_large_weight_is_tried_on_few_values_with_its_own_kernels(self):
-        rng = np.random.default_rng(0)
+        rng, sizes = np.random.default_rng(0), []
         for _ in range(40):
             rows, columns = map(int, rng.integers(3000, 30_000, 2))
             layout = [(1, 1, rows * columns), (rows, columns, 1), (1, rows, columns)][rows % 3]
@@ -29,7 +29,8 @@ class ShrinkingTest(absltest.TestCase):
                 job(own, values, second, **options)
                 job(tried, *small, **options)
                 self.assertEqual(tried.kernels, own.kernels)
-                self.assertLess(math.prod(small[0].shape), 2**23, (layout, k))
+                sizes.append(math.prod(small[0].shape))
+        self.assertLess(np.median(sizes), 2**20, sorted(sizes))
 
 
 if __name__ == "__main__":

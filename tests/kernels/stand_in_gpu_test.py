@@ -99,7 +99,9 @@ class StandInGpuTest(parameterized.TestCase):
             helpers.skip_unless_all(self)
         env = stand_in.environment(helpers.temp_dir(self), capability=capability)
         output = helpers.python("-c", _SEARCH, env=env).stdout
-        self.assertEqual(output, "[1 0] ['build_trees', 'snap'] []\n")
+        self.assertEqual(
+            output, f"[1 0] {2 * ['build_trees', 'snap']} []\n"
+        )  # A trial comes first.
 
     @parameterized.parameters(
         (61, "", "Stand-in has compute capability 6.1"),
