@@ -149,6 +149,45 @@ class EvaluatorTest(helpers.TestCase):
         with self.assertWarnsRegex(UserWarning, f"other {change}, so the evaluation starts afresh"):
             self.assertAllClose(run(**options)["mae"], mae(self.model)["mae"])
 
+    @parameterized.parameters(False, True)
+    def test_one_corrected_label_is_another_data_set(self, finished):
+        def run(labels):
+            return self.evaluator(rows(X, labels)).evaluate(self.model, 1)["mae"]
+
+        run(Y) if finished else self.interrupt(lambda: run(Y))
+        (labels := Y.copy())[1, 0] = 9  # In the middle of a batch.
+        with self.assertWarnsRegex(UserWarning, "other batches"):
+            self.assertAllClose(run(labels), np.abs(self.model(X) - labels).mean())
+
+    def test_follow_takes_what_adapt_found_from_each_checkpoint(self):
+        def adapt(model, ids):
+            model.layers[0].adapt(ids)
+            model.layers[1].adapt(np.float32(model.layers[0](ids)) * ids)
+            return model
+
+        def make():
+            lookup = keras.layers.IntegerLookup(max_tokens=9)
+            stack = lookup, keras.layers.Normalization(), keras.layers.Dense(1)
+            return adapt(helpers.sequential((1,), *stack, dtype="int64"), ids[:2])
+
+        ids, zeros, expected = np.c_[[3, 5, 5, 8, 8, 8]], np.zeros((6, 1), "float32"), {}
+        trained, evaluator = make(), self.evaluator(rows(ids, zeros))
+        bare = tf.train.Checkpoint(model=trained)
+        tf.train.CheckpointManager(bare, self.folder / "bare", 1).save(1)
+        with self.assertRaisesRegex(ValueError, "does not hold the vocabulary .*Vocabularies"):
+            evaluator.follow(make(), self.folder / "bare", timeout=0)
+        follower = make()
+        checkpoint = tf.train.Checkpoint(model=follower)
+        found = evaluator.follow(follower, self.folder / "bare", checkpoint=checkpoint, timeout=0)
+        self.assertAllClose(found[1]["mae"], np.abs(trained(ids)).mean())
+
+        whole = tf.train.Checkpoint(model=trained, vocabularies=wb.distribute.Vocabularies(trained))
+        manager = tf.train.CheckpointManager(whole, self.folder / "whole", 3)
+        for step in 3, 6:
+            expected[step] = {"mae": np.abs(adapt(trained, ids[:step])(ids)).mean()}
+            manager.save(step)
+        self.assertAllClose(evaluator.follow(follower, self.folder / "whole", timeout=0), expected)
+
     def test_another_order_counts_no_example_twice(self):
         self.interrupt(lambda: self.evaluator().evaluate(self.model, 1))
         with self.assertWarnsRegex(UserWarning, "another order"):

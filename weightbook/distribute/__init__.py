@@ -21,6 +21,7 @@ from weightbook.distribute._collectives.transfer import (
     broadcast_variables,
 )
 from weightbook.distribute._evaluation.evaluator import CheckpointedEvaluator
+from weightbook.distribute._evaluation.vocabularies import Vocabularies
 from weightbook.distribute._training.trainer import prepare
 
 # isort: split
@@ -77,6 +78,7 @@ __all__ = [
     "Min",
     "Product",
     "Sum",
+    "Vocabularies",
     "allgather",
     "allreduce",
     "alltoall",

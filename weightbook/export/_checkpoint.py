@@ -10,13 +10,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, distribute, quantization
+from weightbook import _assets, _codebooks, _model, distribute, quantization
 from weightbook._base import files, tensor_files
 from weightbook._codebooks import Codebook, require
 from weightbook.export import _filling, _reading
 
 FORMAT_VERSION = 4
-_MANIFEST = "weightbook.manifest"
+_MANIFEST, _ASSETS = "weightbook.manifest", "weightbook.assets"
 
 
 @distribute.chief_writes
@@ -28,8 +28,8 @@ def save_checkpoint(model: keras.Layer, prefix: files.Path) -> str:
     [4]
 
     A clustered weight becomes `KEY/centroids` and `KEY/indices`, and any other is stored
-    under its key. A quantized model's ranges are kept. Latent values and the optimizer are left
-    out.
+    under its key. Vocabularies and a quantized model's ranges are kept. Latent values and the
+    optimizer are left out.
 
     Returns:
         The prefix, as a string.
@@ -55,6 +55,8 @@ def save_checkpoint(model: keras.Layer, prefix: files.Path) -> str:
     if record := quantization.record_of(model):
         manifest["quantization"] = record
     tensors[_MANIFEST] = tf.constant(json.dumps(manifest))
+    if assets := _assets.to_bytes(model):
+        tensors[_ASSETS] = tf.constant(assets)
     _write(tensors, prefix)
     return prefix
 
@@ -78,6 +80,8 @@ def restore_checkpoint(model: keras.Layer, prefix: files.Path) -> None:
         reader = _Reader(prefix)
         ours = reader.has(_MANIFEST)
         manifest = json.loads(reader.get(_MANIFEST, (), "string")) if ours else None
+        packed = reader.get(_ASSETS, (), "string") if reader.has(_ASSETS) else b""
+        assets = _assets.from_bytes(packed)
     if manifest is None:
         raise ValueError(
             f"{prefix} was not written by save_checkpoint. Restore it with tf.train.Checkpoint."
@@ -86,10 +90,12 @@ def restore_checkpoint(model: keras.Layer, prefix: files.Path) -> None:
         _codebooks.check_version(prefix, manifest["version"], FORMAT_VERSION)
         stored = [_codebooks.StoredWeight.of(entry, reader.load) for entry in manifest["weights"]]
     _filling.check(model, stored, prefix)
+    _assets.check(model, assets, prefix)
     if quantized := manifest.get("quantization"):
         quantization.check_record(model, quantized, prefix, wraps=False)
         quantization.restore_ranges(model, quantized)
     _filling.fill(model, stored, prefix)
+    _assets.restore(model, assets)
 
 
 def _tensor_name(key: str, role: str) -> str:

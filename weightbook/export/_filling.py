@@ -47,5 +47,3 @@ def fill(model: keras.Layer, stored: Sequence[StoredWeight], path: str) -> None:
         _stacking.assign_weight(weight.variable, _stacking.adapted_to(weight, item.load(), path))
     for layer in _model.layers(model):
         _model.save_hints_with(layer)
-        if isinstance(layer, keras.layers.Normalization):
-            layer.finalize_state()  # It computes with copies of its variables.

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from weightbook import _assets
 from weightbook._base import arguments, files
 from weightbook.distribute._cluster import watchdog
 from weightbook.distribute._cluster.world import (
@@ -21,12 +22,19 @@ from weightbook.distribute._cluster.world import (
     world_of_variables,
 )
 from weightbook.distribute._collectives.transfer import allgather, barrier, broadcast_text
-from weightbook.distribute._evaluation import fingerprints, records, schedule
+from weightbook.distribute._evaluation import fingerprints, metric_runner, records, schedule
 from weightbook.distribute._evaluation.metric_runner import MetricRunner, Progress, Results
+from weightbook.distribute._evaluation.vocabularies import Vocabularies
 from weightbook.distribute._training import guards
 
 # For each fingerprint in a stored record, what the warning says if it is not this evaluation's.
-_MISMATCHES = {"weights": "other weights", "metrics": "other metrics", "data": "another data set"}
+_MISMATCHES = {
+    "weights": "other weights",
+    "vocabularies": "other vocabularies",
+    "metrics": "other metrics",
+    "data": "another data set",
+}
+_OTHER_BATCHES = "is from other batches, or another order of them"
 
 
 class CheckpointedEvaluator:
@@ -37,7 +45,7 @@ class CheckpointedEvaluator:
     >>> evaluator = wb.distribute.CheckpointedEvaluator(dataset, ["mae"], "run", save_every=2)
     >>> round(evaluator.evaluate(model, step=100)["mae"], 3)
     0.5
-    >>> tf.io.gfile.listdir("run/eval/step_100")  # Another call for this step only reads the file.
+    >>> tf.io.gfile.listdir("run/eval/step_100")  # For this step, the model never runs again.
     ['results.json']
 
     Args:
@@ -70,6 +78,7 @@ class CheckpointedEvaluator:
         self._save_every = _as_count(save_every, "save_every", 1)
         self._task_fingerprints = fingerprints.of_task(metrics, dataset)
         self._runner: MetricRunner | None = None
+        self._values: int | None = None  # The digest of all the data, once that has been read.
 
     def evaluate(self, model: keras.Model, step: Any) -> Results:
         """The metrics of `model`, from this step's stored results if there are any.
@@ -90,10 +99,12 @@ class CheckpointedEvaluator:
         with entered(world), watchdog.reporting_lost_workers(world):
             if world.workers > 1:
                 guards.take_chiefs_weights(model, world, has_trained=True)
-            identity = {"weights": fingerprints.of_weights(model), **self._task_fingerprints}
-            stored = _matching_record(os.path.join(folder, records.RESULTS), identity)
+            _assets.refresh(model)  # The caller may have restored it from a checkpoint.
+            identity = fingerprints.of_model(model) | self._task_fingerprints
+            stored = self._finished(os.path.join(folder, records.RESULTS), identity)
             if stored is None:
-                stored = {"results": self._run(model, world, folder, identity, is_chief)}
+                results = self._run(model, world, folder, identity, is_chief)
+                stored = {"results": results, "values": self._values}
                 if is_chief:
                     _write_summaries(self._root, step, stored["results"])
                     records.write(os.path.join(folder, records.RESULTS), identity | stored)
@@ -129,7 +140,8 @@ class CheckpointedEvaluator:
         Args:
             model: A built model, which each checkpoint is restored into.
             directory: The manager's. A checkpoint's number is taken for its step.
-            checkpoint: What to restore. By default `tf.train.Checkpoint(model=model)`.
+            checkpoint: What to restore. By default `tf.train.Checkpoint(model=model)`, with
+                `vocabularies=Vocabularies(model)` if the model has a layer that adapts one.
             until: Returns once a checkpoint with this number, or a later one, is evaluated.
             timeout: Returns after this many seconds without a new checkpoint.
 
@@ -140,8 +152,10 @@ class CheckpointedEvaluator:
         path, world = files.as_path(directory, "directory"), _world_of(model)
         results = {}
         with entered(world):
-            checkpoint = checkpoint or tf.train.Checkpoint(model=model)
-            for step in schedule.restore_checkpoints(checkpoint, path, timeout):
+            adapted = [] if checkpoint else _assets.adapted_layers(model)
+            extra = {"vocabularies": Vocabularies(model)} if adapted else {}
+            checkpoint = checkpoint or tf.train.Checkpoint(model=model, **extra)
+            for step in schedule.restore_checkpoints(checkpoint, path, timeout, adapted):
                 results[step] = self.evaluate(model, step)
                 if until is not None and step >= until:
                     break
@@ -160,11 +174,23 @@ class CheckpointedEvaluator:
             raise ValueError(f"older_than must be a number of seconds; got {older_than!r}.")
         return records.prune(self._root, older_than)
 
+    def _finished(self, path: str, identity: dict[str, str]) -> dict[str, Any] | None:
+        """The stored results, unless they are from another model or other values of the data."""
+        record = _matching_record(path, identity)
+        if record is None or "values" not in record:
+            return record
+        if self._values is None:
+            self._values = int(metric_runner.digest_of(self._dataset)[1])
+        if all(allgather([record["values"] == self._values])):
+            return record
+        _warn_of_fresh_start(path, _OTHER_BATCHES)
+        return None
+
     def _run(
         self, model: keras.Model, world: World, folder: str, identity: Any, is_chief: bool
     ) -> Results:
         # The runner is kept, so that evaluating after each epoch traces the model only once.
-        if self._runner is None or self._runner.model is not model:
+        if self._runner is None or not self._runner.is_for(model):
             self._runner = MetricRunner(model, self._metrics, self._dataset, world)
         runner, path = self._runner, os.path.join(folder, records.STATE)
         guards.check_lengths(world, int(self._dataset.cardinality()))  # Negative if it is unknown.
@@ -179,7 +205,8 @@ class CheckpointedEvaluator:
             raise ValueError(
                 "dataset has no batches. If it reads a generator, that may be used up."
             )
-        if len(set(allgather([progress.digest]).numpy())) > 1:
+        self._values = int(progress.digest[1])
+        if len(set(allgather([self._values]).numpy())) > 1:
             guards.warn_of_different_batches()
         return runner.results(progress)
 
@@ -201,10 +228,11 @@ class CheckpointedEvaluator:
             batches = iter(self._dataset)
             for batch in itertools.islice(batches, saved.batches):
                 runner.skip(skipped, batch)
-            same = (skipped.batches, int(skipped.digest)) == (saved.batches, int(saved.digest))
+            known = len(saved.digest)  # An earlier release stored only the first of the two.
+            same = skipped.batches == saved.batches and all(skipped.digest[:known] == saved.digest)
             if all(allgather([same])):
-                return saved, batches
-            _warn_of_fresh_start(path, "is from other batches, or another order of them")
+                return Progress(saved.batches, skipped.digest, saved.state), batches
+            _warn_of_fresh_start(path, _OTHER_BATCHES)
         return runner.start(), iter(self._dataset)
 
 
@@ -219,6 +247,7 @@ def _matching_record(path: str, identity: dict[str, str]) -> dict[str, Any] | No
         _warn_of_fresh_start(path, "is damaged")
         return None
     # All workers must make the same decision, even if only one of them has other weights or data.
+    record.setdefault("vocabularies", identity["vocabularies"])  # An earlier release had none.
     matches = allgather([[record.get(key) == identity[key] for key in _MISMATCHES]]).numpy().all(0)
     for match, other in zip(matches, _MISMATCHES.values(), strict=True):
         if not match:

@@ -10,12 +10,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from weightbook import _assets
 from weightbook._base import names
 from weightbook.distribute._cluster.external_state import StandIn
 
 
-def of_weights(model: keras.Model) -> str:
-    return _digest([_describe_weight(v) for v in model.weights if not _is_derived(v)])
+def of_model(model: keras.Model) -> dict[str, str]:
+    weights = [_describe_weight(v) for v in model.weights if not _is_derived(v)]
+    return {"weights": _digest(weights), "vocabularies": _digest(_assets.description(model))}
 
 
 def of_task(metrics: Any, dataset: tf.data.Dataset) -> dict[str, str]:

@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from weightbook import _assets
 from weightbook._compat import keras_training
 from weightbook.distribute._cluster.world import World
 from weightbook.distribute._training import shares
@@ -38,7 +39,7 @@ class MetricRunner:
     def __init__(
         self, model: keras.Model, metrics: Any, dataset: tf.data.Dataset, world: World
     ) -> None:
-        self.model, self._world = model, world
+        self.model, self._world, self._constants = model, world, _assets.constants(model)
         # An empty model is compiled with the metrics, so that Keras's own rules decide what
         # "accuracy" means and which output a metric is for.
         self._metrics_model = keras.Model(name="metrics")
@@ -46,7 +47,7 @@ class MetricRunner:
             self._metrics_model.output_names = names
         self._metrics_model.compile(None, weighted_metrics=metrics, jit_compile=False)
 
-        spec, digest = dataset.element_spec, tf.TensorSpec([], tf.int64)
+        spec, digest = dataset.element_spec, tf.TensorSpec([2], tf.int64)
         compiled = getattr(model, "compiled", False)
         eager = compiled and model.run_eagerly
         jit = (compiled and world.size == 1 and model.jit_compile) or None
@@ -64,12 +65,16 @@ class MetricRunner:
         self._step = self._next_state if eager else _traced(self._next_state, [spec, digest, state])
         self._next_digest = _traced(_add_to_digest, [spec, digest])
 
+    def is_for(self, model: keras.Model) -> bool:
+        """Whether the traces still compute what the model does."""
+        return model is self.model and _assets.constants(model) == self._constants
+
     def start(self) -> Progress:
         """The progress before the first batch."""
         with keras.StatelessScope() as scope:
             for metric in self._metrics:
                 metric.reset_state()
-        return Progress(0, tf.zeros([], tf.int64), self._state_in(scope))
+        return Progress(0, tf.zeros([2], tf.int64), self._state_in(scope))
 
     def advance(self, progress: Progress, batch: Any) -> None:
         progress.digest, progress.state = self._step(batch, progress.digest, progress.state)
@@ -125,11 +130,17 @@ def _traced(function: Callable[..., Any], specs: list[Any], jit: bool | None = N
     return wrapped.get_concrete_function(*specs)
 
 
+def digest_of(dataset: tf.data.Dataset) -> tf.Tensor:
+    """That of a `Progress` after all the batches."""
+    return dataset.reduce(tf.zeros([2], tf.int64), lambda digest, x: _add_to_digest(x, digest))
+
+
 def _add_to_digest(batch: Any, digest: tf.Tensor) -> tf.Tensor:
-    """Hashes each tensor's size, and its first and last row. All rows would cost too much."""
+    """Two hashes: of each tensor's first and last row, which every stored state has, and of all."""
     for tensor in tf.nest.flatten(batch, expand_composites=True):
         if tensor is not None and tensor.shape.rank:
-            ends = tf.reshape(tf.concat([tensor[:1], tensor[-1:]], 0), [1, -1])
-            fingerprint = tf.bitcast(tf.fingerprint(ends)[0], tf.int64)
-            digest = digest * _DIGEST_FACTOR + fingerprint + tf.size(tensor, tf.int64)
+            parts = tf.concat([tensor[:1], tensor[-1:]], 0), tensor
+            hashes = tf.concat([tf.fingerprint(tf.reshape(x, [1, -1])) for x in parts], 0)
+            digest = digest * _DIGEST_FACTOR + tf.bitcast(hashes, tf.int64)
+            digest += tf.size(tensor, tf.int64)
     return digest

@@ -20,6 +20,7 @@ from weightbook.distribute._evaluation.metric_runner import Progress
 
 FORMAT_VERSION = 1
 STATE, RESULTS = "state.json", "results.json"
+_DIGESTS = "digest", "values"
 
 gfile = tf.io.gfile
 
@@ -64,7 +65,8 @@ def parse(path: str, text: str) -> dict[str, Any]:
 
 def encode(progress: Progress) -> dict[str, Any]:
     state = [base64.b64encode(np.asarray(value).tobytes()).decode() for value in progress.state]
-    return {"batches": progress.batches, "digest": int(progress.digest), "state": state}
+    digests = dict(zip(_DIGESTS, map(int, progress.digest), strict=True))
+    return {"batches": progress.batches, **digests, "state": state}
 
 
 def decode(record: dict[str, Any], like: Progress) -> Progress:
@@ -74,7 +76,7 @@ def decode(record: dict[str, Any], like: Progress) -> Progress:
             np.frombuffer(base64.b64decode(text), x.dtype.as_numpy_dtype).reshape(x.shape)
             for text, x in zip(record["state"], like.state, strict=True)
         ]
-        digest = tf.constant(int(record["digest"]), tf.int64)
+        digest = tf.constant([int(record[key]) for key in _DIGESTS if key in record], tf.int64)
         return Progress(int(record["batches"]), digest, list(map(tf.constant, state)))
     except (ValueError, TypeError, KeyError) as error:
         raise DamagedError from error

@@ -58,9 +58,12 @@ class EvaluationCallback(keras.callbacks.Callback):
 
 
 def restore_checkpoints(
-    checkpoint: tf.train.Checkpoint, directory: str, timeout: float | None
+    checkpoint: tf.train.Checkpoint, directory: str, timeout: float | None, adapted: list[Any]
 ) -> Iterator[int]:
-    """Restores each of a manager's checkpoints, oldest first, and then yields its number."""
+    """Restores each of a manager's checkpoints, oldest first, and then yields its number.
+
+    `adapted` are the layers for which a checkpoint must have `vocabularies`.
+    """
     # A timeout of 0 takes only the checkpoints that are already there.
     patience = float("inf") if timeout is None else timeout and as_seconds(timeout, "timeout")
     seen: set[str] = set()
@@ -76,7 +79,7 @@ def restore_checkpoints(
             time.sleep(_POLL_SECONDS)
             continue
         seen.add(path)
-        if all(allgather([_restore(checkpoint, path)])):
+        if all(allgather([_restore(checkpoint, path, adapted)])):
             yield _number(path)
         since = time.monotonic()
 
@@ -92,10 +95,12 @@ def _number(path: str) -> int:
     raise ValueError(f"{path} has no number at its end. Save with a tf.train.CheckpointManager.")
 
 
-def _restore(checkpoint: tf.train.Checkpoint, path: str) -> bool:
+def _restore(checkpoint: tf.train.Checkpoint, path: str, adapted: list[Any]) -> bool:
     """Returns whether it still existed. The manager may delete an old one at any moment."""
     try:
-        checkpoint.read(path).expect_partial().assert_existing_objects_matched()
+        names = (name for name, _ in tf.train.list_variables(path))
+        if is_whole := not adapted or any(name.startswith("vocabularies/") for name in names):
+            checkpoint.read(path).expect_partial().assert_existing_objects_matched()
     except (tf.errors.OpError, AssertionError, ValueError) as error:
         if not tf.io.gfile.exists(f"{path}.index"):
             return False
@@ -103,4 +108,10 @@ def _restore(checkpoint: tf.train.Checkpoint, path: str) -> bool:
             f"{path} is damaged or does not fit the model. Pass as checkpoint a "
             f"tf.train.Checkpoint with the names that the trainer's has. {str(error)[:300]}"
         ) from error
+    if not is_whole:
+        raise ValueError(
+            f"{path} does not hold the vocabulary or bins of {adapted[0].name}. Add vocabularies="
+            "weightbook.distribute.Vocabularies(model) to the trainer's tf.train.Checkpoint. Or, "
+            "if this model has the trainer's, pass checkpoint=tf.train.Checkpoint(model=model)."
+        )
     return True

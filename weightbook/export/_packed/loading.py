@@ -5,11 +5,11 @@ from typing import Any
 
 import keras
 
-from weightbook import _codebooks, _model, _stacking, clustering, quantization
+from weightbook import _assets, _codebooks, _model, _stacking, clustering, quantization
 from weightbook._base import arguments, files
 from weightbook._codebooks import Codebook, PackedReader
 from weightbook.export import _filling
-from weightbook.export._packed import architecture, assets
+from weightbook.export._packed import architecture
 
 # The fields of a weight's entry that `compress` wrote.
 _NOTES = "plan", "sensitivity", "error", "histogram"
@@ -54,14 +54,14 @@ def load_packed(
             model = _build(file, config, custom_objects)
         else:
             _filling.check(model, file.weights, path)
-        assets.check(model, stored_assets, path)
+        _assets.check(model, stored_assets, path)
         wraps = clustered and not _model.wrappers(model)
         if quantized := file.quantization:
             quantization.check_record(model, quantized, path, wraps)
         plan, codebooks = _training_plan(file, model) if wraps and not quantized else ({}, {})
 
-        assets.restore(model, stored_assets)
         _filling.fill(model, file.weights, path)
+        _assets.restore(model, stored_assets)
         if quantized:
             model = quantization.wrap_from_record(model, quantized) if wraps else model
             quantization.restore_ranges(model, quantized)

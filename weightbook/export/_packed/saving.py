@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import _codebooks, _model, _stacking, clustering, distribute, quantization
+from weightbook import _assets, _codebooks, _model, _stacking, clustering, distribute, quantization
 from weightbook._base import arguments, files
 from weightbook._codebooks import Codebook, Entry, Rounded
 from weightbook.export import _reading
-from weightbook.export._packed import architecture, assets
+from weightbook.export._packed import architecture
 
 # The settings that training needs, and that a codebook's shape does not tell.
 _TRAINING_SETTINGS = "preserve_sparsity", "cluster_gradient_aggregation", "max_bytes"
@@ -76,7 +76,7 @@ def save_packed(
 def writer_without_weights(model: keras.Layer) -> _codebooks.PackedWriter:
     """A packed file with everything but the weights."""
     writer = _codebooks.PackedWriter()
-    for asset in assets.collect(model):
+    for asset in _assets.collect(model):
         writer.add_asset(asset)
     if config := architecture.to_json(model):
         writer.add_architecture(config)
