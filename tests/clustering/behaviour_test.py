@@ -1,6 +1,6 @@
 """A clustered model behaves as its source does."""
 
-import warnings
+import functools
 
 import keras
 import numpy as np
@@ -82,16 +82,32 @@ class CallTest(helpers.TestCase):
         self.assertAllClose(self.reloaded(outer)(x), outer(x))
         self.assertAllClose(wb.strip_clustering(outer)(x), outer(x))
 
-    def test_a_new_model_of_its_layers_warns_that_its_file_is_not_clustered(self):
-        clustered = wb.cluster_weights(models.mlp(), 4)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*is saved without")
-            self.reloaded(self.reloaded(clustered))
-        features = keras.Model(clustered.inputs, clustered.get_layer("hidden").output)
-        with self.assertWarnsRegex(UserWarning, "hidden is saved without .* strip_clustering"):
-            self.reloaded(features)
-        x = [normal(2, 6)]
-        self.assertAllClose(self.reloaded(wb.strip_clustering(features))(x), features(x))
+    @parameterized.parameters(
+        (functools.partial(wb.cluster_weights, number_of_clusters=4), wb.clustering.cluster_scope),
+        (wb.pruning.prune_low_magnitude, wb.pruning.prune_scope),
+    )
+    def test_a_new_model_of_its_layers_saves_what_it_computes_with(self, wrap, scope):
+        def features_of(model):
+            inputs = keras.Input((6,))
+            return keras.Model(inputs, model.get_layer("hidden")(inputs))
+
+        wrapped, x, folder = wrap(models.mlp()), normal(8, 6), helpers.temp_dir(self)
+        train(wrapped, x)
+        features, latent = features_of(wrapped), wrapped.get_weights()
+        for name in "model.keras", "model.h5":
+            with scope():
+                wrapped.save(folder / name)
+                whole = keras.saving.load_model(folder / name, compile=False)
+            for ours, theirs in zip(latent, whole.get_weights(), strict=True):
+                self.assertAllEqual(ours, theirs)
+            features.save(folder / name)
+            self.assertAllClose(keras.saving.load_model(folder / name)(x), features(x))
+        features.save_weights(folder / "model.weights.h5")
+        (plain := features_of(models.mlp())).load_weights(folder / "model.weights.h5")
+        self.assertAllClose(plain(x), features(x))
+        path, other = tf.train.Checkpoint(model=features).save(folder / "c"), wrap(models.mlp())
+        tf.train.Checkpoint(model=(restored := features_of(other))).restore(path).assert_consumed()
+        self.assertAllClose(restored(x), features(x))
 
     def test_layers_can_be_added_and_only_unclustered_ones_removed(self):
         clustered, x = wb.cluster_weights(models.mlp(), 4), normal(2, 6)

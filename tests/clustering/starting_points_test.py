@@ -75,7 +75,7 @@ class UnbuiltTest(Base):
             def call(self, x, y):
                 return self.dense(x) + y
 
-        with self.assertWarnsRegex(UserWarning, "left inner of pair.* unbuilt.* on a batch"):
+        with self.assertRaisesRegex(ValueError, "leaves inner of pair.* unbuilt.* on a batch"):
             wb.cluster_weights(Pair(), 4).build((None, 6))
 
     @helpers.quick

@@ -130,6 +130,14 @@ class KerasLayersTest(helpers.TestCase):
             config = keras.saving.serialize_keras_object([layer, layer])
             self.assertIs(*keras.saving.deserialize_keras_object(config))
 
+    def test_h5_files_are_told_from_others(self):
+        seen, model = [], helpers.sequential((2,), layer := layers.Dense(2))
+        config = layer.get_config()
+        layer.get_config = lambda: seen.append(private.is_using_h5()) or config
+        for name in "model.h5", "model.keras":
+            model.save(helpers.temp_dir(self) / name)
+        self.assertEqual([seen[0], seen[-1]], [True, False])
+
     def test_dispatch(self):
         class Plain:
             pass

@@ -85,6 +85,11 @@ class CheckpointsTest(helpers.TestCase):
             options = tf.train.CheckpointOptions(enable_async=True)
             tf.train.Checkpoint(parent=Parent()).write(self.prefix, options)
 
+    def test_one_layer_can_have_more_children(self):
+        layer, extra = keras.layers.ReLU(), tf.Variable(1.0)
+        vars(layer).update(tf_checkpoints.with_more_children(layer, lambda: {"extra": extra}))
+        self.assertIs(tf.train.TrackableView.children(layer)["extra"], extra)
+
     def test_a_callback_hears_when_a_layers_children_are_listed(self):
         layer, heard = keras.layers.Identity(), []
         with mock.patch.object(keras.Layer, "_trackable_children", keras.Layer._trackable_children):

@@ -53,12 +53,19 @@ class CodedTest(helpers.TestCase):
         for name in "model.onnx", "model.tflite":
             self.assertLess(wb.compare(self.model, self.directory / name, UNSEEN[:20]).error, 0.03)
 
-    def test_training_that_spreads_the_integers_does_not_grow_the_file(self):
-        helpers.train(self.model, X, 20, keras.optimizers.Adam(0.1))
-        with self.assertWarnsRegex(UserWarning, "Training grew .*entropy_coding=False"):
-            path = self.packed(self.model)
+    def test_a_little_training_does_not_grow_the_file(self):
+        helpers.train(self.model, X, 3, keras.optimizers.Adam(1e-3))
+        path = self.packed(self.model)
         self.assertLessEqual(path.stat().st_size, BYTES)
         self.assertAllClose(wb.export.load_packed(path)(X), self.model(X))
+
+    def test_training_that_spreads_the_integers_is_not_undone_to_fit(self):
+        helpers.train(self.model, X, 20, keras.optimizers.Adam(0.1))
+        trained = self.model(X)
+        with self.assertWarnsRegex(UserWarning, "Training grew .*larger by as much"):
+            path = self.packed(self.model)
+        self.assertAllEqual(self.model(X), trained)
+        self.assertAllClose(wb.export.load_packed(path)(X), trained)
 
     def test_a_roomy_budget_gets_fixed_widths(self):
         plan = plan_of(wb.compress(subjects.mlp(), target_bytes=11_000))

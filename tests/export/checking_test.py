@@ -206,6 +206,15 @@ class ExportersTest(helpers.TestCase):
         self.assertLess(save_litert(clustered, self.path).error, 1e-5)
         self.assertAllEqual(rnn.states[0], before)
 
+    def test_a_file_that_cannot_be_checked_is_not_written(self):
+        root = layers.Lambda(lambda x: tf.sqrt(x - 9))
+        clustered = wb.cluster_weights(sequential((6,), root, layers.Dense(6)), 4)
+        with self.assertRaisesRegex(ValueError, "cannot be checked.* Pass calibration_data"):
+            save_onnx(clustered, self.path)
+        self.assertUntouched()
+        report = save_onnx(clustered, self.path, calibration_data=normal(9, 6) + 20)
+        self.assertLess(report.error, 1e-4)
+
     def test_random_outputs_are_run_but_not_compared(self):
         noise = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)))
         clustered = wb.cluster_weights(sequential((6,), layers.Dense(6), noise), 4)

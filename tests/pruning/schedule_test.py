@@ -1,5 +1,7 @@
 """The schedule follows the optimizer's steps, however the model is trained and saved."""
 
+import inspect
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -94,6 +96,11 @@ class StepsTest(helpers.TestCase):
         kernel = wb.pruning.strip_pruning(second).weights[0].numpy()
         self.assertAllEqual(kernel == 0, stripped.weights[0].numpy() == 0)
         self.assertNotAllClose(kernel, stripped.weights[0])
+
+    def test_the_callback_takes_tfmots_keywords_and_those_of_keras(self):
+        hook = inspect.signature(wb.pruning.UpdatePruningStep().on_epoch_end)
+        for keyword in "batch", "epoch":
+            self.assertEqual(hook.bind(**{keyword: -1}).arguments, {keyword: -1})
 
     def test_stripping_before_any_pruning_warns(self):
         with self.assertWarnsRegex(UserWarning, "has been pruned yet"):

@@ -131,12 +131,38 @@ class StackingTest(helpers.TestCase):
             with self.assertRaisesRegex(ValueError, "already quantized. Call strip_quantization"):
                 call(aware)
 
-    def test_zeros_are_lost_only_on_request_or_with_a_warning(self):
+    def test_zeros_are_lost_only_on_request(self):
         pruned = trained(prune_low_magnitude(source()))
         freed = wb.cluster_weights(pruned, 4, overrides={"*": {"preserve_sparsity": False}})
         self.assertTrue(kernel(trained(freed)).all())
-        with self.assertWarnsRegex(UserWarning, "a/kernel is pruned, and loses its zeros"):
+        with self.assertRaisesRegex(ValueError, "a/kernel is pruned, and would lose its zeros"):
             wb.cluster_weights(pruned, 2)
+
+    @parameterized.parameters(
+        lambda x: wb.cluster_weights(wb.pruning.strip_pruning(x), 4, overrides={"a": None}),
+        lambda x: wb.pruning.strip_pruning(wb.cluster_weights(x, 4, overrides={"a": None})),
+        lambda x: prune_low_magnitude(wb.pruning.strip_pruning(x), overrides={"a": None}),
+    )
+    def test_a_weight_that_a_later_step_leaves_alone_keeps_its_zeros(self, step):
+        before = kernel(pruned := trained(prune_low_magnitude(source())))
+        after = kernel(trained(self.reloaded(step(pruned))))
+        self.assertAllEqual(after == 0, before == 0)
+        self.assertNotAllClose(after, before)
+
+    def test_a_part_is_not_saved_without_the_ranges(self):
+        part = sequential((24,), trained(quantize_model(source())).get_layer("a"))
+        for name in "part.keras", "part.h5":
+            with self.assertRaisesRegex(ValueError, "a is saved without .* strip_quantization"):
+                part.save(helpers.temp_dir(self) / name)
+        stripped = self.reloaded(wb.quantization.strip_quantization(part))
+        self.assertAllClose(kernel(stripped), kernel(part))
+
+    def test_pruning_does_not_drop_a_codebook_that_cannot_hold_zeros(self):
+        grouped = wb.compress(
+            source(), overrides={"a": {"bits": 2, "granularity": "group"}}, bits=2
+        )
+        with self.assertRaisesRegex(ValueError, "a/kernel has a codebook .* cannot hold zeros"):
+            prune_low_magnitude(wb.strip_clustering(grouped))
 
     @parameterized.parameters("zeros", keras.initializers.Identity(2.0))
     def test_an_initializer_is_not_taken_for_pruning_or_clustering(self, initializer):

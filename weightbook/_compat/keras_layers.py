@@ -114,6 +114,13 @@ def object_sharing_scope() -> Any:
     return sys.modules[keras.saving.serialize_keras_object.__module__].ObjectSharingScope()
 
 
+def is_using_h5() -> bool:
+    """Whether this thread is saving or loading a model in Keras 2's .h5 format."""
+    from keras.src.backend.common import global_state  # noqa: TID251
+
+    return bool(global_state.get_global_attribute("use_legacy_config"))
+
+
 def allow_dispatch(cls: type) -> None:
     """Lets `tf.experimental.dispatch_for_api` act on `cls`, which is not an extension type."""
     # Only speed depends on this, so a TensorFlow without it must not stop the import.

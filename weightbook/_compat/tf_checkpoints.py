@@ -50,6 +50,16 @@ class NotAsynchronous:
         raise ValueError(self.asynchronous_error)
 
 
+def with_more_children(layer: keras.Layer, more: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """What is to replace a method of this one layer, by name, so that checkpoints hold `more()`."""
+
+    def list_children(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        children = wrapping.attribute(type(layer), "_trackable_children")(layer, *args, **kwargs)
+        return {**children, **more()}
+
+    return {"_trackable_children": list_children}
+
+
 def before_listing_layers(callback: Callable[[keras.Layer], None]) -> None:
     """From now on, calls `callback` whenever TensorFlow asks any layer for its children."""
 

@@ -58,7 +58,7 @@ from weightbook._model.transforms.bundling import BundledTransform
 from weightbook._model.transforms.gradients import straight_through
 from weightbook._model.transforms.hint_files import HINT_FILE, restore_hints, save_hints_with
 from weightbook._model.transforms.hints import recall, set_hint
-from weightbook._model.transforms.masking import Mask, is_pruned
+from weightbook._model.transforms.masking import FrozenZeros, Mask, is_pruned
 from weightbook._model.transforms.replacing import Replacement, replaceable
 from weightbook._model.transforms.shadowing import shadow, unshadow
 from weightbook._model.transforms.substitution import (
@@ -97,6 +97,7 @@ __all__ = [
     "Batch",
     "BundledTransform",
     "CopyError",
+    "FrozenZeros",
     "Latent",
     "Mask",
     "Masked",

@@ -40,7 +40,7 @@ def clustering_in(source: _model.Source | None) -> Clustered | None:
 
 
 def keep_within_bytes(model: keras.Layer) -> None:
-    """Undoes any growth of the entropy-coded weights, so that the file keeps its size."""
+    """Undoes a slight growth of the entropy-coded weights, so that the file keeps its size."""
     for clustered in clustered_weights(model).values():
         if isinstance(clustered, GridWeight):
             coded.keep_within_bytes(clustered)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from weightbook import _model
@@ -21,6 +21,8 @@ class Options:
         by_key: What those come to for each weight, or why it is left alone. It is None until the
             layer is built, unless it was read from a file.
         start: How much work goes into the first centroids.
+        with_zeros: The keys of the weights that are left alone, and keep the zeros of an earlier
+            pruning. They are found along with `by_key`.
     """
 
     read_settings: ClassVar[Callable[..., Any]]
@@ -31,6 +33,7 @@ class Options:
     rules: list[_model.Rule]
     by_key: dict[str, Any] | None = None
     start: Start = Start.FITTED
+    with_zeros: Sequence[str] = ()
 
     def classify(self, weight: Weight) -> tuple[Tier, str]:
         """The weight's tier and, unless it is a kernel, why it is left alone by default."""
@@ -55,8 +58,14 @@ class PlannedWrapper(_model.Wrapper):
         by_key = self._plan(options) if options.by_key is None else options.by_key
         chosen = {key: item for key, item in by_key.items() if not isinstance(item, str)}
         tops = self._stacks(self._sources(chosen), chosen)
+        others = [weight for weight in _model.weights(self.layer) if weight.key not in tops]
+        if options.by_key is None:
+            options.with_zeros = [weight.key for weight in others if _model.is_pruned(weight)]
         options.by_key = by_key
-        return list(tops.values())
+        unmasked = (w for w in others if w.key in options.with_zeros)
+        frozen = self._sources([w.key for w in unmasked if not _model.source_of(w.variable)])
+        # These come last, since a transform's position is in the names of its variables.
+        return [*tops.values(), *map(_model.FrozenZeros, frozen.values())]
 
     def _plan(self, options: Options) -> dict[str, Any]:
         """A weight that a wrapper inside has brought to this stage, or further, stays as it is."""
@@ -88,6 +97,7 @@ class PlannedWrapper(_model.Wrapper):
             ],
             # Each weight's settings are saved, so that a change of defaults cannot change them.
             "plan": _model.plan_to_config(options.by_key),
+            "with_zeros": options.with_zeros,
         }
         # As text, which Keras leaves alone, whatever a user's schedule has in its config.
         return {name: json.dumps(value) for name, value in config.items()}
@@ -110,4 +120,5 @@ class PlannedWrapper(_model.Wrapper):
             ],
             _model.plan_from_config(plan, lambda each: shared(json.dumps(each))),
             Start.FITTED if plan is None else Start.QUICK,
+            json.loads(config.get("with_zeros", "[]")),
         )

@@ -4,7 +4,6 @@ import contextvars
 import dataclasses
 import inspect
 import json
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -37,13 +36,12 @@ class Options(_stacking.Options):
         is_settled = settings.preserve_sparsity or "preserve_sparsity" in changes
         if is_settled or not _model.is_pruned(weight):
             return settings
-        if settings.scheme.clusters > 2:
-            return dataclasses.replace(settings, preserve_sparsity=True)
-        warnings.warn(
-            f"{weight.key} is pruned, and loses its zeros with 2 clusters. Give it 3 or more.",
-            stacklevel=2,
-        )
-        return settings
+        if settings.scheme.clusters < 3:
+            raise ValueError(
+                f"{weight.key} is pruned, and would lose its zeros with 2 clusters. Give it 3 or "
+                f"more, or pass overrides={{{weight.key!r}: {{'preserve_sparsity': False}}}}."
+            )
+        return dataclasses.replace(settings, preserve_sparsity=True)
 
 
 @keras.saving.register_keras_serializable("weightbook")

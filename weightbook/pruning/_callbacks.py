@@ -19,6 +19,9 @@ class UpdatePruningStep(keras.callbacks.Callback):
     >>> history = pruned.fit(x, y, callbacks=[wb.pruning.UpdatePruningStep()], verbose=0)
     """
 
+    def on_epoch_end(self, batch: Any = None, logs: Any = None, *, epoch: Any = None) -> None:
+        """tfmot calls the epoch `batch`, and its guide's loop passes that by name."""
+
 
 class PruningSummaries(keras.callbacks.TensorBoard):
     """The TensorBoard callback, with each weight's sparsity and threshold under `pruning/`.

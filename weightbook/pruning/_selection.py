@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import warnings
 from typing import Any
 
 from weightbook import _model, _stacking
@@ -58,9 +57,7 @@ def _clusters(weight: Weight) -> _stacking.Settings | None:
         return None
     if found.preserve_sparsity or found.scheme.can_gain_zeros:
         return _stacking.settings_for(found.spec(weight), preserve_sparsity=True)
-    warnings.warn(
-        f"{weight.key} has a codebook from compress that cannot hold zeros, so training will "
-        "lose it. Compress the model again afterwards, or use compress(sparsity=...).",
-        stacklevel=2,
+    raise ValueError(
+        f"{weight.key} has a codebook from compress that cannot hold zeros, so pruning would lose "
+        "it. Prune the float model and compress that, or use compress(sparsity=...)."
     )
-    return None

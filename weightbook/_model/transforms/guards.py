@@ -1,17 +1,17 @@
-"""Refuses, or warns of, the Keras methods that would silently lose a layer's transforms."""
+"""Refuses or mends the Keras methods that would silently lose a layer's transforms."""
 
 import functools
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from weightbook._compat import keras_layers
+from weightbook import kernels
+from weightbook._compat import keras_layers, tf_checkpoints
 from weightbook._model.structure import walking
 from weightbook._model.transforms import substitution
-from weightbook._model.transforms.transform import Stage
+from weightbook._model.transforms.transform import Stage, stack
 
 # The layers whose wrapper Keras has just saved. It saves a layer before those inside it.
 _saved_with_wrapper: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
@@ -22,6 +22,7 @@ def of(layer: keras.Layer) -> dict[str, Callable[..., Any]]:
     guards: dict[str, Callable[..., Any]] = {"quantize": functools.partial(quantize, layer)}
     if any(map(substitution.source_of, keras_layers.own_variables(layer))):
         guards["save_own_variables"] = functools.partial(_save_own_variables, layer)
+        guards |= tf_checkpoints.with_more_children(layer, functools.partial(_state, layer))
     if isinstance(layer, keras.Sequential):
         guards["pop"] = functools.partial(_pop, layer)
     return guards
@@ -40,15 +41,19 @@ def note_saving(wrapper: keras.Layer) -> None:
 
 
 def _save_own_variables(layer: keras.Layer, store: Any) -> None:
-    if layer not in _saved_with_wrapper:
-        stage = _stage(layer)
-        warnings.warn(
-            f"{layer.name} is saved without the model in which it is {stage}, so the file gets its "
-            f"un{stage}, latent values. Save that model, or call {stage.stripper} on this one.",
-            stacklevel=2,
-        )
+    """A file without the wrapper has no codebook, so it gets what the layer computes with."""
+    tops = filter(None, map(substitution.source_of, keras_layers.own_variables(layer)))
+    alone = [] if layer in _saved_with_wrapper else list(map(substitution.to_save_alone, tops))
     _saved_with_wrapper.discard(layer)
-    type(layer).save_own_variables(layer, store)
+    with kernels.uncompiled(), substitution.substituted(alone):
+        type(layer).save_own_variables(layer, store)
+
+
+def _state(layer: keras.Layer) -> dict[str, keras.Variable]:
+    """The codebooks and masks, which a checkpoint of a model without the wrapper needs too."""
+    tops = enumerate(map(substitution.source_of, keras_layers.own_variables(layer)))
+    states = ((i, transform.state()) for i, top in tops for transform in stack(top))
+    return {f"weightbook_{role}_{i}": v for i, state in states for role, v in state.items()}
 
 
 def _pop(model: keras.Sequential, /, *args: Any, **kwargs: Any) -> keras.Layer:

@@ -1,4 +1,4 @@
-"""The transform that holds some values of a weight at zero."""
+"""The transforms that hold some values of a weight at zero."""
 
 import keras
 import numpy as np
@@ -49,6 +49,20 @@ class Mask(Transform):
         mask = mask if rows is None else tf.gather(mask, rows)
         values = kernels.masked(inputs.values, mask)
         return Masked(gradients.straight_through(inputs.values, values), mask)
+
+
+class FrozenZeros(Transform):
+    """Gives the zeros no gradient. It has no variable, so files are as they would be without it."""
+
+    stage = Stage.PRUNED
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self.has_mask = True
+
+    def apply(self, inputs: Masked, rows: tf.Tensor | None, training: bool) -> Masked:
+        mask = inputs.values != 0
+        return Masked(tf.where(mask, inputs.values, tf.zeros_like(inputs.values)), mask)
 
 
 @tf.init_scope()

@@ -113,6 +113,16 @@ def _substitutes(sources: dict[int, Source], training: bool) -> dict[int, _Subst
     return {key: _Substitute(s, training, values.get(key)) for key, s in sources.items()}
 
 
+def to_save_alone(top: Source) -> Source:
+    """`top`, once it is sure that its values are all that a file without the wrapper needs."""
+    if any(each.stage is Stage.QUANTIZED for each in stack(top)):
+        raise ValueError(
+            f"{top.weight.layer.name} is saved without its quantized model, which has the ranges "
+            "of its activations. Save that model, or call strip_quantization on this one."
+        )
+    return top
+
+
 def is_active() -> bool:
     """Whether this thread is substituting any variable."""
     return bool(_table.substitutes or recomputation.remembered())
@@ -132,6 +142,12 @@ class _Hook(keras_layers.ManualAutocast):
     def value(self) -> Any:
         substitute = _substitute_for(self)
         return self.autocast(self.latent if substitute is None else substitute.read())
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        """An .h5 file without the wrapper gets what the layer computes with. No layer is asked."""
+        if keras_layers.is_using_h5() and not vars(self).pop("is_in_config", False):
+            return np.asarray(to_save_alone(self.source).final_values())
+        return super().__array__(*args, **kwargs)  # type: ignore[misc]
 
     def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
         """What `tf.gather` calls for the rows of a variable."""

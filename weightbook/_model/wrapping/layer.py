@@ -5,7 +5,6 @@ import functools
 import inspect
 import itertools
 import operator
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
@@ -149,12 +148,11 @@ class Wrapper(keras.Layer, walking.Transparent):
         if unbuilt := [layer.name for layer in walking.layers(self.layer) if not layer.built]:
             try:
                 self.layer(keras.tree.map_shape_structure(keras.KerasTensor, input_shape))
-            except Exception:  # It is the user's code, and may need other arguments or types.
-                warnings.warn(
-                    f"build() left {unbuilt[0]} of {self.name} unbuilt, so it will not be "
-                    f"{self._stage}. Call {self.name} on a batch instead.",
-                    stacklevel=4,
-                )
+            except Exception as error:  # It is the user's code, and may need other arguments.
+                raise ValueError(
+                    f"build() leaves {unbuilt[0]} of {self.name} unbuilt, so it would not be "
+                    f"{self._stage}. Call {self.name} on a batch instead."
+                ) from error
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -213,6 +211,8 @@ class Wrapper(keras.Layer, walking.Transparent):
         return self._state.unmerged_lora
 
     def get_config(self) -> dict[str, Any]:
+        for top in self._state.applied if keras_layers.is_using_h5() else ():
+            top.weight.variable.is_in_config = True  # So the file needs its latent values.
         layer = keras.saving.serialize_keras_object(self.layer)
         head = {"format_version": self._format_version, "name": self.name, "layer": layer}
         return head | self._options_config()

@@ -1,4 +1,4 @@
-"""Keeps an entropy-coded weight within its bytes, however training has changed its integers."""
+"""Keeps an entropy-coded weight within its bytes, if training has changed only a few integers."""
 
 import warnings
 
@@ -16,7 +16,7 @@ _HARMLESS_SHARE = 0.01
 
 
 def keep_within_bytes(clustered: GridWeight) -> None:
-    """If the weight has outgrown its `max_bytes`, rounds the least certain values towards zero."""
+    """Rounds the least certain values towards zero, if a few of them bring it to `max_bytes`."""
     settings, spec = clustered.settings, clustered.spec
     if not settings.max_bytes:
         return
@@ -40,8 +40,9 @@ def keep_within_bytes(clustered: GridWeight) -> None:
     if moved.mean() > _HARMLESS_SHARE:
         warnings.warn(
             f"Training grew {clustered.weight.key} from {settings.max_bytes:,} to {size:,} bytes, "
-            f"so {moved.mean():.0%} of its values were moved towards zero. Evaluate the model "
-            "again. To avoid this, train at a lower rate, or compress with entropy_coding=False.",
+            "so its packed file is larger by as much. For the old size, compress the stripped "
+            "model again, train at a lower rate, or use entropy_coding=False.",
             stacklevel=2,
         )
-    clustered.weight.variable.assign(np.where(moved, fitting.dense(), latent))
+    else:
+        clustered.weight.variable.assign(np.where(moved, fitting.dense(), latent))

@@ -90,12 +90,10 @@ class Checker:
                 else samples.made_up(source.model, endpoint)
             )
         if batches is None:
-            warnings.warn(
-                f"The file is not checked, as {source.model.name} runs on no made-up inputs. Pass "
-                "calibration_data.",
-                stacklevel=3,
+            raise ValueError(
+                f"The file cannot be checked, as {source.model.name} runs on no made-up inputs. "
+                "Pass calibration_data, or check=False."
             )
-            return
         expected: list[Arrays] = []
         with source.running():  # Again, so that a stateful model starts where the file does.
             for batch in batches:
