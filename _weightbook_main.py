@@ -155,7 +155,14 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("file", help="any file or folder that `compress` or `export` wrote")
     compare.add_argument("--data", metavar="FILE", help=f"inputs: {_DATA} (default: made up)")
     _add_pixel_range(compare)
-    compare.add_argument("--labels", metavar="FILE", help="their labels, as .npy, .npz or .csv")
+    compare.add_argument(
+        "--labels",
+        metavar="FILE",
+        help="their labels, as .npy, .npz or .csv (default: a folder's subfolders)",
+    )
+    compare.add_argument(
+        "--classes", metavar="FILE", help="the classes' names in the model's order, one on a line"
+    )
     _add_kind_of_outputs(compare)
 
     inspect = command("inspect", "list a model's weights with their bits, bytes and error")
@@ -298,7 +305,7 @@ def _add_pixel_range(parser: Any) -> None:
         type=float,
         nargs=2,
         metavar=("BLACK", "WHITE"),
-        help="for a folder of images, the values that the model takes (default: 0 255)",
+        help="for a folder of images, the values that the model takes, unless it shows them",
     )
 
 

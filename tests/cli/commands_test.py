@@ -236,7 +236,7 @@ class CommandsTest(CommandTestCase):
         ("compress model.keras -o a.tflite --calibration junk.keras", "not a .npy"),
         ("compress model.keras -o a.tflite --calibration x.npy --per-channel", "plain clustering"),
         ("compress model.keras -o a.tflite --bits 9 --save-plan p", "A plan cannot hold"),
-        ("compress model.keras -o a.tflite --html model.keras --force", "for two things"),
+        ("compress model.keras -o a.tflite --html model.keras --force", "replace the model"),
         ("export model.keras -o a.safetensors --calibration x.npy", "only to LiteRT and ONNX"),
         ("export model.keras -o a --format litert-int8", "--calibration"),
         ("export model.keras -o a --format litert-int8 --calibration junk.keras", "not a .npy"),

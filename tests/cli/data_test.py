@@ -1,6 +1,9 @@
 """The files that the commands take as inputs, as users save them."""
 
+import csv
+import io
 import pathlib
+import random
 import sys
 import types
 from unittest import mock
@@ -10,7 +13,6 @@ import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
 from keras import layers
-from PIL import Image
 
 import weightbook as wb
 from tests import helpers
@@ -25,6 +27,11 @@ COLUMNS = {
     "id": [7, 2**40 + 1, 0],
     "member": [True, False, True],
 }
+
+
+def text_model():
+    words = layers.TextVectorization(vocabulary=["a", "b"], output_mode="count")
+    return keras.Sequential([keras.Input((1,), dtype="string", name="text"), words])
 
 
 def read(name, content, model, *others):
@@ -48,15 +55,78 @@ class TextFilesTest(CommandTestCase):
             found = read("x.csv", text, model)
             self.assertEqual({name: x[:, 0].tolist() for name, x in found.items()}, COLUMNS, text)
 
+    def test_a_table_from_a_spreadsheet_gives_the_same_inputs(self):
+        model, german = frames_test.by_column(), CSV.replace(",", ";").replace("1.5", "1,5")
+        for content in [
+            german.encode("cp1252"),
+            german.replace(";", "\t").encode("utf-16"),
+            "sep=;\n" + german,
+            "Members,,,\nExported,2024,by,Ann\n,,,\n" + CSV,
+            CSV.replace("1099511627777", '"1,099,511,627,777"'),
+            german.replace("1099511627777", "1.099.511.627.777,00"),
+        ]:
+            found = read("x.csv", content, model)
+            self.assertEqual(
+                {name: x[:, 0].tolist() for name, x in found.items()}, COLUMNS, content
+            )
+
+    def test_numbers_in_any_dialect_come_back(self):
+        rng, model = random.Random(0), helpers.sequential((3,), layers.Dense(1))
+        for _ in range(60):
+            x = [[round(rng.uniform(-3e4, 3e4), 2) for _ in range(3)] for _ in range(4)]
+            marks = rng.choice([".", ".,", ".'", ",", ",.", ",\N{NO-BREAK SPACE}"])
+            local = str.maketrans({".": marks[0], ",": marks[1:]})
+            rows = [
+                ["Größe, mm", "Länge; m", "c"],
+                *([f"{v:,}".translate(local) for v in r] for r in x),
+            ]
+            if index := rng.choice([None, [""], ["id"], ["Unnamed: 0"]]):
+                rows = [([i] if i else index) + row for i, row in enumerate(rows)]
+            titles = rng.choice([[], [["Report"], []], [["Report", "", ""]]])
+            text = io.StringIO()
+            csv.writer(text, delimiter=rng.choice(",;\t|")).writerows(titles + rows)
+            content = text.getvalue().encode(rng.choice(["utf-8-sig", "cp1252", "utf-16"]))
+            self.assertAllEqual(read("x.csv", content, model), np.float32(x), text.getvalue())
+
+    def test_ids_keep_every_digit(self):
+        ids, rows = [2**53 + 1, 7, 2**63 - 1], "user\n9007199254740993.0\n7e0\n9223372036854775807"
+        model = helpers.sequential((1,), layers.Hashing(9), dtype="int64")
+        self.assertEqual(read("x.csv", rows, model)[:, 0].tolist(), ids)
+        for cell, why in ("9.0072E+15", "lost its last digits"), (2**63, "takes int64"):
+            with self.assertRaisesRegex(ValueError, f"line 3 of the column 'user'.*{why}"):
+                read("x.csv", f"user\n1\n{cell}\n", model)
+
+    def test_one_column_is_not_split(self):
+        self.assertAllEqual(
+            read("x.csv", "price\n1,5\n2,25\n3\n", helpers.sequential((1,), layers.Dense(1))),
+            [[1.5], [2.25], [3]],
+        )
+        texts = ["one; two", "three", "a|b", "four"]
+        self.assertEqual(
+            read("x.csv", "\n".join(["review", *texts]), text_model())[:, 0].tolist(), texts
+        )
+
+    def test_quotes_never_merge_rows(self):
+        texts = ['"good', "fair", 'a 12" disc', "bad"]
+        rows = [f"{i}\t{text}" for i, text in enumerate(texts)]
+        for lines in ["text", *texts], ["id\ttext", *rows]:
+            self.assertEqual(read("x.tsv", "\n".join(lines), text_model())[:, 0].tolist(), texts)
+        for content in 'id,text\n1,"good\n2,fair\n', 'id,text\n1,"good\n2,fair\n3,12"\n':
+            with self.assertRaisesRegex(ValueError, "Line 2 .* has a quote.*good"):
+                read("x.csv", content, text_model())
+        found = read("x.csv", 'id,text\n1,"two\nlines"\n2,"a ""b"", c"\n', text_model())
+        self.assertEqual(found[:, 0].tolist(), ["two\nlines", 'a "b", c'])
+
     def test_an_ambiguous_table_gets_a_message(self):
-        model = frames_test.by_column()
+        model, german = frames_test.by_column(), CSV.replace(",", ";")
         for content, message in [
-            (CSV.encode("utf-16"), "Save it as UTF-8"),
             (CSV.encode("utf-16-le"), "Save it as UTF-8"),
-            (CSV.encode("cp1252"), "Save it as UTF-8"),
-            (CSV.replace(",", ";").replace("1.5", "1,5"), "row 1 of the column 'age' is '1,5'"),
-            (CSV.replace("-2", ""), "row 2 of the column 'age' is ''"),
-            (CSV + "1,a,2,true,9\n", "not a table.*line 5"),
+            (german.replace("1.5", "1,500"), "line 2 .* 'age' is '1,500', .* 1.500 or 1500"),
+            (german.replace("1.5", "1.500"), "line 2 .* 'age' is '1.500', .* 1.500 or 1500"),
+            (german.replace("-2", "2,5"), "line 3 .* is '2,5', and an earlier one is '1.5'"),
+            (CSV.replace("-2", ""), "line 3 of the column 'age' is ''"),
+            (CSV + "1,a,2,true,9\n", "Line 5 .* has 5 cells"),
+            (CSV + "1,2,true\n", "Line 5 .* has 3 cells"),
             (CSV.replace("age", "years"), "no column for the input age"),
             ("1,2\n3,4\n", "Add a header"),
             ("age,city\n", "needs a header, and rows"),
@@ -66,57 +136,15 @@ class TextFilesTest(CommandTestCase):
                 read("x.csv", content, model)
 
     def test_a_text_file_has_an_input_on_each_line(self):
-        words = layers.TextVectorization(vocabulary=["a", "b"], output_mode="count")
-        model = helpers.sequential((1,), words, dtype="string")
-        for text in "a b\nü\n", "\N{ZERO WIDTH NO-BREAK SPACE}a b\r\n\r\nü":
+        model = text_model()
+        for text in (
+            "a b\nü\n",
+            "a b\nü".encode("utf-16"),
+            "\N{ZERO WIDTH NO-BREAK SPACE}a b\r\n\r\nü",
+        ):
             self.assertEqual(read("x.txt", text, model).tolist(), [["a b"], ["ü"]])
         with self.assertRaisesRegex(ValueError, "is text, and .* takes numbers"):
             read("x.txt", "a", self.model)
-
-
-class ImagesTest(CommandTestCase):
-    def setUp(self):
-        super().setUp()
-        self.pixels = np.random.default_rng(0).integers(256, size=(8, 6, 3), dtype="uint8")
-        self.model = helpers.sequential((8, 6, 3), layers.Rescaling(1 / 255), layers.Conv2D(40, 3))
-        pathlib.Path("images/cats").mkdir(parents=True)
-
-    def read(self, *others):
-        return _data.Source("images", *others).inputs_for(self.model)[0]
-
-    @helpers.quick
-    def test_an_image_saved_in_any_way_gives_the_same_pixels(self):
-        image, exif = Image.fromarray(self.pixels), Image.Exif()
-        exif[0x0112] = 6  # The camera was held on its side.
-        image.save("images/a.png")
-        image.save("images/cats/B.BMP")
-        image.convert("RGBA").save("images/c.png")
-        image.transpose(Image.Transpose.ROTATE_90).save("images/d.png", exif=exif)
-        for name in "notes.txt", "._a.png":
-            pathlib.Path("images", name).write_text("Not an image.")
-        self.assertAllEqual(self.read(), [self.pixels] * 4)
-        self.assertAllClose(self.read([-1, 1])[0], self.pixels / 127.5 - 1)
-
-    @helpers.quick
-    def test_what_could_go_wrong_is_named(self):
-        with self.assertRaisesRegex(ValueError, "has no image"):
-            self.read()
-        Image.fromarray(self.pixels[..., 0]).resize((50, 20)).save("images/grey.jpg")
-        self.model = helpers.sequential((8, 6, 3), layers.Conv2D(4, 3))
-        with self.assertWarnsRegex(UserWarning, "--pixel-range 0 1"):
-            self.assertEqual(self.read().shape, (1, 8, 6, 3))
-        pathlib.Path("images/cut.jpg").write_bytes(
-            pathlib.Path("images/grey.jpg").read_bytes()[:99]
-        )
-        with self.assertRaisesRegex(ValueError, "Cannot read images/cut.jpg"):
-            self.read([0, 1])
-
-    def test_compress_takes_a_folder(self):
-        self.model.save("model.keras")
-        for i in range(3):
-            Image.fromarray(np.roll(self.pixels, i)).save(f"images/{i}.png")
-        printed = self.run_command("compress model.keras --bits 4 --calibration images -o m.tflite")
-        self.assertIn("m.tflite beside model.keras, on images", printed)
 
 
 class CommandsTest(CommandTestCase):
@@ -139,7 +167,11 @@ class CommandsTest(CommandTestCase):
     @helpers.quick
     def test_a_preset_opens_as_the_first_task_that_it_has_weights_for(self):
         def task(result):
-            return types.SimpleNamespace(from_preset=mock.Mock(side_effect=[result]))
+            return types.SimpleNamespace(from_preset=mock.Mock(side_effect=[result] * 2))
+
+        def with_new_head(preset):
+            head = helpers.sequential((40,), layers.Dense(2))
+            return types.SimpleNamespace(backbone=self.model, weights=head.weights)
 
         hub = types.ModuleType("keras_hub")
         hub.__spec__ = mock.Mock()
@@ -147,12 +179,15 @@ class CommandsTest(CommandTestCase):
             CausalLM=task(ValueError()),
             ImageClassifier=task(self.model),
             MaskedLM=task(RuntimeError("No such\nmodel.")),
+            Untrained=types.SimpleNamespace(from_preset=with_new_head),
         )
         with mock.patch.dict(sys.modules, keras_hub=hub):
             self.assertIs(_models.load("hf://owner/name", []), self.model)
+            self.assertRegex(self.run_command("inspect hf://owner/name"), "hidden/kernel +40x50")
             for task, message in (
                 ("MaskedLM", "cannot open hf://a/b: No such model"),
                 ("X", "--task"),
+                ("Untrained", "has no weights for the head"),
             ):
                 with self.assertRaisesRegex(ValueError, message):
                     _models.load("hf://a/b", [], task)

@@ -2,11 +2,14 @@
 
 import keras
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 from absl.testing import parameterized
 from keras import layers
 
 from tests import helpers
+from tests.export import preprocessor_test
+from weightbook import _model
 from weightbook._model import data
 
 X = helpers.normal(128, 48)
@@ -23,6 +26,12 @@ class Preprocessing(keras.Sequential):
 
     def preprocess_samples(self, x, y=None, sample_weight=None):
         return keras.utils.pack_x_y_sample_weight(x / 2, y, sample_weight)
+
+
+def for_file(model, given, signature=None):
+    """What an exporter makes of calibration_data."""
+    signature = _model.signature_of(model, signature)
+    return data.signature_batches(signature, data.calibration_inputs(model, given, signature))
 
 
 class Batches(keras.utils.PyDataset):
@@ -68,6 +77,55 @@ class CalibrationBatchesTest(helpers.TestCase):
 
 
 @helpers.quick
+class OneMeaningTest(helpers.TestCase):
+    """`compress` and the exporters read the same inputs from the same calibration_data."""
+
+    def assertBothRead(self, model, given, *expected):
+        for batches in (
+            data.calibration_batches(model, given, None),
+            [list(batch.values()) for batch in for_file(model, given)],
+        ):
+            parts = zip(*map(keras.tree.flatten, batches), strict=True)
+            for found, wanted in zip(parts, expected, strict=True):
+                found = np.concatenate(found)
+                if found.dtype.kind == "f":
+                    self.assertAllClose(found, wanted)
+                else:
+                    self.assertAllEqual(found, wanted)
+
+    def test_labels_and_weights_are_left_out(self):
+        model, y = dense_model(), np.zeros(128)
+        for given in (X, y), (X, y, y), (pd.DataFrame(X), pd.Series(y)):
+            self.assertBothRead(model, given, X)
+
+    def test_only_the_first_inputs_are_read(self):
+        x = helpers.normal(5000, 48)
+        x[4096:] = np.nan
+        self.assertBothRead(dense_model(), x, x[:4096])
+
+    def test_names_ranks_and_types_are_matched(self):
+        z, a = keras.Input((48,), name="z"), keras.Input((1,), dtype="int64", name="a")
+        model, ids = keras.Model([z, a], [z + 1, a + 1]), 2**40 + np.arange(128)
+        self.assertBothRead(model, {"a": ids * 1.0, "z": X, "more": X}, X, ids[:, None])
+
+    def test_images_go_through_a_preprocessor_once(self):
+        pixels = np.random.default_rng(0).integers(256, size=(8, 4, 4, 3), dtype="uint8")
+        for scale, offset in (1 / 255, 0), (1 / 58, -2.1), (1, -120):
+            x = keras.Input((4, 4, 3))
+            model = preprocessor_test.Task(x, layers.Dense(2)(x))
+            model.preprocessor = layers.Rescaling(scale, offset)
+            scaled = np.asarray(model.preprocessor(pixels))
+            for given in pixels, (pixels * 1.0, np.zeros(8)), scaled:
+                self.assertBothRead(model, given, scaled)
+
+    def test_text_goes_through_a_preprocessor_once(self):
+        model, texts = preprocessor_test.text_task(), preprocessor_test.TEXTS
+        ids = np.asarray(model.preprocessor(texts))
+        for given in texts, (np.array(texts), np.zeros(3)), pd.DataFrame({"text": texts}), ids:
+            self.assertBothRead(model, given, ids)
+
+
+@helpers.quick
 class OtherBatchesTest(helpers.TestCase):
     def test_sparse_inputs_stay_with_their_labels(self):
         x = np.maximum(X[:10], 0)
@@ -86,19 +144,21 @@ class OtherBatchesTest(helpers.TestCase):
     def test_a_signature_gets_whole_batches_by_name_and_of_its_types(self):
         model = keras.Sequential()
         signature = [[tf.TensorSpec([3, 48], name="z"), tf.TensorSpec([3], "int32", name="a")]]
-        batches = data.signature_batches(
-            model, signature, {"a": np.arange(7), "z": X[:7].astype("f8")}
-        )
+        batches = for_file(model, {"a": np.arange(7), "z": X[:7].astype("f8")}, signature)
         self.assertAllEqual([batch["a"] for batch in batches], [[0, 1, 2], [3, 4, 5]])
         self.assertAllEqual(batches[1]["z"], X[3:6])
         self.assertEqual([array.dtype for array in batches[0].values()], ["float32", "int32"])
         for bad, message in [
-            ([X[:2], np.arange(2)], r"a batch for each input \(z \(3, 48\), a"),
+            ([X[:2], np.arange(2)], "must fill a batch of 3"),
+            ([X[:, :5], np.arange(128)], r"a batch for each input \(z \(3, 48\), a"),
+            ({"b": X, "c": X[:, 0]}, "an array for each input: z, a. It has b, c"),
+            ([X, X[:, 0]], "where the input a takes int32"),
+            ([X, np.arange(128) + 2**31], "holds 2147483648, where the input a takes int32"),
             ([X * np.nan, np.arange(128)], "holds NaN"),
-            (tf.data.Dataset.range(3), r"a batch for each input .*; got \[\(\)\]"),
+            (tf.data.Dataset.range(3), "must be arrays with the batch first"),
         ]:
             with self.assertRaisesRegex(ValueError, message):
-                data.signature_batches(model, signature, bad)
+                for_file(model, bad, signature)
 
 
 if __name__ == "__main__":

@@ -62,7 +62,8 @@ class FramesTest(helpers.TestCase):
         (FRAME.drop(columns="age"), "no column for the input age.*id, city, member"),
         (FRAME.assign(age="old"), "row 0 of the column 'age' is 'old'"),
         (FRAME.assign(age=np.nan), "holds NaN"),
-        (FRAME.assign(id=1.5), "'id' holds 1.5, where the model takes int64"),
+        (FRAME.assign(id=1.5), "'id' is '1.5', where the model takes int64"),
+        (FRAME.assign(id=float(2**53 + 1)), "keep large ones out of floats"),
         (FRAME.assign(Age=0).rename(columns={"age": "AGE"}), "2 columns named age"),
         (FRAME[:0], "is empty"),
     )

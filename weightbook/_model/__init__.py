@@ -15,15 +15,17 @@ from weightbook._model.data import (
     Batch,
     batch_length,
     calibration_batches,
+    calibration_inputs,
     evaluation_batches,
     explaining_bad_data,
     fit_arguments,
     frame_as_inputs,
-    has_preprocessor,
+    names_inputs,
     signature_batches,
     trace_for_batches,
 )
-from weightbook._model.frames import numbers as column_as_numbers
+from weightbook._model.frames import bad_cell
+from weightbook._model.frames import numbers as columns_as_numbers
 from weightbook._model.inputs import arrange_inputs, known_specs, signature_of
 from weightbook._model.overrides import (
     Overrides,
@@ -32,6 +34,7 @@ from weightbook._model.overrides import (
     in_clusters,
     parse_overrides,
 )
+from weightbook._model.preprocessing import has_preprocessor
 from weightbook._model.selection import plan_from_config, plan_to_config, select
 from weightbook._model.state import State, written_in_calls
 from weightbook._model.structure.kinds import (
@@ -116,8 +119,10 @@ __all__ = [
     "Wrapper",
     "arrange_inputs",
     "attribute_paths",
+    "bad_cell",
     "batch_length",
     "calibration_batches",
+    "calibration_inputs",
     "channel_axes",
     "check_before",
     "check_layer",
@@ -125,7 +130,7 @@ __all__ = [
     "check_weights",
     "classify",
     "classify_listed",
-    "column_as_numbers",
+    "columns_as_numbers",
     "copies",
     "copy_layers",
     "copy_with_values",
@@ -148,6 +153,7 @@ __all__ = [
     "latent",
     "layers",
     "layers_by_key",
+    "names_inputs",
     "options_of",
     "parse_overrides",
     "plan_from_config",

@@ -18,7 +18,8 @@ import tensorflow as tf
 
 from weightbook._base import arguments
 from weightbook._base.batches import slice_batch
-from weightbook._model import frames, inputs, outliers
+from weightbook._model import frames, inputs, outliers, preprocessing
+from weightbook._model.preprocessing import has_preprocessor, is_text
 
 # Inputs, labels and sample weights. The last two may be None.
 Batch = tuple[Any, Any, Any]
@@ -52,48 +53,48 @@ def calibration_batches(
     model: keras.Model, data: Any, batch_size: int | None, least_count: int = 1
 ) -> list[Any]:
     """The first few thousand inputs, without labels, in `least_count` batches if they can be."""
-    name, chunks, count = "calibration_data", [], 0
-    for x, _, _ in _chunks(model, data, name):
-        x = slice_batch(x, 0, _MAX_CALIBRATION_INPUTS - count)
-        chunks.append((x, None, None))
-        count += batch_length(x)
-        if count >= _MAX_CALIBRATION_INPUTS:
-            break
+    name, given = "calibration_data", calibration_inputs(model, data)
+    count = sum(map(batch_length, given))
     if batch_size is not None:
         batch_size = min(arguments.integer("batch_size", batch_size, 1), count // least_count or 1)
     largest = min(_MAX_TRAINING_BATCH, count // _MIN_CALIBRATION_BATCHES)
-    batches = [x for x, _, _ in _rebatched(model, iter(chunks), name, batch_size, largest)]
-    _check_finite(batches, name)
-    return _to_tensors(outliers.clipped(batches, name))
+    chunks = ((x, None, None) for x in given)
+    return [x for x, _, _ in _rebatched(model, chunks, name, batch_size, largest)]
 
 
-def signature_batches(
-    model: keras.Model, signature: list[Any], data: Any
-) -> list[dict[str, np.ndarray]]:
-    """The inputs of an exported file: its smallest batches, by name and of the signature's types.
+def calibration_inputs(model: keras.Layer, data: Any, signature: Any = None) -> list[Any]:
+    """What `calibration_data` means, to `compress` and to the exporters alike.
 
-    A file has no preprocessor, so `data` has been through it. Only text goes through it here.
+    It is the first few thousand inputs, in the user's own batches, without labels and as any
+    preprocessor leaves them. An exporter's `signature` stands in for the model's own inputs.
     """
+    name = "calibration_data"
+    structure = signature[0] if signature and len(signature) == 1 else signature
+    given = [x for x, _, _ in _chunks(model, data, name, structure, _MAX_CALIBRATION_INPUTS)]
+    _check_finite(given, name)
+    return outliers.clipped(given, name)
+
+
+def signature_batches(signature: list[Any], given: list[Any]) -> list[dict[str, np.ndarray]]:
+    """`calibration_inputs` as a file's smallest batches, by name and of the signature's types."""
     name, specs = "calibration_data", keras.tree.flatten(signature)
     size = _BatchSize(specs[0].shape[0] or 1, is_fixed=True)
     batches: list[dict[str, np.ndarray]] = []
-    for item in _items(model, data) if _is_stream(data) else [(data,)]:
-        x, _, _ = keras.utils.unpack_x_y_sample_weight(item)
-        if frames.is_frame(x) and has_preprocessor(model):
-            x = frame_as_inputs(model, x, name)
-        elif frames.is_frame(x):
-            x = frames.as_inputs(x, signature[0] if len(signature) == 1 else signature, name)
-        if has_preprocessor(model) and _is_text(np.asarray(keras.tree.flatten(x)[0])):
-            ((x, _, _),) = _chunks(model, x, name)
-        arrays = inputs.match_specs(x, specs, 0 if _is_stream(data) else size.value, name)
-        by_name = {spec.name: _cast(a, spec.dtype) for spec, a in zip(specs, arrays, strict=True)}
-        _check_finite(by_name, name)
-        batches += size.split(by_name)
-        if _is_stream(data) and len(batches) * size.value >= _MAX_CALIBRATION_INPUTS:
-            break
+    for x in given:
+        arrays = list(map(_dense, keras.tree.flatten(x)))
+        pairs = list(zip(specs, arrays, strict=False))
+        if len(arrays) != len(specs) or not all(
+            spec.shape[1:].is_compatible_with(array.shape[1:]) for spec, array in pairs
+        ):
+            wanted = ", ".join(f"{spec.name} {spec.shape}" for spec in specs)
+            raise ValueError(
+                f"{name} must be a batch for each input ({wanted}); got "
+                f"{[array.shape for array in arrays[:5]]}."
+            )
+        batches += size.split({spec.name: _cast(array, spec.dtype) for spec, array in pairs})
     if not batches:
         raise size.too_few_inputs(name)
-    return outliers.clipped(batches, name)
+    return batches
 
 
 def fit_arguments(
@@ -108,7 +109,7 @@ def fit_arguments(
             raise size.too_few_inputs("data")
         x = slice_batch(x, 0, count)
         # `fit` takes text only as a tensor.
-        x = keras.tree.map_structure(lambda a: tf.constant(a) if _is_text(a) else a, x)
+        x = keras.tree.map_structure(lambda a: tf.constant(a) if is_text(a) else a, x)
         return {"x": x, "batch_size": size.value}, map(_to_tensors, size.split(x))
 
     if isinstance(data, Iterator):  # Each epoch reads the data again, which an iterator cannot do.
@@ -120,21 +121,20 @@ def fit_arguments(
     return {"x": data, "shuffle": not isinstance(data, tf.data.Dataset)}, batches
 
 
-def frame_as_inputs(model: keras.Model, frame: Any, name: str) -> Any:
-    """A DataFrame as the arrays that `predict` takes. A preprocessor takes one column of text."""
-    text = tf.TensorSpec([None], tf.string, "text")
-    structure = text if has_preprocessor(model) else inputs.known_structure(model)
-    return frames.as_inputs(frame, structure, name)
+def frame_as_inputs(model: keras.Layer, frame: Any, name: str, structure: Any = None) -> Any:
+    """A DataFrame as the arrays that `predict` takes, or those of an exporter's `structure`."""
+    return frames.as_inputs(frame, _raw_structure(model, structure), name)
+
+
+def names_inputs(model: keras.Layer, titles: list[str]) -> bool:
+    """Whether a table with these titles has a column for each of the model's inputs."""
+    structure = _raw_structure(model, None)
+    return structure is not None and frames.has_columns(titles, inputs.input_names(structure))
 
 
 def batch_length(batch: Any) -> int:
     """How many inputs there are in a batch, which may be a nested structure."""
     return _length(keras.tree.flatten(batch)[0])
-
-
-def has_preprocessor(model: keras.Model) -> bool:
-    """A keras-hub task runs its preprocessor in `predict`, and not when it is called."""
-    return getattr(model, "preprocessor", None) is not None and hasattr(model, "preprocess_samples")
 
 
 def trace_for_batches(
@@ -223,21 +223,37 @@ class _ListDataset(keras.utils.PyDataset):
         return self._batches[index]
 
 
-def _chunks(model: keras.Model, data: Any, name: str) -> Iterator[Batch]:
-    """The data as the user divided it: one chunk for arrays, or one for each batch of a stream."""
-    is_empty = True
-    for item in _items(model, data):
+def _chunks(
+    model: keras.Layer, data: Any, name: str, structure: Any = None, limit: int | None = None
+) -> Iterator[Batch]:
+    """The data as the user divided it: one chunk for arrays, or one for each batch of a stream.
+
+    `structure` stands in for the specs of the model's inputs. With a `limit`, only so many inputs
+    are read, and no labels.
+    """
+    count, is_raw = 0, None
+    declared = inputs.declared_structure(model) if structure is None else structure
+    takes_float64 = any(spec and spec.dtype == tf.float64 for spec in keras.tree.flatten(declared))
+    for item in _items(model, data, structure):
         x, *others = keras.utils.unpack_x_y_sample_weight(item)
-        x = _as_arrays(frame_as_inputs(model, x, name) if frames.is_frame(x) else x, name)
+        x = frame_as_inputs(model, x, name, structure) if frames.is_frame(x) else x
+        x = _as_arrays(x, name)
+        if limit:
+            x, others = slice_batch(x, 0, limit - count), [None, None]
         y, weights = (each if each is None else _as_arrays(each, "labels") for each in others)
         if not batch_length(x):
             continue
-        is_empty = False
-        if has_preprocessor(model):
-            preprocessed = model.preprocess_samples(_to_tensors(x), y, weights)
+        count += batch_length(x)
+        is_raw = preprocessing.is_raw(model, x) if is_raw is None else is_raw
+        if is_raw:
+            preprocessed = model.preprocess_samples(_to_tensors(_as_floatx(x)), y, weights)
             x, y, weights = keras.utils.unpack_x_y_sample_weight(preprocessed)
-        yield x, y, weights
-    if is_empty:
+        if declared is not None:
+            x = inputs.conformed(x, declared, name)
+        yield x if takes_float64 else _as_floatx(x), _as_floatx(y), _as_floatx(weights)
+        if count == limit:
+            return
+    if not count:
         raise ValueError(f"{name} is empty. Give some typical inputs.")
 
 
@@ -256,21 +272,31 @@ def _rebatched(
         raise size.too_few_inputs(name)
 
 
-def _items(model: keras.Model, data: Any) -> Iterator[Any]:
+def _items(model: keras.Layer, data: Any, structure: Any) -> Iterator[Any]:
     if isinstance(data, keras.utils.PyDataset):
         count = data.num_batches
         return (data[i] for i in (itertools.count() if count is None else range(count)))
     if _is_stream(data):
         return iter(data)
-    is_pair = isinstance(data, tuple) and len(data) == 2
-    return iter([data if is_pair and _is_all_inputs(model, data[0]) else (data,)])
+    has_labels = isinstance(data, tuple) and len(data) in (2, 3)
+    return iter([data if has_labels and _is_all_inputs(model, data[0], structure) else (data,)])
 
 
-def _is_all_inputs(model: keras.Model, first: Any) -> bool:
-    """Whether the first of a pair is the inputs and the second the labels, or both are inputs."""
-    names = inputs.input_names(inputs.known_specs(model))
-    has_each_column = frames.is_frame(first) and frames.has_columns(first, names)
-    return keras.tree.is_nested(first) or len(names) == 1 or has_each_column
+def _is_all_inputs(model: keras.Layer, first: Any, structure: Any) -> bool:
+    """Whether the first of a tuple is the inputs and the second the labels, or both are inputs."""
+    names = inputs.input_names(inputs.known_specs(model) if structure is None else structure)
+    if keras.tree.is_nested(first) or len(names) == 1:
+        return True
+    if has_preprocessor(model):  # It makes several inputs of one text.
+        return frames.is_frame(first) or is_text(np.asarray(first))
+    return frames.is_frame(first) and frames.has_columns(first.columns, names)
+
+
+def _raw_structure(model: keras.Layer, structure: Any) -> Any:
+    """What the columns of a table are for. A preprocessor takes one of text."""
+    if has_preprocessor(model):
+        return tf.TensorSpec([None], tf.string, "text")
+    return inputs.known_structure(model) if structure is None else structure
 
 
 def _is_stream(data: Any) -> bool:
@@ -279,8 +305,8 @@ def _is_stream(data: Any) -> bool:
     return isinstance(data, tf.data.Dataset | keras.utils.PyDataset | Iterator) or is_loader
 
 
-def _is_text(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype.kind in "OSU"
+def _dense(array: Any) -> np.ndarray:
+    return np.asarray(tf.sparse.to_dense(array) if isinstance(array, tf.SparseTensor) else array)
 
 
 def _cast(array: np.ndarray, dtype: tf.DType) -> np.ndarray:
@@ -304,7 +330,7 @@ def _as_array(leaf: Any, name: str) -> Any:
     if hasattr(leaf, "tocoo"):  # A SciPy matrix.
         entries = leaf.tocoo()
         places = np.column_stack([entries.row, entries.col]).astype(np.int64)
-        return tf.sparse.reorder(tf.SparseTensor(places, _as_array(entries.data, name), leaf.shape))
+        return tf.sparse.reorder(tf.SparseTensor(places, _as_floatx(entries.data), leaf.shape))
     leaf = frames.as_array(leaf, name) if frames.is_pandas(leaf) else leaf
     array = leaf if tf.is_tensor(leaf) else np.asarray(leaf)
     if not len(array.shape):
@@ -312,9 +338,17 @@ def _as_array(leaf: Any, name: str) -> Any:
             f"{name} must be arrays with the batch first, or a dataset of batches; got "
             f"{type(leaf).__name__}."
         )
-    if isinstance(array, np.ndarray) and array.dtype == np.float64:
-        return array.astype(keras.config.floatx())  # As `predict` does.
     return array
+
+
+def _as_floatx(arrays: Any) -> Any:
+    """NumPy's float64 as Keras's usual floats, as in `predict`."""
+
+    def narrowed(array: Any) -> Any:
+        is_wide = isinstance(array, np.ndarray) and array.dtype == np.float64
+        return array.astype(keras.config.floatx()) if is_wide else array
+
+    return keras.tree.map_structure(narrowed, arrays)
 
 
 def _length(array: Any) -> int:

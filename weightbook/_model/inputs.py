@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from weightbook._model.structure import walking
 
+HOW_TO_BE_WHOLE = "Give whole numbers that fit it, and keep large ones out of floats"
+
 
 def signature_of(model: keras.Layer, input_signature: Sequence[Any] | None) -> list[Any]:
     """One structure of `tf.TensorSpec` for each argument of the model.
@@ -44,6 +46,12 @@ def known_specs(model: keras.Layer) -> list[Any]:
         return keras.tree.flatten(signature_of(model, None))
     except ValueError:
         return []
+
+
+def declared_structure(model: keras.Layer) -> Any:
+    """`known_structure`, but None where the types are only a guess, as for a subclassed model."""
+    is_declared = walking.symbolic_inputs(walking.unwrapped(model)) is not None
+    return known_structure(model) if is_declared else None
 
 
 def known_structure(model: keras.Layer) -> Any:
@@ -84,26 +92,62 @@ def arrange_inputs(model: keras.Layer, arrays: Mapping[str, np.ndarray], name: s
     return keras.tree.pack_sequence_as(structure, [arrays[key] for key in wanted])
 
 
-def match_specs(
-    data: Any, specs: list[tf.TensorSpec], min_length: int, name: str
-) -> list[np.ndarray]:
-    """An array for each spec, by name or else in order. Their shapes must fit the specs."""
-    if isinstance(data, dict) and set(data) == {spec.name for spec in specs}:
-        data = [data[spec.name] for spec in specs]
-    arrays = [np.asarray(array) for array in keras.tree.flatten(data)]
-    fits = len(arrays) == len(specs) and all(
-        array.ndim
-        and len(array) == len(arrays[0]) >= min_length
-        and spec.shape[1:].is_compatible_with(array.shape[1:])
-        for array, spec in zip(arrays, specs, strict=True)
-    )
-    if not fits:
-        wanted = ", ".join(f"{spec.name} {spec.shape}" for spec in specs)
-        raise ValueError(
-            f"{name} must be a batch for each input ({wanted}); got "
-            f"{[array.shape for array in arrays[:5]]}."
-        )
-    return arrays
+def conformed(x: Any, structure: Any, name: str) -> Any:
+    """Arrays in the order, ranks and types of a `structure` of specs, as Keras would take them.
+
+    A dict goes by name, and anything else in order. What has too few or too many arrays is left for
+    the model to refuse. So is the cast to floats, which would only make images larger.
+    """
+    specs = keras.tree.flatten(structure)
+    if isinstance(x, Mapping) and not any(map(keras.tree.is_nested, x.values())):
+        choices = input_names(structure), [spec.name for spec in specs]
+        keys = next((keys for keys in choices if set(keys) <= set(x)), None)
+        if keys is None and len(x) < len(specs):  # Some inputs may be optional.
+            return x
+        if keys is None and not len(x) == len(specs) == 1:
+            raise ValueError(
+                f"{name} must have an array for each input: {', '.join(map(str, choices[0]))}. It "
+                f"has {', '.join(map(str, x))}."
+            )
+        x = [x[key] for key in keys or x]
+    if len(arrays := keras.tree.flatten(x)) != len(specs):
+        return x
+    fitted = [_conformed(array, spec, name) for array, spec in zip(arrays, specs, strict=True)]
+    return keras.tree.pack_sequence_as(structure, fitted)
+
+
+def cast(values: np.ndarray, dtype: tf.DType) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers in another type, and where they are no longer the same for sure."""
+    if values.dtype == object:  # Python's integers, of which some are too large for int64.
+        low, high = (dtype.min, dtype.max) if dtype.is_integer else (-np.inf, np.inf)
+        result = values.clip(low, high).astype(dtype.as_numpy_dtype)
+        return result, result.astype(object) != values
+    with np.errstate(invalid="ignore", over="ignore"):
+        result = values.astype(dtype.as_numpy_dtype)
+        is_changed = (result.astype(values.dtype) != values) | ((result < 0) != (values < 0))
+    if values.dtype in (np.float32, np.float64):  # A large id was rounded when it became a float.
+        is_changed |= np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
+    return result, is_changed
+
+
+def _conformed(array: Any, spec: tf.TypeSpec, name: str) -> Any:
+    if not (isinstance(array, np.ndarray | tf.Tensor) and isinstance(spec, tf.TensorSpec)):
+        return array
+    array, rank = np.asarray(array), spec.shape.rank
+    if rank == array.ndim + 1 and spec.shape[-1] == 1:
+        array = array[..., None]
+    elif rank and rank == array.ndim - 1 and array.shape[-1] == 1:
+        array = array[..., 0]
+    is_whole = spec.dtype.is_integer or spec.dtype.is_bool
+    if is_whole and array.dtype.kind in "biuf" and array.dtype != spec.dtype.as_numpy_dtype:
+        result, is_changed = cast(array, spec.dtype)
+        if is_changed.any():
+            raise ValueError(
+                f"{name} holds {array[is_changed][0]}, where the input {spec.name} takes "
+                f"{spec.dtype.name}. {HOW_TO_BE_WHOLE}."
+            )
+        return result
+    return array
 
 
 def _as_spec(value: Any) -> tf.TypeSpec:

@@ -1,13 +1,13 @@
 """`weightbook compare`."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 
 from weightbook import _model, compression, export
-from weightbook.cli import _data, _models
+from weightbook._base import terminal
+from weightbook.cli import _data, _images, _labels, _models, _paths
 
 
 class NoInputs(ValueError):
@@ -23,32 +23,71 @@ def run(
     data: str | None,
     pixel_range: Sequence[float] | None,
     labels: str | None,
+    classes: str | None,
     outputs: str,
 ) -> None:
-    if labels and not data:
-        raise ValueError("--labels go with --data. Pass both.")
-    if labels and data and os.path.isdir(data):
-        raise ValueError("--labels go with a file of --data, as a folder's images have no order.")
-    y = _data.labels(labels) if labels else None
+    if (labels or classes) and not data:
+        raise ValueError("--labels and --classes go with --data. Pass that too.")
+    if _paths.is_same(model, file):
+        raise ValueError(
+            f"{model} and {file} are one file. Give the float model, and then the file that was "
+            "made from it."
+        )
     original = _models.load(model, imports, task, sequence_length)
-    show(original, model, file, _data.Source(data, pixel_range) if data else None, y, outputs)
+    _models.compile_as_stored(original, model, imports)
+    x, y = None, None
+    if data:
+        x, table = _data.Source(data, pixel_range).read(original)
+        if isinstance(x, _images.ImageFolder):
+            x.labels = _labels_of_images(original, x, data, labels, classes)
+        elif labels:
+            y = _labels.read(labels, _labels.Outputs.of(original, x, classes), table, None)
+        elif classes:
+            raise ValueError("--classes names the classes of --labels. Pass those too.")
+    show(original, model, file, batches_of(original, model, x, y), data, outputs)
+
+
+def batches_of(original: keras.Model, name: str, x: Any, y: Any = None) -> Iterator[_model.Batch]:
+    """Of `x`, or of made-up inputs if that is None."""
+    if x is not None:
+        return _model.evaluation_batches(original, x, y, None)
+    if made_up := export.made_up_inputs(original):
+        return ((each, None, None) for each in made_up)
+    raise NoInputs(f"{name} runs on no made-up inputs, so a comparison needs data.")
 
 
 def show(
     original: keras.Model,
     name: str,
     file: str,
-    data: _data.Source | None,
-    y: Any,
+    batches: Iterator[_model.Batch],
+    data: str | None,
     outputs: str,
     float_path: str | None = None,
 ) -> None:
     """Runs `file` beside the model that it was made from, and prints the comparison."""
-    if data:
-        batches = _model.evaluation_batches(original, data.inputs_for(original), y, None)
-    elif made_up := export.made_up_inputs(original):
-        batches = ((x, None, None) for x in made_up)
-    else:
-        raise NoInputs(f"{name} runs on no made-up inputs, so a comparison needs data.")
     comparison = compression.compare_batches(original, file, batches, None, outputs, float_path)
-    print(f"\n{file} beside {name}, on {data.path if data else 'made-up inputs'}:\n{comparison}")
+    print(f"\n{file} beside {name}, on {data or 'made-up inputs'}:\n{comparison}")
+
+
+def _labels_of_images(
+    model: keras.Model,
+    images: _images.ImageFolder,
+    folder: str,
+    labels: str | None,
+    classes: str | None,
+) -> Any:
+    """Subfolders that are not the model's classes are an error only if labels were asked for."""
+    is_asked = labels or classes
+    if not is_asked and all(len(name.parts) == 1 for name in images.names):
+        return None
+    outputs = _labels.Outputs.of(model, images, classes)
+    if labels and not _paths.is_same(labels, folder):
+        return _labels.read(labels, outputs, None, images.names)
+    try:
+        return _labels.of_subfolders(images.names, folder, outputs)
+    except _labels.NoClasses as error:
+        if is_asked:
+            raise
+        print(terminal.printable(f"No accuracy is measured. {error}"))
+        return None

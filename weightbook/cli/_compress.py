@@ -46,8 +46,8 @@ def run(
 ) -> None:
     output = _output.Output(**output_options)
     output.check_calibration()
-    others = [model, output.path, output.calibration]
-    _models.check_extra_files([save_plan, html, output.c_array], others, output.force)
+    # A plan that is followed may be saved again under its own name.
+    output.check_paths(model, [*imports, None if plan == save_plan else plan], [save_plan, html])
     has_goal = any(goal is not None for goal in (target_size, max_error, plan))
     width = bits or _DEFAULT_BITS
     cannot_be_planned = preserve_sparsity or width > compression.MAX_BITS
@@ -79,9 +79,11 @@ def run(
         if stage is not _model.Stage.PRUNED:
             raise ValueError(f"{model} is already {stage}. Use `weightbook export` to pack it.")
         source = _model.strip(source)
+    if calibrates:
+        _models.compile_as_stored(source, model, imports)
     data = output.calibration_data(source)
     activations = output.activations or ("int8" if output.is_static else None)
-    with _trying_runtime(source, output, data, is_raw=not is_plain) as in_floats:
+    with _trying_runtime(source, output, data) as in_floats:
         if is_plain:
             clustered = _cluster_with_progress(
                 source,
@@ -111,7 +113,7 @@ def run(
                 verbose=True,
             )
         with _keeping(clustered, output):
-            output.write(clustered, data, is_raw=not is_plain)
+            output.write(clustered, data)
         if save_plan is not None:
             (_plain_plan if is_plain else compression.plan_of)(clustered).save(save_plan)
             print(f"Wrote {save_plan}")
@@ -120,20 +122,23 @@ def run(
         if output.check and (output.target or calibrates):
             try:
                 original = _models.load(model, imports, task, sequence_length)
-                _compare.show(original, model, output.path, output.source, None, outputs, in_floats)
+                _models.compile_as_stored(original, model, imports)
+                batches = _compare.batches_of(original, model, data)
+                _compare.show(
+                    original, model, output.path, batches, output.calibration, outputs, in_floats
+                )
             except _compare.NoInputs as error:  # The file is written, so this is no failure.
                 print(error)
 
 
 def _trying_runtime(
-    model: keras.Model, output: _output.Output, data: Any, is_raw: bool
+    model: keras.Model, output: _output.Output, data: Any
 ) -> contextlib.AbstractContextManager[str | None]:
     """Writes the model in floats, to find what the runtime lacks before the long work starts."""
     if not output.target:
         return contextlib.nullcontext()
     print(f"Trying the float model in {output.target.title}", flush=True)
-    inputs = output.file_inputs(model, data, is_raw)
-    return export.float_file(model, output.target, data=inputs, check=output.check)
+    return export.float_file(model, output.target, data=data, check=output.check)
 
 
 @contextlib.contextmanager

@@ -8,9 +8,7 @@ from weightbook.cli import _models, _output
 
 def run(model: str, imports: Sequence[str], **output_options: Any) -> None:
     output = _output.Output(**output_options)
-    _models.check_extra_files(
-        [output.c_array], [model, output.path, output.calibration], output.force
-    )
+    output.check_paths(model, imports, [])
     if output.calibration is not None and not output.target:
         raise ValueError("--calibration applies only to LiteRT and ONNX files. Leave it out.")
     print(f"Opening {model}", flush=True)

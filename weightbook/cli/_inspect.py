@@ -10,21 +10,19 @@ from typing import Any
 
 from weightbook import _report
 from weightbook._base import files, terminal
-from weightbook.cli import _models, _presets, _tables
+from weightbook.cli import _models, _paths, _presets, _tables
 
 
 def run(model: str, imports: Sequence[str], as_json: bool, html: str | None, force: bool) -> None:
-    if not _models.is_keras_file(model) and (prefix := _tables.checkpoint_at(model)):
+    is_model = _presets.is_preset(model) or _models.is_keras_file(model)
+    if not is_model and (prefix := _tables.checkpoint_at(model)):
         return _describe_checkpoint(prefix, as_json, html)
-    if html is not None:
-        _models.check_unused(html, force)
-        if os.path.realpath(html) == os.path.realpath(model):
-            raise ValueError(f"--html would replace the model, {model}. Give another name.")
+    _paths.check_outputs([html], model, imports, force)
     runs_in: dict[str, Any] = {}
-    if model.lower().endswith((".tflite", ".onnx")):
-        (summary, runs_in), tables = _describe_runtime_file(model), list[Any]()
-    elif _models.is_keras_file(model) or _presets.is_preset(model):
+    if is_model:
         summary, tables = _describe_keras_file(model, imports)
+    elif model.lower().endswith((".tflite", ".onnx")):
+        (summary, runs_in), tables = _describe_runtime_file(model), []
     else:
         summary, tables = _report.summary_of_packed_file(model), []
 

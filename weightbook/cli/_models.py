@@ -12,7 +12,6 @@ import types
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from weightbook._base import files
 from weightbook.cli import _presets
 
 if TYPE_CHECKING:
@@ -43,31 +42,26 @@ def load(
     return model
 
 
+def compile_as_stored(model: "keras.Model", path: str, imports: Sequence[str]) -> None:
+    """Gives the model the loss and metrics that its file names, so that they count as in Python."""
+    from weightbook import _loading
+
+    if not _presets.is_preset(path):  # keras-hub compiles those.
+        _loading.compile_as_stored(model, path, _objects(imports))
+
+
 def _open(path: str, imports: Sequence[str], task: str | None) -> "keras.Model":
     # Importing these registers our layers with Keras.
     from weightbook import _loading, clustering, embeddings  # noqa: F401
 
-    objects = {name: item for module in imports for name, item in _objects_in(module).items()}
+    objects = _objects(imports)
     if _presets.is_preset(path):
         return _presets.load(path, task)
     return _loading.load_model(path, objects)
 
 
-def check_unused(path: str, force: bool, is_folder: bool = False) -> None:
-    """Makes sure, before any long work, that an output can and may be written."""
-    files.check_writable(path, is_folder)
-    if not force and files.exists(path):
-        raise FileExistsError(f"{path} exists. Pass --force to replace it.")
-
-
-def check_extra_files(paths: list[str | None], others: list[str | None], force: bool) -> None:
-    """Makes sure that none of `paths` would replace another file, even with --force."""
-    taken = [os.path.realpath(path) for path in others if path]
-    for path in filter(None, paths):
-        if os.path.realpath(path) in taken:
-            raise ValueError(f"{path} is given for two things. Give each its own name.")
-        taken.append(os.path.realpath(path))
-        check_unused(path, force)
+def _objects(imports: Sequence[str]) -> dict[str, Any]:
+    return {name: item for module in imports for name, item in _objects_in(module).items()}
 
 
 def _objects_in(name: str) -> dict[str, Any]:
@@ -90,6 +84,8 @@ def _import(name: str) -> types.ModuleType:
         return importlib.import_module(name)
     spec = importlib.util.spec_from_file_location(os.path.basename(name)[:-3], name)
     assert spec is not None and spec.loader is not None
+    if getattr(sys.modules.get(spec.name), "__file__", None) == spec.origin:
+        return sys.modules[spec.name]  # Running it again would make new classes.
     module = importlib.util.module_from_spec(spec)
     sys.modules.setdefault(spec.name, module)
     spec.loader.exec_module(module)

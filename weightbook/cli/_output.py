@@ -7,9 +7,9 @@ from typing import Any
 
 import keras
 
-from weightbook import _model, export, quantization
+from weightbook import export, quantization
 from weightbook._base import files, terminal
-from weightbook.cli import _c_array, _data, _images, _models
+from weightbook.cli import _c_array, _data, _paths
 
 _FORMAT_OF_SUFFIX = {
     ".safetensors": "packed",
@@ -61,9 +61,21 @@ class Output:
             self.target.check_installed()
         elif self.activations and not self.runtime:
             raise ValueError("--activations applies only to LiteRT and ONNX files. Leave it out.")
+
+    def check_paths(
+        self, model: str, read: Sequence[str | None], extra: Sequence[str | None]
+    ) -> None:
+        """`read` and `extra` are the other files that the command reads and writes."""
         # A checkpoint's path is only the prefix of its files.
-        file = f"{self.path}.index" if self.kind == "checkpoint" else self.path
-        _models.check_unused(file, self.force, is_folder=self.kind == "saved-model")
+        suffixes = (".index", ".data-00000-of-00001") if self.kind == "checkpoint" else ("",)
+        own = [self.path + suffix for suffix in suffixes]
+        _paths.check_outputs(
+            [*own, self.c_array, *extra],
+            model,
+            [self.calibration, *read],
+            self.force,
+            folder=self.path if self.kind == "saved-model" else None,
+        )
 
     @property
     def kind(self) -> str | None:
@@ -107,14 +119,7 @@ class Output:
         """The inputs of `--calibration`, if it was given, in the form that the model takes."""
         return self.source and self.source.inputs_for(model)
 
-    def file_inputs(self, model: keras.Model, data: Any, is_raw: bool) -> Any:
-        """`data` as a runtime's file takes them. Raw ones are those of `predict`."""
-        is_raw = data is not None and (is_raw or isinstance(data, _images.ImageFolder))
-        if is_raw and _model.has_preprocessor(model):
-            return ((x,) for x in _model.calibration_batches(model, data, None))
-        return data
-
-    def write(self, model: keras.Model, data: Any, is_raw: bool = False) -> None:
+    def write(self, model: keras.Model, data: Any) -> None:
         """`data` are typical inputs, or None."""
         print(f"Writing {self.path}", flush=True)
         paths, report = [self.path], None
@@ -133,12 +138,9 @@ class Output:
         elif self.kind == "keras":
             export.save_stripped(model, self.path)
         elif self.target:
-            recipe, inputs = (
-                self._recipe(model, data is not None),
-                self.file_inputs(model, data, is_raw),
-            )
+            recipe = self._recipe(model, data is not None)
             report = export.save_for_target(
-                self.target, recipe, model, self.path, inputs, check=self.check, progress=True
+                self.target, recipe, model, self.path, data, check=self.check, progress=True
             )
         size = sum(map(files.size_of, paths))
         dense = export.dense_bytes(model)

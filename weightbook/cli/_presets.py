@@ -6,6 +6,8 @@ import os
 import re
 from typing import Any
 
+import numpy as np
+
 # Tried in turn. A preset holds all the weights of these, where another task, such as a text
 # classifier, would be given a random head without a word.
 _USUAL_TASKS = "CausalLM", "ImageClassifier", "TextEmbedder", "Backbone"
@@ -28,12 +30,36 @@ def load(preset: str, task: str | None) -> Any:
 
     if task and not hasattr(getattr(keras_hub.models, task, None), "from_preset"):
         raise ValueError(f"--task must be a class of keras_hub.models, as CausalLM; got {task}.")
-    *others, last = [task] if task else _USUAL_TASKS
+    if task:
+        return _with_stored_head(getattr(keras_hub.models, task), preset)
+    *others, last = _USUAL_TASKS
     for name in others:
         with contextlib.suppress(ValueError, TypeError, AttributeError, OSError):
             return getattr(keras_hub.models, name).from_preset(preset)
+    return _opened(getattr(keras_hub.models, last), preset)
+
+
+def _with_stored_head(task: Any, preset: str) -> Any:
+    """keras-hub makes up a head that a preset lacks. That shows in its being another each time."""
+    model = _opened(task, preset)
+    if (head := _head_of(model)) and not all(
+        map(np.array_equal, head, _head_of(_opened(task, preset)))
+    ):
+        raise ValueError(
+            f"{preset} has no weights for the head of that --task, so its outputs would be random. "
+            "Leave out --task, or train the task and give its .keras file."
+        )
+    return model
+
+
+def _head_of(model: Any) -> list[Any]:
+    shared = set(map(id, getattr(model, "backbone", model).weights))
+    return [weight.numpy() for weight in model.weights if id(weight) not in shared]
+
+
+def _opened(task: Any, preset: str) -> Any:
     try:
-        return getattr(keras_hub.models, last).from_preset(preset)
+        return task.from_preset(preset)
     except Exception as error:  # Each hub has its own classes of error.
         cause = " ".join(str(error).split())[:400]
         raise ValueError(f"keras-hub cannot open {preset}: {cause}") from error

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from weightbook import _model, export
 from weightbook._base import files, terminal
-from weightbook.compression import _objective, _outputs
+from weightbook.compression import _labels, _objective, _outputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,7 +189,11 @@ def _compare(
             agreeing += int(same.sum())
             count += same.size
         if y is not None:
-            scores = scores or _Scores(original, metrics, y, predictions, objective.kind)
+            if metrics is None and not getattr(original, "loss", None):
+                metrics = _labels.default_metrics(original, y, predictions, objective.kind)
+            judges = original.loss if metrics is None else metrics
+            scores = scores or _Scores(original, metrics)
+            y = _labels.fitted(original, judges, y, weights, predictions)
             scores.add(x, y, weights, predictions, changed)
     if metrics is not None and scores is None:
         raise ValueError("metrics need labels. Pass labels, or a dataset of (inputs, labels).")
@@ -225,14 +229,10 @@ class _Scores:
     of its metrics is swapped between them.
     """
 
-    def __init__(self, original: keras.Model, metrics: Any, y: Any, first: Any, kind: str) -> None:
-        self._has_loss = metrics is None and bool(getattr(original, "loss", None))
+    def __init__(self, original: keras.Model, metrics: Any) -> None:
+        self._has_loss = metrics is None
         self._scorer = original
         if not self._has_loss:
-            if metrics is None:
-                pairs = zip(keras.tree.flatten(y), keras.tree.flatten(first), strict=False)
-                defaults = [_default_metric(labels, scores, kind) for labels, scores in pairs]
-                metrics = keras.tree.pack_sequence_as(first, defaults)
             self._scorer = keras.Model(name="scorer")
             if _model.is_functional(original):
                 self._scorer.output_names = original.output_names
@@ -273,12 +273,3 @@ class _Scores:
             self._scorer.metrics_variables, self._states[which] or (), strict=False
         ):
             variable.assign(value)
-
-
-def _default_metric(labels: tf.Tensor, scores: tf.Tensor, kind: str) -> str:
-    """Accuracy if the outputs or the labels show that this is a classifier."""
-    are_class_numbers = labels.shape.num_elements() < scores.shape.num_elements()
-    is_binary = np.isin(labels, (0, 1)).all() and 0 <= np.min(scores) <= np.max(scores) <= 1
-    if is_binary and not are_class_numbers and kind == "values":
-        return "binary_accuracy"
-    return "accuracy" if are_class_numbers or kind != "values" else "mean_squared_error"

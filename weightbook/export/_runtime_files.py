@@ -57,9 +57,9 @@ def save_litert(
             rounds its own input as it runs. `"int8"` and `"int16"` are integers throughout, and
             `"float"` rounds nothing. The default is `"int8"` for the encodings `"int8"` and
             `"micro"` and for a quantized model, and otherwise `"dynamic"`.
-        calibration_data: Typical inputs of the file, about a hundred: an array, a list or dict of
-            arrays for several inputs, or a dataset. With `endpoints`, a dict of those by endpoint.
-            Integer activations need them, unless the model has learned its ranges in training.
+        calibration_data: Typical inputs, as for `compress`. About a hundred are enough. With
+            `endpoints`, a dict of those by endpoint. Integer activations need them, unless the
+            model has learned its ranges in training.
         int8_io: With int8 activations, make the inputs and outputs int8 too, rather than float32.
         input_signature: As for `save_saved_model`.
         endpoints: As for `save_saved_model`. Each becomes a signature of the file.
@@ -166,7 +166,11 @@ def runtime_bytes(
     """The size of the usual file for the model with these `contents` in some of its weights."""
     recipe = recipe_for(target, None, target.encoding, activations, bool(batches))
     source = Source.of(model, target.title, contents=contents)
-    examples = _examples(source, ((x,) for x in batches) if recipe.calibrates else None, False)
+    examples = {
+        name: _model.signature_batches(endpoint.signature, batches)
+        for name, endpoint in source.endpoints.items()
+        if recipe.calibrates
+    }
     with leftovers.temporary_folder() as folder:
         export = Export(target, recipe, source, examples, os.path.join(folder, "model"))
         return export.run(check=False).file_bytes
@@ -216,8 +220,8 @@ def save_for_target(
         )
     if endpoints is None and _model.has_preprocessor(model):
         warnings.warn(
-            f"{path} cannot hold the preprocessor of {model.name}. The file's inputs, and any "
-            "calibration_data, are what model.preprocessor returns. save_packed keeps it.",
+            f"{path} cannot hold the preprocessor of {model.name}. The file's inputs are what "
+            "model.preprocessor returns. save_packed keeps it.",
             stacklevel=4,
         )
     return report
@@ -232,7 +236,9 @@ def _examples(source: Source, data: Any, is_by_endpoint: bool) -> dict[str, list
             "With endpoints, calibration_data must be a dict whose keys are among "
             f"{', '.join(source.endpoints)}."
         )
-    return {
-        name: _model.signature_batches(source.model, source.endpoints[name].signature, each)
-        for name, each in by_endpoint.items()
-    }
+    examples = {}
+    for name, each in by_endpoint.items():
+        endpoint = source.endpoints[name]
+        given = _model.calibration_inputs(endpoint.model, each, endpoint.signature)
+        examples[name] = _model.signature_batches(endpoint.signature, given)
+    return examples
