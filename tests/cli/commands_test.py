@@ -241,6 +241,7 @@ class CommandsTest(CommandTestCase):
         ("export model.keras -o a --format litert-int8", "--calibration"),
         ("export model.keras -o a --format litert-int8 --calibration junk.keras", "not a .npy"),
         ("inspect model.keras --html model.keras --force", "would replace the model"),
+        ("inspect unknown://a/b.safetensors", "Give a local path"),
         ("inspect .", "is a folder"),
         # The outputs are checked before the model is opened.
         ("compress missing.keras -o junk.keras/a.tflite", "junk.keras is a file"),

@@ -1,9 +1,11 @@
 """`weightbook compare` gives the true accuracy, or says why it cannot."""
 
+import json
 import pathlib
 import shutil
 from unittest import mock
 
+import h5py
 import keras
 import numpy as np
 import pandas as pd
@@ -152,6 +154,22 @@ class CompiledLossTest(LabelsTestCase):
         printed = self.compare("--data x.npy --labels y.npy")
         self.assertRegex(printed, rf"loss +{loss:.4g} ->")
         self.assertRegex(printed, r"top_k_categorical_accuracy +1 ->")
+
+    def test_the_loss_and_accuracy_as_keras_2_stores_them(self):
+        self.save(self.model)
+        keras.saving.save_model(self.model, "model.h5")
+        loss = {"reduction": "auto", "from_logits": True, "fn": "sparse_categorical_crossentropy"}
+        metric = {"name": "accuracy", "dtype": "float32", "fn": "categorical_accuracy"}
+        config = {
+            "loss": {"class_name": "SparseCategoricalCrossentropy", "config": loss},
+            "metrics": [[{"class_name": "MeanMetricWrapper", "config": metric}]],
+        }
+        with h5py.File("model.h5", "a") as file:
+            file.attrs["training_config"] = json.dumps(config)
+        printed = self.run_command("compare model.h5 copy.keras --data x.npy --labels y.npy")
+        expected = self.loss(np.load("y.npy"), self.model(self.x))
+        self.assertRegex(printed, rf"loss +{expected:.4g} ->")
+        self.assertRegex(printed, r"\naccuracy +1 ->")
 
     def test_an_unknown_metric_does_not_hide_the_loss(self):
         def mine(y, scores):

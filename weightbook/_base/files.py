@@ -31,7 +31,13 @@ def is_local(path: str) -> bool:
 
 
 def exists(path: str) -> bool:
-    return os.path.exists(path) if is_local(path) else _gfile().exists(path)
+    if is_local(path):
+        return os.path.exists(path)
+    gfile = _gfile()
+    try:
+        return gfile.exists(path)
+    except _file_errors() as error:
+        raise OSError(f"Cannot reach {path}: {_cause(error)}. Give a local path.") from error
 
 
 def is_folder(path: str) -> bool:

@@ -86,7 +86,9 @@ def _revived(node: Any, module: types.ModuleType, objects: Mapping[str, Any]) ->
             config.get("value") if isinstance(config, dict) else config, module, objects
         )
     if name in ("MeanMetricWrapper", "LossFunctionWrapper"):
-        return _revived(config["fn"], module, objects)
+        # Keras 2 stores its guess at what "accuracy" meant, which is often the wrong one of these.
+        is_guess = config["fn"] in ("categorical_accuracy", "sparse_categorical_accuracy")
+        return "accuracy" if is_guess else _revived(config["fn"], module, objects)
     if cls := own(node.get("registered_name"), name, name.rpartition(">")[2]):
         return cls.from_config(config)
     if not isinstance(cls := getattr(module, name, None), type):

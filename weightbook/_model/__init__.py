@@ -24,7 +24,6 @@ from weightbook._model.data import (
     signature_batches,
     trace_for_batches,
 )
-from weightbook._model.frames import bad_cell
 from weightbook._model.frames import numbers as columns_as_numbers
 from weightbook._model.inputs import arrange_inputs, known_specs, signature_of
 from weightbook._model.overrides import (
@@ -119,7 +118,6 @@ __all__ = [
     "Wrapper",
     "arrange_inputs",
     "attribute_paths",
-    "bad_cell",
     "batch_length",
     "calibration_batches",
     "calibration_inputs",

@@ -101,12 +101,12 @@ def numbers(frame: Any, name: str, are_whole: Sequence[bool] | None = None) -> l
             frame.attrs.get("may_have_decimal_comma", False),
         )
     except numerals.BadCell as error:
-        raise bad_cell(frame.iloc[:, texts[error.column]], error.row, name, str(error)) from None
+        raise _bad_cell(frame.iloc[:, texts[error.column]], error.row, name, str(error)) from None
     found = dict(zip(texts, parsed, strict=True))
     return [found.get(i, array) for i, array in enumerate(arrays)]
 
 
-def bad_cell(column: Any, row: int, name: str, why: str) -> ValueError:
+def _bad_cell(column: Any, row: int, name: str, why: str) -> ValueError:
     place = "line" if column.index.name == "line" else "row"
     return ValueError(
         f"In {name}, {place} {column.index[row]} of the column {column.name!r} is "
@@ -144,7 +144,7 @@ def _cast(columns: list[np.ndarray], spec: tf.TensorSpec, frame: Any, name: str)
     rows, places = np.nonzero(np.stack(changes, 1))
     if len(rows) and not spec.dtype.is_floating:
         why = f"where the model takes {spec.dtype.name}. {inputs.HOW_TO_BE_WHOLE}"
-        raise bad_cell(frame.iloc[:, places[0]], rows[0], name, why)
+        raise _bad_cell(frame.iloc[:, places[0]], rows[0], name, why)
     # Of a subclassed model the type is only a guess, and these may be ids that it takes whole.
     are_ids = len(rows) and all(column.dtype == np.int64 for column in columns)
     return np.stack(columns if are_ids else casts, 1)

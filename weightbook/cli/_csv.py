@@ -17,6 +17,7 @@ _SEPARATORS = [",", ";", "\t", "|"]
 _NO_SEPARATOR = "\x1f"  # ASCII's own, which no one types.
 # The separator is found from so many characters, and the header among so many rows.
 _SAMPLE_LENGTH, _SAMPLE_ROWS = 50_000, 200
+# A mark before three digits, as in 1'234, that cannot be a separator.
 _DIGIT_GROUPS = re.compile(r"(?<=\d)[^\w\t\n,;|](?=\d{3}\b)")
 
 # Each row's cells, by the number of the line on which it starts.
@@ -87,6 +88,8 @@ def _separator(text: str, path: str) -> str:
 def _makes_columns(sample: str, separator: str) -> bool:
     """Whether most rows below any titles have it, and not just as the comma of 1,5."""
     rows = [r for r in csv.reader(io.StringIO(sample), delimiter=separator) if "".join(r).strip()]
+    if len(sample) == _SAMPLE_LENGTH:  # The last row is cut short.
+        rows = rows[:-1] or rows
     titles = list(itertools.takewhile(lambda row: len(row) == 1, rows))
     if len(rows) < len(titles) + 2:
         return len(rows) == 1 and not titles

@@ -121,6 +121,8 @@ def _of_table(path: str, outputs: Outputs, table: Any, images: Any) -> Any:
     # The titles of one-hot vectors are their classes, which may look like any other title.
     is_one_hot = len(chosen) == outputs.classes and frame.iloc[:, chosen].isin(_BITS).all(axis=None)
     chosen = chosen if is_one_hot else _label_columns(titles, outputs)
+    names = set(outputs.class_names or ())
+    chosen = [i for i in chosen if names >= set(frame.iloc[:, i]) and not is_one_hot] or chosen
     if len(chosen) > 1 and _counts_rows(list(frame.iloc[:, chosen[0]])):
         chosen = chosen[1:]
     if not chosen:

@@ -3,6 +3,7 @@
 TensorFlow is imported only where it is needed, as `inspect` reads a packed file without it.
 """
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
@@ -56,7 +57,8 @@ def _open(path: str, imports: Sequence[str], task: str | None) -> "keras.Model":
 
     objects = _objects(imports)
     if _presets.is_preset(path):
-        return _presets.load(path, task)
+        with contextlib.redirect_stdout(sys.stderr):  # keras-hub's notes would spoil --json.
+            return _presets.load(path, task)
     return _loading.load_model(path, objects)
 
 
