@@ -6,6 +6,7 @@ stopped. This module is outside the package so that the launcher does not load T
 
 import contextlib
 import ctypes
+import importlib.util
 import json
 import os
 import queue
@@ -27,6 +28,18 @@ _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 _PR_SET_PDEATHSIG = 1
 # Keeps the lines of different workers from being mixed.
 _output_lock = threading.Lock()
+
+
+def _load_ports() -> Any:
+    """An import would run the package's `__init__.py`, which loads TensorFlow."""
+    path = os.path.join(os.path.dirname(__file__), "weightbook", "_base", "ports.py")
+    spec = importlib.util.spec_from_file_location("ports", path)
+    assert spec and spec.loader
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+ports = _load_ports()
 
 
 def run(workers: int, timeout: int | None, script: str, arguments: list[str], verbose: bool) -> int:
@@ -68,8 +81,7 @@ def _environments(workers: int, timeout: int | None, verbose: bool) -> list[dict
     if not verbose:
         shared["TF_CPP_MIN_LOG_LEVEL"] = "2"
     shared |= os.environ  # The user's own settings take precedence over those above.
-    # If a proxy is set, gRPC would send even loopback traffic through it.
-    shared["no_grpc_proxy"] = "127.0.0.1"
+    shared |= ports.SHARE_PORT | ports.without_proxy(["127.0.0.1"], shared)
     if timeout:
         shared["WEIGHTBOOK_TIMEOUT"] = str(timeout)
 
@@ -113,15 +125,20 @@ def _start(arguments: Sequence[str], environment: dict[str, str]) -> subprocess.
         """Leaves no worker behind even if the launcher gets SIGKILL, which it cannot handle."""
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
-    return subprocess.Popen(
-        [sys.executable, "--", *arguments],
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        start_new_session=True,  # So that its own children can be stopped with it.
-        preexec_fn=die_with_parent if sys.platform == "linux" else None,
-    )
+    config = json.loads(environment["TF_CONFIG"])
+    port = int(config["cluster"]["worker"][config["task"]["index"]].rpartition(":")[2])
+    with contextlib.ExitStack() as stack:
+        return subprocess.Popen(
+            [sys.executable, "--", *arguments],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            # The script may create a strategy by itself, which would be open to other machines.
+            pass_fds=[blocker.fileno() for blocker in ports.block(port, stack)],
+            start_new_session=True,  # So that its own children can be stopped with it.
+            preexec_fn=die_with_parent if sys.platform == "linux" else None,
+        )
 
 
 def _stop(processes: Sequence[subprocess.Popen[bytes]]) -> None:

@@ -2,7 +2,7 @@
 
     weightbook launch -n 2 examples/workers.py             on this machine
     python examples/workers.py                             alone, or on each host with TF_CONFIG
-    srun python examples/workers.py                        or mpirun, or torchrun
+    srun --cpus-per-task 8 python examples/workers.py      or mpirun, or torchrun
     python examples/workers.py --cluster kubernetes        in each pod of an indexed Job
 
 If the run is killed, the same command resumes it, with any number of workers.

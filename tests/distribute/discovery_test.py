@@ -4,6 +4,8 @@ import dataclasses
 import json
 import os
 import socket
+import subprocess
+import sys
 from concurrent import futures
 from unittest import mock
 
@@ -22,6 +24,8 @@ SBATCH = {"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "ENVIRONMENT": "BATCH", "SLU
 SBATCH |= {"SLURM_JOB_NODELIST": "gpu[07-09,12],cpu1"}
 SRUN = SBATCH | {"SLURM_PROCID": "1", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
 SRUN |= {"SLURM_STEP_NODELIST": "r[2-3]n[08-09]"}
+PTY = SRUN | {"SLURM_PROCID": "0", "SLURM_PTY_PORT": "40001"}
+HOROVODRUN = {"HOROVOD_RANK": "1", "HOROVOD_SIZE": "4", "HOROVOD_LOCAL_SIZE": "2"}
 
 _SUM_OF_RANKS = """
 import weightbook as wb
@@ -51,6 +55,9 @@ class LaunchersTest(parameterized.TestCase):
         (SRUN | {"PMI_RANK": "1", "PMI_SIZE": "2"}, 1, 2, "r2n08"),
         (SRUN | OPEN_MPI, 1, 4, "gpu07"),
         (SRUN | TORCHRUN, 3, 4, "head"),
+        (SRUN | HOROVODRUN | {"HOROVOD_LOCAL_SIZE": "4"}, 1, 4, "127.0.0.1"),
+        (HOROVODRUN | {"MASTER_ADDR": "a"}, 1, 4, "a"),
+        (PTY | MPICH | {"MPI_LOCALNRANKS": "4"}, 2, 4, "127.0.0.1"),
     )
     def test_the_innermost_launcher_counts(self, variables, rank, size, host):
         launch = self.read(variables)
@@ -61,6 +68,10 @@ class LaunchersTest(parameterized.TestCase):
         (SBATCH,),
         ({"SLURM_NTASKS": "4"},),
         ({"RANK": "0"},),
+        (PTY,),
+        (PTY | {"PMI_RANK": "0", "PMI_SIZE": "2"},),
+        (SRUN | {"SLURM_PROCID": "0", "SLURM_STEP_ID": "4294967290"},),  # The shell of salloc.
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_JOB_ID": "9"},),
         (SRUN | {"RANK": "0", "WORLD_SIZE": "1"},),
     )
     def test_alone(self, variables):
@@ -69,6 +80,7 @@ class LaunchersTest(parameterized.TestCase):
     @parameterized.parameters(
         (OPEN_MPI, "mpirun -x MASTER_ADDR"),
         (MPICH, "mpirun -genv MASTER_ADDR"),
+        (HOROVODRUN, "MASTER_ADDR=<the first host> horovodrun"),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "2"}, "SLURM_STEP_NODELIST"),
         ({"RANK": "0", "WORLD_SIZE": "2"}, "MASTER_ADDR does not say"),
         ({"WORLD_SIZE": "2"}, "RANK is not set"),
@@ -81,6 +93,18 @@ class LaunchersTest(parameterized.TestCase):
         with environment(variables), self.assertRaisesRegex(ValueError, words):
             cluster.find(timeout=1)
 
+    @absltest.skipUnless(sys.platform == "linux", "Slurm runs on Linux.")
+    def test_an_srun_from_an_interactive_shell_is_a_cluster(self):
+        self.assertEqual(self.read(PTY | {"SLURM_TASK_PID": str(os.getpid())}).size, 2)
+        keyboard, terminal = os.openpty()
+        for end in keyboard, terminal:
+            self.addCleanup(os.close, end)
+        for stdin, is_alone in (subprocess.PIPE, False), (terminal, True):
+            with subprocess.Popen(["sleep", "60"], stdin=stdin) as task:
+                launch = self.read(PTY | {"SLURM_TASK_PID": str(task.pid)})
+                task.kill()
+            self.assertEqual(launch is None, is_alone)
+
     def test_each_job_has_its_own_port(self):
         self.assertEqual(self.read(TORCHRUN).port, 29500)
         self.assertNotEqual(
@@ -90,6 +114,7 @@ class LaunchersTest(parameterized.TestCase):
         self.assertNotEqual(self.read(SRUN).port, self.read(SRUN | {"SLURM_STEP_ID": "1"}).port)
 
     def test_tf_config_comes_first_and_must_name_the_task(self):
+        self.enter_context(mock.patch.object(socket, "getaddrinfo", side_effect=socket.gaierror))
         config = {"cluster": {"worker": ["a:1", "b:1"], "chief": ["c:1"]}}
         task = {"task": {"type": "worker", "index": 0}}
         with environment(OPEN_MPI | {"TF_CONFIG": json.dumps(config | task)}):

@@ -24,7 +24,7 @@ _ranks = _Ranks()
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
-    """Finds the other ranks, from `TF_CONFIG`, `mpirun`, `srun` or `torchrun`.
+    """Finds the other ranks, from `TF_CONFIG`, `horovodrun`, `mpirun`, `srun` or `torchrun`.
 
     >>> hvd.init()
     >>> hvd.rank(), hvd.size()  # With no launcher, this process is alone.

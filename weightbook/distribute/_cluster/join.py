@@ -1,7 +1,12 @@
 """`init`: waits for the other workers, and creates the strategy."""
 
 import faulthandler
+import functools
+import json
+import random
 import secrets
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -17,7 +22,7 @@ from weightbook.distribute._cluster.world import (
     worker_timeout,
     world_of,
 )
-from weightbook.distribute._collectives.transfer import broadcast
+from weightbook.distribute._collectives.transfer import broadcast, broadcast_text
 
 # Added to the timeout for creating the strategy, which takes a while even if all goes well.
 _STARTUP_SECONDS = 60
@@ -49,8 +54,8 @@ def init(
 
     Args:
         cluster_resolver: Describes the cluster. By default `TF_CONFIG` does, which
-            `weightbook launch` sets, or else `mpirun`, `srun` or `torchrun`. Without any of
-            these, this process is the only worker.
+            `weightbook launch` sets, or else `mpirun`, `srun`, `torchrun` or `horovodrun`.
+            Without any of these, this process is the only worker.
         timeout: How many seconds a worker waits for the others, here and in each collective.
             By default WEIGHTBOOK_TIMEOUT, or 600.
 
@@ -65,13 +70,28 @@ def init(
         if process.strategy is None:  # Horovod's modules may have started it.
             wait_for_workers(cluster)
             start_tensorflow(cluster)
+        assert process.strategy is not None
         process.world = world_of(process.strategy)
+        vars(process.strategy)["reduce"] = functools.partial(_reduce, process.strategy.reduce)
         share_seed()
         # The workers can agree on this only once they have joined. The strategy reads the options
         # at each reduction.
         if nccl.is_usable(process.world):
             _options.implementation = tf.distribute.experimental.CommunicationImplementation.NCCL
     return process.world.strategy
+
+
+def _reduce(reduce: Callable[..., Any], reduce_op: Any, value: Any, axis: Any) -> Any:
+    """Keras's own loops fail here on workers, with an error that does not say what to do."""
+    try:
+        return reduce(reduce_op, value, axis)
+    except ValueError as error:
+        if not tf.nest.is_nested(value):
+            raise
+        raise ValueError(
+            "strategy.reduce takes one tensor across workers. If fit or evaluate has called it, "
+            "the model was not prepared for them. Call weightbook.distribute.prepare(model) first."
+        ) from error
 
 
 def share_seed() -> None:
@@ -82,10 +102,18 @@ def share_seed() -> None:
             tf.random.set_seed(seed)
 
 
+def share_random_states() -> None:
+    """Has Python and NumPy draw the chief's numbers, as for the order of a `PyDataset`."""
+    own = json.dumps([random.getstate(), np.random.get_state()], default=np.ndarray.tolist)
+    (version, words, spare), of_numpy = json.loads(broadcast_text(own))
+    random.setstate((version, tuple(words), spare))
+    np.random.set_state(tuple(of_numpy))
+
+
 def find_cluster(resolver: tf.distribute.cluster_resolver.ClusterResolver | None = None) -> Cluster:
     """This process's cluster. A launcher's processes exchange their addresses only once."""
     if resolver is not None:
-        return discovery.described_by(resolver)
+        return discovery.described_by(resolver).by_loopback()
     if process.cluster is None or not process.cluster.has_other_workers:
         process.cluster = discovery.find(worker_timeout())
     return process.cluster
@@ -104,7 +132,8 @@ def start_tensorflow(cluster: Cluster) -> None:
         # A worker may still die now. This timer needs no GIL, and ends the process.
         faulthandler.dump_traceback_later(worker_timeout() + _STARTUP_SECONDS, exit=True, file=2)
     try:
-        process.strategy = tf.distribute.MultiWorkerMirroredStrategy(cluster.resolver, _options)
+        with cluster.starting_server():
+            process.strategy = tf.distribute.MultiWorkerMirroredStrategy(cluster.resolver, _options)
     except (RuntimeError, tf.errors.OpError) as error:
         raise ValueError(f"Could not join the cluster: {error}. {_REMEDY}") from error
     finally:

@@ -5,7 +5,6 @@ rank 0 answers each with the list of addresses, or with what went wrong.
 """
 
 import contextlib
-import ipaddress
 import json
 import socket
 import time
@@ -89,7 +88,7 @@ def hosts_of_ranks(ends: list[tuple[str, str]]) -> list[str]:
     """
 
     def is_neighbour(near: str, far: str) -> bool:
-        return near == far or ipaddress.ip_address(far).is_loopback
+        return near == far or sockets.is_loopback(far)
 
     first = next((near for near, far in ends if not is_neighbour(near, far)), sockets.LOOPBACK)
     return [first, *(first if is_neighbour(near, far) else far for near, far in ends)]

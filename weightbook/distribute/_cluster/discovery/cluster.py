@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import socket
 import time
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from weightbook._base import ports
 from weightbook.distribute._cluster.discovery import address_exchange, launchers, sockets
 
 # The jobs of a cluster that train, in the order of their ranks.
@@ -42,6 +44,47 @@ class Cluster:
     def hosts(self) -> list[str]:
         return [address.rpartition(":")[0] for address in self.addresses]
 
+    @property
+    def _all_hosts(self) -> list[str]:
+        """Also those of jobs that do not train."""
+        jobs = self.resolver.cluster_spec().as_dict().values()
+        return list(dict.fromkeys(a.rpartition(":")[0].strip("[]") for job in jobs for a in job))
+
+    @property
+    def _port(self) -> int:
+        return getattr(self.resolver, "port", None) or sockets.host_and_port(self.own_address)[1]
+
+    def _is_on_one_machine(self) -> bool:
+        trains = bool(self.addresses) and self.resolver.task_type in _TRAINING_JOBS
+        return trains and all(map(sockets.is_this_machine, self._all_hosts))
+
+    def by_loopback(self) -> "Cluster":
+        """The same cluster. If it is all on this machine, its addresses are loopback's."""
+        if all(map(sockets.is_loopback, self._all_hosts)) or not self._is_on_one_machine():
+            return self
+        jobs = {
+            name: [sockets.as_address(sockets.LOOPBACK, sockets.host_and_port(a)[1]) for a in job]
+            for name, job in self.resolver.cluster_spec().as_dict().items()
+        }
+        return described_by(_Resolver(jobs, self.resolver.task_type, self.resolver.task_id))
+
+    @contextlib.contextmanager
+    def starting_server(self) -> Iterator[None]:
+        """For the block in which TensorFlow starts. It guards the port, and bypasses any proxy."""
+        with contextlib.ExitStack() as stack:
+            if self.addresses:
+                os.environ.update(ports.without_proxy(self._all_hosts, os.environ))
+            if self._is_on_one_machine():
+                os.environ.update(ports.SHARE_PORT)
+                ports.block(self._port, stack)
+                stack.callback(self.confine_server)
+            yield
+
+    def confine_server(self) -> None:
+        """If all workers are on this machine, closes this one's server to the other machines."""
+        if self._is_on_one_machine():
+            ports.confine(self._port, all(map(sockets.is_loopback, self._all_hosts)))
+
     def wait_for_workers(self, timeout: float) -> None:
         """Returns once every worker's port answers."""
         deadline = time.monotonic() + timeout
@@ -57,11 +100,12 @@ class Cluster:
                 time.sleep(sockets.RETRY_SECONDS)
 
     def _listen(self) -> socket.socket:
-        host, port = sockets.host_and_port(self.own_address)
+        host = sockets.host_and_port(self.own_address)[0]
+        ports.unblock(self._port)
         if self.reservation:
             self.reservation.close()
         try:
-            return sockets.listen(host, getattr(self.resolver, "port", None) or port)
+            return sockets.listen(host, self._port)
         except OSError as error:
             raise OSError(
                 f"This worker cannot listen at {self.own_address}: {error.strerror}. Give it a "
@@ -86,7 +130,7 @@ def find(timeout: float) -> Cluster:
     """The cluster of TF_CONFIG or else of a launcher, all of whose processes must call this."""
     cluster = described_by()
     if cluster.addresses or (launch := launchers.read_launch()) is None:
-        return cluster
+        return cluster.by_loopback()
     reservation = socket.socket()  # It does not listen, so nobody takes this worker for ready.
     try:
         reservation.bind((sockets.LOOPBACK if launch.host == sockets.LOOPBACK else "", 0))
@@ -94,7 +138,7 @@ def find(timeout: float) -> Cluster:
     except OSError:
         reservation.close()
         raise
-    return Cluster(_Resolver(addresses, launch.rank), addresses, reservation)
+    return Cluster(_Resolver({"worker": addresses}, "worker", launch.rank), addresses, reservation)
 
 
 def source_of_other_workers() -> str | None:
@@ -108,12 +152,12 @@ def source_of_other_workers() -> str | None:
 class _Resolver(tf.distribute.cluster_resolver.TFConfigClusterResolver):
     """Only with this class of resolver does a strategy count the worker's GPUs by itself."""
 
-    def __init__(self, addresses: list[str], rank: int) -> None:
-        super().__init__(task_type="worker", task_id=rank)
-        self._addresses = addresses
+    def __init__(self, jobs: dict[str, list[str]], task_type: str, task_id: int) -> None:
+        super().__init__(task_type=task_type, task_id=task_id)
+        self._jobs = jobs
 
     def cluster_spec(self) -> tf.train.ClusterSpec:
-        return tf.train.ClusterSpec({"worker": self._addresses})
+        return tf.train.ClusterSpec(self._jobs)
 
 
 @contextlib.contextmanager

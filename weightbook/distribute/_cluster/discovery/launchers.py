@@ -11,6 +11,8 @@ from weightbook.distribute._cluster.discovery.sockets import LOOPBACK
 
 # Where rank 0 listens if no port is given. Linux numbers outgoing connections from 32768 up.
 _PORTS = range(20000, 32000)
+# Slurm's ids from here up are not srun's steps, but a batch script or the shell of salloc.
+_SPECIAL_STEPS = 0xFFFFFFF0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +64,15 @@ _MPICH = _Launcher(
     job=("SLURM_JOB_ID", "SLURM_STEP_ID"),
     remedy="Run `mpirun -genv MASTER_ADDR <the first host> ...`.",
 )
+# With MPI, horovodrun runs mpirun. These are the variables that it sets with Gloo.
+_HOROVODRUN = _Launcher(
+    "horovodrun",
+    rank="HOROVOD_RANK",
+    sizes=("HOROVOD_SIZE",),
+    local_size="HOROVOD_LOCAL_SIZE",
+    job=("HOROVOD_GLOO_RENDEZVOUS_PORT",),
+    remedy="Run `MASTER_ADDR=<the first host> horovodrun ...`.",
+)
 _SLURM = _Launcher(
     "srun",
     rank="SLURM_PROCID",
@@ -71,7 +82,7 @@ _SLURM = _Launcher(
     remedy="Set it, or keep SLURM_STEP_NODELIST in the environment.",
 )
 # The innermost first: srun may start mpirun or torchrun, whose processes inherit its variables.
-_LAUNCHERS = _TORCHRUN, _OPEN_MPI, _MPICH, _SLURM
+_LAUNCHERS = _TORCHRUN, _HOROVODRUN, _OPEN_MPI, _MPICH, _SLURM
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,15 +123,35 @@ def read_launch() -> Launch | None:
 
 
 def _launcher() -> _Launcher | None:
-    ranked = [each for each in _LAUNCHERS if os.environ.get(each.rank)]
-    # sbatch and salloc set the number of tasks in a shell too, but only srun starts them.
-    if os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ:
-        ranked = [each for each in ranked if each is not _SLURM]
-    sized = [each for each in (_TORCHRUN, _OPEN_MPI, _MPICH) if os.environ.get(each.size)]
+    possible = list(_LAUNCHERS)
+    if _is_in_slurms_shell():
+        possible.remove(_SLURM)
+        if _MPICH.local_size not in os.environ:  # srun can set MPICH's other variables.
+            possible.remove(_MPICH)
+    ranked = [each for each in possible if os.environ.get(each.rank)]
+    sized = [each for each in possible if each is not _SLURM and os.environ.get(each.size)]
     complete = [each for each in ranked if os.environ.get(each.size)]
     # RANK alone is too common a name to mean a launcher, unless it is above 0.
     past_first = [each for each in ranked if os.environ[each.rank] != "0"]
     return next(iter(complete + sized + past_first), None)
+
+
+def _is_in_slurms_shell() -> bool:
+    """sbatch, salloc and `srun --pty bash` set the number of tasks, but run this script once."""
+    if os.environ.get(_SLURM.rank) != "0":
+        return False
+    if not any(name.startswith("SLURM_STEP") for name in os.environ):
+        return "SLURM_JOB_ID" in os.environ and _MPICH.size not in os.environ
+    step = os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEPID", "0")
+    if not step.isdecimal() or int(step) >= _SPECIAL_STEPS:
+        return True
+    task = os.environ.get("SLURM_TASK_PID")
+    if "SLURM_PTY_PORT" not in os.environ or task == str(os.getpid()):
+        return False
+    # The tasks of an srun that was typed into such a shell inherit the port, but have no terminal.
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+    return True
 
 
 def _number(launcher: _Launcher, name: str) -> int:

@@ -1,6 +1,7 @@
 """The few plain TCP sockets that workers use until TensorFlow's server has started."""
 
 import contextlib
+import ipaddress
 import socket
 
 LOOPBACK = "127.0.0.1"
@@ -12,10 +13,30 @@ CONNECT_SECONDS = 1.0
 
 def listen(host: str, port: int) -> socket.socket:
     """A server on loopback if `host` is loopback, and otherwise on every interface."""
-    is_loopback = host in ("localhost", LOOPBACK)
-    if is_loopback or not socket.has_dualstack_ipv6():
-        return socket.create_server((LOOPBACK if is_loopback else "", port))
+    if is_loopback(host):
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    if not socket.has_dualstack_ipv6():
+        return socket.create_server(("", port))
     return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+
+
+def is_loopback(host: str) -> bool:
+    """Whether `host` means loopback on every machine. A machine's own name may do so only there."""
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def is_this_machine(host: str) -> bool:
+    if is_loopback(host):
+        return True
+    with contextlib.suppress(OSError, UnicodeError):
+        family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as route:
+            route.connect(address)  # For UDP this sends nothing, and only chooses our own end.
+            return is_loopback(str(address[0])) or route.getsockname()[0] == address[0]
+    return False
 
 
 def answers(address: str) -> bool:
