@@ -1,7 +1,7 @@
 """Decides whether the replicas' gradients can travel by NCCL, NVIDIA's library of collectives."""
 
+import ctypes
 import hashlib
-import os
 import socket
 import warnings
 
@@ -35,11 +35,19 @@ def is_usable(world: World) -> bool:
 
 
 def own_gpus() -> list[str]:
-    """The host and the number of the card under each of this worker's replicas."""
-    numbers = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    """The host and the slot of the card under each of this worker's replicas."""
     visible, names = tf.config.get_visible_devices("GPU"), []
     for i, gpu in enumerate(tf.config.list_physical_devices("GPU")):
         if gpu in visible:
-            name = f"{socket.gethostname()} {numbers[i].strip() if numbers[0] else i}"
+            name = f"{socket.gethostname()} {_pci_address(i)}"
             names += [name] * len(tf.config.get_logical_device_configuration(gpu) or [gpu])
     return names
+
+
+def _pci_address(number: int) -> str:
+    """A card's number would not do: under `srun --gpus-per-task=1`, each task's is 0."""
+    driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    address = ctypes.create_string_buffer(32)
+    driver.cuDeviceGet(ctypes.byref(device), number)
+    driver.cuDeviceGetPCIBusId(address, len(address), device)
+    return address.value.decode()
