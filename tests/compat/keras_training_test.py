@@ -30,6 +30,46 @@ class KerasTrainingTest(helpers.TestCase):
             self.assertEqual(layer.call, "outer")
         self.assertNotIn("call", vars(layer))
 
+    def test_added_losses_and_compiled_metrics_are_wrapped(self):
+        model = helpers.sequential((2,), keras.layers.Dense(2, kernel_regularizer="l2"))
+        model.compile("sgd", "mse", metrics=["mae"], run_eagerly=True)
+        with (
+            keras_training.wrapping_added_losses(model, lambda aggregate, x: aggregate(0 * x + 7)),
+            keras_training.wrapping_metrics(model, lambda update, y, _, w: update(y, y + 3, w)),
+        ):
+            self.assertAllClose(model.test_on_batch(X, model(X)), [7, 3])
+        self.assertEqual([x.name for x in keras_training.compiled_metrics(model)], ["mae"])
+        self.assertLen(keras_training.compiled_losses(model), 1)
+
+    def test_added_losses_are_kept(self):
+        model = helpers.sequential((2,), keras.layers.ActivityRegularization(l1=1))
+        model(X[:1])
+        with keras_training.keeping_added_losses(model):
+            model(0 * X)
+        self.assertAllClose(model.losses, [abs(X[0]).sum()])
+
+    def test_the_last_logs_are_wrapped(self):
+        model = two_outputs()
+        with keras_training.wrapping_last_logs(model, lambda method, logs: {"loss": 42.0}):
+            self.assertEqual(model.fit(X, [X, X], verbose=0).history, {"loss": [42.0]})
+
+    def test_a_layer_knows_whether_keras_runs_the_step(self):
+        seen = []
+
+        class Asking(keras.layers.Identity):
+            def call(self, x):
+                seen.append(keras_training.is_in_keras_step(self))
+                return x
+
+        for eager in False, True:
+            model = helpers.sequential((2,), Asking())
+            model.compile("sgd", "mse", run_eagerly=eager)
+            seen.clear()
+            model(X)
+            tf.function(model)(X)
+            model.test_on_batch(X, X)
+            self.assertEqual(seen, [False, False, True])
+
     def test_the_strategy_is_overridden(self):
         model = two_outputs()
         with keras_training.overriding_strategy(model, "another"):
@@ -83,7 +123,7 @@ class KerasTrainingTest(helpers.TestCase):
     def test_the_compiled_losses_are_wrapped_and_their_metrics_found(self):
         model = two_outputs()
         self.assertNotEqual(model.compute_loss(X, [X, X], model(X)), 42)
-        with keras_training.wrapping_losses(model, lambda loss: lambda *_: 21.0):
+        with keras_training.wrapping_losses(model, lambda *_: 21.0):
             self.assertEqual(model.compute_loss(X, [X, X], model(X)), 42)
         self.assertNotEqual(model.compute_loss(X, [X, X], model(X)), 42)
         self.assertLen(keras_training.output_loss_metrics(model), 2)

@@ -8,6 +8,7 @@ from tests.distribute import results
 _MODULES = {
     "CollectivesTest": "tests.distribute.programs.collectives",
     "TrainingTest": "tests.distribute.programs.training",
+    "CouplingTest": "tests.distribute.programs.coupling",
     "TablesTest": "tests.embeddings.distributed",
     "GuardsTest": "tests.distribute.programs.guards",
 }
@@ -22,6 +23,12 @@ _IN_THE_WORKERS_ORDER = (
     "CollectivesTest.test_alltoall",
     "CollectivesTest.test_grouped_with_none_and_several_slices",
     "CollectivesTest.test_reducescatter",
+)
+# The other tests of this class need only replicas, which are quicker.
+_COUPLED_ACROSS_WORKERS = (
+    "CouplingTest.test_whole_batches_are_joined_from_each_workers_own",
+    "CouplingTest.test_tables_are_rehearsed_without_a_trace",
+    "CouplingTest.test_a_model_with_our_layers_must_be_prepared",
 )
 _NEED_WORKERS = (
     _PART_EXCHANGE,
@@ -55,13 +62,14 @@ class ClusterTest(parameterized.TestCase):
         self.run_suites(2, 1, [_UNEVEN_SHARES])
 
     def test_everything_on_two_workers_of_two_replicas(self):
-        self.run_suites(2, 2, [*_MODULES])
+        suites = [name for name in _MODULES if name != "CouplingTest"]
+        self.run_suites(2, 2, [*suites, *_COUPLED_ACROSS_WORKERS])
 
     def test_three_workers(self):
         self.run_suites(3, 1, [*_IN_THE_WORKERS_ORDER, _RESUMED_TABLES])
 
-    def test_tables_on_three_replicas(self):
-        self.run_suites(1, 3, [_RESUMED_TABLES])
+    def test_tables_and_coupling_on_three_replicas(self):
+        self.run_suites(1, 3, [_RESUMED_TABLES, "CouplingTest"])
 
     @parameterized.parameters((3, 1), (1, 3))
     def test_everything_on_three(self, workers, replicas):

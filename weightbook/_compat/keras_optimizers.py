@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from weightbook._compat import call_stack
-from weightbook._compat.keras_training import overriding
+from weightbook._compat.keras_training import overriding, wrapping_method
 
 _REDUCTION = "_all_reduce_sum_gradients"
 _UPDATES = "_distributed_tf_update_step"
@@ -23,6 +23,15 @@ def without_reduction(optimizer: keras.Optimizer) -> contextlib.AbstractContextM
     if _REDUCTION in vars(optimizer):
         return contextlib.nullcontext()
     return overriding(optimizer, _REDUCTION, lambda pairs: pairs)
+
+
+def wrapping_accumulation(
+    optimizer: keras.Optimizer, wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Wraps the part of `apply` that chooses between accumulating the gradients and updating."""
+    if not optimizer.gradient_accumulation_steps:
+        return contextlib.nullcontext()
+    return wrapping_method(optimizer, "_backend_apply_gradients", wrapper)
 
 
 def reduced(optimizer: keras.Optimizer, pairs: list[Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """The private names of Keras's training loops, compiled losses and masks."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +22,13 @@ def overriding(owner: Any, name: str, value: Any) -> Iterator[None]:
     finally:
         del attributes[name]
         attributes.update(before)
+
+
+def wrapping_method(
+    owner: Any, name: str, wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Until the block ends, one object's method runs as `wrapper(method, *args, **kwargs)`."""
+    return overriding(owner, name, functools.partial(wrapper, wrapping.attribute(owner, name)))
 
 
 def overriding_strategy(
@@ -67,15 +75,110 @@ def before_each_loop(
     return overriding(model, "_maybe_symbolic_build", build)
 
 
-def wrapping_losses(
-    model: keras.Model, wrap: Callable[[keras.Loss], Any]
-) -> contextlib.AbstractContextManager[None]:
-    """Replaces each loss that was given to `compile` by `wrap(loss)`."""
+def _loss_entries(model: keras.Model) -> list[Any]:
     compiled = getattr(model, "_compile_loss", None)
-    if compiled is None or not compiled.built:
+    return compiled._flat_losses if compiled is not None and compiled.built else []
+
+
+def compiled_losses(model: keras.Model) -> list[keras.Loss]:
+    """Each loss that was given to `compile`, once Keras has built them."""
+    return [entry.loss for entry in _loss_entries(model)]
+
+
+def wrapping_losses(
+    model: keras.Model, wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Runs each compiled loss as `wrapper(position, loss, y_true, y_pred, sample_weight)`."""
+    entries = [
+        entry._replace(loss=functools.partial(wrapper, position, entry.loss))
+        for position, entry in enumerate(_loss_entries(model))
+    ]
+    if not entries:
         return contextlib.nullcontext()
-    losses = [entry._replace(loss=wrap(entry.loss)) for entry in compiled._flat_losses]
-    return overriding(compiled, "_flat_losses", losses)
+    return overriding(model._compile_loss, "_flat_losses", entries)
+
+
+def reduced_and_unreduced(loss: keras.Loss, *arguments: Any) -> tuple[tf.Tensor, Any]:
+    """`loss(*arguments)`, and what its `call` returned on the way, or None if it was not called."""
+    unreduced = []
+
+    def call(*arguments: Any) -> Any:
+        unreduced.append(loss.call(*arguments))
+        return unreduced[0]
+
+    # A copy, because the replicas share the loss. `copy.copy` would go through the loss's config,
+    # which fails for a function that is not registered.
+    recording = object.__new__(type(loss))
+    vars(recording).update(vars(loss), call=call)
+    value = recording(*arguments)
+    return value, unreduced[0] if unreduced else None
+
+
+def wrapping_added_losses(
+    model: keras.Model, wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Passes each of `model.losses` to `wrapper(aggregate, loss)`, in Keras's `compute_loss`.
+
+    `aggregate(loss)` is Keras's term for it: its sum, divided by the number of replicas.
+    """
+    return wrapping_method(model, "_aggregate_additional_loss", wrapper)
+
+
+@contextlib.contextmanager
+def keeping_added_losses(model: keras.Model) -> Iterator[None]:
+    """After the block, the layers again hold what `add_loss` had given them before it."""
+    before = [(layer._losses, list(layer._losses)) for layer in layers_in(model)]
+    yield
+    for losses, kept in before:
+        if losses or kept:
+            losses[:] = kept
+
+
+def compiled_metrics(model: keras.Model) -> list[keras.Metric]:
+    """Each metric that was given to `compile`, once Keras has built them."""
+    compiled = getattr(model, "_compile_metrics", None)
+    return [] if compiled is None else compiled.metrics
+
+
+def all_metrics(model: keras.Model) -> list[keras.Metric]:
+    """`model.metrics`, which has the compiled ones as one, and then each of those."""
+    return [*model.metrics, *compiled_metrics(model)]
+
+
+def wrapping_last_logs(
+    model: keras.Model, wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Gets an epoch's logs from `wrapper(method, logs)`, given those of its last step.
+
+    Keras's method reads the metrics anew only if the step has logged exactly their names.
+    """
+    return wrapping_method(model, "_get_metrics_result_or_logs", wrapper)
+
+
+def wrapping_metrics(
+    model: keras.Model, wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Updates the compiled metrics through `wrapper(update, y_true, y_pred, sample_weight)`."""
+    if (compiled := getattr(model, "_compile_metrics", None)) is None:
+        return contextlib.nullcontext()
+
+    def by_position(update: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return wrapper(update, y_true, y_pred, sample_weight)
+
+    return wrapping_method(compiled, "update_state", by_position)
+
+
+def is_in_keras_step(layer: keras.Layer) -> bool:
+    """Within the layer's `call`: whether `fit` or `evaluate` runs it, and not a user's loop."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function and graph.name != "one_step_on_data":
+        graph = graph.outer_graph
+    if graph.building_function:
+        return True
+    # Without a graph, the only sign is that the outermost model has been through those loops.
+    model = layer._get_call_context().entry_layer
+    is_eager = getattr(model, "run_eagerly", False)
+    return is_eager and bool(model.train_function or model.test_function)
 
 
 def output_loss_metrics(model: keras.Model) -> list[keras.Metric]:

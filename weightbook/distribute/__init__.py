@@ -38,6 +38,7 @@ from weightbook.distribute._cluster.variables import (
 from weightbook.distribute._cluster.variables import scatter_in_replica as scatter_in_replica
 from weightbook.distribute._cluster.variables import scope_of as scope_of
 from weightbook.distribute._training.trainer import prepare_if_distributed as prepare_if_distributed
+from weightbook.distribute._training.unprepared import check_prepared as check_prepared
 
 # isort: split
 # Not public. For state that is partitioned over the workers:

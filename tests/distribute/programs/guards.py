@@ -1,6 +1,7 @@
 """What `fit`, `evaluate` and `predict` do about workers whose weights or batches differ."""
 
 import contextlib
+import random
 import warnings
 from unittest import mock
 
@@ -113,23 +114,61 @@ class GuardsTest(helpers.TestCase):
             self.model.fit(X, Y, callbacks=[callback], **QUIET)
         self.assertAllHaveTheChiefs(self.model.trainable_weights)
 
-    def test_different_batches_are_noticed(self):
+    def assertRefusesBatches(self, method, *args, **kwargs):
+        self.assertRaisesRegex(ValueError, "read different batches", method, *args, **kwargs)
+
+    def test_different_batches_are_refused(self):
         last_differs = np.concatenate([Y[:-1], Y[-1:] + WORKER])
-        with self.assertSays("read different batches"):
-            self.model.evaluate(X, last_differs, **QUIET)
-        with self.assertSays("different inputs with the same labels"):
-            self.model.fit(X + WORKER, Y, **QUIET)
-        with self.assertSays("read different batches"):
-            self.model.predict(X + WORKER, **QUIET)
+        self.assertRefusesBatches(self.model.evaluate, X, last_differs, **QUIET)
+        before = self.model.trainable_weights[-1].numpy()
+        self.assertRefusesBatches(self.model.fit, X + WORKER, Y, **QUIET)
+        self.assertAllEqual(self.model.trainable_weights[-1], before)
+        self.assertRefusesBatches(self.model.predict, X + WORKER, **QUIET)
         shard = tf.data.Dataset.from_tensor_slices(X).shard(4, WORKER).batch(4)
-        with self.assertSays("read different batches.*left out"):
-            prepared(lambda: Unlabelled(2), loss=None).fit(shard, shuffle=False, verbose=0)
+        unlabelled = prepared(lambda: Unlabelled(2), loss=None)
+        self.assertRefusesBatches(unlabelled.fit, shard, shuffle=False, verbose=0)
+
+    def test_random_augmentation_is_told_from_shards_with_equal_labels(self):
+        noise = layers.GaussianNoise(0.1)
+        noise.seed_generator.state.assign([WORKER, 0])
+
+        def augmented(rows):
+            rows = rows.cache().shuffle(4, 0)
+            rows = rows.map(lambda x, y: (x + tf.random.normal([3]), y), num_parallel_calls=2)
+            return rows.batch(4).map(lambda x, y: (noise(x, training=True), y))
+
+        rows = tf.data.Dataset.from_tensor_slices((X, np.zeros_like(Y)))
+        history = self.model.fit(augmented(rows), shuffle=False, verbose=0).history
+        self.assertTrue(np.isfinite(history["loss"]).all())
+        for shard in rows.shard(4, WORKER), rows.skip(WORKER).take(4):
+            self.assertRefusesBatches(self.model.fit, augmented(shard), shuffle=False, verbose=0)
+
+    def test_data_from_python_is_shuffled_and_augmented_alike(self):
+        class Noisy(keras.utils.PyDataset):
+            num_batches = 8
+
+            def __getitem__(self, i):
+                return X[2 * i : 2 * i + 2] + np.random.normal(), Y[2 * i : 2 * i + 2]
+
+        random.seed(WORKER)
+        np.random.seed(WORKER)
+        self.assertLen(self.model.fit(Noisy(), epochs=2, verbose=0).history["loss"], 2)
+
+    def test_a_shard_is_not_sharded_again(self):
+        rows = tf.data.Dataset.from_tensor_slices((X, Y))
+        whole = STRATEGY.experimental_distribute_dataset(rows.shuffle(16, 0).batch(12))
+        self.assertAllClose(
+            self.model.evaluate(whole, verbose=0), self.model.evaluate(X, Y, **QUIET), atol=1e-5
+        )
+        twice = STRATEGY.experimental_distribute_dataset(rows.shard(4, WORKER).batch(4))
+        self.assertRaisesRegex(ValueError, "shards it again", self.model.fit, twice, verbose=0)
 
     def test_the_evaluator_is_guarded_too(self):
         rows = tf.data.Dataset.from_tensor_slices((X + WORKER, Y)).batch(4)
         evaluator = wb.distribute.CheckpointedEvaluator(rows, ["mae"], shared_folder(self))
-        with self.assertSays("read different batches"):
-            evaluator.evaluate(self.model, 1)
+        self.assertRefusesBatches(evaluator.evaluate, self.model, 1)
+        rows = tf.data.Dataset.from_tensor_slices((X, Y)).batch(4)
+        evaluator = wb.distribute.CheckpointedEvaluator(rows, ["mae"], shared_folder(self) / "same")
         nudge(self.model.weights[0], 2)
         with self.assertSays("different weights"):
             evaluator.evaluate(self.model, 1)

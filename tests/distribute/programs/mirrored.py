@@ -239,7 +239,9 @@ class MirroredTest(helpers.TestCase):
             keras.utils.set_random_seed(0)
             dense = keras.layers.Dense(5, kernel_constraint="non_neg", kernel_regularizer="l2")
             norm = keras.layers.BatchNormalization(synchronized=True)
-            return helpers.sequential((6,), wb.cluster_weights(dense, 4), norm)
+            return wb.distribute.prepare(
+                helpers.sequential((6,), wb.cluster_weights(dense, 4), norm)
+            )
 
         x, y = helpers.normal(12, 6), helpers.normal(12, 5)
         single = fitted(build(), x, y)

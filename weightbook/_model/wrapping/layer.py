@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
+from weightbook import distribute
 from weightbook._compat import keras_layers
 from weightbook._model import checks
 from weightbook._model.structure import walking
@@ -166,6 +167,7 @@ class Wrapper(keras.Layer, walking.Transparent):
         return super().__call__(*args, **kwargs)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
+        distribute.check_prepared(self)
         training = self._training_argument(args, kwargs)
         may_train = tf.is_tensor(training) or bool(training)
         with substitution.substituted(self._state.applied, may_train):

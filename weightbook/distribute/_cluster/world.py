@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 import keras
 import tensorflow as tf
 
+from weightbook.distribute._cluster import steps
 from weightbook.distribute._cluster.discovery import cluster as discovery
 from weightbook.distribute._cluster.variables import strategy_of
 
@@ -103,6 +104,8 @@ def world_of(strategy: tf.distribute.Strategy | None) -> World:
     """The world of a mirrored strategy. Any other strategy, or None, gives a world of one."""
     if not isinstance(strategy, _STRATEGIES):
         return World()
+    if strategy is not process.strategy and strategy.cluster_resolver:  # It is not from `init`.
+        discovery.described_by(strategy.cluster_resolver).confine_server()
     devices = tuple(strategy.extended.worker_devices)
     workers = strategy.num_replicas_in_sync // len(devices)
     if workers == 1:
@@ -123,9 +126,18 @@ def world_of_variables(variables: Iterable[keras.Variable]) -> World:
 
 def known_world() -> World:
     """The world of the calling replica, else of `entered`, else of the scope, else of `init`."""
+    if _acts_alone():
+        return World()
     if tf.distribute.has_strategy() and (_entered.get() is None or World().in_replica):
         return world_of(tf.distribute.get_strategy())
     return _entered.get() or process.world
+
+
+def _acts_alone() -> bool:
+    """Whether the caller is a replica that rehearses a step, or computes a whole batch."""
+    replica = tf.distribute.get_replica_context()
+    is_lone = isinstance(replica, steps.LoneReplica)
+    return steps.is_running() and (is_lone or replica.num_replicas_in_sync == 1)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -137,7 +149,7 @@ def current_world() -> World:
             f"The collectives do not run under {type(strategy).__name__}. Use MirroredStrategy "
             "or MultiWorkerMirroredStrategy."
         )
-    has_not_joined = world == World() and _entered.get() is None
+    has_not_joined = world == World() and _entered.get() is None and not _acts_alone()
     if has_not_joined and (source := discovery.source_of_other_workers()):
         raise ValueError(
             f"{source} makes this process one of several workers, and it has not joined them. "
@@ -201,6 +213,8 @@ def size() -> int:
     >>> 32 * wb.distribute.size()  # A global batch that gives each replica 32 examples.
     32
     """
+    if _acts_alone():
+        return tf.distribute.get_strategy().num_replicas_in_sync
     return current_world().size
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from weightbook.distribute._cluster import steps
 from weightbook.distribute._cluster.world import World, current_world
 from weightbook.distribute._collectives import reduction
 from weightbook.distribute._collectives.collective_ops import as_tensor
@@ -111,6 +112,7 @@ def reducescatter(
 
     @tf.custom_gradient
     def scatter(x: tf.Tensor) -> Any:
+        @steps.exact_in_a_step(1 / world.size)
         def backward(gradient: Any) -> tf.Tensor:
             factor = prescale_factor * postscale_factor * (world.size if op is Sum else 1)
             scaled = reduction.scaled(tf.convert_to_tensor(gradient), factor)
@@ -165,6 +167,7 @@ def _allreduce_all(
 
     @tf.custom_gradient
     def reduce(*tensors: tf.Tensor) -> Any:
+        @steps.exact_in_a_step()
         def backward(*gradients: Any) -> list[Any]:
             # An unused result has no gradient here, but the other replicas still wait for one.
             pairs = zip(gradients, tensors, strict=True)

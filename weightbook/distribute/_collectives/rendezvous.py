@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from weightbook.distribute._cluster import steps
 from weightbook.distribute._cluster.world import World
 from weightbook.distribute._collectives import collective_ops
 
@@ -85,7 +86,8 @@ def run(world: World, request: Request, carry_out: Callable[[Rendezvous], Sequen
         with tf.device(world.devices[0] or None), tf.control_dependencies([counts]):
             return carry_out(Rendezvous([each.payload for each in requests], counts, workers))
 
-    return on_worker(world, request, checked)
+    result = on_worker(world, request, checked)
+    return steps.as_received(result) if world.size == 1 else result
 
 
 def on_worker(world: World, value: Any, function: Callable[[list[Any]], Sequence[Any]]) -> Any:

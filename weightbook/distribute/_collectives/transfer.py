@@ -1,6 +1,7 @@
 """The public collectives that move values without combining them.
 
-Their gradients are Horovod's, which expect every replica's loss to count 1 / size.
+Their gradients are Horovod's, which expect the replicas' gradients to be averaged afterwards. A
+prepared model sums them, and so gets the true gradients.
 """
 
 from collections.abc import Iterable, Sequence
@@ -10,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from weightbook.distribute._cluster import steps
 from weightbook.distribute._cluster.external_state import external_states
 from weightbook.distribute._cluster.world import World, current_world
 from weightbook.distribute._collectives import collective_ops, reduction, rendezvous
@@ -32,21 +34,25 @@ def allgather(tensor: Any, name: str | None = None) -> tf.Tensor:
     >>> wb.distribute.allgather([wb.distribute.rank()]).numpy().tolist()  # [0, 1] on two replicas.
     [0]
     """
-    world, tensor = current_world(), as_tensor(tensor, "allgather", needs_rows=True)
+    with tf.name_scope(name or "allgather"):
+        return allgather_in(current_world(), as_tensor(tensor, "allgather", needs_rows=True))
+
+
+def allgather_in(world: World, tensor: tf.Tensor) -> tf.Tensor:
     rank = world.rank
 
     @tf.custom_gradient
     def gather(x: tf.Tensor) -> Any:
         joined, lengths = gather_rows(world, x)
 
+        @steps.exact_in_a_step(world.size)
         def backward(gradient: Any) -> tf.Tensor:
             start = tf.reduce_sum(lengths[:rank])
             return reduction.mean(world, gradient)[start : start + lengths[rank]]
 
         return joined, backward
 
-    with tf.name_scope(name or "allgather"):
-        return gather(tensor)
+    return gather(tensor)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -90,6 +96,7 @@ def broadcast(tensor: Any, root_rank: int, name: str | None = None) -> tf.Tensor
 
     @tf.custom_gradient
     def send(x: tf.Tensor) -> Any:
+        @steps.exact_in_a_step(world.size)
         def backward(gradient: Any) -> tf.Tensor:
             mean = reduction.mean(world, gradient)
             return mean if rank == root_rank else tf.zeros_like(mean)
@@ -162,6 +169,7 @@ def alltoall(tensor: Any, splits: Any = None, name: str | None = None) -> Any:
     def exchange(x: tf.Tensor) -> Any:
         rows, received = exchange_rows(world, x, _checked_splits(world, x, splits))
 
+        @steps.exact_in_a_step()
         def backward(gradient: Any, _: Any) -> tf.Tensor:
             return exchange_rows(world, tf.convert_to_tensor(gradient), received)[0]
 

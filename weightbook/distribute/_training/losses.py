@@ -2,10 +2,10 @@
 
 Keras multiplies each replica's mean loss by 1 / replicas, and the trainer corrects the gradient for
 the size of the replica's share. That is enough for a plain mean over the examples. A sum, or a mean
-over a mask or over sample weights, needs the further correction here.
+over a mask or over sample weights, needs the further correction here. `total`, `added` and
+`compiled` each wrap a part of Keras's loss, and give one replica's term of the global batch's.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,10 @@ import keras
 import tensorflow as tf
 
 from weightbook._compat import keras_training
-from weightbook.distribute._training.shares import ReplicaStep
+from weightbook.distribute._cluster import steps
+from weightbook.distribute._cluster.steps import Combination, ReplicaStep
+from weightbook.distribute._training import shares
+from weightbook.distribute._training.coupling import Plan
 
 
 def with_gradient(value: tf.Tensor, of: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
@@ -27,59 +30,74 @@ def with_gradient(value: tf.Tensor, of: tf.Tensor, factor: tf.Tensor) -> tf.Tens
     return replaced(of)
 
 
-@dataclasses.dataclass
-class GlobalBatchLoss:
-    """Takes the place of a compiled loss, and gives one replica's term of the global batch's loss.
+def total(plan: Plan, compute_loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The model's own loss, whose gradient is weighted by the size of the replica's share.
 
-    Attributes:
-        loss: The compiled loss.
-        replica_step: Returns the state of the calling replica.
+    Weighting the finished gradients would be too late for a synchronized BatchNormalization, which
+    mixes those of the replicas during the backward pass.
     """
-
-    loss: keras.Loss
-    replica_step: Callable[[], ReplicaStep]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.loss, name)
-
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
-        step, reduction = self.replica_step(), self.loss.reduction
-        value, unreduced = _reduced_and_unreduced(self.loss, y_true, y_pred, sample_weight)
-        has_examples = tf.cast(step.examples > 0, tf.float32)
-        if reduction in (None, "none"):
-            # Every example counts in full, so this cancels the weight that the trainer applies.
-            return with_gradient(value, value, tf.math.divide_no_nan(has_examples, step.weight))
-        if reduction == "sum":
-            return _term_of_global_loss(step, value, factor=has_examples, divisor=None)
-
-        masks = [m for m in map(keras_training.mask_of, [y_pred, unreduced]) if m is not None]
-        is_scalar = unreduced is not None and unreduced.shape.rank == 0
-        if is_scalar and sample_weight is None and not masks:
-            value /= _replicas()  # Keras does not scale a loss function that takes its own mean.
-        weights = [functools.reduce(tf.logical_and, masks)] if masks else []
-        if reduction == "mean_with_sample_weight" and sample_weight is not None:
-            weights.append(tf.convert_to_tensor(sample_weight))
-        if not weights:
-            return value
-        # Keras has divided by this replica's total weight, and by the number of replicas.
-        own_weight = has_examples * _sum_of_product(weights)
-        return _term_of_global_loss(step, value, own_weight * _replicas(), divisor=own_weight)
+    step = steps.current()
+    step.added_losses, step.gradients_are_weighted = 0, True
+    loss = _as_divided_mean(compute_loss(*args, **kwargs), plan.of("total"))
+    return with_gradient(loss, of=loss, factor=step.weight)
 
 
-def _reduced_and_unreduced(loss: keras.Loss, *arguments: Any) -> tuple[tf.Tensor, Any]:
-    """`loss(*arguments)`, and what its `call` returned on the way, or None if it was not called."""
-    unreduced = []
+def added(plan: Plan, aggregate: Callable[[Any], tf.Tensor], loss: Any) -> tf.Tensor:
+    """A term from `add_loss` or a regularizer, which Keras takes for a mean."""
+    step = steps.current()
+    combination, step.added_losses = plan.of("added", step.added_losses), step.added_losses + 1
+    if combination is Combination.MEAN:
+        return aggregate(loss)
+    return _as_divided_mean(aggregate(loss) * _replicas(), combination)
 
-    def call(*arguments: Any) -> Any:
-        unreduced.append(loss.call(*arguments))
-        return unreduced[0]
 
-    # A copy, because the replicas share the loss. `copy.copy` would go through the loss's config,
-    # which fails for a function that is not registered.
-    recording = object.__new__(type(loss))
-    vars(recording).update(vars(loss), call=call)
-    value = recording(*arguments)
-    return value, unreduced[0] if unreduced else None
+def compiled(
+    plan: Plan, position: int, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weight: Any
+) -> tf.Tensor:
+    """A loss that was given to `compile`."""
+    arguments = y_true, y_pred, sample_weight
+    if plan.whole_batches:
+        return loss(*arguments)
+    if plan.of("loss", position) is Combination.NONE:
+        return _of_all_examples(loss, arguments)
+
+    step, reduction = steps.current(), loss.reduction
+    value, unreduced = keras_training.reduced_and_unreduced(loss, *arguments)
+    masks = [m for m in map(keras_training.mask_of, [y_pred, unreduced]) if m is not None]
+    if unreduced is not None and unreduced.shape.rank == 0:  # The function takes its own mean.
+        if sample_weight is None and not masks:
+            return _as_divided_mean(value, plan.of("loss", position))
+        if not plan.communicates:  # Keras multiplies that by every example's weight.
+            return _of_all_examples(loss, arguments)
+    has_examples = step.factor(Combination.SUM)
+    if reduction in (None, "none"):
+        # Every example counts in full, so this cancels the weight that the trainer applies.
+        return with_gradient(value, value, tf.math.divide_no_nan(has_examples, step.weight))
+    if reduction == "sum":
+        return _as_divided_mean(value, Combination.SUM)
+    weights = [functools.reduce(tf.logical_and, masks)] if masks else []
+    if reduction == "mean_with_sample_weight" and sample_weight is not None:
+        weights.append(tf.convert_to_tensor(sample_weight))
+    if not weights:
+        return value
+    # Keras has divided by this replica's total weight, and by the number of replicas.
+    own_weight = has_examples * _sum_of_product(weights)
+    return _term_of_global_loss(step, value, own_weight * _replicas(), divisor=own_weight)
+
+
+def _of_all_examples(loss: keras.Loss, arguments: Any) -> tf.Tensor:
+    """Every replica computes one device's loss, from the outputs of all."""
+    arguments = shares.of_all_replicas(arguments)
+    with steps.counting_replicas(tf.distribute.get_strategy(), lambda: 1):
+        value = loss(*arguments)
+    return value / _replicas()
+
+
+def _as_divided_mean(value: tf.Tensor, combination: Combination) -> tf.Tensor:
+    if combination is Combination.SUM:
+        step = steps.current()
+        return _term_of_global_loss(step, value, step.factor(combination), divisor=None)
+    return value / _replicas() if combination is Combination.MEAN else value
 
 
 def _term_of_global_loss(

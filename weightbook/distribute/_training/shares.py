@@ -1,16 +1,22 @@
 """Splits a global batch into a share for each replica, and joins the replicas' outputs again."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from weightbook._base.batches import slice_batch
-from weightbook.distribute._cluster.world import World
+from weightbook._compat import keras_training
+from weightbook.distribute._cluster import steps
+from weightbook.distribute._cluster.world import World, current_world
 from weightbook.distribute._collectives.collective_ops import as_tensor
-from weightbook.distribute._collectives.rows import gather_rows
+from weightbook.distribute._collectives.transfer import allgather_in
+
+_BYTES = [bytes([number]) for number in range(256)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,29 +38,17 @@ class Share:
         return tf.cast(self.count / tf.maximum(self.total, 1), tf.float32)
 
 
-@dataclasses.dataclass
-class ReplicaStep:
-    """The state of one replica during a training or test step.
-
-    Attributes:
-        examples: How many examples the replica has, as a float.
-        weight: That number relative to an equal share. It corrects the factor 1 / replicas that
-            Keras gives every replica's loss.
-        gradients_are_weighted: Whether `weight` has already been applied, by way of the loss.
-    """
-
-    examples: tf.Tensor
-    weight: tf.Tensor
-    gradients_are_weighted: bool = False
-
-
 def is_split(batch: Any) -> bool:
     """Whether the batch is from a distributed data set, and so has a part for each replica."""
     return any(isinstance(x, tf.distribute.DistributedValues) for x in tf.nest.flatten(batch))
 
 
 def run_on_shares(
-    world: World, function: Callable[[Share], Any], batch: Any, use_filler: bool = True
+    world: World,
+    function: Callable[[Share], Any],
+    batch: Any,
+    use_filler: bool = True,
+    whole: bool = False,
 ) -> tuple[Any, ...]:
     """Calls `function` on each of this worker's replicas, and returns their results.
 
@@ -64,42 +58,79 @@ def run_on_shares(
         batch: The global batch, or a batch of a distributed data set.
         use_filler: If the batch has fewer examples than there are replicas, whether a replica with
             none borrows one from another. Many layers fail on an empty batch.
+        whole: Whether rank 0's share is the whole batch, which is then the others' filler. Each is
+            told that it is the only replica.
     """
-    already_split = is_split(batch)
+    already_split, strategy = is_split(batch), world.strategy
+    assert strategy is not None
+
+    def share_of(data: Any) -> Share:
+        if whole:
+            length = length_of(data := gathered(world, data) if already_split else data)
+            return Share(data, length * int(world.rank == 0), length)
+        length, replica = length_of(data), tf.distribute.get_replica_context()
+        if already_split:
+            total = replica.all_reduce("sum", tf.cast(length, tf.float32))
+            return Share(data, length, tf.cast(total, length.dtype))
+        start, end = (length * rank // world.size for rank in (world.rank, world.rank + 1))
+        count = end - start
+        end = tf.maximum(end, start + 1) if use_filler else end
+        return Share(slice_batch(data, start, end), count, length)
 
     def on_replica(data: Any) -> Any:
-        if already_split:
-            length = _length(data := _as_tensors(data))
-            context = tf.distribute.get_replica_context()
-            total = context.all_reduce("sum", tf.cast(length, tf.float32))
-            return function(Share(data, length, tf.cast(total, length.dtype)))
-        with tf.device(world.host):  # So that a GPU is sent only its own share.
-            length = _length(data := _as_tensors(data))
-            start, end = (length * rank // world.size for rank in (world.rank, world.rank + 1))
-            count = end - start
-            end = tf.maximum(end, start + 1) if use_filler else end
-            share = Share(slice_batch(data, start, end), count, length)
-        return function(share)
+        # On the host, so that a GPU is sent only its own share.
+        with contextlib.nullcontext() if already_split else tf.device(world.host):
+            share = share_of(as_tensors(data))
+        with steps.running(steps.ReplicaStep(share.count, share.fraction)):
+            return function(share)
 
-    assert world.strategy is not None
-    results = world.strategy.run(tf.autograph.experimental.do_not_convert(on_replica), (batch,))
-    return world.strategy.experimental_local_results(results)
+    with steps.counting_replicas(strategy, lambda: 1) if whole else contextlib.nullcontext():
+        results = strategy.run(tf.autograph.experimental.do_not_convert(on_replica), (batch,))
+    return strategy.experimental_local_results(results)
 
 
-def run_and_join(world: World, function: Callable[[Any], Any], batch: Any) -> Any:
-    """What `function(batch)` gives on one device, with each replica computing its share."""
+def run_and_join(world: World, function: Callable[[Any], Any], batch: Any, **options: bool) -> Any:
+    """What `function(batch)` gives on one device. The options are those of `run_on_shares`."""
 
     def on_replica(share: Share) -> Any:
         def own_rows(output: Any) -> Any:
             """Drops the filler's output. A scalar becomes one row, as in Keras's `predict`."""
             return slice_batch(output, 0, share.count) if output.shape.rank else output[None]
 
-        return _map(own_rows, function(share.data))
+        outputs = function(share.data)
+        return outputs if options.get("whole") else _map(own_rows, outputs)
 
-    outputs = _map(_concat, *run_on_shares(world, on_replica, batch))
-    if world.workers == 1:
-        return outputs
-    return _map(lambda rows: _gather(world.of_workers, rows), outputs)
+    parts = run_on_shares(world, on_replica, batch, **options)
+    if options.get("whole"):
+        return parts[0]
+    return joined(parts) if world.workers == 1 else gathered(world.of_workers, joined(parts))
+
+
+def of_all_replicas(batch: Any) -> Any:
+    """In a step: joins values that have a row for each example of the share, with their masks."""
+    world, count = current_world(), steps.current().count
+
+    def with_mask(value: Any) -> Any:
+        whole = gathered(world, slice_batch(value, 0, count))
+        if (mask := keras_training.mask_of(value)) is not None:
+            keras_training.set_mask(whole, gathered(world, mask[:count]))
+        return whole
+
+    return _map(with_mask, batch)
+
+
+def as_python(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Replicas cannot communicate from inside a tf.function of their own.
+
+    So such a step runs as Python, converted by AutoGraph as its tf.function would have done.
+    """
+    if isinstance(step, tf.types.experimental.PolymorphicFunction):
+        return functools.partial(tf.autograph.to_graph(_call), step.python_function)
+    return step
+
+
+def _call(function: Callable[[Any], Any], data: Any) -> Any:
+    return function(data)
 
 
 def _map(function: Callable[..., Any], *structures: Any) -> Any:
@@ -109,26 +140,46 @@ def _map(function: Callable[..., Any], *structures: Any) -> Any:
     )
 
 
-def _as_tensors(batch: Any) -> Any:
-    return _map(lambda x: x if tf.is_tensor(x) else keras.ops.convert_to_tensor(x), batch)
+def as_tensors(batch: Any) -> Any:
+    def convert(x: Any) -> Any:
+        if isinstance(x, tf.experimental.Optional):  # That is how None comes out of a data set.
+            return None
+        return x if tf.is_tensor(x) or is_split(x) else keras.ops.convert_to_tensor(x)
+
+    return _map(convert, batch)
 
 
-def _length(batch: Any) -> tf.Tensor:
+def length_of(batch: Any) -> tf.Tensor:
     first = next(x for x in keras.tree.flatten(batch) if x is not None and x.shape.rank != 0)
     return first.nrows(tf.int32) if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0]
 
 
-def _concat(*parts: Any) -> Any:
-    if isinstance(parts[0], tf.SparseTensor):
-        return tf.sparse.concat(0, list(parts))
-    return tf.concat(list(parts), 0)
+def joined(batches: Sequence[Any]) -> Any:
+    def concat(*parts: Any) -> Any:
+        if isinstance(parts[0], tf.SparseTensor):
+            return tf.sparse.concat(0, list(parts))
+        return parts[0] if parts[0].shape.rank == 0 else tf.concat(list(parts), 0)
+
+    return _map(concat, *batches)
 
 
-def _gather(workers: World, tensor: Any) -> Any:
-    """`gather_rows` for ragged and sparse tensors too."""
-    if isinstance(tensor, tf.RaggedTensor):
-        values, lengths = (_gather(workers, x) for x in (tensor.values, tensor.row_lengths()))
-        return tf.RaggedTensor.from_row_lengths(values, lengths, validate=False)
-    if isinstance(tensor, tf.SparseTensor):
-        return tf.sparse.from_dense(_gather(workers, tf.sparse.to_dense(tensor)))
-    return gather_rows(workers, as_tensor(tensor, "predict on workers"))[0]
+def gathered(world: World, batch: Any) -> Any:
+    """`allgather` of a structure, also with ragged and sparse tensors and strings."""
+
+    def gather(x: Any) -> Any:
+        if x.shape.rank == 0:
+            return x
+        if isinstance(x, tf.RaggedTensor):
+            values, lengths = gather(x.values), gather(x.row_lengths())
+            return tf.RaggedTensor.from_row_lengths(values, lengths, validate=False)
+        if isinstance(x, tf.SparseTensor):
+            return tf.sparse.from_dense(gather(tf.sparse.to_dense(x)))
+        if x.dtype == tf.string:  # No collective takes text, so each byte travels as a number.
+            characters = tf.strings.bytes_split(tf.reshape(x, [-1]))
+            numbers = tf.reshape(tf.io.decode_raw(characters.values, tf.uint8), [-1])
+            numbers = gather(characters.with_values(tf.cast(numbers, tf.int32)))
+            texts = tf.strings.reduce_join(tf.gather(_BYTES, numbers), 1)
+            return tf.reshape(texts, tf.concat([[-1], tf.shape(x)[1:]], 0))
+        return allgather_in(world, as_tensor(x, "Joining the replicas' batches"))
+
+    return _map(gather, batch)

@@ -17,10 +17,11 @@ import keras
 import tensorflow as tf
 
 from weightbook._base import files
-from weightbook._compat import keras_optimizers, keras_training
-from weightbook._compat.keras_training import overriding
-from weightbook.distribute._cluster import chief, join, watchdog
+from weightbook._compat import keras_optimizers, keras_training, tf_distribute
+from weightbook._compat.keras_training import overriding, wrapping_method
+from weightbook.distribute._cluster import chief, join, steps, watchdog
 from weightbook.distribute._cluster.external_state import StandIn
+from weightbook.distribute._cluster.steps import Combination
 from weightbook.distribute._cluster.variables import strategy_of
 from weightbook.distribute._cluster.world import (
     World,
@@ -29,14 +30,17 @@ from weightbook.distribute._cluster.world import (
     world_of,
     world_of_variables,
 )
+from weightbook.distribute._collectives.transfer import broadcast_variables
 from weightbook.distribute._training import callbacks, logs, losses, shares
+from weightbook.distribute._training.coupling import Plan, make_plan
 from weightbook.distribute._training.guards import Guard, check_lengths, padding_to_longest
 from weightbook.distribute._training.optimizers import optimizers_of
-from weightbook.distribute._training.shares import ReplicaStep, Share
+from weightbook.distribute._training.shares import Share
 
 Model = TypeVar("Model", bound=keras.Model)
 Method = Callable[..., Any]
 _FUNCTION_MAKERS = "make_train_function", "make_test_function", "make_predict_function"
+_MADE_IN_PYTHON = keras.utils.PyDataset, Iterator
 
 
 def prepare(model: Model) -> Model:
@@ -83,7 +87,7 @@ class DistributedTrainer:
         run_loop            the whole call, during which Keras sees a `_StrategyProxy`
           run_step          one global batch, which is split into a share for each replica
             run_on_replica  the model's own `train_step` on one share
-              scale_loss_gradient, sum_and_apply      what that step calls
+              losses, sum_and_apply      what that step calls
 
     Keras has no hooks for this, so attributes of the model are overridden. The first three
     methods list every override, with its reason. No class is changed.
@@ -91,8 +95,9 @@ class DistributedTrainer:
 
     def __init__(self, model: keras.Model) -> None:
         self.model, self.guard = model, Guard(model)
-        # While a step runs or is traced, the state of each replica, by its replica context.
-        self.replica_steps: dict[tf.distribute.ReplicaContext, ReplicaStep] = {}
+        # How the replicas share each step, by the name of the model's method.
+        self.plans: dict[str, Plan] = {}
+        self.last_step = ""
 
     def install(self) -> None:
         """The overrides that stay. Each calls the model's own method, which may be a subclass's."""
@@ -124,33 +129,38 @@ class DistributedTrainer:
             keras_training.before_each_loop(model, functools.partial(check_lengths, proxy.world)),
             # Reading a metric sums it over the workers, and would wait for a stalled one for ever.
             overriding(model, "get_metrics_result", read_metrics),
+            # An epoch of a custom step could end with a mean of the replicas' own results.
+            keras_training.wrapping_last_logs(model, self.last_logs),
         ):
             yield
 
     @contextlib.contextmanager
-    def step_overrides(self) -> Iterator[None]:
+    def step_overrides(self, plan: Plan) -> Iterator[None]:
         """The overrides for as long as a training or test step runs, or is traced."""
         model, optimizers = self.model, optimizers_of(self.model)
         with contextlib.ExitStack() as stack:
-
-            def wrap(owner: Any, name: str, wrapper: Method) -> None:
-                wrapped = functools.partial(wrapper, getattr(owner, name))
-                stack.enter_context(overriding(owner, name, wrapped))
-
+            enter, partial = stack.enter_context, functools.partial
             # Keras counts each replica's loss equally, however many examples it has.
-            wrap(model, "compute_loss", self.scale_loss_gradient)
+            enter(wrapping_method(model, "compute_loss", partial(losses.total, plan)))
             # Keras divides a masked or weighted loss by one replica's total, not by that of all.
-            stack.enter_context(keras_training.wrapping_losses(model, self.over_global_batch))
+            enter(keras_training.wrapping_losses(model, partial(losses.compiled, plan)))
+            # Keras takes whatever `add_loss` was given for a mean.
+            enter(keras_training.wrapping_added_losses(model, partial(losses.added, plan)))
+            # A metric that compares examples must see them all.
+            if plan.of("metrics") is Combination.NONE:
+                enter(keras_training.wrapping_metrics(model, _update_with_all_examples))
             # Keras weighs an output's logged loss by the batch size only if a graph knows that.
             for metric in keras_training.output_loss_metrics(model):
-                wrap(metric, "update_state", self.log_output_loss)
+                enter(wrapping_method(metric, "update_state", _log_output_loss))
             # Keras clips each replica's gradient, and checks it for overflow, before summing.
             for optimizer in optimizers:
-                wrap(optimizer, "apply", functools.partial(self.sum_and_apply, optimizer))
-            # Neither these optimizers nor those inside them may then sum a second time.
+                enter(wrapping_method(optimizer, "apply", partial(sum_and_apply, optimizer)))
             while optimizers:
                 optimizer = optimizers.pop()
-                stack.enter_context(keras_optimizers.without_reduction(optimizer))
+                # Neither these optimizers nor those inside them may then sum a second time.
+                enter(keras_optimizers.without_reduction(optimizer))
+                # Accumulating gradients takes a branch, in which the replicas cannot meet.
+                enter(keras_optimizers.wrapping_accumulation(optimizer, _on_own_copies))
                 optimizers += optimizers_of(optimizer)
             yield
 
@@ -198,6 +208,9 @@ class DistributedTrainer:
         ):
             if name == "fit":
                 join.share_seed()
+            data = call.arguments.get("x"), call.arguments.get("validation_data")
+            if world.workers > 1 and any(isinstance(x, _MADE_IN_PYTHON) for x in data):
+                join.share_random_states()
             result = method(*call.args, **call.kwargs)
             if name in ("train_on_batch", "test_on_batch"):
                 return logs.from_metrics(self.model, result)
@@ -215,6 +228,7 @@ class DistributedTrainer:
             end = keras.callbacks.LambdaCallback(on_train_end=lambda _: self.guard.end_run(world))
             call.arguments["callbacks"] = [end, *given]
         self.guard.forget_run()
+        self.guard.sources = [call.arguments.get(name) for name in ("x", "validation_data")]
         try:
             yield
             self.guard.end_run(world)
@@ -227,25 +241,48 @@ class DistributedTrainer:
         before = getattr(self.model, attribute)
         result = method(force=True) if force else method()
         function = getattr(self.model, attribute)
+        step = attribute.replace("function", "step")
 
         def run_from_python(batches: Any) -> Any:
             is_list = isinstance(batches, list)  # That is what `predict` passes.
             # Keras loops in Python over an iterator that is not TensorFlow's. It does not expect
             # that one to be empty, so the first batch is read here.
             with watchdog.time_limit(world):
-                batches = batches if is_list else itertools.chain([next(batches)], batches)
-            if world.workers == 1:
-                return function(batches)
-            self.guard.before_step(world, trains=attribute == "train_function")
-            batches = map(self.guard.record, batches)
+                first = batches[0] if is_list else next(batches)
+            batches = batches if is_list else itertools.chain([first], batches)
+            if world.workers > 1:
+                self.guard.before_step(world, first, trains=step == "train_step")
+                batches = map(self.guard.record, batches)
+            if world.size > 1:
+                self.before_step(world, step, first)
             with watchdog.time_limit(world):
                 result = function(list(batches) if is_list else batches)
-            self.guard.after_step(world)
+            if world.workers > 1:
+                self.guard.after_step(world)
             return result
 
         if function is not before:
+            self.plans.pop(step, None)
             setattr(self.model, attribute, run_from_python)
         return result
+
+    def before_step(self, world: World, step: str, batch: Any) -> None:
+        if self.last_step == "train_step" and step != "train_step":
+            # Each replica has its own statistics, and a saved model has the first one's.
+            layers = keras_training.layers_in(self.model)
+            norms = [x for x in layers if isinstance(x, keras.layers.BatchNormalization)]
+            if statistics := [v for x in norms if x.trainable for v in x.non_trainable_weights]:
+                with entered(world):
+                    broadcast_variables(statistics, 0)
+        self.last_step = step
+        if step not in self.plans:
+            self.plans[step] = make_plan(self.model, step, world, batch)
+
+    def last_logs(self, method: Method, last: Any) -> Any:
+        if (result := method(last)) is not last or not last or self.last_step not in self.plans:
+            return result
+        with watchdog.time_limit(self.world()):
+            return logs.with_exact_metrics(self.model, self.plans[self.last_step], last)
 
     def save(self, name: str, method: Method, /, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """Calls the model's own `save` or `save_weights`, and keeps only the chief's file."""
@@ -277,74 +314,77 @@ class DistributedTrainer:
 
     # One global batch.
 
-    def run_step(self, world: World, step: Method, batch: Any) -> Any:
-        """Runs `train_step` or `test_step` on all replicas, and returns the logs of the batch."""
+    def run_step(self, world: World, name: str, step: Method, batch: Any) -> Any:
+        """Runs one of the model's steps on all replicas, and returns its result for the batch."""
+        step, plan = shares.as_python(step), self.plans.get(name, Plan())
+        # A collective, as in a synchronized BatchNormalization, would pass a filler example on.
+        layers = keras_training.layers_in(self.model) if name != "predict_step" else []
+        communicates = plan.communicates or any(getattr(x, "synchronized", False) for x in layers)
+        options = {"use_filler": not communicates, "whole": plan.whole_batches}
+        if name == "predict_step":
+            return shares.run_and_join(world, step, batch, **options)
         self.check_compiled_in_scope()  # Again, now that Keras has built the metrics.
-        if isinstance(step, tf.types.experimental.PolymorphicFunction):
-            # Replicas cannot communicate from inside a tf.function of their own. So the step runs
-            # as Python, converted by AutoGraph as its tf.function would have done.
-            step = functools.partial(tf.autograph.to_graph(_call), step.python_function)
-        # A synchronized BatchNormalization would count a filler example in its statistics.
-        layers = keras_training.layers_in(self.model)
-        use_filler = not any(getattr(layer, "synchronized", False) for layer in layers)
-
-        def on_replica(share: Share) -> Any:
-            return logs.average(self.run_on_replica(step, share), share)
-
-        with self.step_overrides():
-            return shares.run_on_shares(world, on_replica, batch, use_filler)[0]
+        with self.step_overrides(plan):
+            on_replica = functools.partial(self.run_on_replica, world, step, plan)
+            return shares.run_on_shares(world, on_replica, batch, **options)[0]
 
     # One replica's share.
 
-    def run_on_replica(self, step: Method, share: Share) -> Any:
-        """Calls `step` on a share. A replica that has no example leaves its metrics unchanged."""
-        variables = self.model.metrics_variables
+    def run_on_replica(self, world: World, step: Method, plan: Plan, share: Share) -> Any:
+        """Calls `step` on a share, and leaves the share's part of the batch in the metrics."""
+        variables, state = self.model.metrics_variables, steps.current()
         before = [tf.identity(variable.value) for variable in variables]
-        replica = tf.distribute.get_replica_context()
-        weight = share.fraction * replica.num_replicas_in_sync
-        self.replica_steps[replica] = ReplicaStep(tf.cast(share.count, tf.float32), weight)
-        try:
+        state.weight = state.factor(plan.of("gradients"))
+        # The replicas share the layers, and take turns wherever they meet. Each would otherwise go
+        # on with the terms that another has given to `add_loss`.
+        with wrapping_method(tf.distribute.get_replica_context(), "merge_call", self.take_turns):
             result = step(share.data)
-        finally:
-            del self.replica_steps[replica]
-        for variable, value in zip(variables, before, strict=True):
-            variable.assign(tf.where(share.count > 0, variable.value, value))
-        return result
+        sees_all = plan.of("metrics") is Combination.NONE
+        metrics = keras_training.compiled_metrics(self.model) if sees_all else []
+        of_all_examples = {id(variable) for metric in metrics for variable in metric.variables}
+        for i, (variable, old) in enumerate(zip(variables, before, strict=True)):
+            new = variable.value
+            if (combination := plan.of("state", i)) is not Combination.SUM:
+                new = old + steps.scaled(new - old, state.factor(combination))
+            counts = world.rank == 0 if id(variable) in of_all_examples else share.count > 0
+            variable.assign(tf.where(counts, new, old))
+        return logs.average(result, plan)
 
-    def replica_step(self) -> ReplicaStep:
-        return self.replica_steps[tf.distribute.get_replica_context()]
+    def take_turns(self, merge_call: Method, /, *args: Any, **kwargs: Any) -> Any:
+        with keras_training.keeping_added_losses(self.model):
+            return merge_call(*args, **kwargs)
 
-    def scale_loss_gradient(self, compute_loss: Method, /, *args: Any, **kwargs: Any) -> Any:
-        """The model's own loss, whose gradient is weighted by the size of the replica's share.
 
-        Weighting in `sum_and_apply` would be too late for a synchronized BatchNormalization, which
-        mixes the replicas' gradients during the backward pass.
-        """
-        loss, step = compute_loss(*args, **kwargs), self.replica_step()
-        step.gradients_are_weighted = True
-        return losses.with_gradient(loss, of=loss, factor=step.weight)
+def sum_and_apply(
+    optimizer: keras.Optimizer, apply: Method, grads: Any, trainable_variables: Any = None
+) -> Any:
+    """Calls the optimizer's own `apply` with the gradients of the global batch."""
+    step, grads = steps.current(), list(grads)
+    if not step.gradients_are_weighted:  # A custom step need not call `compute_loss`.
+        grads = [steps.scaled(gradient, step.weight) for gradient in grads]
+    variables = list(trainable_variables or keras_optimizers.built_with(optimizer))
+    stand_ins = {i for i, variable in enumerate(variables) if isinstance(variable, StandIn)}
+    summed = [i for i, g in enumerate(grads) if g is not None and i not in stand_ins]
+    if summed:
+        sums = tf.distribute.get_replica_context().all_reduce("sum", [grads[i] for i in summed])
+        for i, total in zip(summed, sums, strict=True):
+            grads[i] = total
+    return apply(grads, variables or None)
 
-    def over_global_batch(self, loss: keras.Loss) -> losses.GlobalBatchLoss:
-        return losses.GlobalBatchLoss(loss, self.replica_step)
 
-    def log_output_loss(self, update_state: Method, loss: tf.Tensor, sample_weight: Any) -> None:
-        update_state(loss, self.replica_step().examples)
+def _on_own_copies(update: Method, *arguments: Any) -> None:
+    with tf_distribute.updating_own_copy(tf.distribute.get_strategy()):
+        update(*arguments)
 
-    def sum_and_apply(
-        self, optimizer: keras.Optimizer, apply: Method, grads: Any, trainable_variables: Any = None
-    ) -> Any:
-        """Calls the optimizer's own `apply` with the gradients of the global batch."""
-        step, grads = self.replica_step(), list(grads)
-        if not step.gradients_are_weighted:  # A custom step need not call `compute_loss`.
-            grads = [None if g is None else _scaled(g, step.weight) for g in grads]
-        variables = list(trainable_variables or keras_optimizers.built_with(optimizer))
-        stand_ins = {i for i, variable in enumerate(variables) if isinstance(variable, StandIn)}
-        summed = [i for i, g in enumerate(grads) if g is not None and i not in stand_ins]
-        if summed:
-            sums = tf.distribute.get_replica_context().all_reduce("sum", [grads[i] for i in summed])
-            for i, total in zip(summed, sums, strict=True):
-                grads[i] = total
-        return apply(grads, variables or None)
+
+def _update_with_all_examples(update_state: Method, *arguments: Any) -> None:
+    arguments = shares.of_all_replicas(arguments)
+    with steps.counting_replicas(tf.distribute.get_strategy(), lambda: 1):
+        update_state(*arguments)
+
+
+def _log_output_loss(update_state: Method, loss: tf.Tensor, sample_weight: Any) -> None:
+    update_state(loss, tf.cast(steps.current().count, tf.float32))
 
 
 @dataclasses.dataclass(eq=False)
@@ -364,10 +404,11 @@ class _StrategyProxy:
 
     def run(self, step: Method, args: Any = (), *others: Any, **options: Any) -> Any:
         """Returns one result for the global batch, which leaves Keras nothing to reduce."""
-        if step in (self.trainer.model.train_step, self.trainer.model.test_step):
-            return self.trainer.run_step(self.world, step, args[0])
+        for name in "train_step", "test_step":
+            if step == getattr(self.trainer.model, name):
+                return self.trainer.run_step(self.world, name, step, args[0])
         if self.predicting:
-            return shares.run_and_join(self.world, step, args[0])
+            return self.trainer.run_step(self.world, "predict_step", step, args[0])
         return self.__getattr__("run")(step, args, *others, **options)  # A callback's own use.
 
     def reduce(self, op: Any, value: Any, axis: Any) -> Any:
@@ -384,14 +425,3 @@ def _bind(name: str, method: Method, args: Any, kwargs: Any) -> inspect.BoundArg
         return signature.bind(*args, **kwargs)
     except TypeError:
         return inspect.signature(method).bind(*args, **kwargs)
-
-
-def _scaled(gradient: Any, factor: tf.Tensor) -> Any:
-    if isinstance(gradient, tf.IndexedSlices):
-        values = _scaled(gradient.values, factor)
-        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
-    return gradient * tf.cast(factor, gradient.dtype)
-
-
-def _call(function: Method, data: Any) -> Any:
-    return function(data)

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from weightbook import distribute
 from weightbook._base import arguments
 from weightbook._compat import call_stack
 from weightbook.embeddings._layers import input_casts, inputs, padding
@@ -145,6 +146,7 @@ class BaseEmbedding(names.TableLayer, keras.Layer):
             weights: A number for each id, in a tensor of the same kind and shape.
             top_k: For the method of this name, which passes its queries as `ids`.
         """
+        distribute.check_prepared(self)
         if top_k:
             matrix = tf.ensure_shape(ids, [*ids.shape[:-1], self.output_dim])
             matrix = tf.cast(tf.reshape(matrix, [-1, self.output_dim]), self._working_dtype)

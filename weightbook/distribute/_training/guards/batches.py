@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import math
-import warnings
 import zlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import keras
 import numpy as np
@@ -13,11 +13,6 @@ import tensorflow as tf
 
 # About this many values of each array are hashed, so that any size of batch takes microseconds.
 _SAMPLED_VALUES = 256
-_REMEDY = (
-    "Do not shard the data yourself, and give `shuffle` one seed on all workers. To give each its "
-    "own data, pass a data set from strategy.distribute_datasets_from_function, or use "
-    "weightbook.horovod."
-)
 
 
 @dataclasses.dataclass
@@ -27,40 +22,34 @@ class BatchDigest:
     inputs: int = 0
     labels: int = 0
     has_labels: bool = False
-    has_warned: bool = False
 
     def add(self, batch: Any) -> None:
         """This runs in every step, and so avoids even `tf.nest` for the usual batch."""
-        if not self.has_warned:
-            inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
-            self.inputs = _hash(inputs, self.inputs)
-            self.labels = _hash(weights, _hash(labels, self.labels))
-            self.has_labels = labels is not None
+        inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
+        self.inputs = _hash(inputs, self.inputs)
+        self.labels = _hash(weights, _hash(labels, self.labels))
+        self.has_labels = labels is not None
 
     def take(self) -> list[int]:
         hashes, self.inputs, self.labels = [self.inputs, self.labels], 0, 0
         return hashes
 
-    def compare(self, hashes: np.ndarray) -> None:
+    def compare(self, hashes: np.ndarray, is_augmented: Callable[[], bool]) -> None:
         """Takes a row for each worker, with what its `take` gave."""
         inputs_differ, labels_differ = (hashes != hashes[0]).any(0)
-        if inputs_differ or labels_differ:
-            self.has_warned = True
-            warn_of_different_batches(labels_agree=self.has_labels and not labels_differ)
+        # Equal labels alone prove nothing: the shards of data that is sorted by class have them.
+        if labels_differ or (inputs_differ and not (self.has_labels and is_augmented())):
+            refuse_different_batches()
 
 
-def warn_of_different_batches(labels_agree: bool = False) -> None:
-    problem = (
-        "The workers read different batches, and each uses only its share of its own, so the other "
-        "examples are left out. "
+def refuse_different_batches() -> NoReturn:
+    raise ValueError(
+        "The workers read different batches, and each uses only its share of its own, so examples "
+        "would be left out. Do not shard the data yourself. If it is shuffled or augmented at "
+        "random, call keras.utils.set_random_seed with one seed on all workers. To give each its "
+        "own data, pass a data set from strategy.distribute_datasets_from_function, or use "
+        "weightbook.horovod."
     )
-    if labels_agree:  # This cannot pass: the shards of data that is sorted by class look the same.
-        problem = (
-            "The workers read different inputs with the same labels. That is harmless if random "
-            "augmentation is the cause, and keras.utils.set_random_seed on all of them ends this "
-            "warning. Otherwise examples are left out. "
-        )
-    warnings.warn(problem + _REMEDY, stacklevel=1)
 
 
 def _hash(value: Any, start: int) -> int:

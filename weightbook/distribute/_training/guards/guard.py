@@ -9,7 +9,7 @@ import keras
 
 from weightbook.distribute._cluster.world import World
 from weightbook.distribute._collectives.rows import of_each_worker
-from weightbook.distribute._training.guards import weights
+from weightbook.distribute._training.guards import pipelines, weights
 from weightbook.distribute._training.guards.batches import BatchDigest
 
 # The steps between two comparisons take this many times as long as a comparison.
@@ -27,6 +27,7 @@ class _Run:
         since: When the last comparison ended.
         interval: After how many steps the next is due. It is 0 until the first.
         has_trained: Whether any step of the run has changed the weights.
+        is_augmented: Whether the inputs are known to differ only by random augmentation.
     """
 
     check_seconds: float
@@ -35,6 +36,7 @@ class _Run:
     since: float = dataclasses.field(default_factory=time.perf_counter)
     interval: int = 0
     has_trained: bool = False
+    is_augmented: bool = False
 
 
 class Guard:
@@ -42,19 +44,26 @@ class Guard:
 
     A run is a call of `fit`, `evaluate` or `predict`, with any calls from its callbacks, or a
     series of calls such as `train_on_batch`. At its start the workers take the chief's weights.
-    They compare their batches after its first step, and both from time to time and at its end.
+    They compare their first batch, and both from time to time and at its end.
+
+    Attributes:
+        sources: What the user has passed as the run's data.
     """
 
     def __init__(self, model: keras.Model) -> None:
         self._model, self._has_ever_trained = model, False
         self._run: _Run | None = None
+        self.sources: list[Any] = []
 
-    def before_step(self, world: World, trains: bool) -> None:
+    def before_step(self, world: World, batch: Any, trains: bool) -> None:
         """A run starts only here, after the callbacks that may load weights."""
         if self._run is None:
             started = time.perf_counter()
             weights.take_chiefs_weights(self._model, world, self._has_ever_trained)
-            self._run = _Run(check_seconds=time.perf_counter() - started)
+            run = _Run(check_seconds=time.perf_counter() - started)
+            run.batches.add(batch)
+            self._compare_batches(run, world, of_each_worker(world, run.batches.take()))
+            self._run = run
         self._run.has_trained |= trains
         self._has_ever_trained |= trains
 
@@ -75,14 +84,22 @@ class Guard:
             self._compare(run, world, with_weights=run.has_trained)
 
     def forget_run(self) -> None:
-        self._run = None
+        self._run, self.sources = None, []
+
+    def _compare_batches(self, run: _Run, world: World, hashes: Any) -> None:
+        def is_augmented() -> bool:
+            if not run.is_augmented:
+                run.is_augmented = pipelines.differ_only_by_chance(world, self.sources)
+            return run.is_augmented
+
+        run.batches.compare(hashes, is_augmented)
 
     def _compare(self, run: _Run, world: World, with_weights: bool) -> None:
         step_seconds = (time.perf_counter() - run.since) / max(run.steps, 1)
         interval = math.ceil(_STEP_TIME_PER_CHECK_TIME * run.check_seconds / step_seconds)
         rows = of_each_worker(world, [*run.batches.take(), interval])
         run.steps, run.interval = 0, int(rows[:, -1].min())
-        run.batches.compare(rows[:, :-1])
+        self._compare_batches(run, world, rows[:, :-1])
         if with_weights:
             started = time.perf_counter()  # Only now, since one worker may have waited above.
             weights.check_alike(self._model, world)

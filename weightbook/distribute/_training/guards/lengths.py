@@ -9,6 +9,7 @@ import tensorflow as tf
 from weightbook._compat import keras_training
 from weightbook.distribute._cluster.world import World
 from weightbook.distribute._collectives.rows import of_each_worker
+from weightbook.distribute._training.guards import pipelines
 
 
 def check_lengths(world: World, batches: int | None) -> None:
@@ -31,6 +32,8 @@ def padding_to_longest(world: World, arguments: Iterable[Any]) -> Iterator[None]
     with contextlib.ExitStack() as stack:
         for data in arguments:
             if isinstance(data, tf.distribute.DistributedDataset):
+                if world.workers > 1:
+                    pipelines.check_not_sharded_twice(world, data)
                 lengths = _all_lengths(world, int(data.cardinality))
                 if min(lengths) >= 0:
                     stack.enter_context(keras_training.overriding_length(data, max(lengths)))
