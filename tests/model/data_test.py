@@ -98,10 +98,30 @@ class OneMeaningTest(helpers.TestCase):
         for given in (X, y), (X, y, y), (pd.DataFrame(X), pd.Series(y)):
             self.assertBothRead(model, given, X)
 
-    def test_only_the_first_inputs_are_read(self):
-        x = helpers.normal(5000, 48)
-        x[4096:] = np.nan
-        self.assertBothRead(dense_model(), x, x[:4096])
+    @parameterized.parameters("array", "sparse", "dataset", "generator", "list")
+    def test_sorted_data_is_sampled_throughout(self, kind):
+        x = np.arange(1, 20_001, dtype="float32")[:, None] * np.ones(48, "float32")
+        parts = np.split(x, 625)
+        make = {
+            "array": lambda: x,
+            "sparse": lambda: tf.sparse.from_dense(x),
+            "dataset": lambda: tf.data.Dataset.from_tensor_slices(x).batch(32),
+            "generator": lambda: iter(parts),
+            "list": lambda: data._ListDataset(parts),
+        }[kind]
+        found = np.concatenate(
+            list(map(data._dense, data.calibration_inputs(dense_model(), make())))
+        )
+        self.assertAllEqual(found, x[found[:, 0].astype(int) - 1])
+        self.assertAllGreater(np.diff(found[:, 0]), 0)
+        self.assertAllClose(np.histogram(found[:, 0], 4, (0, 20_000))[0], [1024] * 4, rtol=0.3)
+        if kind == "array":
+            self.assertBothRead(dense_model(), x, found)
+
+    def test_a_stateful_model_gets_its_inputs_in_a_row_and_at_its_own_size(self):
+        rnn, x = layers.SimpleRNN(2, stateful=True), helpers.normal(4200, 3, 2)
+        model = keras.Sequential([keras.Input(batch_shape=(1, 3, 2)), rnn])
+        self.assertAllEqual(np.stack(data.calibration_batches(model, x, None)), x[:4096, None])
 
     def test_names_ranks_and_types_are_matched(self):
         z, a = keras.Input((48,), name="z"), keras.Input((1,), dtype="int64", name="a")

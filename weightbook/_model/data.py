@@ -18,8 +18,9 @@ import tensorflow as tf
 
 from weightbook._base import arguments
 from weightbook._base.batches import slice_batch
-from weightbook._model import frames, inputs, outliers, preprocessing
+from weightbook._model import frames, inputs, outliers, preprocessing, sampling
 from weightbook._model.preprocessing import has_preprocessor, is_text
+from weightbook._model.structure import walking
 
 # Inputs, labels and sample weights. The last two may be None.
 Batch = tuple[Any, Any, Any]
@@ -52,7 +53,7 @@ def evaluation_batches(
 def calibration_batches(
     model: keras.Model, data: Any, batch_size: int | None, least_count: int = 1
 ) -> list[Any]:
-    """The first few thousand inputs, without labels, in `least_count` batches if they can be."""
+    """A few thousand inputs, without labels, in `least_count` batches if they can be."""
     name, given = "calibration_data", calibration_inputs(model, data)
     count = sum(map(batch_length, given))
     if batch_size is not None:
@@ -65,7 +66,7 @@ def calibration_batches(
 def calibration_inputs(model: keras.Layer, data: Any, signature: Any = None) -> list[Any]:
     """What `calibration_data` means, to `compress` and to the exporters alike.
 
-    It is the first few thousand inputs, in the user's own batches, without labels and as any
+    It is a sample of a few thousand inputs, in the user's own batches, without labels and as any
     preprocessor leaves them. An exporter's `signature` stands in for the model's own inputs.
     """
     name = "calibration_data"
@@ -178,16 +179,18 @@ class _BatchSize:
     def choose(
         cls, model: keras.Model, x: Any, name: str, requested: int | None, largest: int
     ) -> "_BatchSize":
-        """Traces the model on one input, to see whether it allows that and how large it is."""
+        """Traces the model on an input or two, to see whether it allows that and how large it is."""
         if requested is not None:
             requested = arguments.integer("batch_size", requested, 1)
         call = tf.function(lambda x: model(x, training=False), autograph=False)
+        declared = next((spec.shape[0] for spec in inputs.known_specs(model)), None)
+        probe = slice_batch(x, 0, 2 if declared == 1 else 1)
         try:
             with explaining_bad_data(model, name):
-                graph = call.get_concrete_function(_to_tensors(slice_batch(x, 0, 1))).graph
+                graph = call.get_concrete_function(_to_tensors(probe)).graph
         except ValueError:
             # Keras records a batch size for many models that take any, so we trust it only now.
-            if declared := next((spec.shape[0] for spec in inputs.known_specs(model)), None):
+            if declared:
                 return cls(declared, is_fixed=True)
             raise
         activations = sum(
@@ -195,7 +198,8 @@ class _BatchSize:
             for op in graph.get_operations()
             if any(word in op.type for word in _COUNTED_OPERATIONS)
         )
-        return cls(requested or max(1, min(largest, _MAX_ACTIVATIONS // max(activations, 1))))
+        fitting = _MAX_ACTIVATIONS * batch_length(probe) // max(activations, 1)
+        return cls(requested or max(1, min(largest, fitting)))
 
     def usable(self, count: int) -> int:
         """How many of `count` inputs end up in batches."""
@@ -228,17 +232,26 @@ def _chunks(
 ) -> Iterator[Batch]:
     """The data as the user divided it: one chunk for arrays, or one for each batch of a stream.
 
-    `structure` stands in for the specs of the model's inputs. With a `limit`, only so many inputs
-    are read, and no labels.
+    `structure` stands in for the specs of the model's inputs. With a `limit`, it gives a sample
+    of so many inputs, and no labels. A stateful model needs them in a row, and gets the first.
     """
     count, is_raw = 0, None
     declared = inputs.declared_structure(model) if structure is None else structure
     takes_float64 = any(spec and spec.dtype == tf.float64 for spec in keras.tree.flatten(declared))
-    for item in _items(model, data, structure):
-        x, *others = keras.utils.unpack_x_y_sample_weight(item)
+    samples = limit and not any(getattr(x, "stateful", False) for x in walking.layers(model))
+
+    def inputs_of(item: Any) -> Any:
+        x = keras.utils.unpack_x_y_sample_weight(item)[0]
         x = frame_as_inputs(model, x, name, structure) if frames.is_frame(x) else x
-        x = _as_arrays(x, name)
+        return _as_arrays(x, name)
+
+    items = _items(model, data, structure)
+    if limit and samples and _is_stream(data):
+        items = sampling.batches(data, items, lambda item: batch_length(inputs_of(item)), limit)
+    for item in items:
+        x, (_, *others) = inputs_of(item), keras.utils.unpack_x_y_sample_weight(item)
         if limit:
+            x = sampling.rows(x, batch_length(x), limit - count) if samples else x
             x, others = slice_batch(x, 0, limit - count), [None, None]
         y, weights = (each if each is None else _as_arrays(each, "labels") for each in others)
         if not batch_length(x):

@@ -77,8 +77,8 @@ def compress(
             accurate for the size of the packed file, and any other export takes a byte for each
             value. By default it is on with `target_bytes`, unless there is a `runtime` or there
             is room for nearly 8 bits.
-        calibration_data: Typical inputs, in any form that `predict` takes. The first 4,096 are
-            used. Without them, only the weights are.
+        calibration_data: Typical inputs, in any form that `predict` takes. A sample of 4,096
+            is used. Without them, only the weights are.
         outputs: `"logits"` or `"probabilities"` keeps the distribution over the last axis close,
             and `"values"` the numbers themselves.
         overrides: For key patterns or layer types, as in `cluster_weights`: `{"bits": 8}`, with a
