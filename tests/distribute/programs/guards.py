@@ -173,6 +173,23 @@ class GuardsTest(helpers.TestCase):
         with self.assertSays("different weights"):
             evaluator.evaluate(self.model, 1)
 
+    def test_the_chiefs_statistics_are_computed_with(self):
+        model = prepared(layers.Normalization, lambda: layers.Dense(2))
+        if WORKER == 0:
+            model.layers[0].set_weights([X.mean(0) + 5, X.var(0), np.array(0)])
+            model.layers[0].finalize_state()
+        with self.assertSays("different weights"):
+            outputs = model.predict(X, **QUIET)
+        kernel = model.get_weights()[3]
+        self.assertAllClose(outputs, (X - X.mean(0) - 5) / X.std(0) @ kernel, atol=1e-4)
+
+    def test_the_evaluator_does_not_split_a_batch_whose_examples_affect_each_other(self):
+        model = prepared(lambda: layers.Lambda(lambda x: (x - tf.reduce_mean(x, 0))[:, :2]))
+        rows = tf.data.Dataset.from_tensors((X, Y))
+        evaluator = wb.distribute.CheckpointedEvaluator(rows, ["mae"], shared_folder(self))
+        expected = np.abs((X - X.mean(0))[:, :2] - Y).mean()
+        self.assertAllClose(evaluator.evaluate(model, 1)["mae"], expected)
+
     def test_different_numbers_of_batches_are_refused(self):
         x, y = X[: 13 - WORKER], Y[: 13 - WORKER]
         for data in {"x": x, "y": y}, {"x": X, "y": Y, "validation_data": (x, y)}:

@@ -207,7 +207,7 @@ class CheckpointedEvaluator:
             )
         self._values = int(progress.digest[1])
         if len(set(allgather([self._values]).numpy())) > 1:
-            guards.warn_of_different_batches()
+            guards.refuse_different_batches()
         return runner.results(progress)
 
     def _resume(

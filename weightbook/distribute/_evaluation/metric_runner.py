@@ -16,7 +16,7 @@ import tensorflow as tf
 from weightbook import _assets
 from weightbook._compat import keras_training
 from weightbook.distribute._cluster.world import World
-from weightbook.distribute._training import shares
+from weightbook.distribute._training import coupling, shares
 
 Results = dict[str, Any]
 
@@ -46,6 +46,10 @@ class MetricRunner:
         if names := getattr(model, "output_names", None):
             self._metrics_model.output_names = names
         self._metrics_model.compile(None, weighted_metrics=metrics, jit_compile=False)
+
+        first = dataset.take(1) if world.size > 1 else ()
+        plans = (coupling.make_plan(model, "predict_step", world, batch[0]) for batch in first)
+        self._is_coupled = any(plan.whole_batches for plan in plans)
 
         spec, digest = dataset.element_spec, tf.TensorSpec([2], tf.int64)
         compiled = getattr(model, "compiled", False)
@@ -109,7 +113,9 @@ class MetricRunner:
                 keras_training.mask_of(output) for output in keras.tree.flatten(outputs)
             ]
 
-        return call(x) if self._world.size == 1 else shares.run_and_join(self._world, call, x)
+        if self._world.size == 1:
+            return call(x)
+        return shares.run_and_join(self._world, call, x, whole=self._is_coupled)
 
     def _update(self, batch: Any, forward: Any = None) -> None:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)

@@ -8,13 +8,10 @@ from weightbook.distribute._training.guards.guard import Guard
 from weightbook.distribute._training.guards.lengths import check_lengths, padding_to_longest
 from weightbook.distribute._training.guards.weights import take_chiefs_weights
 
-warn_of_different_batches = refuse_different_batches  # The evaluator's name for it.
-
 __all__ = [
     "Guard",
     "check_lengths",
     "padding_to_longest",
     "refuse_different_batches",
     "take_chiefs_weights",
-    "warn_of_different_batches",
 ]

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import tensorflow as tf
 
+from weightbook import _assets
 from weightbook._compat import keras_training
 from weightbook.distribute._cluster.external_state import StandIn
 from weightbook.distribute._cluster.world import World
@@ -38,6 +39,7 @@ def take_chiefs_weights(model: keras.Model, world: World, has_trained: bool) -> 
         )
     if differing:
         transfer.broadcast_variables([*differing, *_differing(slots, world)], 0)
+        _assets.refresh(model)
 
 
 def check_alike(model: keras.Model, world: World) -> None:

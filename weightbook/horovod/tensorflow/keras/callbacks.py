@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import distribute
+from weightbook import _assets, distribute
 from weightbook.horovod import _collectives, _gradients, _objects, _ranks
 
 __all__ = [
@@ -68,6 +68,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
     def _broadcast(self, variables: list[keras.Variable]) -> None:
         shared = [v for v in variables if _gradients.key_of(v) not in self._local]
         _collectives.broadcast_variables(shared, self.root_rank)
+        _assets.refresh(self.model)
 
 
 class MetricAverageCallback(keras.callbacks.Callback):
