@@ -25,7 +25,9 @@ def is_preset(path: str) -> bool:
 
 def load(preset: str, task: str | None) -> Any:
     if importlib.util.find_spec("keras_hub") is None:
-        raise ImportError(f"{preset} is a preset, which needs keras-hub: pip install keras-hub")
+        raise ImportError(
+            f"{preset} is a preset, which needs keras-hub: pip install 'weightbook[hub]'"
+        )
     import keras_hub
 
     if task and not hasattr(getattr(keras_hub.models, task, None), "from_preset"):
