@@ -69,7 +69,7 @@ def write(
     model.operatorCodes, model.buffers = list(writer.codes.values()), writer.buffers
     # With room for everything, the builder never copies what it has.
     size = sum(each.data.nbytes + 32 for each in writer.buffers[1:]) + writer.table_bytes
-    builder = flatbuffers.Builder(min(size, flatbuffers.Builder.MAX_BUFFER_SIZE))
+    builder = _Builder(min(size, flatbuffers.Builder.MAX_BUFFER_SIZE))
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
     with open(path, "wb") as file:
         file.write(memoryview(builder.Bytes)[builder.Head() :])
@@ -156,6 +156,21 @@ class _Writer:
         count = 1 if self._is_for_micro else len(rounding.scales)
         zero_points = np.full(count, rounding.zero_point, np.int64)
         return {"scale": rounding.scales.astype(np.float32), "zeroPoint": zero_points}
+
+
+class _Builder(flatbuffers.Builder):
+    """Equal vectors of zero points are written once. They take twice the bytes of the scales."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._zeros: dict[int, int] = {}
+
+    def CreateNumpyVector(self, x: np.ndarray) -> int:
+        if x.dtype != np.int64 or x.any():
+            return super().CreateNumpyVector(x)
+        if x.size not in self._zeros:
+            self._zeros[x.size] = super().CreateNumpyVector(x)
+        return self._zeros[x.size]
 
 
 class _Buffer:
