@@ -140,6 +140,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN",
         help="leave alone the weights whose keys match; may be repeated",
     )
+    compress.add_argument(
+        "--no-tuning", action="store_true", help="skip the last step, which is often the longest"
+    )
     _add_kind_of_outputs(compress)
     compress.add_argument("--save-plan", metavar="FILE", help="write each weight's bits as JSON")
     compress.add_argument("--html", metavar="FILE", help="also write a page with charts")

@@ -33,6 +33,7 @@ class RuntimeTest(helpers.TestCase):
     def test_grids_beat_plain_rounding_on_new_inputs(self, bits):
         model, new = subjects.mlp(), correlated(200, seed=1)
         options = {"bits": bits, "runtime": "onnx", "tuning_steps": 0}
+        options["overrides"] = {"*": {"bits": bits}}  # So that no weight gets more.
         blind = wb.compress(model, **options)
         small = wb.compress(model, calibration_data=correlated(256), **options)
         self.assertLess(error(model, blind, new), error(model, rounded(model, bits), new))

@@ -179,7 +179,7 @@ class _BatchSize:
     def choose(
         cls, model: keras.Model, x: Any, name: str, requested: int | None, largest: int
     ) -> "_BatchSize":
-        """Traces the model on an input or two, to see whether it allows that and how large it is."""
+        """Traces the model on an input or two, to see if it allows that and how large it is."""
         if requested is not None:
             requested = arguments.integer("batch_size", requested, 1)
         call = tf.function(lambda x: model(x, training=False), autograph=False)

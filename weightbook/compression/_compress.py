@@ -59,7 +59,8 @@ def compress(
 
     Args:
         model: A built model.
-        bits: The width of every index, from 1 to 8.
+        bits: The width of every index, from 1 to 8. For `"litert"` and `"onnx"`, small weights that
+            are slow or inaccurate with it get more, for up to a fifth more bytes.
         target_bytes: The most that the file from `save_packed` may take, or that of `runtime`.
         max_error: The most that the outputs may change, as `compare` measures it: 0.01 is 1% of
             their RMS. The result is the smallest model found that keeps to it.
@@ -155,6 +156,8 @@ def compress(
             solution = budgets.for_size(solver, int(target_bytes))
         elif max_error is not None:
             solution = budgets.for_error(solver, max_error, bool(show))
+        elif selection.may_widen:
+            solution = budgets.for_at_least_bits(solver, selection.bytes_for_speed)
         else:
             solution = budgets.for_bits(solver)
         record = solver.record(solution)

@@ -1,5 +1,6 @@
 """Runs a model on calibration data, with other values for some weights, and leaves it as it was."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 from weightbook import _model
 from weightbook._model import Weight
-from weightbook.compression import _outputs
+from weightbook.compression import _outputs, _photographs
 
 # With `max_error`, one batch in this many is set aside. The error on the inputs that the codebooks
 # were fitted to is lower than on new ones.
@@ -25,6 +26,7 @@ class Runner:
     Attributes:
         fitted: The numbers of the batches to fit to.
         held_out: Those of the others.
+        can_vary: Whether `again` gives other inputs each time.
     """
 
     def __init__(self, model: keras.Model, batches: list[Any], holds_out: bool) -> None:
@@ -37,6 +39,7 @@ class Runner:
         self.state = _model.State(model, batches[0], "calibration_data")
         self.held_out = range(len(batches) - 1, 0, -HELD_OUT_EVERY) if holds_out else range(0)
         self.fitted = [i for i in range(len(batches)) if i not in self.held_out]
+        self.can_vary = all(map(_photographs.are_in, batches))
         self._run_float = self._prepared(lambda x: self.outputs(x, {}))
         self._starts = [self.state.initial]
         for i, x in enumerate(batches[:-1]):
@@ -46,8 +49,16 @@ class Runner:
     def outputs(self, x: Any, values: Mapping[Weight, tf.Tensor]) -> list[tf.Tensor]:
         """The floating-point outputs at inference, with `values` read in place of those weights."""
         replacements = [_model.Replacement(w, _constant_function(v)) for w, v in values.items()]
-        with _model.replaceable(self.model, replacements), _model.substituted(replacements):
+        with (
+            _with_depthwise_ops(self.model),
+            _model.replaceable(self.model, replacements),
+            _model.substituted(replacements),
+        ):
             return _outputs.floats(self.model(x, training=False), required=False)
+
+    def again(self, i: int, count: int) -> int:
+        """The number of batch i, for its use after `count` earlier ones."""
+        return i + count * len(self.batches) * self.can_vary
 
     def expected(self, i: int) -> list[tf.Tensor]:
         """The float model's outputs for batch i."""
@@ -73,7 +84,33 @@ class Runner:
         return _model.trace_for_batches(function, self.batches, *specs)
 
     def _call(self, function: Callable[..., Any], i: int, *others: Any) -> Any:
-        return self.state.call(lambda: function(self.batches[i], *others), self._starts[i], i)[0]
+        count, own = divmod(i, len(self.batches))
+        x = _photographs.varied(self.batches[own], i) if count else self.batches[own]
+        return self.state.call(lambda: function(x, *others), self._starts[own], i)[0]
+
+
+@contextlib.contextmanager
+def _with_depthwise_ops(model: keras.Model) -> Iterator[None]:
+    """Keras gives a group for each channel to XLA, which is tens of times slower on a CPU."""
+    with contextlib.ExitStack() as stack:
+        for layer in filter(_is_depthwise, _model.layers(model)):
+            _model.shadow(layer, "convolution_op", functools.partial(_depthwise, layer))
+            stack.callback(_model.unshadow, layer, "convolution_op")
+        yield
+
+
+def _is_depthwise(layer: Any) -> bool:
+    stock = keras.layers.Conv2D
+    is_stock = isinstance(layer, stock) and type(layer).convolution_op is stock.convolution_op
+    if not is_stock or not layer.built or len(set(layer.strides)) > 1:
+        return False
+    return layer.groups > 1 and layer.kernel.shape[2] == 1
+
+
+def _depthwise(layer: keras.layers.Conv2D, inputs: tf.Tensor, kernel: Any) -> tf.Tensor:
+    kernel = tf.reshape(kernel, [*layer.kernel_size, layer.groups, -1])
+    options = layer.strides, layer.padding, layer.data_format, layer.dilation_rate
+    return keras.ops.depthwise_conv(inputs, kernel, *options)
 
 
 def _constant_function(value: tf.Tensor) -> Any:

@@ -36,6 +36,8 @@ class Selection:
         is_static: Whether its file is to have integer activations.
         entropy_coding: Whether the weights that are not settled are entropy-coded, if they can be.
         by_bits_alone: The weights that only `bits` settles. They stay float if that is smaller.
+        may_widen: With a runtime's grids, the keys of those weights. They may get more bits.
+        bytes_for_speed: What it costs that some have 8, as their kernels are slow with fewer.
         sparsities: How far to prune some of the eligible weights, by key.
         with_zeros: The keys of those, and of all the weights that are pruned already.
     """
@@ -49,6 +51,8 @@ class Selection:
     is_static: bool = False
     entropy_coding: bool = False
     by_bits_alone: tuple[Weight, ...] = ()
+    may_widen: frozenset[str] = frozenset()
+    bytes_for_speed: int = 0
     sparsities: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     with_zeros: frozenset[str] = frozenset()
 
@@ -102,7 +106,8 @@ class Selection:
                 f"For {target.name}, {weight.key} cannot have {choice}. Its choices are: "
                 f"{', '.join(f'{c.bits} bits by {c.granularity}' for c in possible)}."
             )
-        return allowed
+        wider = [c for c in possible if c.bits > choice.bits and weight.key in self.may_widen]
+        return allowed + wider
 
 
 def select(
@@ -140,6 +145,7 @@ def select(
         settled = dict.fromkeys(by_rules.chosen, Choice(bits))
         coded = (w for w in weights if entropy_coding and w.key in settled and _is_worth_coding(w))
         settled |= {weight.key: Choice(bits, "coded") for weight in coded}
+    kept = []
     if plan is None and target:
         chosen = [weight for weight in weights if weight.key in by_rules.chosen]
         kept = _speed.kept_at_8_bits(target, chosen, bits, target_bytes)
@@ -159,6 +165,8 @@ def select(
     asked = {key: found.get("sparsity", sparsity) for key, found in by_rules.chosen.items()}
     sparsities = {key: each for key, each in asked.items() if each and key in keys}
     with_zeros = frozenset({*sparsities, *(w.key for w in weights if _model.is_pruned(w))})
+    is_open = {key for key, found in by_rules.chosen.items() if bits and "choice" not in found}
+    by_bits = [weight for weight in weights if weight.key in is_open]
     selection = Selection(
         eligible=[weight for weight in weights if weight.key in keys],
         settled=settled,
@@ -172,10 +180,12 @@ def select(
         entropy_coding=entropy_coding,
         sparsities=sparsities,
         with_zeros=with_zeros,
-        by_bits_alone=tuple(
-            w
-            for w in weights
-            if bits and not target and w.key in settled and "choice" not in by_rules.chosen[w.key]
+        by_bits_alone=() if target else tuple(by_bits),
+        may_widen=frozenset(
+            w.key for w in by_bits if is_calibrated and target and target.has_grids
+        ),
+        bytes_for_speed=sum(
+            math.prod(w.variable.shape) * (8 - (bits or 8)) // 8 for w in kept if w.key in is_open
         ),
     )
     for weight in selection.eligible:

@@ -5,8 +5,8 @@ import math
 from weightbook import export
 from weightbook._model import Weight
 
-# They stay at 8 bits while that adds at most this share to the size.
-_SHARE_FOR_SPEED = 0.2
+# With a runtime, the size may grow by this share: first for speed, and then for accuracy.
+SPARE_SHARE = 0.2
 
 
 def kept_at_8_bits(
@@ -20,7 +20,7 @@ def kept_at_8_bits(
     count, kept = sum(map(size, weights)), []
     # With `max_error` the mean width is not known yet, and 4 is typical.
     bits = 8 * target_bytes / max(count, 1) if target_bytes else bits or 4
-    spare_bits = _SHARE_FOR_SPEED * bits * count
+    spare_bits = SPARE_SHARE * bits * count
     if target_bytes:  # Every other weight must still get its 2 bits, and the graph some room.
         spare_bits = min(spare_bits, (bits - 2) * count / 2)
     for weight in sorted(filter(target.is_slow_below_8_bits, weights), key=size):

@@ -24,6 +24,10 @@ from weightbook.compression._running import Runner
 # More passes with new random gradients lower the noise. A small model gets them, as many as fit
 # into a number of multiplications that takes seconds on a CPU.
 _MAX_EXTRA_PASSES, _EXTRA_MULTIPLICATIONS = 3, 1e11
+# With fewer photographs than this, passes over variations of them are worth more time.
+_ENOUGH_PHOTOGRAPHS, _MAX_VARIED_PASSES, _MULTIPLICATIONS_FOR_VARIED = 400, 8, 4e11
+# Rounding fits the samples that it has seen. On new images the loss was up to this much higher.
+_MAX_OVERFITTING = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,18 +80,22 @@ def calibrate(
             for total, terms in zip(sums[key], each_use, strict=True):
                 total.add(**{name: tensor.numpy() for name, tensor in terms.items()})
 
-    for seed, batch in enumerate(terminal.track("Calibrating on batch", batches, show=verbose)):
-        add(batch, seed)
+    count = sum(_model.batch_length(runner.batches[i]) for i in batches)
+    add(batches[0], 0)
     multiplications = {key: sum(use.multiplications for use in each) for key, each in sums.items()}
-    affordable = int(_EXTRA_MULTIPLICATIONS / max(sum(multiplications.values()), 1))
-    extra_passes = min(_MAX_EXTRA_PASSES, affordable)
-    for seed, batch in enumerate(batches * extra_passes, len(batches)):
+    cost = sum(multiplications.values()) * len(batches) + 1
+    extra_passes = _extra_passes(runner, count, cost)
+    rest = [runner.again(i, n) for n in range(1 + extra_passes) for i in batches][1:]
+    for seed, batch in enumerate(terminal.track("Calibrating on batch", rest, show=verbose), 1):
         add(batch, seed)
 
+    photographs = count if runner.can_vary else None
     curvatures, costs, causes = {}, [], {}
     for weight in weights:
         causes[weight.key] = _why_unmeasured(sums[weight.key])
-        if curvature := _curvature(sums.pop(weight.key), len(batches), 1 + extra_passes):
+        if curvature := _curvature(
+            sums.pop(weight.key), len(batches), 1 + extra_passes, photographs
+        ):
             curvatures[weight.key] = curvature
             costs.append(_uniform_cost(weight, curvature))
     # A weight with no gradient may still matter: it may be rarely used.
@@ -97,10 +105,21 @@ def calibrate(
         for w in weights
         if w.key not in curvatures
     }
-    return curvatures, {key: count / len(batches) for key, count in multiplications.items()}
+    return curvatures, multiplications
 
 
-def _curvature(sums: list[Sums], batch_count: int, passes: int) -> Curvature | None:
+def _extra_passes(runner: Runner, input_count: int, cost: float) -> int:
+    """`cost` is the multiplications of one pass."""
+    passes = min(_MAX_EXTRA_PASSES, _EXTRA_MULTIPLICATIONS // cost)
+    if runner.can_vary:
+        wanted = min(_ENOUGH_PHOTOGRAPHS // input_count, _MAX_VARIED_PASSES)
+        passes = max(passes, min(wanted, _MULTIPLICATIONS_FOR_VARIED // cost))
+    return int(passes)
+
+
+def _curvature(
+    sums: list[Sums], batch_count: int, passes: int, photographs: int | None
+) -> Curvature | None:
     """Combines the uses of a weight. It gives None if they have no finite gradient above zero."""
     sums = [use for use in sums if 0 < use.importance.sum() < np.inf]
     if not sums:
@@ -115,11 +134,15 @@ def _curvature(sums: list[Sums], batch_count: int, passes: int) -> Curvature | N
     if not all(np.isfinite(block).all() for block in blocks):
         return None
     sample_count = sum(use.sample_count for use in sums) / passes
-    _add_damping(blocks, count, sample_count)
+    # A channel that a few photographs leave quiet may be loud in others.
+    floor = 0.05 + (min(0.25, 10 / photographs) if photographs else 0)
+    _add_damping(blocks, count, sample_count, floor)
     for use in sums:  # This comes after the damping, which would otherwise grow with it.
         use.add_shared_costs(blocks, count)
     shortfall = "" if blocks[0].ndim > 1 else "no error compensation: its inputs are not known"
-    blocks = [block.astype(np.float32) for block in blocks]
+    per_sample = sum(map(len, blocks)) / max(sample_count, 1) if photographs else 0
+    overfitting = min(1 + 0.8 * per_sample, _MAX_OVERFITTING)
+    blocks = [(block * overfitting).astype(np.float32) for block in blocks]
     return Curvature(importance, blocks, True, shortfall, _channel_covariance(sums, sample_count))
 
 
@@ -144,7 +167,9 @@ def _why_unmeasured(sums: list[Sums]) -> str:
     return "its gradient is not finite on the calibration data"
 
 
-def _add_damping(blocks: list[np.ndarray], gradient_count: int, sample_count: float) -> None:
+def _add_damping(
+    blocks: list[np.ndarray], gradient_count: int, sample_count: float, floor: float
+) -> None:
     """Raises the diagonal, so that rounding does not lean on what is only noise in the estimate.
 
     This also makes each block positive definite. The factors are heuristics, not derived values.
@@ -159,7 +184,7 @@ def _add_damping(blocks: list[np.ndarray], gradient_count: int, sample_count: fl
             # The least damping, 1%, is that of GPTQ.
             damping = np.clip(0.2 * math.sqrt(len(block) / max(sample_count, 1)), 0.01, 1)
             # The second term is for inputs that were always zero.
-            np.fill_diagonal(block, np.diag(block) * (1 + damping) + typical / 20)
+            np.fill_diagonal(block, np.diag(block) * (1 + damping) + typical * floor)
 
 
 def _diagonal(blocks: list[np.ndarray]) -> np.ndarray:

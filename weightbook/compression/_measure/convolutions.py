@@ -59,13 +59,17 @@ def factors(op: tf.Operation, gradient: tf.Tensor, most: int, seed: tf.Tensor) -
         images = tf.pad(images, tf.pad(sides, [(1, 1), (0, 0)]))
     corners = tf.transpose(tf.unravel_index(places, out_shape)) * [1, *strides]
     offsets = tf.constant(list(itertools.product([0], *map(range, window)))) * [1, *rates]
-    patches = tf.gather_nd(images, corners[:, None] + offsets)
+    patches = around = tf.gather_nd(images, corners[:, None] + offsets)
+    if math.prod(window) == 1:  # Its neighbours then stand in for the window.
+        steps = tf.constant(list(itertools.product([0], *[(-1, 0, 1)] * len(window))))
+        near = corners[:, None] + steps * [1, *strides]
+        around = tf.gather_nd(images, tf.clip_by_value(near, 0, tf.shape(images)[:-1] - 1))
     return Factors(
         tf.gather(tf.reshape(gradient, [-1, filters]), places),
         tf.reshape(patches, [-1, math.prod(window) * depth]),
         tf.cast(count / tf.maximum(taken, 1), tf.float32),
         is_convolution=True,
-        window_means=_window_means(patches, gradient) if math.prod(window) > 1 else None,
+        window_means=_window_means(around, gradient),
     )
 
 

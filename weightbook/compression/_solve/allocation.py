@@ -14,6 +14,10 @@ _PRICING_ROUNDS = 3
 # A weight with 10% of the model's multiplications gets blocks if they lower the model's loss by
 # this factor times 10%. At 1 ResNet-18 loses too much accuracy, and at 0 MiniLM is twice as slow.
 _PRICE_OF_TIME = 0.5
+# The loss of a small weight is the least certain, and to be safe with it costs little. So for a
+# weight with at most this share of the bytes, or this many, an upgrade has a lower price.
+_SMALL_SHARE, _SMALL_BYTES = 0.02, 64_000
+_SMALL_PRICE, _LARGE_PRICE = 0.25, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,19 +90,32 @@ class Frontier:
             allocation[key] = new
 
 
-def allocate_at_fixed_bits(candidates: Candidates, value_count: int) -> Allocation:
+def allocate_at_fixed_bits(
+    candidates: Candidates, value_count: int, factors: Mapping[str, float] | None = None
+) -> Allocation:
     """Chooses among granularities when the bits are given and there is no budget.
 
     More codebooks always lower the loss, so a byte needs a price: what it would gain if it were
     spent on wider indices. One more bit for each of the model's values takes `value_count / 8`
-    bytes, and divides the loss by about four.
+    bytes, and divides the loss by about four. `factors` change the price for each weight.
     """
     allocation = {key: min(each, key=lambda c: c.bytes) for key, each in candidates.items()}
     for _ in range(_PRICING_ROUNDS):
         price = total_loss(allocation) * math.log(4) * 8 / max(value_count, 1)
         for key, each in candidates.items():
-            allocation[key] = min(each, key=lambda c: (c.loss + price * c.bytes, c.bytes))
+            own = price * (factors[key] if factors else 1)
+            allocation[key] = min(each, key=lambda c: (c.loss + own * c.bytes, c.bytes))
     return allocation
+
+
+def allocate_with_upgrades(candidates: Candidates, value_count: int, budget: int) -> Allocation:
+    """For `bits`, where a weight may also get more of them, within a `budget` for all."""
+    least = {key: min(c.bytes for c in each) for key, each in candidates.items()}
+    small = max(_SMALL_SHARE * sum(least.values()), _SMALL_BYTES)
+    factors = {key: _SMALL_PRICE if size <= small else _LARGE_PRICE for key, size in least.items()}
+    most = allocate_at_fixed_bits(candidates, value_count, factors)
+    worth = {k: [c for c in each if c.bytes <= most[k].bytes] for k, each in candidates.items()}
+    return Frontier(worth).within(max(budget, sum(least.values())))
 
 
 def without_slow_blocks(

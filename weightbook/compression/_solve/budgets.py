@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from weightbook._base.terminal import readable_size
+from weightbook.compression import _speed
 from weightbook.compression._solve import allocation
 from weightbook.compression._solve.solver import Solution, Solver
 
@@ -16,6 +17,8 @@ _SIZE_TOLERANCE = 0.02
 _MARGIN_GROWTH = 1.1
 # A runtime's file is fitted again if it leaves more than this share of `target_bytes` unused.
 _UNUSED_SHARE = 0.03
+# A large model needs less of its share for the sensitive weights: this much, and a few bytes.
+_USUAL_SPARE_SHARE, _FEW_BYTES = 0.1, 250_000
 # Room for what may differ when the user writes the file, such as a fixed `input_signature`.
 _SPARE_SHARE = 0.002
 
@@ -39,6 +42,15 @@ def check_lower_bound(target_bytes: int, bound: int) -> None:
 def for_bits(solver: Solver) -> Solution:
     """For `bits` or a plan, which leave at most the granularities to choose."""
     return solver.solve(allocation.allocate_at_fixed_bits(solver.candidates, solver.value_count))
+
+
+def for_at_least_bits(solver: Solver, bytes_for_speed: int) -> Solution:
+    """For `bits` on a runtime's grids, where small and sensitive weights get more of them."""
+    least = allocation.Frontier(solver.candidates).sizes[0] - bytes_for_speed
+    size = least + solver.float_bytes
+    budget = int(least + min(_speed.SPARE_SHARE * size, _USUAL_SPARE_SHARE * size + _FEW_BYTES))
+    chosen = allocation.allocate_with_upgrades(solver.candidates, solver.value_count, budget)
+    return solver.solve(chosen)
 
 
 def for_size(solver: Solver, target_bytes: int) -> Solution:

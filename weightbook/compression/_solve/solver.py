@@ -76,6 +76,7 @@ class Solver:
     Attributes:
         candidates: For each weight, the ways to store it that the user's arguments allow.
         fixed_bytes: The part of the file that no allocation changes.
+        float_bytes: What the weights that are not eligible take.
         value_count: How many values those weights have.
     """
 
@@ -93,6 +94,7 @@ class Solver:
         self._kind = objective.kind if objective else None
         weights = selection.eligible
         self.fixed_bytes = sizes.fixed
+        self.float_bytes = sum(map(sizes.of_floats, selection.others))
         self.value_count = sum(math.prod(weight.variable.shape) for weight in weights)
 
         multiplications: dict[str, float] = {}
@@ -108,6 +110,7 @@ class Solver:
             )
             default_steps = tuning.default_steps(cost, len(runner.fitted), has_grids)
             self._tuning_steps = default_steps if tuning_steps is None else tuning_steps
+            self._may_stop = tuning_steps is None
 
         self.candidates: dict[str, list[Candidate]] = {}
         # The record describes the usual candidates, whatever the user's arguments allow.
@@ -148,7 +151,12 @@ class Solver:
             weight: _model.values_of(weight.variable) for weight in self._selection.tunable
         }
         contents, loss = tuning.tune(
-            self._runner, contents, self._objective, self._tuning_steps, self._verbose
+            self._runner,
+            contents,
+            self._objective,
+            self._tuning_steps,
+            self._verbose,
+            self._may_stop,
         )
         return Solution(allocation, contents, loss)
 

@@ -33,8 +33,12 @@ _MIN_STEPS = 64
 _MAX_EPOCHS = 25
 # One batch in this many is not trained on, and tells whether tuning helped.
 _HELD_OUT_EVERY = 8
+# More passes than calibration ever makes over a batch.
+_UNSEEN = 100
 # A part of the way has much less of the steps' noise, and often nearly as much of their gain.
 _SHARES_TO_TRY = 1, 0.5, 0.25
+# Tuning goes on after a quarter of its steps only if they have lowered the loss by this share.
+_REVIEW_AT, _LEAST_GAIN = 4, 0.02
 # A lower loss than this is float32's rounding, and leaves nothing to gain.
 _NEGLIGIBLE_LOSS = 1e-12
 # The memory for the float model's outputs, which a language model would otherwise fill.
@@ -54,14 +58,17 @@ def tune(
     objective: Objective,
     steps: int,
     verbose: terminal.Show = False,
+    may_stop: bool = False,
 ) -> tuple[Contents, float]:
     """Gives the tuned contents, and their loss on batches that were not trained on.
 
     If that loss is no lower than before, the contents come back as they were. A single batch has
-    to serve for both training and judging.
+    to serve for both training and judging. With `may_stop`, it ends early if it does not pay.
     """
     held_out = runner.fitted[::-_HELD_OUT_EVERY]
     training = [i for i in runner.fitted if i not in held_out] or held_out
+    # Rounding has fitted these very inputs, so variations that it has not seen are fairer.
+    held_out = [runner.again(i, _UNSEEN + n) for i in held_out for n in range(1 + runner.can_vary)]
     tunables = {weight: _Tunable(weight, content) for weight, content in contents.items()}
     sizes = [array.size for tunable in tunables.values() for array in tunable.starts.values()]
     # A step needs a graph, in which noise from `tf.random` cannot be repeated.
@@ -86,25 +93,37 @@ def tune(
     def held_out_loss() -> float:
         return float(np.mean([measure(i, expected(i)) for i in held_out]))
 
-    best_loss, best_share = held_out_loss(), 0.0
-    if not steps or not best_loss > _NEGLIGIBLE_LOSS:
-        return contents, best_loss
+    first_loss = held_out_loss()
+    if not steps or not first_loss > _NEGLIGIBLE_LOSS:
+        return contents, first_loss
     shuffled = np.random.default_rng(0).permutation
-    order = np.concatenate([shuffled(training) for _ in range(math.ceil(steps / len(training)))])
-    try:
-        for i in terminal.track("Tuning, step", order[:steps].tolist(), show=verbose):
-            train(i, expected(i))
-    except LookupError:  # An operation of the model has no gradient.
-        return contents, best_loss
+    epochs = range(math.ceil(steps / len(training)))
+    order = [
+        runner.again(i, _UNSEEN + epoch) for epoch in epochs for i in shuffled(training).tolist()
+    ]
 
-    learned = changes.numpy()
-    for share in _SHARES_TO_TRY:
-        changes.assign(share * learned)
-        if (found := held_out_loss()) < best_loss:  # Never true of NaN.
-            best_loss, best_share = found, share
-    if not best_share:
-        return contents, best_loss
-    pieces = iter(tf.split(best_share * learned, sizes))
+    def best_part() -> tuple[float, np.ndarray]:
+        """The loss and the changes of the best share of the way so far."""
+        learned, found = changes.numpy(), []
+        for share in _SHARES_TO_TRY:
+            changes.assign(share * learned)
+            found.append((np.nan_to_num(held_out_loss(), nan=np.inf), share))
+        changes.assign(learned)
+        return min(found)[0], min(found)[1] * learned
+
+    try:
+        for done, i in enumerate(terminal.track("Tuning, step", order[:steps], show=verbose), 1):
+            train(i, expected(i))
+            is_review = may_stop and done == steps // _REVIEW_AT
+            if is_review and not best_part()[0] < (1 - _LEAST_GAIN) * first_loss:
+                break
+    except LookupError:  # An operation of the model has no gradient.
+        return contents, first_loss
+
+    best_loss, best_changes = best_part()
+    if not best_loss < first_loss:
+        return contents, first_loss
+    pieces = iter(tf.split(best_changes, sizes))
     return {weight: tunable.content(pieces) for weight, tunable in tunables.items()}, best_loss
 
 
