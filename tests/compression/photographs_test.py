@@ -75,6 +75,19 @@ class CompressTest(helpers.TestCase):
         self.assertGreater(add.call_count, 8)
         self.assertEqual(last, (str(add.call_count - 1),) * 2)  # The first tells how many to make.
 
+    def test_a_long_run_says_early_how_long_it_will_take(self):
+        model, x = sequential((8,), layers.Dense(8)), normal(16, 8)
+        clock = mock.Mock(monotonic=mock.Mock(side_effect=[0, 60]))  # A minute for one batch.
+        with (
+            mock.patch.object(calibration, "time", clock),
+            contextlib.redirect_stdout(io.StringIO()) as output,
+        ):
+            wb.compress(model, bits=2, calibration_data=x, tuning_steps=10, verbose=True)
+        # Two of the 32 batches are done.
+        before, forecast, _ = output.getvalue().partition("takes about 30 min to 40 min")
+        self.assertTrue(forecast, before)
+        self.assertNotIn("31/31", before)
+
     def test_tuning_that_gains_nothing_stops_early_unless_its_steps_are_given(self):
         model, x, counts = sequential((8,), layers.Dense(8)), normal(16, 8), []
         original = tuning._optimizer

@@ -37,6 +37,10 @@ def readable_size(size: float) -> str:
     return f"{size} B"
 
 
+def readable_time(seconds: float) -> str:
+    return f"{seconds / 60:.0f} min" if seconds > 100 else f"{math.ceil(seconds)} s"
+
+
 def printable(text: str) -> str:
     """Spells out control characters, such as a newline or the start of an escape code."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
@@ -144,13 +148,13 @@ def track(
             # The first item may include one-off work, such as tracing a graph.
             if is_slow and done[step - 1] > done[1]:
                 pace = (times[-1] - times[1]) / (done[step - 1] - done[1])
-                parts.append(_time_left(pace * (done[-1] - done[step - 1])))
+                parts.append(f"about {readable_time(pace * (done[-1] - done[step - 1]))} left")
             if update is not None:
                 update(step, ", ".join(parts))
             yield item
 
 
-def announcer(show: Show) -> Callable[[str], None]:
+def announcer(show: Show, is_slow: bool = False) -> Callable[[str], None]:
     """Gives a function that prints which step a job has come to, for one whose steps vary.
 
     >>> announcer(show=True)("Converting")
@@ -159,8 +163,8 @@ def announcer(show: Show) -> Callable[[str], None]:
     start = time.monotonic()
 
     def announce(step: str) -> None:
-        is_slow = time.monotonic() - start > _SECONDS_BEFORE_ESTIMATE
-        if show or (show is None and is_slow and _has_audience()):
+        has_proved_slow = is_slow or time.monotonic() - start > _SECONDS_BEFORE_ESTIMATE
+        if show or (show is None and has_proved_slow and _has_audience()):
             print(printable(step), flush=True)
 
     return announce
@@ -169,11 +173,6 @@ def announcer(show: Show) -> Callable[[str], None]:
 def _has_audience() -> bool:
     """Whether a person is likely to be watching: the output is a terminal or a notebook."""
     return "ipykernel" in sys.modules or bool(sys.stdout and sys.stdout.isatty())
-
-
-def _time_left(seconds: float) -> str:
-    amount = f"{seconds / 60:.0f} min" if seconds > 100 else f"{math.ceil(seconds)} s"
-    return f"about {amount} left"
 
 
 def _line_printer(description: str, total: int) -> Callable[[int, str], None]:

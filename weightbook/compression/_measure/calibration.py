@@ -9,6 +9,8 @@ padding counts for nothing, and the costs of different weights can be compared.
 
 import dataclasses
 import math
+import time
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -60,9 +62,16 @@ def uniform_curvature(weight: Weight, cost: float, shortfall: str = "") -> Curva
 
 
 def calibrate(
-    runner: Runner, weights: list[Weight], objective: Objective, verbose: terminal.Show = False
+    runner: Runner,
+    weights: list[Weight],
+    objective: Objective,
+    verbose: terminal.Show = False,
+    forecast: Callable[[float, int, float], None] | None = None,
 ) -> tuple[dict[str, Curvature], dict[str, float]]:
-    """Gives each weight's curvature, and about how many multiplications it takes for one batch."""
+    """Gives each weight's curvature, and about how many multiplications it takes for one batch.
+
+    `forecast` is told the seconds of a batch, how many are left, and the multiplications of one.
+    """
     measure = runner.by_batch(
         lambda x, seed: measure_batch(runner, weights, objective, x, seed),
         tf.TensorSpec([], "int32"),
@@ -86,8 +95,11 @@ def calibrate(
     cost = sum(multiplications.values()) * len(batches) + 1
     extra_passes = _extra_passes(runner, count, cost)
     rest = [runner.again(i, n) for n in range(1 + extra_passes) for i in batches][1:]
+    start = time.monotonic()  # The first batch was no guide, as it traced the model.
     for seed, batch in enumerate(terminal.track("Calibrating on batch", rest, show=verbose), 1):
         add(batch, seed)
+        if forecast and seed == 1:
+            forecast(time.monotonic() - start, len(rest) - 1, sum(multiplications.values()))
 
     photographs = count if runner.can_vary else None
     curvatures, costs, causes = {}, [], {}

@@ -22,6 +22,8 @@ _SCALE_SHARES = {2: np.linspace(1, 0.2, 17), 4: np.linspace(1, 0.45, 12), 8: np.
 _SCALE_MULTIPLES = 1.0, 0.93, 1.07, 1.15
 # A grid that lacks its lowest integer tries these too, which wins back most of what that loses.
 _MORE_MULTIPLES = 0.965, 1.035
+# At 2 bits, rounding leans so hard on the calibration data that new inputs lose this much more.
+_TWO_BIT_OVERFITTING = 3
 # The search takes this many values at a time, which stay in the processor's cache.
 _CHUNK_SIZE = 2**16
 
@@ -97,6 +99,8 @@ class GridFitter:
             spec = self.spec(choice)
             rounded = self._round(values, self._search_scales(values, spec), spec)
             losses[choice] = float(rounded.losses @ (self._importance[channels] * counts))
+            if spec.bits == 2 and self._hessian.has_feedback:
+                losses[choice] *= _TWO_BIT_OVERFITTING
         return losses
 
     def _multiples(self, spec: Spec) -> tuple[float, ...]:

@@ -51,6 +51,10 @@ _CODED_BITS = [
 _SMALL_SIZE = 2**14
 # With more columns than this, the products are large enough to share out.
 _MAX_COLUMNS_FOR_ONE_THREAD = 2560
+# To round one value takes about as long as this many multiplications take in calibration. A batch
+# takes at least as long as the second number of them, however small it is.
+_MULTIPLICATIONS_TO_ROUND, _LEAST_WORK = 4000, 1e8
+_SECONDS_WORTH_A_FORECAST = 10
 # Stands for a loss that overflowed, since the allocation must be able to subtract it.
 _HUGE_LOSS = 1e12
 
@@ -91,6 +95,7 @@ class Solver:
     ) -> None:
         self._selection, self._runner = selection, runner
         self._objective, self._verbose = objective, verbose
+        self._given_steps, self._announce = tuning_steps, terminal.announcer(verbose)
         self._kind = objective.kind if objective else None
         weights = selection.eligible
         self.fixed_bytes = sizes.fixed
@@ -103,14 +108,11 @@ class Solver:
                 w.key: calibration.uniform_curvature(w, 1 / len(weights)) for w in weights
             }
         else:
-            curvatures, multiplications = calibration.calibrate(runner, weights, objective, verbose)
-            cost, has_grids = (
-                sum(multiplications.values()),
-                bool(selection.target and selection.target.has_grids),
+            self._announce(f"Tracing {runner.model.name}")
+            curvatures, multiplications = calibration.calibrate(
+                runner, weights, objective, verbose, self._forecast
             )
-            default_steps = tuning.default_steps(cost, len(runner.fitted), has_grids)
-            self._tuning_steps = default_steps if tuning_steps is None else tuning_steps
-            self._may_stop = tuning_steps is None
+            self._multiplications = sum(multiplications.values())
 
         self.candidates: dict[str, list[Candidate]] = {}
         # The record describes the usual candidates, whatever the user's arguments allow.
@@ -150,13 +152,10 @@ class Solver:
         contents |= {
             weight: _model.values_of(weight.variable) for weight in self._selection.tunable
         }
+        self._announce("Measuring the compressed model")
+        steps, may_stop = self._tuning_steps(self._multiplications), self._given_steps is None
         contents, loss = tuning.tune(
-            self._runner,
-            contents,
-            self._objective,
-            self._tuning_steps,
-            self._verbose,
-            self._may_stop,
+            self._runner, contents, self._objective, steps, self._verbose, may_stop
         )
         return Solution(allocation, contents, loss)
 
@@ -188,6 +187,22 @@ class Solver:
         if self._objective and not self._objective.mean_squares:
             summary["is_estimate"] = True
         return {"summary": summary, "weights": entries, "notes": self._notes(solution)}
+
+    def _tuning_steps(self, multiplications: float) -> int:
+        assert self._runner is not None
+        has_grids = bool(self._selection.target and self._selection.target.has_grids)
+        default = tuning.default_steps(multiplications, len(self._runner.fitted), has_grids)
+        return default if self._given_steps is None else self._given_steps
+
+    def _forecast(self, seconds: float, batches_left: int, multiplications: float) -> None:
+        """Says how long all the steps will take, from the time of one batch of calibration."""
+        rounding = _MULTIPLICATIONS_TO_ROUND * self.value_count / max(multiplications, _LEAST_WORK)
+        least = seconds * (batches_left + rounding)
+        most = least + seconds * self._tuning_steps(multiplications)
+        if most > _SECONDS_WORTH_A_FORECAST:
+            amounts = dict.fromkeys(map(terminal.readable_time, (least, most)))
+            text = f"One pass through all the steps takes about {' to '.join(amounts)}"
+            terminal.announcer(self._verbose, is_slow=True)(text)
 
     def _notes(self, solution: Solution) -> dict[str, str]:
         """Why a weight stayed float, or did not get the whole method."""
