@@ -60,7 +60,7 @@ class PlannedWrapper(_model.Wrapper):
         tops = self._stacks(self._sources(chosen), chosen)
         others = [weight for weight in _model.weights(self.layer) if weight.key not in tops]
         if options.by_key is None:
-            options.with_zeros = [weight.key for weight in others if _model.is_pruned(weight)]
+            options.with_zeros = [weight.key for weight in others if _was_pruned(weight)]
         options.by_key = by_key
         unmasked = (w for w in others if w.key in options.with_zeros)
         frozen = self._sources([w.key for w in unmasked if not _model.source_of(w.variable)])
@@ -122,3 +122,9 @@ class PlannedWrapper(_model.Wrapper):
             Start.FITTED if plan is None else Start.QUICK,
             json.loads(config.get("with_zeros", "[]")),
         )
+
+
+def _was_pruned(weight: Weight) -> bool:
+    """The zeros of a bias prove nothing: it starts with them, and may not have moved yet."""
+    is_vector = len(weight.variable.shape) < 2
+    return _model.top_of(weight).has_mask if is_vector else _model.is_pruned(weight)
