@@ -237,6 +237,8 @@ class CouplingTest(helpers.TestCase):
     def test_a_loss_that_may_be_divided_already_is_refused(self):
         for function in (
             lambda y, p: tf.reduce_mean(squared(y, p)) / SIZE,
+            lambda y, p: tf.reduce_mean(squared(y, p) / SIZE),
+            lambda y, p: tf.reduce_mean(tf.reduce_sum(tf.square(y - p) * (1 / SIZE), 1)),
             lambda y, p: tf.reduce_sum(with_gathered_candidates(y, p)),
         ):
             model = both(functools.partial(OwnLoss, function))[1]

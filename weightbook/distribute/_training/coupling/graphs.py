@@ -12,6 +12,8 @@ from weightbook.distribute._cluster import steps
 _READ_ONLY_SHAPES = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"}
 _REDUCTIONS = {"Sum", "Mean", "Max", "Min", "Prod", "MatMul", "Einsum"}
 _DIVISIONS = {"RealDiv", "DivNoNan"}
+_ADDING_UP = {"Sum", "Mean", "AddV2", "AddN", "Sub", "Neg", "Mul", *_DIVISIONS}
+_ADDING_UP |= {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims"}
 _NOT_LINEAR = {"Sqrt", "Rsqrt", "Square", "Pow", "Log", "Exp", "Abs", "Maximum", "Minimum"}
 _NOT_LINEAR |= {"SquaredDifference", "Reciprocal", "Relu"}
 
@@ -64,13 +66,24 @@ def hides_ops(ops: Iterable[tf.Operation]) -> bool:
 
 
 def divides_by(ops: Iterable[tf.Operation], number: int) -> bool:
-    """Whether an op divides a scalar by this constant."""
+    """Whether an op divides a scalar by this constant, or values that are then only added up."""
     for op in ops:
-        if op.type in ("Mul", *_DIVISIONS) and op.outputs[0].shape.rank == 0:
+        if op.type in ("Mul", *_DIVISIONS):
             wanted = 1 / number if op.type == "Mul" else number
-            constants = [tf.get_static_value(x) for x in op.inputs]
-            if any(x is not None and abs(x / wanted - 1) < 1e-6 for x in constants):
+            constants = [tf.get_static_value(x) for x in op.inputs if x.shape.rank == 0]
+            is_number = any(x is not None and abs(x / wanted - 1) < 1e-6 for x in constants)
+            if is_number and _is_added_up(op):
                 return True
+    return False
+
+
+def _is_added_up(op: tf.Operation) -> bool:
+    seen, pending = {op}, [op]
+    while pending:
+        if (result := pending.pop().outputs[0]).shape.rank == 0:
+            return True
+        pending += (found := {x for x in result.consumers() if x.type in _ADDING_UP} - seen)
+        seen |= found
     return False
 
 
