@@ -21,7 +21,10 @@ try:
         model.compile("sgd", "mse")
     wb.distribute.barrier()
     if wb.distribute.rank() == 1:
+        while not os.path.exists({mark!r}):  # The other may still be inside the barrier.
+            time.sleep(0.01)
         {fate}
+    os.mkdir({mark!r})
     wb.distribute.init(timeout={timeout})
     {call}
 except ConnectionError as error:
@@ -61,7 +64,9 @@ class FailureTest(helpers.TestCase):
         ("stalled_in_a_collective", "time.sleep(1000)", "wb.distribute.keras.allreduce(1.0)", 2),
     )
     def test_a_lost_peer_is_an_error(self, fate, call, timeout):
-        output = self.start(_SURVIVOR.format(fate=fate, call=call, timeout=timeout), 2, 80)
+        mark = str(helpers.temp_dir(self) / "past the barrier")
+        program = _SURVIVOR.format(fate=fate, call=call, timeout=timeout, mark=mark)
+        output = self.start(program, 2, 80)
         self.assertIn("Worker 0 has lost the others: one has died", output)
         self.assertIn(f"within the timeout of {timeout} s", output)
 
