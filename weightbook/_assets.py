@@ -41,11 +41,12 @@ def collect(model: keras.Layer) -> list[Asset]:
 
 
 def check(model: keras.Layer, assets: Sequence[Asset], path: str) -> None:
-    if any(asset.layer >= len(_layers_with_assets(model)) for asset in assets):
+    with_assets = _layers_with_assets(model)
+    if any(asset.layer >= len(with_assets) for asset in assets):
         raise ValueError(f"{path} fits another model: it has a vocabulary that has no layer.")
     if (stored := _stored_description(assets)) is None:
         return
-    layers, with_assets = _described_layers(model), _layers_with_assets(model)
+    layers = _described_layers(model)
     if [isinstance(x, _LOOKUPS) for x in layers] != [isinstance(x, int) for x in stored]:
         raise ValueError(f"{path} fits another model: it has other lookup or bin layers.")
     filled = [with_assets[asset.layer] for asset in assets if asset.is_file and asset.layer >= 0]

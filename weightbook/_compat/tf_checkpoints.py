@@ -51,7 +51,7 @@ class NotAsynchronous:
 
 
 def with_more_children(layer: keras.Layer, more: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """What is to replace a method of this one layer, by name, so that checkpoints hold `more()`."""
+    """Returns `{name: method}` to set on the layer, so that its checkpoints also hold `more()`."""
 
     def list_children(*args: Any, **kwargs: Any) -> dict[str, Any]:
         children = wrapping.attribute(type(layer), "_trackable_children")(layer, *args, **kwargs)

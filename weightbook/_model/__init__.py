@@ -62,7 +62,7 @@ from weightbook._model.transforms.hint_files import HINT_FILE, restore_hints, sa
 from weightbook._model.transforms.hints import recall, set_hint
 from weightbook._model.transforms.masking import FrozenZeros, Mask, is_pruned
 from weightbook._model.transforms.replacing import Replacement, replaceable
-from weightbook._model.transforms.shadowing import shadow, unshadow
+from weightbook._model.transforms.shadowing import shadow, shadowed, unshadow
 from weightbook._model.transforms.substitution import (
     Latent,
     current_graph,
@@ -164,6 +164,7 @@ __all__ = [
     "set_hint",
     "set_input_shape",
     "shadow",
+    "shadowed",
     "signature_batches",
     "signature_of",
     "source_of",

@@ -30,7 +30,7 @@ def is_pandas(data: Any) -> bool:
 
 
 def has_columns(titles: Sequence[Any], names: list[str]) -> bool:
-    return bool(names) and {_folded(name) for name in names} <= set(map(_folded, titles))
+    return bool(names) and {_comparable(name) for name in names} <= set(map(_comparable, titles))
 
 
 def as_inputs(frame: Any, structure: Any, name: str) -> Any:
@@ -165,14 +165,15 @@ def _position(frame: Any, key: str, name: str) -> int | None:
     """Of the column with this name or, failing that, with this name in another case."""
     titles = list(map(str, frame.columns))
     found = [i for i, title in enumerate(titles) if title == key] or [
-        i for i, title in enumerate(titles) if _folded(title) == _folded(key)
+        i for i, title in enumerate(titles) if _comparable(title) == _comparable(key)
     ]
     if len(found) > 1:
         raise ValueError(f"{name} has {len(found)} columns named {key}. Keep one.")
     return found[0] if found else None
 
 
-def _folded(title: Any) -> str:
+def _comparable(title: Any) -> str:
+    """A title without the differences of case, outer spaces and Unicode form."""
     return unicodedata.normalize("NFC", str(title)).strip().casefold()
 
 

@@ -94,8 +94,8 @@ def _with_depthwise_ops(model: keras.Model) -> Iterator[None]:
     """Keras gives a group for each channel to XLA, which is tens of times slower on a CPU."""
     with contextlib.ExitStack() as stack:
         for layer in filter(_is_depthwise, _model.layers(model)):
-            _model.shadow(layer, "convolution_op", functools.partial(_depthwise, layer))
-            stack.callback(_model.unshadow, layer, "convolution_op")
+            convolve = functools.partial(_depthwise, layer)
+            stack.enter_context(_model.shadowed(layer, "convolution_op", convolve))
         yield
 
 

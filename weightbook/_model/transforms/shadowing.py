@@ -100,6 +100,16 @@ def unshadow(layer: keras.Layer, name: str) -> None:
         vars(layer)[name] = hidden
 
 
+@contextlib.contextmanager
+def shadowed(layer: keras.Layer, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """`shadow`, until the block ends."""
+    shadow(layer, name, function)
+    try:
+        yield
+    finally:
+        unshadow(layer, name)
+
+
 def _tf_functions(layer: keras.Layer) -> dict[str, Any]:
     """The layer's own `tf.function`s, and those of its class bound to it."""
     members: dict[str, Any] = {}

@@ -114,7 +114,7 @@ def _substitutes(sources: dict[int, Source], training: bool) -> dict[int, _Subst
 
 
 def to_save_alone(top: Source) -> Source:
-    """`top`, once it is sure that its values are all that a file without the wrapper needs."""
+    """Returns `top`, or raises if a file without the wrapper would need more than its values."""
     if any(each.stage is Stage.QUANTIZED for each in stack(top)):
         raise ValueError(
             f"{top.weight.layer.name} is saved without its quantized model, which has the ranges "
@@ -144,8 +144,11 @@ class _Hook(keras_layers.ManualAutocast):
         return self.autocast(self.latent if substitute is None else substitute.read())
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
-        """An .h5 file without the wrapper gets what the layer computes with. No layer is asked."""
-        if keras_layers.is_using_h5() and not vars(self).pop("is_in_config", False):
+        """An .h5 file without the wrapper gets what the layer computes with.
+
+        Keras's .h5 writer reads the variables directly, and never calls `save_own_variables`.
+        """
+        if keras_layers.is_using_h5() and not vars(self).pop("is_saved_with_wrapper", False):
             return np.asarray(to_save_alone(self.source).final_values())
         return super().__array__(*args, **kwargs)  # type: ignore[misc]
 

@@ -214,7 +214,7 @@ class Wrapper(keras.Layer, walking.Transparent):
 
     def get_config(self) -> dict[str, Any]:
         for top in self._state.applied if keras_layers.is_using_h5() else ():
-            top.weight.variable.is_in_config = True  # So the file needs its latent values.
+            top.weight.variable.is_saved_with_wrapper = True  # So the file needs its latent values.
         layer = keras.saving.serialize_keras_object(self.layer)
         head = {"format_version": self._format_version, "name": self.name, "layer": layer}
         return head | self._options_config()

@@ -32,8 +32,8 @@ class Places:
         """Within this, a trace of the model has the scopes that `of_traced` reads."""
         with contextlib.ExitStack() as stack:
             for number, (_, layer) in enumerate(self._layers):
-                _model.shadow(layer, "call", _in_scope(f"wb{number}_", layer.call))
-                stack.callback(_model.unshadow, layer, "call")
+                call = _in_scope(f"wb{number}_", layer.call)
+                stack.enter_context(_model.shadowed(layer, "call", call))
             yield
 
     def of_traced(self, op: tf.Operation, outer: str) -> str:

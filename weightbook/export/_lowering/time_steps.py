@@ -20,8 +20,8 @@ def as_one_step(model: keras.Layer) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in _model.layers(model):
             if type(layer) is keras.layers.TimeDistributed:
-                _model.shadow(layer, "call", functools.partial(_call, layer.call))
-                stack.callback(_model.unshadow, layer, "call")
+                call = functools.partial(_call, layer.call)
+                stack.enter_context(_model.shadowed(layer, "call", call))
         yield
 
 
