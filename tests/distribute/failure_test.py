@@ -40,6 +40,23 @@ for join in lambda: tf.ones(1), lambda: hvd.allreduce(1.0), wb.distribute.init:
     except ConnectionError as error:
         print(error)
 """
+_LAST_WRITE = """
+import os, time, keras, weightbook as wb
+with wb.distribute.init().scope():
+    model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(64)])
+wb.distribute.barrier()
+if wb.distribute.rank() == 1:
+    while not os.path.exists({path!r}):
+        time.sleep(0.01)
+    time.sleep(3)  # The chief would have ended by now.
+    try:
+        {late_call}
+    except ConnectionError:
+        print("lost")
+    print("ended")
+else:
+    wb.export.save_packed(model, {path!r})
+"""
 _FIT = "model.fit(np.ones((4, 1)), np.ones(4), verbose=0)"
 
 
@@ -56,7 +73,7 @@ class FailureTest(helpers.TestCase):
             )
             self.addCleanup(workers[-1].communicate)
             self.addCleanup(workers[-1].kill)
-        return workers[0].communicate(timeout=120)[0]
+        return workers
 
     @parameterized.named_parameters(
         ("dead_in_fit", "os.kill(os.getpid(), 9)", _FIT, 60),
@@ -66,12 +83,24 @@ class FailureTest(helpers.TestCase):
     def test_a_lost_peer_is_an_error(self, fate, call, timeout):
         mark = str(helpers.temp_dir(self) / "past the barrier")
         program = _SURVIVOR.format(fate=fate, call=call, timeout=timeout, mark=mark)
-        output = self.start(program, 2, 80)
+        output = self.start(program, 2, 80)[0].communicate(timeout=120)[0]
         self.assertIn("Worker 0 has lost the others: one has died", output)
         self.assertIn(f"within the timeout of {timeout} s", output)
 
+    @parameterized.named_parameters(
+        ("that_writes_late", "wb.export.save_packed(model, {path!r})", "ended\n"),
+        ("that_does_not_write", "pass", "ended\n"),
+        ("that_waits_in_a_collective", "wb.distribute.barrier()", "lost\nended\n"),
+    )
+    def test_a_chief_that_ends_with_a_write_and_a_worker(self, late_call, expected):
+        path = str(helpers.temp_dir(self) / "model.safetensors")
+        program = _LAST_WRITE.format(path=path, late_call=late_call.format(path=path))
+        chief, worker = self.start(program, 2, 600)  # Neither may wait for this timeout.
+        self.assertEqual(worker.communicate(timeout=120)[0], expected)
+        self.assertEqual((chief.wait(30), worker.returncode), (0, 0))
+
     def test_a_peer_that_never_starts_is_an_error(self):
-        output = self.start(_ALONE, 1, 1)
+        output = self.start(_ALONE, 1, 1)[0].communicate(timeout=120)[0]
         self.assertEqual(output.count("Could not join the workers"), 3)
 
     def test_a_restart_with_another_number_of_workers_goes_on_from_the_backup(self):

@@ -11,7 +11,7 @@ from concurrent import futures
 from weightbook._compat import tf_collectives
 from weightbook.distribute._cluster import join, nccl
 from weightbook.distribute._cluster.discovery import cluster as discovery
-from weightbook.distribute._cluster.world import World, hosts_of, process
+from weightbook.distribute._cluster.world import World, cluster_of, process
 
 # `weightbook launch` gives each worker a share of the GPUs, and lists all of them in this variable.
 _ALL_GPUS = "WEIGHTBOOK_GPUS"
@@ -30,7 +30,7 @@ def join_when_tensorflow_starts() -> None:
 def init_ranks() -> tuple[World, list[str]]:
     """Finds the other workers. Returns the world of processes, and the host of each."""
     if process.world.strategy is not None and process.world.workers > 1:
-        return process.world.of_workers, hosts_of(process.world)
+        return process.world.of_workers, cluster_of(process.world).hosts
     cluster = _find_cluster()
     if not cluster.has_other_workers:
         return World(), ["localhost"]

@@ -177,12 +177,12 @@ def has_other_workers() -> bool:
     return process.world.workers > 1
 
 
-def hosts_of(world: World) -> list[str]:
-    """The host of each of several workers."""
+def cluster_of(world: World) -> discovery.Cluster:
+    """The cluster of a world that has several workers."""
     strategy = world.strategy or process.world.strategy
     cluster = discovery.described_by(strategy.cluster_resolver) if strategy else process.cluster
     assert cluster is not None
-    return cluster.hosts
+    return cluster
 
 
 def worker_timeout() -> float:
@@ -238,6 +238,6 @@ def local_rank() -> int:
     """
     world, earlier_workers = current_world(), 0
     if world.workers > 1:
-        hosts = hosts_of(world)
+        hosts = cluster_of(world).hosts
         earlier_workers = hosts[: world.worker].count(hosts[world.worker])
     return earlier_workers * len(world.devices) + world.rank - world.first_rank
