@@ -2,6 +2,7 @@
 
 import json
 
+import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
@@ -81,6 +82,32 @@ class SelectTest(helpers.TestCase):
             self.assertCountEqual([*selection.chosen, *selection.skipped], keys)
             self.assertTrue(all(selection.skipped.values()))
             self.assertEqual(selection.excluded, {r.selector for r in rules} - set(expected))
+
+
+@keras.saving.register_keras_serializable("tests")
+class CoarseTable(keras.Layer):
+    """It saves a table, and computes with the means of that table's pairs of rows."""
+
+    def build(self, shape):
+        self.fine = self.add_weight((2 * shape[1], shape[2]), name="embeddings", trainable=False)
+        self.coarse = self.add_weight(shape[1:], name="coarse_embeddings")
+        self.load_own_variables({"1": self.fine.numpy()})
+
+    def call(self, x):
+        return x + self.coarse
+
+    def load_own_variables(self, store):
+        self.fine.assign(store["1"])
+        self.coarse.assign((self.fine[::2] + self.fine[1::2]) / 2)
+
+
+class DerivedWeightsTest(helpers.TestCase):
+    @parameterized.parameters(cluster, compress)
+    def test_a_model_that_computes_a_weight_on_loading_is_the_same_afterwards(self, function):
+        model = helpers.sequential((16, 32), CoarseTable(), keras.layers.Dense(32))
+        small, x = function(model, {}), helpers.normal(2, 16, 32) / 10
+        for each in small, wb.strip_clustering(small):
+            self.assertAllClose(self.reloaded(each)(x), small(x))
 
 
 if __name__ == "__main__":

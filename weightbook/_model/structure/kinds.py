@@ -61,7 +61,16 @@ def classify(weight: Weight) -> tuple[Tier, str]:
         return Tier.SENSITIVE, "LoRA adapter"
     if _is_depthwise(weight):
         return Tier.SENSITIVE, "depthwise kernel"
+    if _may_derive_weights(layer):
+        return Tier.SENSITIVE, "its layer may compute it from another when it is loaded"
     return Tier.KERNEL, ""
+
+
+def _may_derive_weights(layer: layers.Layer) -> bool:
+    """As DINOv2 resizes its table of positions. A file would then not keep a changed one."""
+    is_stock = type(layer).load_own_variables.__module__.startswith("keras.")
+    shapes = (variable.shape for variable in keras_layers.own_variables(layer))
+    return not is_stock and sum(sum(n > 1 for n in shape) > 1 for shape in shapes) > 1
 
 
 def classify_listed(
