@@ -28,11 +28,11 @@ def segmenter():
 
 def transformer():
     words = keras.Input((None,), dtype="int32")
-    x = layers.Embedding(40, 32)(words)
+    x = layers.Embedding(40, 96)(words)
     x = layers.LayerNormalization()(
-        x + layers.MultiHeadAttention(2, 16)(x, x, use_causal_mask=True)
+        x + layers.MultiHeadAttention(2, 48)(x, x, use_causal_mask=True)
     )
-    return keras.Model(words, layers.Dense(8, "gelu")(x)), [ids(2, 7), ids(1, 3)]
+    return keras.Model(words, layers.Dense(96, "gelu")(x)), [ids(2, 7), ids(1, 3)]
 
 
 def tagger():
@@ -68,7 +68,9 @@ class CommonModelsTest(helpers.TestCase):
         small = wb.compress(model, bits=8, runtime=runtime)
         report = getattr(wb.export, f"save_{runtime}")(small, self.path)
         self.assertEmpty(report.float_layers)
-        if make is not segmenter:
+        if (make, runtime) == (tagger, "onnx"):
+            self.assertEqual(runtimes.onnx_ops(self.path)["Loop"], 0)
+        elif make is not segmenter:
             self.assertEmpty(report.slow)
         for x in batches:
             if runtime == "onnx":
@@ -93,7 +95,8 @@ class CommonModelsTest(helpers.TestCase):
         model, x = recurrent()
         aware = wb.quantization.quantize_model(model)
         aware(x, training=True)
-        self.assertEmpty(wb.export.save_onnx(aware, self.path).slow)
+        wb.export.save_onnx(aware, self.path)
+        self.assertContainsSubset(["LSTM", "GRU"], runtimes.onnx_ops(self.path))
         self.assertLess(runtimes.error(*runtimes.run_onnx(self.path, x).values(), aware(x)), 0.04)
 
     def test_an_op_that_micro_lacks_is_refused_with_its_layer(self):

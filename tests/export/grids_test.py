@@ -39,8 +39,8 @@ def convolutions(height, width):
         if i % 3 == 0:
             strides, dilation = dilation, rng.integers(1, 3, 2).tolist()
         y = layers.Conv2D(
-            5,
-            rng.integers(1, 5, 2).tolist(),
+            64 if i == 14 else 5,
+            [3, 4] if i == 14 else rng.integers(1, 5, 2).tolist(),
             strides,
             ["same", "valid"][rng.integers(2)],
             dilation_rate=dilation,
@@ -99,9 +99,9 @@ class GridsTest(helpers.TestCase):
         in_litert, in_onnx = self.export_both(on_grids(convolutions(11, 14)), normal(2, 11, 14, 32))
         everything, left_out = runtimes.litert_ops(self.litert)
         self.assertEqual((everything["CONV_2D"], everything["FULLY_CONNECTED"]), (4, 12))
-        self.assertEqual(everything["DEQUANTIZE"], 2)  # Those that have three input channels.
+        self.assertEqual(everything["DEQUANTIZE"], 3)  # Of 8 bits, with few channels.
         self.assertNoCommonElements(left_out, ["CONV_2D", "FULLY_CONNECTED", "CALL_ONCE"])
-        self.assertEqual((len(in_litert.slow), len(in_onnx.slow)), (2, 16))
+        self.assertEqual((len(in_litert.slow), len(in_onnx.slow)), (3, 16))
 
     def test_convolutions_of_images_of_any_size(self):
         small = on_grids(convolutions(None, None))
@@ -109,7 +109,7 @@ class GridsTest(helpers.TestCase):
         for x in normal(1, 11, 14, 32), normal(1, 12, 9, 32):
             self.check_outputs(runtimes.run_litert(self.litert, x), small(x))
         self.assertEqual(runtimes.litert_products(self.litert)["float32", "int4"], 8)
-        self.assertLen(report.slow, 2)
+        self.assertLen(report.slow, 3)
 
     @parameterized.parameters((9, 12), (None, None))
     def test_wide_convolutions_are_integer_products_in_onnx(self, *size):
@@ -119,13 +119,14 @@ class GridsTest(helpers.TestCase):
             layers.Conv2D(256, 3, (2, 1), name="c1_strided"),
             layers.Conv2D(256, (3, 2), padding="same", dilation_rate=(1, 2), name="c1_dilated"),
             layers.Conv2D(256, 3, 2, "same", name="c1_padded_by_size"),
-            layers.Conv2D(256, 3, name="c2_would_overflow"),
+            layers.Conv2D(256, 3, name="c2_of_8_bits"),
+            layers.Conv2D(256, 3, name="c3_in_blocks"),
         ]
         small = on_grids(keras.Model(image, {layer.name: layer(image) for layer in stack}))
         report, x = wb.export.save_onnx(small, self.onnx, check=False), normal(2, 9, 12, 192)
         self.check_outputs(runtimes.run_onnx(self.onnx, x).values(), small(x))
-        self.assertEqual(list(report.slow), ["c2_would_overflow/kernel"])
-        self.assertEqual(runtimes.onnx_ops(self.onnx)["DynamicQuantizeMatMul"], 4)
+        self.assertEqual(list(report.slow), ["c3_in_blocks/kernel"])
+        self.assertEqual(runtimes.onnx_ops(self.onnx)["MatMulIntegerToFloat"], 5)
 
     def test_dense_and_einsum_products(self):
         reports = self.export_both(on_grids(products()), normal(3, 6, 64))

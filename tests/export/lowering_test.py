@@ -48,6 +48,7 @@ class PassTestCase(helpers.TestCase):
         preferences = types.SimpleNamespace(
             unrolls_loops=unrolls,
             sizes_lists=True,
+            has_recurrent_ops=False,
             takes_patches=lambda use: patches,
             row_multiple=lambda use: multiple,
         )
@@ -62,10 +63,12 @@ class PassTestCase(helpers.TestCase):
         ):
             lowered = program.lower(Source.of(model, "test", contents={}), preferences, "")
         (function,) = save.call_args.args[2].values()
+        found = {op.type for op in evaluator._needed(function.graph)}
         for x in batches:
-            (y,) = function(tf.constant(x)).values()
+            # Without oneDNN, only XLA has a depthwise convolution with dilations.
+            (y,) = tf.function(function, jit_compile="DepthwiseConv2dNative" in found)(x).values()
             self.assertAllClose(y, model(x), atol=1e-4, rtol=1e-4)
-        return lowered.uses, {op.type for op in evaluator._needed(function.graph)}
+        return lowered.uses, found
 
 
 @helpers.quick

@@ -1,5 +1,6 @@
 """The converters, for a `Child`. Each reads one path and writes another."""
 
+import json
 import pathlib
 import sys
 from typing import Any
@@ -50,6 +51,7 @@ class OnnxConverter:
 
         own = {"Einsum": self._keep_einsum, "Erfc": _erfc, "FloorDiv": _floor, "FloorMod": _floor}
         own |= {"FakeQuantWithMinMaxVars": _fake_quant, "Bitcast": _bitcast}
+        own |= {"PyFuncStateless": _carried}
         for op, function in own.items():
             handler.tf_op(op).register_compat_handler(function, opset)
         # Only the command reads a SavedModel, with its lookup tables.
@@ -85,6 +87,15 @@ def _bitcast(graph: Any, node: Any, **_: Any) -> None:
         _become(graph, node, "MatMul", halves, constant("factors", [1, 2**32]))
     else:
         raise ValueError("ONNX has no op for tf.bitcast between these types.")
+
+
+def _carried(graph: Any, node: Any, **_: Any) -> None:
+    """A node that TensorFlow has no op for. The token has its type and its attributes."""
+    attributes = json.loads(node.get_attr_str("token"))
+    node.attr.clear()
+    node.type = attributes.pop("op")
+    for name, value in attributes.items():
+        node.set_attr(name, value)
 
 
 def _erfc(graph: Any, node: Any, **_: Any) -> None:

@@ -14,6 +14,8 @@ from weightbook.export._runtime.job import Job
 # The integer kernels pad an image's channels to this many. With fewer, as in a photograph, floats
 # are several times faster.
 _MIN_INPUT_CHANNELS = 8
+# With fewer filters, or values in each, it takes longer to round the image than integers save.
+_MIN_FILTERS, _MIN_FILTER_SIZE = 64, 256
 
 
 def run(graph: Graph, job: Job) -> None:
@@ -30,6 +32,9 @@ def _in_integers(graph: Graph, node: Node, job: Job) -> bool:
         return job.decline(use, "no integer kernel for its grouped convolution")
     if node.op == "CONV_2D" and use.shape[-1] < _MIN_INPUT_CHANNELS:
         return job.decline(use, "floats are faster with so few input channels")
+    is_small = use.shape[0] < _MIN_FILTERS or use.matrix.shape[1] < _MIN_FILTER_SIZE
+    if node.op == "CONV_2D" and use.has_many_rows and is_small:
+        return job.decline(use, "floats are faster for so small a convolution")
     if node.op not in ("FULLY_CONNECTED", "CONV_2D", "GATHER"):
         return False
     if not (matrix := job.grid_for(use, is_static=False)):

@@ -29,9 +29,6 @@ class LiteRT(Target):
     exposing_runner, converter = _isolated.LiteRTRunner, _isolated.LiteRTConverter
     activations: tuple[str, ...] = "float", "dynamic", "int8", "int16"
 
-    def bytes_of(self, spec: Spec) -> int:
-        return spec.nbytes + (0 if spec.block_size else 8 * spec.channels)  # The zero points.
-
     def takes_patches(self, use: Use, recipe: Recipe) -> bool:
         # Below 8 bits, CONV_2D is slow at best. With blocks or 2 bits, it is silently wrong.
         grid = use.matrix.grid

@@ -36,13 +36,15 @@ def convolve(
     channels = view.shape[2] if is_depthwise else x.shape[-1] or inputs
     # A group for each channel is the same as a depthwise convolution, whose kernel is faster.
     role = Role.DEPTHWISE if is_depthwise or inputs == 1 < channels else Role.CONVOLUTION
-    use = Use(matrix, role, (matrix.shape[0], *window.size, inputs), evaluator.place)
+    shape = matrix.shape[0], *window.size, inputs
+    use = Use(matrix, role, shape, evaluator.place, has_many_rows=products.has_many_rows(x))
 
     def multiply(matrix: Matrix) -> tf.Tensor:
         own = dataclasses.replace(use, matrix=matrix)
         is_whole = role is Role.CONVOLUTION and inputs == channels
         if is_whole and evaluator.preferences.takes_patches(own):
-            return products.multiply(evaluator, patches.extract(x, window), matrix, True)
+            copied = patches.extract(x, window)
+            return products.multiply(evaluator, copied, matrix, max(window.size) > 1)
         kernel = tf.transpose(evaluator.stand_in(own), [1, 2, 3, 0])
         if role is Role.CONVOLUTION:
             return tf.raw_ops.Conv2D(input=x, filter=kernel, **window.attributes())

@@ -55,6 +55,10 @@ class Preferences(Protocol):
     def sizes_lists(self) -> bool:
         """Whether the converter must be told the shape of what a loop collects."""
 
+    @property
+    def has_recurrent_ops(self) -> bool:
+        """Whether ONNX's LSTM and GRU may stand for a loop."""
+
     def takes_patches(self, use: Use) -> bool:
         """Whether this convolution should become a matrix product."""
 

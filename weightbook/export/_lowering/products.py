@@ -19,12 +19,16 @@ from weightbook.export._lowering.stand_ins import Role, Use
 from weightbook.export._lowering.views import View
 from weightbook.export._runtime.matrices import Matrix
 
+# With fewer rows than these, a product takes as long as it takes to read its weight.
+_MANY_ROWS = 8
+
 
 def multiply(
     evaluator: Evaluator, x: tf.Tensor, matrix: Matrix, is_patches: bool = False
 ) -> tf.Tensor:
     """`x @ matrix.T`."""
-    use, columns = _for_kernel(evaluator, matrix, Role.PRODUCT, is_patches)
+    use, columns = _for_kernel(evaluator, matrix, Role.PRODUCT)
+    use = dataclasses.replace(use, is_patches=is_patches, has_many_rows=has_many_rows(x))
     scaled = x if columns is None else x * columns[0]
     if spare := use.shape[1] - matrix.shape[1]:
         scaled = tf.pad(scaled, [(0, 0)] * (x.shape.rank - 1) + [(0, spare)])
@@ -32,6 +36,10 @@ def multiply(
     if columns is None or not columns[1].any():
         return y
     return y + _times_transposed(x, tf.constant(columns[1:]))
+
+
+def has_many_rows(x: tf.Tensor) -> bool:
+    return (x.shape[1:-1].num_elements() or _MANY_ROWS) >= _MANY_ROWS
 
 
 def with_last_axes(x: tf.Tensor, count: int, sizes: Sequence[int]) -> tf.Tensor:
@@ -56,12 +64,10 @@ def _times_transposed(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
     return tf.reshape(y, tf.concat([tf.shape(x)[:-1], matrix.shape[:1]], 0))
 
 
-def _for_kernel(
-    evaluator: Evaluator, matrix: Matrix, role: Role, is_patches: bool = False
-) -> tuple[Use, np.ndarray | None]:
+def _for_kernel(evaluator: Evaluator, matrix: Matrix, role: Role) -> tuple[Use, np.ndarray | None]:
     """The use of the grid alone, with rows that the kernel takes, and its columns' factors."""
     matrix, columns = matrix.without_column_factors()
-    use = Use(matrix, role, matrix.shape, evaluator.place, is_patches)
+    use = Use(matrix, role, matrix.shape, evaluator.place)
     matrix = matrix.padded(evaluator.preferences.row_multiple(use))
     return dataclasses.replace(use, matrix=matrix, shape=matrix.shape), columns
 

@@ -1,7 +1,10 @@
 """Traces each endpoint, runs the passes, and saves the result for a converter."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -20,9 +23,11 @@ from weightbook.export._lowering import (
     convolutions,
     dilations,
     folding,
+    layer_norms,
     lists,
     plain_ops,
     products,
+    recurrences,
     stand_ins,
     tensordots,
     time_steps,
@@ -111,7 +116,7 @@ def lower(source: Source, preferences: Preferences, folder: str) -> Program:
         source.in_float32(),
         _lookups.searching_integer_tables(source.model),
         _model.replaceable(source.model, replacements),
-        time_steps.as_one_step(source.model),
+        _with_plainer_layers(source.model, preferences),
         places.tagging_layers(),
         kernels.portable(),
         basic_ops(),
@@ -129,6 +134,18 @@ def lower(source: Source, preferences: Preferences, folder: str) -> Program:
     floats = (i for i, value in enumerate(values) if _is_float(value))
     unread = {weights[i].key for i in floats if i not in evaluator.read}
     return Program(folder, ports, evaluator.uses, places, unread)
+
+
+@contextlib.contextmanager
+def _with_plainer_layers(model: keras.Layer, preferences: Preferences) -> Iterator[None]:
+    """Some of Keras's layers are traced in a way of our own."""
+    passes = [("call", layer_norms.plainer_call), ("call", time_steps.plainer_call)]
+    passes += [("inner_loop", recurrences.plainer_loop)] * preferences.has_recurrent_ops
+    with contextlib.ExitStack() as stack:
+        for layer, (name, replacement) in itertools.product(_model.layers(model), passes):
+            if method := replacement(layer):
+                stack.enter_context(_model.shadowed(layer, name, method))
+        yield
 
 
 def _is_float(value: Any) -> bool:

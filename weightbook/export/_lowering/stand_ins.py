@@ -33,6 +33,7 @@ class Use:
             convolution it is `[filters, height, width, inputs of a filter]`.
         place: The layer that reads it.
         is_patches: Whether the product is a convolution, over copied patches of the image.
+        has_many_rows: Whether it is applied to many pixels or tokens of each example.
     """
 
     matrix: Matrix
@@ -40,6 +41,7 @@ class Use:
     shape: tuple[int, ...]
     place: str
     is_patches: bool = False
+    has_many_rows: bool = False
 
 
 def stand_in(number: int, shape: Sequence[int]) -> tf.Tensor:

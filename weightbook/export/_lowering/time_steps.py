@@ -4,25 +4,19 @@ Keras traces the inner layer again for each step. If the length is open, it buil
 and in some versions that takes the batch size for the length.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from weightbook import _model, kernels
+from weightbook import kernels
 
 
-@contextlib.contextmanager
-def as_one_step(model: keras.Layer) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for layer in _model.layers(model):
-            if type(layer) is keras.layers.TimeDistributed:
-                call = functools.partial(_call, layer.call)
-                stack.enter_context(_model.shadowed(layer, "call", call))
-        yield
+def plainer_call(layer: Any) -> Callable[..., Any] | None:
+    is_stock = type(layer) is keras.layers.TimeDistributed
+    return functools.partial(_call, layer.call) if is_stock else None
 
 
 def _call(method: Callable[..., Any], inputs: tf.Tensor, mask: Any = None, **others: Any) -> Any:

@@ -59,7 +59,9 @@ class View(Deferred):
         axes = range(len(self.shape))
         for channels in (axes[i:j] for i in axes for j in range(i + 1, len(axes) + 1)):
             order = [*channels, *(axis for axis in axes if axis not in channels)]
-            if matrix := self.matrix(channels, order[len(channels) :]):
+            matrix = self.matrix(channels, order[len(channels) :])
+            # As one row, a grid would need a scale for each value.
+            if matrix and not (matrix.grid and matrix.grid.column_factors and matrix.shape[0] == 1):
                 y = tf.reshape(evaluator.values_of(matrix), [self.shape[axis] for axis in order])
                 return y if order == sorted(order) else tf.transpose(y, np.argsort(order).tolist())
         matrix = Matrix(self.key, self.values().reshape(1, -1))

@@ -1,5 +1,6 @@
 """Edits the graph of an ONNX model."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -52,10 +53,12 @@ class Graph:
         self._constants: dict[str, Any] = {each.name: each for each in self.model.graph.initializer}
         self._known: dict[tuple[Any, ...], str] = {}
         self._names = (f"wb{i}" for i in itertools.count())
+        self._producers: dict[str, Any] = {}
 
     def rebuild(self, add: Callable[[Any], None]) -> None:
         """Has `add` append what takes the place of each node, also in loops and branches."""
         nodes, self.nodes = self.nodes, []
+        self._producers |= {y: node for node in nodes for y in node.output}
         for node in nodes:
             for body in (each.g for each in node.attribute if each.HasField("g")):
                 outer, self.nodes = self.nodes, list(body.node)
@@ -102,6 +105,20 @@ class Graph:
     def values(self, name: str) -> np.ndarray | None:
         found = self._constants.get(name)
         return numpy_helper.to_array(found) if isinstance(found, onnx.TensorProto) else found
+
+    def producer(self, name: str) -> Any:
+        """Within `rebuild`, the node that computed this tensor before, if any."""
+        return self._producers.get(name)
+
+    def shape(self, name: str) -> list[int | None]:
+        """That of one of the converter's tensors. It is empty if it is not known."""
+        found = self._types.get(name)
+        return [axis.dim_value or None for axis in found.shape.dim] if found else []
+
+    @functools.cached_property
+    def _types(self) -> dict[str, Any]:
+        inferred = onnx.shape_inference.infer_shapes(self.model).graph
+        return {x.name: x.type.tensor_type for x in (*inferred.input, *inferred.value_info)}
 
     def readers(self) -> dict[str, list[Any]]:
         """The nodes that read each tensor, with None for the graph's caller."""

@@ -13,8 +13,8 @@ import numpy as np
 from weightbook.export._lowering.stand_ins import Role, Use
 from weightbook.export._onnx import decoding
 from weightbook.export._onnx.graph import Graph
-from weightbook.export._onnx.target import MAX_SIGNED
 from weightbook.export._runtime.job import Job, scale_and_zero_point
+from weightbook.export._runtime.target import MAX_SIGNED
 
 # The runtime moves a DequantizeLinear past these by itself.
 _MOVES = "Transpose", "Reshape", "MaxPool", "Squeeze", "Unsqueeze", "Identity"

@@ -1,9 +1,12 @@
 """ONNX Runtime. What needs its packages is imported only when it is used."""
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from weightbook import _isolated
 from weightbook._base import files
@@ -13,20 +16,17 @@ from weightbook.export._lowering.stand_ins import Role, Use
 from weightbook.export._runtime import rounding
 from weightbook.export._runtime.job import Job, Recipe
 from weightbook.export._runtime.matrices import Matrix
-from weightbook.export._runtime.target import NotConverted, Target
+from weightbook.export._runtime.target import MAX_SIGNED, MIN_PATCH_CHANNELS, NotConverted, Target
 
 # In a folder with a model for each endpoint, this has the weights of all.
 WEIGHTS_FILE = "weights.bin"
 # The newest that tf2onnx writes.
 _OPSET = 18
-# The fastest kernels take signed weights, but some processors then add pairs of products in 16
-# bits. Integers beyond this could overflow there.
-MAX_SIGNED = 64
 # So few clusters lose next to nothing if their integers stay within that.
 _MAX_SIGNED_CLUSTERS = 32
-# The float convolution is fast, and patches must be copied. As a product of integers, only a
-# convolution with this many filters, and values in each of them, gains more than that costs.
-_MIN_FILTERS, _MIN_PATCH_SIZE = 256, 1024
+# The float convolution is fast, and has a layout of its own. As a product of integers, one gains
+# only with so many multiplications for each value that it reads, and for each that it writes.
+_MIN_WORK_PER_VALUE = 512
 
 
 class Onnx(Target):
@@ -35,16 +35,16 @@ class Onnx(Target):
     runners = (_isolated.OnnxRunner,)
     exposing_runner, converter = _isolated.OnnxRunner, _isolated.OnnxConverter
     activations = "float", "dynamic", "int8"
-    sizes_lists = False
+    sizes_lists, has_recurrent_ops = False, True
 
     def takes_patches(self, use: Use, recipe: Recipe) -> bool:
         matrix, (filters, patch_size) = use.matrix, use.matrix.shape
-        is_large = filters >= _MIN_FILTERS and patch_size >= _MIN_PATCH_SIZE
-        if recipe.activations != "dynamic" or not is_large:
+        is_large = min(filters * math.prod(use.shape[1:3]), patch_size) >= _MIN_WORK_PER_VALUE
+        if recipe.activations != "dynamic" or not is_large or use.shape[-1] < MIN_PATCH_CHANNELS:
             return False
-        # With so many patches, the kernel for blocks is no faster than floats.
+        # With so many patches, the kernels for blocks and unsigned weights are no faster.
         if matrix.grid:
-            return matrix.is_by_channel and matrix.grid.bits < 8
+            return matrix.is_by_channel and np.abs(matrix.integers).max() <= MAX_SIGNED
         return recipe.rounds_weights and self.largest_integer(matrix) <= MAX_SIGNED
 
     def row_multiple(self, use: Use) -> int:

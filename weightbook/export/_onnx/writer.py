@@ -9,7 +9,7 @@ from weightbook._codebooks import Codebook
 from weightbook.export._lowering import program as names
 from weightbook.export._lowering import stand_ins
 from weightbook.export._lowering.stand_ins import Role, Use
-from weightbook.export._onnx import decoding, dynamic, mending, static, versions
+from weightbook.export._onnx import decoding, dynamic, fusing, mending, static, versions
 from weightbook.export._onnx.graph import Graph, SharedWeights, attributes_of, with_nested
 from weightbook.export._onnx.target import WEIGHTS_FILE
 from weightbook.export._runtime.job import Job
@@ -30,12 +30,8 @@ def write(job: Job, path: str) -> None:
         if job.recipe.is_static:
             own = {k.removeprefix(prefix): v for k, v in job.ranges.items() if k.startswith(prefix)}
             static.run(graph, uses, own, job)
-
-        def add(node: Any) -> None:
-            if not ((use := uses.get(node.output[0])) and dynamic.replace(graph, node, use, job)):
-                graph.nodes.append(node)
-
-        graph.rebuild(add)
+        dynamic.run(graph, uses, job)
+        fusing.run(graph)
         needed = [job.oldest_version or versions.OLDEST, versions.oldest(graph.nodes)]
         job.oldest_version = max(needed)
         ports = job.program.ports[endpoint]

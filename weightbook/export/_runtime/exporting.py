@@ -47,6 +47,10 @@ class _Preferences:
     def sizes_lists(self) -> bool:
         return self.target.sizes_lists
 
+    @property
+    def has_recurrent_ops(self) -> bool:
+        return self.target.has_recurrent_ops
+
     def takes_patches(self, use: Use) -> bool:
         return self.target.takes_patches(use, self.recipe)
 

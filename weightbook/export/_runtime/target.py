@@ -22,11 +22,16 @@ if TYPE_CHECKING:
     from weightbook.export._lowering.program import Program
     from weightbook.export._runtime.job import Job, Recipe
 
+# ONNX Runtime's fastest kernels take signed weights, but some processors then add pairs of products
+# in 16 bits. Integers beyond this could overflow there.
+MAX_SIGNED = 64
 # The smallest block that XNNPACK takes. Its float16 scale adds half a bit to each value.
 _BLOCK_SIZE = 32
 # LiteRT has no fast convolution below 8 bits, so such a one becomes a product with copied patches
 # of the image. With at least this many filters, the copying is a small part of the work.
 _MIN_FILTERS_FOR_PATCHES = 256
+# Patches are copied a pixel at a time, which ONNX Runtime does slowly with fewer channels.
+MIN_PATCH_CHANNELS = 32
 _CONVOLUTIONS = layers.Conv1D, layers.Conv2D
 _CELLS = layers.LSTMCell, layers.GRUCell, layers.SimpleRNNCell
 
@@ -46,6 +51,7 @@ class Target(abc.ABC):
         graph_bytes: About what a transformer's graph takes in a file, for each of its weights.
         has_fixed_sizes: Whether a file's tensors can have no open size, and its graph no loop.
         sizes_lists: Whether the converter must be told the shape of what a loop collects.
+        has_recurrent_ops: Whether it has ONNX's LSTM and GRU.
     """
 
     name: str
@@ -56,7 +62,7 @@ class Target(abc.ABC):
     activations: tuple[str, ...]
     bits: tuple[int, ...] = _codebooks.GRID_BITS
     encoding, graph_bytes = "packed", 1500
-    has_grids, has_fixed_sizes, sizes_lists = True, False, True
+    has_grids, has_fixed_sizes, sizes_lists, has_recurrent_ops = True, False, True, False
 
     @property
     def title(self) -> str:
@@ -93,6 +99,15 @@ class Target(abc.ABC):
             return False
         *window, _, filters = weight.variable.shape
         return math.prod(window) > 1 and filters < _MIN_FILTERS_FOR_PATCHES
+
+    def integer_range(self, weight: Weight, spec: Spec) -> tuple[int, int]:
+        """The integers that a grid should use. A wide convolution is faster without the largest."""
+        lowest, highest = spec.integer_range
+        if not isinstance(weight.layer, _CONVOLUTIONS):
+            return lowest, highest
+        *window, inputs, _ = weight.variable.shape
+        limit = MAX_SIGNED if math.prod(window) > 1 and inputs >= MIN_PATCH_CHANNELS else math.inf
+        return int(max(lowest, -limit)), int(min(highest, limit))
 
     def bytes_of(self, spec: Spec) -> int:
         """What a weight takes in a file."""
