@@ -10,6 +10,7 @@ import tensorflow as tf
 _MIN_SIDE = 64
 # A crop keeps at least about this share of each side.
 _LEAST_SHARE = 0.35
+_GREY_SHARE = 0.25
 
 
 def are_in(batch: Any) -> bool:
@@ -46,9 +47,12 @@ def _turned(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _tinted(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """With another contrast, mix of colours and brightness."""
+    """With another contrast, mix of colours and brightness, or else in grey."""
     count, means = len(images), images.mean((1, 2), keepdims=True)
     mixing = np.eye(3) * rng.uniform(0.4, 1.5, (count, 1, 1, 1))
     mixing = (mixing + rng.normal(0, 0.35, mixing.shape)).astype(np.float32)
     shifts = rng.standard_normal(means.shape, np.float32) * (0.4 * images.std((0, 1, 2)))
-    return (images - means) @ mixing + means + shifts
+    is_grey = rng.random((count, 1, 1, 1)) < _GREY_SHARE
+    return np.where(
+        is_grey, images.mean(3, keepdims=True), (images - means) @ mixing + means + shifts
+    )

@@ -6,11 +6,20 @@ import numpy as np
 import tensorflow as tf
 
 from tests import helpers
+from weightbook.compression import Choice
 from weightbook.compression._solve import allocation
 
 
 @helpers.quick
 class AllocationTest(helpers.TestCase):
+    def test_a_small_weight_with_a_huge_loss_does_not_take_blocks_from_the_others(self):
+        choices = Choice(4, "channel"), Choice(4, "block"), Choice(8, "channel")
+        large = list(map(allocation.Candidate, choices, (800, 900, 1600), (1, 0.4, 0.004)))
+        small = list(map(allocation.Candidate, choices[::2], (8, 16), (50, 0.2)))
+        candidates = {"a": large, "b": large, "small": small}
+        kept = allocation.without_slow_blocks(candidates, {"a": 100, "b": 100, "small": 1}, 3216)
+        self.assertEqual(kept, candidates)
+
     def test_against_trying_every_allocation(self):
         rng = np.random.default_rng(0)
         for _ in range(30):

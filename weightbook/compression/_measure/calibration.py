@@ -27,7 +27,7 @@ from weightbook.compression._running import Runner
 # into a number of multiplications that takes seconds on a CPU.
 _MAX_EXTRA_PASSES, _EXTRA_MULTIPLICATIONS = 3, 1e11
 # With fewer photographs than this, passes over variations of them are worth more time.
-_ENOUGH_PHOTOGRAPHS, _MAX_VARIED_PASSES, _MULTIPLICATIONS_FOR_VARIED = 400, 8, 4e11
+_ENOUGH_PHOTOGRAPHS, _MAX_VARIED_PASSES, _MULTIPLICATIONS_FOR_VARIED = 400, 8, 8e11
 # Rounding fits the samples that it has seen. On new images the loss was up to this much higher.
 _MAX_OVERFITTING = 4
 

@@ -119,7 +119,7 @@ def allocate_with_upgrades(candidates: Candidates, value_count: int, budget: int
 
 
 def without_slow_blocks(
-    candidates: Candidates, multiplications: Mapping[str, float]
+    candidates: Candidates, multiplications: Mapping[str, float], value_count: int
 ) -> dict[str, list[Candidate]]:
     """Drops the `"block"` granularity where it gains too little accuracy for the time it takes.
 
@@ -128,7 +128,12 @@ def without_slow_blocks(
     """
     by_channel, in_blocks = Choice(4, "channel"), Choice(4, "block")
     losses = {key: {c.choice: c.loss for c in each} for key, each in candidates.items()}
-    model_loss = sum(each.get(by_channel, min(each.values())) for each in losses.values())
+    # One small weight can have most of the loss at 4 bits, but it will not stay so narrow.
+    usual = {
+        key: [c for c in each if c.choice in (by_channel, Choice(8, "channel"))] or each
+        for key, each in candidates.items()
+    }
+    model_loss = total_loss(allocate_at_fixed_bits(usual, value_count))
     price = _PRICE_OF_TIME * model_loss / max(sum(multiplications.values()), 1)
     kept = dict(candidates)
     for key, count in multiplications.items():

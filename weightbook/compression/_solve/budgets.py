@@ -18,7 +18,7 @@ _MARGIN_GROWTH = 1.1
 # A runtime's file is fitted again if it leaves more than this share of `target_bytes` unused.
 _UNUSED_SHARE = 0.03
 # A large model needs less of its share for the sensitive weights: this much, and a few bytes.
-_USUAL_SPARE_SHARE, _FEW_BYTES = 0.1, 250_000
+_USUAL_SPARE_SHARE, _FEW_BYTES = 0.08, 150_000
 # Room for what may differ when the user writes the file, such as a fixed `input_signature`.
 _SPARE_SHARE = 0.002
 

@@ -113,7 +113,7 @@ class GridFitter:
         return matrix.without_factors(matrix.read(self.weight, channels), self._column_factors)
 
     def _round(self, values: np.ndarray, scales: np.ndarray, spec: Spec) -> Rounded:
-        lowest, highest = spec.integer_range
+        lowest, highest = self._target.integer_range(self.weight, spec)
         lowest = 0 if self._stays_positive else lowest
         length = spec.block_size or len(values)
         search = _GridSearch(scales, length, lowest, highest, spec.zero_index)
@@ -121,7 +121,7 @@ class GridFitter:
 
     def _search_scales(self, values: np.ndarray, spec: Spec) -> np.ndarray:
         """The `[blocks, channels]` scales at which plain rounding loses the least."""
-        lowest, highest = spec.integer_range
+        lowest, highest = self._target.integer_range(self.weight, spec)
         length, found = spec.block_size or len(values), []
         costs = self._hessian.costs / self._hessian.costs.max()
         costs = costs.astype(np.float32).reshape(-1, length)

@@ -126,7 +126,9 @@ class Solver:
             # A Hessian is large, so each is dropped as soon as its fitter has factored it.
             with _blas_threads(weight):
                 self._prepare(weight, curvatures.pop(weight.key), sizes)
-        self._all_candidates = without_slow_blocks(self.candidates, multiplications)
+        self._all_candidates = without_slow_blocks(
+            self.candidates, multiplications, self.value_count
+        )
         floats = {w.key: self._usual_candidates[w.key][-1] for w in selection.by_bits_alone}
         self.candidates = without_larger_than(floats, self._all_candidates)
 
@@ -191,7 +193,9 @@ class Solver:
     def _tuning_steps(self, multiplications: float) -> int:
         assert self._runner is not None
         has_grids = bool(self._selection.target and self._selection.target.has_grids)
-        default = tuning.default_steps(multiplications, len(self._runner.fitted), has_grids)
+        # On photographs the time is better spent in calibration, on more variations of them.
+        is_long = has_grids and not self._runner.can_vary
+        default = tuning.default_steps(multiplications, len(self._runner.fitted), is_long)
         return default if self._given_steps is None else self._given_steps
 
     def _forecast(self, seconds: float, batches_left: int, multiplications: float) -> None:

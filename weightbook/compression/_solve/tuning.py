@@ -45,9 +45,9 @@ _NEGLIGIBLE_LOSS = 1e-12
 _CACHE_BYTES = 2**28
 
 
-def default_steps(multiplications_per_batch: float, batch_count: int, has_grids: bool) -> int:
+def default_steps(multiplications_per_batch: float, batch_count: int, is_long: bool) -> int:
     """It counts multiplications and not seconds, so that every machine takes the same steps."""
-    most = _MAX_MULTIPLICATIONS_FOR_GRIDS if has_grids else _MAX_MULTIPLICATIONS
+    most = _MAX_MULTIPLICATIONS_FOR_GRIDS if is_long else _MAX_MULTIPLICATIONS
     affordable = int(most / max(multiplications_per_batch, 1))
     return 0 if affordable < _MIN_STEPS else min(affordable, _FULL_STEPS, _MAX_EPOCHS * batch_count)
 
