@@ -1,24 +1,36 @@
 """The pretrained models of shipping.py, each with its data and its measure of quality."""
 
 import dataclasses
+import functools
 import pathlib
 from collections.abc import Callable
 
 import numpy as np
 
 # Photographs that come with scikit-image and scikit-learn. None is in both lists.
-CALIBRATION_PHOTOS = "astronaut", "rocket", "china", "motorcycle", "hubble_deep_field", "camera"
-TEST_PHOTOS = "chelsea", "coffee", "flower", "coins"
+CALIBRATION_PHOTOS = "astronaut", "rocket", "china", "motorcycle"
+TEST_PHOTOS = "chelsea", "coffee", "flower", "coins", "camera", "hubble_deep_field"
+CALIBRATION_CROPS, TEST_CROPS = 48, 192
 SHORT_INPUT = 16  # Tokens.
 
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
-    """`load(wikitext)` gives the model, its signature, and inputs to calibrate and to test with."""
+    """`load(folder)` gives the model, and inputs by name to calibrate and to test with.
+
+    Attributes:
+        data: The option of shipping.py that names the folder, if it needs one.
+        target_bytes: The goal, if it is not 4 bits.
+    """
 
     load: Callable
-    goal: dict
     quality: str
+    data: str | None = None
+    target_bytes: int | None = None
+
+    @property
+    def goal(self):
+        return {"target_bytes": self.target_bytes} if self.target_bytes else {"bits": 4}
 
 
 def photograph(name):
@@ -35,7 +47,7 @@ def photograph(name):
     return image if image.ndim == 3 else np.dstack([image] * 3)
 
 
-def crops(names, count):
+def crops(names, count, size):
     """Squares of a third to all of the photographs' height, half of them mirrored."""
     import tensorflow as tf
 
@@ -45,25 +57,59 @@ def crops(names, count):
         side = int(min(photo.shape[:2]) * rng.uniform(1 / 3, 1))
         top, left = (rng.integers(n - side + 1) for n in photo.shape[:2])
         square = photo[top : top + side, left : left + side][:, :: rng.choice([1, -1])]
-        found.append(tf.image.resize(square, (224, 224), antialias=True))
+        found.append(tf.image.resize(square, (size, size), antialias=True))
     return np.stack(found)
 
 
-def resnet(wikitext):
-    import keras_hub
-    import tensorflow as tf
+def with_photographs(model, prepare, size=224):
+    both = crops(CALIBRATION_PHOTOS, CALIBRATION_CROPS, size), crops(TEST_PHOTOS, TEST_CROPS, size)
+    return model, *({"images": np.asarray(prepare(each), "float32")} for each in both)
 
-    model = keras_hub.models.ImageClassifier.from_preset("hf://timm/resnet18.a1_in1k")
+
+def classifier(preset, folder):
+    import keras_hub
+
+    model = keras_hub.models.ImageClassifier.from_preset(f"hf://timm/{preset}")
     prepare, model.preprocessor = model.preprocessor, None
-    calibration, test = crops(CALIBRATION_PHOTOS, 256), crops(TEST_PHOTOS, 128)
-    signature = tf.TensorSpec([1, 224, 224, 3], name="images")
-    return model, signature, np.asarray(prepare(calibration)), {"images": np.asarray(prepare(test))}
+    return with_photographs(model, prepare)
+
+
+def dinov2(folder):
+    import keras_hub
+
+    model = keras_hub.models.Backbone.from_preset(
+        "hf://facebook/dinov2-small", image_shape=(224, 224, 3)
+    )
+    mean, deviation = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # ImageNet's.
+    return with_photographs(model, lambda pixels: (pixels / 255 - mean) / deviation)
+
+
+def tiny_classifier(file, white, folder):
+    import weightbook as wb
+
+    model = wb.load_model(pathlib.Path(folder, file))
+    return with_photographs(model, lambda pixels: pixels * (white / 255), model.input_shape[1])
+
+
+def tiny_wake_word(folder):
+    import weightbook as wb
+
+    x = np.load(pathlib.Path(folder, "calibration_samples.npz"))["specs"].astype("float32")
+    return wb.load_model(pathlib.Path(folder, "str_ww_ref_model.h5")), {"x": x[::2]}, {"x": x[1::2]}
+
+
+def tiny_anomalies(folder):
+    import weightbook as wb
+
+    rows = np.fromfile(pathlib.Path(folder, "normal_id_01_00000000_hist_librosa.bin"), "float32")
+    x = np.lib.stride_tricks.sliding_window_view(rows, 5 * 128)[::128]
+    half = len(x) // 2  # The two parts share no row.
+    return wb.load_model(pathlib.Path(folder, "ad01.h5")), {"x": x[:half]}, {"x": x[half + 4 :]}
 
 
 def minilm(wikitext):
     import keras_hub
     import sentences
-    import tensorflow as tf
 
     model = keras_hub.models.TextEmbedder.from_preset(sentences.PRESET)
     prepare, model.preprocessor = model.preprocessor, None
@@ -75,12 +121,11 @@ def minilm(wikitext):
             sentences.sentences(pathlib.Path(wikitext, "test.txt"), sentences.TEST),
         )
     )
-    return model, {name: tf.TensorSpec([1, 48], "int32", name) for name in test}, calibration, test
+    return model, calibration, test
 
 
 def distilgpt2(wikitext):
     import language
-    import tensorflow as tf
 
     def windows(name):
         ids = language.tokenizer()(pathlib.Path(wikitext, name).read_text("utf-8"))
@@ -89,16 +134,28 @@ def distilgpt2(wikitext):
         )
 
     test = language.inputs(windows("test.txt"))
-    signature = {name: tf.TensorSpec([1, None], "int32", name) for name in test}
     calibration = language.inputs(windows("valid.txt")[: language.CALIBRATION])
-    return language.load(), signature, calibration, test
+    return language.load(), calibration, test
 
 
 SUBJECTS = {
-    "resnet18": Subject(resnet, {"bits": 4, "outputs": "logits"}, "KL"),
-    "minilm": Subject(minilm, {"bits": 4}, "cosine"),
-    "distilgpt2": Subject(distilgpt2, {"target_bytes": 50e6}, "perplexity"),
+    "mobilenetv3": Subject(functools.partial(classifier, "mobilenetv3_small_100.lamb_in1k"), "KL"),
+    "resnet18": Subject(functools.partial(classifier, "resnet18.a1_in1k"), "KL"),
+    "dinov2": Subject(dinov2, "cosine"),
+    "minilm": Subject(minilm, "cosine", "wikitext"),
+    "distilgpt2": Subject(distilgpt2, "perplexity", "wikitext", 50_000_000),
+    "tiny-resnet8": Subject(
+        functools.partial(tiny_classifier, "pretrainedResnet.h5", 255), "KL", "mlperf_tiny"
+    ),
+    "tiny-vww": Subject(functools.partial(tiny_classifier, "vww_96.h5", 1), "KL", "mlperf_tiny"),
+    "tiny-wake-word": Subject(tiny_wake_word, "KL", "mlperf_tiny"),
+    "tiny-anomalies": Subject(tiny_anomalies, "error", "mlperf_tiny"),
 }
+
+
+def as_input(model, named):
+    """The inputs as the model takes them."""
+    return named if isinstance(model.input, dict) else next(iter(named.values()))
 
 
 def log_softmax(logits):
@@ -111,8 +168,14 @@ def score(quality, outputs, inputs, expected):
     if quality == "perplexity":
         ids = inputs["token_ids"][0, 1:]
         return -log_softmax(outputs[0, :-1])[np.arange(len(ids)), ids].mean()
-    if quality == "cosine":
-        return (outputs * expected).sum() / np.linalg.norm(outputs) / np.linalg.norm(expected)
+    if quality == "error":
+        return np.linalg.norm(outputs - expected) / np.linalg.norm(expected)
+    if quality == "cosine":  # The mean over the tokens, if there is a vector for each.
+        norms = np.linalg.norm(outputs, axis=-1) * np.linalg.norm(expected, axis=-1)
+        return ((outputs * expected).sum(-1) / norms).mean()
+    if expected.min() >= 0 and np.isclose(expected.sum(), 1):
+        # An int8 softmax gives zeros. Half of its step keeps the divergence finite.
+        outputs, expected = (np.log(np.maximum(each, 1 / 512)) for each in (outputs, expected))
     return (np.exp(log_softmax(expected)) * (log_softmax(expected) - log_softmax(outputs))).sum()
 
 
@@ -124,7 +187,7 @@ def judge(original, quality, test):
     batches = [{name: x[i : i + size] for name, x in test.items()} for i in range(0, count, size)]
 
     def outputs(model):
-        call = tf.function(lambda x: model(x if len(x) > 1 else next(iter(x.values()))))
+        call = tf.function(lambda x: model(as_input(original, x)))
         return (y[None] for batch in batches for y in call(batch).numpy())
 
     def mean_score(model):

@@ -33,7 +33,8 @@ def at_four_bits(name, wikitext):
     import weightbook as wb
 
     subject = _shipped_models.SUBJECTS[name]
-    model, _, calibration, test = subject.load(wikitext)
+    model, calibration, test = subject.load(wikitext)
+    calibration = _shipped_models.as_input(model, calibration)
     clustered, cost = timed(model, calibration_data=calibration, **subject.goal)
     judge = _shipped_models.judge(model, subject.quality, test)
     return cost, judge(wb.strip_clustering(clustered))

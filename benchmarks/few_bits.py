@@ -46,10 +46,11 @@ def cnn(folder):
 
 def pretrained(name, wikitext):
     subject = _shipped_models.SUBJECTS[name]
-    model, _, calibration, test = subject.load(wikitext)
+    model, calibration, test = subject.load(wikitext)
     if name == "distilgpt2":
         ids = test["token_ids"]
         test = language.inputs(ids[:: len(ids) // SEQUENCES][:SEQUENCES])
+    calibration = _shipped_models.as_input(model, calibration)
     return model, calibration, _shipped_models.judge(model, subject.quality, test)
 
 

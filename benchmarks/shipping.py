@@ -1,132 +1,97 @@
-"""Size, quality, time and memory of exported files in their own runtimes, beside the peers'.
+"""Takes real models through the README's command, and runs each file beside the peers' files.
 
-It needs keras-hub, onnx-ir, scikit-image, scikit-learn, and WikiText-2's valid.txt and test.txt.
-ai-edge-quantizer needs an environment of its own, whose Python is given with --peer. The files and
-their qualities are kept in the work folder. Time and memory are measured anew in each run.
+It needs the extra `hub`, onnx-ir, scikit-image and scikit-learn. litert-quantizer needs an
+environment of its own, whose Python is given with --peer. The files, their errors and the waits are
+kept in the work folder. Time and memory are measured anew in each run.
 """
 
 import argparse
+import itertools
 import json
+import os
 import pathlib
-import resource
 import statistics
+import subprocess
 import sys
 import time
 
 import _common
+import _peers
 import _shipped_models as models
 import numpy as np
 
 ROUNDS = 5
 # Within a round the files take this many short turns, so that a slow moment falls on all of them.
-TURNS, TURN_SECONDS = 20, 0.05
+TURNS, TURN_SECONDS = 12, 0.03
 # Rows for the language model are judged on this many sequences, unless --full names them.
 SEQUENCES = 8
-PEER_INPUTS = 128
-# A recipe that asks for more than this fails by itself, and leaves the machine alone.
-PEER_MEMORY = 12 * 2**30
-LITERT_RECIPES = "int8", "int4-octav", "int4-blocks", "int4-blocks-gptq"
-ONNX_RECIPES = "int8", "int4-blocks"
+SUFFIXES = {"litert": "tflite", "onnx": "onnx"}
+# A peer's 4-bit file competes only if it takes at most this share of its int8 file's size.
+SMALLER = 0.95
 
 
-def prepare(folder, name, wikitext):
-    """Writes the test data, the float model's outputs, and the compressed model."""
-    import weightbook as wb
-
+def prepare(folder, name, data):
+    """Writes the model, its inputs and outputs, and the stock converters' files."""
     subject = models.SUBJECTS[name]
-    model, _, calibration, test = subject.load(wikitext)
+    model, calibration, test = subject.load(data)
+    model.save(f"{folder}/model.keras")
+    np.savez(f"{folder}/calibration.npz", **calibration)
     np.savez(f"{folder}/test.npz", **test)
     if subject.quality != "perplexity":
-        x = test.get("images", test)
-        np.save(f"{folder}/expected.npy", model.predict(x, verbose=0))
-    start = time.perf_counter()
-    small = wb.compress(model, runtime="litert", calibration_data=calibration, **subject.goal)
-    seconds = time.perf_counter() - start
-    wb.export.save_packed(small, f"{folder}/small.safetensors")
-    return seconds
+        np.save(f"{folder}/expected.npy", model.predict(models.as_input(model, test), verbose=0))
+    # Fixed sizes give a converter's best graph. Only the language model's length must stay open.
+    shapes = {key: [1, *x.shape[1:]] for key, x in test.items()}
+    shapes = dict.fromkeys(test, (1, None)) if subject.quality == "perplexity" else shapes
+    inputs = {key: (shapes[key], x.dtype) for key, x in test.items()}
+    _peers.convert(lambda x: model(models.as_input(model, x)), inputs, folder)
 
 
-def export(folder, name, wikitext, kind):
-    """The grids are the same for both runtimes, so one compressed model gives both files."""
-    import weightbook as wb
-
-    model, signature, calibration, _ = models.SUBJECTS[name].load(wikitext)
-    if kind == "weightbook":
-        wb.export.load_packed(f"{folder}/small.safetensors", model)
-    named = calibration if isinstance(calibration, dict) else {"images": calibration}
-    np.savez(f"{folder}/calibration.npz", **{key: x[:PEER_INPUTS] for key, x in named.items()})
-    options = {"input_signature": [signature], "calibration_data": calibration}
-    reports = [
-        wb.export.save_litert(model, f"{folder}/{kind}.tflite", **options),
-        wb.export.save_onnx(model, f"{folder}/{kind}.onnx", **options),
-    ]
-    return [str(report) for report in reports]
-
-
-def quantize_litert(folder, recipe):
-    from ai_edge_quantizer import algorithm_manager, qtyping, quantizer
-
-    resource.setrlimit(resource.RLIMIT_AS, (PEER_MEMORY, PEER_MEMORY))
-    peer = quantizer.Quantizer(f"{folder}/float.tflite")
-    names, ops = algorithm_manager.AlgorithmName, qtyping.TFLOperationName
-    # An op that a later rule cannot have, such as a convolution in blocks, keeps these 8 bits.
-    peer.add_dynamic_config(".*", ops.ALL_SUPPORTED, 8)
-    if recipe == "int4-octav":
-        peer.add_dynamic_config(".*", ops.ALL_SUPPORTED, 4, algorithm_key=names.OCTAV)
-    elif recipe != "int8":
-        algorithm = names.GPTQ if "gptq" in recipe else names.MIN_MAX_UNIFORM_QUANT
-        blocks = qtyping.QuantGranularity.BLOCKWISE_32
-        peer.add_dynamic_config(".*", ops.FULLY_CONNECTED, 4, blocks, algorithm)
-    ranges = None
-    if peer.need_calibration:
-        data = dict(np.load(f"{folder}/calibration.npz"))
-        count = min(map(len, data.values()))
-        inputs = [{key: x[i : i + 1] for key, x in data.items()} for i in range(count)]
-        ranges = peer.calibrate({"serving_default": inputs}, num_threads=1)
-    pathlib.Path(f"{folder}/peer-{recipe}.tflite").write_bytes(
-        peer.quantize(ranges).quantized_model
-    )
+def compress(folder, name, runtime):
+    """Runs the command. Gives its seconds, those of the processor, and its longest silence."""
+    command = [sys.executable, "-m", "_weightbook_main", "compress", folder / "model.keras"]
+    command += ["--runtime", runtime, "--calibration", folder / "calibration.npz", "--force"]
+    command += ["-o", folder / f"weightbook.{SUFFIXES[runtime]}"]
+    if size := models.SUBJECTS[name].target_bytes:
+        command += ["--target-size", str(size)]
+    before, moments = os.times(), [time.monotonic()]
+    with (
+        open(folder / f"{runtime}.log", "w") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
+        for line in process.stdout:
+            moments.append(time.monotonic())
+            print(f"{moments[-1] - moments[0]:6.1f} {line}", end="", file=log, flush=True)
+    if process.returncode:
+        sys.exit(f"The command failed. See {log.name}.")
+    moments.append(time.monotonic())
+    processor = sum(os.times()[2:4]) - sum(before[2:4])
+    return moments[-1] - moments[0], processor, max(np.diff(moments))
 
 
-def quantize_onnx(folder, recipe):
-    import onnxruntime
-    from onnxruntime import quantization
-    from onnxruntime.quantization import matmul_nbits_quantizer as nbits
-
-    resource.setrlimit(resource.RLIMIT_AS, (PEER_MEMORY, PEER_MEMORY))
-    source, path = f"{folder}/folded.onnx", f"{folder}/peer-{recipe}.onnx"
-    # The quantizers pass over a weight that is transposed in the graph, unless that is folded.
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.optimized_model_filepath = source
-    no_gemm = ["MatMulAddFusion"]  # The 4-bit quantizer takes only MatMul.
-    onnxruntime.InferenceSession(f"{folder}/float.onnx", options, disabled_optimizers=no_gemm)
-    if recipe == "int8":
-        return quantization.quantize_dynamic(
-            source, path, weight_type=quantization.QuantType.QUInt8
-        )
-    config = nbits.DefaultWeightOnlyQuantConfig(
-        32, accuracy_level=4, op_types_to_quantize=("MatMul", "Gather")
-    )
-    peer = nbits.MatMulNBitsQuantizer(source, algo_config=config)
-    peer.process()
-    peer.model.save_model_to_file(path)
+def quantize(folder, runtime, recipe):
+    _peers.quantize(folder, runtime, recipe, f"{folder}/{recipe}.{SUFFIXES[runtime]}")
 
 
 def load(path):
     """Returns a function from inputs to the output, on one thread, and the memory before it."""
+
+    def named(x, names):  # Each converter has its own name for a lone input.
+        return dict(zip(names, x.values(), strict=True)) if len(x) == 1 else x
+
     if path.endswith(".onnx"):
         import onnxruntime
 
         before, options = _common.memory_mb("VmRSS"), onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         session = onnxruntime.InferenceSession(path, options)
-        return lambda x: session.run(None, x)[0], before
+        names = [each.name for each in session.get_inputs()]
+        return lambda x: session.run(None, named(x, names))[0], before
     from ai_edge_litert.interpreter import Interpreter
 
     before = _common.memory_mb("VmRSS")
-    serve = Interpreter(path, num_threads=1).get_signature_runner("serving_default")
-    return lambda x: serve(**x)["output_0"], before
+    serve = Interpreter(path, num_threads=1).get_signature_runner()
+    names = list(serve.get_input_details())
+    return lambda x: next(iter(serve(**named(x, names)).values())), before
 
 
 def one_input(folder):
@@ -173,68 +138,97 @@ def quality(folder, name, file, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("wikitext", help="the folder of valid.txt and test.txt")
     parser.add_argument("work", type=pathlib.Path, help="a folder for the files")
-    parser.add_argument("--peer", required=True, help="a Python that has ai-edge-quantizer")
+    parser.add_argument("--peer", required=True, help="a Python that has litert-quantizer")
+    parser.add_argument("--wikitext", help="the folder of WikiText-2's valid.txt and test.txt")
+    parser.add_argument("--mlperf-tiny", help="the folder of its models and their samples")
     parser.add_argument("--models", nargs="*", choices=models.SUBJECTS, default=models.SUBJECTS)
-    parser.add_argument("--full", nargs="*", default=[], help="files to judge on all of test.txt")
+    parser.add_argument("--runtimes", nargs="*", choices=SUFFIXES, default=SUFFIXES)
+    parser.add_argument("--full", action="store_true", help="also judge on all of test.txt")
     arguments = parser.parse_args()
-    _common.print_machine()
     for name in arguments.models:
-        report(name, arguments)
+        if (option := models.SUBJECTS[name].data) and not getattr(arguments, option):
+            parser.error(f"{name} needs --{option.replace('_', '-')}")
+    _common.print_machine()
+    print("Each cell has a file's size, its error, its time over the float file's, and its memory.")
+    peers = "dynamic int8", "static int8", "most accurate int4"
+    _common.print_header(
+        "model", "runtime", "float", "weightbook", *(f"peer, {each}" for each in peers), "wait"
+    )
+    for name, runtime in itertools.product(arguments.models, arguments.runtimes):
+        Row(name, runtime, arguments).print()
 
 
-def report(name, arguments):
-    folder = arguments.work / name
-    folder.mkdir(parents=True, exist_ok=True)
+class Row:
+    """One model in one runtime."""
 
-    def once(label, function, *given, **options):
+    def __init__(self, name, runtime, arguments):
+        self.name, self.runtime, self.arguments = name, runtime, arguments
+        self.subject, self.folder = models.SUBJECTS[name], arguments.work / name
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def once(self, label, function, *given, **options):
         """Runs a step, unless the work folder has its result already."""
-        path = folder / f"{label}.json"
-        if not path.exists():
-            path.write_text(
-                json.dumps(_common.in_process(function, str(folder), *given, **options))
-            )
+        if not (path := self.folder / f"{label}.json").exists():
+            path.write_text(json.dumps(function(*given, **options)))
         return json.loads(path.read_text())
 
-    seconds = once("prepare", prepare, name, arguments.wikitext)
-    print(f"\n{name}: compress took {seconds:.0f} s")
-    once("float", export, name, arguments.wikitext, "float")
-    print(*once("weightbook", export, name, arguments.wikitext, "weightbook"), sep="\n")
+    def apart(self, function, *given, **options):
+        return _common.in_process(function, str(self.folder), *given, **options)
 
-    kind = models.SUBJECTS[name].quality
-    for suffix, recipes, quantize, python in (
-        ("tflite", LITERT_RECIPES, quantize_litert, arguments.peer),
-        ("onnx", ONNX_RECIPES, quantize_onnx, sys.executable),
-    ):
-        files = [f"float.{suffix}", f"weightbook.{suffix}"]
-        for recipe in recipes:
-            file = f"peer-{recipe}.{suffix}"
+    def file(self, kind):
+        return f"{kind}.{SUFFIXES[self.runtime]}"
+
+    def size(self, file):
+        return (self.folder / file).stat().st_size
+
+    def error(self, file, count=SEQUENCES):
+        count = count if self.subject.quality == "perplexity" else None
+        return self.once(f"{file}-{count}", self.apart, quality, self.name, file, count)
+
+    def peer(self, recipe):
+        """Its file, or None if the peer cannot make one that runs."""
+        python = self.arguments.peer if self.runtime == "litert" else sys.executable
+
+        def make():
             try:
-                once(file, quantize, recipe, python=python)
-                files.append(file)
+                self.apart(quantize, self.runtime, recipe, python=python)
+                self.error(self.file(recipe))
             except SystemExit as failure:
-                if recipe == "int8":  # Every ratio needs it.
-                    raise
-                print(f"\n{file} could not be made: {str(failure).splitlines()[-1]}")
-        rounds = [_common.in_process(milliseconds, str(folder), files) for _ in range(ROUNDS)]
-        times = np.transpose(rounds)
-        _common.print_header(
-            "", "size", kind, "ms", "time over float", "over the peer's int8", "memory"
+                return str(failure)
+
+        return None if self.once(self.file(recipe), make) else self.file(recipe)
+
+    def files(self):
+        data = self.subject.data and getattr(self.arguments, self.subject.data)
+        self.once("prepare", self.apart, prepare, self.name, data)
+        dynamic, static, *narrow = map(self.peer, _peers.RECIPES[self.runtime])
+        narrow = [f for f in narrow if f and self.size(f) < SMALLER * self.size(dynamic or f)]
+        best = (max if self.subject.quality == "cosine" else min)(
+            narrow, key=self.error, default=None
         )
-        for file, own in zip(files, times, strict=True):
-            count = SEQUENCES if kind == "perplexity" else None
-            _common.print_row(
-                file,
-                f"{(folder / file).stat().st_size / 1e6:.1f} MB",
-                f"{once(f'quality-{file}', quality, name, file, count):.4g}",
-                f"{np.median(own):.1f}",
-                _common.median_and_range(own / times[0]),
-                _common.median_and_range(own / times[2]),
-                f"{_common.in_process(megabytes, str(folder), file):.0f} MB",
+        return [self.file("float"), self.file("weightbook"), dynamic, static, best]
+
+    def print(self):
+        files = self.files()
+        waits = self.once(files[1], compress, self.folder, self.name, self.runtime)
+        made = list(filter(None, files))
+        times = np.transpose([self.apart(milliseconds, made) for _ in range(ROUNDS)])
+        cells = {None: "none"}
+        for file, own in zip(made, times, strict=True):
+            is_float = file == files[0]
+            error = f"{self.subject.quality} " * is_float + f"{self.error(file):.4g}"
+            speed = (
+                f"{np.median(own):.3g} ms" if is_float else _common.median_and_range(own / times[0])
             )
-    for file in arguments.full if kind == "perplexity" else ():
-        print(f"All of test.txt, {file}: {once(f'full-{file}', quality, name, file, None):.2f}")
+            memory = self.apart(megabytes, file)
+            cells[file] = f"{self.size(file) / 1e6:.3g} MB, {error}, {speed}, {memory:.0f} MB"
+        if files[-1]:
+            cells[files[-1]] += f" ({files[-1].partition('.')[0]})"
+        if self.arguments.full and self.subject.quality == "perplexity":
+            cells[files[1]] += f" ({self.error(files[1], None):.2f} on all the text)"
+        wait = "{:.0f} s, {:.0f} s of processor, silent for {:.0f} s".format(*waits)
+        _common.print_row(self.name, self.runtime, *map(cells.get, files), wait)
 
 
 if __name__ == "__main__":
