@@ -4,6 +4,8 @@ import contextlib
 import io
 import os
 import sys
+import threading
+import time
 from unittest import mock
 
 from absl.testing import absltest
@@ -80,6 +82,16 @@ class ProgressTest(absltest.TestCase):
 
     def test_no_items_show_nothing(self):
         self.assertEqual(self.shown(Terminal(), []), "")
+
+    @mock.patch.object(terminal, "_LONGEST_SILENCE", 0.01)
+    def test_a_silent_step_shows_signs_of_life_until_it_ends(self):
+        with contextlib.redirect_stdout(output := io.StringIO()):
+            threads, deadline = threading.active_count(), time.monotonic() + 30
+            with terminal.signs_of_life():
+                while output.getvalue().count("\n") < 2 and time.monotonic() < deadline:
+                    time.sleep(0.01)
+        self.assertRegex(output.getvalue(), r"^(Still working, after \d+ s\n){2,}$")
+        self.assertLessEqual(threading.active_count(), threads)
 
 
 if __name__ == "__main__":

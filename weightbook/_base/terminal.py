@@ -9,6 +9,7 @@ import io
 import itertools
 import math
 import sys
+import threading
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -27,6 +28,9 @@ _UNLIMITED_WIDTH = 2**30
 # Often enough to show that a job is alive, and seldom enough to keep a log short.
 _SECONDS_BETWEEN_LINES = 5
 _SECONDS_BEFORE_ESTIMATE = 3
+_LONGEST_SILENCE = 8
+# Set whenever progress is shown.
+_shown = threading.Event()
 
 
 def readable_size(size: float) -> str:
@@ -150,6 +154,7 @@ def track(
                 pace = (times[-1] - times[1]) / (done[step - 1] - done[1])
                 parts.append(f"about {readable_time(pace * (done[-1] - done[step - 1]))} left")
             if update is not None:
+                _shown.set()
                 update(step, ", ".join(parts))
             yield item
 
@@ -165,9 +170,35 @@ def announcer(show: Show, is_slow: bool = False) -> Callable[[str], None]:
     def announce(step: str) -> None:
         has_proved_slow = is_slow or time.monotonic() - start > _SECONDS_BEFORE_ESTIMATE
         if show or (show is None and has_proved_slow and _has_audience()):
+            _shown.set()
             print(printable(step), flush=True)
 
     return announce
+
+
+@contextlib.contextmanager
+def signs_of_life() -> Iterator[None]:
+    """Prints the time so far during a long step that shows no progress, such as tracing."""
+    start, ended = time.monotonic(), threading.Event()
+
+    def watch() -> None:
+        last = start
+        while not ended.wait(_LONGEST_SILENCE / 10):
+            now = time.monotonic()
+            if now - last > _LONGEST_SILENCE and not _shown.is_set():
+                _shown.set()
+                with contextlib.suppress(OSError):  # The job's next line will meet it too.
+                    print(f"Still working, after {readable_time(now - start)}", flush=True)
+            if _shown.is_set():
+                _shown.clear()
+                last = now
+
+    (thread := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 def _has_audience() -> bool:

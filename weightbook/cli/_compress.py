@@ -24,6 +24,7 @@ from weightbook.cli import _compare, _models, _output
 _DEFAULT_BITS = 4
 
 
+@terminal.signs_of_life()
 def run(
     model: str,
     imports: Sequence[str],

@@ -17,8 +17,9 @@ class AllocationTest(helpers.TestCase):
         large = list(map(allocation.Candidate, choices, (800, 900, 1600), (1, 0.4, 0.004)))
         small = list(map(allocation.Candidate, choices[::2], (8, 16), (50, 0.2)))
         candidates = {"a": large, "b": large, "small": small}
-        kept = allocation.without_slow_blocks(candidates, {"a": 100, "b": 100, "small": 1}, 3216)
-        self.assertEqual(kept, candidates)
+        kept = allocation.without_slow_blocks(candidates, {"a": 5, "b": 8, "small": 87}, 3216)
+        # Both gain more than their time is worth, but together they would be too slow.
+        self.assertEqual(kept, candidates | {"b": large[::2]})
 
     def test_against_trying_every_allocation(self):
         rng = np.random.default_rng(0)

@@ -12,8 +12,10 @@ from weightbook.compression._plan import Choice
 # changes little between candidates of equal bits, so a few rounds are enough.
 _PRICING_ROUNDS = 3
 # A weight with 10% of the model's multiplications gets blocks if they lower the model's loss by
-# this factor times 10%. At 1 ResNet-18 loses too much accuracy, and at 0 MiniLM is twice as slow.
+# this factor times 10%.
 _PRICE_OF_TIME = 0.5
+# With more than this share of its multiplications in blocks, a file can be slower than floats.
+_MOST_IN_BLOCKS = 0.1
 # The loss of a small weight is the least certain, and to be safe with it costs little. So for a
 # weight with at most this share of the bytes, or this many, an upgrade has a lower price.
 _SMALL_SHARE, _SMALL_BYTES = 0.02, 64_000
@@ -135,11 +137,16 @@ def without_slow_blocks(
     }
     model_loss = total_loss(allocate_at_fixed_bits(usual, value_count))
     price = _PRICE_OF_TIME * model_loss / max(sum(multiplications.values()), 1)
-    kept = dict(candidates)
-    for key, count in multiplications.items():
-        own = losses[key]
-        has_both = by_channel in own and in_blocks in own
-        if has_both and own[by_channel] - own[in_blocks] < price * count:
+    gains = {
+        key: (losses[key][by_channel] - losses[key][in_blocks]) / count
+        for key, count in multiplications.items()
+        if count and {by_channel, in_blocks} <= losses[key].keys()
+    }
+    kept, room = dict(candidates), _MOST_IN_BLOCKS * sum(multiplications.values())
+    for key in sorted(gains, key=lambda key: -gains[key]):
+        if gains[key] >= price and multiplications[key] <= room:
+            room -= multiplications[key]
+        else:
             kept[key] = [c for c in candidates[key] if c.choice != in_blocks]
     return kept
 

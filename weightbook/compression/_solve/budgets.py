@@ -19,6 +19,8 @@ _MARGIN_GROWTH = 1.1
 _UNUSED_SHARE = 0.03
 # A large model needs less of its share for the sensitive weights: this much, and a few bytes.
 _USUAL_SPARE_SHARE, _FEW_BYTES = 0.08, 150_000
+# With a higher estimated loss than this, every one of those bytes is worth spending.
+_HIGH_LOSS = 0.05
 # Room for what may differ when the user writes the file, such as a fixed `input_signature`.
 _SPARE_SHARE = 0.002
 
@@ -46,10 +48,13 @@ def for_bits(solver: Solver) -> Solution:
 
 def for_at_least_bits(solver: Solver, bytes_for_speed: int) -> Solution:
     """For `bits` on a runtime's grids, where small and sensitive weights get more of them."""
-    least = allocation.Frontier(solver.candidates).sizes[0] - bytes_for_speed
+    frontier = allocation.Frontier(solver.candidates)
+    least = frontier.sizes[0] - bytes_for_speed
     size = least + solver.float_bytes
     budget = int(least + min(_speed.SPARE_SHARE * size, _USUAL_SPARE_SHARE * size + _FEW_BYTES))
     chosen = allocation.allocate_with_upgrades(solver.candidates, solver.value_count, budget)
+    if allocation.total_loss(chosen) > _HIGH_LOSS:
+        chosen = frontier.within(max(budget, frontier.sizes[0]))
     return solver.solve(chosen)
 
 
