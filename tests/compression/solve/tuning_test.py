@@ -45,11 +45,11 @@ class TuningTest(helpers.TestCase):
 
     def test_the_default_steps_follow_the_cost_and_the_data(self):
         cases = (1e6, 4), (1e6, 100), (2e9, 100), (4e9, 100)
-        found = [tuning.default_steps(*case, has_grids=False) for case in cases]
+        found = [tuning.default_steps(*case, is_long=False) for case in cases]
         self.assertEqual(found, [100, 400, 100, 0])
 
     def test_a_runtimes_grids_are_tuned_on_a_costlier_model(self):
-        found = [tuning.default_steps(cost, 100, has_grids=True) for cost in (1e10, 2e10)]
+        found = [tuning.default_steps(cost, 100, is_long=True) for cost in (1e10, 2e10)]
         self.assertEqual(found, [100, 0])
 
 
