@@ -17,7 +17,7 @@ class AllocationTest(helpers.TestCase):
         large = list(map(allocation.Candidate, choices, (800, 900, 1600), (1, 0.4, 0.004)))
         small = list(map(allocation.Candidate, choices[::2], (8, 16), (50, 0.2)))
         candidates = {"a": large, "b": large, "small": small}
-        kept = allocation.without_slow_blocks(candidates, {"a": 5, "b": 8, "small": 87}, 3216)
+        kept = allocation.without_slow_blocks(candidates, {"a": 7, "b": 10, "small": 83}, 3216)
         # Both gain more than their time is worth, but together they would be too slow.
         self.assertEqual(kept, candidates | {"b": large[::2]})
 

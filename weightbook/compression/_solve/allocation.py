@@ -15,7 +15,7 @@ _PRICING_ROUNDS = 3
 # this factor times 10%.
 _PRICE_OF_TIME = 0.5
 # With more than this share of its multiplications in blocks, a file can be slower than floats.
-_MOST_IN_BLOCKS = 0.1
+_MOST_IN_BLOCKS = 0.15
 # The loss of a small weight is the least certain, and to be safe with it costs little. So for a
 # weight with at most this share of the bytes, or this many, an upgrade has a lower price.
 _SMALL_SHARE, _SMALL_BYTES = 0.02, 64_000
