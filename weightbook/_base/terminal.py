@@ -185,13 +185,13 @@ def signs_of_life() -> Iterator[None]:
         last = start
         while not ended.wait(_LONGEST_SILENCE / 10):
             now = time.monotonic()
-            if now - last > _LONGEST_SILENCE and not _shown.is_set():
-                _shown.set()
-                with contextlib.suppress(OSError):  # The job's next line will meet it too.
-                    print(f"Still working, after {readable_time(now - start)}", flush=True)
             if _shown.is_set():
                 _shown.clear()
                 last = now
+            elif now - last > _LONGEST_SILENCE:
+                last = now
+                with contextlib.suppress(OSError):  # The job's own next print will raise it.
+                    print(f"Still working, after {readable_time(now - start)}", flush=True)
 
     (thread := threading.Thread(target=watch, daemon=True)).start()
     try:

@@ -67,7 +67,10 @@ def classify(weight: Weight) -> tuple[Tier, str]:
 
 
 def _may_derive_weights(layer: layers.Layer) -> bool:
-    """As DINOv2 resizes its table of positions. A file would then not keep a changed one."""
+    """Whether loading may compute one matrix from another, and so undo a change to it.
+
+    keras-hub's DINOv2 does that: it resizes its table of positions whenever it is loaded.
+    """
     is_stock = type(layer).load_own_variables.__module__.startswith("keras.")
     shapes = (variable.shape for variable in keras_layers.own_variables(layer))
     return not is_stock and sum(sum(n > 1 for n in shape) > 1 for shape in shapes) > 1

@@ -39,6 +39,7 @@ def multiply(
 
 
 def has_many_rows(x: tf.Tensor) -> bool:
+    """Whether each example has many pixels or tokens. An open number counts as many."""
     return (x.shape[1:-1].num_elements() or _MANY_ROWS) >= _MANY_ROWS
 
 

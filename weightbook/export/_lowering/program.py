@@ -138,9 +138,10 @@ def lower(source: Source, preferences: Preferences, folder: str) -> Program:
 
 @contextlib.contextmanager
 def _with_plainer_layers(model: keras.Layer, preferences: Preferences) -> Iterator[None]:
-    """Some of Keras's layers are traced in a way of our own."""
+    """Within this, some of Keras's layers compute the same in ops that runtimes do faster."""
     passes = [("call", layer_norms.plainer_call), ("call", time_steps.plainer_call)]
-    passes += [("inner_loop", recurrences.plainer_loop)] * preferences.has_recurrent_ops
+    if preferences.has_recurrent_ops:
+        passes.append(("inner_loop", recurrences.plainer_loop))
     with contextlib.ExitStack() as stack:
         for layer, (name, replacement) in itertools.product(_model.layers(model), passes):
             if method := replacement(layer):

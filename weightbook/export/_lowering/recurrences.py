@@ -31,15 +31,15 @@ def plainer_loop(layer: Any) -> Callable[..., Any] | None:
 def _loop(layer: Any, sequences: Any, initial_state: Any, mask: Any, training: Any = False) -> Any:
     if training or sequences.dtype != tf.float32:
         return type(layer).inner_loop(layer, sequences, initial_state, mask, training)
-    firsts, turn = keras.tree.flatten(initial_state), [1] * layer.go_backwards
-    x = tf.reverse(sequences, turn) if turn else sequences
+    firsts = keras.tree.flatten(initial_state)
+    x = tf.reverse(sequences, [1]) if layer.go_backwards else sequences
     batch, length, _ = kernels.shape_of(x)
     if (mask := keras.tree.flatten(mask)[0]) is None:
         outputs, states = _run(layer, x, tf.fill([batch], length), firsts)
     else:
         # The op takes only padding at the end, so the steps that count are moved to the front.
         counts = tf.reshape(tf.cast(mask, tf.int32), [batch, length])
-        counts = tf.reverse(counts, turn) if turn else counts
+        counts = tf.reverse(counts, [1]) if layer.go_backwards else counts
         order = tf.math.top_k(tf.cast(counts * length - tf.range(length), tf.float32), length)[1]
         lengths = tf.reduce_sum(counts, 1)
         outputs, states = _run(layer, _steps(x, order), lengths, firsts)

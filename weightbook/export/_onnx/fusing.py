@@ -73,7 +73,7 @@ def _gelu(graph: Graph, node: Any, x: str, **_: str) -> str:
 
 
 def _layer_norm(graph: Graph, node: Any, x: str, **names: str) -> str | None:
-    """It gets the centred values: after a sum, the runtime would pick a far slower kernel."""
+    """The mean is still subtracted first: the runtime fuses an Add and this into a slow kernel."""
     centring = _match(graph, ("Sub", "raw", ("ReduceMean", "raw", "axes")), x, {})
     epsilon, vectors = _number(graph, names["epsilon"]), [names["gamma"], names["beta"]]
     if not centring or any(_listed(graph, each["axes"]) != [-1] for each in (names, centring)):
