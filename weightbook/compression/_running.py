@@ -1,6 +1,5 @@
 """Runs a model on calibration data, with other values for some weights, and leaves it as it was."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -50,7 +49,7 @@ class Runner:
         """The floating-point outputs at inference, with `values` read in place of those weights."""
         replacements = [_model.Replacement(w, _constant_function(v)) for w, v in values.items()]
         with (
-            _with_depthwise_ops(self.model),
+            _model.shadowed(self.model, ("convolution_op", _as_depthwise)),
             _model.replaceable(self.model, replacements),
             _model.substituted(replacements),
         ):
@@ -89,22 +88,14 @@ class Runner:
         return self.state.call(lambda: function(x, *others), self._starts[own], i)[0]
 
 
-@contextlib.contextmanager
-def _with_depthwise_ops(model: keras.Model) -> Iterator[None]:
+def _as_depthwise(layer: Any) -> Callable[..., Any] | None:
     """Keras gives a group for each channel to XLA, which is tens of times slower on a CPU."""
-    with contextlib.ExitStack() as stack:
-        for layer in filter(_is_depthwise, _model.layers(model)):
-            convolve = functools.partial(_depthwise, layer)
-            stack.enter_context(_model.shadowed(layer, "convolution_op", convolve))
-        yield
-
-
-def _is_depthwise(layer: Any) -> bool:
     stock = keras.layers.Conv2D
     is_stock = isinstance(layer, stock) and type(layer).convolution_op is stock.convolution_op
     if not is_stock or not layer.built or len(set(layer.strides)) > 1:
-        return False
-    return layer.groups > 1 and layer.kernel.shape[2] == 1
+        return None
+    is_depthwise = layer.groups > 1 and layer.kernel.shape[2] == 1
+    return functools.partial(_depthwise, layer) if is_depthwise else None
 
 
 def _depthwise(layer: keras.layers.Conv2D, inputs: tf.Tensor, kernel: Any) -> tf.Tensor:

@@ -50,7 +50,7 @@ class TuningTest(helpers.TestCase):
 
     def test_a_runtimes_grids_are_tuned_on_a_costlier_model(self):
         found = [tuning.default_steps(cost, 100, is_long=True) for cost in (1e10, 2e10)]
-        self.assertEqual(found, [100, 0])
+        self.assertEqual(found, [50, 0])
 
 
 if __name__ == "__main__":

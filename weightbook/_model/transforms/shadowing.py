@@ -7,6 +7,7 @@ shadowed by an attribute of the layer, which leaves the layer's class as it is.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -101,13 +102,17 @@ def unshadow(layer: keras.Layer, name: str) -> None:
 
 
 @contextlib.contextmanager
-def shadowed(layer: keras.Layer, name: str, function: Callable[..., Any]) -> Iterator[None]:
-    """`shadow`, until the block ends."""
-    shadow(layer, name, function)
-    try:
+def shadowed(root: keras.Layer, *replacements: tuple[str, Callable[[Any], Any]]) -> Iterator[None]:
+    """Shadows methods of all the layers, until the block ends.
+
+    A replacement is a method's name, and a function from a layer to its new method or to None.
+    """
+    with contextlib.ExitStack() as stack:
+        for layer, (name, replacement) in itertools.product(walking.layers(root), replacements):
+            if method := replacement(layer):
+                shadow(layer, name, method)
+                stack.callback(unshadow, layer, name)
         yield
-    finally:
-        unshadow(layer, name)
 
 
 def _tf_functions(layer: keras.Layer) -> dict[str, Any]:

@@ -22,13 +22,12 @@ Contents = dict[Weight, _codebooks.Content]
 # shorter run has less time to average out its noise, and so gets a lower rate.
 _LEARNING_RATE = 0.01
 _FULL_STEPS = 400
-# By default, tuning takes at most this many multiplications in the float model.
-_MAX_MULTIPLICATIONS = 2e11
-# The limit for LiteRT and ONNX Runtime, whose integer grids gain more from tuning than codebooks.
-# On MiniLM at 4 bits, it raises the mean cosine from 0.983 to 0.988.
-_MAX_MULTIPLICATIONS_FOR_GRIDS = 1e12
-# If that allows fewer steps than these, they would find nothing, and tuning is left out.
-_MIN_STEPS = 64
+# By default, tuning takes at most this many multiplications in the float model. If that allows
+# fewer steps than the second number, they would find nothing, and tuning is left out.
+_LIMITS = 2e11, 64
+# The integer grids of LiteRT and ONNX Runtime gain more from tuning than codebooks, and sooner. On
+# MiniLM at 4 bits, twice as many steps gain nothing more.
+_LONG_LIMITS = 5e11, 32
 # More passes over a small set of batches would only overfit it.
 _MAX_EPOCHS = 25
 # One batch in this many is not trained on, and tells whether tuning helped.
@@ -47,9 +46,10 @@ _CACHE_BYTES = 2**28
 
 def default_steps(multiplications_per_batch: float, batch_count: int, is_long: bool) -> int:
     """It counts multiplications and not seconds, so that every machine takes the same steps."""
-    most = _MAX_MULTIPLICATIONS_FOR_GRIDS if is_long else _MAX_MULTIPLICATIONS
+    most, least_steps = _LONG_LIMITS if is_long else _LIMITS
     affordable = int(most / max(multiplications_per_batch, 1))
-    return 0 if affordable < _MIN_STEPS else min(affordable, _FULL_STEPS, _MAX_EPOCHS * batch_count)
+    longest = min(_FULL_STEPS, _MAX_EPOCHS * batch_count)
+    return 0 if affordable < least_steps else min(affordable, longest)
 
 
 def tune(

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -23,18 +23,14 @@ class Places:
     """
 
     def __init__(self, model: keras.Layer) -> None:
-        self._layers = list(_model.layers_by_key(model).items())
+        self._model, self._layers = model, list(_model.layers_by_key(model).items())
         self.names: list[str] = []
         self._numbers: dict[str, int] = {}
 
-    @contextlib.contextmanager
-    def tagging_layers(self) -> Iterator[None]:
+    def tagging_layers(self) -> contextlib.AbstractContextManager[None]:
         """Within this, a trace of the model has the scopes that `of_traced` reads."""
-        with contextlib.ExitStack() as stack:
-            for number, (_, layer) in enumerate(self._layers):
-                call = _in_scope(f"wb{number}_", layer.call)
-                stack.enter_context(_model.shadowed(layer, "call", call))
-            yield
+        calls = {id(x): _in_scope(f"wb{i}_", x.call) for i, (_, x) in enumerate(self._layers)}
+        return _model.shadowed(self._model, ("call", lambda layer: calls.get(id(layer))))
 
     def of_traced(self, op: tf.Operation, outer: str) -> str:
         """`outer` is the place of the op that calls this one's function."""

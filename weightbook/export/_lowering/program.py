@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -136,17 +134,14 @@ def lower(source: Source, preferences: Preferences, folder: str) -> Program:
     return Program(folder, ports, evaluator.uses, places, unread)
 
 
-@contextlib.contextmanager
-def _with_plainer_layers(model: keras.Layer, preferences: Preferences) -> Iterator[None]:
+def _with_plainer_layers(
+    model: keras.Layer, preferences: Preferences
+) -> contextlib.AbstractContextManager[None]:
     """Within this, some of Keras's layers compute the same in ops that runtimes do faster."""
     passes = [("call", layer_norms.plainer_call), ("call", time_steps.plainer_call)]
     if preferences.has_recurrent_ops:
         passes.append(("inner_loop", recurrences.plainer_loop))
-    with contextlib.ExitStack() as stack:
-        for layer, (name, replacement) in itertools.product(_model.layers(model), passes):
-            if method := replacement(layer):
-                stack.enter_context(_model.shadowed(layer, name, method))
-        yield
+    return _model.shadowed(model, *passes)
 
 
 def _is_float(value: Any) -> bool:

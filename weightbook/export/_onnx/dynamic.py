@@ -12,7 +12,6 @@ from weightbook.export._onnx.target import block_size
 from weightbook.export._runtime import matrices
 from weightbook.export._runtime.job import Job
 from weightbook.export._runtime.matrices import Matrix
-from weightbook.export._runtime.target import MAX_SIGNED
 
 # MatMulNBits's `accuracy_level` at which it rounds its inputs to 8 bits.
 _IN_INTEGERS = 4
@@ -50,7 +49,7 @@ def _replace(graph: Graph, node: Any, use: Use, job: Job, is_table: bool) -> boo
     if not (grid := job.grid_for(use, is_static=False)):
         return False
     assert grid.grid
-    is_signed = grid.grid.bits == 8 and np.abs(grid.integers).max() <= MAX_SIGNED
+    is_signed = grid.grid.bits == 8 and grid.can_be_signed
     if use.role is Role.LOOKUP:
         y = (_signed_rows if is_signed else _rows)(graph, node.input[1], grid, use)
     else:
@@ -68,7 +67,7 @@ def _replace(graph: Graph, node: Any, use: Use, job: Job, is_table: bool) -> boo
 def _by_channel(graph: Graph, x: str, grid: Matrix, use: Use) -> str:
     """The fastest kernel for many rows. It takes a byte for each weight in memory."""
     assert grid.grid
-    bits, is_signed = grid.grid.bits, np.abs(grid.integers).max() <= MAX_SIGNED
+    bits, is_signed = grid.grid.bits, grid.can_be_signed
     zero = np.int8(2 ** (bits - 1) if bits < 8 else 0) if is_signed else np.uint8(128)
     matrix = graph.apply("Transpose", [decoding.OnnxOps(graph).integers(grid, zero)])
     if not use.has_many_rows:  # More ops would take longer than the product.

@@ -14,7 +14,6 @@ from weightbook.export._lowering.stand_ins import Role, Use
 from weightbook.export._onnx import decoding
 from weightbook.export._onnx.graph import Graph
 from weightbook.export._runtime.job import Job, scale_and_zero_point
-from weightbook.export._runtime.target import MAX_SIGNED
 
 # The runtime moves a DequantizeLinear past these by itself.
 _MOVES = "Transpose", "Reshape", "MaxPool", "Squeeze", "Unsqueeze", "Identity"
@@ -77,7 +76,7 @@ class _Pass:
         step = np.asarray(graph.values(rounding[0])).item()
         grid = grid.with_bias(offsets, step)
         # Signed weights are faster, but some processors then add pairs of products in 16 bits.
-        zero = np.int8(0) if np.abs(grid.integers).max() <= MAX_SIGNED else np.uint8(128)
+        zero = np.int8(0) if grid.can_be_signed else np.uint8(128)
         is_matrix, scales = use.role is Role.PRODUCT, grid.scales[:, 0]
         integers = graph.reshape(decoding.OnnxOps(graph).integers(grid, zero), use.shape)
         integers = graph.apply("Transpose", [integers], perm=[1, 0] if is_matrix else [0, 3, 1, 2])

@@ -6,8 +6,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from weightbook import _isolated
 from weightbook._base import files
 from weightbook._report import Row
@@ -15,8 +13,8 @@ from weightbook.export._lowering.program import Program
 from weightbook.export._lowering.stand_ins import Role, Use
 from weightbook.export._runtime import rounding
 from weightbook.export._runtime.job import Job, Recipe
-from weightbook.export._runtime.matrices import Matrix
-from weightbook.export._runtime.target import MAX_SIGNED, MIN_PATCH_CHANNELS, NotConverted, Target
+from weightbook.export._runtime.matrices import MAX_SIGNED, Matrix
+from weightbook.export._runtime.target import MIN_PATCH_CHANNELS, NotConverted, Target
 
 # In a folder with a model for each endpoint, this has the weights of all.
 WEIGHTS_FILE = "weights.bin"
@@ -44,7 +42,7 @@ class Onnx(Target):
             return False
         # With so many patches, the kernels for blocks and unsigned weights are no faster.
         if matrix.grid:
-            return matrix.is_by_channel and np.abs(matrix.integers).max() <= MAX_SIGNED
+            return matrix.is_by_channel and matrix.can_be_signed
         return recipe.rounds_weights and self.largest_integer(matrix) <= MAX_SIGNED
 
     def row_multiple(self, use: Use) -> int:

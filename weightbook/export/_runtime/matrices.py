@@ -12,6 +12,9 @@ from weightbook._codebooks import Codebook, Content, Spec
 
 # A channel that training has switched off can have a smaller scale, which kernels would refuse.
 MIN_SCALE = 1e-20
+# ONNX Runtime's fastest kernels take signed weights, but some processors then add pairs of products
+# in 16 bits. Integers beyond this could overflow there.
+MAX_SIGNED = 64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,6 +65,11 @@ class Matrix:
         """Those of a grid, as int8."""
         assert isinstance(self.content, Codebook)
         return (self.content.indices - np.uint8(self.content.spec.zero_index)).view(np.int8)
+
+    @property
+    def can_be_signed(self) -> bool:
+        """Whether a grid's integers stay within `MAX_SIGNED`."""
+        return bool(np.abs(self.integers, dtype=np.int16).max() <= MAX_SIGNED)
 
     @property
     def scales(self) -> np.ndarray:

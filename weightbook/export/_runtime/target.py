@@ -16,15 +16,12 @@ from weightbook._model import Weight
 from weightbook._report import Row
 from weightbook.export._lowering.stand_ins import Use
 from weightbook.export._runtime import rounding
-from weightbook.export._runtime.matrices import Matrix
+from weightbook.export._runtime.matrices import MAX_SIGNED, Matrix
 
 if TYPE_CHECKING:
     from weightbook.export._lowering.program import Program
     from weightbook.export._runtime.job import Job, Recipe
 
-# ONNX Runtime's fastest kernels take signed weights, but some processors then add pairs of products
-# in 16 bits. Integers beyond this could overflow there.
-MAX_SIGNED = 64
 # The smallest block that XNNPACK takes. Its float16 scale adds half a bit to each value.
 _BLOCK_SIZE = 32
 # LiteRT has no fast convolution below 8 bits, so such a one becomes a product with copied patches
