@@ -37,7 +37,7 @@ def convolve(
     # A group for each channel is the same as a depthwise convolution, whose kernel is faster.
     role = Role.DEPTHWISE if is_depthwise or inputs == 1 < channels else Role.CONVOLUTION
     shape = matrix.shape[0], *window.size, inputs
-    use = Use(matrix, role, shape, evaluator.place, has_many_rows=products.has_many_rows(x))
+    use = Use(matrix, role, shape, evaluator.place, rows=products.row_count(x))
 
     def multiply(matrix: Matrix) -> tf.Tensor:
         own = dataclasses.replace(use, matrix=matrix)

@@ -19,16 +19,13 @@ from weightbook.export._lowering.stand_ins import Role, Use
 from weightbook.export._lowering.views import View
 from weightbook.export._runtime.matrices import Matrix
 
-# With fewer rows than these, a product takes as long as it takes to read its weight.
-_MANY_ROWS = 8
-
 
 def multiply(
     evaluator: Evaluator, x: tf.Tensor, matrix: Matrix, is_patches: bool = False
 ) -> tf.Tensor:
     """`x @ matrix.T`."""
     use, columns = _for_kernel(evaluator, matrix, Role.PRODUCT)
-    use = dataclasses.replace(use, is_patches=is_patches, has_many_rows=has_many_rows(x))
+    use = dataclasses.replace(use, is_patches=is_patches, rows=row_count(x))
     scaled = x if columns is None else x * columns[0]
     if spare := use.shape[1] - matrix.shape[1]:
         scaled = tf.pad(scaled, [(0, 0)] * (x.shape.rank - 1) + [(0, spare)])
@@ -38,9 +35,9 @@ def multiply(
     return y + _times_transposed(x, tf.constant(columns[1:]))
 
 
-def has_many_rows(x: tf.Tensor) -> bool:
-    """Whether each example has many pixels or tokens. An open number counts as many."""
-    return (x.shape[1:-1].num_elements() or _MANY_ROWS) >= _MANY_ROWS
+def row_count(x: tf.Tensor) -> float:
+    """The pixels or tokens of each example. An open number counts as infinite."""
+    return x.shape[1:-1].num_elements() or np.inf
 
 
 def with_last_axes(x: tf.Tensor, count: int, sizes: Sequence[int]) -> tf.Tensor:

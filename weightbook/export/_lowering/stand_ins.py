@@ -33,7 +33,7 @@ class Use:
             convolution it is `[filters, height, width, inputs of a filter]`.
         place: The layer that reads it.
         is_patches: Whether the product is a convolution, over copied patches of the image.
-        has_many_rows: Whether it is applied to many pixels or tokens of each example.
+        rows: To how many pixels or tokens of each example it is applied.
     """
 
     matrix: Matrix
@@ -41,7 +41,12 @@ class Use:
     shape: tuple[int, ...]
     place: str
     is_patches: bool = False
-    has_many_rows: bool = False
+    rows: float = 1
+
+    @property
+    def has_many_rows(self) -> bool:
+        """With fewer, a product takes as long as it takes to read its weight."""
+        return self.rows >= 8
 
 
 def stand_in(number: int, shape: Sequence[int]) -> tf.Tensor:

@@ -25,6 +25,8 @@ _MAX_SIGNED_CLUSTERS = 32
 # The float convolution is fast, and has a layout of its own. As a product of integers, one gains
 # only with so many multiplications for each value that it reads, and for each that it writes.
 _MIN_WORK_PER_VALUE = 512
+# With fewer multiplications, its twenty extra ops take longer than integers save.
+_MIN_WORK = 10**7
 
 
 class Onnx(Target):
@@ -38,6 +40,7 @@ class Onnx(Target):
     def takes_patches(self, use: Use, recipe: Recipe) -> bool:
         matrix, (filters, patch_size) = use.matrix, use.matrix.shape
         is_large = min(filters * math.prod(use.shape[1:3]), patch_size) >= _MIN_WORK_PER_VALUE
+        is_large = is_large and use.rows * matrix.size >= _MIN_WORK
         if recipe.activations != "dynamic" or not is_large or use.shape[-1] < MIN_PATCH_CHANNELS:
             return False
         # With so many patches, the kernels for blocks and unsigned weights are no faster.
