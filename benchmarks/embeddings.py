@@ -32,7 +32,7 @@ def zipf_batches(keys, count):
     ]
 
 
-def functions(library, width, shards=1):
+def functions(library, width, rowwise=False, **options):
     """Returns a table, a tf.function that trains it with Adam, and one that looks ids up."""
     import tensorflow as tf
 
@@ -47,8 +47,9 @@ def functions(library, width, shards=1):
 
         import weightbook as wb
 
-        layer = wb.embeddings.DynamicEmbedding(width, shards=shards, name="table")
-        optimizer = wb.embeddings.DynamicEmbeddingOptimizer(keras.optimizers.Adam(1e-2))
+        layer = wb.embeddings.DynamicEmbedding(width, name="table", **options)
+        inner = wb.embeddings.RowwiseAdagrad(0.1) if rowwise else keras.optimizers.Adam(1e-2)
+        optimizer = wb.embeddings.DynamicEmbeddingOptimizer(inner)
     compiled = tf.function(input_signature=[tf.TensorSpec([None], tf.int64)])
 
     @compiled
@@ -87,24 +88,49 @@ def resident():
     return _common.memory_mb("VmRSS")
 
 
-def compare(library, width, count, kind):
+def own_memory():
+    """Without mapped files."""
+    _common.release_free_memory()
+    return _common.memory_mb("RssAnon")
+
+
+def compare(library, width, count, kind="random", options=None):
     import tensorflow as tf
 
     keys = make_keys(count, kind)
     batches = [tf.constant(batch) for batch in zipf_batches(keys, 300)]
-    layer, step, lookup = functions(library, width)
+    layer, step, lookup = functions(library, width, **options or {})
     for _ in range(3):
         step(keys[:BATCH]), lookup(keys[:BATCH])
-    before = resident()
+    before = resident(), own_memory()
     _common.reset_peak_memory()
     seconds = grow(step, keys)
     added = count - BATCH
-    peak, held = (1e6 * (mb - before) / added for mb in (_common.memory_mb(), resident()))
+    peak, held = 1e6 * np.subtract((_common.memory_mb(), own_memory()), before) / added
     first = float(step(batches[0]))
     step_ms, lookup_ms = median_ms(step, batches), median_ms(lookup, batches)
     if size_of(layer) != count or not float(step(batches[0])) < first:
         raise RuntimeError("The table did not take every key, or did not learn.")
     return {"step": step_ms, "lookup": lookup_ms, "held": held, "peak": peak, "grow": seconds}
+
+
+def retrieval(count):
+    """The milliseconds for one query's 100 best keys, in a float table and in a 4-bit one."""
+    import keras
+    import tensorflow as tf
+
+    import weightbook as wb
+
+    rows = np.random.default_rng(0).normal(size=(count, 32)).astype("float32")
+    (table := wb.embeddings.DynamicEmbedding(32)).assign(make_keys(count), rows)
+    queries, times = [tf.constant(row[None]) for row in rows[:50]], []
+    model = keras.Model(query := keras.Input((32,)), table.top_k(query, 100))
+    for each in model, wb.embeddings.cluster_table(model):
+        with tempfile.TemporaryDirectory() as folder:
+            wb.export.save_saved_model(each, folder)
+            loaded = tf.saved_model.load(folder)
+        times.append([median_ms(f, queries) for f in (tf.function(each), loaded.serve)])
+    return times
 
 
 def scale(count):
@@ -141,40 +167,48 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tfra", metavar="PYTHON", help="a Python that has TFRA")
     parser.add_argument("--keys", type=int, default=10**6)
+    parser.add_argument("--widths", type=int, nargs="*", default=[32, 64])
     parser.add_argument("--rounds", type=int, default=3, help="processes for each median")
     parser.add_argument("--scale", type=int, nargs="*", default=[10**6, 3 * 10**6, 10**7])
     arguments = parser.parse_args()
     _common.print_machine()
 
     os.environ.pop("TF_USE_LEGACY_KERAS", None)
-    runs = [("weightbook", "random"), ("weightbook", "multiples")]
-    runs += [("tfra", "random")] if arguments.tfra else []
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"  # With it, a process keeps more of its memory.
+    folder = tempfile.TemporaryDirectory()
+    runs = {
+        "weightbook": ("random",),
+        "keys that are multiples of 2^32": ("multiples",),
+        "RowwiseAdagrad": ("random", {"rowwise": True}),
+        "directory": ("random", {"directory": folder.name}),
+    }
+    runs |= {"TFRA": ("random",)} if arguments.tfra else {}
     fields = {"step": ".2f", "lookup": ".2f", "grow": ".1f", "held": ".0f", "peak": ".0f"}
     _common.print_header(
         *("Width", "Table", "Step, ms", "Lookup, ms", "Growth, s", "Bytes a key", "At the peak")
     )
-    for width in (32, 64) if arguments.rounds else ():
-        results = {run: [] for run in runs}
+    for width in arguments.widths if arguments.rounds else ():
+        results = {name: [] for name in runs}
         for _ in range(arguments.rounds):  # In turns, so that a slow spell affects them all.
-            for library, kind in runs:
+            for name, run in runs.items():
                 peer = {"python": arguments.tfra, "TF_USE_LEGACY_KERAS": "1"}
-                call = compare, library, width, arguments.keys, kind
-                results[library, kind].append(
-                    _common.in_process(*call, **(peer if library == "tfra" else {}))
-                )
-        medians = [
-            {f: statistics.median(r[f] for r in results[run]) for f in fields} for run in runs
-        ]
-        labels = "weightbook", "weightbook, keys that are multiples of 2^32", "TFRA"
-        for label, run in zip(labels, runs, strict=False):
-            cells = (
-                _common.median_and_range((result[field] for result in results[run]), spec)
-                for field, spec in fields.items()
-            )
-            _common.print_row(width, label, *cells)
+                library, environment = ("tfra", peer) if name == "TFRA" else ("weightbook", {})
+                call = compare, library, width, arguments.keys, *run
+                results[name].append(_common.in_process(*call, **environment))
+        for name, own in results.items():
+            cells = (_common.median_and_range([x[f] for x in own], s) for f, s in fields.items())
+            _common.print_row(width, name, *cells)
         if arguments.tfra:
-            ratios = (f"{medians[0][f] / medians[2][f]:.2f}" for f in fields)
-            _common.print_row(width, "weightbook / TFRA", *ratios)
+            ours, theirs = (
+                np.median([[x[f] for f in fields] for x in results[name]], 0)
+                for name in ("weightbook", "TFRA")
+            )
+            _common.print_row(width, "TFRA / weightbook", *(f"{x:.2f}" for x in theirs / ours))
+
+    _common.print_header("One query's top_k", "Float, ms", "4 bits, ms", "4 bits / float")
+    times = np.transpose(_common.in_process(retrieval, arguments.keys))
+    for name, (plain, packed) in zip(("in Python", "in a SavedModel"), times, strict=True):
+        _common.print_row(name, f"{plain:.1f}", f"{packed:.1f}", f"{packed / plain:.2f}")
 
     _common.print_header("Keys", "Grow", "Save", "Restore, 4 to 3", "Reshard, 4 to 7")
     for count in arguments.scale:

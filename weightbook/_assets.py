@@ -1,5 +1,6 @@
 """What layers keep outside their weights, such as an adapted vocabulary."""
 
+import dataclasses
 import itertools
 import json
 import os
@@ -10,6 +11,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from weightbook import _codebooks
 from weightbook._base import leftovers
@@ -93,9 +95,44 @@ def refresh(model: keras.Layer, has_new_tables: bool = False) -> None:
     for layer in _normalizations(model):
         layer.finalize_state()
     if has_new_tables or _statistics(model) != before:
-        for each, step in itertools.product(_layers(model), ("train", "test", "predict")):
-            if isinstance(each, keras.Model) and getattr(each, f"{step}_function", None):
-                getattr(each, f"make_{step}_function")(force=True)
+        _forget_traces(model)
+
+
+def _forget_traces(model: keras.Layer) -> None:
+    for each, step in itertools.product(_layers(model), ("train", "test", "predict")):
+        if isinstance(each, keras.Model) and getattr(each, f"{step}_function", None):
+            getattr(each, f"make_{step}_function")(force=True)
+
+
+def is_copied(layer: keras.Layer) -> bool:
+    """Whether the layer computes with copies of its variables, which a trace holds as constants."""
+    return isinstance(layer, keras.layers.Normalization) and not isinstance(layer.mean, _Reading)
+
+
+def follow_variables(model: keras.Layer) -> None:
+    """Makes `Normalization` read its variables, also in Keras's functions and in later traces."""
+    layers = [each for each in _normalizations(model) if each.weights and is_copied(each)]
+    for layer in layers:
+        shape, dtype = tuple(layer.mean.shape), layer.compute_dtype
+        for name, variable in ("mean", layer.adapt_mean), ("variance", layer.adapt_variance):
+            vars(layer)[name] = _Reading(variable, shape, dtype)
+    if layers:
+        _forget_traces(model)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Reading:
+    """Stands for a tensor, and reads a variable whenever it is used as one."""
+
+    variable: keras.Variable
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __tf_tensor__(self, dtype: Any = None, name: Any = None) -> tf.Tensor:
+        return tf.cast(tf.reshape(self.variable.value, self.shape), dtype or self.dtype)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.__tf_tensor__(), dtype)
 
 
 def description(model: keras.Layer) -> list[Any]:

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tests import helpers
-from weightbook._compat import keras_training
+from weightbook._compat import keras_training, tf_functions
 
 X = helpers.normal(3, 2)
 
@@ -135,6 +135,20 @@ class KerasTrainingTest(helpers.TestCase):
         masked, copy = keras.layers.Masking()(np.float32([[[0], [1]]])), tf.ones([1, 2, 1])
         keras_training.set_mask(copy, keras_training.mask_of(masked))
         self.assertAllEqual(keras_training.mask_of(keras.layers.Dense(1)(copy)), [[False, True]])
+
+    def test_keras_own_steps_are_known_by_their_graphs(self):
+        def note(x):
+            found.extend(map(keras_training.is_own_step, tf_functions.enclosing_graphs()[-1:]))
+            return x
+
+        model = helpers.sequential((1,), keras.layers.Lambda(note, (1,)), keras.layers.Dense(1))
+        for steps in 1, 2:
+            found, x = [], np.ones((4, 1))
+            model.compile("sgd", "mse", steps_per_execution=steps)
+            model.fit(x, x, verbose=0), model.evaluate(x, x, verbose=0), model.predict(x, verbose=0)
+            self.assertEqual(set(found), {True})
+        tf.function(model)(x)
+        self.assertFalse(found[-1])
 
 
 if __name__ == "__main__":

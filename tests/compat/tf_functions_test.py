@@ -36,6 +36,24 @@ class TfFunctionsTest(tf.test.TestCase):
 
         self.assertEqual(late(tf.constant(2)), 3)
 
+    def test_a_graph_takes_ops_when_its_trace_ends(self):
+        @tf.function(autograph=False)
+        def late(x):
+            def finish():
+                with graph.as_default():
+                    tf_functions.replace_input(early.op, x + 1)
+
+            graph, early = tf.compat.v1.get_default_graph(), tf.identity(tf.constant(0))
+            tf_functions.when_trace_ends(finish)
+            return early
+
+        self.assertEqual(late(tf.constant(2)), 3)
+
+    def test_enclosing_graphs(self):
+        inner = tf.function(lambda: len(tf_functions.enclosing_graphs()), autograph=False)
+        self.assertEqual(tf.function(lambda: inner(), autograph=False)(), 2)
+        self.assertEmpty(tf_functions.enclosing_graphs())
+
     def test_is_compiled(self):
         def nested():
             return tf.function(tf_functions.is_compiled, autograph=False)()

@@ -20,6 +20,21 @@ class TfGradientsTest(helpers.TestCase):
             result = function(tf.ones([]))
         self.assertEqual(tape.gradient(result, [trained, fixed]), [7, None])
 
+    def test_a_registered_gradient_serves_tapes_and_functions(self):
+        tf.RegisterGradient("TestsSecond")(lambda op, gradient, *_: [None, gradient * op.inputs[0]])
+
+        def first(x):
+            return tf_gradients.first_with_gradient([tf.constant(3.0), x], "TestsSecond")
+
+        def gradient(function):
+            with tf.GradientTape() as tape:
+                tape.watch(x := tf.constant(1.0))
+                y = 2 * function(x)
+            return y, tape.gradient(y, x)
+
+        for found in gradient(first), gradient(tf.function(first)), tf.function(gradient)(first):
+            self.assertAllEqual(found, [6, 6])
+
 
 if __name__ == "__main__":
     tf.test.main()

@@ -46,7 +46,7 @@ class TablesTest(support.TestCase):
         self.assertAllClose(model.predict(x, verbose=0), alone(x), atol=1e-4)
         if cluster.WORKERS > 1:
             table = table_of(model.tables["user"])
-            self.assertLess(table.rows.size(), 10)
+            self.assertLess(table.rows.size, 10)
             with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "inside strategy.run"):
                 tf.function(model.tables["user"])(x["user"])
 
@@ -113,7 +113,10 @@ class TablesTest(support.TestCase):
             DynamicEmbedding(1)  # So that the workers' made-up names differ.
         with cluster.STRATEGY.scope():
             layer = DynamicEmbedding(4, shards=cluster.WORKERS)
-        self.assertAllEqual(layer([cluster.WORKER]), DynamicEmbedding(4)([cluster.WORKER]))
+        (copy := DynamicEmbedding(4)).set_weights(layer.get_weights())
+        self.assertAllEqual(
+            layer(np.arange(9) + cluster.WORKER), copy(np.arange(9) + cluster.WORKER)
+        )
         wb.embeddings.import_tfra(layer, tfra_test.SAMPLE / "TFRADynamicEmbedding")
         checkpoint, chiefs = tf.train.Checkpoint(table=layer), self.folders()[0]
         manager = tf.train.CheckpointManager(checkpoint, chiefs, max_to_keep=1)
@@ -139,7 +142,12 @@ class TablesTest(support.TestCase):
             def __init__(self, count):
                 super().__init__()
                 self.tables = [
-                    DynamicEmbedding(1 + i % 3, max_size=9 + i, dtype=["float32", "float64"][i % 2])
+                    DynamicEmbedding(
+                        1 + i % 3,
+                        max_size=99 if i else 9,
+                        dtype=f"float{32 << i % 2}",
+                        name=f"t{i}",
+                    )
                     for i in range(count)
                 ]
                 self.mean = keras.metrics.Mean()
@@ -158,7 +166,7 @@ class TablesTest(support.TestCase):
             with mock.patch.object(collective_ops, "_run", wraps=collective_ops._run) as run:
                 for _ in range(2):
                     model.train_on_batch(x, y)
-            return sum(tf.is_symbolic_tensor(c.kwargs["input"]) for c in run.call_args_list)
+            return run.call_count
 
         def make(count, eager=False):
             (model := Chained(count))(np.arange(2))

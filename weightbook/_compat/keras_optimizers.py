@@ -60,6 +60,11 @@ def is_updating(optimizer: keras.Optimizer) -> Any:
     return (optimizer._iterations + 1) % steps == 0 if steps else True
 
 
+def count_call(optimizer: keras.Optimizer) -> None:
+    """Counts a call of `apply` that had no variable to change."""
+    optimizer._iterations.assign_add(1)
+
+
 def set_updates(optimizer: keras.Optimizer, updates: Updates) -> None:
     """Replaces this one optimizer's loop that calls `update_step` for each variable and device."""
     vars(optimizer)[_UPDATES] = updates

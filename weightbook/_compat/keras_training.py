@@ -216,3 +216,8 @@ def mask_of(tensor: Any) -> Any:
 
 def set_mask(tensor: Any, mask: Any) -> None:
     tensor._keras_mask = mask
+
+
+def is_own_step(graph: Any) -> bool:
+    """Whether this is the graph of a function that `fit`, `evaluate` or `predict` has made."""
+    return graph.name.startswith(("one_step_on_data", "multi_step_on_"))

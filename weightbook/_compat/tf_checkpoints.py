@@ -106,6 +106,15 @@ def add_child(parent: Any, name: str, child: Any) -> None:
         wrapping.attribute(parent, "_track_trackable")(child, name, overwrite=True)
 
 
+def set_empty_child(parent: Any, name: str, is_outdated: Callable[[str], Any]) -> None:
+    """Gives `parent` a child that holds nothing, in the place of those with outdated names."""
+    if get_child(parent, name) is None:
+        for old, _ in list(wrapping.attribute(parent, "_checkpoint_dependencies")):
+            if is_outdated(old):
+                wrapping.attribute(parent, "_delete_tracking")(old)
+        add_child(parent, name, Trackable())
+
+
 def get_child(parent: Any, name: str) -> Any:
     """The child of this name in the checkpoints of `parent`, or None."""
     wrapping.attribute(parent, "_maybe_initialize_trackable")()

@@ -1,6 +1,6 @@
 """TensorFlow's private names for what happens while a `tf.function` is traced."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -32,6 +32,24 @@ def called_graph(op: tf.Operation, name: str, shapes: Sequence[tf.TensorShape]) 
 def replace_input(op: tf.Operation, tensor: tf.Tensor) -> None:
     """Changes the first input of an op in a graph that is still being traced."""
     wrapping.attribute(op, "_update_input")(0, tensor)
+
+
+def when_trace_ends(callback: Callable[[], None]) -> None:
+    """Calls it, perhaps more than once, when this thread leaves the graph that it is tracing.
+
+    The graph can then still take ops, but TensorFlow may no longer order the stateful ones.
+    """
+    from tensorflow.python.framework import ops  # noqa: TID251
+
+    ops.add_exit_callback_to_default_func_graph(callback)
+
+
+def enclosing_graphs() -> list[tf.Graph]:
+    """The graph that is being traced, and those of the functions whose traces have led to it."""
+    graphs = [tf.compat.v1.get_default_graph()]
+    while graphs[-1].building_function:
+        graphs.append(wrapping.attribute(graphs[-1], "outer_graph"))
+    return graphs[:-1]
 
 
 def is_compiled() -> bool:

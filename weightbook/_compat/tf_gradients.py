@@ -12,3 +12,14 @@ def note_reads(variables: Iterable[Any]) -> None:
     for variable in variables:
         if isinstance(variable, tf.Variable) and variable.trainable:
             tape.variable_accessed(variable)
+
+
+def first_with_gradient(inputs: list[tf.Tensor], name: str) -> tf.Tensor:
+    """The first input, as the result of an op whose gradient has been registered under this name.
+
+    With `tf.custom_gradient`, every graph that it is used in would stay in memory for good.
+    """
+    with tf.compat.v1.get_default_graph().gradient_override_map({"IdentityN": name}):
+        first = tf.identity_n(inputs)[0]
+    tf.__internal__.record_gradient(name, inputs, (), [first])  # noqa: TID251
+    return first

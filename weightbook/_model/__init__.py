@@ -53,6 +53,7 @@ from weightbook._model.structure.walking import (
     is_stock,
     layers,
     layers_by_key,
+    symbolic_inputs,
     unwrapped,
     weights,
 )
@@ -173,6 +174,7 @@ __all__ = [
     "straight_through",
     "strip",
     "substituted",
+    "symbolic_inputs",
     "top_of",
     "trace_for_batches",
     "transforms_in",

@@ -1,5 +1,6 @@
 """Finds the inputs that a model takes, and which of a user's arrays is for which input."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,7 +24,8 @@ def signature_of(model: keras.Layer, input_signature: Sequence[Any] | None) -> l
         return keras.tree.map_structure(_as_spec, list(input_signature))
     source = walking.unwrapped(model)
     if (symbolic := walking.symbolic_inputs(source)) is not None:
-        return [keras.tree.map_structure(_as_spec, symbolic)]
+        specs = [_named_spec(path, x) for path, x in keras.tree.flatten_with_path(symbolic)]
+        return [keras.tree.pack_sequence_as(symbolic, specs)]
     # A subclassed model knows only the shapes that it was built with.
     config = source.get_build_config() or {}
     shapes = list(config.get("shapes_dict", config).values())
@@ -32,6 +34,8 @@ def signature_of(model: keras.Layer, input_signature: Sequence[Any] | None) -> l
             f"The inputs of {model.name} are not known. Pass input_signature, such as "
             "[tf.TensorSpec([None, 28, 28], 'float32')]."
         )
+    while isinstance(source, keras.Sequential) and source.layers:  # Its own type is a guess.
+        source = walking.unwrapped(source.layers[0])
     return [
         keras.tree.map_shape_structure(
             lambda shape: tf.TensorSpec([None, *shape[1:]], source.input_dtype), structure
@@ -148,6 +152,14 @@ def _conformed(array: Any, spec: tf.TypeSpec, name: str) -> Any:
             )
         return result
     return array
+
+
+def _named_spec(path: tuple[Any, ...], symbolic: keras.KerasTensor) -> tf.TensorSpec:
+    """An input that was given no name takes that of its key in a dict."""
+    is_made_up = re.fullmatch(r"(keras_tensor|input_layer)(_\d+)?", symbolic.name)
+    key = path[-1] if path and isinstance(path[-1], str) else ""
+    name = key if is_made_up and re.fullmatch(r"[A-Za-z]\w*", key, re.ASCII) else symbolic.name
+    return tf.TensorSpec(symbolic.shape, symbolic.dtype, name)
 
 
 def _as_spec(value: Any) -> tf.TypeSpec:

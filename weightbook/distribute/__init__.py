@@ -50,7 +50,7 @@ from weightbook.distribute._cluster.world import world_of as world_of
 from weightbook.distribute._collectives.collective_ops import (
     reduce_across_workers as reduce_across_workers,
 )
-from weightbook.distribute._collectives.parts import PartExchange as PartExchange
+from weightbook.distribute._collectives.exchange import Exchange as Exchange
 from weightbook.distribute._collectives.rendezvous import on_worker as on_worker
 from weightbook.distribute._collectives.rows import gather_rows as gather_rows
 
@@ -61,7 +61,7 @@ from weightbook.distribute._cluster.ranks import (
     join_when_tensorflow_starts as join_when_tensorflow_starts,
 )
 from weightbook.distribute._cluster.world import entered as entered
-from weightbook.distribute._collectives.collective_ops import in_order as in_order
+from weightbook.distribute._collectives.collective_ops import turn as turn
 from weightbook.distribute._collectives.reduction import ReduceOp as ReduceOp
 from weightbook.distribute._collectives.rendezvous import MismatchError as MismatchError
 from weightbook.distribute._collectives.transfer import SplitsError as SplitsError

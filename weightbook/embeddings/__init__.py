@@ -1,7 +1,7 @@
 """Embedding tables that grow with their keys, restore into any number of shards, and ship small.
 
-The subpackages build on one another in this order: `_table`, `_storage`, `_training`,
-`_clustered`, `_layers`.
+The subpackages build on one another in this order: `_table` with `_loops`, `_storage`,
+`_training`, `_clustered`, `_layers`.
 """
 
 from weightbook.embeddings._layers.clustered import ClusteredEmbedding
@@ -12,6 +12,7 @@ from weightbook.embeddings._layers.tfra_import import import_tfra
 from weightbook.embeddings._layers.warm_starting import warm_start
 from weightbook.embeddings._storage import hooks as _hooks
 from weightbook.embeddings._training.optimizer import DynamicEmbeddingOptimizer
+from weightbook.embeddings._training.rowwise_adagrad import RowwiseAdagrad
 
 # isort: split
 # Not public: for the packages above this one.
@@ -24,6 +25,7 @@ __all__ = [
     "ClusteredEmbedding",
     "DynamicEmbedding",
     "DynamicEmbeddingOptimizer",
+    "RowwiseAdagrad",
     "apply_delta",
     "cluster_table",
     "import_tfra",

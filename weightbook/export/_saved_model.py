@@ -16,7 +16,7 @@ from weightbook import _codebooks, _model, distribute
 from weightbook._base import files
 from weightbook._codebooks import Codebook
 from weightbook._compat import tf_resources
-from weightbook.export import _serving
+from weightbook.export import _ragged_inputs, _serving
 
 _OWN_FILES = frozenset({"saved_model.pb", "fingerprint.pb", "variables", "assets"})
 # TensorFlow slices without copying where the slice starts on a multiple of 64 bytes. So each weight
@@ -56,7 +56,13 @@ def save_saved_model(
     _model.check_model(model)
     directory = files.as_path(directory, "directory").rstrip("/") or "/"
     found = _serving.endpoints_of(model, input_signature, endpoints, "serve")
-    calls = {name: (function, signature) for name, (function, signature, _) in found.items()}
+    calls, input_names = {}, {}
+    for name, (function, signature, layer) in found.items():
+        is_given = input_signature is not None or isinstance((endpoints or {}).get(name), tuple)
+        if not is_given and _model.symbolic_inputs(layer) is not None:
+            input_names[name] = [spec.name for spec in keras.tree.flatten(signature)]
+            signature = _ragged_inputs.as_declared(layer, signature)
+        calls[name] = function, signature
 
     replacements, packed = [], collections.defaultdict(list)
     for item in _serving.read_only(model, list(calls.values())):
@@ -93,7 +99,7 @@ def save_saved_model(
                 stacklevel=3,
             )
     with files.replacing_folder(directory, _OWN_FILES, "a SavedModel") as staged:
-        _serving.save(model, replacements, saved, staged, tracked)
+        _serving.save(model, replacements, saved, staged, tracked, input_names)
 
 
 def _raw_signature(model: keras.Model, signature: list[Any]) -> list[tf.TensorSpec] | None:

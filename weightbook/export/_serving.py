@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from weightbook import _codebooks, _model, _stacking, distribute, kernels
 from weightbook._model import Replacement
-from weightbook.export import _lookups, _reading
+from weightbook.export import _lookups, _ragged_inputs, _reading
 
 
 def constant(item: _reading.ModelWeight) -> Replacement:
@@ -94,11 +94,13 @@ def save(
     endpoints: Mapping[str, tuple[Callable[..., Any], list[Any]]],
     directory: str,
     resources: Sequence[Any] = (),
+    input_names: Mapping[str, list[str]] | None = None,
 ) -> None:
     """Writes a SavedModel that holds only the variables that its graphs still read.
 
     Each endpoint is a function and its input signature, and the first is the default. They call the
-    model within `substituted(replacements)`, which read from any further `resources`.
+    model within `substituted(replacements)`, which read from any further `resources`. An
+    endpoint's `input_names` name the parts of its ragged inputs.
     """
     root, signatures = tf.Module(), {}
     for name, (function, signature) in endpoints.items():
@@ -115,6 +117,10 @@ def save(
                 check_own_weights(model, name, trace)
         read = {id(variable): variable for trace in traces for variable in trace.variables}
         root.state = [read[key] for key in read if key not in map(id, resources)]
+        for name, own in (input_names or {}).items():
+            signatures[name] = _ragged_inputs.with_named_parts(
+                signatures[name], endpoints[name][1], own
+            )
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         default = {"serving_default": next(iter(signatures.values()))}
         tf.saved_model.save(root, directory, default | signatures, options)

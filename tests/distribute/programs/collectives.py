@@ -259,31 +259,21 @@ class CollectivesTest(tf.test.TestCase, parameterized.TestCase):
                 self.assertEqual((result.dtype, result.shape), (array.dtype, array.shape))
                 self.assertEqual(result.numpy().tobytes(), array.tobytes())
 
-    @parameterized.parameters(*MODES)
-    def test_a_part_exchange_delivers_words_and_returns_answers(self, mode):
+    def test_an_exchange_delivers_arrays_and_returns_answers(self):
         if WORKERS == 1:
             self.skipTest("It is between workers.")
-
-        def route(words, counts):
-            world = hvd.world_of(STRATEGY).of_workers
-            exchange = hvd.PartExchange(world, "words", [1], [counts, 2 * counts])
-            received, received_counts = exchange.send(words, counts)
-            return received, exchange.reply(tf.repeat(received, 2), 2 * received_counts)[0]
-
-        if mode == "graph":
-            specs = [tf.TensorSpec([None], tf.int32), tf.TensorSpec([None, WORKERS], tf.int32)]
-            route = tf.function(route, specs, autograph=False)
-        me = cluster.WORKER
-        for limit in 5, 1:  # With 1, nobody has anything to send.
-            # counts[sender, part, receiver], and each word spells those three.
-            counts = np.random.default_rng(0).integers(
-                limit, size=(WORKERS, 3, WORKERS), dtype="i4"
-            )
-            labels = np.arange(counts.size, dtype="i4").reshape(counts.shape)
-            own = np.repeat(labels[me], counts[me].ravel())
-            received, answers = route(own, counts[me])
-            self.assertAllEqual(received, np.repeat(labels[..., me].T, counts[..., me].T.ravel()))
-            self.assertAllEqual(answers, np.repeat(own, 2))
+        me, world = cluster.WORKER, hvd.world_of(STRATEGY).of_workers
+        for limit in 12, 1:  # With 1, nobody has anything to send.
+            # counts[sender, message, receiver], and each byte spells those three.
+            counts = np.random.default_rng(0).integers(limit, size=(WORKERS, 3, WORKERS))
+            labels = np.arange(counts.size, dtype="u1").reshape(counts.shape)
+            own = [list(map(np.repeat, *each)) for each in zip(labels[me], counts[me], strict=True)]
+            exchange = hvd.Exchange(world, "bytes", [1], own, 2 * counts[me])
+            received = exchange.send()
+            answers = exchange.reply([[x.repeat(2) for x in each] for each in received])
+            for m, w in np.ndindex(3, WORKERS):
+                self.assertAllEqual(received[m][w], labels[w, m, me].repeat(counts[w, m, me]))
+                self.assertAllEqual(answers[m][w], own[m][w].repeat(2))
 
     @parameterized.parameters(*MODES)
     def test_reducescatter(self, mode):

@@ -94,6 +94,44 @@ class ClusterTableTest(support.TestCase):
             self.assertEqual(each.get_layer("b").size(), 0)
             self.assertAllEqual(each(x), model(x))
 
+    @helpers.quick
+    def test_rows_of_unlike_sizes_get_a_scale_each(self):
+        keys, sizes = np.arange(2000), np.exp(1.5 * helpers.normal(2000, 1, seed=1))
+        (layer := DynamicEmbedding(32)).assign(keys, values := sizes * helpers.normal(2000, 32))
+        frozen = cluster_table(layer)
+        self.assertEqual(frozen.weights[1].shape, (2000, 17))
+        self.assertLess(np.mean(((frozen(keys) - values) / sizes) ** 2), 0.0096)
+
+    @parameterized.parameters("weights", "checkpoint")
+    def test_tables_are_restored_by_name(self, kind):
+        def make(names, seed):
+            model = support.ranker(names)
+            for name in names:
+                count = 3 + (name == "a")
+                rows = helpers.normal(count, 4, seed=seed + ord(name))
+                model.get_layer(name).assign(np.arange(count), rows)
+            return cluster_table(model)
+
+        def load(model):
+            if kind == "weights":
+                return model.load_weights(path)
+            return tf.train.Checkpoint(model).read(path).assert_consumed()
+
+        source, path = make("abc", 0), str(helpers.temp_dir(self) / "m.weights.h5")
+        source.save_weights(path) if kind == "weights" else tf.train.Checkpoint(source).write(path)
+        load(target := make("bca", 9))
+        for name in "abc":
+            self.assertAllEqual(*(x.get_layer(name)(np.arange(9)) for x in (source, target)))
+        self.assertRaisesRegex(ValueError, "the model has 'd'", load, make("abd", 0))
+
+    def test_a_quantized_model_keeps_its_ranges(self):
+        x, plain = np.arange(64), support.ranker("a")
+        model = support.compiled(wb.quantization.quantize_model(plain))
+        model.fit(x, x % 2, verbose=0)
+        frozen = cluster_table(model, bits=8)
+        self.assertAllClose(frozen(x), model(x))
+        wb.export.save_litert(frozen, helpers.temp_dir(self) / "m.tflite", encoding="int8")
+
     @parameterized.parameters("xla", "litert", "onnx")
     def test_it_runs_without_hash_tables(self, runtime):
         ids, rng = keras.Input((3,), dtype="int64", name="ids"), np.random.default_rng(0)
@@ -102,6 +140,7 @@ class ClusterTableTest(support.TestCase):
         known = np.concatenate([rng.integers(-(2**63), 2**63 - 1, 300), support.EXTREMES[:4]])
         for table in tables:
             table.assign(known, helpers.normal(len(known), 5))
+        tables[0].assign(known, helpers.normal(len(known), 5) * np.geomspace(1e-9, 1, 304)[:, None])
         rows = [table(ids) for table in tables]
         outputs = [*rows, *tables[1].top_k(keras.ops.sum(rows[0], 1), 4)]
         frozen = cluster_table(keras.Model(ids, outputs), bits=3)

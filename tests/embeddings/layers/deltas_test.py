@@ -1,6 +1,5 @@
 """`save_delta` and `apply_delta`."""
 
-import warnings
 import zipfile
 from unittest import mock
 
@@ -12,8 +11,14 @@ from absl.testing import absltest, parameterized
 import weightbook as wb
 from tests import helpers
 from tests.embeddings import support
-from weightbook.embeddings import DynamicEmbedding, apply_delta, cluster_table, save_delta
-from weightbook.embeddings._storage import delta_files
+from weightbook.embeddings import (
+    ClusteredEmbedding,
+    DynamicEmbedding,
+    apply_delta,
+    cluster_table,
+    save_delta,
+)
+from weightbook.embeddings._storage import changes, checks, delta_files
 
 
 def built(**options):
@@ -77,13 +82,14 @@ class DeltasTest(support.TestCase):
         for old, new in zip(before, target.get_weights(), strict=True):
             self.assertAllEqual(old, new)
         apply_delta(target, paths[2])
-        apply_delta(target, self.save(source, full=True))
+        source.set_weights(source.get_weights())
+        apply_delta(target, self.save(source))
         self.assertRaisesRegex(ValueError, "a later series", apply_delta, target, paths[0])
 
     def test_other_models_and_later_versions_are_refused(self):
         path, wider = self.save(support.ranker("a")), support.ranker("a")
         wider = keras.Model(wider.input, keras.layers.Dense(2)(wider.layers[-2].output))
-        with mock.patch.object(delta_files, "FORMAT_VERSION", 2):
+        with mock.patch.object(delta_files, "FORMAT_VERSION", 3):
             newer = self.save(support.ranker("a"))
         for model, file, message in (
             (wider, path, r"dense/bias of shape \(1,\)"),
@@ -165,21 +171,170 @@ class DeltasTest(support.TestCase):
         with self.assertRaisesRegex(ValueError, "has taken deltas"):
             tf.train.Checkpoint(target).read(prefix).expect_partial()
 
-    def test_rows_that_drift_from_the_centroids_are_reported_or_refitted(self):
-        source, keys = DynamicEmbedding(2), np.arange(1000)
-        source.assign(keys, helpers.normal(1000, 2))
+    @parameterized.parameters((9, 30, 0), (9, 0.01, 0), (900, 9, 0), (100, 1, 20))
+    def test_a_clustered_copy_follows_rows_that_drift(self, count, factor, offset):
+        source, keys = DynamicEmbedding(8), np.arange(1000)
+        source.assign(
+            keys, 1 + 0.1 * helpers.normal(1000, 8) if offset else helpers.normal(1000, 8)
+        )
         self.save(source)
         target = cluster_table(source)
-        source.assign(keys[:9], 9 * helpers.normal(9, 2))
-        with self.assertWarnsRegex(UserWarning, "full=True"):
-            apply_delta(target, self.save(source))
-        source.assign(keys[:900], 9 * helpers.normal(900, 2))
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", UserWarning)
-            apply_delta(target, self.save(source))
-        self.assertLess(np.mean((target(keys) - source(keys)) ** 2), 0.02 * 81)
-        source.assign([1], [[np.nan, 0]])
-        self.assertRaisesRegex(ValueError, "NaN", apply_delta, target, self.save(source))
+        source.assign(keys[:count], rows := factor * helpers.normal(count, 8, seed=1) - offset)
+        apply_delta(target, self.save(source))
+        self.assertLess(np.mean((target(keys[:count]) - rows) ** 2), 0.02 * np.mean(rows**2))
+        copy = ClusteredEmbedding.from_config(target.get_config())
+        copy.set_weights(target.get_weights())
+        self.assertAllEqual(copy(keys), target(keys))
+
+    def test_a_clustered_copy_follows_strings(self):
+        source, query = DynamicEmbedding(1), tf.constant([[1.0]])
+        source.assign(["a", "bé", ""], [[1], [2], [3]])
+        self.save(source)
+        model = keras.Model(x := keras.Input((1,)), cluster_table(source).top_k(x, 3)[1])
+        (traced := tf.function(model))(query)
+        source.assign(["new"], [[3]])
+        source.remove([""])
+        apply_delta(model.layers[1], self.save(source))
+        model.export(folder := helpers.temp_dir(self), verbose=False)
+        loaded = tf.saved_model.load(folder)
+        for call in traced, self.reloaded(model), loaded.serve:
+            self.assertAllEqual(call(query), tf.constant([["new", "bé", "a"]]))
+
+    @parameterized.product(
+        place=[(changes.Sender, "chunks"), (delta_files, "write"), (changes.Sender, "commit")],
+        is_first=[False, True],
+    )
+    def test_ctrl_c_loses_no_change_whether_or_not_the_file_was_applied(self, place, is_first):
+        def interrupted(*arguments):
+            if place[1] == "write":
+                original(*arguments)
+            raise KeyboardInterrupt
+
+        source, targets, original = (
+            DynamicEmbedding(1),
+            [DynamicEmbedding(1) for _ in "ab"],
+            getattr(*place),
+        )
+        for path in [] if is_first else [self.save(source)] * 2:
+            apply_delta(targets[0], path)
+            targets.reverse()
+        source.assign([1, 2], [[1], [2]])
+        with mock.patch.object(*place, interrupted), self.assertRaises(KeyboardInterrupt):
+            save_delta(source, cut := self.folder / "cut")
+        if cut.exists():
+            apply_delta(targets[0], cut)
+        source.remove([1])
+        path = self.save(source)
+        for target in targets:
+            apply_delta(target, path)
+            self.assertSameTable(source, target)
+
+    def test_a_server_that_is_up_to_date_may_skip_a_full_delta(self):
+        source, skipping, taking, new = (DynamicEmbedding(1) for _ in range(4))
+        source.assign([1], [[1]])
+        first = self.save(source)
+        source.assign([2, 3], [[2], [3]])
+        full = self.save(source, full=True)
+        source.remove([3])
+        last = self.save(source)
+        for target, paths in (skipping, [first]), (taking, [first, full]), (new, [full]):
+            for path in *paths, last:
+                apply_delta(target, path)
+            self.assertSameTable(source, target)
+            self.assertRaisesRegex(ValueError, "out of order", apply_delta, target, full)
+
+    @parameterized.parameters(0, 1)
+    def test_nan_reaches_no_server(self, in_table):
+        source, target, x = support.ranker("a"), support.ranker("a"), support.ids_for("a")
+        apply_delta(target, self.save(source))
+        table, bias, before = source.get_layer("a"), source.layers[-1].bias, target(x)
+        spoil = (lambda x: bias.assign([x]), lambda x: table.assign([1], [[x] * 4]))[in_table]
+        table.assign(x[0], helpers.normal(16, 4))
+        spoil(np.nan)
+        self.assertRaisesRegex(ValueError, "holds NaN", self.save, source)
+        spoil(2.0)
+        mended = self.save(source)
+        expected = source(x)
+        spoil(np.inf)
+        with mock.patch.object(checks, "check_finite"):  # As an earlier release did.
+            spoiled = self.save(source, full=True)
+        self.assertRaisesRegex(ValueError, "holds NaN", apply_delta, target, spoiled)
+        self.assertAllEqual(target(x), before)
+        apply_delta(target, mended)
+        self.assertAllEqual(target(x), expected)
+
+    @parameterized.parameters(
+        ({"vocabulary": "ba"}, "another vocabulary"),
+        ({"activation": "relu"}, "another activation: 'relu'"),
+        ({"initializer": "zeros"}, "another initializer"),
+        ({"initializer": keras.initializers.RandomUniform(seed=2)}, "another seed"),
+        ({"padding_id": 0}, "another padding_id"),
+        ({"combiner": "mean"}, "another combiner"),
+    )
+    def test_a_model_with_other_settings_is_refused(self, change, message):
+        def make(vocabulary="ab", activation=None, **options):
+            ids, words = keras.Input((2,), dtype="int64"), keras.Input((), dtype="string")
+            seeded = {"initializer": keras.initializers.RandomUniform(seed=1), "combiner": "sum"}
+            rows = DynamicEmbedding(3, name="a", **seeded | options)(ids)
+            rows += keras.layers.StringLookup(vocabulary=[*vocabulary], output_mode="one_hot")(
+                words
+            )
+            return keras.Model([ids, words], keras.layers.Dense(1, activation)(rows))
+
+        apply_delta(make(), self.save(make()))
+        self.assertRaisesRegex(ValueError, message, apply_delta, make(), self.save(make(**change)))
+
+    @parameterized.parameters(False, True)
+    def test_a_server_takes_the_seed_of_a_table_without_a_name(self, clustered):
+        source, target, x = support.ranker([None]), support.ranker([None]), support.ids_for("a")
+        target = cluster_table(target) if clustered else target
+        (traced := tf.function(target))(x)
+        apply_delta(target, self.save(source))
+        for call in target, traced, self.reloaded(target):
+            self.assertAllClose(call(x), source(x))
+
+    def test_normalization_follows_or_the_delta_is_refused(self):
+        def make():
+            ids, age = keras.Input((), dtype="int64"), keras.Input((1,))
+            rows = DynamicEmbedding(1, name="a")(ids)
+            return keras.Model([ids, age], rows + keras.layers.Normalization(name="n")(age))
+
+        source, target, early = make(), make(), make()
+        x = [np.arange(9), helpers.normal(9, 1)]
+        target.predict(x, verbose=0)
+        (too_early := tf.function(early))(x)
+        traced, before = tf.function(target), early(x)
+        for mean in 100, -5:
+            source.get_layer("n").adapt(3 * x[1] + mean)
+            apply_delta(target, path := self.save(source, full=True))
+            for y in target(x), target.predict(x, verbose=0), traced(x), self.reloaded(target)(x):
+                self.assertAllClose(y, source(x))
+            self.assertRaisesRegex(ValueError, "before tracing", apply_delta, early, path)
+            self.assertAllClose([early(x), too_early(x)], [before, before])
+        self.assertAllClose(cluster_table(target)(x), source(x))
+
+    def test_a_server_may_hold_one_tower(self):
+        def tower(name):
+            layers = DynamicEmbedding(4, name=name), keras.layers.Dense(3), keras.layers.Dense(3)
+            ids = keras.Input((), dtype="int64")
+            return keras.Model(ids, layers[2](layers[1](layers[0](ids))), name=f"{name}_tower")
+
+        towers, x = [tower("user"), tower("item")], support.ids_for("ab")
+        inputs = [keras.Input((), dtype="int64") for _ in towers]
+        score = keras.layers.Dot(1)([each(ids) for each, ids in zip(towers, inputs, strict=True)])
+        source, targets = (
+            support.compiled(keras.Model(inputs, score)),
+            [tower("user"), tower("item")],
+        )
+        for _ in range(2):
+            source.train_on_batch(x, np.ones(16))
+            path = self.save(source)
+            for target, own, ids in zip(targets, towers, x, strict=True):
+                apply_delta(target, path)
+                self.assertAllEqual(target(ids), own(ids))
+        (unclear := tower("user")).name = "other"
+        with self.assertRaisesRegex(ValueError, "nothing that is surely the same"):
+            apply_delta(unclear, self.save(source, full=True))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import weakref
 
 import keras
 import numpy as np
@@ -137,7 +138,7 @@ class DynamicEmbeddingTest(support.TestCase):
         rows = layer.items()[1]
         self.assertAllClose(rows.mean(), 1 - 20e-4, atol=2e-4)
         self.assertAllEqual(rows, tf.cast(tf.cast(rows, row_dtype), "float32"))
-        self.assertEqual(table_of(layer).rows.columns["values"].dtype, row_dtype)
+        self.assertEqual(table_of(layer).rows.columns["values"].array.dtype.name, row_dtype)
 
         copies = [make(), make(), make()]
         copies[0].set_weights(model.get_weights())
@@ -160,11 +161,11 @@ class DynamicEmbeddingTest(support.TestCase):
 
     def test_a_dropped_table_frees_its_rows(self):
         layer = DynamicEmbedding(2)
-        handle = tf.identity(table_of(layer).rows.columns["values"].handle)
-        self.assertTrue(tf.raw_ops.VarIsInitializedOp(resource=handle))
+        layer.assign([1], [[2, 3]])
+        rows = weakref.ref(table_of(layer).rows.columns["values"].array)
         del layer
         gc.collect()
-        self.assertFalse(tf.raw_ops.VarIsInitializedOp(resource=handle))
+        self.assertIsNone(rows())
 
     @parameterized.parameters(
         ({"shards": 0}, "shards must be"),

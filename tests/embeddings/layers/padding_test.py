@@ -16,7 +16,8 @@ class PaddingTest(support.TestCase):
         bags = [[3, 1, 3], [], [7]] if padding_id else [["a", "b", "a"], [], ["c"]]
         ragged, weights = tf.ragged.constant(bags), tf.ragged.constant([[1, 2, 3.0], [], [4.0]])
         padded, plain = (
-            DynamicEmbedding(2, combiner=combiner, padding_id=each) for each in (padding_id, None)
+            DynamicEmbedding(2, combiner=combiner, padding_id=each, name="a")
+            for each in (padding_id, None)
         )
         dense = ragged.to_tensor(padding_id)
         support.step(padded, support.sgd(), dense)

@@ -180,7 +180,7 @@ class CheckpointTest(support.TestCase):
             with self.assertRaisesRegex(ValueError, message):
                 tf.train.Checkpoint(table=layer).read(prefix).expect_partial()
             self.assertEqual(layer.size(), before)
-        with mock.patch.object(schema, "FORMAT_VERSION", 3):
+        with mock.patch.object(schema, "FORMAT_VERSION", 4):
             prefix = self.save("newer", table=DynamicEmbedding(2, row_dtype="float16"))
         with self.assertRaisesRegex(ValueError, "Upgrade weightbook"):
             tf.train.Checkpoint(table=filled(1)).read(prefix).expect_partial()

@@ -76,6 +76,8 @@ class MatchingTest(support.TestCase):
             (["t_1", "t_2", "t_3"], "the model has 't_3', which it lacks"),
             (["t_1", "t_3"], "has 't_3'.*has 't_2'"),
         ):
+            if way == "delta" and names == ["t_1"]:
+                continue  # A server may hold a part of the model.
             target = support.ranker(names)
             kernel = target.layers[-1].kernel.numpy()
             with self.subTest(message), self.assertRaisesRegex(ValueError, message):

@@ -1,10 +1,13 @@
 """Tables in SavedModels."""
 
+import gc
 import json
+import pathlib
 
+import keras
 import numpy as np
 import tensorflow as tf
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 
 import weightbook as wb
 from tests import helpers
@@ -46,6 +49,7 @@ class SavedModelTest(support.TestCase):
             tables=dict(model.tables), weights=[w.value for w in model.weights]
         )
         tf.saved_model.save(root, folder / "whole", serve)
+        tf.saved_model.save(root, folder / "traced_before", serve.get_concrete_function())
         wb.export.save_saved_model(clustered, folder / "clustered", input_signature=_NAMED)
         wb.export.save_saved_model(frozen, folder / "frozen", input_signature=_NAMED)
         (folder / "keras").rename(folder / "moved")
@@ -63,6 +67,7 @@ class SavedModelTest(support.TestCase):
             "word": ["", "wörd 3", "?"],
         }
         sources = {"moved": model, "whole": model, "clustered": clustered, "frozen": frozen}
+        sources["traced_before"] = model
         result = helpers.python("-c", _SERVE, json.dumps(x), *(folder / name for name in sources))
         x = {name: tf.constant(values, _NAMED[0][name].dtype) for name, values in x.items()}
         expected = [source(x) for source in sources.values() for _ in "ab"]
@@ -85,6 +90,59 @@ class SavedModelTest(support.TestCase):
         self.assertAllEqual(
             *loaded.signatures["serving_default"](tf.constant(x)).values(), expected
         )
+
+    @parameterized.parameters("float32", "float16", "bfloat16")
+    def test_a_loaded_table_has_every_chunk_or_none(self, row_dtype):
+        for count in 0, 300:
+            model, keys = support.ranker("a", row_dtype=row_dtype, shards=2), np.arange(-9, 309)
+            model.get_layer("a").assign(np.arange(count)[::-1], helpers.normal(count, 4))
+            with support.small_chunks():
+                model.export(folder := helpers.temp_dir(self), verbose=False)
+            loaded = tf.saved_model.load(folder)
+            self.assertAllClose(loaded.serve([keys]), model(keys))
+
+    def test_a_reloaded_table_frees_the_old_one(self):
+        def resident_bytes():
+            loaded = tf.saved_model.load(folder)
+            self.assertAllEqual(loaded.serve(np.array([1])), np.ones((1, 256)))
+            del loaded
+            gc.collect()
+            return 4096 * int(pathlib.Path("/proc/self/statm").read_text().split()[1])
+
+        model = helpers.sequential((), DynamicEmbedding(256), dtype="int64")
+        model.layers[0].assign(np.arange(50_000), rows := np.ones((50_000, 256), "float32"))
+        model.export(folder := helpers.temp_dir(self), verbose=False)
+        sizes = [resident_bytes() for _ in range(9)]
+        self.assertLess(sizes[-1] - sizes[2], 3 * rows.nbytes)
+
+    @parameterized.parameters(False, True)
+    def test_ragged_and_sparse_inputs_and_the_names_of_features_survive(self, clustered):
+        inputs = {
+            "genres": keras.Input((None,), dtype="string", ragged=True),
+            "tags": keras.Input((None,), dtype="int64", sparse=True),
+            "user": keras.Input((), dtype="int64"),
+        }
+        tables = {n: DynamicEmbedding(2, combiner=None if n == "user" else "sum") for n in inputs}
+        model = keras.Model(inputs, {"score": sum(tables[n](x) for n, x in inputs.items())})
+        tables["genres"].assign(["a"], [[1, 2]])
+        model = cluster_table(model) if clustered else model
+        genres, user = tf.ragged.constant([["a", "b"], []]), tf.constant([1, 2], tf.int64)
+        tags = tf.sparse.from_dense(tf.constant([[0, 5], [6, 7]], tf.int64))
+        wb.export.save_saved_model(model, folder := helpers.temp_dir(self))
+        loaded, x = tf.saved_model.load(folder), {"genres": genres, "tags": tags, "user": user}
+        self.assertAllClose(loaded.serve(x), model(x))
+        parts = {f"genres_{n}": getattr(genres, n) for n in ("values", "row_splits")}
+        parts |= {f"tags_{n}": getattr(tags, n) for n in ("indices", "values", "dense_shape")}
+        self.assertAllClose(loaded.signatures["serving_default"](user=user, **parts), model(x))
+
+    @parameterized.parameters(([7, 2**60],), (["a", "b"],))
+    def test_a_sequential_without_an_input_takes_its_tables_type(self, ids):
+        model = support.compiled(keras.Sequential([DynamicEmbedding(4), keras.layers.Dense(1)]))
+        model.train_on_batch(ids := tf.constant(ids), np.ones(2))
+        for each in model, cluster_table(model):
+            wb.export.save_saved_model(each, folder := helpers.temp_dir(self))
+            loaded = tf.saved_model.load(folder)
+            self.assertAllClose(loaded.serve(ids), each(ids))
 
 
 if __name__ == "__main__":

@@ -112,6 +112,19 @@ class TfraTest(support.TestCase):
                 import_tfra(layer, folder / path, **types)
             self.assertEqual(layer.size(), 0)
 
+    def test_a_table_is_not_taken_for_a_slot_of_another(self):
+        folder = helpers.temp_dir(self)
+        names = "user", "user_linear", "user_linear_Adam_m", "user_linear_Adam_v", "user_v"
+        for value, name in enumerate(names):
+            np.array([7]).tofile(folder / f"{name}_mht_1of1_rank0_size1-keys")
+            np.float32([value]).tofile(folder / f"{name}_mht_1of1_rank0_size1-values")
+        for name, value in ("user_v", 4), ("user", 0), ("user_linear", 1):
+            import_tfra(layer := DynamicEmbedding(1), folder, name)
+            self.assertAllEqual(layer([7]), [[value]])
+            if name != "user_linear":
+                self.assertRaisesRegex(ValueError, "It has none", layer.items, "velocity")
+        self.assertAllEqual([layer.items(x)[1] for x in ("momentum", "velocity")], [[[2]], [[3]]])
+
 
 if __name__ == "__main__":
     absltest.main()

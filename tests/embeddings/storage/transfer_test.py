@@ -9,6 +9,7 @@ from tests import helpers
 from tests.embeddings import support
 from weightbook.embeddings import (
     DynamicEmbedding,
+    _loops,
 )
 from weightbook.embeddings._layers.dynamic import table_of
 from weightbook.embeddings._storage import schema, transfer
@@ -25,7 +26,7 @@ class TransferTest(support.TestCase):
     def test_put_updates_old_keys_and_adds_new_ones_with_one_search(self):
         layer, table = table_with([1, 2])
         columns = {"keys": np.array([3, 2, 3]), "values": np.array([[5.0], [6.0], [7.0]])}
-        with mock.patch.object(table.rows.index, "find", wraps=table.rows.index.find) as find:
+        with mock.patch.object(_loops.index, "find", wraps=_loops.index.find) as find:
             transfer.put(table, "rows", columns)
         find.assert_called_once()
         self.assertAllEqual(layer.items()[1], [[1], [6], [7]])
@@ -44,8 +45,8 @@ class TransferTest(support.TestCase):
             transfer.copy(source, target)
         self.assertEqual(own_chunks.call_count, 2)
         self.assertSameTable(layer, copy)
-        self.assertCountEqual(target.stores["waiting"].keys().numpy(), [-1, -2])
-        self.assertEqual(target.rows.columns["values"].capacity(), 100)
+        self.assertCountEqual(target.stores["waiting"]["keys"], [-1, -2])
+        self.assertLen(target.rows.columns["values"].array, 100)
 
     def test_replacing_rows_reads_once_to_check_and_once_to_load(self):
         layer, table = table_with([1, 2], admit_after=2)

@@ -79,7 +79,7 @@ class AdmissionAndEvictionTest(support.TestCase):
     def test_the_keys_that_wait_are_limited_too(self):
         layer = DynamicEmbedding(1, max_size=2, admit_after=2)
         support.step(layer, support.sgd(), np.arange(100))
-        self.assertEqual(table_of(layer).stores["waiting"].size(), 8)
+        self.assertEqual(table_of(layer).stores["waiting"].size, 8)
 
     @helpers.quick
     def test_a_new_rule_needs_only_an_entry_in_rules(self):

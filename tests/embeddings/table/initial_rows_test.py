@@ -10,16 +10,17 @@ from tests.embeddings import support
 from weightbook.embeddings import (
     DynamicEmbedding,
 )
+from weightbook.embeddings._layers.dynamic import table_of
 from weightbook.embeddings._table import hashing
 
 
 class InitialRowsTest(support.TestCase):
     @helpers.quick
-    def test_an_unseen_key_has_the_same_row_in_any_table_and_batch(self):
+    def test_an_unseen_key_has_the_same_row_in_any_batch_and_table_of_that_name(self):
         keys = np.random.default_rng(0).integers(-(2**63), 2**63 - 1, 1001)
         for initializer in "random_uniform", "random_normal":
-            rows = DynamicEmbedding(5, initializer=initializer)(keys).numpy()
-            other = DynamicEmbedding(5, initializer=initializer, shards=7)
+            rows = DynamicEmbedding(5, initializer=initializer, name="a")(keys).numpy()
+            other = DynamicEmbedding(5, initializer=initializer, shards=7, name="a")
             other.assign(keys[:10], np.ones((10, 5)))
             self.assertAllEqual(tf.function(other)(keys[::-1])[:-10], rows[::-1][:-10])
             self.assertAllEqual(other(keys[500]), rows[500])
@@ -56,6 +57,42 @@ class InitialRowsTest(support.TestCase):
             with hashing.basic_ops():
                 found = hashing.xor_shift(keys, shift).numpy().view("uint64")
             self.assertAllEqual(found, bits ^ (bits >> np.uint64(shift)))
+
+    @parameterized.parameters(("user", "item"), ("embedding_1", "embedding_2"), (None, None))
+    def test_two_tables_start_differently(self, *names):
+        first, second = (DynamicEmbedding(4, name=name)([0, 1, 2]) for name in names)
+        self.assertEmpty(np.intersect1d(first, second))
+
+    def test_a_table_without_a_name_follows_the_global_seed_and_is_stored_with_its_own(self):
+        def make(seed):
+            keras.utils.set_random_seed(seed)
+            return helpers.sequential((), DynamicEmbedding(4), dtype="int64")
+
+        source, x, folder = make(0), np.arange(3), helpers.temp_dir(self)
+        self.assertAllEqual(make(0)(x), source(x))
+        source.save_weights(folder / "m.weights.h5")
+        tf.train.Checkpoint(source).write(str(folder / "ckpt"))
+        for load in (
+            lambda model: model.load_weights(folder / "m.weights.h5"),
+            lambda model: model.set_weights(source.get_weights()),
+            lambda model: tf.train.Checkpoint(model).read(str(folder / "ckpt")),
+        ):
+            (traced := tf.function(target := make(1)))(x)
+            load(target)
+            self.assertAllEqual(traced(x), source(x))
+        self.assertAllEqual(self.reloaded(source)(x), source(x))
+
+    @parameterized.product(
+        initializer=["random_uniform", "random_normal", "truncated_normal", "ones"],
+        dtype=["float32", "float64"],
+    )
+    @helpers.quick
+    def test_the_loops_and_the_graphs_give_the_same_bits(self, initializer, dtype):
+        keys = np.r_[np.random.default_rng(0).integers(-(2**63), 2**63 - 1, 999), support.EXTREMES]
+        table = table_of(DynamicEmbedding(19, initializer=initializer, dtype=dtype, shards=7))
+        in_graph = tf.function(lambda x: table.initial.in_graph(x, table.initial.salt))
+        self.assertAllEqual(table.initial.rows(keys), in_graph(keys))
+        self.assertAllEqual(table.partition.shard_of(keys), hashing.shard_of(keys, 7))
 
     def test_the_seed_changes_the_rows(self):
         first, second = (

@@ -74,17 +74,22 @@ class LockTest(support.TestCase):
     def test_a_failed_write_releases_the_table(self):
         lock = table_of(layer := filled()).lock
 
-        @tf.function(autograph=False)
-        def fail():
-            with lock.writing():
-                tf.debugging.Assert(lock.version.read() < 0, ["failed"])
-
-        self.assertRaises(tf.errors.InvalidArgumentError, fail)
-        with self.assertRaises(ZeroDivisionError), lock.writing():
+        with self.assertRaises(ZeroDivisionError), lock:
             raise ZeroDivisionError
-        self.assertAllEqual(layer([7]), rows_of(np.array([7])))
-        layer.remove([7])
-        self.assertEqual(lock.version.read() % 2, 0)
+        with futures.ThreadPoolExecutor(1) as pool:
+            self.assertAllEqual(pool.submit(layer, [7]).result(60), rows_of(np.array([7])))
+            pool.submit(layer.remove, [7]).result(60)
+
+    def test_a_checkpoint_is_of_one_moment_while_another_thread_trains(self):
+        layer, optimizer = DynamicEmbedding(1, initializer="zeros", shards=3), support.sgd()
+        support.step(layer, optimizer, KEYS)
+        prefix, copy = str(helpers.temp_dir(self) / "ckpt"), DynamicEmbedding(1)
+        with futures.ThreadPoolExecutor(1) as pool:
+            trainer = pool.submit(lambda: [support.step(layer, optimizer, KEYS) for _ in range(99)])
+            while not (copy.size() and trainer.done()):
+                tf.train.Checkpoint(table=layer).write(prefix)
+                tf.train.Checkpoint(table=copy).read(prefix)
+                self.assertLen(np.unique(copy.items()[1]), 1)
 
 
 if __name__ == "__main__":

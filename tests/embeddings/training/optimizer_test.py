@@ -10,8 +10,7 @@ from keras import optimizers
 
 from tests import helpers
 from tests.embeddings import support
-from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer
-from weightbook.embeddings._training import gradients as gradient_math
+from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer, RowwiseAdagrad
 
 KEYS = support.EXTREMES
 
@@ -23,6 +22,11 @@ def _sgd(w, g, s, t):
 
 def _adagrad(w, g, s, t):
     s["accumulator"] += g * g
+    return w - 0.1 * g / np.sqrt(s["accumulator"] + 1e-7)
+
+
+def _rowwise(w, g, s, t):
+    s["accumulator"] += np.mean(g * g, keepdims=True)
     return w - 0.1 * g / np.sqrt(s["accumulator"] + 1e-7)
 
 
@@ -66,6 +70,7 @@ class OptimizerTest(support.TestCase):
     @parameterized.named_parameters(
         ("sgd", lambda: optimizers.SGD(0.1, momentum=0.9), _sgd),
         ("adagrad", lambda: optimizers.Adagrad(0.1), _adagrad),
+        ("rowwise", lambda: RowwiseAdagrad(0.1), _rowwise),
         ("adam", lambda: optimizers.Adam(0.1), _adam),
         ("adamw", lambda: optimizers.AdamW(0.1, 0.5), lambda w, *r: _adam(w * 0.95, *r)),
         ("ftrl", lambda: optimizers.Ftrl(0.1, l1_regularization_strength=0.5), _ftrl),
@@ -80,7 +85,7 @@ class OptimizerTest(support.TestCase):
             for i in set(places):
                 rows[i] = rule(rows[i], gradient[places == i].sum(0), slots[i], t)
         self.assertAllClose(layer(KEYS), rows, atol=1e-5)
-        for slot in slots[0].keys() - ({"accumulator"} if rule not in (_adagrad, _ftrl) else set()):
+        for slot in slots[0].keys() - ({"accumulator"} if "momentum" in slots[0] else set()):
             expected = [slots[i][slot] for i in np.argsort(KEYS)]
             self.assertAllClose(layer.items(slot)[1], expected, atol=1e-5)
 
@@ -90,6 +95,8 @@ class OptimizerTest(support.TestCase):
         ("SGD", {"learning_rate": optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)}),
         ("Adagrad", {"clipvalue": 0.3, "initial_accumulator_value": 1.0}),
         ("RMSprop", {"momentum": 0.5, "centered": True}),
+        ("RMSprop", {"centered": True}),
+        ("RMSprop", {"momentum": 0.5}),
         ("Adam", {"amsgrad": True, "beta_2": 0.5, "weight_decay": 0.3}),
         (
             "Ftrl",
@@ -113,10 +120,39 @@ class OptimizerTest(support.TestCase):
         for slot, variable in slots.items():
             self.assertAllClose(table.items(slot)[1], variable, atol=1e-4, rtol=1e-4)
 
+    def test_rowwise_adagrad_trains_ordinary_weights_alike_and_is_saved(self):
+        (ours, table), (theirs, _), x, y = twin_models()
+        ours.compile(DynamicEmbeddingOptimizer(RowwiseAdagrad(0.3)), "mse")
+        theirs.compile(RowwiseAdagrad(0.3), "mse")
+        for _ in range(2):
+            for model in ours, theirs:
+                model.train_on_batch(x, y)
+            ours = self.reloaded(ours)
+        self.assertAllClose(ours(x), theirs(x), atol=1e-5)
+        self.assertEqual(ours.get_layer(table.name).items("accumulator")[1].shape, (6, 1))
+
+    @parameterized.product(eager=[False, True], table_steps=["shared", None, 3])
+    def test_accumulated_batches_equal_one_large_batch(self, eager, table_steps):
+        def make(steps):
+            # In Keras, the schedule of an optimizer that accumulates counts every batch.
+            rates = 0.1 if table_steps else optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
+            own_steps = steps and table_steps != "shared" and table_steps
+            own = optimizers.Adam(
+                rates, clipnorm=0.1, gradient_accumulation_steps=own_steps or None
+            )
+            dense = optimizers.Adam(0.1, gradient_accumulation_steps=steps)
+            keras.utils.set_random_seed(0)
+            model = support.Recommender({"admit_after": 2})
+            optimizer = DynamicEmbeddingOptimizer(dense, None if table_steps == "shared" else own)
+            model.compile(optimizer, "mse", run_eagerly=eager)
+            model.fit(*support.batch(72), batch_size=24 // (steps or 1), shuffle=False, verbose=0)
+            return model
+
+        self.assertSameModel(make(3), make(None), tolerance=1e-4)
+
     def test_a_large_batch_is_summed_too(self):
         layer = DynamicEmbedding(64, initializer="zeros")
         ids, gradient = np.random.default_rng(0).zipf(1.3, 2500) % 99, helpers.normal(2500, 64)
-        self.assertGreater(gradient.size, gradient_math.MIN_COMPILED_SIZE)
         support.step(layer, DynamicEmbeddingOptimizer(optimizers.SGD(1.0)), ids, gradient)
         expected = np.zeros((99, 64))
         np.subtract.at(expected, ids, gradient)
@@ -186,9 +222,8 @@ class OptimizerTest(support.TestCase):
         traced()
         support.step(layer, second, [2])
         self.assertAllClose(layer.items("accumulator")[1], [[0.1], [1.1]])
-        for train in traced, lambda: support.step(layer, first, [1]):
-            with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "Another optimizer"):
-                train()
+        self.assertRaisesRegex(tf.errors.InvalidArgumentError, "Another optimizer", traced)
+        self.assertRaisesRegex(ValueError, "Another optimizer", support.step, layer, first, [1])
 
     def test_a_frozen_table_does_not_grow(self):
         (model, table), _, x, y = twin_models()
@@ -239,7 +274,8 @@ class OptimizerTest(support.TestCase):
     @parameterized.parameters(
         (lambda: [optimizers.Lion()], "Lion cannot update single rows"),
         (lambda: [optimizers.Adam(use_ema=True)], "table_optimizer without it"),
-        (lambda: [optimizers.SGD(gradient_accumulation_steps=2), "sgd"], "step together"),
+        (lambda: ["sgd", optimizers.SGD(gradient_accumulation_steps=2)], "step together"),
+        (lambda: [optimizers.SGD(gradient_accumulation_steps=2, global_clipnorm=1)], "Pass a tab"),
         (lambda: [None], "must be a plain Keras 3 optimizer"),
     )
     def test_unsupported_optimizers_are_refused(self, arguments, message):

@@ -4,8 +4,9 @@ Each worker takes part once, however many replicas it has. Nothing here checks t
 agree on shapes and types: `rendezvous` does that.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -87,20 +88,23 @@ def position(world: World) -> int:
     return _read(_key_counter(world.host))
 
 
-def in_order(world: World, function: Callable[[], None]) -> Any:
-    """Calls a function that makes collectives: now or, in a graph, in its turn among the others.
+@contextlib.contextmanager
+def turn(world: World) -> Iterator[list[Any]]:
+    """In a graph, makes room among the collectives for a call into Python that makes its own.
 
-    In a graph, it returns an op that runs after the function.
+    The block's ops follow the earlier collectives. Later ones wait for those that it lists.
     """
-    if tf.executing_eagerly():
-        function()
-        return None
-    with tf.device(world.host):
-        counter = _key_counter(world.host)
-        with tf.control_dependencies([tf.raw_ops.AssignAddVariableOp(resource=counter, value=0)]):
-            done = tf.py_function(function, [], [])
-        with tf.control_dependencies([done]):
-            return tf.raw_ops.AssignAddVariableOp(resource=counter, value=0)
+    last_ops: list[Any] = []
+    if world.workers == 1:
+        yield last_ops
+        return
+    mark = functools.partial(
+        tf.raw_ops.AssignAddVariableOp, resource=_key_counter(world.host), value=0
+    )
+    with tf.control_dependencies([mark()]):
+        yield last_ops
+    with tf.control_dependencies(last_ops):
+        mark()
 
 
 def _transfer(

@@ -6,19 +6,26 @@ from typing import NamedTuple
 import numpy as np
 
 from weightbook import _codebooks, _stacking, kernels
+from weightbook.embeddings._storage import checks
 from weightbook.embeddings._table import hashing
-from weightbook.embeddings._table.resources import eagerly_on_host
+from weightbook.embeddings._table.host import eagerly_on_host
+
+# A row's centroids are multiplied by one of these. The code 0 marks a row that has been removed.
+UNSCALED = 128
+SCALES = (2 ** ((np.arange(256) - UNSCALED) / 8)).astype(np.float32)
 
 # The centroids are fitted to a sample of about this many rows, so that k-means takes no longer for
 # a huge table. Even at 8 bits, that leaves some 500 values for each centroid.
 _SAMPLE_SIZE = 2**17
+# Whether scales pay is tried on this many. They also take time, and so must clearly pay.
+_TRIAL_SIZE, _LEAST_GAIN = 2**12, 1.2
 
 # Reads some "keys" and their "values" from the start on each call, a chunk at a time.
 Chunks = Callable[[], Iterable[dict[str, np.ndarray]]]
 
 
 class Packed(NamedTuple):
-    """The weights of a clustered table: sorted keys, the indices of their rows, and centroids."""
+    """A clustered table: sorted keys, each one's indices followed by its scale, and centroids."""
 
     keys: np.ndarray
     packed: np.ndarray
@@ -26,52 +33,102 @@ class Packed(NamedTuple):
 
     @classmethod
     def empty(cls, width: int, bits: int, dtype: str) -> "Packed":
-        packed = np.zeros((0, _codebooks.packed_size(width, bits)), np.uint8)
+        packed = np.zeros((0, _codebooks.packed_size(width, bits) + 1), np.uint8)
         return cls(np.zeros(0, np.int64), packed, np.zeros((width, 2**bits), dtype))
 
-    def rows(self, chosen: slice | np.ndarray) -> np.ndarray:
-        packed = self.packed[chosen]
+    @classmethod
+    def of_weights(cls, keys: np.ndarray, packed: np.ndarray, centroids: np.ndarray) -> "Packed":
+        width, k = centroids.shape
+        lacking = _codebooks.packed_size(width, _codebooks.index_bits(k)) + 1 - packed.shape[1]
+        return cls(
+            keys, np.pad(packed, [(0, 0), (0, lacking)], constant_values=UNSCALED), centroids
+        )
+
+    @property
+    def has_scales(self) -> bool:
+        return bool((self.packed[:, -1] != UNSCALED).any())
+
+    def weights(self) -> list[np.ndarray]:
+        """Those of a layer, which leaves the scales out if they are all 1."""
+        return [self.keys, self.packed if self.has_scales else self.packed[:, :-1], self.centroids]
+
+    def take(self, chosen: np.ndarray | slice) -> "Packed":
+        return Packed(self.keys[chosen], self.packed[chosen], self.centroids)
+
+    def rows(self) -> np.ndarray:
         with eagerly_on_host(), kernels.uncompiled():
-            ids, width = np.arange(len(packed)), len(self.centroids)
-            return kernels.packed_embedding_gather(packed, self.centroids, ids, width, 1).numpy()
+            ids, width = np.arange(len(self.keys)), len(self.centroids)
+            rows = kernels.packed_embedding_gather(
+                self.packed[:, :-1], self.centroids, ids, width, 1
+            )
+        return rows.numpy() * SCALES[self.packed[:, -1:]]
 
 
-def fit(chunks: Chunks, count: int, like: np.ndarray, name: str) -> np.ndarray:
-    """Centroids of the shape and type of `like`, for about `count` rows."""
+def cluster(chunks: Chunks, count: int, like: np.ndarray, name: str) -> Packed:
+    """About `count` rows, with new centroids of the shape and type of `like`."""
     sample, one_in = [np.zeros((0, len(like)), like.dtype)], max(-(-count // _SAMPLE_SIZE), 1)
-    with eagerly_on_host(), kernels.uncompiled():
+    with eagerly_on_host():
         for chunk in chunks():
-            check_finite(chunk["values"], name)
+            checks.check_finite(chunk["values"], name)
             # Chosen by the keys' hashes, so the sample does not depend on the workers or shards.
             is_chosen = hashing.shard_of(chunk["keys"], one_in).numpy() == 0
             sample.append(chunk["values"][is_chosen].astype(like.dtype))
-        if not len(rows := np.concatenate(sample)):
-            return like
-        return _stacking.initial_centroids(rows, (1,), _stacking.Settings.of(like.shape[1]))
+    if not len(rows := np.concatenate(sample)):
+        return pack(chunks, like, has_scales=False)[0]
+    # The rows are sorted by any column, so that their order in the table plays no part.
+    trial, k = rows[np.argsort(rows[:, 0])[:: -(-len(rows) // _TRIAL_SIZE)]], like.shape[1]
+    errors = (_rounded(trial, _fit(trial, k, each), each)[2] for each in (False, True))
+    plain, scaled = (np.sqrt(each).mean() for each in errors)
+    # One more bit for each value would halve the rows' errors. A scale takes 8 bits for a row.
+    has_scales = bool(_LEAST_GAIN * 2 ** (8 / len(like)) * scaled < plain)
+    return pack(chunks, _fit(rows, k, has_scales), has_scales)[0]
 
 
-def pack(chunks: Chunks, centroids: np.ndarray) -> tuple[Packed, float]:
+def pack(chunks: Chunks, centroids: np.ndarray, has_scales: bool) -> tuple[Packed, float]:
     """The rows, each value at its nearest centroid, and their squared error relative to them."""
     width, k = centroids.shape
     empty = Packed.empty(width, _codebooks.index_bits(k), centroids.dtype.name)
     keys, packed, error, total = [empty.keys], [empty.packed], 0.0, 0.0
-    # The chunks differ in length, and XLA would compile again for each.
+    for chunk in (each for each in chunks() if len(each["keys"])):
+        values = chunk["values"].astype(centroids.dtype, copy=False)
+        indices, codes, errors = _rounded(values, centroids, has_scales)
+        keys.append(chunk["keys"])
+        packed.append(np.column_stack([kernels.pack_rows(indices, k), codes]))
+        error, total = error + errors.sum(), total + np.square(values).sum()
+    rows = Packed(np.concatenate(keys), np.concatenate(packed), centroids)
+    return rows.take(np.argsort(rows.keys)), error / total if total else 0.0
+
+
+def _fit(rows: np.ndarray, k: int, has_scales: bool) -> np.ndarray:
+    if has_scales and rows.any():
+        peaks = _peaks(rows, np.sqrt(np.mean(np.square(rows), 0)))
+        rows = rows[peaks > 0] * (np.median(peaks[peaks > 0]) / peaks[peaks > 0])[:, None]
     with eagerly_on_host(), kernels.uncompiled():
-        for chunk in (each for each in chunks() if len(each["keys"])):
-            values = chunk["values"].astype(centroids.dtype, copy=False)
-            indices = kernels.nearest_centroid(values, centroids, axis=1).numpy()
-            keys.append(chunk["keys"])
-            packed.append(kernels.pack_rows(indices, k))
-            error += np.square(centroids[np.arange(width), indices] - values).sum()
-            total += np.square(values).sum()
-    order = np.argsort(all_keys := np.concatenate(keys))
-    rows = Packed(all_keys[order], np.concatenate(packed)[order], centroids)
-    return rows, error / total if total else 0.0
+        return _stacking.initial_centroids(rows, (1,), _stacking.Settings.of(k))
 
 
-def check_finite(values: np.ndarray, name: str) -> None:
-    if not np.isfinite(values).all():
-        raise ValueError(
-            f"{name} holds NaN or infinite values, which cannot be clustered. Training has "
-            "probably diverged: use an earlier checkpoint."
-        )
+def _peaks(rows: np.ndarray, reaches: np.ndarray) -> np.ndarray:
+    """The most that each row's values are of their columns' reach."""
+    return (np.abs(rows) / np.where(reaches > 0, reaches, np.inf)).max(1)
+
+
+def _rounded(rows: np.ndarray, centroids: np.ndarray, has_scales: bool) -> list[np.ndarray]:
+    """Each row's indices, the code of its scale, and its squared error."""
+
+    def at(codes: np.ndarray) -> list[np.ndarray]:
+        scales = SCALES[codes, None]
+        # The chunks differ in length, and XLA would compile again for each.
+        with eagerly_on_host(), kernels.uncompiled():
+            indices = kernels.nearest_centroid(rows / scales, centroids, axis=1).numpy()
+        errors = centroids[np.arange(len(centroids)), indices] * scales - rows
+        return [indices, codes, np.einsum("ij,ij->i", errors, errors)]
+
+    best = at(np.full(len(rows), UNSCALED, np.uint8))
+    if has_scales:
+        peaks = np.maximum(_peaks(rows, np.abs(centroids).max(1)), SCALES[0])
+        codes = np.clip(np.rint(8 * np.log2(peaks)) + UNSCALED, 1, 255).astype(np.uint8)
+        scaled = at(codes)
+        is_better = scaled[2] < best[2]
+        for old, new in zip(best, scaled, strict=True):
+            old[is_better] = new[is_better]
+    return best

@@ -1,8 +1,7 @@
 """Packed rows in a single vector, which one assignment replaces while lookups go on.
 
-A snapshot is a vector of int64: n sorted keys, then the words of each key's row, then the
-centroids, and last the number of keys in the whole table. A row's indices are followed by a byte
-that is 0 if the key has been removed.
+A snapshot is a vector of int64: n sorted keys, then the words of each key's row, the centroids, the
+salt of the initial rows, and last the number of keys in the whole table.
 
 XLA compiles again for each length. So n is rounded up, by repeating the last key and its row.
 """
@@ -13,10 +12,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, kernels
-from weightbook.embeddings._clustered.lookup import SortedRows
+from weightbook import _codebooks
+from weightbook.embeddings._clustered.lookup import PackedRows
 from weightbook.embeddings._clustered.packing import Packed
 
+SALT, COUNT = -2, -1
 _WORD_BYTES = 8
 # There are this many lengths between one power of two and the next, from this length on.
 _LENGTHS_PER_DOUBLING, _SHORTEST = 8, 256
@@ -31,57 +31,66 @@ class Layout:
     dtype: str
 
     @property
-    def row_bytes(self) -> int:
+    def index_bytes(self) -> int:
         return _codebooks.packed_size(self.width, self.bits)
 
     @property
     def row_words(self) -> int:
-        return self.row_bytes // _WORD_BYTES + 1
+        return self.index_bytes // _WORD_BYTES + 1
 
     @property
-    def centroid_words(self) -> int:
-        return self.width * 2**self.bits * np.dtype(self.dtype).itemsize // _WORD_BYTES
+    def centroids(self) -> slice:
+        words = self.width * 2**self.bits * np.dtype(self.dtype).itemsize // _WORD_BYTES
+        return slice(SALT - words, SALT)
 
     def entries_in(self, length: Any) -> Any:
-        return (length - self.centroid_words - 1) // (1 + self.row_words)
+        return (length + self.centroids.start) // (1 + self.row_words)
 
-    def write(self, rows: Packed, is_present: np.ndarray, count: int) -> np.ndarray:
+    def write(self, rows: Packed, salt: Any, count: int) -> np.ndarray:
         n = len(rows.keys)
         unit = max(_SHORTEST, 2 ** n.bit_length() // (2 * _LENGTHS_PER_DOUBLING))
-        length = (n // unit + 1) * unit * (1 + self.row_words) + self.centroid_words + 1
-        vector = np.zeros(length, np.int64)
-        own, own_flags = self.read(vector)
-        for target, values in zip((*own[:2], own_flags), (*rows[:2], is_present), strict=True):
+        length = (n // unit + 1) * unit * (1 + self.row_words) - self.centroids.start
+        own = self.read(vector := np.zeros(length, np.int64))
+        for target, values in zip(own[:2], rows[:2], strict=True):
             target[:n], target[n:] = values, values[-1] if n else 0
-        own.centroids[:], vector[-1] = rows.centroids, count
+        own.centroids[:], vector[SALT], vector[COUNT] = rows.centroids, salt, count
         return vector
 
-    def read(self, vector: np.ndarray) -> tuple[Packed, np.ndarray]:
-        """Views of the rows, with their repeats, and of whether each is present."""
-        n, end = self.entries_in(len(vector)), -self.centroid_words - 1
-        data = vector[n:end].view(np.uint8).reshape(n, -1)
-        centroids = vector[end:-1].view(self.dtype).reshape(self.width, -1)
-        return Packed(vector[:n], data[:, : self.row_bytes], centroids), data[:, self.row_bytes]
+    def read(self, vector: np.ndarray) -> Packed:
+        """Views of the rows, with their repeats and with those that mark a removed key."""
+        n = self.entries_in(len(vector))
+        data = vector[n : self.centroids.start].view(np.uint8).reshape(n, -1)
+        centroids = vector[self.centroids].view(self.dtype).reshape(self.width, -1)
+        return Packed(vector[:n], data[:, : self.index_bytes + 1], centroids)
 
 
-class Snapshot(SortedRows):
+class Snapshot(PackedRows):
     """Reads a snapshot in a graph, without copying it."""
 
     def __init__(self, vector: tf.Tensor, layout: Layout) -> None:
         self._layout, size = layout, layout.entries_in(tf.size(vector))
-        centroids = tf.bitcast(vector[-layout.centroid_words - 1 : -1], layout.dtype)
+        centroids = tf.bitcast(vector[layout.centroids], layout.dtype)
         super().__init__(
             vector[:size], size, vector, tf.reshape(centroids, [layout.width, 2**layout.bits])
         )
 
-    def read(self, places: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        words, row_bytes = self._layout.row_words, self._layout.row_bytes
+    def bytes_at(self, places: tf.Tensor) -> tf.Tensor:
+        words = self._layout.row_words
         data = tf.gather(self._packed, self.size + places[:, None] * words + tf.range(words))
-        data = tf.reshape(tf.bitcast(data, tf.uint8), [-1, words * _WORD_BYTES])
-        with kernels.uncompiled():
-            rows = self._decode(data[:, :row_bytes], tf.range(tf.size(places)))
-        return rows, data[:, row_bytes] != 0
+        return tf.reshape(tf.bitcast(data, tf.uint8), [-1, words * _WORD_BYTES])
 
-    def is_repeat(self, places: tf.Tensor) -> tf.Tensor:
-        before = tf.gather(self.keys, tf.maximum(places - 1, 0))
-        return (places > 0) & (before == tf.gather(self.keys, places))
+    def counts(self, places: tf.Tensor, data: tf.Tensor) -> Any:
+        return data[:, self._layout.index_bytes] != 0
+
+
+class SearchedSnapshot(Snapshot):
+    """One in which each key counts once, and only if a `newer` snapshot does not have it."""
+
+    def __init__(self, vector: tf.Tensor, layout: Layout, newer: Snapshot | None = None) -> None:
+        super().__init__(vector, layout)
+        self._newer = newer
+
+    def counts(self, places: tf.Tensor, data: tf.Tensor) -> Any:
+        keys, before = (tf.gather(self.keys, x) for x in (places, tf.maximum(places - 1, 0)))
+        counts = super().counts(places, data) & ((places == 0) | (before != keys))
+        return counts & ~self._newer.find(keys)[1] if self._newer else counts

@@ -5,7 +5,6 @@ delta moves the rows into two snapshots: `merged` has the whole table, and `rece
 have changed since. A delta rewrites only the small one, until that has grown enough to be merged.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any
@@ -15,16 +14,20 @@ import tensorflow as tf
 
 from weightbook import distribute
 from weightbook._compat import tf_checkpoints, tf_functions
-from weightbook.embeddings._clustered import packing
+from weightbook.embeddings._clustered import packing, snapshots
 from weightbook.embeddings._clustered.packing import Chunks, Packed
-from weightbook.embeddings._clustered.snapshots import Layout, Snapshot
-from weightbook.embeddings._table import retrieval
+from weightbook.embeddings._clustered.snapshots import Layout, SearchedSnapshot, Snapshot
+from weightbook.embeddings._table import retrieval, strings
+from weightbook.embeddings._table.initial_rows import InitialRows
 
 # `recent` is merged when it has more than one in so many of the table's keys.
 _MERGE_RATIO = 32
-# Centroids that fit leave a relative squared error of about 2.5 / 4^bits. Rows have drifted away
-# from them if it is more than this / 2^bits.
-_DRIFT = 1.5
+# Centroids that fit leave a relative squared error of up to 2.7 / 4^bits. Rows have drifted away
+# from them if it is more than twice that.
+_DRIFT = 5.4
+# New centroids are fitted once one in so many of the keys has drifted. They would hardly follow
+# fewer, and each fit rounds the other rows once more.
+_REFIT_RATIO = 16
 _ROWS_DECODED_AT_ONCE = 2**16
 
 
@@ -33,23 +36,27 @@ class Updates(distribute.ExternalState, tf_checkpoints.Trackable):
 
     Attributes:
         count: The number of keys in the table, or None until the first delta.
+        texts: If the table keeps strings, a hash table that has them from the first delta on.
     """
 
-    def __init__(self, name: str, layout: Layout) -> None:
-        self.name, self.layout = name, layout
+    def __init__(self, name: str, layout: Layout, initial: InitialRows, has_texts: bool) -> None:
+        self.name, self.layout, self.initial, self._drifted = name, layout, initial, 0
         self.count: int | None = None
         self._variables: list[tf.Variable] = []
-        empty = layout.write(self._no_rows(), np.zeros(0), count=-1)
-
+        empty = layout.write(self._no_rows(), initial.salt, count=-1)
         self._merged, self._recent = _eagerly(
             lambda: [tf.Variable(empty, trainable=False, shape=[None]) for _ in range(2)]
         )
+        table = tf.lookup.experimental.MutableHashTable
+        self.texts = _eagerly(lambda: table(tf.int64, tf.string, "")) if has_texts else None
 
     def saved_model_children(self) -> dict[str, Any]:
-        return {"merged": self._merged, "recent": self._recent}
+        texts = {} if self.texts is None else {"texts": self.texts}
+        return {"merged": self._merged, "recent": self._recent, **texts}
 
     def copy(self) -> "Updates":
-        return Updates(self.name, self.layout)  # A copy of the layer has the rows in its weights.
+        """A copy of the layer has the rows in its weights."""
+        return Updates(self.name, self.layout, self.initial, self.texts is not None)
 
     # For graphs.
 
@@ -65,66 +72,76 @@ class Updates(distribute.ExternalState, tf_checkpoints.Trackable):
         """One of the layer's weights. They are made once after a delta, if they are asked for."""
 
         def make() -> list[tf.Variable]:
-            rows = _present(*_overlaid(*map(self._view, self.snapshots())))
-            return [tf.Variable(array, trainable=False) for array in rows]
+            rows = _present(_overlaid(*self._views()))
+            arrays = rows.weights()
+            if self.texts is not None:
+                arrays += strings.with_ends(self.texts.lookup(tf.constant(rows.keys)).numpy())
+            return [tf.Variable(array, trainable=False) for array in arrays]
 
         self._variables = self._variables or _eagerly(make)
         return self._variables[position]
 
     def centroids(self) -> np.ndarray:
-        return self._view(self.snapshots()[0])[0].centroids
+        return self._views()[0].centroids
+
+    def set_seed(self, seed: int) -> None:
+        self.initial, recent = self.initial.with_seed(seed), self._recent.numpy()
+        recent[snapshots.SALT] = self.initial.salt
+        self._recent.assign(recent)
+
+    def add_texts(self, keys: np.ndarray, texts: np.ndarray) -> None:
+        if self.texts is not None:
+            self.texts.insert(tf.constant(keys), tf.constant(texts, tf.string))
 
     def replace(self, chunks: Chunks, count: int) -> None:
         """Takes a full delta, and fits new centroids to it."""
-        centroids = packing.fit(chunks, count, self._no_rows().centroids, self.name)
-        self.start_from(packing.pack(chunks, centroids)[0])
+        self.start_from(packing.cluster(chunks, count, self._no_rows().centroids, self.name))
+        self._drifted = 0
 
     def start_from(self, rows: Packed) -> None:
         count = len(rows.keys)
-        self._merged.assign(self.layout.write(rows, np.ones(count, bool), count))
-        # An empty snapshot would mark the key 0 as removed.
-        first = Packed(rows.keys[:1], rows.packed[:1], rows.centroids)
-        self._recent.assign(self.layout.write(first, np.ones(len(first.keys), bool), count))
-        self.count, self._variables = count, []
+        self._merged.assign(self.layout.write(rows, 0, count))
+        self._set_recent(rows.take(slice(1)), count)  # With no key, it would mark 0 as removed.
+        if self.texts is not None:
+            self.texts.remove(tf.constant(np.setdiff1d(self.texts.export()[0], rows.keys, True)))
 
     def change(self, chunks: Chunks, removed: np.ndarray) -> None:
         """Takes a delta with only some keys. The first must follow `start_from`."""
         assert self.count is not None
-        recent, merged = map(self._view, self.snapshots())
-        written, error = packing.pack(chunks, merged[0].centroids)
-        no_indices = np.zeros((len(removed), self.layout.row_bytes), np.uint8)
-        gone = Packed(removed, no_indices, written.centroids), np.zeros(len(removed), bool)
-        delta = _overlaid((written, np.ones(len(written.keys), bool)), gone)
-        (is_recent, is_kept), (_, is_merged) = (_find(x, delta[0].keys) for x in (recent, merged))
+        recent, merged = self._views()
+        written, error = packing.pack(chunks, merged.centroids, has_scales=True)
+        marks = np.zeros((len(removed), written.packed.shape[1]), np.uint8)
+        delta = _overlaid(written, Packed(removed, marks, written.centroids))
+        (is_recent, is_kept), (_, is_merged) = (_find(x, delta.keys) for x in (recent, merged))
         count = self.count + len(written.keys) - int(np.where(is_recent, is_kept, is_merged).sum())
         recent = _overlaid(delta, recent)
 
-        if error > _DRIFT / 2**self.layout.bits or not self.count:
-            if 2 * len(written.keys) >= count:  # Then refitting costs no more than the delta does.
-                return self._refit(chunks, _present(*_overlaid(recent, merged)), written.keys)
-            warnings.warn(
-                f"The new rows of {self.name} are far from its centroids, and lose {error:.0%} of "
-                "their squared size. To fit new ones, apply a delta that was saved with full=True.",
-                stacklevel=2,
-            )
-        if len(recent[0].keys) * _MERGE_RATIO > count:
-            return self.start_from(_present(*_overlaid(recent, merged)))
-        self._recent.assign(self.layout.write(*recent, count))
+        self._drifted += len(written.keys) * (error > min(_DRIFT / 4**self.layout.bits, 0.7))
+        if self._drifted * _REFIT_RATIO > count:
+            self._refit(chunks, _present(_overlaid(recent, merged)), written.keys)
+        elif len(recent.keys) * _MERGE_RATIO > count:
+            self.start_from(_present(_overlaid(recent, merged)))
+        else:
+            self._set_recent(recent, count)
+
+    def _set_recent(self, rows: Packed, count: int) -> None:
+        self._recent.assign(self.layout.write(rows, self.initial.salt, count))
         self.count, self._variables = count, []
 
     def _refit(self, written: Chunks, rows: Packed, written_keys: np.ndarray) -> None:
-        others = np.flatnonzero(~np.isin(rows.keys, written_keys))
+        others = rows.take(~np.isin(rows.keys, written_keys))
 
         def chunks() -> Iterator[dict[str, np.ndarray]]:
             yield from written()
-            for start in range(0, len(others), _ROWS_DECODED_AT_ONCE):
-                chosen = others[start : start + _ROWS_DECODED_AT_ONCE]
-                yield {"keys": rows.keys[chosen], "values": rows.rows(chosen)}
+            for start in range(0, len(others.keys), _ROWS_DECODED_AT_ONCE):
+                chosen = others.take(slice(start, start + _ROWS_DECODED_AT_ONCE))
+                yield {"keys": chosen.keys, "values": chosen.rows()}
 
         self.replace(chunks, len(rows.keys))
 
-    def _view(self, snapshot: tf.Tensor) -> "_Flagged":
-        return self.layout.read(np.asarray(memoryview(snapshot)))  # Unlike `numpy`, it is no copy.
+    def _views(self) -> list[Packed]:
+        # Unlike `numpy`, a memoryview is no copy.
+        return [self.layout.read(np.asarray(memoryview(each))) for each in self.snapshots()]
 
     def _no_rows(self) -> Packed:
         return Packed.empty(self.layout.width, self.layout.bits, self.layout.dtype)
@@ -155,40 +172,27 @@ def find_rows(recent: tf.Tensor, merged: tf.Tensor, keys: tf.Tensor, layout: Lay
 
 
 @_traced_once
-def top_k(recent: tf.Tensor, merged: tf.Tensor, queries: tf.Tensor, k: int, layout: Layout) -> Any:
-    new, old = Snapshot(recent, layout), Snapshot(merged, layout)
-
-    def read_new(places: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        rows, is_present = new.read(places)
-        return rows, is_present & ~new.is_repeat(places)
-
-    def read_old(places: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        (rows, is_present), (_, is_recent) = old.read(places), new.find(tf.gather(old.keys, places))
-        return rows, is_present & ~old.is_repeat(places) & ~is_recent
-
-    found = zip(new.top_k(queries, k, read_new), old.top_k(queries, k, read_old), strict=True)
-    scores, keys = (tf.concat(pair, 1) for pair in found)
+def top_k(recent: tf.Tensor, merged: tf.Tensor, queries: tf.Tensor, k: Any, layout: Layout) -> Any:
+    new = SearchedSnapshot(recent, layout)
+    found = (each.top_k(queries, k) for each in (new, SearchedSnapshot(merged, layout, new)))
+    scores, keys = (tf.concat(pair, 1) for pair in zip(*found, strict=True))
     return list(retrieval.best_of(scores, keys, k))
 
 
-# Rows, and whether each is present or marks a key that was removed.
-_Flagged = tuple[Packed, np.ndarray]
-
-
-def _overlaid(top: _Flagged, bottom: _Flagged) -> _Flagged:
+def _overlaid(top: Packed, bottom: Packed) -> Packed:
     """The keys of both, sorted and without repeats. Where both have a key, `top` counts."""
-    keys, firsts = np.unique(np.concatenate([top[0].keys, bottom[0].keys]), return_index=True)
-    packed = np.concatenate([top[0].packed, bottom[0].packed])[firsts]
-    return Packed(keys, packed, bottom[0].centroids), np.concatenate([top[1], bottom[1]])[firsts]
+    keys, firsts = np.unique(np.concatenate([top.keys, bottom.keys]), return_index=True)
+    return Packed(
+        keys, np.concatenate([top.packed, bottom.packed])[firsts], bottom.centroids.copy()
+    )
 
 
-def _present(rows: Packed, is_present: np.ndarray) -> Packed:
-    kept = is_present.astype(bool)
-    return Packed(rows.keys[kept], rows.packed[kept], rows.centroids.copy())
+def _present(rows: Packed) -> Packed:
+    return rows.take(rows.packed[:, -1] != 0)
 
 
-def _find(rows: _Flagged, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _find(rows: Packed, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Whether each key is among the rows, and whether it is present there."""
-    places = np.maximum(np.searchsorted(rows[0].keys, keys, side="right") - 1, 0)
-    is_here = rows[0].keys[places] == keys
-    return is_here, is_here & (rows[1][places] != 0)
+    places = np.maximum(np.searchsorted(rows.keys, keys, side="right") - 1, 0)
+    is_here = rows.keys[places] == keys
+    return is_here, is_here & (rows.packed[places, -1] != 0)

@@ -1,6 +1,7 @@
 """What `DynamicEmbedding` and `ClusteredEmbedding` share: arguments, weights and combiners."""
 
 import functools
+import weakref
 from typing import Any
 
 import keras
@@ -9,13 +10,16 @@ import tensorflow as tf
 
 from weightbook import distribute
 from weightbook._base import arguments
-from weightbook._compat import call_stack
-from weightbook.embeddings._layers import input_casts, inputs, padding
+from weightbook._compat import call_stack, keras_training, tf_functions
+from weightbook.embeddings._layers import exclusion, input_casts, inputs, padding
 from weightbook.embeddings._layers.top_k_result import Found, SplitTopK
 from weightbook.embeddings._storage import schema
 from weightbook.embeddings._table import hashing, initial_rows, names
 
 _COMBINERS = None, "sum", "mean", "sqrtn"
+
+# The tables that each living graph of the user's own has called.
+tables_by_graph: weakref.WeakKeyDictionary[tf.Graph, Any] = weakref.WeakKeyDictionary()
 
 
 def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
@@ -46,7 +50,7 @@ class BaseEmbedding(names.TableLayer, keras.Layer):
         self.output_dim = arguments.integer("output_dim", output_dim, 1)
         self.combiner = one_of("combiner", combiner, _COMBINERS)
         self.initializer = keras.initializers.get(initializer)
-        self._initial = initial_rows.from_initializer(self.initializer)
+        self.initial = initial_rows.from_initializer(self.initializer)
         key_dtype = dtype_name("key_dtype", key_dtype, (None, *hashing.KEY_DTYPES))
         self.padding_id, self._key_dtype = padding.parse(padding_id, key_dtype)
         one_of("The weights' dtype", self.variable_dtype, schema.ROW_DTYPES)
@@ -67,12 +71,12 @@ class BaseEmbedding(names.TableLayer, keras.Layer):
         """A matrix with the row of each id of a vector."""
         raise NotImplementedError
 
-    def _top_k(self, queries: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
-        """`top_k` for a matrix of queries."""
+    def _top_k(self, queries: tf.Tensor, k: Any) -> list[tf.Tensor]:
+        """`top_k` for a matrix of queries. `k` may be a tensor."""
         raise NotImplementedError
 
     @tf.autograph.experimental.do_not_convert
-    def top_k(self, queries: Any, k: int) -> tuple[Any, Any]:
+    def top_k(self, queries: Any, k: int, exclude: Any = None) -> tuple[Any, Any]:
         """The keys whose rows have the highest inner products with each query, best first.
 
         >>> items = wb.embeddings.DynamicEmbedding(2)
@@ -86,6 +90,8 @@ class BaseEmbedding(names.TableLayer, keras.Layer):
         Args:
             queries: Floats of the shape `[..., output_dim]`.
             k: The number of keys for each query.
+            exclude: Ids that must not be found: a vector for all the queries, or a dense or ragged
+                batch with one for each.
 
         Returns:
             The scores and the keys, each of the shape `[..., k]`. If the table has fewer keys, the
@@ -99,7 +105,13 @@ class BaseEmbedding(names.TableLayer, keras.Layer):
                 f"queries must be floats of the shape [..., {self.output_dim}], like the rows of "
                 f"{self.name}; got {dtype.name} of shape {tuple(queries.shape)}."
             )
-        return SplitTopK(self._working_dtype)(self(queries, top_k=arguments.integer("k", k, 1)))
+        options = {"top_k": arguments.integer("k", k, 1)}
+        if exclude is not None:
+            is_symbolic = isinstance(exclude, keras.KerasTensor)
+            options["exclude"] = (
+                exclude if is_symbolic else inputs.as_tensor(exclude, self.key_dtype)
+            )
+        return SplitTopK(self._working_dtype)(self(queries, **options))
 
     def _found_dtype(self) -> str:
         """The type of the keys that `top_k` returns."""
@@ -127,7 +139,9 @@ class BaseEmbedding(names.TableLayer, keras.Layer):
             raise ValueError(f"{self.name} combines along the last axis, and got a single id.")
         return (*(input_shape[:-1] if self.combiner else input_shape), self.output_dim)
 
-    def compute_output_spec(self, ids: Any, weights: Any = None, top_k: int | None = None) -> Any:
+    def compute_output_spec(
+        self, ids: Any, weights: Any = None, top_k: int | None = None, exclude: Any = None
+    ) -> Any:
         if top_k:
             return keras.KerasTensor((*ids.shape[:-1], top_k), self._found_dtype())
         self._accept_dtype(ids.dtype)
@@ -138,19 +152,30 @@ class BaseEmbedding(names.TableLayer, keras.Layer):
         return padding.mask_of(inputs, self.padding_id, bool(self.combiner))
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, ids: Any, weights: Any = None, top_k: int | None = None) -> Any:
+    def call(
+        self, ids: Any, weights: Any = None, top_k: int | None = None, exclude: Any = None
+    ) -> Any:
         """The row of each id, times its weight. A combiner joins the rows along the last axis.
 
         Args:
             ids: Integers or strings in a dense, ragged or sparse tensor.
             weights: A number for each id, in a tensor of the same kind and shape.
             top_k: For the method of this name, which passes its queries as `ids`.
+            exclude: For the same method.
         """
         distribute.check_prepared(self)
+        for graph in tf_functions.enclosing_graphs()[-1:]:
+            if not keras_training.is_own_step(graph):
+                tables_by_graph.setdefault(graph, weakref.WeakSet()).add(self)
         if top_k:
             matrix = tf.ensure_shape(ids, [*ids.shape[:-1], self.output_dim])
             matrix = tf.cast(tf.reshape(matrix, [-1, self.output_dim]), self._working_dtype)
-            results = self._top_k(tf.stop_gradient(matrix), top_k)
+            search = functools.partial(self._top_k, tf.stop_gradient(matrix))
+            if exclude is None:
+                results = search(top_k)
+            else:
+                self._accept_dtype(exclude.dtype)
+                results = exclusion.search_without(search, top_k, exclude, ids)
             return Found(*(inputs.as_batch(x, ids, drop_last_axis=True) for x in results))
 
         values = inputs.values_of(ids)

@@ -1,31 +1,36 @@
 """`ClusteredEmbedding`, the small and frozen table that is served in a dynamic one's place."""
 
+import collections
 import functools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, distribute, kernels
+from weightbook import distribute, kernels
 from weightbook._base import arguments
 from weightbook._compat import tf_functions, tf_restore
-from weightbook.embeddings._clustered import lookup, packing, updates
+from weightbook.embeddings._clustered import snapshots, updates
+from weightbook.embeddings._clustered.lookup import PackedRows
 from weightbook.embeddings._clustered.packing import Chunks, Packed
-from weightbook.embeddings._clustered.snapshots import Layout
 from weightbook.embeddings._layers.base import BaseEmbedding
-from weightbook.embeddings._table import hashing
-from weightbook.embeddings._table.initial_rows import InitialRows
+from weightbook.embeddings._storage import hooks, matching
+from weightbook.embeddings._storage.checkpoints import clustered_tables
+from weightbook.embeddings._storage.labels import Label, Labelled
+from weightbook.embeddings._storage.schema import Header
+from weightbook.embeddings._table import hashing, initial_rows, sorted_rows, strings
 from weightbook.embeddings._table.table import Delta
 
-FORMAT_VERSION = 1
+# Version 2 added `seed`, `row_scales` and `text_bytes`.
+FORMAT_VERSION = 2
 MAX_BITS = 8
 
 
 @keras.saving.register_keras_serializable("weightbook")
-class ClusteredEmbedding(BaseEmbedding):
+class ClusteredEmbedding(Labelled, BaseEmbedding):
     """A frozen table whose rows stay packed in memory. `cluster_table` makes one.
 
     >>> table = wb.embeddings.DynamicEmbedding(8)
@@ -45,6 +50,9 @@ class ClusteredEmbedding(BaseEmbedding):
         initializer: As for `DynamicEmbedding`. It gives the rows of unknown keys.
         key_dtype: `"int64"` or `"string"`.
         padding_id: As for `DynamicEmbedding`.
+        seed: The seed of the initial rows, unless the initializer has one.
+        row_scales: Whether each row has one more byte, for a scale of its own.
+        text_bytes: If it keeps its strings for `top_k`, their total length.
         last_delta: Tells a saved layer which delta comes next.
         format_version: The version of a saved layer. A later one than this release's is refused.
     """
@@ -59,6 +67,9 @@ class ClusteredEmbedding(BaseEmbedding):
         initializer: Any = "random_uniform",
         key_dtype: str = "int64",
         padding_id: int | str | None = None,
+        seed: int = 0,
+        row_scales: bool = False,
+        text_bytes: int | None = None,
         last_delta: Sequence[Any] | None = None,
         format_version: int = FORMAT_VERSION,
         **kwargs: Any,
@@ -72,24 +83,29 @@ class ClusteredEmbedding(BaseEmbedding):
         count = arguments.integer("count", count, 0)
         self.bits = arguments.integer("bits", bits, 1, MAX_BITS)
         self.supports_jit = self.key_dtype != "string"
-        # The rows are a clustered weight with a codebook for each column. Unlike in a packed file,
-        # each row's indices start on a new byte, so that a lookup can gather whole rows.
-        spec = _codebooks.Spec((1, self.output_dim), self._working_dtype, 2**self.bits, axis=(1,))
-        layout = {
-            "keys": ((count,), "int64"),
-            "packed": ((count, _codebooks.packed_size(self.output_dim, spec.bits)), "uint8"),
-            "centroids": (spec.table_shape, spec.dtype),
-        }
+        layout = snapshots.Layout(self.output_dim, self.bits, self._working_dtype)
+        # Unlike in a packed file, each row starts on a new byte, so that a lookup can gather rows.
+        specs = [
+            ((count,), "int64"),
+            ((count, layout.index_bytes + arguments.flag("row_scales", row_scales)), "uint8"),
+            ((self.output_dim, 2**self.bits), layout.dtype),
+        ]
+        if text_bytes is not None:
+            specs += [((arguments.integer("text_bytes", text_bytes, 0),), "uint8"), specs[0]]
         add = functools.partial(
             self.add_weight, initializer="zeros", trainable=False, autocast=False
         )
-        # Workers cannot mirror a uint8 variable, and need not, because nothing here is trained.
-        # Checkpoints store the names of these attributes.
-        self._keys, self._packed, self._centroids = distribute.outside_scope(
-            lambda: [add(shape=shape, dtype=dtype, name=n) for n, (shape, dtype) in layout.items()]
-        )
-        self._updates = updates.Updates(self.name, Layout(self.output_dim, self.bits, spec.dtype))
+        for attribute, (shape, dtype) in zip(self.ATTRIBUTES, specs, strict=False):
+            # Workers cannot mirror a uint8 variable, and need not, because nothing here is trained.
+            own = functools.partial(add, shape=shape, dtype=dtype, name=attribute.lstrip("_"))
+            (weight := distribute.outside_scope(own)).__class__ = _TableWeight
+            setattr(self, attribute, weight)
+        initial = initial_rows.InitialRows(self.initial, self.output_dim, layout.dtype)
+        if not initial_rows.has_seed(self.initializer):
+            initial = initial.with_seed(arguments.integer("seed", seed, -(2**63)))
+        self._updates = updates.Updates(self.name, layout, initial, text_bytes is not None)
         self._last_delta = last_delta and tuple(last_delta)
+        hooks.install_for_first_table()
 
     @property
     def count(self) -> int:
@@ -101,7 +117,7 @@ class ClusteredEmbedding(BaseEmbedding):
         if tf.executing_eagerly():
             return self.count
         count = tf.constant(self.count, tf.int64)
-        return self._read(lambda: count, lambda recent, _: recent[-1])
+        return self._read(lambda: [count], lambda recent, _: [recent[snapshots.COUNT]])[0]
 
     def _lookup(self, ids: tf.Tensor) -> tf.Tensor:
         keys = hashing.to_keys(ids)
@@ -111,40 +127,87 @@ class ClusteredEmbedding(BaseEmbedding):
             return [rows.read(places)[0], is_found & (self.count > 0)]
 
         in_updates = functools.partial(updates.find_rows, keys=keys, layout=self._updates.layout)
-        initial = InitialRows(self._initial, self.output_dim, self._working_dtype)
-        rows, is_found = self._read(in_weights, in_updates)
-        return lookup.or_initial(rows, is_found, keys, initial)
+        rows, is_found, salt = self._read(in_weights, in_updates)
+        return sorted_rows.or_initial(rows, is_found, keys, self._updates.initial, salt)
 
-    def _top_k(self, queries: tf.Tensor, k: int) -> Any:
-        return self._read(
-            lambda: list(self._rows().top_k(queries, k)),
-            functools.partial(updates.top_k, queries=queries, k=k, layout=self._updates.layout),
-        )
+    def _top_k(self, queries: tf.Tensor, k: Any) -> Any:
+        texts = self._updates.texts
+
+        def in_weights() -> list[tf.Tensor]:
+            scores, keys = (rows := self._rows()).top_k(queries, k)
+            if texts is None or not self.count:
+                return [scores, keys if texts is None else tf.fill(tf.shape(keys), "")]
+            places, is_found = rows.find(tf.reshape(keys, [-1]))
+            found = strings.take(self._texts.value, self._text_ends.value, places)
+            return [scores, tf.reshape(tf.where(is_found, found, ""), [-1, k])]
+
+        def in_updates(recent: tf.Tensor, merged: tf.Tensor) -> list[tf.Tensor]:
+            scores, keys = updates.top_k(recent, merged, queries, k, self._updates.layout)
+            return [scores, keys if texts is None else tf.reshape(texts.lookup(keys), [-1, k])]
+
+        return self._read(in_weights, in_updates)[:2]
 
     def _found_dtype(self) -> str:
-        return "int64"  # Of a string, only the fingerprint is kept.
+        return "int64" if self._updates.texts is None else "string"
 
-    def _read(self, in_weights: Callable[[], Any], in_updates: Callable[..., Any]) -> Any:
-        """Calls the one of these that has the current rows, whenever the graph is run."""
+    def _read(self, in_weights: Callable[[], Any], in_updates: Callable[..., Any]) -> list[Any]:
+        """What the one of these gives that has the current rows when it runs, and the salt."""
         is_final = tf.executing_eagerly() or tf_functions.is_saving()  # No delta can come later.
         if kernels.portable.is_set() or (is_final and self._updates.count is None):
-            return in_weights()
+            return [*in_weights(), self._updates.initial.salt]
         recent, merged = self._updates.snapshots()
-        if self._updates.count is not None:
-            return in_updates(recent, merged)
-        return tf.cond(recent[-1] < 0, in_weights, lambda: in_updates(recent, merged))
+        read = functools.partial(in_updates, recent, merged)
+        if self._updates.count is None:
+            read = functools.partial(tf.cond, recent[snapshots.COUNT] < 0, in_weights, read)
+        return [*read(), recent[snapshots.SALT]]
 
-    def _rows(self) -> lookup.SortedRows:
-        keys, packed, centroids = (weight.value for weight in self.weights)
+    def _rows(self) -> PackedRows:
+        keys, packed, centroids = (weight.value for weight in self.weights[:3])
         if not self.count:  # A search needs something to read.
             keys, packed = tf.zeros([1], tf.int64), tf.zeros([1, packed.shape[1]], tf.uint8)
         keys, centroids = tf.convert_to_tensor(keys), tf.convert_to_tensor(centroids)
-        return lookup.SortedRows(keys, self.count, packed, centroids)
+        return PackedRows(keys, self.count, packed, centroids)
+
+    def label(self) -> Label:
+        return Label(self.name, self._updates.initial.initial.seed)
+
+    def restore(self, arrays: Sequence[np.ndarray], label: Label | None, source: str) -> None:
+        ours, theirs = ([tuple(x.shape) for x in each] for each in (self.weights, arrays))
+        if ours != theirs:
+            raise ValueError(
+                f"{source} has weights of the shapes {theirs} for {self.name}, which has {ours}. "
+                "Load the whole model from a .keras file, or make the layer from the saved config."
+            )
+        for weight, array in zip(self.weights, arrays, strict=True):
+            weight.assign(array)
+        self._take_seed(label.seed if label else 0)
+
+    def _take_seed(self, seed: int) -> None:
+        if not initial_rows.has_seed(self.initializer) and seed != self.label().seed:
+            self._updates.set_seed(seed)
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        store["label"] = np.frombuffer(str(self.label()).encode(), np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        names, source = set(store.keys()), f"The file's {self.name}"
+        text = np.asarray(store["label"]).tobytes() if "label" in names else b""
+        label = Label.parse(text.decode(errors="replace"))
+        arrays = [np.asarray(store[str(i)]) for i in range(len(self.ATTRIBUTES)) if str(i) in names]
+        table = matching.target_of(label.name, source, self) if label else self
+        table.restore(arrays, label, source)
 
     def get_config(self) -> dict[str, Any]:
-        own = {"count": self.count, "bits": self.bits, "format_version": FORMAT_VERSION}
-        last_delta = {"last_delta": list(self._last_delta)} if self._last_delta else {}
-        return super().get_config() | own | last_delta
+        return super().get_config() | {
+            "count": self.count,
+            "bits": self.bits,
+            "seed": self.label().seed,
+            "row_scales": self._packed.shape[1] > self._updates.layout.index_bytes,
+            "text_bytes": None if self._updates.texts is None else self._texts.shape[0],
+            "last_delta": self._last_delta and list(self._last_delta),
+            "format_version": FORMAT_VERSION,
+        }
 
 
 class Receiver:
@@ -163,32 +226,47 @@ class Receiver:
     def last_delta(self, delta: Delta | None) -> None:
         self._layer._last_delta = delta and (*delta, self._checksum())  # noqa: SLF001
 
-    def check(self, values: np.ndarray, source: str) -> None:
-        packing.check_finite(values, source)
+    def prepare(self, chunks: Iterable[Any], source: str) -> None:
+        collections.deque(chunks, maxlen=0)
+
+    def take_seed(self, header: Header) -> None:
+        self._layer._take_seed(header.seed)  # noqa: SLF001
 
     def replace(self, chunks: Chunks, count: int) -> None:
-        self._updates.replace(chunks, count)
+        self._updates.replace(self._noting_texts(chunks), count)
         self._redirect_weights()
 
     def change(self, chunks: Chunks, removed: np.ndarray) -> None:
         if self._updates.count is None:
-            self._updates.start_from(Packed(*self._layer.get_weights()))
+            weights = self._layer.get_weights()
+            if weights[3:]:
+                texts = strings.split(weights[3], np.diff(weights[4], prepend=0))
+                self._updates.add_texts(weights[0], texts)
+            self._updates.start_from(Packed.of_weights(*weights[:3]))
             self._redirect_weights()
-        self._updates.change(chunks, removed)
+        self._updates.change(self._noting_texts(chunks), removed)
+
+    def _noting_texts(self, chunks: Chunks) -> Chunks:
+        def noted() -> Iterator[dict[str, np.ndarray]]:
+            for chunk in chunks():
+                if "texts" in chunk:
+                    self._updates.add_texts(chunk["keys"], chunk["texts"])
+                yield chunk
+
+        return noted
 
     def _checksum(self) -> int:
         is_updated = self._updates.count is not None
-        centroids = self._updates.centroids() if is_updated else self._layer.weights[-1].numpy()
+        centroids = self._updates.centroids() if is_updated else self._layer.weights[2].numpy()
         return zlib.crc32(centroids.tobytes())
 
     def _redirect_weights(self) -> None:
         for position, weight in enumerate(self._layer.weights):
-            weight.__class__ = _UpdatedWeight
             weight.source_of_values = functools.partial(self._updates.variable, position)
 
 
-class _UpdatedWeight(tf_restore.RestoredByAssign, keras.Variable):
-    """A weight of a table that has taken a delta. It reads as the current rows, to be saved."""
+class _TableWeight(tf_restore.RestoredByAssign, keras.Variable):
+    """Once its table has taken a delta, it reads as the current rows, to be saved."""
 
     # A copy of the variable does not get this, and so is an ordinary one.
     source_of_values: Callable[[], tf.Variable] | None = None
@@ -202,6 +280,8 @@ class _UpdatedWeight(tf_restore.RestoredByAssign, keras.Variable):
         return self.value.shape if self.source_of_values else super().shape
 
     def assign(self, value: Any) -> Any:
+        if clustered_tables.by_name.is_set():
+            return None
         if self.source_of_values:
             raise ValueError(
                 f"{self.path} belongs to a clustered table that has taken deltas, so it cannot be "

@@ -1,7 +1,7 @@
 """`save_delta` and `apply_delta`, which keep a served model up to date while another trains."""
 
 import collections
-import itertools
+import gc
 import threading
 import uuid
 import weakref
@@ -11,9 +11,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import _model
+from weightbook import _assets, _model
 from weightbook._base import arguments, files
-from weightbook.embeddings._layers import clustered
+from weightbook.embeddings._layers import base, clustered, delta_models
 from weightbook.embeddings._layers.base import BaseEmbedding
 from weightbook.embeddings._layers.dynamic import DynamicEmbedding, table_of
 from weightbook.embeddings._storage import (
@@ -22,12 +22,11 @@ from weightbook.embeddings._storage import (
     delta_files,
     keras_files,
     matching,
-    transfer,
 )
 from weightbook.embeddings._storage.delta_files import Manifest, Reader
-from weightbook.embeddings._table import names
+from weightbook.embeddings._table import initial_rows, names
+from weightbook.embeddings._table.host import eagerly_on_host
 from weightbook.embeddings._table.partition import Partition, with_most_workers
-from weightbook.embeddings._table.resources import eagerly_on_host
 from weightbook.embeddings._table.table import ROWS, Delta, Table
 
 # Two threads must not both find that a delta is the next one.
@@ -54,8 +53,11 @@ def save_delta(model: keras.Layer, path: files.Path, *, full: bool = False) -> N
     Args:
         model: A built model that has dynamic tables, or one table.
         path: The file to write. It appears whole or not at all.
-        full: Write every row, so that no earlier delta is needed. The first one after a start
-            or a restore is always full.
+        full: Write every row, so that no earlier delta is needed. A server that is up to date may
+            skip it. The first one after a start or a restore is always full.
+
+    Raises:
+        ValueError: If a row or a weight is NaN. The next delta then holds these changes too.
     """
     layers, path = _table_layers(model, "save_delta"), files.as_path(path)
     tables = {i: table_of(x) for i, x in enumerate(layers) if isinstance(x, DynamicEmbedding)}
@@ -63,28 +65,44 @@ def save_delta(model: keras.Layer, path: files.Path, *, full: bool = False) -> N
         raise ValueError(
             f"{model.name} has only clustered tables. Save deltas from the trained one."
         )
-    partition, weights = _partition(layers), _ordinary_weights(model)
+    partition, weights = _partition(layers), delta_models.ordinary_weights(model)
+    last, since = _place_in_series(list(tables.values()))
+    is_full = arguments.flag("full", full) or not since
     with eagerly_on_host():
-        delta = _next_delta(list(tables.values()), partition, arguments.flag("full", full))
-        frozen = [i for i in range(len(layers)) if i not in tables]
-        manifest = Manifest(delta, [x.name for x in layers], frozen, [w.key for w in weights])
-        headers = {i: transfer.rows_only_header(table) for i, table in tables.items()}
-        senders = {i: changes.Sender(t, headers[i], not delta.number) for i, t in tables.items()}
+        new_series = Delta(partition.all_gather_text(uuid.uuid4().hex)[0], 0)
+        delta = Delta(last.series, last.number + 1) if last and since else new_series
+        manifest = Manifest(
+            delta,
+            tables=[layer.name for layer in layers],
+            frozen=[i for i in range(len(layers)) if i not in tables],
+            weights=[weight.key for weight in weights],
+            after=since.number if since and not is_full else None,
+            table_settings=list(map(delta_models.table_settings, layers)),
+            layers=delta_models.settings(model),
+        )
+        senders = {i: changes.Sender(table, is_full, not since) for i, table in tables.items()}
 
         def arrays() -> Iterator[tuple[str, np.ndarray]]:
             for i, sender in senders.items():
-                rows = keras_files.named_arrays(headers[i], ((ROWS, x) for x in sender.chunks()))
+                rows = keras_files.named_arrays(sender.header, ((ROWS, x) for x in sender.chunks()))
                 yield from delta_files.table_arrays(i, rows, sender.removed())
-            yield from delta_files.weight_arrays(map(_served_values, weights))
+            values = (_checked(w, delta_models.served_values(w), model.name) for w in weights)
+            yield from delta_files.weight_arrays(values)
 
+        # After Ctrl-C the file may exist, and so its number is not used again.
+        for table in tables.values():
+            table.last_delta = delta
         try:
             partition.run_or_fail_together(lambda: _write(partition, path, manifest, arrays()))
-        except BaseException:
-            for sender in senders.values():
-                sender.undo()
+        except (ValueError, OSError):
+            for table in tables.values():
+                table.last_delta = last
             raise
-    for table in tables.values():
-        table.last_delta = table.changes.since = delta
+    # So that a server may skip a full delta, the log goes on past it, unless that is getting long.
+    is_skippable = since and is_full
+    if not is_skippable or any(changes.logged(t) > 2 * t.size() + 2**16 for t in tables.values()):
+        for sender in senders.values():
+            sender.commit(delta)
 
 
 def apply_delta(model: keras.Layer, path: files.Path) -> None:
@@ -101,13 +119,13 @@ def apply_delta(model: keras.Layer, path: files.Path) -> None:
     [[1.0], [2.0]]
 
     Args:
-        model: A built model like the one that was saved, with any number of shards and workers. Its
+        model: A built model like the one that was saved, or a part of it such as one tower. Its
             tables may be clustered. On several workers, all of them make the call.
         path: A full delta, or the one that follows the last that the model has taken.
 
     Raises:
-        ValueError, OSError: If the delta is damaged, out of order or from another model. Nothing
-            is then changed.
+        ValueError, OSError: If the delta is damaged, out of order, from another model or holds
+            NaN. Nothing is then changed.
     """
     layers, path = _table_layers(model, "apply_delta"), files.as_path(path)
     if wrapper := next(iter(_model.wrappers(model)), None):
@@ -120,7 +138,7 @@ def apply_delta(model: keras.Layer, path: files.Path) -> None:
 
         def check() -> tuple[list[_Update], list[tuple[keras.Variable, np.ndarray]]]:
             reader.open(path)
-            return _table_updates(reader, layers), _weight_updates(reader, model)
+            return _table_updates(reader, layers), _weight_updates(reader, model, layers)
 
         updates, assignments = partition.run_or_fail_together(check)
         if len(set(partition.all_gather_text(repr(reader.manifest.delta)))) > 1:
@@ -129,6 +147,8 @@ def apply_delta(model: keras.Layer, path: files.Path) -> None:
             update.apply()
         for variable, values in assignments:
             variable.assign(values)
+        if not _is_traced(layers):
+            _assets.follow_variables(model)
         for update in updates:
             update.receiver.last_delta = reader.manifest.delta
 
@@ -149,22 +169,21 @@ def _partition(layers: list[BaseEmbedding]) -> Partition:
     )
 
 
-def _ordinary_weights(model: keras.Layer) -> list[_model.Weight]:
-    """In an order that does not depend on the names that Keras has made up."""
-    weights = (w for w in _model.weights(model) if not isinstance(w.layer, BaseEmbedding))
-    return sorted(weights, key=lambda weight: names.as_given(weight.key))
+def _place_in_series(tables: list[Table]) -> tuple[Delta | None, Delta | None]:
+    """The tables' last delta, and that since which all their changes are known, if there is one."""
+    places = {(table.last_delta, table.changes and table.changes.since) for table in tables}
+    last, since = places.pop()
+    if places:
+        return None, None
+    return last, since if last and since and last.series == since.series else None
 
 
-def _served_values(weight: _model.Weight) -> np.ndarray:
-    transform = _model.source_of(weight.variable)
-    return np.asarray(transform.final_values()) if transform else _model.values_of(weight.variable)
-
-
-def _next_delta(tables: list[Table], partition: Partition, full: bool) -> Delta:
-    last = tables[0].last_delta
-    if last and not full and all(t.last_delta == t.changes.since == last for t in tables):
-        return Delta(last.series, last.number + 1)
-    return Delta(partition.all_gather_text(uuid.uuid4().hex)[0], 0)
+def _checked(weight: _model.Weight, values: np.ndarray, source: str) -> np.ndarray:
+    # A constant may be infinite on purpose, as a mask is.
+    is_suspect = weight.variable.trainable or (values != values).any()
+    if is_suspect and keras.backend.is_float_dtype(weight.variable.dtype):
+        checks.check_finite(values, f"{weight.key} of {source}")
+    return values
 
 
 def _write(partition: Partition, path: str, manifest: Manifest, arrays: Iterator[Any]) -> None:
@@ -181,24 +200,30 @@ class _Update:
 
     def __init__(self, reader: Reader, position: int, layer: Any) -> None:
         self._layer, self._stored = layer, reader.table(position)
+        self._series = reader.manifest.delta.series
         is_dynamic = isinstance(layer, DynamicEmbedding)
         self.receiver: Any = (
             changes.Receiver(table_of(layer)) if is_dynamic else clustered.Receiver(layer)
         )
-        self._is_full, self._removed = not reader.manifest.delta.number, reader.removed(position)
+        self._is_full, self._removed = reader.manifest.after is None, reader.removed(position)
         _check_order(reader, layer, self.receiver.last_delta)
         checks.check_header(self._stored, layer.name, layer.output_dim, layer.key_dtype)
+        ours, theirs = delta_models.table_settings(layer), reader.manifest.table_settings[position]
+        if initial_rows.has_seed(layer.initializer):
+            ours["seed"] = layer.initial.seed
+        # Version 1 does not tell the seed.
+        theirs = theirs and theirs | {"seed": self._stored.header.seed}
+        delta_models.check_settings(ours, theirs, layer.name, reader.path)
         self._count = 0
-        for chunk in self._chunks():
-            self.receiver.check(chunk["values"], self._stored.source)
-            self._count += len(chunk["keys"])
+        self.receiver.prepare(self._checked_chunks(), self._stored.source)
 
     def apply(self) -> None:
-        if self._is_full and (last := self.receiver.last_delta):
+        if (last := self.receiver.last_delta) and last.series != self._series:
             _left.setdefault(self._layer, set()).add(last.series)
         self.receiver.last_delta = None  # If this is interrupted, only a full delta can mend it.
         if key_dtype := self._stored.header.key_dtype:
             self._layer._accept_dtype(key_dtype)  # noqa: SLF001
+        self.receiver.take_seed(self._stored.header)
         if self._is_full:
             self.receiver.replace(self._chunks, self._count)
         else:
@@ -207,22 +232,30 @@ class _Update:
     def _chunks(self) -> Iterator[dict[str, np.ndarray]]:
         return (columns for _, columns in self._stored.chunks())
 
+    def _checked_chunks(self) -> Iterator[dict[str, np.ndarray]]:
+        for chunk in self._chunks():
+            checks.check_finite(chunk["values"], self._stored.source)
+            self._count += len(chunk["keys"])
+            yield chunk
+
 
 def _table_updates(reader: Reader, layers: list[BaseEmbedding]) -> list[_Update]:
     manifest = reader.manifest
-    pairs = matching.match_all([layer.name for layer in layers], manifest.tables, reader.path)
+    pairs = matching.match_all(
+        [layer.name for layer in layers], manifest.tables, reader.path, may_be_part=True
+    )
     return [_Update(reader, j, layers[i]) for i, j in pairs.items() if j not in manifest.frozen]
 
 
 def _check_order(reader: Reader, layer: keras.Layer, last: Delta | None) -> None:
-    series, number = reader.manifest.delta
+    (series, number), after = reader.manifest.delta, reader.manifest.after
     if last and last.series == series:
-        if number == last.number + 1:
+        if (after or 0) <= last.number < number:
             return
         problem = f"has taken delta {last.number}. Apply delta {last.number + 1} next"
     elif series in _left.get(layer, ()):
         problem = "has gone on to a later series. Apply the next delta of that one"
-    elif number:
+    elif after is not None:
         problem = "has taken none of that series. Apply the deltas in order, from the full one"
     else:
         return
@@ -232,15 +265,52 @@ def _check_order(reader: Reader, layer: keras.Layer, last: Delta | None) -> None
     )
 
 
-def _weight_updates(reader: Reader, model: keras.Layer) -> list[tuple[keras.Variable, np.ndarray]]:
-    weights, keys = _ordinary_weights(model), reader.manifest.weights
-    arrays = [reader.weight(i) for i in range(len(keys))]
-    ours = [f"{names.as_given(w.key)} of shape {tuple(w.variable.shape)}" for w in weights]
-    theirs = [f"{names.as_given(k)} of shape {x.shape}" for k, x in zip(keys, arrays, strict=True)]
-    for our, their in itertools.zip_longest(ours, theirs, fillvalue="no more weights"):
-        if our != their:
-            raise ValueError(
-                f"{reader.path} has {their} where {model.name} has {our}. Nothing was changed; "
-                "apply it to a model like the one that was saved."
+def _weight_updates(
+    reader: Reader, model: keras.Layer, tables: list[BaseEmbedding]
+) -> list[tuple[keras.Variable, np.ndarray]]:
+    manifest, weights = reader.manifest, delta_models.ordinary_weights(model)
+    ours = [weight.key for weight in weights]
+    all_ours, all_theirs = (
+        ours + list(delta_models.settings(model)),
+        [*manifest.weights, *manifest.layers],
+    )
+    part = delta_models.part_of(model, all_ours, all_theirs)
+    pairs, updates = delta_models.pairs(ours, manifest.weights, part), []
+    positions = {key: position for position, key in enumerate(manifest.weights)}
+    for weight in weights:
+        key, shape = names.as_given(weight.key), tuple(weight.variable.shape)
+        values = reader.weight(positions[pairs[weight.key]]) if weight.key in pairs else None
+        if values is None or values.shape != shape:
+            theirs = (
+                "nothing that is surely the same"
+                if values is None
+                else f"{key} of shape {values.shape}"
             )
-    return [(weight.variable, array) for weight, array in zip(weights, arrays, strict=True)]
+            raise ValueError(
+                f"{reader.path} has {theirs} where {model.name} has {key} of shape {shape}. "
+                "Nothing was changed; apply it to a model like the one that was saved. For a part "
+                "of that, give its layers the same names in both."
+            )
+        updates.append((weight.variable, _checked(weight, values, reader.path)))
+    delta_models.check_layers(model, manifest.layers, part, reader.path)
+    for weight, (old, new) in zip(weights, updates, strict=True):
+        if _assets.is_copied(weight.layer) and not np.array_equal(old, new):
+            _follow_statistics(
+                model, tables, f"{reader.path} has other statistics for {weight.layer.name}"
+            )
+    return updates
+
+
+def _follow_statistics(model: keras.Layer, tables: list[BaseEmbedding], problem: str) -> None:
+    """Keras's own functions are traced anew, but those of the user hold the old statistics."""
+    gc.collect()
+    if _is_traced(tables):
+        raise ValueError(
+            f"{problem}, and a tf.function has been traced with the old ones. Nothing was changed; "
+            "apply the first delta before tracing, and the function will follow all later ones."
+        )
+    _assets.follow_variables(model)
+
+
+def _is_traced(tables: list[BaseEmbedding]) -> bool:
+    return any(not called.isdisjoint(tables) for called in list(base.tables_by_graph.values()))

@@ -1,6 +1,9 @@
 """`DynamicEmbedding`, the layer whose table grows as it trains."""
 
 import dataclasses
+import os
+import random
+import zlib
 from typing import Any
 
 import keras
@@ -8,14 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import distribute
-from weightbook._base import arguments
+from weightbook._base import arguments, files
 from weightbook.embeddings._layers import base, inputs, padding
 from weightbook.embeddings._storage import checks, hooks, keras_files, matching, schema, transfer
 from weightbook.embeddings._storage.state import TableState
-from weightbook.embeddings._table import hashing, lookup
+from weightbook.embeddings._table import hashing, initial_rows, lookup, names, top_k
 from weightbook.embeddings._table.eviction import RULES as EVICTION_RULES
+from weightbook.embeddings._table.host import eagerly_on_host
 from weightbook.embeddings._table.partition import Partition
-from weightbook.embeddings._table.resources import eagerly_on_host
 from weightbook.embeddings._table.table import ROWS, SLOT, Options, Table
 from weightbook.embeddings._training.table_variable import TableVariable
 
@@ -33,7 +36,7 @@ class DynamicEmbedding(base.BaseEmbedding):
     ([-3, 7, 1152921504606846976], (3, 4))
 
     A lookup never changes the table: `DynamicEmbeddingOptimizer` adds the keys. A key without a
-    row gives its initial row, which depends only on the key and the initializer.
+    row gives its initial row, which depends only on the key, the initializer and the seed.
 
     A layer that is created in the scope of several workers is spread over them. All of them
     must then make the same calls to it, in the same order.
@@ -44,7 +47,7 @@ class DynamicEmbedding(base.BaseEmbedding):
             worker and has its own checkpoint file. By default, one for each worker.
         combiner: `"sum"`, `"mean"` or `"sqrtn"`, to join the rows along the last axis of the ids.
         initializer: RandomUniform, RandomNormal, TruncatedNormal, Zeros, Ones or Constant. If it
-            has no seed, the seed is 0.
+            has no seed, that comes from the table's name, or without one is drawn at random.
         key_dtype: `"int64"` or `"string"`. By default, the first ids decide.
         admit_after: The number of training steps in which a key must occur to get a row.
         max_size: The most keys that the table holds after a training step.
@@ -56,6 +59,8 @@ class DynamicEmbedding(base.BaseEmbedding):
             makes a Keras mask.
         row_dtype: `"float16"` or `"bfloat16"`, to store the rows in half the memory. Lookups and
             the optimizer's slots stay float32.
+        directory: A local folder in whose files to keep the rows and slots, so that they can
+            outgrow memory. It is working space, and no saved model remembers it.
     """
 
     def __init__(
@@ -72,6 +77,7 @@ class DynamicEmbedding(base.BaseEmbedding):
         max_age: int | None = None,
         padding_id: int | str | None = None,
         row_dtype: str | None = None,
+        directory: files.Path | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(output_dim, combiner, initializer, key_dtype, padding_id, **kwargs)
@@ -81,21 +87,26 @@ class DynamicEmbedding(base.BaseEmbedding):
         self.eviction = base.one_of("eviction", eviction, tuple(EVICTION_RULES))
         self.max_age = None if max_age is None else arguments.integer("max_age", max_age, 1)
         self.row_dtype = base.dtype_name("row_dtype", row_dtype, (None, *schema.ROW_DTYPES))
-        self.supports_jit = False  # XLA has no hash tables.
+        self.supports_jit = False  # XLA cannot call Python.
 
+        world = distribute.world_of(tf.distribute.get_strategy()).of_workers
+        partition = Partition(world, self.shards or world.workers)
+        has_seed = initial_rows.has_seed(self.initializer)
+        seed = self.initial.seed if has_seed else _default_seed(self.name, partition)
         options = Options(
             width=self.output_dim,
             dtype=self._working_dtype,
             row_dtype=self.row_dtype or self.variable_dtype,
-            initial=self._initial,
+            initial=dataclasses.replace(self.initial, seed=seed),
+            has_seed=has_seed,
             admit_after=self.admit_after,
             max_size=self.max_size,
             eviction=self.eviction,
             max_age=self.max_age,
             padding_key=None if padding_id is None else _key_of(self.padding_id),
+            directory=None if directory is None else _local_folder(directory),
         )
-        world = distribute.world_of(tf.distribute.get_strategy()).of_workers
-        table = Table(self.name, options, Partition(world, self.shards or world.workers))
+        table = Table(self.name, options, partition)
         if self._key_dtype:
             table.set_key_dtype(self._key_dtype)
         variable = self.add_weight(
@@ -123,10 +134,10 @@ class DynamicEmbedding(base.BaseEmbedding):
         keys = hashing.to_keys(ids)
         return self._anchor.attach_gradient(lookup.rows_of(table_of(self), keys), keys, ids)
 
-    def _top_k(self, queries: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
+    def _top_k(self, queries: tf.Tensor, k: Any) -> list[tf.Tensor]:
         if not tf.executing_eagerly():  # The graph depends on the type of the keys from now on.
             self._accept_dtype(self.input_dtype)
-        return lookup.top_k(table_of(self), queries, k)
+        return top_k.top_k(table_of(self), queries, k)
 
     @tf.autograph.experimental.do_not_convert
     def size(self) -> Any:
@@ -147,15 +158,16 @@ class DynamicEmbedding(base.BaseEmbedding):
                 f"{self.name} has no slot {slot!r}. It has {list(table.slots) or 'none'}; slots "
                 "come with the optimizer's first step."
             )
-        header = transfer.rows_only_header(table)
-        if slot:
-            header = dataclasses.replace(header, slots={slot: table.slots[slot]})
-        names = "texts" if self.key_dtype == "string" else "keys", SLOT + slot if slot else "values"
-        with eagerly_on_host():
-            # The first chunk is empty, and gives the types and shapes if the table is empty too.
-            chunks: list[Any] = [transfer.empty_chunk(table, header, ROWS)]
-            chunks += transfer.all_chunks(table, header, ROWS)
-        keys, values = (np.concatenate([chunk.pop(name) for chunk in chunks]) for name in names)
+        header = transfer.header_of(table)
+        slots = {slot: header.slots[slot]} if slot else {}
+        header = dataclasses.replace(header, slots=slots, has_usage=False)
+        wanted = (
+            "texts" if self.key_dtype == "string" else "keys",
+            SLOT + slot if slot else "values",
+        )
+        # The first chunk is empty, and gives the types and shapes if the table is empty too.
+        chunks = [transfer.empty_chunk(header, ROWS), *transfer.all_chunks(table, header, ROWS)]
+        keys, values = (np.concatenate([chunk.pop(name) for chunk in chunks]) for name in wanted)
         order = np.argsort(keys)
         return keys[order], values[order].astype(self._working_dtype, copy=False)
 
@@ -187,20 +199,16 @@ class DynamicEmbedding(base.BaseEmbedding):
                 "Leave it out of the keys."
             )
         checks.check_range(table, values, "values")
-        chunk_size = transfer.header_of(table).chunk_size
         with eagerly_on_host():
-            for start in range(0, len(ids), chunk_size):
-                chunk = slice(start, start + chunk_size)
-                texts = ids[chunk]  # Only a table of strings has a column for them.
-                columns = {"keys": hashing.to_keys(texts).numpy(), "texts": texts.numpy()}
-                transfer.put(table, ROWS, columns | {"values": values[chunk]})
+            columns = {"keys": hashing.to_keys(ids).numpy(), "texts": ids.numpy(), "values": values}
+        transfer.put(table, ROWS, columns)  # Only a table of strings has a column for "texts".
 
     def remove(self, keys: Any) -> None:
         """Forgets these keys, with their slots and counters. Unknown keys are ignored."""
         ids = tf.reshape(self._eager_ids(keys, "remove"), [-1])
         super()._accept_dtype(ids.dtype)  # Checks the type, without fixing it for an empty table.
         with eagerly_on_host():
-            transfer.remove(table_of(self), hashing.to_keys(ids))
+            transfer.remove(table_of(self), hashing.to_keys(ids).numpy())
 
     def _eager_ids(self, keys: Any, method: str) -> tf.Tensor:
         checks.check_eager(method)
@@ -213,13 +221,24 @@ class DynamicEmbedding(base.BaseEmbedding):
     def load_own_variables(self, store: Any) -> None:
         with eagerly_on_host():
             stored = keras_files.read(store, f"The file's {self.name}")
-            transfer.replace(matching.target_of(stored, table_of(self)), stored)
+            table = matching.target_of(stored.header.name, stored.source, table_of(self))
+            transfer.replace(table, stored)
 
     def get_config(self) -> dict[str, Any]:
-        names = ["shards", "admit_after", "max_size", "eviction"]
-        # Without these two, an earlier release can still load the layer.
-        names += [name for name in ("max_age", "row_dtype") if getattr(self, name)]
-        return super().get_config() | {name: getattr(self, name) for name in names}
+        own = "shards", "admit_after", "max_size", "eviction", "max_age", "row_dtype"
+        return super().get_config() | {name: getattr(self, name) for name in own}
+
+
+def _default_seed(name: str, partition: Partition) -> int:
+    # `keras.utils.set_random_seed` seeds `random`. A made-up name varies from model to model.
+    own = random.getrandbits(32) if names.is_made_up(name) else zlib.crc32(name.encode())
+    return int(partition.joined(np.array([own]))[0])
+
+
+def _local_folder(directory: files.Path) -> str:
+    if not files.is_local(path := files.as_path(directory, "directory")):
+        raise ValueError(f"directory must be a folder on this machine; got {path}.")
+    return os.path.abspath(path)
 
 
 def _key_of(id_: Any) -> int:

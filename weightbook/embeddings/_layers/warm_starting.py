@@ -10,7 +10,7 @@ from weightbook.embeddings._storage import checks, matching, transfer
 from weightbook.embeddings._storage.checkpoints import restoring, shard_files
 from weightbook.embeddings._storage.state import tables_of
 from weightbook.embeddings._table import names
-from weightbook.embeddings._table.resources import eagerly_on_host
+from weightbook.embeddings._table.host import eagerly_on_host
 from weightbook.embeddings._table.table import Table
 
 

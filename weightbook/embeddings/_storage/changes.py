@@ -1,62 +1,56 @@
 """Takes what has changed out of a dynamic table, and puts it into another."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from weightbook.embeddings._storage import checks, transfer
 from weightbook.embeddings._storage.schema import Header
-from weightbook.embeddings._table.lock import Lock
-from weightbook.embeddings._table.resources import Column, HashTable
+from weightbook.embeddings._table.store import Columns, Store
 from weightbook.embeddings._table.table import ROWS, ChangeLog, Delta, Table
-from weightbook.embeddings._table.tracing import traced_once
 
-Columns = dict[str, np.ndarray]
+Chunks = Callable[[], Iterable[Columns]]
 
 
 class Sender:
-    """One table's part of a delta. Creating it starts the log for the next one.
+    """One table's part of a delta. The log forgets no change before `commit`.
 
-    Use this inside `eagerly_on_host`. A row that another thread changes meanwhile is sent again
-    with the next delta.
+    A row that another thread changes meanwhile is sent again with the next delta.
     """
 
-    def __init__(self, table: Table, header: Header, is_full: bool) -> None:
-        self._table, self._header, self._is_full = table, header, is_full
-        if is_full:
-            table.changes.stop()
-        columns = {name: table.rows.columns[name] for name in header.columns(ROWS)}
-        self._rows, self._removed = _take(table.changes, table.rows.index, columns, table.lock)
+    def __init__(self, table: Table, is_full: bool, starts_series: bool) -> None:
+        self._table, self._keys, self._removed = table, None, np.zeros(0, np.int64)
+        self.header = transfer.rows_only_header(table)
+        with table.lock.unchanged:
+            if starts_series or table.changes is None:
+                table.changes = ChangeLog()
+            self._log = table.changes
+            if not is_full:
+                keys = np.unique(np.concatenate([store["keys"] for store in self._log.stores]))
+                is_here = table.rows.contains(keys)
+                self._keys, self._removed = keys[is_here], keys[~is_here]
+            self._log.stores.append(Store())
 
     def chunks(self) -> Iterator[Columns]:
         """The rows of all workers. Every worker must read to the end."""
-        if self._is_full:
-            return transfer.all_chunks(self._table, self._header, ROWS)
-        rows, size = {name: x.numpy() for name, x in self._rows.items()}, self._header.chunk_size
-        starts = range(0, len(rows["keys"]), size)
-        own = ({name: x[start : start + size] for name, x in rows.items()} for start in starts)
-        return transfer.gather_chunks(self._table, own, self._header, ROWS)
+        for chunk in transfer.all_chunks(self._table, self.header, ROWS, self._keys):
+            checks.check_finite(chunk["values"], self._table.name)
+            yield chunk
 
     def removed(self) -> np.ndarray:
         """The removed keys of all workers."""
-        return self._table.partition.all_gather(self._removed).numpy()
+        return self._table.partition.joined(self._removed)
 
-    def undo(self) -> None:
-        """Keeps the changes for the next delta, since this one was not written."""
-        self._table.changes.add(tf.concat([self._rows["keys"], self._removed], 0))
-        if self._is_full:
-            self._table.changes.stop()
+    def commit(self, delta: Delta) -> None:
+        """Makes the next delta hold only what has changed since this one."""
+        self._log.since = delta
+        del self._log.stores[:-1]
 
 
-@traced_once
-def _take(log: ChangeLog, index: HashTable, columns: dict[str, Column], lock: Lock) -> Any:
-    """The columns for the logged keys that have a row, and the other logged keys."""
-    with lock.held():
-        keys = log.restart()
-        rows = index.find(keys)
-        return {name: x.read(rows[rows >= 0]) for name, x in columns.items()}, keys[rows < 0]
+def logged(table: Table) -> int:
+    """How many entries the logs of all workers have."""
+    stores = table.changes.stores if table.changes else []
+    return int(table.partition.total(sum(store.size + 1 for store in stores)))
 
 
 class Receiver:
@@ -73,18 +67,29 @@ class Receiver:
     def last_delta(self, delta: Delta | None) -> None:
         self._table.last_delta = delta
 
-    def check(self, values: np.ndarray, source: str) -> None:
-        checks.check_range(self._table, values, source)
+    def prepare(self, chunks: Iterable[Columns], source: str) -> None:
+        """Raises if the table cannot take these rows."""
 
-    def replace(self, chunks: Callable[[], Iterable[Columns]], count: int) -> None:
-        before, kept = self._table.rows.index.keys().numpy(), [np.zeros(0, np.int64)]
+        def checked() -> Iterator[np.ndarray]:
+            for chunk in chunks:
+                checks.check_range(self._table, chunk["values"], source)
+                yield chunk["keys"]
+
+        transfer.reserve(self._table, checked())
+
+    def take_seed(self, header: Header) -> None:
+        self._table.take_seed(header.seed)
+
+    def replace(self, chunks: Chunks, count: int) -> None:
+        before = transfer.keys_of(self._table, ROWS)
+        came = Store()
         for chunk in chunks():
             transfer.put(self._table, ROWS, chunk)
-            kept.append(chunk["keys"] if len(before) else kept[0])
-        transfer.remove(self._table, np.setdiff1d(before, np.concatenate(kept), assume_unique=True))
+            if len(before):
+                came.put({"keys": np.unique(chunk["keys"])})
+        transfer.remove(self._table, before[~came.contains(before)])
 
-    def change(self, chunks: Callable[[], Iterable[Columns]], removed: Any) -> None:
+    def change(self, chunks: Chunks, removed: np.ndarray) -> None:
         for chunk in chunks():
             transfer.put(self._table, ROWS, chunk)
-        if len(removed):
-            transfer.remove(self._table, removed)
+        transfer.remove(self._table, removed)

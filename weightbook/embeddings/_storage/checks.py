@@ -32,6 +32,14 @@ def check_header(stored: StoredTable, name: str, width: int, key_dtype: str | No
             )
 
 
+def check_finite(values: np.ndarray, source: str) -> None:
+    if not np.isfinite(values).all():
+        raise ValueError(
+            f"{source} holds NaN or infinite values, which cannot be served. Training has probably "
+            "diverged: use an earlier checkpoint."
+        )
+
+
 def check_range(table: Table, values: Any, source: str) -> None:
     """Raises if a finite value would become infinite in a table of float16."""
     if table.options.row_dtype == "float16":

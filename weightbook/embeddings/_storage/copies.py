@@ -6,38 +6,35 @@ import tensorflow as tf
 
 from weightbook import distribute
 from weightbook.embeddings._storage import keras_files, transfer
+from weightbook.embeddings._table import calls
+from weightbook.embeddings._table.host import HOST, eagerly_on_host
 from weightbook.embeddings._table.partition import Partition
-from weightbook.embeddings._table.resources import HOST, eagerly_on_host
 from weightbook.embeddings._table.table import Table
 
 
 def broadcast(table: Table, workers: distribute.World, root: int) -> None:
     """Gives every worker the rows, slots and counters of `root`, also from inside a graph."""
 
-    def send() -> None:
+    def send(tables: list[Table]) -> list[np.ndarray]:
+        (table,) = tables
         with eagerly_on_host(), distribute.entered(workers):
             arrays = {"is_fresh": np.array([table.is_freshly_loaded()])}
             if workers.worker == root:
                 keras_files.write(table, arrays, with_slots=True)
             data = distribute.broadcast_bytes(safetensors.numpy.save(arrays), root)
             arrays = safetensors.numpy.load(data)
-            # The root loads them too, since expiry depends on the order of the rows.
+            # The root loads them too, so that all start their next delta and their expiry afresh.
             transfer.replace(table, keras_files.read(arrays, f"Rank {root}'s {table.name}"))
             if not arrays["is_fresh"]:  # Otherwise a new optimizer would take over the old slots.
                 table.loaded_at_step = None
+        return []
 
-    # A graph keeps the order of the ops on one resource, and every use of a table has this one.
-    version = table.lock.version
-    with tf.device(HOST), tf.control_dependencies([version.read()]):
-        done = distribute.in_order(workers, send)
-    if done is not None:
-        with tf.device(HOST), tf.control_dependencies([done]):
-            version.assign(version.read())
+    calls.Call(send, [table], [], []).run(workers)
 
 
 def share_texts(table: Table, workers: distribute.World, keys: tf.Tensor) -> None:
     """Tells the other workers the strings behind these keys, which only this one has looked up."""
     with tf.device(HOST):
         everyone, keys = Partition(workers, workers.workers), tf.unique(keys).y
-        texts = everyone.all_gather(table.recent_texts.find(keys))
+        texts = everyone.all_gather(table.recent_texts.lookup(keys))
         table.recent_texts.insert(everyone.all_gather(keys), texts)

@@ -7,6 +7,7 @@ import json
 import zipfile
 import zlib
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from weightbook.embeddings._storage import keras_files, schema
 from weightbook.embeddings._storage.schema import StoredTable
 from weightbook.embeddings._table.table import Delta
 
-FORMAT_VERSION = 1
+# Version 2 added `after`, `table_settings` and `layers`.
+FORMAT_VERSION = 2
 _MANIFEST = "delta.json"
 _ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, MemoryError
 
@@ -31,12 +33,18 @@ class Manifest:
         tables: The names of the model's tables.
         frozen: The positions in `tables` of the clustered ones, for which it holds nothing.
         weights: The keys of the ordinary weights.
+        after: The number of the delta since which it holds the changes, or None if it is full.
+        table_settings: For each table, what decides its outputs besides its rows.
+        layers: The same for Keras's own layers, by their keys.
     """
 
     delta: Delta
     tables: list[str]
     frozen: list[int]
     weights: list[str]
+    after: int | None
+    table_settings: list[dict[str, Any]]
+    layers: dict[str, dict[str, Any]]
 
 
 def table_arrays(position: int, rows: NamedArrays, removed: np.ndarray) -> NamedArrays:
@@ -70,8 +78,12 @@ class Reader(contextlib.ExitStack):
         with self._reporting_damage():
             self._archive = self.enter_context(zipfile.ZipFile(local))
             fields = json.loads(self._read(_MANIFEST))
-            schema.check_version(fields.pop("version"), FORMAT_VERSION)
-            self.manifest = Manifest(**fields | {"delta": Delta(*fields["delta"])})
+            schema.check_version(version := fields.pop("version"), FORMAT_VERSION)
+            fields["delta"] = delta = Delta(*fields["delta"])
+            if version == 1:
+                fields["after"] = delta.number - 1 if delta.number else None
+                fields |= {"table_settings": [{} for _ in fields["tables"]], "layers": {}}
+            self.manifest = Manifest(**fields)
 
     def table(self, position: int) -> StoredTable:
         source = f"The table {self.manifest.tables[position]} in {self.path}"

@@ -15,8 +15,10 @@ import h5py
 import keras
 import numpy as np
 
+from weightbook import _model
 from weightbook._compat import wrapping
 from weightbook.embeddings._storage import keras_files, matching, schema
+from weightbook.embeddings._storage.labels import Label, Labelled
 from weightbook.embeddings._storage.state import tables_of
 
 # A header is far smaller. This keeps a damaged file from claiming a huge one.
@@ -31,9 +33,15 @@ def install() -> None:
 def _load_weights(
     original: Any, model: keras.Model, filepath: Any, skip_mismatch: bool = False, **options: Any
 ) -> Any:
-    tables, path = tables_of(model), str(filepath)
-    if not tables or (stored := _names_in_file(path)) is None:
+    tables: list[Any] = tables_of(model)
+    clustered, path = [x for x in _model.layers(model) if isinstance(x, Labelled)], str(filepath)
+    if not (tables or clustered) or (found := _names_in_file(path)) is None:
         return original(model, filepath, skip_mismatch, **options)
+    # The clustered tables of an earlier release have no names.
+    tables, stored = (
+        tables + (clustered if found["label"] else []),
+        found["header"] + found["label"],
+    )
     if not (skip_mismatch or options.get("objects_to_skip")):
         matching.match_all([table.name for table in tables], stored, path)
     with matching.redirecting(tables, stored):
@@ -55,25 +63,31 @@ def _set_weights(original: Any, layer: keras.Layer, weights: Sequence[Any]) -> A
         return original(layer, weights)
 
 
-def _names_in_file(path: str) -> list[str] | None:
-    """The names of a file's tables. None if it cannot tell, which leaves any error to Keras."""
-    headers: list[bytes] = []
+def _names_in_file(path: str) -> dict[str, list[str]] | None:
+    """The names of a file's tables, by whether a "header" or a "label" tells them.
+
+    None if it cannot tell, which leaves any error to Keras.
+    """
+    found: dict[str, list[str]] = {"header": [], "label": []}
 
     def visit(name: str, item: Any) -> None:
-        is_header = name.endswith("vars/header") and isinstance(item, h5py.Dataset)
+        is_header = name.endswith(("vars/header", "vars/label")) and isinstance(item, h5py.Dataset)
         if (
             is_header
             and item.nbytes <= _MAX_HEADER_BYTES
             and not (item.external or item.is_virtual)
         ):
-            headers.append(item[()].tobytes())
+            if name.endswith("header"):
+                found["header"].append(schema.parse_header(item[()].tobytes())[0].name)
+            elif label := Label.parse(item[()].tobytes().decode(errors="replace")):
+                found["label"].append(label.name)
 
     try:
         with schema.reporting_damage(path, OSError, RuntimeError, zipfile.BadZipFile):
             for source in _hdf5_files(path):
                 with h5py.File(source, "r") as file:
                     file.visititems(visit)
-            return [schema.parse_header(text)[0].name for text in headers]
+            return found
     except ValueError:
         return None
 

@@ -11,12 +11,10 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from weightbook.embeddings._storage.schema import StoredTable
 from weightbook.embeddings._table import names
-from weightbook.embeddings._table.table import Table
 
 # While Keras loads a model's weights: the tables that were matched by name, by their stored names.
-_targets = contextvars.ContextVar[Mapping[str, Table]]("targets")
+_targets = contextvars.ContextVar[Mapping[str, Any]]("targets")
 
 
 def match(
@@ -49,10 +47,18 @@ def _unique(table_names: Mapping[Any, str]) -> dict[str, Any]:
     return {name: key for key, name in table_names.items() if counts[name] == 1}
 
 
-def match_all(ours: Sequence[str], theirs: Sequence[str], source: str) -> dict[int, int]:
-    """`match` for two lists, in which order stands for place. Raises if any table is left over."""
+def match_all(
+    ours: Sequence[str], theirs: Sequence[str], source: str, may_be_part: bool = False
+) -> dict[int, int]:
+    """`match` for two lists, in which order stands for place. Raises if any table is left over.
+
+    With `may_be_part`, some of `theirs` may be, if all of `ours` are found by name.
+    """
     if list(ours) == list(theirs):
         return {i: i for i in range(len(ours))}
+    named = by_name(dict(enumerate(ours)), dict(enumerate(theirs)))
+    if may_be_part and len(named) == len(ours):
+        return named
     every_pair = list(itertools.product(range(len(ours)), range(len(theirs))))
     # Otherwise an unnamed table might take the partner of a named one.
     given = [
@@ -80,7 +86,7 @@ def check_none_left(source: str, missing: Sequence[str], extra: Sequence[str]) -
 
 
 @contextlib.contextmanager
-def redirecting(tables: Sequence[Table], stored_names: Sequence[str]) -> Iterator[None]:
+def redirecting(tables: Sequence[Any], stored_names: Sequence[str]) -> Iterator[None]:
     """While Keras hands out stored tables by place, makes `target_of` go by their names."""
     pairs = by_name({table: table.name for table in tables}, dict(enumerate(stored_names)))
     token = _targets.set({stored_names[j]: table for table, j in pairs.items()})
@@ -90,14 +96,14 @@ def redirecting(tables: Sequence[Table], stored_names: Sequence[str]) -> Iterato
         _targets.reset(token)
 
 
-def target_of(stored: StoredTable, in_its_place: Table) -> Table:
-    """The table to fill with what Keras has handed to the table `in_its_place`."""
-    name, targets = stored.header.name, _targets.get({})
+def target_of(name: str, source: str, in_its_place: Any) -> Any:
+    """The table to fill with the stored table `name`, which Keras has handed to `in_its_place`."""
+    targets = _targets.get({})
     if name in targets:
         return targets[name]
     if in_its_place in targets.values() or not _may_be_same(name, in_its_place.name):
         raise ValueError(
-            f"{stored.source} is the table {name!r}, and not {in_its_place.name!r}. It was not "
+            f"{source} is the table {name!r}, and not {in_its_place.name!r}. It was not "
             "loaded. Give each table the name that it was saved with, or use assign to copy rows."
         )
     return in_its_place

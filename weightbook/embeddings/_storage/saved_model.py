@@ -1,4 +1,4 @@
-"""Fills a table when a SavedModel is loaded, with stock ops alone."""
+"""Fills a table's frozen copy when a SavedModel is loaded, with stock ops alone."""
 
 import pathlib
 from typing import Any
@@ -8,7 +8,8 @@ import tensorflow as tf
 from weightbook._base import tensor_files
 from weightbook._compat import tf_checkpoints
 from weightbook.embeddings._storage.checkpoints import shard_files
-from weightbook.embeddings._table.resources import Column, Owner, eagerly_on_host
+from weightbook.embeddings._table import frozen
+from weightbook.embeddings._table.host import eagerly_on_host
 from weightbook.embeddings._table.table import ROWS, Table
 
 # The graph is traced before TensorFlow decides on a table's path in the checkpoint. So the saver
@@ -19,45 +20,34 @@ PATH_TENSOR_PREFIX = "weightbook.served/"
 _ASSET = pathlib.Path(__file__).parent.parent / "dynamic_tables.txt"
 
 
-class TableLoader(Owner, tf_checkpoints.Trackable):
+class TableLoader(frozen.Shelf, tf_checkpoints.Trackable):
     """A resource whose initializer reads a table's shards, as a vocabulary's reads its file.
 
     The shards are those in the SavedModel's own checkpoint, so the rows are stored only once, and
-    each is written by the worker that owns it. The value of the scalar is not used: TensorFlow
-    runs initializers only for resources.
+    each is written by the worker that owns it. The resource itself stays empty: TensorFlow runs
+    initializers only for resources.
 
     Attributes:
         path_tensor: The name of the tensor that holds the table's path in the checkpoint.
     """
 
     def __init__(self, table: Table) -> None:
-        super().__init__(tf.raw_ops.VarHandleOp, dtype=tf.int64, shape=[])
+        super().__init__()
         self.table = table
         self.path_tensor = PATH_TENSOR_PREFIX + self.shared_name
         with eagerly_on_host():
             self._asset = tf.saved_model.Asset(str(_ASSET))
 
     def saved_model_children(self) -> dict[str, Any]:
-        table, lock = self.table, self.table.lock
-        resources = {"index": table.rows.index, "whole": table.holds_all_shards, **self._columns()}
-        resources |= {"mutex": lock.mutex, "version": lock.version}
-        return {name: each.owner for name, each in resources.items()} | {"landmark": self._asset}
-
-    def _columns(self) -> dict[str, Column]:
-        """The rows, and the ids that `top_k` returns."""
-        columns = self.table.rows.columns
-        return {
-            name: columns[name] for name in ("values", "texts" if "texts" in columns else "keys")
-        }
+        return {"shelf": frozen.shelf(), "landmark": self._asset}
 
     def initialize(self) -> Any:
         table, shards = self.table, self.table.partition.shards
-        index, columns = table.rows.index, self._columns()
         prefix = tf.strings.regex_replace(
             self._asset.asset_path, r"assets[/\\]+[^/\\]+$", "variables/variables"
         )
 
-        def read(name: Any, dtype: tf.DType, shape: Any) -> tf.Tensor:
+        def read(name: Any, dtype: Any, shape: Any) -> tf.Tensor:
             return tf.ensure_shape(tensor_files.load_tensor(prefix, name, dtype), shape)
 
         path = read(self.path_tensor, tf.string, [])
@@ -66,24 +56,26 @@ class TableLoader(Owner, tf_checkpoints.Trackable):
         chunk_names = tf.concat(
             [n + tf.as_string(tf.range(tf.size(s))) for n, s in zip(names, sizes, strict=True)], 0
         )
+        sizes = tf.cast(tf.concat(sizes, 0), tf.int32)
+        ends = tf.cumsum(sizes)
 
-        def load_chunk(i: tf.Tensor, start: tf.Tensor) -> list[tf.Tensor]:
-            keys = read(chunk_names[i] + "/keys", tf.int64, [None])
-            end = start + tf.size(keys, tf.int64)
-            rows = tf.range(start, end)
-            for name, column in columns.items():
-                column.write(rows, read(chunk_names[i] + f"/{name}", column.dtype, column.shape))
-            index.insert(keys, rows)
-            return [i + 1, end]
+        def column(name: str, dtype: Any, *row_shape: int) -> tf.Tensor:
+            def load_chunk(i: tf.Tensor, whole: tf.Tensor) -> list[tf.Tensor]:
+                chunk = read(chunk_names[i] + f"/{name}", dtype, [None, *row_shape])
+                rows = tf.range(ends[i] - sizes[i], ends[i])
+                return [i + 1, tf.raw_ops.InplaceUpdate(x=whole, i=rows, v=chunk)]
 
-        # One row to spare, because a lookup of an unknown key reads row 0 even of an empty table.
-        for column in columns.values():
-            column.allocate(tf.reduce_sum(tf.concat(sizes, 0)) + 1)
-        tf.while_loop(
-            lambda i, _: i < tf.size(chunk_names),
-            load_chunk,
-            [tf.constant(0), tf.constant(0, tf.int64)],
-            parallel_iterations=1,  # So that only one chunk is in memory besides the table.
-        )
-        table.lock.version.assign(0)
-        table.holds_all_shards.assign(1)
+            shape = [tf.reduce_sum(sizes) + 1, *row_shape]
+            if dtype == "bfloat16":  # The op lacks this type.
+                whole = tf.bitcast(tf.raw_ops.Empty(shape=shape, dtype=tf.half, init=True), dtype)
+            else:
+                whole = tf.raw_ops.Empty(shape=shape, dtype=dtype, init=True)
+            # One iteration at a time, so that only one chunk is in memory besides the table.
+            return tf.while_loop(
+                lambda i, _: i < tf.size(sizes), load_chunk, [0, whole], parallel_iterations=1
+            )[1]
+
+        keys = column("keys", "int64")
+        ids = column("texts", "string") if table.key_dtype == "string" else keys
+        values = column("values", table.options.row_dtype, table.options.width)
+        return frozen.put_on_shelf(table, keys, values, ids)

@@ -12,17 +12,16 @@ from typing import Any
 import numpy as np
 
 from weightbook.embeddings._table import hashing
-from weightbook.embeddings._table.table import ROWS, SLOT, WAITING, Delta
+from weightbook.embeddings._table.columns import ALIGNMENT
+from weightbook.embeddings._table.table import ROWS, SLOT, WAITING, Delta, Slot
 
-# Version 2 added `row_dtype`. A table that does not need it is written as version 1.
-FORMAT_VERSION = 2
+# Version 2 added `row_dtype`, and version 3 `seed` and `slot_widths`.
+FORMAT_VERSION = 3
 ROW_DTYPES = "float16", "bfloat16", "float32", "float64"
 
 # A chunk has at most this many values, which is 16 MB of float32, and at most this many rows. That
 # bounds the memory that copying and restoring need besides the table itself.
 _MAX_CHUNK_VALUES, _MAX_CHUNK_ROWS = 2**22, 2**18
-# TensorFlow slices a tensor without copying it where the slice starts at a multiple of 64 bytes.
-_ALIGNMENT = 64
 
 # Some rows of a table: the name of their part, and an array or a tensor for each column.
 Chunk = tuple[str, dict[str, Any]]
@@ -53,6 +52,8 @@ class Header:
         row_dtype: The type of the values, if it is not `dtype`.
         evicted: The number of keys that were evicted since the counts last decayed.
         last_delta: The last delta that was saved from the table, or applied to it.
+        seed: That of the initial rows.
+        slot_widths: The number of values that a key has in each slot, where it is not `width`.
     """
 
     name: str = dataclasses.field(compare=False, repr=False)
@@ -66,12 +67,18 @@ class Header:
     row_dtype: str | None = None
     evicted: int = 0
     last_delta: Delta | None = None
+    seed: int = 0
+    slot_widths: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def table_slots(self) -> dict[str, Slot]:
+        return {n: Slot(x, self.slot_widths.get(n, self.width)) for n, x in self.slots.items()}
 
     @property
     def chunk_size(self) -> int:
         """The number of rows to write in one chunk."""
         rows = min(_MAX_CHUNK_ROWS, _MAX_CHUNK_VALUES // self.width)
-        return _ALIGNMENT * max(1, rows // _ALIGNMENT)
+        return ALIGNMENT * max(1, rows // ALIGNMENT)  # So that each chunk of a column is aligned.
 
     def columns(self, part: str) -> dict[str, tuple[str, tuple[int, ...]]]:
         """For each column of a part, its NumPy type and the shape of one key's entry."""
@@ -82,7 +89,7 @@ class Header:
             if self.key_dtype == "string":
                 columns["texts"] = "object", ()
             columns["values"] = self.row_dtype or self.dtype, (self.width,)
-            columns |= {SLOT + slot: (self.dtype, (self.width,)) for slot in self.slots}
+            columns |= {SLOT + n: (self.dtype, (x.width,)) for n, x in self.table_slots.items()}
         return columns
 
     def check_chunk(self, part: str, columns: dict[str, np.ndarray]) -> None:
@@ -93,8 +100,7 @@ class Header:
                 raise ValueError(f"its {name} are {values.dtype} of shape {values.shape}")
 
     def to_json(self, **extra_fields: Any) -> bytes:
-        version = FORMAT_VERSION if self.row_dtype else 1
-        return json.dumps({"version": version, **vars(self), **extra_fields}).encode()
+        return json.dumps({"version": FORMAT_VERSION, **vars(self), **extra_fields}).encode()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +132,8 @@ def parse_header(text: bytes) -> tuple[Header, dict[str, Any]]:
         and isinstance(header.name, str)
         and isinstance(header.step, int)
         and isinstance(header.evicted, int)
+        and isinstance(header.seed, int)
+        and set(header.slot_widths.values()) <= {1}
         and header.row_dtype in (None, *ROW_DTYPES)
         and header.dtype in ("float32", "float64")
         and header.key_dtype in (None, *hashing.KEY_DTYPES)

@@ -11,8 +11,8 @@ from weightbook import distribute
 from weightbook._compat import tf_checkpoints
 from weightbook.embeddings._storage import copies, transfer
 from weightbook.embeddings._storage.saved_model import TableLoader
+from weightbook.embeddings._table.host import eagerly_on_host
 from weightbook.embeddings._table.partition import Partition
-from weightbook.embeddings._table.resources import eagerly_on_host
 from weightbook.embeddings._table.table import ROWS, Table
 
 
@@ -62,11 +62,11 @@ class TableState(
         # A sum of one hash for each key, so the order of the rows and their owners do not matter.
         table, own_sum = self.table, np.zeros(1, np.int64)
         with eagerly_on_host():
-            for _, chunk in transfer.own_chunks(table, transfer.rows_only_header(table), ROWS):
+            for chunk in transfer.own_chunks(table, transfer.rows_only_header(table), ROWS):
                 rows = [tf.bitcast(chunk["keys"], tf.uint8), tf.fingerprint(chunk["values"])]
                 own_sum += tf.bitcast(tf.fingerprint(tf.concat(rows, 1)), tf.int64).numpy().sum()
-            total = int(table.partition.all_gather(own_sum).numpy().sum())
-        return total + zlib.crc32(repr(table.options.initial).encode())
+        total = int(table.partition.joined(own_sum).sum())
+        return total + zlib.crc32(repr(table.initial.initial).encode())
 
 
 def tables_of(layer: keras.Layer) -> list[Table]:

@@ -30,7 +30,7 @@ def tables_of_model(model: keras.Layer) -> list[dict[str, Any]]:
     """A description of each table, with the keys that this process holds."""
     tables = []
     for table in tables_of(model):
-        sizes = {part: int(store.size()) for part, store in table.stores.items()}
+        sizes = {part: store.size for part, store in table.stores.items()}
         header = transfer.header_of(table)
         tables.append(_describe(header, sizes[ROWS], sizes.get(WAITING, 0), table.partition.shards))
     return tables

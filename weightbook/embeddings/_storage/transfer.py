@@ -1,39 +1,35 @@
-"""Moves rows out of a table and into it, one chunk at a time. Every file format builds on this.
-
-Except for the headers, call these functions inside `eagerly_on_host`.
-"""
+"""Moves rows out of a table and into it, one chunk at a time. Every file format builds on this."""
 
 import dataclasses
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
-import tensorflow as tf
 
 from weightbook.embeddings._storage import checks
 from weightbook.embeddings._storage.schema import Chunk, Header, StoredTable
-from weightbook.embeddings._table import hashing, usage
-from weightbook.embeddings._table.resources import eagerly_on_host
+from weightbook.embeddings._table import columns as arrays
+from weightbook.embeddings._table import store as stores
+from weightbook.embeddings._table.store import Columns
 from weightbook.embeddings._table.table import ROWS, SLOT, Table
 
 
 def header_of(table: Table, with_slots: bool = True) -> Header:
-    options = table.options
-    with eagerly_on_host():
-        step, evicted = int(table.step.read()), int(table.evicted.read()) if table.evicted else 0
+    options, slots = table.options, table.slots if with_slots else {}
     return Header(
         name=table.name,
         width=options.width,
         dtype=options.dtype,
         key_dtype=table.key_dtype,
-        step=step,
+        step=table.step,
         has_usage="usage" in table.rows.columns,
         optimizer=table.optimizer_name if with_slots else None,
-        slots=table.slots if with_slots else {},
+        slots={name: slot.initial_value for name, slot in slots.items()},
         row_dtype=None if options.row_dtype == options.dtype else options.row_dtype,
-        evicted=evicted,
+        evicted=table.evicted,
         last_delta=table.last_delta,
+        seed=table.initial.initial.seed,
+        slot_widths={name: x.width for name, x in slots.items() if x.width != options.width},
     )
 
 
@@ -42,94 +38,98 @@ def rows_only_header(table: Table) -> Header:
     return dataclasses.replace(header_of(table, with_slots=False), has_usage=False)
 
 
+def keys_of(table: Table, part: str) -> np.ndarray:
+    with table.lock.unchanged:
+        return table.stores[part]["keys"].copy()
+
+
 def own_chunks(
-    table: Table, header: Header, part: str, shard: int | None = None
-) -> Iterator[Chunk]:
-    """The columns that `header` lists, as tensors, for this worker's keys or one shard's.
+    table: Table, header: Header, part: str, keys: np.ndarray | None = None
+) -> Iterator[Columns]:
+    """Copies of the columns that `header` lists, for this worker's keys or some of them.
 
-    The tensors may share memory with the table. Drop them before it changes, or it is copied.
+    Another thread may change the table meanwhile. Each key then comes at most once, and whole.
     """
-    store, chunk_size = table.stores[part], header.chunk_size
-    with table.lock.held():
-        size = int(store.size())
-        views = {name: store.columns[name].view() for name in header.columns(part)}
-    if shard is None or len(table.partition.own_shards) == 1:
-        for start in range(0, size, chunk_size):
-            end = min(start + chunk_size, size)
-            yield part, {name: view[start:end] for name, view in views.items()}
-        return
-    rows = tf.where(hashing.shard_of(views["keys"][:size], table.partition.shards) == shard)[:, 0]
-    for start in range(0, len(rows), chunk_size):
-        chunk_rows = rows[start : start + chunk_size]
-        yield part, {name: tf.gather(view, chunk_rows) for name, view in views.items()}
+    keys = keys_of(table, part) if keys is None else keys
+    for start in range(0, len(keys), header.chunk_size):
+        with table.lock.unchanged:
+            chunk = table.stores[part].read(keys[start:][: header.chunk_size], header.columns(part))
+        yield chunk
 
 
-def all_chunks(table: Table, header: Header, part: str) -> Iterator[dict[str, np.ndarray]]:
-    """The columns that `header` lists, as arrays, for the keys of all workers.
+def shard_chunks(table: Table, header: Header, part: str, shard: int) -> Iterator[Chunk]:
+    """One shard as tensors, which take no memory if it is the only one or lies in files.
 
-    Each chunk is a collective, so every worker must read to the end.
+    Hold `table.lock.unchanged` until they have been used.
     """
-    own = (columns for _, columns in own_chunks(table, header, part))
-    return gather_chunks(table, own, header, part)
+    store, size = table.stores[part], header.chunk_size
+    whole = {name: store[name] for name in header.columns(part)}
+    if len(table.partition.own_shards) > 1:
+        rows = np.flatnonzero(table.partition.shard_of(store["keys"]) == shard)
+        for name, values in whole.items():
+            make = table.new_column if values.dtype.kind not in "iO" else arrays.Column
+            (column := make(values.dtype, values.shape[1:])).reserve(len(rows), 0)
+            whole[name] = values.take(rows, 0, column.array, "clip")
+    for start in range(0, len(whole["keys"]), size):
+        yield part, {name: arrays.as_tensor(x[start : start + size]) for name, x in whole.items()}
 
 
-def empty_chunk(table: Table, header: Header, part: str) -> dict[str, tf.Tensor]:
-    return {n: table.stores[part].columns[n].default_rows(0) for n in header.columns(part)}
+def all_chunks(
+    table: Table, header: Header, part: str, keys: np.ndarray | None = None
+) -> Iterator[Columns]:
+    """`own_chunks`, each joined with those of the other workers. All must read to the end."""
+    partition, chunks = table.partition, own_chunks(table, header, part, keys)
+    while partition.total(int((chunk := next(chunks, None)) is not None)):
+        chunk = chunk or empty_chunk(header, part)
+        yield {name: partition.joined(values) for name, values in chunk.items()}
 
 
-def gather_chunks(
-    table: Table, own: Iterable[Mapping[str, Any]], header: Header, part: str
-) -> Iterator[dict[str, np.ndarray]]:
-    """Joins each chunk with those of the other workers. One that has run out sends no rows."""
-    partition, chunks = table.partition, iter(own)
-    while partition.any_worker((chunk := next(chunks, None)) is not None):
-        chunk = chunk or empty_chunk(table, header, part)
-        if partition.is_split:
-            chunk = {name: partition.all_gather(values) for name, values in chunk.items()}
-        yield {name: x.numpy() if isinstance(x, tf.Tensor) else x for name, x in chunk.items()}
+def empty_chunk(header: Header, part: str) -> Columns:
+    return {n: np.zeros((0, *shape), dtype) for n, (dtype, shape) in header.columns(part).items()}
 
 
-def put(table: Table, part: str, columns: dict[str, np.ndarray], add_keys: bool = True) -> None:
+def put(table: Table, part: str, columns: Columns, add_keys: bool = True) -> None:
     """Writes the given columns, for those of the "keys" that this worker owns.
 
     If a key repeats, its last entry counts. Columns that the table lacks are ignored, and so are
     keys that it lacks, unless `add_keys` is true.
     """
     store = table.stores[part]
-    columns = table.partition.select_own({n: x for n, x in columns.items() if n in store.columns})
-    if (padding := table.options.padding_key) is not None and padding in columns["keys"]:
-        columns = {name: values[columns["keys"] != padding] for name, values in columns.items()}
-    keys, positions = tf.unique(columns["keys"])
-    if len(keys) < len(positions):
-        last = tf.math.unsorted_segment_max(tf.range(len(positions)), positions, len(keys)).numpy()
-        columns = {name: values[last] for name, values in columns.items()}
-
-    def select(mask: np.ndarray) -> dict[str, tf.Tensor]:
-        chosen = slice(None) if mask.all() else mask  # A slice does not copy.
-        dtypes = {name: store.columns[name].dtype.as_numpy_dtype for name in columns}
-        return {n: tf.constant(x[chosen].astype(dtypes[n], copy=False)) for n, x in columns.items()}
-
-    with table.lock.writing():
-        rows = store.find(keys).numpy()
-        is_new = rows < 0
-        if not is_new.all():
-            store.write(tf.constant(rows[~is_new]), select(~is_new))
-        if add_keys and is_new.any():
-            new = select(is_new)
-            if "usage" in store.columns and "usage" not in new:
-                # Keys without counters count as seen just now, so they are not the oldest.
-                new["usage"] = usage.entries(tf.zeros_like(new["keys"]), table.step.read())
-            store.append(new["keys"], new)
+    shapes = {name: column.array.shape[1:] for name, column in store.columns.items()}
+    columns = {name: x for name, x in columns.items() if x.shape[1:] == shapes.get(name)}
+    columns = table.partition.select_own(columns | {"keys": stores.as_keys(columns["keys"])})
+    with table.lock:
+        keys = columns["keys"]
+        kept = stores.last_places(keys)
+        kept = kept if add_keys else kept[store.contains(keys[kept])]
+        if (padding := table.options.padding_key) is not None:
+            kept = kept[keys[kept] != padding]
+        if len(kept) < len(keys):
+            columns = {name: values[kept] for name, values in columns.items()}
         if part == ROWS:
-            table.changes.add(keys)
+            table.log_change(columns["keys"])
+        # Keys without counters count as seen just now, so they are not the oldest.
+        store.put(columns, lambda _: {"usage": (0, table.step)})
 
 
-def remove(table: Table, keys: Any) -> None:
+def remove(table: Table, keys: np.ndarray) -> None:
     """Forgets these keys, whether they have a row or are waiting for one."""
-    distinct = tf.unique(keys).y
-    with table.lock.writing():
+    keys = stores.as_keys(keys)
+    with table.lock:
         for part in table.stores:
-            table.remove(part, distinct)
+            table.remove(part, keys[stores.last_places(keys)])
+
+
+def reserve(table: Table, chunks: Iterable[np.ndarray]) -> None:
+    """Makes room for these keys, so that a full disk fails before any of them is written."""
+    new = 0
+    for keys in chunks:
+        if table.options.directory:
+            own = table.partition.select_own({"keys": stores.as_keys(keys)})["keys"]
+            new += int(np.count_nonzero(~table.rows.contains(own)))
+    if new:
+        with table.lock:
+            table.rows.reserve(table.rows.size + new)
 
 
 def check_and_count(table: Table, stored: StoredTable) -> dict[str, int]:
@@ -143,7 +143,9 @@ def check_and_count(table: Table, stored: StoredTable) -> dict[str, int]:
     for part, columns in stored.chunks():
         if part in counts:
             checks.check_range(table, columns.get("values", ()), stored.source)
-            counts[part] += table.partition.count_own(columns["keys"])
+            counts[part] += table.partition.count_own(stores.as_keys(columns["keys"]))
+    with table.lock:
+        table.rows.reserve(counts[ROWS])
     return counts
 
 
@@ -153,19 +155,20 @@ def replace(table: Table, stored: StoredTable, counts: dict[str, int] | None = N
     A caller that has already run `check_and_count` passes its result as `counts`.
     """
     counts = counts or check_and_count(table, stored)
-    with table.lock.writing():  # Lookups wait until the table is whole again.
+    with table.lock:  # Lookups wait until the table is whole again.
+        with_slots = _take_slots(table, stored, counts[ROWS])
         for part, store in table.stores.items():
             store.clear(capacity=counts[part])
         table.loaded_at_step = stored.header.step
-        _load(table, stored, with_slots=_take_slots(table, stored))
+        _load(table, stored, with_slots)
 
 
-def _take_slots(table: Table, stored: StoredTable) -> bool:
+def _take_slots(table: Table, stored: StoredTable, count: int) -> bool:
     """Gives the table the stored slots' columns if it can. Returns whether to load their values."""
     header = stored.header
     # Once an optimizer is attached its columns must stay, because its traced steps refer to them.
-    if not table.optimizer_id.read():
-        table.set_slots(header.slots, keep_values=False)
+    if not table.optimizer_id:
+        table.set_slots(header.table_slots, keep_values=False, capacity=count)
         table.optimizer_name = header.optimizer
     elif header.optimizer not in (None, table.optimizer_name):
         warnings.warn(
@@ -188,12 +191,11 @@ def replace_rows(table: Table, stored: StoredTable) -> None:
     for part, columns in stored.chunks():
         if part in kept:
             checks.check_range(table, columns.get("values", ()), stored.source)
-            is_here = table.stores[part].find(tf.constant(columns["keys"])).numpy() >= 0
-            kept[part].append(columns["keys"][is_here])
-    for part, store in table.stores.items():
-        gone = np.setdiff1d(store.index.keys(), np.concatenate(kept[part]), assume_unique=True)
-        with table.lock.writing():
-            table.remove(part, tf.constant(gone))
+            kept[part].append(columns["keys"])
+    reserve(table, kept[ROWS])
+    with table.lock:
+        for part, store in table.stores.items():
+            table.remove(part, np.setdiff1d(store["keys"], np.concatenate(kept[part]), True))
     table.loaded_at_step = stored.header.step if table.is_freshly_loaded() else None
     _load(table, stored, with_slots=False)
 
@@ -206,26 +208,21 @@ def copy(source: Table, target: Table) -> None:
     header = header_of(source, with_slots=False)
 
     def chunks() -> Iterator[Chunk]:
-        for part in source.stores:
-            for _, columns in own_chunks(source, header, part):
-                yield part, {name: values.numpy() for name, values in columns.items()}
+        return ((part, x) for part in source.stores for x in own_chunks(source, header, part))
 
-    counts = {part: target.partition.count_own(s.keys()) for part, s in source.stores.items()}
+    counts = {part: target.partition.count_own(keys_of(source, part)) for part in source.stores}
     replace(target, StoredTable(source.name, header, chunks), counts)
 
 
 def _load(table: Table, stored: StoredTable, with_slots: bool) -> None:
     header = stored.header
-    table.changes.stop()  # The next delta must hold everything.
-    table.step.assign(header.step)
-    if table.evicted:
-        table.evicted.assign(header.evicted)
+    table.changes, table.accumulated = None, []  # The next delta must hold everything.
+    table.step, table.evicted = header.step, header.evicted
+    table.take_seed(header.seed)
     if header.key_dtype:
         table.set_key_dtype(header.key_dtype)
     for part, columns in stored.chunks():
         if part in table.stores:
             wanted = (name for name in columns if with_slots or not name.startswith(SLOT))
             put(table, part, {name: columns[name] for name in wanted})
-    if table.next_scan:
-        table.next_scan.assign(0)
-    table.last_delta = header.last_delta
+    table.next_scan, table.last_delta = 0, header.last_delta

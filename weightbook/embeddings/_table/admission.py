@@ -3,27 +3,31 @@
 Until then it is in the table's `WAITING` store, which keeps only its counters.
 """
 
-import tensorflow as tf
+import numpy as np
 
-from weightbook.embeddings._table import usage
 from weightbook.embeddings._table.store import Columns
 from weightbook.embeddings._table.table import WAITING, Table
 
 
-def admit(table: Table, batch: Columns, step: tf.Tensor) -> Columns:
+def admit(table: Table, batch: Columns) -> Columns:
     """Counts the keys of a batch that have no row, and drops those that must wait longer.
 
-    The result also has the column "usage", with the counters that a newly admitted key had before
+    The result also has the column "usage", with the counts that a newly admitted key had before
     this step.
     """
-    waiting, admit_after = table.stores[WAITING], table.limits["admit_after"]
-    has_row = table.rows.find(batch["keys"]) >= 0
-    positions = tf.where(~has_row)
-    candidates = tf.gather(batch["keys"], positions[:, 0])
-    counts = usage.record(waiting, waiting.find_or_append(candidates, lambda _: {}), step)
-    waiting.remove(candidates[counts >= admit_after])
+    waiting, is_kept = table.stores[WAITING], table.rows.contains(batch["keys"])
+    positions = np.flatnonzero(~is_kept)
+    keys, usage = batch["keys"][positions], np.zeros((len(is_kept), 2), np.int64)
+    counts = waiting.update(keys, lambda _: {}, lambda *place: record_use(*place, table.step))
+    is_kept[positions] = is_admitted = counts >= table.options.admit_after
+    usage[positions, 0] = counts - 1
+    waiting.remove(keys[is_admitted])
+    return {name: values[is_kept] for name, values in {**batch, "usage": usage}.items()}
 
-    counts = tf.scatter_nd(positions, counts, tf.shape(has_row, tf.int64))
-    kept = tf.where(has_row | (counts >= admit_after))[:, 0]
-    batch = {**batch, "usage": usage.entries(counts - 1, step)}
-    return {name: tf.gather(values, kept) for name, values in batch.items()}
+
+def record_use(columns: Columns, places: np.ndarray, step: int) -> np.ndarray:
+    """Records that these keys occur in `step`, and returns their new counts."""
+    usage = columns["usage"]
+    usage[places, 0] = counts = usage[places, 0] + 1
+    usage[places, 1] = step
+    return counts

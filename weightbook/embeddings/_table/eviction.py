@@ -6,26 +6,24 @@ on any number of workers. Describe it in that class's docstring and in docs/embe
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import tensorflow as tf
+import numpy as np
 
-from weightbook.embeddings._table import hashing, usage
+from weightbook.embeddings import _loops
 from weightbook.embeddings._table.table import ROWS, WAITING, Table
-from weightbook.embeddings._table.tracing import traced_once
 
 # A rule takes two int64 vectors: in how many training steps each key has occurred (below 2^31),
 # and the number of the last such step. It returns an int64 score for each key. Each worker scores
 # only its own keys, so a key's score must not depend on the other keys.
-Rule = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+Rule = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def by_age(counts: tf.Tensor, last_steps: tf.Tensor) -> tf.Tensor:
+def by_age(counts: np.ndarray, last_steps: np.ndarray) -> np.ndarray:
     """Drops the least recently used keys. Among equally old ones, the rarest go first."""
     return last_steps * 2**31 + counts
 
 
-def by_frequency(counts: tf.Tensor, last_steps: tf.Tensor) -> tf.Tensor:
+def by_frequency(counts: np.ndarray, last_steps: np.ndarray) -> np.ndarray:
     """Drops the least frequently used keys. Among equally rare ones, the oldest go first."""
     return counts * 2**32 + last_steps
 
@@ -43,102 +41,51 @@ _WAITING_PER_ROW = 4
 def evict(tables: Sequence[Table]) -> None:
     """Drops keys from each table whose workers together hold more than its `max_size`.
 
-    The same keys are dropped whatever the number of workers and shards. The tables share their
-    collectives, and so must all be spread over the same workers.
+    The same keys are dropped whatever the number of workers and shards. The tables share a
+    collective, and so must all be spread over the same workers.
     """
-    stores = [(t, part) for t in tables if t.options.max_size for part in t.stores]
-    if not stores:
+    limits = {
+        (table, part): table.options.max_size * (1 if part == ROWS else _WAITING_PER_ROW)
+        for table in tables
+        if table.options.max_size
+        for part in table.stores
+    }
+    if not limits:
         return
-    partition = tables[0].partition
-    limits = [t.limits["max_size"] * (1 if p == ROWS else _WAITING_PER_ROW) for t, p in stores]
-    limits = tf.constant(limits, tf.int64)
-    totals = partition.all_reduce(tf.stack([table.stores[part].size() for table, part in stores]))
-
-    def shrink() -> bool:
-        excess = totals - (limits - limits // _HEADROOM_DIVISOR)
-        excesses = tf.unstack(tf.where(totals > limits, excess, 0))
-        rules = [by_age if part == WAITING else RULES[t.options.eviction] for t, part in stores]
-        candidates = [
-            _candidates(table, part, rule, count)
-            for (table, part), rule, count in zip(stores, rules, excesses, strict=True)
-        ]
-        if partition.is_split:
-            # The lowest scores of a whole table are among the lowest of each worker.
-            numbered = [
-                tf.pad(x, [[0, 0], [0, 1]], constant_values=i) for i, x in enumerate(candidates)
-            ]
-            joined = partition.all_gather(tf.concat(numbered, 0))
-            numbers = tf.cast(joined[:, 2], tf.int32)
-            candidates = tf.dynamic_partition(joined[:, :2], numbers, len(stores))
-        for (table, part), *rest in zip(stores, rules, excesses, candidates, strict=True):
-            _drop(table, part, *rest)
-        return True
-
-    tf.cond(tf.reduce_any(totals > limits), shrink, lambda: False)
+    totals = tables[0].partition.total([table.stores[part].size for table, part in limits])
+    for ((table, part), limit), total in zip(limits.items(), totals, strict=True):
+        if total > limit:
+            _drop(table, part, int(total) - (limit - limit // _HEADROOM_DIVISOR))
 
 
-@traced_once
-def _candidates(table: Table, part: str, rule: Rule, count: tf.Tensor) -> tf.Tensor:
-    """The score and the key of this worker's `count` lowest rows."""
-    store = table.stores[part]
-
-    def lowest() -> tf.Tensor:
-        with table.lock.held():
-            rows = tf.range(store.size())
-            keys, (counts, last_steps) = store.read("keys", rows), usage.read(store, rows)
-        scores = rule(tf.minimum(counts, 2**31 - 1), last_steps)
-        chosen = _lowest(scores, keys, tf.minimum(count, tf.size(keys, tf.int64)))
-        return tf.stack([tf.gather(scores, chosen), tf.gather(keys, chosen)], 1)
-
-    return tf.cond(count > 0, lowest, lambda: tf.zeros([0, 2], tf.int64))
-
-
-@traced_once
-def _drop(table: Table, part: str, rule: Rule, count: tf.Tensor, candidates: tf.Tensor) -> Any:
-    def drop() -> bool:
-        scores, keys = tf.unstack(candidates, num=2, axis=1)
-        with table.lock.writing():
-            table.remove(part, tf.gather(keys, _lowest(scores, keys, count)))
-            if part == ROWS and rule is by_frequency:
-                _decay(table, count)
-        return True
-
-    return tf.cond(count > 0, drop, lambda: False)
+def _drop(table: Table, part: str, count: int) -> None:
+    store, rule = table.stores[part], by_age if part == WAITING else RULES[table.options.eviction]
+    with table.lock.unchanged:
+        counts, last_steps = store["usage"].T
+        own = _lowest(rule(np.minimum(counts, 2**31 - 1), last_steps), store["keys"], count)
+    # The lowest scores of a whole table are among the lowest of each worker.
+    scores, keys = table.partition.joined(np.stack(own, 1)).T.copy()
+    with table.lock:
+        table.remove(part, _lowest(scores, keys, count)[1])
+        if part == ROWS and rule is by_frequency:
+            # Every count halves each time that the table has dropped as many keys as it may hold.
+            # Otherwise keys that were popular long ago would keep out those that are popular now.
+            # Measured in dropped keys, this suits any size of table, and waits while all keys fit.
+            halvings, table.evicted = divmod(table.evicted + count, table.options.max_size or 1)
+            if halvings:
+                store["usage"][:, 0] >>= min(halvings, 63)
 
 
-def _decay(table: Table, dropped: tf.Tensor) -> None:
-    """Halves every count each time that the table has dropped as many keys as it may hold.
-
-    Otherwise keys that were popular long ago would keep out those that are popular now. Measured
-    in dropped keys, the decay suits any size of table and of batch, and waits while all keys fit.
-    """
-    evicted, period = table.evicted.read() + dropped, table.limits["max_size"]
-    table.evicted.assign(evicted % period)
-
-    def halve() -> bool:
-        rows = tf.range(table.rows.size())
-        counts, last_steps = usage.read(table.rows, rows)
-        counts = tf.bitwise.right_shift(counts, tf.minimum(evicted // period, 63))
-        table.rows.write(rows, {"usage": usage.entries(counts, last_steps)})
-        return True
-
-    tf.cond(evicted >= period, halve, lambda: False)
-
-
-def _lowest(scores: tf.Tensor, keys: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    """The positions of the `count` lowest scores.
+def _lowest(scores: np.ndarray, keys: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `count` lowest scores, and their keys.
 
     The keys' hashes break ties, so that the order of the rows plays no part. The salt makes these
     hashes independent of the ones that choose a key's shard.
     """
-    threshold = _nth_lowest(scores, count)
-    below, tied = tf.where(scores < threshold)[:, 0], tf.where(scores == threshold)[:, 0]
-    hashes = tf.bitcast(hashing.splitmix64(tf.gather(keys, tied), salt=1), tf.int64)
-    is_chosen = hashes < _nth_lowest(hashes, count - tf.size(below, tf.int64))
-    return tf.concat([below, tied[is_chosen]], 0)
-
-
-def _nth_lowest(values: tf.Tensor, n: tf.Tensor) -> tf.Tensor:
-    """`sorted(values)[n]`, without sorting. One place past the end is the largest int64."""
-    padded = tf.concat([values, tf.constant([tf.int64.max], tf.int64)], 0)
-    return tf.raw_ops.NthElement(input=padded, n=tf.cast(n, tf.int32))
+    if count >= len(scores):
+        return scores, keys.copy()
+    threshold = np.partition(scores, count)[count]
+    below, tied = np.flatnonzero(scores < threshold), np.flatnonzero(scores == threshold)
+    hashes, lacking = _loops.index.hashes(keys[tied], 1).view(np.int64), count - len(below)
+    chosen = np.concatenate([below, tied[np.argpartition(hashes, lacking)[:lacking]]])
+    return scores[chosen], keys[chosen]

@@ -14,15 +14,15 @@ import numpy as np
 import tensorflow as tf
 from keras import initializers
 
+from weightbook.embeddings import _loops
 from weightbook.embeddings._table import hashing
-from weightbook.embeddings._table.tracing import Traceable
 
 # A uniform value takes as many bits of its hash as a float32 holds exactly.
-_UNIFORM_BITS = 24
+UNIFORM_BITS = 24
 # A normal value is one of 4096 quantiles. They are a constant in every graph, so they must be few.
-_NORMAL_BITS = 12
+NORMAL_BITS = 12
 # Odd numbers whose bits look random. Saved models rely on the rows that they give.
-_SEED_FACTOR, _MIX_FACTOR = 0xD1B54A32D192ED03, 0xD6E8FEB86659FD93
+_SEED_FACTOR, MIX_FACTOR = 0xD1B54A32D192ED03, 0xD6E8FEB86659FD93
 
 
 # The evaluator stores a checksum of this class's repr, so keep its name and its fields.
@@ -39,48 +39,61 @@ class Initial:
     seed: int = 0
 
 
-class InitialRows(Traceable):
-    """Computes the initial rows of one table."""
+@dataclasses.dataclass(frozen=True)
+class InitialRows:
+    """Computes the initial rows of one table, to the same bits in a loop and in a graph."""
 
-    # The seed is kept apart as a NumPy value, so that tables with different seeds share a graph.
-    traced_fields = "_initial", "_salt", "_width", "dtype"
+    initial: Initial
+    width: int
+    dtype: str
 
-    def __init__(self, initial: Initial, width: int, dtype: str) -> None:
-        self._initial, self._width, self.dtype = dataclasses.replace(initial, seed=0), width, dtype
-        self._salt = np.uint64((initial.seed + 1) * _SEED_FACTOR % 2**64)
+    def with_seed(self, seed: int) -> "InitialRows":
+        return dataclasses.replace(self, initial=dataclasses.replace(self.initial, seed=seed))
 
-    def rows(self, keys: tf.Tensor) -> tf.Tensor:
-        """The initial row of each key."""
-        kind, offset, scale, _ = dataclasses.astuple(self._initial)
-        if not scale:
-            return tf.fill([tf.size(keys), self._width], tf.constant(offset, self.dtype))
-        hashes = hashing.splitmix64(keys, self._salt)
-        if kind == "uniform":
-            return uniform(hashes, self._width, self.dtype, scale) + offset
-        # Not with erfinv, because the last bit of its result depends on the place in the batch.
-        quantiles = tf.constant(offset + scale * _quantiles(kind), self.dtype)
-        return tf.gather(quantiles, _draws(hashes, self._width, _NORMAL_BITS))
+    @property
+    def salt(self) -> np.int64:
+        """What the seed adds to a key before it is hashed."""
+        return np.uint64((self.initial.seed + 1) * _SEED_FACTOR % 2**64).view(np.int64)
 
-    def fill_missing(self, rows: tf.Tensor, keys: tf.Tensor, is_missing: tf.Tensor) -> tf.Tensor:
-        """`rows`, with the initial row in the place of each key for which `is_missing` is true."""
+    @property
+    def factors(self) -> np.ndarray:
+        return _column_factors(self.width)
 
-        def fill() -> tf.Tensor:
-            positions = tf.where(is_missing)
-            initial = self.rows(tf.gather(keys, tf.reshape(positions, [-1])))
-            return tf.tensor_scatter_nd_update(rows, positions, initial)
+    @functools.cached_property
+    def arguments(self) -> tuple[int, np.ndarray, np.ndarray]:
+        """For the loops: `salt`, `factors`, and the quantiles or an offset and a unit."""
+        kind, offset, scale, _ = dataclasses.astuple(self.initial)
+        numbers: Any = [offset, scale / 2**UNIFORM_BITS]
+        if scale and kind != "uniform":
+            # Not with erfinv, because the last bit of its result depends on the place in the batch.
+            numbers = offset + scale * _quantiles(kind)
+        return int(self.salt), self.factors, np.array(numbers, self.dtype)
 
-        return tf.cond(tf.reduce_any(is_missing), fill, lambda: rows)
+    def rows(self, keys: np.ndarray) -> np.ndarray:
+        out = np.empty((len(keys), self.width), self.dtype)
+        _loops.rows.initial(out, keys, *self.arguments)
+        return out
 
-
-def uniform(hashes: tf.Tensor, width: int, dtype: Any, limit: float = 1.0) -> tf.Tensor:
-    """For each hash, a row of values from 0 up to `limit`."""
-    return tf.cast(_draws(hashes, width, _UNIFORM_BITS), dtype) * (limit / 2**_UNIFORM_BITS)
+    def in_graph(self, keys: tf.Tensor, salt: Any) -> tf.Tensor:
+        """`rows` in stock ops. The salt may be a tensor, so that a graph can serve any seed."""
+        numbers = self.arguments[2]
+        if not self.initial.scale:
+            return tf.fill([tf.size(keys), self.width], numbers[0])
+        hashes = hashing.splitmix64(keys, salt)
+        if len(numbers) > 2:
+            return tf.gather(numbers, _draws(hashes, self.width, NORMAL_BITS))
+        draws = _draws(hashes, self.width, UNIFORM_BITS)
+        return tf.cast(draws, self.dtype) * numbers[1] + numbers[0]
 
 
 def _draws(hashes: tf.Tensor, width: int, bits: int) -> tf.Tensor:
     """For each hash, a row of integers of so many bits. These take less mixing than the hash."""
     mixed = hashing.xor_shift(hashes[:, None] * hashing.constant(_column_factors(width)), 32)
-    return hashing.top_bits(mixed * hashing.constant(_MIX_FACTOR), bits)
+    return hashing.top_bits(mixed * hashing.constant(MIX_FACTOR), bits)
+
+
+def has_seed(initializer: keras.Initializer) -> bool:
+    return initializer.get_config().get("seed") is not None
 
 
 def from_initializer(initializer: keras.Initializer) -> Initial:
@@ -116,7 +129,7 @@ def _column_factors(width: int) -> np.ndarray:
 
 @functools.cache
 def _quantiles(kind: str) -> np.ndarray:
-    normal, count = statistics.NormalDist(), 2**_NORMAL_BITS
+    normal, count = statistics.NormalDist(), 2**NORMAL_BITS
     # Keras's TruncatedNormal ends at two standard deviations.
     tail = normal.cdf(-2) if kind == "truncated" else 0
     levels = tail + (1 - 2 * tail) * (np.arange(count) + 0.5) / count

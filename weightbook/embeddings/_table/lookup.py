@@ -1,102 +1,118 @@
-"""Reads a dynamic table: its rows for some keys, its size, and its best keys for some queries."""
+"""Reads dynamic tables by key. In a graph, all lookups share one call.
 
-from collections.abc import Callable
+A model calls its tables one after another, and no call knows of those to come. But a graph runs
+only once it is whole. So each lookup gives a placeholder, and the call is added when the trace
+ends. A lookup whose keys depend on the rows of an earlier one starts the next call.
+"""
+
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from weightbook.embeddings._table import retrieval
-from weightbook.embeddings._table.initial_rows import InitialRows
-from weightbook.embeddings._table.lock import Lock
-from weightbook.embeddings._table.resources import HOST, Column, HashTable
+from weightbook import distribute
+from weightbook._compat import tf_functions
+from weightbook.embeddings import _loops
+from weightbook.embeddings._table import calls, columns, frozen, names, threads
+from weightbook.embeddings._table.dependents import Dependents
+from weightbook.embeddings._table.host import HOST
 from weightbook.embeddings._table.table import Table
-from weightbook.embeddings._table.tracing import traced_once
-from weightbook.embeddings._table.workers import fused_lookups
 
 
 def rows_of(table: Table, keys: tf.Tensor) -> tf.Tensor:
     """The row of each key, or its initial row if it has none. The table does not change."""
-
-    def locally(keys: tf.Tensor) -> tf.Tensor:
-        values = table.rows.columns["values"]
-        return _rows_of(table.rows.index, values, table.lock, table.initial, keys)
-
-    return _read(
-        table, lambda: locally(keys), lambda: fused_lookups.read_from_owners(table, keys, locally)
-    )
+    workers = table.partition.workers
+    if tf.executing_eagerly() or tf_functions.is_saving():
+        return _call([table], [keys]).run(workers)[0]
+    graph = tf.compat.v1.get_default_graph()
+    with tf.device(HOST):
+        keys = tf.identity(keys)  # They may be from outside this graph.
+        shared = getattr(graph, "weightbook_lookups", None)
+        if not (shared and shared.can_take(workers, keys)):
+            shared = graph.weightbook_lookups = _SharedCall(graph, workers)
+        return shared.add(table, keys)
 
 
 def size_of(table: Table) -> tf.Tensor:
-    """`Table.size` as a tensor, for a graph."""
-    return _read(table, table.rows.size, lambda: table.partition.all_reduce(table.rows.size()))
+    """`Table.size` as a tensor."""
+    when_frozen = frozen.reader(table, frozen.FrozenRows.count)
+    outputs = [tf.TensorSpec([], tf.int64)]
+    call = calls.Call(_count, [table], [], outputs, lambda *shelf: [when_frozen(*shelf)])
+    return call.run(table.partition.workers)[0]
 
 
-def top_k(table: Table, queries: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """For each row of `queries`, the `k` highest inner products, and their keys or strings."""
-    columns, partition = table.rows.columns, table.partition
-    ids = columns.get("texts", columns["keys"])
-
-    def locally(queries: tf.Tensor) -> Any:
-        return _top_k(table.rows.index, columns["values"], ids, table.lock, queries, k)
-
-    def everywhere() -> Any:
-        # Each worker searches its own rows for the queries of all, and then picks out its own.
-        count = tf.shape(queries)[:1]
-        start = tf.reduce_sum(partition.all_gather(count)[: partition.world.worker])
-
-        def own_candidates(found: tf.Tensor) -> tf.Tensor:
-            gathered = partition.all_gather(tf.reshape(found, [-1]))
-            own = tf.reshape(gathered, [partition.world.workers, -1, k])[
-                :, start : start + count[0]
-            ]
-            return tf.reshape(tf.transpose(own, [1, 0, 2]), [-1, partition.world.workers * k])
-
-        scores, found = map(own_candidates, locally(partition.all_gather(queries)))
-        return retrieval.best_of(scores, found, k)
-
-    return _read(table, lambda: locally(queries), everywhere)
+def _count(tables: list[Table]) -> list[Any]:
+    return [np.int64(tables[0].size())]
 
 
-def _read(table: Table, locally: Callable[[], Any], everywhere: Callable[[], Any]) -> Any:
-    with tf.device(HOST):
-        if not table.partition.is_split:
-            return locally()
-        if tf.executing_eagerly() or table.partition.world.in_replica:
-            return everywhere()
-        # This trace may be for an export, whose graph must hold no collective. Whether it was is
-        # known only when the graph runs.
-        problem = (
-            f"{table.name} is spread over the workers. Read it eagerly or inside strategy.run, and "
-            "not in a tf.function outside it."
-        )
-        check = tf.debugging.Assert(table.holds_all_shards.read() > 0, [problem])
-        with tf.control_dependencies([check]):
-            return locally()
+class _SharedCall:
+    """A call to which lookups are added after it has taken its turn."""
+
+    def __init__(self, graph: tf.Graph, workers: distribute.World) -> None:
+        self._graph, self._workers, self._dependents = graph, workers, Dependents(graph)
+        self._lookups: list[tuple[Table, tf.Tensor, tf.Tensor]] | None = []
+        with self._dependents.own_ops(), calls.turn(workers, is_reading=True) as self._turn:
+            tf_functions.when_trace_ends(self._finish)
+
+    def can_take(self, workers: distribute.World, keys: tf.Tensor) -> bool:
+        is_open = self._lookups is not None and workers == self._workers
+        return is_open and not self._dependents.include(keys, frozen.shelf().handle)
+
+    def add(self, table: Table, keys: tf.Tensor) -> tf.Tensor:
+        assert self._lookups is not None
+        options = table.options
+        with self._dependents.own_ops():
+            rows = tf.zeros([keys.shape[0] or 0, options.width], options.dtype)
+            rows = tf.compat.v1.placeholder_with_default(rows, [keys.shape[0], options.width])
+        self._lookups.append((table, keys, rows))
+        return rows
+
+    def _finish(self) -> None:
+        lookups, self._lookups = self._lookups, None
+        if lookups:
+            tables, keys, placeholders = map(list, zip(*lookups, strict=True))
+            with self._graph.as_default(), tf.device(self._turn.done.device):
+                results = _call(tables, keys).add_to_graph(self._turn)
+            for placeholder, rows in zip(placeholders, results, strict=True):
+                tf_functions.replace_input(placeholder.op, rows)
 
 
-# These two take only what an exported model holds, and not the whole table.
+def _call(tables: list[Table], keys: list[tf.Tensor]) -> calls.Call:
+    def when_frozen(ids: tf.Tensor, tuples: tf.Tensor, *keys: tf.Tensor) -> list[tf.Tensor]:
+        readers = (frozen.reader(table, frozen.FrozenRows.look_up) for table in tables)
+        return [read(ids, tuples, own) for read, own in zip(readers, keys, strict=True)]
+
+    outputs = [tf.TensorSpec([None, t.options.width], t.options.dtype) for t in tables]
+    function = _from_owners if tables[0].partition.is_split else _locally
+    return calls.Call(function, tables, keys, outputs, when_frozen)
 
 
-@traced_once
-def _rows_of(
-    index: HashTable, values: Column, lock: Lock, initial: InitialRows, keys: tf.Tensor
-) -> tf.Tensor:
-    def read() -> list[tf.Tensor]:
-        rows = index.find(keys)
-        return [values.read(tf.maximum(rows, 0)), rows < 0]  # A column always has a row 0.
-
-    found, is_missing = lock.read(read)
-    return initial.fill_missing(tf.cast(found, initial.dtype), keys, is_missing)
+def _locally(tables: list[Table], *keys: np.ndarray) -> list[np.ndarray]:
+    values = sum(len(own) * table.options.width for table, own in zip(tables, keys, strict=True))
+    return threads.each(Table.look_up, tables, keys, values=values)
 
 
-@traced_once
-def _top_k(
-    index: HashTable, values: Column, ids: Column, lock: Lock, queries: tf.Tensor, k: int
-) -> Any:
-    def search() -> list[tf.Tensor]:
-        size = tf.cast(index.size(), tf.int32)
-        scores, rows = retrieval.search(queries, k, size, lambda x: (values.read(x), np.True_))
-        return [scores, retrieval.or_no_key(ids.read(tf.maximum(rows, 0)), rows)]
-
-    return tuple(lock.read(search))
+def _from_owners(tables: list[Table], *keys: np.ndarray) -> list[np.ndarray]:
+    """Asks each worker once, for the distinct keys of all tables that it owns."""
+    partition, questions, positions = tables[0].partition, [], []
+    for table, own in zip(tables, keys, strict=True):
+        firsts, numbers = _loops.index.unique(own)
+        order, parts = table.partition.by_owner(distinct := own[firsts])
+        questions.append([distinct[order[part]] for part in parts])
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        positions.append(places[numbers])
+    row_bytes = [t.options.width * np.dtype(t.options.dtype).itemsize for t in tables]
+    reply_bytes = np.array([[*map(len, each)] for each in questions]) * np.c_[row_bytes]
+    label, sizes = f"a lookup in {tables[0].given_name}", names.description(tables)
+    exchange = distribute.Exchange(partition.world, label, sizes, questions, reply_bytes)
+    answers = [
+        [table.look_up(own.view(np.int64)) for own in asked]
+        for table, asked in zip(tables, exchange.send(), strict=True)
+    ]
+    results = []
+    for table, parts, places in zip(tables, exchange.reply(answers), positions, strict=True):
+        dtype, width = table.options.dtype, table.options.width
+        rows = np.concatenate(parts).view(dtype).reshape(-1, width)
+        results.append(rows.take(places, 0, columns.empty((len(places), width), dtype), "clip"))
+    return results

@@ -1,6 +1,9 @@
 """Tells the names that users give from those that Keras makes up, which vary from run to run."""
 
 import re
+import zlib
+from collections.abc import Sequence
+from typing import Any
 
 import keras
 
@@ -26,6 +29,12 @@ def as_given(name: str) -> str:
 def is_made_up(name: str) -> bool:
     """Whether this is what Keras calls a table that was given no name."""
     return re.sub(r"_\d+$", "", name).replace("_", "") in _names_of_subclasses(TableLayer)
+
+
+def description(tables: Sequence[Any]) -> list[int]:
+    """Numbers that workers compare, to know that they mean the same tables."""
+    text = repr([(t.given_name, t.options.dtype) for t in tables])
+    return [*(t.options.width for t in tables), zlib.crc32(text.encode())]
 
 
 def _names_of_subclasses(base: type) -> set[str]:

@@ -1,6 +1,7 @@
 """Which worker owns a key, and the collectives in which all of a table's workers take part."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -8,7 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import distribute
-from weightbook.embeddings._table import hashing, strings
+from weightbook.embeddings import _loops
+from weightbook.embeddings._table import strings
+from weightbook.embeddings._table.host import eagerly_on_host
 
 T = TypeVar("T")
 
@@ -32,6 +35,11 @@ class Partition:
         return self.world.workers > 1
 
     @property
+    def workers(self) -> distribute.World:
+        """`world`, but the same for all tables that are not split."""
+        return self.world if self.is_split else distribute.World()
+
+    @property
     def is_chief(self) -> bool:
         return self.world.worker == 0
 
@@ -39,27 +47,41 @@ class Partition:
     def own_shards(self) -> range:
         return range(self.world.worker, self.shards, self.world.workers)
 
-    def owner_of(self, keys: Any) -> tf.Tensor:
-        return hashing.shard_of(keys, self.shards) % self.world.workers
+    def shard_of(self, keys: np.ndarray) -> np.ndarray:
+        """The same as `hashing.shard_of`."""
+        return (_loops.index.hashes(keys, 0) >> np.uint64(1)).view(np.int64) % self.shards
+
+    def by_owner(self, keys: np.ndarray) -> tuple[np.ndarray, list[slice]]:
+        """The order that sorts the keys by the workers that own them, and each one's part of it."""
+        order, ends = _loops.index.by_owner(keys, self.shards, self.world.workers)
+        return order, list(itertools.starmap(slice, itertools.pairwise(ends.tolist())))
 
     def select_own(self, columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Keeps the rows whose "keys" belong to this worker."""
         if not self.is_split:
             return columns
-        is_own = self.owner_of(columns["keys"]).numpy() == self.world.worker
+        is_own = self.shard_of(columns["keys"]) % self.world.workers == self.world.worker
         return {name: values[is_own] for name, values in columns.items()}
 
     def count_own(self, keys: Any) -> int:
         """How many of the keys belong to this worker."""
         return len(self.select_own({"keys": keys})["keys"])
 
-    def all_reduce(self, value: Any, op: str = "Add") -> tf.Tensor:
-        """The sum of the workers' values, or with "Max" the largest."""
-        value = tf.convert_to_tensor(value)
-        return tf.ensure_shape(distribute.reduce_across_workers(self.world, value, op), value.shape)
+    def total(self, value: Any) -> Any:
+        """The sum of the workers' numbers or arrays."""
+        if not self.is_split:
+            return value
+        with eagerly_on_host():
+            return distribute.reduce_across_workers(
+                self.world, tf.constant(np.asarray(value)), "Add"
+            ).numpy()
 
-    def any_worker(self, condition: bool) -> bool:
-        return bool(self.all_reduce(int(condition))) if self.is_split else condition
+    def joined(self, rows: np.ndarray) -> np.ndarray:
+        """`all_gather` for an array."""
+        if not self.is_split:
+            return rows
+        with eagerly_on_host():
+            return self.all_gather(tf.constant(rows, tf.as_dtype(rows.dtype))).numpy()
 
     def all_gather(self, rows: Any) -> tf.Tensor:
         """The rows of all workers, in the order of the workers."""

@@ -1,117 +1,164 @@
 """A growing set of rows, found by key."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import tensorflow as tf
+import numpy as np
 
-from weightbook.embeddings._table.resources import Column, HashTable
-from weightbook.embeddings._table.tracing import Traceable
+from weightbook.embeddings import _loops
+from weightbook.embeddings._table import columns as arrays
+from weightbook.embeddings._table.columns import Column
+from weightbook.embeddings._table.initial_rows import InitialRows
 
-# Arrays or tensors with an entry for each of some keys, by the name of their column.
-Columns = Mapping[str, Any]
+# An array with an entry for each of some keys, by the name of its column.
+Columns = dict[str, np.ndarray]
+# Takes the positions of the new keys among some keys, and returns any of their columns.
+NewColumns = Callable[[np.ndarray], Mapping[str, Any]]
 
-# A new column is filled this many rows at a time, so that it is never in memory twice.
-_FILL_ROWS = 2**16
+# A fuller index is slow to say that a key is missing. This one takes 27 to 53 bytes a key.
+_MAX_LOAD = 0.6
 
 
-class Store(Traceable):
-    """A hash table from each key to a row number, and columns that hold the data of each row.
+class Store:
+    """Columns with an entry for each key, and an index that tells which.
 
-    The first `size()` rows are in use, with no gaps. No method takes the same key twice in one
-    call. All of them but `add_column` also work inside a `tf.function`.
+    The first `size` entries are in use, with no gaps. Keys come as contiguous vectors of int64, and
+    a method that changes the store takes each key once. Ctrl-C leaves no key half added or removed.
     """
 
-    traced_fields = "index", "columns"
+    def __init__(self, **columns: Column) -> None:
+        self.size, self.columns = 0, {"keys": Column("int64"), **columns}
+        self._index = _new_index(0)
 
-    def __init__(self) -> None:
-        self.index = HashTable(tf.int64, -1)
-        self.columns = {"keys": Column(tf.int64)}
+    def __getitem__(self, name: str) -> np.ndarray:
+        """A column's entries for all the keys, without a copy."""
+        return self.columns[name].array[: self.size]
 
-    def size(self) -> tf.Tensor:
-        return self.index.size()
+    def contains(self, keys: np.ndarray) -> np.ndarray:
+        return _loops.index.find(self._index, keys) >= 0
 
-    def keys(self) -> tf.Tensor:
-        """The key of each row. The caution of `Column.view` applies."""
-        return self.columns["keys"].view()[: self.size()]
+    def read(self, keys: np.ndarray, names: Iterable[str]) -> Columns:
+        """These columns, for those of the keys that are here."""
+        rows = _loops.index.find(self._index, keys)
+        rows = rows[rows >= 0]
+        return {name: self.columns[name].array.take(rows, 0) for name in names}
 
-    def find(self, keys: tf.Tensor) -> tf.Tensor:
-        """The row number of each key, or -1 for a key that is not here."""
-        return self.index.find(keys)
+    def look_up(self, keys: np.ndarray, initial: InitialRows) -> np.ndarray:
+        """The "values" of each key, or its initial row. It does not fail during a change."""
+        values, halves = self.columns["values"].array, None
+        if values.itemsize == 2:
+            values, halves = values.view(np.uint16), _values_of_bits(values.dtype)
+        out = arrays.empty((len(keys), values.shape[1]), initial.dtype)
+        _loops.rows.look_up(out, keys, self._index, values, halves, *initial.arguments)
+        return out
 
-    def read(self, name: str, rows: tf.Tensor) -> tf.Tensor:
-        return self.columns[name].read(rows)
+    def put(self, columns: Columns, new_columns: NewColumns = lambda _: {}) -> None:
+        """Writes these columns, of which one is "keys", and adds the keys that are not here."""
 
-    def write(self, rows: tf.Tensor, columns: Columns) -> None:
-        for name, values in columns.items():
-            self.columns[name].write(rows, values)
+        def whole(positions: np.ndarray) -> dict[str, Any]:
+            chosen = slice(None) if len(positions) == len(columns["keys"]) else positions
+            return {**new_columns(positions), **{name: x[chosen] for name, x in columns.items()}}
 
-    def append(self, keys: tf.Tensor, columns: Columns) -> tf.Tensor:
-        """Adds new keys, and returns their row numbers. A column that is left out has defaults."""
-        start, count = self.size(), tf.size(keys, tf.int64)
-        has_grown = self._reserve(start, start + count)
-        rows = tf.range(start, start + count)
-        rows.set_shape([None])
-        columns = {**columns, "keys": keys}
-        for name, column in self.columns.items():
-            column.write(rows, columns[name] if name in columns else column.default_rows(count))
-        with tf.control_dependencies([has_grown]):  # A lookup must find no row past the end.
-            self.index.insert(keys, rows)
-        return rows
+        old_size, rows = self.size, self._find_or_add(columns["keys"], whole)
+        if (is_old := rows < old_size).any():
+            for name in columns.keys() - {"keys"}:
+                self.columns[name].array[rows[is_old]] = columns[name][is_old]
 
-    def find_or_append(
-        self, keys: tf.Tensor, new_columns: Callable[[tf.Tensor], Columns]
-    ) -> tf.Tensor:
-        """The row number of each key, after adding those that are not here.
+    def update(
+        self,
+        keys: np.ndarray,
+        new_columns: NewColumns,
+        function: Callable[[Columns, np.ndarray], Any],
+    ) -> Any:
+        """Adds the keys that are not here, and calls `function` to change entries in place.
 
-        `new_columns` takes the positions of the new keys in `keys`, and returns their columns.
+        It gets each column's array, and the place of each key in those.
         """
-        rows = self.find(keys)
+        rows = self._find_or_add(keys, new_columns)
+        return function({name: column.array for name, column in self.columns.items()}, rows)
 
-        def append() -> tf.Tensor:
-            positions = tf.where(rows < 0)
-            flat = tf.reshape(positions, [-1])
-            added = self.append(tf.gather(keys, flat), new_columns(flat))
-            return tf.tensor_scatter_nd_update(rows, positions, added)
+    def remove(self, keys: np.ndarray) -> None:
+        """Removes those of the keys that are here, and moves the last entries into the gaps."""
+        rows = _loops.index.find(self._index, keys)
+        rows = rows[rows >= 0]
+        size = self.size - len(rows)
+        gaps, moved = rows[rows < size], np.setdiff1d(np.arange(size, self.size), rows, True)
 
-        return tf.cond(tf.reduce_min(rows) < 0, append, lambda: rows)
+        def finish() -> None:
+            _loops.index.erase(self._index, keys)
+            for column in self.columns.values():
+                column.array[gaps] = column.array[moved]
+            _loops.index.insert(self._index, self.columns["keys"].array[gaps], gaps)
+            self.size = size
 
-    def remove(self, keys: tf.Tensor) -> None:
-        """Removes those of the keys that are here, and moves the last rows into the gaps."""
-        rows = self.find(keys)
-        rows, size = rows[rows >= 0], self.size()
-        new_size = size - tf.size(rows, tf.int64)
-        gaps = rows[rows < new_size]
-        moved = tf.raw_ops.ListDiff(x=tf.range(new_size, size), y=rows).out
-        self.index.remove(keys)
-        self.index.insert(self.read("keys", moved), gaps)
-        for column in self.columns.values():
-            column.write(gaps, column.read(moved))
+        _to_the_end(finish)
 
     def clear(self, capacity: int) -> None:
         """Removes every key, and makes room for `capacity` new ones."""
-        self.index.clear()
+        self._index, self.size = _new_index(capacity), 0
         for column in self.columns.values():
-            # It never gets shorter, since a lookup may be under way. Unused rows take no memory.
-            column.reallocate(max(capacity, int(column.capacity())))
+            column.clear(capacity)
 
-    def add_column(self, name: str, column: Column) -> None:
-        """Adds a column, in which the keys that are already here have its default."""
-        column.reallocate(self.columns["keys"].capacity())
-        size = int(self.size())
-        for start in range(0, size, _FILL_ROWS):
-            rows = tf.range(start, min(start + _FILL_ROWS, size), dtype=tf.int64)
-            column.write(rows, column.default_rows(len(rows)))
-        self.columns[name] = column
+    def reserve(self, count: int) -> None:
+        """Makes room for `count` keys in all. If there is none, it raises with nothing changed."""
+        for column in self.columns.values():
+            if count > len(column.array):
+                column.reserve(count, self.size)
 
-    def _reserve(self, used: tf.Tensor, needed: tf.Tensor) -> Any:
-        def grow() -> bool:
-            previous: list[Any] = []
-            for column in self.columns.values():
-                # One column at a time, so that only one is in memory twice.
-                with tf.control_dependencies(previous):
-                    # Growing by a fixed factor keeps the total copying linear in the size.
-                    previous = [column.grow(needed + needed // 2, used)]
-            return True
+    def filled(self, column: Column, capacity: int) -> Column:
+        """Gives a new column room, and its default for the keys that are here."""
+        column.reserve(max(self.size, capacity), 0)
+        column.array[: self.size] = column.default
+        return column
 
-        return tf.cond(needed > self.columns["keys"].capacity(), grow, lambda: False)
+    def _find_or_add(self, keys: np.ndarray, new_columns: NewColumns) -> np.ndarray:
+        rows = _loops.index.find(self._index, keys)
+        if not len(positions := (rows < 0).nonzero()[0]):
+            return rows
+        start, end, new_keys = self.size, self.size + len(positions), keys[positions]
+        self.reserve(end)
+        if end > _MAX_LOAD * len(self._index):
+            index = _new_index(end)
+            _loops.index.insert(index, self["keys"], np.arange(start))
+            self._index = index
+        given = {**new_columns(positions), "keys": new_keys}
+        for name, column in self.columns.items():
+            column.array[start:end] = given.get(name, column.default)
+        rows[positions] = new_rows = np.arange(start, end)
+
+        def finish() -> None:
+            _loops.index.insert(self._index, new_keys, new_rows)
+            self.size = end
+
+        _to_the_end(finish)
+        return rows
+
+
+def _new_index(count: int) -> np.ndarray:
+    return np.zeros((2 ** int(count / _MAX_LOAD + 1).bit_length(), 2), np.int64)
+
+
+def as_keys(keys: Any) -> np.ndarray:
+    """An array that is read-only or not contiguous would make the loops compile again."""
+    return np.require(keys, np.int64, ["C", "A", "W"])
+
+
+def last_places(keys: np.ndarray) -> np.ndarray:
+    """Where each distinct key occurs for the last time, in order."""
+    return len(keys) - 1 - _loops.index.unique(keys[::-1].copy())[0][::-1]
+
+
+def _to_the_end(finish: Callable[[], None]) -> None:
+    """Calls a function that may be repeated, and again if it is interrupted."""
+    try:
+        finish()
+    except BaseException:
+        finish()
+        raise
+
+
+@functools.cache
+def _values_of_bits(dtype: np.dtype) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)

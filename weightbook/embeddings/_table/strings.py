@@ -17,6 +17,21 @@ def split(data: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     )
 
 
+def with_ends(texts: np.ndarray) -> list[np.ndarray]:
+    """The bytes of all the strings, and where each ends."""
+    data, lengths = join(texts)
+    return [data, np.cumsum(lengths)]
+
+
+def take(data: tf.Tensor, ends: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    """Some of the strings that `with_ends` gave."""
+    flat = tf.reshape(places, [-1])
+    starts = tf.where(flat > 0, tf.gather(ends, tf.maximum(flat - 1, 0)), 0)
+    ranges = tf.ragged.range(starts, tf.gather(ends, flat))
+    texts = split_tensor(tf.gather(data, ranges.values), ranges.row_lengths())
+    return tf.reshape(texts, tf.shape(places))
+
+
 def join_tensor(texts: tf.Tensor) -> list[tf.Tensor]:
     data = tf.io.decode_raw(tf.strings.reduce_join(texts), tf.uint8)
     return [tf.reshape(data, [-1]), tf.strings.length(texts)]

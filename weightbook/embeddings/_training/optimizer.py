@@ -1,6 +1,5 @@
 """`DynamicEmbeddingOptimizer`, which trains a model's tables beside its ordinary weights."""
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
@@ -12,26 +11,11 @@ from keras.optimizers import LossScaleOptimizer
 
 from weightbook import distribute, horovod
 from weightbook._compat import keras_loss_scaling, keras_optimizers
-from weightbook.embeddings._table.partition import Partition
-from weightbook.embeddings._table.resources import HOST
+from weightbook.embeddings._table.host import HOST
 from weightbook.embeddings._table.table import Table
-from weightbook.embeddings._training import gradients, row_updates, table_step
+from weightbook.embeddings._training import gradients, table_step
+from weightbook.embeddings._training.row_updates import RowUpdate
 from weightbook.embeddings._training.table_variable import TableVariable
-
-
-@dataclasses.dataclass(frozen=True)
-class _ReplicaStep:
-    """What each replica hands over for the tables' update, which runs once on each worker.
-
-    Attributes:
-        grads: The gradient of each table's variable.
-        updates: The tables' formula in this step, for each of their types.
-        dense_squared_norm: What the ordinary weights add to the square of the global norm.
-    """
-
-    grads: list[tf.IndexedSlices]
-    updates: dict[str, row_updates.RowUpdate]
-    dense_squared_norm: Any
 
 
 @keras.saving.register_keras_serializable("weightbook")
@@ -51,8 +35,9 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
 
     Args:
         optimizer: The optimizer of the ordinary weights and, by default, of the tables.
-        table_optimizer: A separate optimizer for the tables. Tables take SGD, Adagrad, RMSprop,
-            Adam, AdamW or Ftrl, with any schedule, clipping and weight decay.
+        table_optimizer: A separate optimizer for the tables. Tables take SGD, Adagrad,
+            RowwiseAdagrad, RMSprop, Adam, AdamW or Ftrl, with any schedule, clipping and weight
+            decay. They accumulate gradients if `optimizer` does.
         name: As for any Keras optimizer.
     """
 
@@ -72,15 +57,19 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
         self.table_optimizer = (
             None if is_same else _as_optimizer(table_optimizer, "table_optimizer")
         )
-        row_updates.formula_of(self._optimizer_of_tables())  # Refuses what a table cannot take.
-        for inner in self._inner_optimizers():
-            if inner.gradient_accumulation_steps or (
-                inner.loss_scale_factor and inner is not self.optimizer
-            ):
-                raise ValueError(
-                    "The tables and the other weights must step together, on one loss. Leave out "
-                    "gradient_accumulation_steps, and set loss_scale_factor on `optimizer` alone."
-                )
+        RowUpdate(of_tables := self._optimizer_of_tables())  # Refuses what a table cannot take.
+        steps = self.optimizer.gradient_accumulation_steps
+        has_own_scale = self.table_optimizer and of_tables.loss_scale_factor
+        if has_own_scale or of_tables.gradient_accumulation_steps not in (None, steps):
+            raise ValueError(
+                "The tables and the other weights must step together, on one loss. Set "
+                "gradient_accumulation_steps and loss_scale_factor on `optimizer` alone."
+            )
+        if steps and of_tables is self.optimizer and of_tables.global_clipnorm:
+            raise ValueError(
+                "Accumulated gradients of tables and of other weights cannot share a "
+                "global_clipnorm. Pass a table_optimizer, which may have its own."
+            )
         self.loss_scale_factor = self.optimizer.loss_scale_factor
         ids_by_table: dict[Table, int] = {}
         for inner in self._inner_optimizers():
@@ -111,8 +100,8 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
         """Gives the table this optimizer's slots, once. Returns this optimizer's id there."""
         ids = self._ids_by_table()
         if table not in ids:
-            name, formula = row_updates.formula_of(optimizer := self._optimizer_of_tables())
-            ids[table] = table.attach_optimizer(name, formula.slots(optimizer))
+            update = RowUpdate(self._optimizer_of_tables())
+            ids[table] = table.attach_optimizer(update.name, update.slots(table.options.width))
         return ids[table]
 
     @tf.autograph.experimental.do_not_convert
@@ -139,10 +128,13 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
 
         # The tables go first, while the optimizer's count and schedule still stand at this step.
         clip_factor = self._update_tables(table_pairs, dense_grads) if table_pairs else None
-        if self.table_optimizer:
-            self.table_optimizer.iterations.assign_add(1)
+        if (own := self.table_optimizer) and own.gradient_accumulation_steps:
+            keras_optimizers.count_call(own)
+        elif own:
+            is_updating = keras_optimizers.is_updating(self.optimizer)
+            own.iterations.assign_add(tf.cast(is_updating, own.iterations.dtype))
         if not dense_pairs:
-            self.optimizer.iterations.assign_add(1)
+            keras_optimizers.count_call(self.optimizer)
             return
         if clip_factor is not None:
             dense_grads = [gradients.scale(g, clip_factor) for g in dense_grads]
@@ -166,49 +158,28 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
                     "would train its own. Create it in `with strategy.scope():`."
                 )
         shares_norm = optimizer.global_clipnorm and optimizer is self.optimizer
-        dense_squared_norm = sum(map(gradients.squared_norm, dense_grads)) if shares_norm else 0.0
-        dtypes = sorted({table.options.dtype for table in tables})
-        own_step = _ReplicaStep(
-            grads=[variable.check_gradient(gradient) for gradient, variable in pairs],
-            updates={dtype: row_updates.RowUpdate(optimizer, dtype) for dtype in dtypes},
-            dense_squared_norm=dense_squared_norm / (self.loss_scale_factor or 1) ** 2,
+        loss_scale = self.loss_scale_factor or 1
+        numbers = (
+            optimizer.learning_rate,
+            optimizer.iterations + 1,
+            keras_optimizers.is_updating(self.optimizer),
+            sum(map(gradients.squared_norm, dense_grads if shares_norm else [])) / loss_scale**2,
         )
-        optimizer_ids = [self._attach_to(table) for table in tables]
+        vector = tf.stack([tf.cast(tf.convert_to_tensor(x), tf.float64) for x in numbers])
+        step = table_step.Step(
+            RowUpdate(optimizer),
+            [self._attach_to(table) for table in tables],
+            loss_scale * (self.optimizer.gradient_accumulation_steps or 1),
+            *(optimizer.clipnorm, optimizer.global_clipnorm, optimizer.clipvalue),
+        )
 
-        def update_on_worker(replica_steps: list[_ReplicaStep]) -> list[Any]:
-            step = replica_steps[0]  # The replicas differ only in their `grads`.
-            with tf.device(HOST):
-                grads = list(zip(*(each.grads for each in replica_steps), strict=True))
-                batches = table_step.collect(tables, grads)
-                factor = self._clip_batches(batches, tables[0].partition, step.dense_squared_norm)
-                table_step.apply(tables, optimizer_ids, batches, step.updates)
+        def update_on_worker(replicas_grads: list[Any]) -> list[Any]:
+            with tf.device(HOST):  # The replicas differ only in their gradients.
+                factor = step.run(tables, list(zip(*replicas_grads, strict=True)), vector)
             return [factor if shares_norm else None] * len(world.devices)
 
-        return distribute.on_worker(world, own_step, update_on_worker)
-
-    def _clip_batches(
-        self, batches: list[dict[str, tf.Tensor]], partition: Partition, dense_squared_norm: Any
-    ) -> tf.Tensor | None:
-        """Undoes loss scaling, and clips the "gradients" of each table's batch in place.
-
-        Returns:
-            With `global_clipnorm`, the factor by which the gradients were scaled.
-        """
-        optimizer, factors = self._optimizer_of_tables(), None
-        grads = [batch["gradients"] for batch in batches]
-        if self.loss_scale_factor:
-            grads = [grad / self.loss_scale_factor for grad in grads]
-        if limit := optimizer.clipnorm or optimizer.global_clipnorm:
-            squares = partition.all_reduce(tf.stack([gradients.squared_norm(g) for g in grads]))
-            if optimizer.global_clipnorm:
-                squares = tf.fill([len(batches)], tf.reduce_sum(squares) + dense_squared_norm)
-            factors = tf.unstack(limit / tf.maximum(tf.sqrt(squares), limit))
-            grads = list(map(gradients.scale, grads, factors))
-        elif limit := optimizer.clipvalue:
-            grads = [tf.clip_by_value(grad, -limit, limit) for grad in grads]
-        for batch, grad in zip(batches, grads, strict=True):
-            batch["gradients"] = grad
-        return factors[0] if factors else None
+        grads = [variable.check_gradient(gradient) for gradient, variable in pairs]
+        return distribute.on_worker(world, grads, update_on_worker)
 
     # The rest of Keras's interface is passed on to the inner optimizers.
 

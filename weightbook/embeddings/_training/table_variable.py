@@ -1,6 +1,7 @@
 """The small variable that stands for a table among a model's weights."""
 
-from collections.abc import Sequence
+import functools
+import weakref
 from typing import Any
 
 import keras
@@ -8,15 +9,17 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import distribute
-from weightbook._compat import tf_functions, tf_restore
+from weightbook._compat import tf_functions, tf_gradients, tf_restore
 from weightbook.embeddings._storage import checks, copies, keras_files, matching, transfer
-from weightbook.embeddings._table.resources import HOST, eagerly_on_host
+from weightbook.embeddings._table.host import HOST, eagerly_on_host
 from weightbook.embeddings._table.table import Table
-from weightbook.embeddings._table.tracing import traced_once
 
 # A gradient's indices are the keys, XORed with this arbitrary number. The branch of a tf.cond that
 # did not run gives a gradient of zeros at index 0, which must not add the common key 0 to a table.
-_KEY_MASK = 0x5DEECE66D1B54A33
+KEY_MASK = 0x5DEECE66D1B54A33
+
+# By the ids of their tables. TensorFlow never frees a gradient, which so must not hold them itself.
+_recent_texts: weakref.WeakValueDictionary[int | None, Any] = weakref.WeakValueDictionary()
 
 
 class TableVariable(distribute.StandIn, tf_restore.NeverRestored, keras.Variable):
@@ -34,22 +37,14 @@ class TableVariable(distribute.StandIn, tf_restore.NeverRestored, keras.Variable
 
     def attach_gradient(self, rows: tf.Tensor, keys: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         """Returns `rows`, which were looked up for `ids`, with their gradient going here."""
-        table = self.table
-
-        @tf.custom_gradient
-        def identity(variable: tf.Tensor, rows: tf.Tensor) -> Any:
-            def backward(gradient: Any) -> Any:
-                # An export traces gradients too, and `recent_texts` is not part of it.
-                keeps_texts = ids.dtype == tf.string and not tf_functions.is_saving()
-                with tf.device(HOST):
-                    inserts = [table.recent_texts.insert(keys, ids)] if keeps_texts else []
-                with tf.control_dependencies(inserts):
-                    indices, shape = keys ^ _KEY_MASK, tf.constant([1, rows.shape[1]])
-                return tf.IndexedSlices(tf.convert_to_tensor(gradient), indices, shape), None
-
-            return tf.identity(rows), backward
-
-        return identity(tf.convert_to_tensor(self.value), tf.stop_gradient(rows))
+        if tf_functions.is_saving():  # A loaded model would keep its table for this gradient.
+            return rows
+        name = _gradient_name(self.table.id if ids.dtype == tf.string else None)
+        inputs = [tf.stop_gradient(rows), tf.convert_to_tensor(self.value), keys]
+        if ids.dtype == tf.string:
+            _recent_texts[self.table.id] = self.table.recent_texts
+            inputs.append(ids)
+        return tf_gradients.first_with_gradient(inputs, name)
 
     def check_gradient(self, gradient: Any) -> tf.IndexedSlices:
         """Refuses a dense gradient. Returns a sparse one with its static shapes set."""
@@ -71,7 +66,7 @@ class TableVariable(distribute.StandIn, tf_restore.NeverRestored, keras.Variable
             )
         gradient = self.check_gradient(gradient)
         if self.table.key_dtype == "string":
-            copies.share_texts(self.table, workers, rows_by_key([gradient])[0][0])
+            copies.share_texts(self.table, workers, tf.cast(gradient.indices, tf.int64) ^ KEY_MASK)
 
     @property
     def overwrite_with_gradient(self) -> bool:
@@ -101,7 +96,9 @@ class TableVariable(distribute.StandIn, tf_restore.NeverRestored, keras.Variable
         checks.check_eager("set_weights")
         with eagerly_on_host():
             stored = keras_files.from_bytes(np.asarray(value), self.table.name)
-            transfer.replace_rows(matching.target_of(stored, self.table), stored)
+            transfer.replace_rows(
+                matching.target_of(stored.header.name, stored.source, self.table), stored
+            )
         return value
 
     @property
@@ -109,18 +106,23 @@ class TableVariable(distribute.StandIn, tf_restore.NeverRestored, keras.Variable
         return _ShapeOrAnyVector(super().shape)
 
 
-def rows_by_key(grads: Sequence[tf.IndexedSlices]) -> list[tuple[tf.Tensor, tf.Tensor]]:
-    """Takes gradients of these variables apart, into keys and the gradients of their rows."""
-    pairs = [(tf.cast(each.indices, tf.int64), each.values) for each in grads]
-    is_plain = tf.reduce_all(tf.concat([indices for indices, _ in pairs], 0) != 0)
-    pairs = tf.cond(is_plain, lambda: pairs, lambda: [_without_untaken(*pair) for pair in pairs])
-    return [(indices ^ _KEY_MASK, values) for indices, values in pairs]
+@functools.cache
+def _gradient_name(id_of_strings: int | None) -> str:
+    """Registers the gradient of a lookup, for all tables of integers or for one of strings."""
 
+    @tf.RegisterGradient(name := f"WeightbookRows{id_of_strings}")
+    def backward(op: Any, gradient: Any, *unused: Any) -> list[Any]:
+        if op is None:  # An export is tracing this.
+            return [None] * (1 + len(unused))
+        (_, variable, keys, *ids), texts = op.inputs, _recent_texts.get(id_of_strings)
+        with tf.device(HOST):
+            inserts = [] if texts is None else [texts.insert(keys, *ids)]
+        with tf.control_dependencies(inserts):
+            indices, shape = keys ^ KEY_MASK, tf.constant(variable.shape.as_list())
+        sparse = tf.IndexedSlices(tf.convert_to_tensor(gradient), indices, shape)
+        return [None, sparse, None, *(None for _ in ids)]
 
-@traced_once
-def _without_untaken(indices: tf.Tensor, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    is_real = (indices != 0) | tf.reduce_any(values != 0, 1)
-    return indices[is_real], values[is_real]
+    return name
 
 
 class _ShapeOrAnyVector(tf.TensorShape):

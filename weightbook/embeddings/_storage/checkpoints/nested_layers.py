@@ -6,8 +6,10 @@ models that hold a table are changed.
 
 import keras
 
-from weightbook import _model, distribute
+from weightbook import _model
 from weightbook._compat import keras_layers, tf_checkpoints
+from weightbook.embeddings._storage.labels import Label, Labelled
+from weightbook.embeddings._table.names import TableLayer
 
 # Checkpoints store this name.
 CHILD_NAME = "_held_layers"
@@ -16,8 +18,10 @@ CHILD_NAME = "_held_layers"
 def track_if_it_holds_a_table(model: keras.Layer) -> None:
     """For all the layers below `model`, even those that hold no table themselves."""
     layers = _model.layers(model)
-    if any(distribute.external_states(keras_layers.own_variables(layer)) for layer in layers):
+    if any(isinstance(layer, TableLayer) for layer in layers):
         for owner in layers:
+            if isinstance(owner, Labelled):  # A child that holds nothing is still stored by name.
+                tf_checkpoints.set_empty_child(owner, str(owner.label()), Label.parse)
             if _untracked_sublayers(owner):
                 track(owner)
 

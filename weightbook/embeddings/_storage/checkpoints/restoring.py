@@ -13,11 +13,17 @@ from weightbook import _model
 from weightbook._compat import tf_restore
 from weightbook._compat.tf_restore import ObjectGraph, Restore
 from weightbook.embeddings._storage import matching, transfer
-from weightbook.embeddings._storage.checkpoints import deferred_restore, saver, shard_files, walking
+from weightbook.embeddings._storage.checkpoints import (
+    clustered_tables,
+    deferred_restore,
+    saver,
+    shard_files,
+    walking,
+)
 from weightbook.embeddings._storage.schema import StoredTable
 from weightbook.embeddings._storage.state import TableState
+from weightbook.embeddings._table.host import eagerly_on_host
 from weightbook.embeddings._table.partition import with_most_workers
-from weightbook.embeddings._table.resources import eagerly_on_host
 from weightbook.embeddings._table.table import Table
 
 # A table, what it is to hold, and how many keys of each part this worker owns.
@@ -31,13 +37,13 @@ _last_restore: weakref.WeakKeyDictionary[Table, int] = weakref.WeakKeyDictionary
 def restore(graph: ObjectGraph, request: tf_restore.Request) -> None:
     """Checks the tables, lets TensorFlow restore the other objects, and then fills the tables."""
     paths = graph.saved_by(saver.NAME, "_state")
-    if not paths and not TableState.has_instances:
-        request.run()
-        return
     tables = _TableRestore(graph, request.prefix, paths)
     named = {n: request.children[k] for k, n in graph.children(0).items() if k in request.children}
-    checked = tables.check({**named, 0: request.root}, _tables_in(request.children.values()))
-    running = request.run()
+    top, checked = {**named, 0: request.root}, []
+    if paths or TableState.has_instances:
+        checked = tables.check(top, _tables_in(request.children.values()))
+    with clustered_tables.restoring(graph, request.prefix, _roots(top)):
+        running = request.run()
     tables.load(checked)
     if paths:
         deferred_restore.take_over(running, functools.partial(tables.catch_up, running))
@@ -80,8 +86,7 @@ class _TableRestore:
 
     def check(self, matched: Mapping[int, Any], tables: list[Table]) -> Checked:
         """`matched` has the root and the objects directly below it, by their nodes."""
-        # What the user has left out of a `tf.train.Checkpoint` is not to be restored.
-        roots = {n: x for n, x in matched.items() if n or isinstance(x, keras.Layer)}
+        roots = _roots(matched)
         is_superseded = any(_last_restore.get(table, 0) > self._number for table in tables)
         tables = list(filter(self._is_due, tables))
 
@@ -144,6 +149,11 @@ class _TableRestore:
             missing = [table.name for table in tables if table not in pairs]
             matching.check_none_left(self._prefix, missing, [stored[node] for node in extra])
         return pairs
+
+
+def _roots(matched: Mapping[int, Any]) -> dict[int, Any]:
+    """What the user has left out of a `tf.train.Checkpoint` is not to be restored."""
+    return {node: x for node, x in matched.items() if node or isinstance(x, keras.Layer)}
 
 
 def _may_create_layers(layer: keras.Layer) -> bool:

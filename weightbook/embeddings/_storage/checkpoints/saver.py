@@ -4,6 +4,7 @@ TensorFlow calls `save` with all the tables of a checkpoint. Each worker writes 
 shards, so no worker ever holds a whole table.
 """
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -21,8 +22,8 @@ from weightbook.embeddings._storage import transfer
 from weightbook.embeddings._storage.checkpoints import shard_files
 from weightbook.embeddings._storage.saved_model import TableLoader
 from weightbook.embeddings._storage.state import TableState
+from weightbook.embeddings._table.host import eagerly_on_host
 from weightbook.embeddings._table.partition import Partition, with_most_workers
-from weightbook.embeddings._table.resources import eagerly_on_host
 from weightbook.embeddings._table.table import ROWS, Table
 
 # Checkpoints store this name, as "weightbook.tables".
@@ -46,13 +47,13 @@ class _TableToSave:
     rows_only: bool
     path_tensor: str | None = None
 
-    def tensors(self, path: str, shard: int) -> dict[str, Any]:
+    def write(self, prefix: str, path: str, shard: int, extra: dict[str, Any]) -> None:
         table = self.table
         header = transfer.rows_only_header(table) if self.rows_only else transfer.header_of(table)
         parts = [ROWS] if self.rows_only else table.stores
-        chunks = (c for part in parts for c in transfer.own_chunks(table, header, part, shard))
+        chunks = (c for part in parts for c in transfer.shard_chunks(table, header, part, shard))
         name = shard_files.shard_name(path, shard, table.partition.shards)
-        return shard_files.shard_tensors(name, header, chunks)
+        shard_files.write(prefix, shard_files.shard_tensors(name, header, chunks) | extra)
 
 
 def choose_prefix(objects: Callable[[], list[Any]], prefix: Any) -> Any:
@@ -145,9 +146,13 @@ def _write_own_shards(
             # Every worker has all of a table that is not split, and the chief writes it.
             if shard in own.own_shards and (own.is_split or partition.is_chief):
                 extra = path_tensors.get(path, {}) if shard == 0 else {}
-                shard_files.write(prefix, entries[path].tensors(path, shard) | extra)
+                entries[path].write(prefix, path, shard, extra)
 
-    partition.run_or_fail_together(write)
+    # Another thread's step waits, so that all the shards of a table are from the same moment.
+    with contextlib.ExitStack() as stack:
+        for entry in sorted(entries.values(), key=lambda entry: entry.table.id):
+            stack.enter_context(entry.table.lock.unchanged)
+        partition.run_or_fail_together(write)
     return prefixes
 
 

@@ -15,7 +15,7 @@ from weightbook.embeddings._storage.schema import Chunk, StoredTable
 from weightbook.embeddings._storage.tfra.checkpoint import Checkpoint
 from weightbook.embeddings._storage.tfra.key_value_files import KeyValueFiles
 from weightbook.embeddings._table import hashing
-from weightbook.embeddings._table.resources import eagerly_on_host
+from weightbook.embeddings._table.host import eagerly_on_host
 from weightbook.embeddings._table.table import ROWS, SLOT, Table
 
 # Keras 3's names for the slots that Keras 2 names differently.
@@ -27,7 +27,9 @@ _RENAMED_SLOTS = {
     "mg": "average_gradient",
 }
 _SLOT_NAMES = [*_RENAMED_SLOTS, *_RENAMED_SLOTS.values(), "accumulator", "linear"]
-_SLOT_SUFFIX = re.compile(rf".*?[-_]({'|'.join(_SLOT_NAMES)})")
+_SLOT_SUFFIX = re.compile(rf"(?:_.*)?[-_]({'|'.join(_SLOT_NAMES)})")
+# No optimizer has one of these slots without the other, so alone it is a table such as user_linear.
+_PARTNERS = {"m": "v", "v": "m", "vhat": "v", "mg": "rms", "linear": "accumulator"}
 
 
 def load(table: Table, path: str, name: str | None, key_dtype: str, value_dtype: str) -> None:
@@ -38,8 +40,9 @@ def load(table: Table, path: str, name: str | None, key_dtype: str, value_dtype:
             f"{path} has no key/value files and no checkpoint with a table. Give the folder or "
             "the prefix that TFRA saved to."
         )
-    variable = _choose_variable(source.path, source.variables, name, table.name)
-    slots = {slot: other for other in source.variables if (slot := _slot_name(other, variable))}
+    layers = _slots_by_variable(source.variables)
+    variable = _choose_variable(source.path, layers, name, table.name)
+    slots = layers[variable]
     for each in variable, *slots.values():
         source.check(each, table.options.width)
     header = dataclasses.replace(
@@ -66,23 +69,26 @@ def load(table: Table, path: str, name: str | None, key_dtype: str, value_dtype:
                 transfer.put(table, ROWS, columns, add_keys=False)
 
 
-def _slot_name(variable: str, rows_variable: str) -> str | None:
-    """Keras 3's name for the slot that `variable` holds, if it is a slot of `rows_variable`."""
-    if not variable.startswith(f"{rows_variable}_"):
-        return None
-    match = _SLOT_SUFFIX.fullmatch(variable.removeprefix(rows_variable))
-    return _RENAMED_SLOTS.get(match[1], match[1]) if match else None
+def _slots_by_variable(variables: Collection[str]) -> dict[str, dict[str, str]]:
+    """For each variable of rows, the variable of each of its slots, by Keras 3's name for it."""
+    found: dict[str, dict[str, str]] = {}
+    for variable in sorted(variables):
+        # The slots of user_age start with user_ too.
+        owner = max((x for x in found if variable.startswith(f"{x}_")), key=len, default=None)
+        match = _SLOT_SUFFIX.fullmatch(variable.removeprefix(owner or variable))
+        slot = match[1] if match else ""
+        if owner and slot and variable.removesuffix(slot) + _PARTNERS.get(slot, slot) in variables:
+            found[owner][_RENAMED_SLOTS.get(slot, slot)] = variable
+        else:
+            found[variable] = {}
+    return found
 
 
 def _choose_variable(
     path: str, variables: Collection[str], name: str | None, default_name: str
 ) -> str:
     """The variable that holds the rows of the layer that the user means."""
-    layers = {
-        variable.removesuffix("-parameter"): variable
-        for variable in sorted(variables)
-        if not any(_slot_name(variable, other) for other in variables)
-    }
+    layers = {variable.removesuffix("-parameter"): variable for variable in variables}
     if name is None and len(layers) == 1:
         (name,) = layers
     name = name or default_name

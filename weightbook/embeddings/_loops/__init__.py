@@ -1,0 +1,19 @@
+"""The loops of tables, which Numba compiles. Each module is imported when it is first used.
+
+Numba's cache notices a change only in a loop's own file. After changing a function that another
+file calls, delete `__pycache__`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from weightbook.embeddings._loops import formulas, index, rows, scores
+
+__all__ = ["formulas", "index", "rows", "scores"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(name)
+    return importlib.import_module(f"{__name__}.{name}")

@@ -1,1 +1,0 @@
-"""The messages between the workers that hold a table. All tables share each exchange."""

@@ -1,0 +1,52 @@
+"""Keeps a model's ragged and sparse inputs, and their names, in a SavedModel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from weightbook import _model
+
+
+def as_declared(layer: keras.Layer, signature: list[Any]) -> list[Any]:
+    """The layer's default signature, in which all inputs are dense, with their own kinds."""
+
+    def own_kind(spec: tf.TensorSpec, symbolic: Any) -> tf.TypeSpec:
+        if symbolic.ragged:
+            # Keras does not say which axes are ragged. Those after the last open one cannot be.
+            rank = max((i for i, size in enumerate(spec.shape) if i and size is None), default=1)
+            return tf.RaggedTensorSpec(spec.shape, spec.dtype, rank)
+        return tf.SparseTensorSpec(spec.shape, spec.dtype) if symbolic.sparse else spec
+
+    if (symbolic := _model.symbolic_inputs(layer)) is None:
+        return signature
+    pairs = zip(keras.tree.flatten(signature), keras.tree.flatten(symbolic), strict=True)
+    return keras.tree.pack_sequence_as(signature, [own_kind(*pair) for pair in pairs])
+
+
+def with_named_parts(function: Callable[..., Any], signature: list[Any], names: list[str]) -> Any:
+    """A serving signature takes only dense tensors. TensorFlow would number the parts of others.
+
+    So the ragged input `x` comes as `x_values` and `x_row_splits`, and a sparse one as `x_indices`,
+    `x_values` and `x_dense_shape`. `names` has one for each input, in the order of `keras.tree`.
+    """
+    specs = keras.tree.flatten(signature)
+    if all(isinstance(spec, tf.TensorSpec) for spec in specs):
+        return function
+    parts = []
+    for name, spec in zip(names, specs, strict=True):
+        suffixes = (
+            [""] if isinstance(spec, tf.TensorSpec) else ["_indices", "_values", "_dense_shape"]
+        )
+        if isinstance(spec, tf.RaggedTensorSpec):
+            further = (f"_row_splits_{i}" for i in range(1, spec.ragged_rank))
+            suffixes = ["_values", "_row_splits", *further]
+        own = zip(tf.nest.flatten(spec, expand_composites=True), suffixes, strict=True)
+        parts += [tf.TensorSpec(x.shape, x.dtype, name + suffix) for x, suffix in own]
+
+    def serve(*tensors: tf.Tensor) -> Any:
+        inputs = tf.nest.pack_sequence_as(specs, tensors, expand_composites=True)
+        return function(*keras.tree.pack_sequence_as(signature, inputs))
+
+    return tf.function(serve, input_signature=parts, autograph=False)
