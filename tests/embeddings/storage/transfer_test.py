@@ -26,7 +26,8 @@ class TransferTest(support.TestCase):
     def test_put_updates_old_keys_and_adds_new_ones_with_one_search(self):
         layer, table = table_with([1, 2])
         columns = {"keys": np.array([3, 2, 3]), "values": np.array([[5.0], [6.0], [7.0]])}
-        with mock.patch.object(_loops.index, "find", wraps=_loops.index.find) as find:
+        search = _loops.index.find_or_number
+        with mock.patch.object(_loops.index, "find_or_number", wraps=search) as find:
             transfer.put(table, "rows", columns)
         find.assert_called_once()
         self.assertAllEqual(layer.items()[1], [[1], [6], [7]])

@@ -40,7 +40,7 @@ class CallsTest(support.TestCase):
         together, alone = [make(i) for i in range(5)], [make(i) for i in range(5)]
         optimizer = DynamicEmbeddingOptimizer("adam")
         function = tf.function(lambda: step(together, optimizer, np.arange(8)), autograph=False)
-        with mock.patch.object(threads, "_MIN_VALUES", 0):
+        with mock.patch.object(threads, "_VALUES_PER_THREAD", 2):
             function()
         self.assertEqual(python_calls(function), 2)
         for table in alone[:4]:

@@ -1,5 +1,6 @@
 """Decodes packed rows, with the ops that TensorFlow, XLA or an exporter's runtime has."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,12 @@ import tensorflow as tf
 
 from weightbook import _codebooks, kernels
 from weightbook.embeddings._clustered.packing import SCALES
-from weightbook.embeddings._table import hashing, sorted_rows
+from weightbook.embeddings._table import hashing, retrieval, sorted_rows
 
 # For so few queries, it is quicker to add up a row's bytes in a table than to decode the row.
 _FEW_QUERIES = 4
+# That takes ops for each byte, which would take long to compile for a longer row.
+_MAX_BYTES = 128
 
 
 class PackedRows(sorted_rows.SortedRows):
@@ -23,48 +26,37 @@ class PackedRows(sorted_rows.SortedRows):
         self._bits = _codebooks.index_bits(self._k)
         self._index_bytes = _codebooks.packed_size(self._width, self._bits)
 
-    def bytes_at(self, places: tf.Tensor) -> tf.Tensor:
-        return tf.gather(self._packed, places)
+    def bytes_at(self, places: Any) -> tf.Tensor:
+        return retrieval.at(self._packed, places)
 
-    def counts(self, places: tf.Tensor, data: tf.Tensor) -> Any:
-        """Whether each of these rows is to be found by a search."""
-        return np.True_
+    def counts(self, places: Any, data: tf.Tensor) -> Any:
+        """Whether each of these rows is to be found, or None if all are."""
+        return None
 
-    def read(self, places: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        if self._packed.shape[1:] == [self._index_bytes]:
-            return self._decode(self._packed, places), np.True_
+    def read(self, places: Any) -> tuple[tf.Tensor, Any]:
+        if self._packed.shape[1:] == [self._index_bytes] and not isinstance(places, slice):
+            return self._decode(self._packed, places), None
         data = self.bytes_at(places)
         with kernels.uncompiled():
-            rows = self._decode(data[:, : self._index_bytes], tf.range(tf.size(places)))
-        return rows * self._scales(data)[:, None], self.counts(places, data)
+            rows = self._decode(data[:, : self._index_bytes], tf.range(tf.shape(data)[0]))
+        if data.shape[1] > self._index_bytes:
+            rows *= _scales(data[:, self._index_bytes], rows.dtype)[:, None]
+        return rows, self.counts(places, data)
 
-    def scores(self, queries: tf.Tensor, places: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        if 8 % self._bits or sorted_rows.has_fixed_shapes():
-            return super().scores(queries, places)
-
-        def by_bytes() -> tuple[tf.Tensor, Any]:
+    def search(self, queries: tf.Tensor, k: Any) -> list[tf.Tensor]:
+        def score(queries: tf.Tensor, places: slice) -> tuple[tf.Tensor, Any]:
             data = self.bytes_at(places)
-            scores = _sum_of_bytes(data, self._score_of_each_byte(queries))
-            scaled = scores * self._scales(data) if data.shape[1] > self._index_bytes else scores
-            return scaled, self.counts(places, data)
+            scores = _compiled_scores(data.shape[1], (self._width, self._k), queries.dtype)
+            return scores(data, queries, self._centroids), self.counts(places, data)
 
-        by_rows = super().scores
-        is_few = tf.shape(queries)[0] <= _FEW_QUERIES
-        return tf.cond(is_few, by_bytes, lambda: by_rows(queries, places))
-
-    def _score_of_each_byte(self, queries: tf.Tensor) -> tf.Tensor:
-        """What each value of each of a row's bytes adds to each query's score."""
-        count = 8 // self._bits
-        products = queries[:, :, None] * self._centroids
-        products = tf.pad(products, [[0, 0], [0, count * self._index_bytes - self._width], [0, 0]])
-        products = tf.reshape(products, [-1, self._index_bytes, count * self._k])
-        fields = np.arange(256) >> (np.arange(count)[:, None] * self._bits) & (self._k - 1)
-        places = fields + np.arange(count)[:, None] * self._k
-        return tf.reduce_sum(tf.gather(products, places, axis=2), 2)
-
-    def _scales(self, data: tf.Tensor) -> tf.Tensor:
-        codes = tf.cast(data[:, self._index_bytes], tf.int32)
-        return tf.gather(SCALES.astype(self._centroids.dtype.as_numpy_dtype), codes)
+        by_decoding = functools.partial(super().search, queries, k)
+        if retrieval.has_fixed_shapes() or self._index_bytes > _MAX_BYTES:
+            return by_decoding()
+        by_bytes = functools.partial(retrieval.search, queries, k, self.size, score, 1)
+        if queries.shape[0] is not None:
+            return by_bytes() if 0 < queries.shape[0] <= _FEW_QUERIES else by_decoding()
+        count = tf.shape(queries)[0]
+        return tf.cond((count > 0) & (count <= _FEW_QUERIES), by_bytes, by_decoding)
 
     def _decode(self, packed: Any, places: tf.Tensor) -> tf.Tensor:
         width, k = self._width, self._k
@@ -79,8 +71,37 @@ class PackedRows(sorted_rows.SortedRows):
         return tf.gather(tf.reshape(self._centroids, [-1]), indices)
 
 
-def _sum_of_bytes(data: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
-    """For each query q and row r, the sum over b of `table[q, b, data[r, b]]`."""
-    count = table.shape[1]
-    places = tf.cast(data[:, :count], tf.int32) + np.arange(count, dtype=np.int32) * 256
-    return tf.reduce_sum(tf.gather(tf.reshape(table, [-1, count * 256]), places, axis=1), 2)
+def _scales(codes: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.gather(SCALES.astype(dtype.as_numpy_dtype), tf.cast(codes, tf.int32))
+
+
+def _scores(data: tf.Tensor, queries: tf.Tensor, centroids: tf.Tensor) -> tf.Tensor:
+    """Takes as many indices at once as a byte holds, and looks up what they add to each score."""
+    width, k = centroids.shape
+    bits = _codebooks.index_bits(k)
+    count, index_bytes = 8 // bits, _codebooks.packed_size(width, bits)
+    products = tf.pad(queries[:, :, None] * centroids, [[0, 0], [0, -width % count], [0, 0]])
+    products = tf.reshape(products, [-1, -(-width // count), count * k])
+    places = (np.arange(256) >> np.c_[:count] * bits) % k + np.c_[:count] * k
+    sums, scores = tf.reduce_sum(tf.gather(products, places, axis=2), 2), 0
+    for group in range(sums.shape[1]):
+        byte, shift = divmod(group * count * bits, 8)
+        field = tf.cast(data[:, byte], tf.int32)
+        if shift:
+            following = tf.cast(data[:, min(byte + 1, index_bytes - 1)], tf.int32)
+            field = tf.bitwise.right_shift(field + 256 * following, shift) & 255
+        scores += tf.gather(sums[:, group], field, axis=1)
+    has_scales = data.shape[1] > index_bytes
+    return scores * _scales(data[:, index_bytes], queries.dtype) if has_scales else scores
+
+
+@functools.cache
+def _compiled_scores(row_bytes: int, shape: tuple[int, ...], dtype: tf.DType) -> Any:
+    def scores(*arguments: tf.Tensor) -> tf.Tensor:
+        with (
+            tf.xla.experimental.jit_scope()
+        ):  # Unlike jit_compile, it runs on a server without XLA.
+            return _scores(*arguments)
+
+    specs = ([None, row_bytes], tf.uint8), ([None, shape[0]], dtype), (shape, dtype)
+    return tf.function(scores, [tf.TensorSpec(*spec) for spec in specs], autograph=False)

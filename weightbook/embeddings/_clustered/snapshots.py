@@ -15,6 +15,7 @@ import tensorflow as tf
 from weightbook import _codebooks
 from weightbook.embeddings._clustered.lookup import PackedRows
 from weightbook.embeddings._clustered.packing import Packed
+from weightbook.embeddings._table import retrieval
 
 SALT, COUNT = -2, -1
 _WORD_BYTES = 8
@@ -74,12 +75,15 @@ class Snapshot(PackedRows):
             vector[:size], size, vector, tf.reshape(centroids, [layout.width, 2**layout.bits])
         )
 
-    def bytes_at(self, places: tf.Tensor) -> tf.Tensor:
+    def bytes_at(self, places: Any) -> tf.Tensor:
         words = self._layout.row_words
-        data = tf.gather(self._packed, self.size + places[:, None] * words + tf.range(words))
+        if isinstance(places, slice):
+            data = self._packed[self.size + places.start * words : self.size + places.stop * words]
+        else:
+            data = tf.gather(self._packed, self.size + places[:, None] * words + tf.range(words))
         return tf.reshape(tf.bitcast(data, tf.uint8), [-1, words * _WORD_BYTES])
 
-    def counts(self, places: tf.Tensor, data: tf.Tensor) -> Any:
+    def counts(self, places: Any, data: tf.Tensor) -> Any:
         return data[:, self._layout.index_bytes] != 0
 
 
@@ -88,9 +92,12 @@ class SearchedSnapshot(Snapshot):
 
     def __init__(self, vector: tf.Tensor, layout: Layout, newer: Snapshot | None = None) -> None:
         super().__init__(vector, layout)
-        self._newer = newer
+        # Of a key's repeats, `find` gives the last.
+        self._is_current = tf.concat([self.keys[:-1] != self.keys[1:], [True]], 0)
+        if newer:
+            places, is_here = self.find(newer.keys)
+            hits = tf.math.unsorted_segment_max(tf.cast(is_here, tf.uint8), places, self.size)
+            self._is_current &= hits == 0
 
-    def counts(self, places: tf.Tensor, data: tf.Tensor) -> Any:
-        keys, before = (tf.gather(self.keys, x) for x in (places, tf.maximum(places - 1, 0)))
-        counts = super().counts(places, data) & ((places == 0) | (before != keys))
-        return counts & ~self._newer.find(keys)[1] if self._newer else counts
+    def counts(self, places: Any, data: tf.Tensor) -> Any:
+        return super().counts(places, data) & retrieval.at(self._is_current, places)

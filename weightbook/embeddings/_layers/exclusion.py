@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook.embeddings._table import hashing, retrieval, sorted_rows
+from weightbook.embeddings._table import hashing, retrieval
 
 
 def search_without(
@@ -41,7 +41,7 @@ def _keys(ids: tf.Tensor) -> tf.Tensor:
 
 def _is_among(keys: tf.Tensor, others: tf.Tensor, is_real: tf.Tensor) -> tf.Tensor:
     """Whether each key is among the real ones in its row of `others`, which may have only one."""
-    if sorted_rows.has_fixed_shapes():
+    if retrieval.has_fixed_shapes():
         return tf.reduce_any((keys[:, :, None] == others[:, None]) & is_real[:, None], 2)
     # Sorting keeps a long list from taking quadratic time. The gaps go to the end.
     ordered = tf.sort(tf.where(is_real, others, tf.int64.max))

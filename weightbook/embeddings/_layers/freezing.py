@@ -69,7 +69,7 @@ def cluster_table(table: keras.Layer, bits: int = 4, *, keep_strings: bool = Tru
 
 def _freeze(layer: DynamicEmbedding, bits: int, keep_strings: bool) -> ClusteredEmbedding:
     """Reads the table twice, a chunk at a time, so that its float rows are never copied whole."""
-    table, texts = table_of(layer), {}
+    table, texts = table_of(layer), dict[int, bytes]()
     has_texts = keep_strings and layer.key_dtype == "string"
 
     def chunks() -> Iterator[dict[str, np.ndarray]]:

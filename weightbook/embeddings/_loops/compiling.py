@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 # A loop asks for the memory of the key that is this many places ahead. Rows lie all over the
 # table, and without this it would spend most of its time waiting for them.
-AHEAD = 12
+AHEAD = 32
 _CACHE_LINE = 64
 
 
@@ -28,9 +28,12 @@ inline: Any = numba.njit(error_model="numpy", forceinline=True)
 @inline
 def prefetch_row(matrix: Any, row: int) -> None:
     """Starts to load a row into the cache. One that is out of range does no harm."""
-    start = matrix.ctypes.data + numba.uint64(row * matrix.strides[0])
-    for offset in range(0, matrix.strides[0], _CACHE_LINE):
-        _prefetch(start + numba.uint64(offset))
+    length = matrix.strides[0]
+    start = matrix.ctypes.data + numba.uint64(row * length)
+    _prefetch(start)
+    if length > _CACHE_LINE:  # The processor follows a longer row by itself.
+        _prefetch(start + numba.uint64(_CACHE_LINE))
+        _prefetch(start + numba.uint64(length - 1))
 
 
 @intrinsic

@@ -1,20 +1,19 @@
 """The formulas of the optimizers, for some rows of a table.
 
-Each takes a tuple of the values and the slots, the numbers of the rows to change, a gradient for
-each of those, and a vector of the weight decay, the learning rate and its own settings. An
-optional slot comes after the others. `row_updates` has the names of the slots and the settings.
+Each takes the gradients, the number of each one's row, a vector of the weight decay, the learning
+rate and its own settings, and then the values and the slots. An optional slot comes after the
+others. `row_updates` has the names of the slots and the settings.
 """
 
 import numpy as np
 from numpy import ndarray
 
-from weightbook.embeddings._loops.compiling import AHEAD, inline, loop, prefetch_row
-
-Columns = tuple[ndarray, ...]
+from weightbook.embeddings._loops.compiling import AHEAD, inline, prefetch_row
+from weightbook.embeddings._loops.jobs import job_loop
 
 
 @inline
-def _decayed_row(columns: Columns, rows: ndarray, i: int, decay: float) -> np.uint64:
+def _decayed_row(columns: tuple[ndarray, ...], rows: ndarray, i: int, decay: float) -> np.uint64:
     """The number of the ith row, whose weight decay has been applied."""
     if i + AHEAD < len(rows):
         for column in columns:
@@ -26,8 +25,8 @@ def _decayed_row(columns: Columns, rows: ndarray, i: int, decay: float) -> np.ui
     return row
 
 
-@loop
-def sgd(columns: Columns, rows: ndarray, grads: ndarray, settings: ndarray) -> None:
+@job_loop
+def sgd(grads: ndarray, rows: ndarray, settings: ndarray, *columns: ndarray) -> None:
     (values, momenta), (decay, lr, momentum, nesterov) = (columns[0], columns[-1]), settings
     for i in range(len(rows)):
         row = _decayed_row(columns, rows, i, decay)
@@ -39,8 +38,8 @@ def sgd(columns: Columns, rows: ndarray, grads: ndarray, settings: ndarray) -> N
             values[row, j] += change
 
 
-@loop
-def adagrad(columns: Columns, rows: ndarray, grads: ndarray, settings: ndarray) -> None:
+@job_loop
+def adagrad(grads: ndarray, rows: ndarray, settings: ndarray, *columns: ndarray) -> None:
     (values, sums), (decay, lr, epsilon) = columns, settings
     for i in range(len(rows)):
         row = _decayed_row(columns, rows, i, decay)
@@ -50,8 +49,8 @@ def adagrad(columns: Columns, rows: ndarray, grads: ndarray, settings: ndarray) 
             values[row, j] -= lr * grad / np.sqrt(total + epsilon)
 
 
-@loop
-def rowwise_adagrad(columns: Columns, rows: ndarray, grads: ndarray, settings: ndarray) -> None:
+@job_loop
+def rowwise_adagrad(grads: ndarray, rows: ndarray, settings: ndarray, *columns: ndarray) -> None:
     (values, sums), (decay, lr, epsilon) = columns, settings
     for i in range(len(rows)):
         row, squares = _decayed_row(columns, rows, i, decay), grads.dtype.type(0)
@@ -63,8 +62,8 @@ def rowwise_adagrad(columns: Columns, rows: ndarray, grads: ndarray, settings: n
             values[row, j] -= rate * grads[i, j]
 
 
-@loop
-def rmsprop(columns: Columns, rows: ndarray, grads: ndarray, settings: ndarray) -> None:
+@job_loop
+def rmsprop(grads: ndarray, rows: ndarray, settings: ndarray, *columns: ndarray) -> None:
     decay, lr, rho, weight_of_new, centered, momentum, epsilon = settings
     values, velocities, averages = columns[0], columns[1], columns[-1]
     momenta = columns[-2] if centered else columns[-1]
@@ -82,8 +81,8 @@ def rmsprop(columns: Columns, rows: ndarray, grads: ndarray, settings: ndarray) 
             values[row, j] -= change
 
 
-@loop
-def adam(columns: Columns, rows: ndarray, grads: ndarray, settings: ndarray) -> None:
+@job_loop
+def adam(grads: ndarray, rows: ndarray, settings: ndarray, *columns: ndarray) -> None:
     decay, lr, weight_1, weight_2, epsilon = settings
     values, momenta, velocities, highest = columns[0], columns[1], columns[2], columns[-1]
     for i in range(len(rows)):
@@ -97,8 +96,8 @@ def adam(columns: Columns, rows: ndarray, grads: ndarray, settings: ndarray) -> 
             values[row, j] -= momentum * lr / (np.sqrt(velocity) + epsilon)
 
 
-@loop
-def ftrl(columns: Columns, rows: ndarray, grads: ndarray, settings: ndarray) -> None:
+@job_loop
+def ftrl(grads: ndarray, rows: ndarray, settings: ndarray, *columns: ndarray) -> None:
     (values, sums, linears), (decay, lr, power, beta, l1, twice_l2, shrinkage) = columns, settings
     for i in range(len(rows)):
         row = _decayed_row(columns, rows, i, decay)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy import ndarray, uint64
 
 from weightbook.embeddings._loops.compiling import AHEAD, inline, loop, prefetch_row
+from weightbook.embeddings._loops.jobs import job_loop
 
 # Without a salt, the keys of one shard would all start from a few of the entries.
 _SALT = uint64(2)
@@ -71,10 +72,28 @@ def _place_in_turn(index: ndarray, keys: ndarray, i: int) -> int:
 @loop
 def find(index: ndarray, keys: ndarray) -> ndarray:
     """The row of each key, or -1."""
-    rows = np.empty(len(keys), np.int64)
+    rows, mask = np.empty(len(keys), np.int64), uint64(len(index) - 1)
     for i in range(len(keys)):
-        rows[i] = index[_place_in_turn(index, keys, i), 1] - 1
+        rows[i] = _home(index, keys[i])
+    for i in range(len(keys)):
+        if i + AHEAD < len(keys):
+            prefetch_row(index, rows[i + AHEAD])
+        place = uint64(rows[i])
+        while (index[place, 1] != 0) & (index[place, 0] != keys[i]):
+            place = (place + uint64(1)) & mask
+        rows[i] = index[place, 1] - 1
     return rows
+
+
+@loop
+def find_or_number(index: ndarray, keys: ndarray, size: int) -> tuple[ndarray, ndarray]:
+    """The row of each key, with those from `size` on for the missing ones, and their positions."""
+    rows, positions, count = find(index, keys), np.empty(len(keys) + 1, np.int64), 0
+    for i in range(len(keys)):
+        is_new, positions[count] = rows[i] < 0, i
+        rows[i] = size + count if is_new else rows[i]
+        count += is_new
+    return rows, positions[:count]
 
 
 @loop
@@ -102,28 +121,33 @@ def erase(index: ndarray, keys: ndarray) -> None:
 @loop
 def unique(keys: ndarray) -> tuple[ndarray, ndarray]:
     """Where each distinct key first occurs, and which of those each of `keys` is."""
-    length = 2
-    while length < 2 * len(keys):
-        length *= 2
-    seen, count = np.zeros((length, 2), np.int64), 0
-    firsts, numbers = np.empty(len(keys), np.int64), np.empty(len(keys), np.int64)
+    # This index holds only 1 + the number of a key, so that it stays in the nearest cache.
+    mask = 1
+    while mask < 4 * len(keys):
+        mask = 2 * mask + 1
+    seen, distinct = np.zeros(mask + 1, np.uint32), np.empty(len(keys) + 1, np.int64)
+    firsts, numbers, count = np.empty(len(keys) + 1, np.int64), np.empty(len(keys), np.int64), 0
     for i in range(len(keys)):
-        place = _place(seen, keys[i])
-        if not seen[place, 1]:
-            firsts[count] = i
-            count += 1
-            seen[place, 0], seen[place, 1] = keys[i], count
-        numbers[i] = seen[place, 1] - 1
+        place = splitmix64(keys[i], _SALT) & uint64(mask)
+        distinct[0] = keys[i]  # So a free entry ends the search too, with no further branch.
+        while distinct[seen[place]] != keys[i]:
+            place = (place + uint64(1)) & uint64(mask)
+        is_new, firsts[count] = seen[place] == 0, i
+        count += is_new
+        number = seen[place] = seen[place] + count * is_new
+        distinct[uint64(number)], numbers[i] = keys[i], number - 1
     return firsts[:count], numbers
 
 
-@loop
-def sum_by_key(keys: ndarray, rows: ndarray) -> tuple[ndarray, ndarray]:
-    """Where each distinct key first occurs, and the sum of its rows."""
-    firsts, numbers = unique(keys)
-    sums = np.zeros((len(firsts), rows.shape[1]), rows.dtype)
+@job_loop
+def sum_by_key(rows: ndarray, keys: ndarray, sums: ndarray, firsts: ndarray) -> None:
+    """Writes each distinct key's sum and where it first occurs, and last of all their count."""
+    found, numbers = unique(keys)
+    for i in range(len(found)):
+        firsts[i] = found[i]
+    firsts[-1] = len(found)
+    sums.reshape(-1)[: len(found) * rows.shape[1]] = 0
     for i in range(len(keys)):
         number = uint64(numbers[i])
         for j in range(rows.shape[1]):
             sums[number, j] += rows[i, j]
-    return firsts, sums

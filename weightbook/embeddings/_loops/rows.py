@@ -5,6 +5,7 @@ from numpy import ndarray, uint64
 
 from weightbook.embeddings._loops.compiling import AHEAD, inline, loop, prefetch_row
 from weightbook.embeddings._loops.index import find, splitmix64
+from weightbook.embeddings._loops.jobs import job_loop
 from weightbook.embeddings._table.initial_rows import MIX_FACTOR, NORMAL_BITS, UNIFORM_BITS
 
 
@@ -27,22 +28,22 @@ def _fill(out: ndarray, i: int, hashed: uint64, factors: ndarray, numbers: ndarr
 
 
 @loop
-def initial(out: ndarray, keys: ndarray, salt: int, factors: ndarray, numbers: ndarray) -> None:
+def initial(out: ndarray, keys: ndarray, salt: ndarray, factors: ndarray, numbers: ndarray) -> None:
     """Writes each key's initial row. The last three arguments are those of `InitialRows`."""
     for i in range(len(keys)):
-        _fill(out, i, splitmix64(keys[i], uint64(salt)), factors, numbers)
+        _fill(out, i, splitmix64(keys[i], uint64(salt[0])), factors, numbers)
 
 
-@loop
+@job_loop
 def look_up(
     out: ndarray,
     keys: ndarray,
     index: ndarray,
     values: ndarray,
-    halves: ndarray | None,
-    salt: int,
+    salt: ndarray,
     factors: ndarray,
     numbers: ndarray,
+    halves: ndarray,
 ) -> None:
     """Writes each key's row, or its initial one. It stays in bounds while the table changes.
 
@@ -54,13 +55,11 @@ def look_up(
             prefetch_row(values, rows[i + AHEAD])
         row = uint64(rows[i])
         if row >= uint64(len(values)):
-            _fill(out, i, splitmix64(keys[i], uint64(salt)), factors, numbers)
-        elif halves is None:
-            for j in range(out.shape[1]):
-                out[i, j] = values[row, j]
+            _fill(out, i, splitmix64(keys[i], uint64(salt[0])), factors, numbers)
         else:
             for j in range(out.shape[1]):
-                out[i, j] = halves[values[row, j]]
+                value = values[row, j]
+                out[i, j] = halves[np.uint16(value)] if len(halves) else value
 
 
 @loop

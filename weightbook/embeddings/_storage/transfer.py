@@ -109,7 +109,7 @@ def put(table: Table, part: str, columns: Columns, add_keys: bool = True) -> Non
         if part == ROWS:
             table.log_change(columns["keys"])
         # Keys without counters count as seen just now, so they are not the oldest.
-        store.put(columns, lambda _: {"usage": (0, table.step)})
+        store.put(columns, lambda *_: {"usage": (0, table.step)})
 
 
 def remove(table: Table, keys: np.ndarray) -> None:

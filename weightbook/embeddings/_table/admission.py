@@ -18,7 +18,7 @@ def admit(table: Table, batch: Columns) -> Columns:
     waiting, is_kept = table.stores[WAITING], table.rows.contains(batch["keys"])
     positions = np.flatnonzero(~is_kept)
     keys, usage = batch["keys"][positions], np.zeros((len(is_kept), 2), np.int64)
-    counts = waiting.update(keys, lambda _: {}, lambda *place: record_use(*place, table.step))
+    counts = record_use(*waiting.entries(keys), table.step)
     is_kept[positions] = is_admitted = counts >= table.options.admit_after
     usage[positions, 0] = counts - 1
     waiting.remove(keys[is_admitted])

@@ -1,6 +1,7 @@
 """The arrays that a table is made of, in memory or in mapped files."""
 
 import contextlib
+import ctypes
 import glob
 import math
 import mmap
@@ -14,15 +15,34 @@ import tensorflow as tf
 
 # TensorFlow takes an array without copying it if it starts at a multiple of this many bytes.
 ALIGNMENT = 64
+_HUGE_PAGE = 2**21
 _PREFIX, _SUFFIX = "weightbook-", ".rows"
 
 
 def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """`np.empty`, but aligned. It takes no memory until it is written."""
+    """`np.empty`, but aligned."""
     if (dtype := np.dtype(dtype)).hasobject:
         return np.empty(shape, dtype)
     data = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, data, -data.__array_interface__["data"][0] % ALIGNMENT)
+    return np.ndarray(shape, dtype, data, -_address(data) % ALIGNMENT)
+
+
+def lasting(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """`empty`, for an array that is read at random and will be outgrown.
+
+    A large one takes no memory until it is written, and gives all of it back when it is freed.
+    """
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < _HUGE_PAGE // 2 or np.dtype(dtype).hasobject:
+        return empty(shape, dtype)
+    mapping = mmap.mmap(-1, size + 2 * _HUGE_PAGE, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
+        mapping.madvise(mmap.MADV_HUGEPAGE)  # With small pages, most reads would miss the TLB.
+    return np.ndarray(shape, dtype, mapping, -_address(mapping) % _HUGE_PAGE)
+
+
+def _address(buffer: Any) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))  # `array.ctypes` takes much longer.
 
 
 def as_tensor(array: np.ndarray) -> tf.Tensor:
@@ -57,7 +77,7 @@ class Column:
         self.array = self._like(count)
 
     def _like(self, count: int) -> np.ndarray:
-        return empty((count, *self.array.shape[1:]), self.array.dtype)
+        return lasting((count, *self.array.shape[1:]), self.array.dtype)
 
 
 class MappedColumn(Column):

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook._compat import tf_resources
-from weightbook.embeddings._table import sorted_rows
+from weightbook.embeddings._table import retrieval, sorted_rows
 from weightbook.embeddings._table.host import HOST, eagerly_on_host
 from weightbook.embeddings._table.initial_rows import InitialRows
 from weightbook.embeddings._table.table import Table
@@ -83,8 +83,8 @@ class FrozenRows(sorted_rows.SortedRows):
         )
         super().__init__(contents.keys, tf.size(contents.ids) - 1)
 
-    def read(self, places: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        return tf.cast(tf.gather(self._contents.values, places), self._initial.dtype), np.True_
+    def read(self, places: Any) -> tuple[tf.Tensor, Any]:
+        return tf.cast(retrieval.at(self._contents.values, places), self._initial.dtype), None
 
     def ids_at(self, places: tf.Tensor) -> tf.Tensor:
         return tf.gather(self._contents.ids, places)

@@ -60,14 +60,14 @@ class InitialRows:
         return _column_factors(self.width)
 
     @functools.cached_property
-    def arguments(self) -> tuple[int, np.ndarray, np.ndarray]:
+    def arguments(self) -> tuple[np.ndarray, ...]:
         """For the loops: `salt`, `factors`, and the quantiles or an offset and a unit."""
         kind, offset, scale, _ = dataclasses.astuple(self.initial)
         numbers: Any = [offset, scale / 2**UNIFORM_BITS]
         if scale and kind != "uniform":
             # Not with erfinv, because the last bit of its result depends on the place in the batch.
             numbers = offset + scale * _quantiles(kind)
-        return int(self.salt), self.factors, np.array(numbers, self.dtype)
+        return np.array([self.salt]), self.factors, np.array(numbers, self.dtype)
 
     def rows(self, keys: np.ndarray) -> np.ndarray:
         out = np.empty((len(keys), self.width), self.dtype)

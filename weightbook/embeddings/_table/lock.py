@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -31,15 +31,18 @@ class Lock:
         self._writing.release()
         self.unchanged.release()
 
-    def read(self, function: Callable[..., T], *arguments: Any) -> T:
+    def version(self) -> int | None:
+        """It is None during a write, and afterwards another number than before."""
+        return None if self._depth else self._writes
+
+    def read(self, function: Callable[[], T]) -> T:
         """The result of `function` at a moment when nothing was being written.
 
         The function must not fail on a table that is half changed. That result is thrown away.
         """
-        writes = self._writes
-        if not self._depth:
-            result = function(*arguments)
-            if not self._depth and writes == self._writes:
+        if (before := self.version()) is not None:
+            result = function()
+            if self.version() == before:
                 return result
         with self._writing:
-            return function(*arguments)
+            return function()

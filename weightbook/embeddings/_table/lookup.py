@@ -5,6 +5,9 @@ only once it is whole. So each lookup gives a placeholder, and the call is added
 ends. A lookup whose keys depend on the rows of an earlier one starts the next call.
 """
 
+import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -88,8 +91,18 @@ def _call(tables: list[Table], keys: list[tf.Tensor]) -> calls.Call:
 
 
 def _locally(tables: list[Table], *keys: np.ndarray) -> list[np.ndarray]:
-    values = sum(len(own) * table.options.width for table, own in zip(tables, keys, strict=True))
-    return threads.each(Table.look_up, tables, keys, values=values)
+    before = [table.lock.version() for table in tables]
+    results = _unlocked(tables, keys)
+    for i, table in enumerate(tables):
+        if before[i] is None or table.lock.version() != before[i]:
+            (results[i],) = table.lock.read(functools.partial(_unlocked, [table], [keys[i]]))
+    return results
+
+
+def _unlocked(tables: list[Table], keys: Sequence[np.ndarray]) -> list[np.ndarray]:
+    jobs = [t.rows.lookup_job(own, t.initial) for t, own in zip(tables, keys, strict=True)]
+    threads.run(_loops.rows.look_up, [part for job in jobs for part in threads.split(job)])
+    return [job[0] for job in jobs]
 
 
 def _from_owners(tables: list[Table], *keys: np.ndarray) -> list[np.ndarray]:
@@ -106,13 +119,14 @@ def _from_owners(tables: list[Table], *keys: np.ndarray) -> list[np.ndarray]:
     reply_bytes = np.array([[*map(len, each)] for each in questions]) * np.c_[row_bytes]
     label, sizes = f"a lookup in {tables[0].given_name}", names.description(tables)
     exchange = distribute.Exchange(partition.world, label, sizes, questions, reply_bytes)
-    answers = [
-        [table.look_up(own.view(np.int64)) for own in asked]
-        for table, asked in zip(tables, exchange.send(), strict=True)
-    ]
+    workers, asked = partition.world.workers, itertools.chain.from_iterable(exchange.send())
+    found = _locally(
+        [t for t in tables for _ in range(workers)], *(x.view(np.int64) for x in asked)
+    )
+    answers = [found[start : start + workers] for start in range(0, len(found), workers)]
     results = []
-    for table, parts, places in zip(tables, exchange.reply(answers), positions, strict=True):
+    for table, replies, places in zip(tables, exchange.reply(answers), positions, strict=True):
         dtype, width = table.options.dtype, table.options.width
-        rows = np.concatenate(parts).view(dtype).reshape(-1, width)
+        rows = np.concatenate(replies).view(dtype).reshape(-1, width)
         results.append(rows.take(places, 0, columns.empty((len(places), width), dtype), "clip"))
     return results

@@ -10,11 +10,12 @@ from weightbook.embeddings import _loops
 from weightbook.embeddings._table import columns as arrays
 from weightbook.embeddings._table.columns import Column
 from weightbook.embeddings._table.initial_rows import InitialRows
+from weightbook.embeddings._table.threads import Job
 
 # An array with an entry for each of some keys, by the name of its column.
 Columns = dict[str, np.ndarray]
-# Takes the positions of the new keys among some keys, and returns any of their columns.
-NewColumns = Callable[[np.ndarray], Mapping[str, Any]]
+# Takes the positions of the new keys among some keys, and those keys. Returns any of their columns.
+NewColumns = Callable[[np.ndarray, np.ndarray], Mapping[str, Any]]
 
 # A fuller index is slow to say that a key is missing. This one takes 27 to 53 bytes a key.
 _MAX_LOAD = 0.6
@@ -44,39 +45,38 @@ class Store:
         rows = rows[rows >= 0]
         return {name: self.columns[name].array.take(rows, 0) for name in names}
 
-    def look_up(self, keys: np.ndarray, initial: InitialRows) -> np.ndarray:
-        """The "values" of each key, or its initial row. It does not fail during a change."""
-        values, halves = self.columns["values"].array, None
-        if values.itemsize == 2:
-            values, halves = values.view(np.uint16), _values_of_bits(values.dtype)
+    def lookup_job(self, keys: np.ndarray, initial: InitialRows) -> Job:
+        """For `rows.look_up`. Its first array gets each key's "values", or its initial row."""
+        values = self.columns["values"].array
+        halves = _values_of_bits(values.dtype)
         out = arrays.empty((len(keys), values.shape[1]), initial.dtype)
-        _loops.rows.look_up(out, keys, self._index, values, halves, *initial.arguments)
-        return out
+        values = values.view(np.uint16) if len(halves) else values
+        return out, keys, self._index, values, *initial.arguments, halves
 
-    def put(self, columns: Columns, new_columns: NewColumns = lambda _: {}) -> None:
+    def put(self, columns: Columns, new_columns: NewColumns = lambda *_: {}) -> None:
         """Writes these columns, of which one is "keys", and adds the keys that are not here."""
 
-        def whole(positions: np.ndarray) -> dict[str, Any]:
+        def whole(positions: np.ndarray, keys: np.ndarray) -> dict[str, Any]:
             chosen = slice(None) if len(positions) == len(columns["keys"]) else positions
-            return {**new_columns(positions), **{name: x[chosen] for name, x in columns.items()}}
+            return {
+                **new_columns(positions, keys),
+                **{name: x[chosen] for name, x in columns.items()},
+            }
 
         old_size, rows = self.size, self._find_or_add(columns["keys"], whole)
         if (is_old := rows < old_size).any():
             for name in columns.keys() - {"keys"}:
                 self.columns[name].array[rows[is_old]] = columns[name][is_old]
 
-    def update(
-        self,
-        keys: np.ndarray,
-        new_columns: NewColumns,
-        function: Callable[[Columns, np.ndarray], Any],
-    ) -> Any:
-        """Adds the keys that are not here, and calls `function` to change entries in place.
+    def entries(
+        self, keys: np.ndarray, new_columns: NewColumns = lambda *_: {}
+    ) -> tuple[Columns, np.ndarray]:
+        """Adds the keys that are not here. Gives each column's array, and the keys' places in it.
 
-        It gets each column's array, and the place of each key in those.
+        Those are for changing entries in place, and hold until a key is added or removed.
         """
-        rows = self._find_or_add(keys, new_columns)
-        return function({name: column.array for name, column in self.columns.items()}, rows)
+        places = self._find_or_add(keys, new_columns)
+        return {name: column.array for name, column in self.columns.items()}, places
 
     def remove(self, keys: np.ndarray) -> None:
         """Removes those of the keys that are here, and moves the last entries into the gaps."""
@@ -113,8 +113,8 @@ class Store:
         return column
 
     def _find_or_add(self, keys: np.ndarray, new_columns: NewColumns) -> np.ndarray:
-        rows = _loops.index.find(self._index, keys)
-        if not len(positions := (rows < 0).nonzero()[0]):
+        rows, positions = _loops.index.find_or_number(self._index, keys, self.size)
+        if not len(positions):
             return rows
         start, end, new_keys = self.size, self.size + len(positions), keys[positions]
         self.reserve(end)
@@ -122,13 +122,12 @@ class Store:
             index = _new_index(end)
             _loops.index.insert(index, self["keys"], np.arange(start))
             self._index = index
-        given = {**new_columns(positions), "keys": new_keys}
+        given = {**new_columns(positions, new_keys), "keys": new_keys}
         for name, column in self.columns.items():
             column.array[start:end] = given.get(name, column.default)
-        rows[positions] = new_rows = np.arange(start, end)
 
         def finish() -> None:
-            _loops.index.insert(self._index, new_keys, new_rows)
+            _loops.index.insert(self._index, new_keys, rows[positions])
             self.size = end
 
         _to_the_end(finish)
@@ -136,7 +135,9 @@ class Store:
 
 
 def _new_index(count: int) -> np.ndarray:
-    return np.zeros((2 ** int(count / _MAX_LOAD + 1).bit_length(), 2), np.int64)
+    index = arrays.lasting((2 ** int(count / _MAX_LOAD + 1).bit_length(), 2), np.int64)
+    index[:] = 0
+    return index
 
 
 def as_keys(keys: Any) -> np.ndarray:
@@ -160,5 +161,8 @@ def _to_the_end(finish: Callable[[], None]) -> None:
 
 @functools.cache
 def _values_of_bits(dtype: np.dtype) -> np.ndarray:
+    """The value of each pattern of a half float. It is empty for other types."""
+    if dtype.itemsize > 2:
+        return np.zeros(0, np.float32)
     with np.errstate(invalid="ignore"):
         return np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)

@@ -136,10 +136,6 @@ class Table:
         """The number of keys that have a row, over all workers. All of them must call this."""
         return int(self.partition.total(self.rows.size))
 
-    def look_up(self, keys: np.ndarray) -> np.ndarray:
-        """The row of each of this worker's keys, or its initial row if it has none."""
-        return self.lock.read(lambda: self.rows.look_up(keys, self.initial))
-
     def log_change(self, keys: np.ndarray) -> None:
         """Call this before the rows of these distinct keys change."""
         if self.changes:

@@ -1,27 +1,49 @@
-"""Spreads the tables of one call over the cores. The compiled loops run without the GIL."""
+"""Spreads the jobs of a compiled loop over the cores."""
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent import futures
-from typing import Any, TypeVar
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-T = TypeVar("T")
+# The arguments of one call of a loop: contiguous arrays, the first with a row for each key.
+Job = tuple[np.ndarray, ...]
 
-# With fewer values than this for each item, threads mostly wait for the GIL and for each other.
-_MIN_VALUES = 2**16
+# Waking another thread takes as long as a loop does for so many values.
+_VALUES_PER_THREAD = 2**16
 
 
-def each(function: Callable[..., T], *arguments: Iterable[Any], values: int) -> list[T]:
-    """`map`, on several threads if that pays for so many `values` in all."""
-    items = list(zip(*arguments, strict=True))
-    if len(items) < 2 or values < _MIN_VALUES * len(items) or _count() < 2:
-        return [function(*item) for item in items]
-    started = [_pool(os.getpid()).submit(function, *item) for item in items]
-    futures.wait(started)  # So that nothing is still being changed if one has failed.
-    return [future.result() for future in started]
+def run(loop: Any, jobs: Iterable[Job]) -> None:
+    """Carries out the jobs of a `job_loop`, in any order."""
+    alike: dict[tuple[Any, ...], list[Job]] = {}
+    for job in jobs:
+        alike.setdefault(tuple([array.dtype for array in job]), []).append(job)
+    for own in alike.values():
+        addresses = np.array([(0, *map(id, job)) for job in own])
+        count = min(sum(job[0].size for job in own) // _VALUES_PER_THREAD, len(own), _count())
+        # A helper holds the jobs for as long as it runs, even if this thread is interrupted.
+        helpers = [_pool(os.getpid()).submit(_help, loop, addresses, own) for _ in range(count - 1)]
+        try:
+            loop(addresses, own[0])
+        finally:
+            for helper in helpers:
+                helper.cancel() or helper.result()
+
+
+def split(job: Job) -> list[Job]:
+    """A job in parts for several threads. Its first two arrays have an entry for each key."""
+    if job[0].size < 2 * _VALUES_PER_THREAD:
+        return [job]
+    length = -(-_VALUES_PER_THREAD // (2 * job[0].shape[1]))
+    parts = (slice(start, start + length) for start in range(0, len(job[0]), length))
+    return [(job[0][part], job[1][part], *job[2:]) for part in parts]
+
+
+def _help(loop: Any, addresses: np.ndarray, jobs: list[Job]) -> None:
+    loop(addresses, jobs[0])
 
 
 @functools.cache

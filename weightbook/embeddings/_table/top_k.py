@@ -1,5 +1,6 @@
 """Finds the rows of a dynamic table with the highest inner products, a block at a time."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,9 @@ def _everywhere(tables: list[Table], queries: np.ndarray, k: Any) -> list[np.nda
     (table,) = tables
     partition = table.partition
     counts, ks = partition.joined(np.array([[len(queries), k]])).T
-    scores, ids = table.lock.read(_search, table, partition.joined(queries), ks.max())
+    scores, ids = table.lock.read(
+        functools.partial(_search, table, partition.joined(queries), ks.max())
+    )
     if partition.is_split:
         own = slice(start := counts[: partition.world.worker].sum(), start + len(queries))
         shape = partition.world.workers, *scores.shape

@@ -4,6 +4,7 @@ Keras's own `update_step` needs a variable of fixed size for the weight and for 
 cannot be used. To support another optimizer, write its loop in `_loops.formulas` and list it here.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import numpy as np
 from keras import optimizers
 
 from weightbook.embeddings import _loops
+from weightbook.embeddings._table import threads
 from weightbook.embeddings._table.store import Columns
 from weightbook.embeddings._table.table import SLOT, Slot, Table
 from weightbook.embeddings._training.rowwise_adagrad import RowwiseAdagrad
@@ -31,6 +33,15 @@ class _Formula(NamedTuple):
     loop: str
     settings: Callable[[Any], list[float]]
     slots: Callable[[Any], dict[str, float]]
+
+
+class Change(NamedTuple):
+    """A table's batch of "keys" and "gradients", its columns, and the keys' places in those."""
+
+    table: Table
+    batch: Columns
+    columns: Columns
+    places: np.ndarray
 
 
 class RowUpdate:
@@ -64,8 +75,7 @@ class RowUpdate:
         width = 1 if self.name == RowwiseAdagrad.__name__ else width
         return {name: Slot(value, width) for name, value in self._slots.items()}
 
-    def settings(self, learning_rate: float, step: int, dtype: str) -> np.ndarray:
-        """The numbers for the loop in this step, which counts from 1."""
+    def _numbers(self, learning_rate: float, step: int, dtype: np.dtype) -> np.ndarray:
         decay = self._weight_decay * learning_rate
         if self.name == "Adam":  # In the rows' own precision, as Keras has it.
             betas = 1 - np.array(self._settings[:2])
@@ -73,31 +83,28 @@ class RowUpdate:
             learning_rate *= math.sqrt(share_2) / share_1
         return np.array([decay, learning_rate, *self._settings], dtype)
 
-    def apply(
-        self,
-        table: Table,
-        columns: Columns,
-        rows: np.ndarray,
-        batch: Columns,
-        settings: np.ndarray,
-    ) -> None:
-        """Takes a step on these rows of the table's columns."""
-        loop, grads = getattr(_loops.formulas, self._loop), batch["gradients"]
-        arrays = [columns[name] for name in self._names]
-        if arrays[0].dtype == grads.dtype:
-            loop(tuple(arrays), rows, grads, settings)
-            return
-        copies = tuple(array[rows].astype(grads.dtype, copy=False) for array in arrays)
-        loop(copies, np.arange(len(rows)), grads, settings)
-        if arrays[0].itemsize == 2:
-            _round(table, copies[0].astype(np.float32), batch["keys"], out=copies[0])
-        for array, copy in zip(arrays, copies, strict=True):
-            array[rows] = copy
+    def apply(self, changes: list[Change], learning_rate: float, step: int) -> None:
+        """Takes the optimizer's step of this number, which counts from 1."""
+        settings = functools.cache(functools.partial(self._numbers, learning_rate, step))
+        jobs, narrow = [], []
+        for change in changes:
+            grads, places = change.batch["gradients"], change.places
+            arrays = [change.columns[name] for name in self._names]
+            if arrays[0].dtype != grads.dtype:  # The loop then works on wider copies.
+                arrays = [array[places].astype(grads.dtype, copy=False) for array in arrays]
+                places = np.arange(len(places))
+                narrow.append((change, arrays))
+            jobs += threads.split((grads, places, settings(grads.dtype), *arrays))
+        threads.run(getattr(_loops.formulas, self._loop), jobs)
+        for (table, batch, columns, places), arrays in narrow:
+            if columns["values"].itemsize == 2:
+                arrays[0] = _rounded(table, arrays[0].astype(np.float32, copy=False), batch["keys"])
+            for name, array in zip(self._names, arrays, strict=True):
+                columns[name][places] = array
 
 
-def _round(table: Table, values: np.ndarray, keys: np.ndarray, out: np.ndarray) -> None:
-    """A step is often less than the distance between two half floats, so rounding to the nearest
-    would undo it. Rounding up or down at random, in proportion, keeps it on average.
+def _rounded(table: Table, values: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Rounds to half floats up or down at random, in proportion, so that small steps add up.
 
     The noise is a hash of the key and the step, so it is the same on any number of workers.
     """
@@ -107,7 +114,7 @@ def _round(table: Table, values: np.ndarray, keys: np.ndarray, out: np.ndarray) 
     salt = _loops.index.hashes(np.array([table.step]), 0).view(np.int64)[0]
     hashes, factors = _loops.index.hashes(keys, salt), table.initial.factors
     _loops.rows.round_at_random(values, hashes, factors, float(limits.eps), least)
-    out[:] = values
+    return values
 
 
 def _zeros(**is_needed: Any) -> dict[str, float]:

@@ -1,8 +1,8 @@
 """One training step of all the tables, in one call."""
 
+import contextlib
 import dataclasses
-import functools
-import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,12 +15,13 @@ from weightbook.embeddings._storage import transfer
 from weightbook.embeddings._table import admission, calls, eviction, expiry, names, strings, threads
 from weightbook.embeddings._table.store import Columns
 from weightbook.embeddings._table.table import WAITING, Table
-from weightbook.embeddings._training.row_updates import RowUpdate
+from weightbook.embeddings._training.row_updates import Change, RowUpdate
 from weightbook.embeddings._training.table_variable import KEY_MASK
 
 # `Table.recent_texts` is emptied when it holds more strings than this, to bound its memory. It is
 # not emptied in every step, because other gradients may have been computed and not yet applied.
 _MAX_RECENT_TEXTS = 2**18
+_COLUMNS = "keys", "gradients", "texts"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,21 +69,29 @@ class Step:
                 raise ValueError(
                     f"Another optimizer has taken {table.name} over. Give a table one optimizer."
                 )
-        each = functools.partial(threads.each, values=sum(x.size for x in arrays))
         rest = iter(arrays)
-        given = [list(itertools.islice(rest, 2 + (t.key_dtype == "string"))) for t in tables]
-        batches = each(_batch, tables, given)
+        given = [_COLUMNS[: 2 + (table.key_dtype == "string")] for table in tables]
+        batches = _summed([[dict(zip(own, rest, strict=False))] for own in given])
+        batches = list(map(_with_real_keys, tables, batches))
         if tables[0].partition.is_split:
-            batches = each(_summed, _send_to_owners(tables, batches))
+            batches = _summed(_send_to_owners(tables, batches))
         if not is_updating:
             for table, batch in zip(tables, batches, strict=True):
                 table.accumulated.append(batch)
             return [np.float32(1)]
-        batches = each(_prepared, tables, batches)
+        if any(table.accumulated for table in tables):
+            batches = _summed([[*t.accumulated, x] for t, x in zip(tables, batches, strict=True)])
         factor = self._clip([batch["gradients"] for batch in batches], tables, other_squares)
-        dtypes = {table.options.dtype for table in tables}
-        settings = {x: self.update.settings(learning_rate, int(step), x) for x in dtypes}
-        each(functools.partial(self._apply, settings), tables, batches)
+        with contextlib.ExitStack() as stack:
+            for table in sorted(tables, key=operator.attrgetter("id")):
+                stack.enter_context(table.lock)
+            for table, batch in zip(tables, batches, strict=True):
+                if table.options.directory:  # A full disk must change no table.
+                    transfer.reserve(table, [batch["keys"]])
+            self.update.apply(list(map(_admitted, tables, batches)), learning_rate, int(step))
+            for table in tables:
+                if table.options.max_age:
+                    expiry.expire(table, table.options.max_age)
         eviction.evict(tables)
         return [np.float32(factor)]
 
@@ -101,26 +110,24 @@ class Step:
                 np.clip(grad, -self.clipvalue, self.clipvalue, grad)
         return float(factors[0])
 
-    def _apply(self, settings: dict[str, np.ndarray], table: Table, batch: Columns) -> None:
-        """Admits new keys, updates the rows of the batch, and drops the keys that are too old."""
 
-        def new_columns(positions: np.ndarray) -> Columns:
-            new = {name: batch[name][positions] for name in batch if name != "gradients"}
-            return new | {"values": table.initial.rows(new["keys"])}
+def _admitted(table: Table, batch: Columns) -> Change:
+    """Counts the step, and gives a row to each key that is to have one."""
 
-        def change(columns: Columns, rows: np.ndarray) -> None:
-            self.update.apply(table, columns, rows, batch, settings[table.options.dtype])
-            if "usage" in columns:
-                admission.record_use(columns, rows, table.step)
+    def new_columns(positions: np.ndarray, keys: np.ndarray) -> Columns:
+        given: Columns = {
+            name: batch[name][positions] for name in ("texts", "usage") if name in batch
+        }
+        return {"values": table.initial.rows(keys), **given}
 
-        with table.lock:
-            table.step, table.accumulated = table.step + 1, []
-            if WAITING in table.stores:
-                batch = admission.admit(table, batch)
-            table.log_change(batch["keys"])
-            table.rows.update(batch["keys"], new_columns, change)
-            if max_age := table.options.max_age:
-                expiry.expire(table, max_age)
+    table.step, table.accumulated = table.step + 1, []
+    if WAITING in table.stores:
+        batch = admission.admit(table, batch)
+    table.log_change(batch["keys"])
+    columns, places = table.rows.entries(batch["keys"], new_columns)
+    if "usage" in columns:
+        admission.record_use(columns, places, table.step)
+    return Change(table, batch, columns, places)
 
 
 def _take_texts(recent: Any, keys: tf.Tensor) -> tf.Tensor:
@@ -129,31 +136,43 @@ def _take_texts(recent: Any, keys: tf.Tensor) -> tf.Tensor:
     return texts
 
 
-def _batch(table: Table, given: list[np.ndarray]) -> Columns:
-    """The distinct keys of a gradient, with the sum of their rows."""
-    batch = _summed([dict(zip(("keys", "gradients", "texts"), given, strict=False))])
-    is_real = None
-    if not batch["keys"].all():  # The branch of a tf.cond that did not run gives zeros there.
-        is_real = (batch["keys"] != 0) | batch["gradients"].any(1)
-    batch["keys"] ^= KEY_MASK
-    if (padding := table.options.padding_key) is not None:
-        is_real = (batch["keys"] != padding) & (True if is_real is None else is_real)
-    return batch if is_real is None else {name: x[is_real] for name, x in batch.items()}
+def _with_real_keys(table: Table, batch: Columns) -> Columns:
+    """Takes a batch whose "keys" are still the indices of a gradient."""
+    indices, padding = batch["keys"], table.options.padding_key
+    batch["keys"] = indices ^ KEY_MASK
+    if padding is None and np.count_nonzero(indices) == len(indices):
+        return batch
+    # The branch of a tf.cond that did not run gives zeros at the index 0.
+    is_real = (indices != 0) | batch["gradients"].any(1)
+    is_real &= True if padding is None else batch["keys"] != padding
+    return {name: values[is_real] for name, values in batch.items()}
 
 
-def _summed(batches: list[Columns]) -> Columns:
-    joined = batches[0]
-    if len(batches) > 1:
-        joined = {name: np.concatenate([each[name] for each in batches]) for name in joined}
-    firsts, sums = _loops.index.sum_by_key(joined["keys"], joined["gradients"])
-    return {name: sums if name == "gradients" else x[firsts] for name, x in joined.items()}
-
-
-def _prepared(table: Table, batch: Columns) -> Columns:
-    """With the accumulated gradients. If a disk is full, this fails before any table changes."""
-    batch = _summed([*table.accumulated, batch]) if table.accumulated else batch
-    transfer.reserve(table, [batch["keys"]])
-    return batch
+def _summed(parts: list[list[Columns]]) -> list[Columns]:
+    """For each table, one batch with the distinct keys of its parts, and their summed gradients."""
+    batches = [
+        first
+        if not others
+        else {n: np.concatenate([x[n] for x in (first, *others)]) for n in first}
+        for first, *others in parts
+    ]
+    jobs = [
+        (
+            grads := x["gradients"],
+            x["keys"],
+            np.empty_like(grads),
+            np.empty(len(grads) + 1, np.int64),
+        )
+        for x in batches
+    ]
+    threads.run(_loops.index.sum_by_key, jobs)
+    results = []
+    for batch, (_, _, sums, firsts) in zip(batches, jobs, strict=True):
+        firsts = firsts[: firsts[-1]]
+        results.append(
+            {n: sums[: len(firsts)] if n == "gradients" else x[firsts] for n, x in batch.items()}
+        )
+    return results
 
 
 def _send_to_owners(tables: list[Table], batches: list[Columns]) -> list[list[Columns]]:
