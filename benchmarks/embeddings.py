@@ -114,6 +114,42 @@ def compare(library, width, count, kind="random", options=None):
     return {"step": step_ms, "lookup": lookup_ms, "held": held, "peak": peak, "grow": seconds}
 
 
+def fixed_table(width, count):
+    """`compare` for FBGEMM's table, which has a fixed size and takes row numbers for its ids."""
+    import torch
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
+
+    table = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
+        [(count, width, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)],
+        optimizer=fbgemm.OptimType.EXACT_ROWWISE_ADAGRAD,
+        learning_rate=0.1,
+    )
+    rows, offsets = np.random.default_rng(0).permutation(count), torch.arange(BATCH + 1)
+    batches = list(torch.from_numpy(zipf_batches(rows, 300)))
+
+    def step(ids):
+        (loss := (table(ids, offsets).sum(1) - 1).square().mean()).backward()
+        return loss.item()
+
+    first, step_ms = step(batches[0]), median_ms(step, batches)
+    if not step(batches[0]) < first:
+        raise RuntimeError("The table did not learn.")
+    with torch.no_grad():
+        return {"step": step_ms, "lookup": median_ms(lambda ids: table(ids, offsets), batches)}
+
+
+def beyond_memory(directory, gigabytes):
+    """Grows a table of width 128 in files to this size. Run it under a limit on its memory."""
+    keys = make_keys(int(gigabytes * 1e9 / (4 * 129)))
+    layer, step, lookup = functions("weightbook", 128, rowwise=True, directory=directory)
+    seconds, batches = grow(step, keys), zipf_batches(keys, 300)
+    if layer.size() != len(keys):
+        raise RuntimeError("The table did not take every key.")
+    _common.print_header("Keys", "Growth, s", "Step, ms", "Lookup, ms", "Own memory, MB")
+    times = median_ms(step, batches[:200]), median_ms(lookup, batches[200:])
+    _common.print_row(f"{len(keys):,}", *(f"{x:.0f}" for x in (seconds, *times, own_memory())))
+
+
 def retrieval(count):
     """The milliseconds for one query's 100 best keys, in a float table and in a 4-bit one."""
     import keras
@@ -166,6 +202,8 @@ def scale(count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tfra", metavar="PYTHON", help="a Python that has TFRA")
+    parser.add_argument("--fbgemm", metavar="PYTHON", help="a Python that has fbgemm-gpu-cpu")
+    parser.add_argument("--beyond", type=float, metavar="GB", help="only grow a table in files")
     parser.add_argument("--keys", type=int, default=10**6)
     parser.add_argument("--widths", type=int, nargs="*", default=[32, 64])
     parser.add_argument("--rounds", type=int, default=3, help="processes for each median")
@@ -176,6 +214,8 @@ def main():
     os.environ.pop("TF_USE_LEGACY_KERAS", None)
     os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"  # With it, a process keeps more of its memory.
     folder = tempfile.TemporaryDirectory()
+    if arguments.beyond:
+        return beyond_memory(folder.name, arguments.beyond)
     runs = {
         "weightbook": ("random",),
         "keys that are multiples of 2^32": ("multiples",),
@@ -198,6 +238,11 @@ def main():
         for name, own in results.items():
             cells = (_common.median_and_range([x[f] for x in own], s) for f, s in fields.items())
             _common.print_row(width, name, *cells)
+        if python := arguments.fbgemm:
+            call = fixed_table, width, arguments.keys
+            own = [_common.in_process(*call, python=python) for _ in range(arguments.rounds)]
+            cells = (_common.median_and_range([x[f] for x in own], ".2f") for f in own[0])
+            _common.print_row(width, "FBGEMM, fixed size", *cells, "", "", "")
         if arguments.tfra:
             ours, theirs = (
                 np.median([[x[f] for f in fields] for x in results[name]], 0)

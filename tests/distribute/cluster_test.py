@@ -14,10 +14,9 @@ _MODULES = {
 }
 _UNEVEN_SHARES = "TrainingTest.test_a_clustered_model_needs_no_call"
 _RESUMED_TABLES = "TablesTest.test_a_custom_loop_resumes_from_one_device"
-_PART_EXCHANGE = "CollectivesTest.test_a_part_exchange_delivers_words_and_returns_answers"
+_EXCHANGE = "CollectivesTest.test_an_exchange_delivers_arrays_and_returns_answers"
 # With two workers, a wrong order of the others could not show.
 _IN_THE_WORKERS_ORDER = (
-    _PART_EXCHANGE,
     "CollectivesTest.test_adasum",
     "CollectivesTest.test_allgather_and_broadcast",
     "CollectivesTest.test_alltoall",
@@ -31,7 +30,7 @@ _COUPLED_ACROSS_WORKERS = (
     "CouplingTest.test_a_model_with_our_layers_must_be_prepared",
 )
 _NEED_WORKERS = (
-    _PART_EXCHANGE,
+    _EXCHANGE,
     "TrainingTest.test_a_step_exchanges_the_gradients_and_no_index",
 )
 
@@ -66,7 +65,7 @@ class ClusterTest(parameterized.TestCase):
         self.run_suites(2, 2, [*suites, *_COUPLED_ACROSS_WORKERS])
 
     def test_three_workers(self):
-        self.run_suites(3, 1, [*_IN_THE_WORKERS_ORDER, _RESUMED_TABLES])
+        self.run_suites(3, 1, [*_IN_THE_WORKERS_ORDER, _EXCHANGE, _RESUMED_TABLES])
 
     def test_tables_and_coupling_on_three_replicas(self):
         self.run_suites(1, 3, [_RESUMED_TABLES, "CouplingTest"])

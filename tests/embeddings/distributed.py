@@ -64,6 +64,12 @@ class TablesTest(support.TestCase):
         self.assertAllClose(loaded.serve(x), model(x))
         self.assertAllClose(wb.embeddings.cluster_table(model)(x), model(x))
 
+    def test_accumulated_gradients_equal_those_of_one_device(self):
+        model, alone = pair(lambda: keras.optimizers.Adam(0.05, gradient_accumulation_steps=2))
+        for each in model, alone:
+            each.fit(*support.batch(48), batch_size=12, shuffle=False, verbose=0)
+        self.assertSameModel(model, alone, tolerance=1e-4)
+
     def test_a_custom_loop_resumes_from_one_device(self):
         def make():
             inner = keras.optimizers.Adagrad(0.5, clipnorm=0.05)
@@ -144,7 +150,7 @@ class TablesTest(support.TestCase):
                 self.tables = [
                     DynamicEmbedding(
                         1 + i % 3,
-                        max_size=99 if i else 9,
+                        max_size=9 + i,
                         dtype=f"float{32 << i % 2}",
                         name=f"t{i}",
                     )

@@ -92,5 +92,49 @@ class TablesV2Test(support.TestCase):
             self.assertAllClose(each(X), expected["after"])
 
 
+def rowwise_model():
+    """The model of version 3 of the shards, and of version 2 of deltas and clustered tables."""
+    ids, words = (keras.Input((), dtype=x.dtype.name, name=name) for name, x in X.items())
+    by_word = DynamicEmbedding(32, name="by_word")
+    rows = DynamicEmbedding(32, shards=2)(ids) + by_word(words)
+    outputs = [keras.layers.Dense(2, name="last")(rows), by_word.top_k(rows, 1)[1]]
+    built = keras.Model({"ids": ids, "words": words}, outputs, name="stored")
+    optimizer = DynamicEmbeddingOptimizer("sgd", wb.embeddings.RowwiseAdagrad(0.1))
+    return built, optimizer
+
+
+def step(model, optimizer):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(model(X)[0][:5] ** 2)
+    optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+
+class TablesV3Test(support.TestCase):
+    folder = FOLDER.with_name("tables_v3")
+
+    def check(self, model, moment):
+        expected, (outputs, words) = np.load(self.folder / "expected.npz"), model(X)
+        self.assertAllClose(outputs, expected[moment], rtol=1e-5)
+        self.assertAllEqual(words, expected[f"{moment}_words"].astype(object))
+
+    def test_a_checkpoint_trains_on_and_deltas_follow(self):
+        (restored, optimizer), (from_delta, _) = rowwise_model(), rowwise_model()
+        tf.train.Checkpoint(model=restored).read(str(self.folder / "ckpt")).expect_partial()
+        wb.embeddings.apply_delta(from_delta, self.folder / "0.delta")
+        for each in restored, from_delta:
+            self.check(each, "before")
+        step(restored, optimizer)
+        wb.embeddings.apply_delta(from_delta, self.folder / "1.delta")
+        for each in restored, from_delta:
+            self.check(each, "after")
+
+    def test_clustered_tables_with_scales_and_strings(self):
+        self.check(loaded := keras.saving.load_model(self.folder / "clustered.keras"), "clustered")
+        self.assertTrue(loaded.get_layer("by_word").get_config()["row_scales"])
+        loaded.set_weights([np.zeros_like(weight) for weight in loaded.get_weights()])
+        tf.train.Checkpoint(model=loaded).read(str(self.folder / "clustered"))
+        self.check(loaded, "clustered")
+
+
 if __name__ == "__main__":
     absltest.main()

@@ -10,7 +10,10 @@ import tensorflow as tf
 
 from weightbook import _codebooks, _model, _stacking, distribute, kernels
 from weightbook._model import Replacement
+from weightbook.embeddings import ClusteredEmbedding
 from weightbook.export import _lookups, _ragged_inputs, _reading
+
+_FIXED_AT_INFERENCE = keras.layers.BatchNormalization, ClusteredEmbedding
 
 
 def constant(item: _reading.ModelWeight) -> Replacement:
@@ -75,7 +78,7 @@ def read_only(
     written = set() if is_stock else _model.written_in_calls(model, calls)
     for item in _reading.read(model, warn):
         layer = item.weight.layer
-        is_fixed = isinstance(layer, keras.layers.BatchNormalization) or layer.quantization_mode
+        is_fixed = isinstance(layer, _FIXED_AT_INFERENCE) or layer.quantization_mode
         is_trained = _stacking.classify(item.weight)[0] < _model.Tier.STATE
         if item.transform or ((is_fixed or is_trained) and id(item.weight.variable) not in written):
             yield item

@@ -313,28 +313,28 @@ class DeltasTest(support.TestCase):
             self.assertAllClose([early(x), too_early(x)], [before, before])
         self.assertAllClose(cluster_table(target)(x), source(x))
 
-    def test_a_server_may_hold_one_tower(self):
-        def tower(name):
-            layers = DynamicEmbedding(4, name=name), keras.layers.Dense(3), keras.layers.Dense(3)
-            ids = keras.Input((), dtype="int64")
-            return keras.Model(ids, layers[2](layers[1](layers[0](ids))), name=f"{name}_tower")
+    @parameterized.parameters(False, True)
+    def test_a_server_may_hold_one_tower(self, shares_table):
+        def tower(name, table=None):
+            table = table or DynamicEmbedding(4, name="user" if shares_table else name)
+            layers = [keras.Input((), dtype="int64"), table, *map(keras.layers.Dense, (3, 3))]
+            return keras.Sequential(layers, name=name if shares_table else None)
 
-        towers, x = [tower("user"), tower("item")], support.ids_for("ab")
+        first, x = tower("user"), support.ids_for("ab")
+        towers = first, tower("item", first.layers[0] if shares_table else None)
         inputs = [keras.Input((), dtype="int64") for _ in towers]
         score = keras.layers.Dot(1)([each(ids) for each, ids in zip(towers, inputs, strict=True)])
-        source, targets = (
-            support.compiled(keras.Model(inputs, score)),
-            [tower("user"), tower("item")],
-        )
+        source = support.compiled(keras.Model(inputs, score))
+        targets = tower("user"), tower("item")
         for _ in range(2):
             source.train_on_batch(x, np.ones(16))
             path = self.save(source)
             for target, own, ids in zip(targets, towers, x, strict=True):
                 apply_delta(target, path)
                 self.assertAllEqual(target(ids), own(ids))
-        (unclear := tower("user")).name = "other"
-        with self.assertRaisesRegex(ValueError, "nothing that is surely the same"):
-            apply_delta(unclear, self.save(source, full=True))
+        if shares_table:
+            with self.assertRaisesRegex(ValueError, "nothing that is surely the same"):
+                apply_delta(tower("other"), self.save(source, full=True))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import absltest, parameterized
+from tensorflow.core.protobuf import saved_model_pb2
 
 import weightbook as wb
 from tests import helpers
@@ -38,6 +39,17 @@ def stored(directory):
     return " ".join(name for name, _ in tf.train.list_variables(f"{directory}/variables/variables"))
 
 
+def without_python_kernels(path):
+    """Makes any attempt to find a kernel for a call into Python fail, as it would in C++."""
+    proto = saved_model_pb2.SavedModel.FromString(path.read_bytes())
+    functions = proto.meta_graphs[0].graph_def.library.function
+    nodes = [node for each in functions for node in each.node_def if "PyFunc" in node.op]
+    assert nodes
+    for node in nodes:
+        node.attr["_kernel"].s = b"missing"
+    path.write_bytes(proto.SerializeToString())
+
+
 class SavedModelTest(support.TestCase):
     def test_stock_tensorflow_serves_every_export(self):
         folder, model = helpers.temp_dir(self), support.trained(shards=3, max_size=99)
@@ -52,11 +64,14 @@ class SavedModelTest(support.TestCase):
         tf.saved_model.save(root, folder / "traced_before", serve.get_concrete_function())
         wb.export.save_saved_model(clustered, folder / "clustered", input_signature=_NAMED)
         wb.export.save_saved_model(frozen, folder / "frozen", input_signature=_NAMED)
+        without_python_kernels(folder / "traced_before" / "saved_model.pb")
         (folder / "keras").rename(folder / "moved")
 
         for name in "moved", "clustered":
             self.assertNotRegex(stored(folder / name), "slot|usage|optimizer")
             self.assertLen(list((folder / name).glob("variables/*.data-*")), 7)
+        for name in "moved", "whole", "clustered":
+            self.assertNotIn(b"PyFunc", (folder / name / "saved_model.pb").read_bytes())
         self.assertIn("slot.velocity", stored(folder / "whole"))
         self.assertLen(list((folder / "whole").glob("variables/*.data-*")), 7)
 

@@ -225,6 +225,11 @@ class OptimizerTest(support.TestCase):
         self.assertRaisesRegex(tf.errors.InvalidArgumentError, "Another optimizer", traced)
         self.assertRaisesRegex(ValueError, "Another optimizer", support.step, layer, first, [1])
 
+    def test_a_gradient_that_has_lost_rows_is_refused(self):
+        layer, gradient = DynamicEmbedding(2), tf.IndexedSlices(tf.ones([1, 2]), tf.range(3))
+        with self.assertRaisesRegex(ValueError, "a row for each index"):
+            support.sgd().apply([gradient], layer.weights)
+
     def test_a_frozen_table_does_not_grow(self):
         (model, table), _, x, y = twin_models()
         table.trainable = False

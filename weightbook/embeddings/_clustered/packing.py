@@ -126,7 +126,7 @@ def _rounded(rows: np.ndarray, centroids: np.ndarray, has_scales: bool) -> list[
     best = at(np.full(len(rows), UNSCALED, np.uint8))
     if has_scales:
         peaks = np.maximum(_peaks(rows, np.abs(centroids).max(1)), SCALES[0])
-        codes = np.clip(np.rint(8 * np.log2(peaks)) + UNSCALED, 1, 255).astype(np.uint8)
+        codes = np.clip(np.ceil(8 * np.log2(peaks)) + UNSCALED, 1, 255).astype(np.uint8)
         scaled = at(codes)
         is_better = scaled[2] < best[2]
         for old, new in zip(best, scaled, strict=True):

@@ -11,6 +11,7 @@ import numpy as np
 
 from weightbook import _assets, _model
 from weightbook.embeddings._layers.base import BaseEmbedding
+from weightbook.embeddings._storage.delta_files import Manifest
 from weightbook.embeddings._table import names
 
 # The arguments of Keras's layers that play no part in inference.
@@ -60,22 +61,29 @@ def check_settings(ours: dict[str, Any], theirs: dict[str, Any], what: str, path
         )
 
 
-def check_layers(model: keras.Layer, theirs: dict[str, Any], part: str, path: str) -> None:
-    """A server may have layers without weights that the trainer lacks, and the other way round."""
-    ours = settings(model)
-    for our, their in pairs(list(ours), list(theirs), part).items():
-        check_settings(ours[our], theirs[their], our, path)
+def parts(model: keras.Layer, tables: list[BaseEmbedding]) -> dict[str, Any]:
+    """For each layer within the model that holds tables: its name, and those tables' positions."""
+    found, positions = {}, {id(table): i for i, table in enumerate(tables)}
+    for key, layer in _model.layers_by_key(model).items():
+        held = [positions[id(x)] for x in _model.layers(layer)[1:] if id(x) in positions]
+        if key and held:
+            found[f"{key}/"] = {"name": layer.name, "tables": sorted(held)}
+    return found
 
 
-def part_of(model: keras.Layer, ours: Sequence[str], theirs: Sequence[str]) -> str:
-    """How the delta's keys start for this model, if it is a model within the saved one."""
-    parts = {"", *(key[: m.end()] for key in theirs for m in re.finditer("/", key))}
+def part_of(model: keras.Layer, ours: list[str], tables: list[int], manifest: Manifest) -> str:
+    """How the delta's keys start for this model, if it is surely one within the saved model.
 
-    def rank(part: str) -> tuple[Any, ...]:
-        return len(pairs(ours, theirs, part)), part.split("/")[-2:-1] == [model.name], not part
-
-    best, *others = sorted(parts, key=rank, reverse=True)
-    return best if not others or rank(best) > rank(others[0]) else ""
+    `ours` are the keys of its weights, and `tables` the positions of its tables in the delta.
+    """
+    fitting = [
+        key
+        for key, part in manifest.parts.items()
+        if part["tables"] == sorted(tables) and len(pairs(ours, manifest.weights, key)) == len(ours)
+    ]
+    named = [key for key in fitting if manifest.parts[key]["name"] == model.name]
+    is_whole = len(tables) == len(manifest.tables) and len(ours) == len(manifest.weights)
+    return (named or fitting)[0] if len(named or fitting) == 1 and not is_whole else ""
 
 
 def pairs(ours: Sequence[str], theirs: Sequence[str], part: str) -> dict[str, str]:

@@ -79,6 +79,7 @@ def save_delta(model: keras.Layer, path: files.Path, *, full: bool = False) -> N
             after=since.number if since and not is_full else None,
             table_settings=list(map(delta_models.table_settings, layers)),
             layers=delta_models.settings(model),
+            parts=delta_models.parts(model, layers),
         )
         senders = {i: changes.Sender(table, is_full, not since) for i, table in tables.items()}
 
@@ -138,7 +139,14 @@ def apply_delta(model: keras.Layer, path: files.Path) -> None:
 
         def check() -> tuple[list[_Update], list[tuple[keras.Variable, np.ndarray]]]:
             reader.open(path)
-            return _table_updates(reader, layers), _weight_updates(reader, model, layers)
+            stored = reader.manifest
+            pairs = matching.match_all(
+                [x.name for x in layers], stored.tables, path, may_be_part=True
+            )
+            tables = [
+                _Update(reader, j, layers[i]) for i, j in pairs.items() if j not in stored.frozen
+            ]
+            return tables, _weight_updates(reader, model, layers, list(pairs.values()))
 
         updates, assignments = partition.run_or_fail_together(check)
         if len(set(partition.all_gather_text(repr(reader.manifest.delta)))) > 1:
@@ -239,14 +247,6 @@ class _Update:
             yield chunk
 
 
-def _table_updates(reader: Reader, layers: list[BaseEmbedding]) -> list[_Update]:
-    manifest = reader.manifest
-    pairs = matching.match_all(
-        [layer.name for layer in layers], manifest.tables, reader.path, may_be_part=True
-    )
-    return [_Update(reader, j, layers[i]) for i, j in pairs.items() if j not in manifest.frozen]
-
-
 def _check_order(reader: Reader, layer: keras.Layer, last: Delta | None) -> None:
     (series, number), after = reader.manifest.delta, reader.manifest.after
     if last and last.series == series:
@@ -266,20 +266,16 @@ def _check_order(reader: Reader, layer: keras.Layer, last: Delta | None) -> None
 
 
 def _weight_updates(
-    reader: Reader, model: keras.Layer, tables: list[BaseEmbedding]
+    reader: Reader, model: keras.Layer, tables: list[BaseEmbedding], positions: list[int]
 ) -> list[tuple[keras.Variable, np.ndarray]]:
     manifest, weights = reader.manifest, delta_models.ordinary_weights(model)
     ours = [weight.key for weight in weights]
-    all_ours, all_theirs = (
-        ours + list(delta_models.settings(model)),
-        [*manifest.weights, *manifest.layers],
-    )
-    part = delta_models.part_of(model, all_ours, all_theirs)
+    part = delta_models.part_of(model, ours, positions, manifest)
     pairs, updates = delta_models.pairs(ours, manifest.weights, part), []
-    positions = {key: position for position, key in enumerate(manifest.weights)}
+    numbers = {key: number for number, key in enumerate(manifest.weights)}
     for weight in weights:
         key, shape = names.as_given(weight.key), tuple(weight.variable.shape)
-        values = reader.weight(positions[pairs[weight.key]]) if weight.key in pairs else None
+        values = reader.weight(numbers[pairs[weight.key]]) if weight.key in pairs else None
         if values is None or values.shape != shape:
             theirs = (
                 "nothing that is surely the same"
@@ -292,7 +288,10 @@ def _weight_updates(
                 "of that, give its layers the same names in both."
             )
         updates.append((weight.variable, _checked(weight, values, reader.path)))
-    delta_models.check_layers(model, manifest.layers, part, reader.path)
+    # A server may have layers without weights that the trainer lacks, and the other way round.
+    settings = delta_models.settings(model)
+    for our, their in delta_models.pairs(list(settings), list(manifest.layers), part).items():
+        delta_models.check_settings(settings[our], manifest.layers[their], our, reader.path)
     for weight, (old, new) in zip(weights, updates, strict=True):
         if _assets.is_copied(weight.layer) and not np.array_equal(old, new):
             _follow_statistics(

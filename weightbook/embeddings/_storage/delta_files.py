@@ -16,7 +16,7 @@ from weightbook.embeddings._storage import keras_files, schema
 from weightbook.embeddings._storage.schema import StoredTable
 from weightbook.embeddings._table.table import Delta
 
-# Version 2 added `after`, `table_settings` and `layers`.
+# Version 2 added `after`, `table_settings`, `layers` and `parts`.
 FORMAT_VERSION = 2
 _MANIFEST = "delta.json"
 _ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, MemoryError
@@ -36,6 +36,7 @@ class Manifest:
         after: The number of the delta since which it holds the changes, or None if it is full.
         table_settings: For each table, what decides its outputs besides its rows.
         layers: The same for Keras's own layers, by their keys.
+        parts: The layers that hold tables, any of which a server may be.
     """
 
     delta: Delta
@@ -45,6 +46,7 @@ class Manifest:
     after: int | None
     table_settings: list[dict[str, Any]]
     layers: dict[str, dict[str, Any]]
+    parts: dict[str, dict[str, Any]]
 
 
 def table_arrays(position: int, rows: NamedArrays, removed: np.ndarray) -> NamedArrays:
@@ -82,7 +84,11 @@ class Reader(contextlib.ExitStack):
             fields["delta"] = delta = Delta(*fields["delta"])
             if version == 1:
                 fields["after"] = delta.number - 1 if delta.number else None
-                fields |= {"table_settings": [{} for _ in fields["tables"]], "layers": {}}
+                fields |= {
+                    "table_settings": [{}] * len(fields["tables"]),
+                    "layers": {},
+                    "parts": {},
+                }
             self.manifest = Manifest(**fields)
 
     def table(self, position: int) -> StoredTable:

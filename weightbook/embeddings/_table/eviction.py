@@ -41,8 +41,8 @@ _WAITING_PER_ROW = 4
 def evict(tables: Sequence[Table]) -> None:
     """Drops keys from each table whose workers together hold more than its `max_size`.
 
-    The same keys are dropped whatever the number of workers and shards. The tables share a
-    collective, and so must all be spread over the same workers.
+    The same keys are dropped whatever the number of workers and shards. The tables share their
+    collectives, and so must all be spread over the same workers.
     """
     limits = {
         (table, part): table.options.max_size * (1 if part == ROWS else _WAITING_PER_ROW)
@@ -53,27 +53,39 @@ def evict(tables: Sequence[Table]) -> None:
     if not limits:
         return
     totals = tables[0].partition.total([table.stores[part].size for table, part in limits])
-    for ((table, part), limit), total in zip(limits.items(), totals, strict=True):
-        if total > limit:
-            _drop(table, part, int(total) - (limit - limit // _HEADROOM_DIVISOR))
+    excesses = [
+        (table, part, int(total) - (limit - limit // _HEADROOM_DIVISOR))
+        for ((table, part), limit), total in zip(limits.items(), totals, strict=True)
+        if total > limit
+    ]
+    if not excesses:
+        return
+    # The lowest scores of a whole table are among the lowest of each worker.
+    own = [np.insert(_candidates(*each), 2, i, 1) for i, each in enumerate(excesses)]
+    scores, keys, numbers = tables[0].partition.joined(np.concatenate(own)).T
+    for i, (table, part, count) in enumerate(excesses):
+        _drop(table, part, _lowest(scores[numbers == i], keys[numbers == i], count)[1])
 
 
-def _drop(table: Table, part: str, count: int) -> None:
+def _candidates(table: Table, part: str, count: int) -> np.ndarray:
+    """The score and the key of this worker's `count` lowest rows."""
     store, rule = table.stores[part], by_age if part == WAITING else RULES[table.options.eviction]
     with table.lock.unchanged:
         counts, last_steps = store["usage"].T
-        own = _lowest(rule(np.minimum(counts, 2**31 - 1), last_steps), store["keys"], count)
-    # The lowest scores of a whole table are among the lowest of each worker.
-    scores, keys = table.partition.joined(np.stack(own, 1)).T.copy()
+        scores = rule(np.minimum(counts, 2**31 - 1), last_steps)
+        return np.stack(_lowest(scores, store["keys"], count), 1)
+
+
+def _drop(table: Table, part: str, keys: np.ndarray) -> None:
     with table.lock:
-        table.remove(part, _lowest(scores, keys, count)[1])
-        if part == ROWS and rule is by_frequency:
+        table.remove(part, keys)
+        if part == ROWS and RULES[table.options.eviction] is by_frequency:
             # Every count halves each time that the table has dropped as many keys as it may hold.
             # Otherwise keys that were popular long ago would keep out those that are popular now.
             # Measured in dropped keys, this suits any size of table, and waits while all keys fit.
-            halvings, table.evicted = divmod(table.evicted + count, table.options.max_size or 1)
+            halvings, table.evicted = divmod(table.evicted + len(keys), table.options.max_size or 1)
             if halvings:
-                store["usage"][:, 0] >>= min(halvings, 63)
+                table.rows["usage"][:, 0] >>= min(halvings, 63)
 
 
 def _lowest(scores: np.ndarray, keys: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -83,7 +95,7 @@ def _lowest(scores: np.ndarray, keys: np.ndarray, count: int) -> tuple[np.ndarra
     hashes independent of the ones that choose a key's shard.
     """
     if count >= len(scores):
-        return scores, keys.copy()
+        return scores, keys
     threshold = np.partition(scores, count)[count]
     below, tied = np.flatnonzero(scores < threshold), np.flatnonzero(scores == threshold)
     hashes, lacking = _loops.index.hashes(keys[tied], 1).view(np.int64), count - len(below)

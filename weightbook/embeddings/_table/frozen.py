@@ -116,4 +116,4 @@ def _traced(
     def read(ids: tf.Tensor, tuples: tf.Tensor, own_id: tf.Tensor, *arguments: Any) -> Any:
         return method(FrozenRows(ids, tuples, own_id, row_dtype, key_dtype, initial), *arguments)
 
-    return tf.function(read, autograph=False)
+    return tf.function(read, autograph=False, reduce_retracing=True)

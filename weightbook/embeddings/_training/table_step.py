@@ -56,7 +56,8 @@ class Step:
         inputs = [numbers]
         for table, own in zip(tables, grads, strict=True):
             indices = tf.concat([tf.cast(each.indices, tf.int64) for each in own], 0)
-            inputs += [indices, tf.concat([each.values for each in own], 0)]
+            values = tf.concat([each.values for each in own], 0)
+            inputs += [indices, tf.cast(values, table.options.dtype)]
             if table.key_dtype == "string":
                 inputs.append(_take_texts(table.recent_texts, indices ^ KEY_MASK))
         call = calls.Call(self._run, tables, inputs, [tf.TensorSpec([], tf.float32)])
@@ -64,14 +65,17 @@ class Step:
 
     def _run(self, tables: list[Table], numbers: np.ndarray, *arrays: np.ndarray) -> list[Any]:
         learning_rate, step, is_updating, other_squares = numbers.tolist()
+        rest, parts = iter(arrays), []
         for table, optimizer_id in zip(tables, self.optimizer_ids, strict=True):
             if table.optimizer_id != optimizer_id:
                 raise ValueError(
                     f"Another optimizer has taken {table.name} over. Give a table one optimizer."
                 )
-        rest = iter(arrays)
-        given = [_COLUMNS[: 2 + (table.key_dtype == "string")] for table in tables]
-        batches = _summed([[dict(zip(own, rest, strict=False))] for own in given])
+            batch = dict(zip(_COLUMNS[: 2 + (table.key_dtype == "string")], rest, strict=False))
+            if batch["gradients"].shape != (*batch["keys"].shape, table.options.width):
+                raise ValueError(f"The gradient of {table.name} must keep a row for each index.")
+            parts.append([batch])
+        batches = _summed(parts)
         batches = list(map(_with_real_keys, tables, batches))
         if tables[0].partition.is_split:
             batches = _summed(_send_to_owners(tables, batches))
