@@ -139,9 +139,9 @@ def fixed_table(width, count):
 
 
 def beyond_memory(directory, gigabytes):
-    """Grows a table of width 128 in files to this size. Run it under a limit on its memory."""
-    keys = make_keys(int(gigabytes * 1e9 / (4 * 129)))
-    layer, step, lookup = functions("weightbook", 128, rowwise=True, directory=directory)
+    """Grows a table of width 128 with Adam to this size. Run it under a limit on its memory."""
+    keys = make_keys(int(gigabytes * 1e9 / (3 * 4 * 128)))
+    layer, step, lookup = functions("weightbook", 128, directory=directory)
     seconds, batches = grow(step, keys), zipf_batches(keys, 300)
     if layer.size() != len(keys):
         raise RuntimeError("The table did not take every key.")

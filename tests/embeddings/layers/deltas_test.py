@@ -313,6 +313,19 @@ class DeltasTest(support.TestCase):
             self.assertAllClose([early(x), too_early(x)], [before, before])
         self.assertAllClose(cluster_table(target)(x), source(x))
 
+    def test_a_server_may_hold_some_layers_with_all_that_feed_them(self):
+        def chain(*names):
+            layers = [
+                DynamicEmbedding(2, name="a"),
+                *(keras.layers.Dense(2, name=n) for n in names),
+            ]
+            return helpers.sequential((), *layers, dtype="int64")
+
+        source, x = chain("first", "second"), np.arange(3)
+        apply_delta(target := chain("first"), path := self.save(source))
+        self.assertAllEqual(target(x), source.layers[1](source.layers[0](x)))
+        self.assertRaisesRegex(ValueError, "also needs 'first/", apply_delta, chain("second"), path)
+
     @parameterized.parameters(False, True)
     def test_a_server_may_hold_one_tower(self, shares_table):
         def tower(name, table=None):

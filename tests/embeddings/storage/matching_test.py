@@ -77,7 +77,7 @@ class MatchingTest(support.TestCase):
             (["t_1", "t_3"], "has 't_3'.*has 't_2'"),
         ):
             if way == "delta" and names == ["t_1"]:
-                continue  # A server may hold a part of the model.
+                message = "also needs 't_2'"  # A server may hold a part, but not this one.
             target = support.ranker(names)
             kernel = target.layers[-1].kernel.numpy()
             with self.subTest(message), self.assertRaisesRegex(ValueError, message):

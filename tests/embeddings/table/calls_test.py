@@ -81,6 +81,10 @@ class CallsTest(support.TestCase):
         self.assertAllEqual([total(tf.constant([i])) for i in (0, 2)], [[7], [11]])
         self.assertAllEqual(list(tf.data.Dataset.range(3).map(table)), [[1], [2], [4]])
 
+    def test_xla_is_refused_by_name(self):
+        with self.assertRaisesRegex(ValueError, "Pass jit_compile=False"):
+            tf.function(DynamicEmbedding(1), jit_compile=True)(tf.constant([1]))
+
     def test_a_table_is_freed_with_its_model(self):
         model = support.trained(1, eager=False)
         model.predict(support.batch()[0], verbose=0)

@@ -68,6 +68,7 @@ class RetrievalTest(support.TestCase):
         scores, found = items.top_k(queries, 2, exclude=seen)
         self.assertAllEqual(scores, [[3, 1], [-1, -2], [2, -np.inf]])
         self.assertAllEqual(found, expected)
+        self.assertAllEqual(items.top_k(queries, 2, exclude=seen.to_list())[1], expected)
         self.assertAllEqual(items.top_k(queries, 1, exclude=[a])[0], [[3], [-1], [3]])
 
         inputs = [keras.Input((1,)), keras.Input((None,), dtype=items.input_dtype)]

@@ -107,10 +107,7 @@ class BaseEmbedding(names.TableLayer, keras.Layer):
             )
         options = {"top_k": arguments.integer("k", k, 1)}
         if exclude is not None:
-            is_symbolic = isinstance(exclude, keras.KerasTensor)
-            options["exclude"] = (
-                exclude if is_symbolic else inputs.as_tensor(exclude, self.key_dtype)
-            )
+            options["exclude"] = exclusion.as_batch(exclude, self.key_dtype)
         return SplitTopK(self._working_dtype)(self(queries, **options))
 
     def _found_dtype(self) -> str:

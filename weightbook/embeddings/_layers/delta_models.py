@@ -1,17 +1,19 @@
-"""Pairs the ordinary weights and layers of a server with those of the model in a delta."""
+"""What a delta says of a model besides its rows, and whether a server agrees with that."""
 
+import gc
 import json
 import re
 import zlib
-from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from weightbook import _assets, _model
+from weightbook.embeddings._layers import base, delta_parts
 from weightbook.embeddings._layers.base import BaseEmbedding
-from weightbook.embeddings._storage.delta_files import Manifest
+from weightbook.embeddings._storage import checks
+from weightbook.embeddings._storage.delta_files import Reader
 from weightbook.embeddings._table import names
 
 # The arguments of Keras's layers that play no part in inference.
@@ -61,39 +63,63 @@ def check_settings(ours: dict[str, Any], theirs: dict[str, Any], what: str, path
         )
 
 
-def parts(model: keras.Layer, tables: list[BaseEmbedding]) -> dict[str, Any]:
-    """For each layer within the model that holds tables: its name, and those tables' positions."""
-    found, positions = {}, {id(table): i for i, table in enumerate(tables)}
-    for key, layer in _model.layers_by_key(model).items():
-        held = [positions[id(x)] for x in _model.layers(layer)[1:] if id(x) in positions]
-        if key and held:
-            found[f"{key}/"] = {"name": layer.name, "tables": sorted(held)}
-    return found
+def checked(weight: _model.Weight, values: np.ndarray, source: str) -> np.ndarray:
+    # A constant may be infinite on purpose, as a mask is.
+    is_float = keras.backend.is_float_dtype(weight.variable.dtype)
+    if is_float and (weight.variable.trainable or np.isnan(values).any()):
+        checks.check_finite(values, f"{weight.key} of {source}")
+    return values
 
 
-def part_of(model: keras.Layer, ours: list[str], tables: list[int], manifest: Manifest) -> str:
-    """How the delta's keys start for this model, if it is surely one within the saved model.
+def weight_updates(
+    reader: Reader, model: keras.Layer, tables: list[BaseEmbedding], positions: list[int]
+) -> list[tuple[keras.Variable, np.ndarray]]:
+    """Each ordinary weight with its new values. `positions` are the tables' in the delta."""
 
-    `ours` are the keys of its weights, and `tables` the positions of its tables in the delta.
-    """
-    fitting = [
-        key
-        for key, part in manifest.parts.items()
-        if part["tables"] == sorted(tables) and len(pairs(ours, manifest.weights, key)) == len(ours)
-    ]
-    named = [key for key in fitting if manifest.parts[key]["name"] == model.name]
-    is_whole = len(tables) == len(manifest.tables) and len(ours) == len(manifest.weights)
-    return (named or fitting)[0] if len(named or fitting) == 1 and not is_whole else ""
+    def refusal(problem: str) -> ValueError:
+        return ValueError(
+            f"{reader.path} {problem}. Nothing was changed; apply it to a model like the one that "
+            "was saved. For a part of that, give its layers the same names in both."
+        )
+
+    manifest, weights, updates = reader.manifest, ordinary_weights(model), []
+    ours, numbers = [w.key for w in weights], {key: i for i, key in enumerate(manifest.weights)}
+    part = delta_parts.part_of(model, ours, positions, manifest)
+    pairs = delta_parts.pairs(ours, manifest.weights, part)
+    for weight in weights:
+        key, shape = names.as_given(weight.key), tuple(weight.variable.shape)
+        if weight.key not in pairs:
+            raise refusal(f"has nothing that is surely the same as {key} of {model.name}")
+        if (values := reader.weight(numbers[pairs[weight.key]])).shape != shape:
+            raise refusal(f"has {key} of shape {values.shape} where {model.name} has {shape}")
+        updates.append((weight.variable, checked(weight, values, reader.path)))
+    if not part and (lacking := delta_parts.lacking([*pairs.values()], positions, manifest)):
+        raise refusal(f"is from a model that also needs {lacking[0]!r}, which {model.name} lacks")
+    # A server may have layers without weights that the trainer lacks, and the other way round.
+    own = settings(model)
+    for our, their in delta_parts.pairs(list(own), list(manifest.layers), part).items():
+        check_settings(own[our], manifest.layers[their], our, reader.path)
+    for weight, (old, new) in zip(weights, updates, strict=True):
+        if _assets.is_copied(weight.layer) and not np.array_equal(old, new):
+            _follow_statistics(
+                model, tables, f"{reader.path} has other statistics for {weight.key}"
+            )
+    return updates
 
 
-def pairs(ours: Sequence[str], theirs: Sequence[str], part: str) -> dict[str, str]:
-    """Pairs keys by the names that were given, and in order among equally many made-up ones."""
-    groups: dict[str, tuple[list[str], list[str]]] = {}
-    for key in ours:
-        groups.setdefault(names.as_given(key), ([], []))[0].append(key)
-    for key in (key for key in theirs if key.startswith(part)):
-        groups.setdefault(names.as_given(key.removeprefix(part)), ([], []))[1].append(key)
-    return {k: v for a, b in groups.values() if len(a) == len(b) for k, v in zip(a, b, strict=True)}
+def is_traced(tables: list[BaseEmbedding]) -> bool:
+    return any(not called.isdisjoint(tables) for called in list(base.tables_by_graph.values()))
+
+
+def _follow_statistics(model: keras.Layer, tables: list[BaseEmbedding], problem: str) -> None:
+    """Keras's own functions are traced anew, but those of the user hold the old statistics."""
+    gc.collect()
+    if is_traced(tables):
+        raise ValueError(
+            f"{problem}, and a tf.function has been traced with the old ones. Nothing was changed; "
+            "apply the first delta before tracing, and the function will follow all later ones."
+        )
+    _assets.follow_variables(model)
 
 
 def _is_plain(value: Any) -> bool:

@@ -1,7 +1,6 @@
 """`save_delta` and `apply_delta`, which keep a served model up to date while another trains."""
 
 import collections
-import gc
 import threading
 import uuid
 import weakref
@@ -13,7 +12,7 @@ import numpy as np
 
 from weightbook import _assets, _model
 from weightbook._base import arguments, files
-from weightbook.embeddings._layers import base, clustered, delta_models
+from weightbook.embeddings._layers import clustered, delta_models, delta_parts
 from weightbook.embeddings._layers.base import BaseEmbedding
 from weightbook.embeddings._layers.dynamic import DynamicEmbedding, table_of
 from weightbook.embeddings._storage import (
@@ -24,7 +23,7 @@ from weightbook.embeddings._storage import (
     matching,
 )
 from weightbook.embeddings._storage.delta_files import Manifest, Reader
-from weightbook.embeddings._table import initial_rows, names
+from weightbook.embeddings._table import initial_rows
 from weightbook.embeddings._table.host import eagerly_on_host
 from weightbook.embeddings._table.partition import Partition, with_most_workers
 from weightbook.embeddings._table.table import ROWS, Delta, Table
@@ -79,7 +78,8 @@ def save_delta(model: keras.Layer, path: files.Path, *, full: bool = False) -> N
             after=since.number if since and not is_full else None,
             table_settings=list(map(delta_models.table_settings, layers)),
             layers=delta_models.settings(model),
-            parts=delta_models.parts(model, layers),
+            sources=delta_parts.sources(model),
+            parts=delta_parts.parts(model, layers),
         )
         senders = {i: changes.Sender(table, is_full, not since) for i, table in tables.items()}
 
@@ -87,7 +87,9 @@ def save_delta(model: keras.Layer, path: files.Path, *, full: bool = False) -> N
             for i, sender in senders.items():
                 rows = keras_files.named_arrays(sender.header, ((ROWS, x) for x in sender.chunks()))
                 yield from delta_files.table_arrays(i, rows, sender.removed())
-            values = (_checked(w, delta_models.served_values(w), model.name) for w in weights)
+            values = (
+                delta_models.checked(w, delta_models.served_values(w), model.name) for w in weights
+            )
             yield from delta_files.weight_arrays(values)
 
         # After Ctrl-C the file may exist, and so its number is not used again.
@@ -146,7 +148,7 @@ def apply_delta(model: keras.Layer, path: files.Path) -> None:
             tables = [
                 _Update(reader, j, layers[i]) for i, j in pairs.items() if j not in stored.frozen
             ]
-            return tables, _weight_updates(reader, model, layers, list(pairs.values()))
+            return tables, delta_models.weight_updates(reader, model, layers, list(pairs.values()))
 
         updates, assignments = partition.run_or_fail_together(check)
         if len(set(partition.all_gather_text(repr(reader.manifest.delta)))) > 1:
@@ -155,7 +157,7 @@ def apply_delta(model: keras.Layer, path: files.Path) -> None:
             update.apply()
         for variable, values in assignments:
             variable.assign(values)
-        if not _is_traced(layers):
+        if not delta_models.is_traced(layers):
             _assets.follow_variables(model)
         for update in updates:
             update.receiver.last_delta = reader.manifest.delta
@@ -184,14 +186,6 @@ def _place_in_series(tables: list[Table]) -> tuple[Delta | None, Delta | None]:
     if places:
         return None, None
     return last, since if last and since and last.series == since.series else None
-
-
-def _checked(weight: _model.Weight, values: np.ndarray, source: str) -> np.ndarray:
-    # A constant may be infinite on purpose, as a mask is.
-    is_suspect = weight.variable.trainable or (values != values).any()
-    if is_suspect and keras.backend.is_float_dtype(weight.variable.dtype):
-        checks.check_finite(values, f"{weight.key} of {source}")
-    return values
 
 
 def _write(partition: Partition, path: str, manifest: Manifest, arrays: Iterator[Any]) -> None:
@@ -263,53 +257,3 @@ def _check_order(reader: Reader, layer: keras.Layer, last: Delta | None) -> None
         f"{reader.path} is out of order: it is delta {number} of its series, and {layer.name} "
         f"{problem}, or a new one that was saved with full=True. Nothing was changed."
     )
-
-
-def _weight_updates(
-    reader: Reader, model: keras.Layer, tables: list[BaseEmbedding], positions: list[int]
-) -> list[tuple[keras.Variable, np.ndarray]]:
-    manifest, weights = reader.manifest, delta_models.ordinary_weights(model)
-    ours = [weight.key for weight in weights]
-    part = delta_models.part_of(model, ours, positions, manifest)
-    pairs, updates = delta_models.pairs(ours, manifest.weights, part), []
-    numbers = {key: number for number, key in enumerate(manifest.weights)}
-    for weight in weights:
-        key, shape = names.as_given(weight.key), tuple(weight.variable.shape)
-        values = reader.weight(numbers[pairs[weight.key]]) if weight.key in pairs else None
-        if values is None or values.shape != shape:
-            theirs = (
-                "nothing that is surely the same"
-                if values is None
-                else f"{key} of shape {values.shape}"
-            )
-            raise ValueError(
-                f"{reader.path} has {theirs} where {model.name} has {key} of shape {shape}. "
-                "Nothing was changed; apply it to a model like the one that was saved. For a part "
-                "of that, give its layers the same names in both."
-            )
-        updates.append((weight.variable, _checked(weight, values, reader.path)))
-    # A server may have layers without weights that the trainer lacks, and the other way round.
-    settings = delta_models.settings(model)
-    for our, their in delta_models.pairs(list(settings), list(manifest.layers), part).items():
-        delta_models.check_settings(settings[our], manifest.layers[their], our, reader.path)
-    for weight, (old, new) in zip(weights, updates, strict=True):
-        if _assets.is_copied(weight.layer) and not np.array_equal(old, new):
-            _follow_statistics(
-                model, tables, f"{reader.path} has other statistics for {weight.layer.name}"
-            )
-    return updates
-
-
-def _follow_statistics(model: keras.Layer, tables: list[BaseEmbedding], problem: str) -> None:
-    """Keras's own functions are traced anew, but those of the user hold the old statistics."""
-    gc.collect()
-    if _is_traced(tables):
-        raise ValueError(
-            f"{problem}, and a tf.function has been traced with the old ones. Nothing was changed; "
-            "apply the first delta before tracing, and the function will follow all later ones."
-        )
-    _assets.follow_variables(model)
-
-
-def _is_traced(tables: list[BaseEmbedding]) -> bool:
-    return any(not called.isdisjoint(tables) for called in list(base.tables_by_graph.values()))

@@ -3,10 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from weightbook.embeddings._layers import inputs
 from weightbook.embeddings._table import hashing, retrieval
+
+
+def as_batch(exclude: Any, key_dtype: str | None) -> Any:
+    if isinstance(exclude, list | tuple) and len({np.size(each) for each in exclude}) > 1:
+        rows = [inputs.as_tensor(each, key_dtype) for each in exclude]
+        return tf.RaggedTensor.from_row_lengths(tf.concat(rows, 0), list(map(len, rows)))
+    is_symbolic = isinstance(exclude, keras.KerasTensor)
+    return exclude if is_symbolic else inputs.as_tensor(exclude, key_dtype)
 
 
 def search_without(

@@ -16,7 +16,7 @@ from weightbook.embeddings._storage import keras_files, schema
 from weightbook.embeddings._storage.schema import StoredTable
 from weightbook.embeddings._table.table import Delta
 
-# Version 2 added `after`, `table_settings`, `layers` and `parts`.
+# Version 2 added the fields from `after` on.
 FORMAT_VERSION = 2
 _MANIFEST = "delta.json"
 _ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, MemoryError
@@ -37,6 +37,7 @@ class Manifest:
         table_settings: For each table, what decides its outputs besides its rows.
         layers: The same for Keras's own layers, by their keys.
         parts: The layers that hold tables, any of which a server may be.
+        sources: In a functional model, the layers with weights that feed each such layer.
     """
 
     delta: Delta
@@ -47,6 +48,7 @@ class Manifest:
     table_settings: list[dict[str, Any]]
     layers: dict[str, dict[str, Any]]
     parts: dict[str, dict[str, Any]]
+    sources: dict[str, list[str]]
 
 
 def table_arrays(position: int, rows: NamedArrays, removed: np.ndarray) -> NamedArrays:
@@ -84,11 +86,8 @@ class Reader(contextlib.ExitStack):
             fields["delta"] = delta = Delta(*fields["delta"])
             if version == 1:
                 fields["after"] = delta.number - 1 if delta.number else None
-                fields |= {
-                    "table_settings": [{}] * len(fields["tables"]),
-                    "layers": {},
-                    "parts": {},
-                }
+                fields["table_settings"] = [{}] * len(fields["tables"])
+                fields |= {"layers": {}, "parts": {}, "sources": {}}
             self.manifest = Manifest(**fields)
 
     def table(self, position: int) -> StoredTable:

@@ -105,6 +105,11 @@ class Turn:
 @contextlib.contextmanager
 def turn(workers: distribute.World, is_reading: bool) -> Iterator[Turn]:
     """A graph keeps the order of the ops on one resource, and each turn uses the shelf."""
+    if tf_functions.is_compiled():
+        raise ValueError(
+            "XLA cannot compile a dynamic table. Pass jit_compile=False or, to serve the model, "
+            "compile what cluster_table returns."
+        )
     # Outside a replica, a trace may be for an export, whose graph must hold no collective.
     may_run = workers.workers == 1 or workers.in_replica or not is_reading
     with distribute.turn(workers if may_run else distribute.World()) as last_ops:
