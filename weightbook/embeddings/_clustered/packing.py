@@ -115,11 +115,15 @@ def _peaks(rows: np.ndarray, reaches: np.ndarray) -> np.ndarray:
 def _rounded(rows: np.ndarray, centroids: np.ndarray, has_scales: bool) -> list[np.ndarray]:
     """Each row's indices, the code of its scale, and its squared error."""
 
+    order = np.argsort(centroids, 1).astype(np.uint8)
+    ordered = np.take_along_axis(centroids, order, 1).astype(np.float64)
+    bounds = (ordered[:, 1:] + ordered[:, :-1]) / 2
+
     def at(codes: np.ndarray) -> list[np.ndarray]:
+        # For the few rows of a delta, `kernels.nearest_centroid` would take ten times as long.
         scales = SCALES[codes, None]
-        # The chunks differ in length, and XLA would compile again for each.
-        with eagerly_on_host(), kernels.uncompiled():
-            indices = kernels.nearest_centroid(rows / scales, centroids, axis=1).numpy()
+        places = map(np.searchsorted, bounds, (rows / scales).T)
+        indices = np.stack(list(map(np.take, order, places)), 1)
         errors = centroids[np.arange(len(centroids)), indices] * scales - rows
         return [indices, codes, np.einsum("ij,ij->i", errors, errors)]
 

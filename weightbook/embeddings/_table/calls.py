@@ -54,7 +54,7 @@ class Call:
     def add_to_graph(self, own: "Turn") -> list[tf.Tensor]:
         """The ops hold no resource, so TensorFlow gives them no order but that of the turn."""
         function, references = self.function, list(map(weakref.ref, self.tables))
-        specs, may_run = [tf.TensorSpec([0], tf.int64), *self.outputs], own.may_run
+        specs, may_run = [tf.TensorSpec([None], tf.int64), *self.outputs], own.may_run
 
         def in_python(frozen_ids: np.ndarray, *arrays: np.ndarray) -> list[Any]:
             tables: list[Any] = [reference() for reference in references]
@@ -93,7 +93,8 @@ class Turn:
 
     Attributes:
         shelf: What `frozen.read_shelf` gives once the earlier calls have ended.
-        done: A placeholder for an empty vector, for which the later calls wait.
+        done: A placeholder for an empty vector, for which the later calls wait. Its length is left
+            open, so that no optimizer of graphs can put a constant in its place.
         may_run: False if the call needs the other workers, and cannot reach them here.
     """
 
@@ -113,7 +114,7 @@ def turn(workers: distribute.World, is_reading: bool) -> Iterator[Turn]:
     # Outside a replica, a trace may be for an export, whose graph must hold no collective.
     may_run = workers.workers == 1 or workers.in_replica or not is_reading
     with distribute.turn(workers if may_run else distribute.World()) as last_ops:
-        done = tf.compat.v1.placeholder_with_default(tf.zeros([0], tf.int64), [0])
+        done = tf.compat.v1.placeholder_with_default(tf.zeros([0], tf.int64), [None])
         yield Turn(frozen.read_shelf(), done, may_run)
         last_ops.append(
             tf.raw_ops.LookupTableRemoveV2(table_handle=frozen.shelf().handle, keys=done)

@@ -154,29 +154,18 @@ def _with_real_keys(table: Table, batch: Columns) -> Columns:
 
 def _summed(parts: list[list[Columns]]) -> list[Columns]:
     """For each table, one batch with the distinct keys of its parts, and their summed gradients."""
-    batches = [
-        first
-        if not others
-        else {n: np.concatenate([x[n] for x in (first, *others)]) for n in first}
-        for first, *others in parts
-    ]
-    jobs = [
-        (
-            grads := x["gradients"],
-            x["keys"],
-            np.empty_like(grads),
-            np.empty(len(grads) + 1, np.int64),
-        )
-        for x in batches
-    ]
+    batches, jobs = [], []
+    for batch, *others in parts:
+        if others:
+            batch = {name: np.concatenate([x[name] for x in (batch, *others)]) for name in batch}
+        grads, firsts = batch["gradients"], np.empty(len(batch["keys"]) + 1, np.int64)
+        jobs.append((grads, batch["keys"], np.empty_like(grads), firsts))
+        batches.append({name: x for name, x in batch.items() if name != "gradients"})
     threads.run(_loops.index.sum_by_key, jobs)
-    results = []
     for batch, (_, _, sums, firsts) in zip(batches, jobs, strict=True):
         firsts = firsts[: firsts[-1]]
-        results.append(
-            {n: sums[: len(firsts)] if n == "gradients" else x[firsts] for n, x in batch.items()}
-        )
-    return results
+        batch |= {name: x[firsts] for name, x in batch.items()} | {"gradients": sums[: len(firsts)]}
+    return batches
 
 
 def _send_to_owners(tables: list[Table], batches: list[Columns]) -> list[list[Columns]]:
