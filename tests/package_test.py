@@ -21,7 +21,9 @@ print(weightbook.__file__, _weightbook_main.__file__, len(_fashion.load()[0][0])
 
 
 def _files(folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    files = (
+        path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts
+    )
     return {path.relative_to(folder) for path in files}
 
 

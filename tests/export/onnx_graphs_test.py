@@ -72,9 +72,14 @@ class OnnxGraphsTest(helpers.TestCase):
         fused = {node.op_type for node in runtimes.fused_onnx_graph(self.path).node}
         self.assertNoCommonElements(fused, ["Erf", "Clip", "SkipLayerNormalization"])
 
+    def test_a_convolution_of_a_small_image_stays_in_floats(self):
+        model = sequential((8, 8, 64), layers.Conv2D(64, 3))
+        wb.export.save_onnx(wb.compress(model, bits=4, runtime="onnx"), self.path)
+        self.assertEqual(runtimes.onnx_ops(self.path)["Conv"], 1)
+
     def test_a_large_token_or_image_costs_the_others_nothing(self):
         convolutions = layers.Conv2D(64, 1), layers.Conv2D(64, 3, 2, "same"), layers.Conv2D(64, 3)
-        for model in sequential((9, 128), layers.Dense(96)), sequential((12, 12, 4), *convolutions):
+        for model in sequential((9, 128), layers.Dense(96)), sequential((40, 40, 4), *convolutions):
             small = wb.compress(model, bits=4, runtime="onnx")
             wb.export.save_onnx(small, self.path)
             count = runtimes.onnx_ops(self.path)["MatMulIntegerToFloat"]

@@ -71,7 +71,7 @@ class ClusteredEmbedding(Labelled, BaseEmbedding):
         row_scales: bool = False,
         text_bytes: int | None = None,
         last_delta: Sequence[Any] | None = None,
-        format_version: int = FORMAT_VERSION,
+        format_version: int = 1,
         **kwargs: Any,
     ) -> None:
         if format_version > FORMAT_VERSION:
