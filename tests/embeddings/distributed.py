@@ -1,5 +1,6 @@
 """Tables on replicas and on workers, against one device. `cluster_test.py` runs this."""
 
+import contextlib
 from unittest import mock
 
 import keras
@@ -14,6 +15,7 @@ from tests.embeddings.storage import tfra_test
 from weightbook.distribute._collectives import collective_ops
 from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer
 from weightbook.embeddings._layers.dynamic import table_of
+from weightbook.embeddings._table.partition import Partition
 
 LIMITS = {"admit_after": 2, "max_size": 10}
 
@@ -169,10 +171,19 @@ class TablesTest(support.TestCase):
 
         def collectives(model):
             x, y = np.arange(24) % 19, np.arange(24.0)
-            with mock.patch.object(collective_ops, "_run", wraps=collective_ops._run) as run:
+            # Not all eager collectives, since the check of the workers' copies goes by the clock.
+            own = (wb.distribute.Exchange, "_swap"), (Partition, "total"), (Partition, "all_gather")
+            with contextlib.ExitStack() as stack:
+                run, *eager = (
+                    stack.enter_context(
+                        mock.patch.object(*each, autospec=True, side_effect=getattr(*each))
+                    )
+                    for each in ((collective_ops, "_run"), *own)
+                )
                 for _ in range(2):
                     model.train_on_batch(x, y)
-            return run.call_count
+            traced = sum(tf.is_symbolic_tensor(c.kwargs.get("input")) for c in run.call_args_list)
+            return traced, [each.call_count for each in eager]
 
         def make(count, eager=False):
             (model := Chained(count))(np.arange(2))
