@@ -10,7 +10,7 @@ from weightbook import _model
 
 
 def as_declared(layer: keras.Layer, signature: list[Any]) -> list[Any]:
-    """The layer's default signature, in which all inputs are dense, with their own kinds."""
+    """Makes each spec of a default signature ragged or sparse, if its `keras.Input` is."""
 
     def own_kind(spec: tf.TensorSpec, symbolic: Any) -> tf.TypeSpec:
         if symbolic.ragged:
@@ -19,8 +19,7 @@ def as_declared(layer: keras.Layer, signature: list[Any]) -> list[Any]:
             return tf.RaggedTensorSpec(spec.shape, spec.dtype, rank)
         return tf.SparseTensorSpec(spec.shape, spec.dtype) if symbolic.sparse else spec
 
-    if (symbolic := _model.symbolic_inputs(layer)) is None:
-        return signature
+    symbolic = _model.symbolic_inputs(layer)
     pairs = zip(keras.tree.flatten(signature), keras.tree.flatten(symbolic), strict=True)
     return keras.tree.pack_sequence_as(signature, [own_kind(*pair) for pair in pairs])
 
@@ -36,10 +35,10 @@ def with_named_parts(function: Callable[..., Any], signature: list[Any], names: 
         return function
     parts = []
     for name, spec in zip(names, specs, strict=True):
-        suffixes = (
-            [""] if isinstance(spec, tf.TensorSpec) else ["_indices", "_values", "_dense_shape"]
-        )
-        if isinstance(spec, tf.RaggedTensorSpec):
+        suffixes = [""]
+        if isinstance(spec, tf.SparseTensorSpec):
+            suffixes = ["_indices", "_values", "_dense_shape"]
+        elif isinstance(spec, tf.RaggedTensorSpec):
             further = (f"_row_splits_{i}" for i in range(1, spec.ragged_rank))
             suffixes = ["_values", "_row_splits", *further]
         own = zip(tf.nest.flatten(spec, expand_composites=True), suffixes, strict=True)

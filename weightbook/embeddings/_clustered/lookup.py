@@ -98,9 +98,8 @@ def _scores(data: tf.Tensor, queries: tf.Tensor, centroids: tf.Tensor) -> tf.Ten
 @functools.cache
 def _compiled_scores(row_bytes: int, shape: tuple[int, ...], dtype: tf.DType) -> Any:
     def scores(*arguments: tf.Tensor) -> tf.Tensor:
-        with (
-            tf.xla.experimental.jit_scope()
-        ):  # Unlike jit_compile, it runs on a server without XLA.
+        # Unlike jit_compile, this also runs on a server without XLA.
+        with tf.xla.experimental.jit_scope():
             return _scores(*arguments)
 
     specs = ([None, row_bytes], tf.uint8), ([None, shape[0]], dtype), (shape, dtype)

@@ -108,7 +108,7 @@ def _fit(rows: np.ndarray, k: int, has_scales: bool) -> np.ndarray:
 
 
 def _peaks(rows: np.ndarray, reaches: np.ndarray) -> np.ndarray:
-    """The most that each row's values are of their columns' reach."""
+    """Each row's largest absolute value, with each column in units of its own reach."""
     return (np.abs(rows) / np.where(reaches > 0, reaches, np.inf)).max(1)
 
 

@@ -151,7 +151,7 @@ class ClusteredEmbedding(Labelled, BaseEmbedding):
         return "int64" if self._updates.texts is None else "string"
 
     def _read(self, in_weights: Callable[[], Any], in_updates: Callable[..., Any]) -> list[Any]:
-        """What the one of these gives that has the current rows when it runs, and the salt."""
+        """Calls whichever function has the current rows. Gives its results, and then the salt."""
         is_final = tf.executing_eagerly() or tf_functions.is_saving()  # No delta can come later.
         if kernels.portable.is_set() or (is_final and self._updates.count is None):
             return [*in_weights(), self._updates.initial.salt]
@@ -169,7 +169,7 @@ class ClusteredEmbedding(Labelled, BaseEmbedding):
         return PackedRows(keys, self.count, packed, centroids)
 
     def label(self) -> Label:
-        return Label(self.name, self._updates.initial.initial.seed)
+        return Label(self.name, self._updates.initial.seed)
 
     def restore(self, arrays: Sequence[np.ndarray], label: Label | None, source: str) -> None:
         ours, theirs = ([tuple(x.shape) for x in each] for each in (self.weights, arrays))

@@ -59,7 +59,7 @@ def part_of(model: keras.Layer, ours: list[str], tables: list[int], manifest: Ma
 
 
 def lacking(weights: Sequence[str], tables: list[int], manifest: Manifest) -> list[str]:
-    """What else a server needs, that has these of the delta's weights but is no model within it."""
+    """The delta's weights and tables that feed these `weights`, and that a server lacks."""
     absent = sorted(set(manifest.weights) - set(weights))
     absent += [name for i, name in enumerate(manifest.tables) if i not in tables]
     absent += [key for key, part in manifest.parts.items() if not set(part["tables"]) <= {*tables}]

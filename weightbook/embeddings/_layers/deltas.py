@@ -68,8 +68,10 @@ def save_delta(model: keras.Layer, path: files.Path, *, full: bool = False) -> N
     last, since = _place_in_series(list(tables.values()))
     is_full = arguments.flag("full", full) or not since
     with eagerly_on_host():
-        new_series = Delta(partition.all_gather_text(uuid.uuid4().hex)[0], 0)
-        delta = Delta(last.series, last.number + 1) if last and since else new_series
+        if last and since:
+            delta = Delta(last.series, last.number + 1)
+        else:
+            delta = Delta(partition.all_gather_text(uuid.uuid4().hex)[0], 0)
         manifest = Manifest(
             delta,
             tables=[layer.name for layer in layers],

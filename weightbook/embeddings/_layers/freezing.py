@@ -86,7 +86,7 @@ def _freeze(layer: DynamicEmbedding, bits: int, keep_strings: bool) -> Clustered
         weights += strings.with_ends(np.array([texts[key] for key in rows.keys.tolist()], object))
     frozen = ClusteredEmbedding.from_config(
         BaseEmbedding.get_config(layer)
-        | {"count": len(rows.keys), "bits": bits, "seed": table.initial.initial.seed}
+        | {"count": len(rows.keys), "bits": bits, "seed": table.initial.seed}
         | {"row_scales": rows.has_scales, "text_bytes": len(weights[3]) if has_texts else None}
     )
     frozen.set_weights(weights)

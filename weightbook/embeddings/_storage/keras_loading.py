@@ -38,10 +38,9 @@ def _load_weights(
     if not (tables or clustered) or (found := _names_in_file(path)) is None:
         return original(model, filepath, skip_mismatch, **options)
     # The clustered tables of an earlier release have no names.
-    tables, stored = (
-        tables + (clustered if found["label"] else []),
-        found["header"] + found["label"],
-    )
+    if found["label"]:
+        tables += clustered
+    stored = found["header"] + found["label"]
     if not (skip_mismatch or options.get("objects_to_skip")):
         matching.match_all([table.name for table in tables], stored, path)
     with matching.redirecting(tables, stored):

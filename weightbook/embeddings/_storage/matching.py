@@ -52,7 +52,7 @@ def match_all(
 ) -> dict[int, int]:
     """`match` for two lists, in which order stands for place. Raises if any table is left over.
 
-    With `may_be_part`, some of `theirs` may be, if all of `ours` are found by name.
+    With `may_be_part`, `theirs` may have more tables, if all of `ours` are found by name.
     """
     if list(ours) == list(theirs):
         return {i: i for i in range(len(ours))}

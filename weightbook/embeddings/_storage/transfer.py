@@ -28,7 +28,7 @@ def header_of(table: Table, with_slots: bool = True) -> Header:
         row_dtype=None if options.row_dtype == options.dtype else options.row_dtype,
         evicted=table.evicted,
         last_delta=table.last_delta,
-        seed=table.initial.initial.seed,
+        seed=table.initial.seed,
         slot_widths={name: x.width for name, x in slots.items() if x.width != options.width},
     )
 
@@ -67,7 +67,8 @@ def shard_chunks(table: Table, header: Header, part: str, shard: int) -> Iterato
     if len(table.partition.own_shards) > 1:
         rows = np.flatnonzero(table.partition.shard_of(store["keys"]) == shard)
         for name, values in whole.items():
-            make = table.new_column if values.dtype.kind not in "iO" else arrays.Column
+            stays_in_memory = name in ("keys", "usage", "texts")
+            make = arrays.Column if stays_in_memory else table.new_column
             (column := make(values.dtype, values.shape[1:])).reserve(len(rows), 0)
             whole[name] = values.take(rows, 0, column.array, "clip")
     for start in range(0, len(whole["keys"]), size):
@@ -115,9 +116,10 @@ def put(table: Table, part: str, columns: Columns, add_keys: bool = True) -> Non
 def remove(table: Table, keys: np.ndarray) -> None:
     """Forgets these keys, whether they have a row or are waiting for one."""
     keys = stores.as_keys(keys)
+    distinct = keys[stores.last_places(keys)]
     with table.lock:
         for part in table.stores:
-            table.remove(part, keys[stores.last_places(keys)])
+            table.remove(part, distinct)
 
 
 def reserve(table: Table, chunks: Iterable[np.ndarray]) -> None:

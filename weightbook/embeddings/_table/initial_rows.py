@@ -51,9 +51,13 @@ class InitialRows:
         return dataclasses.replace(self, initial=dataclasses.replace(self.initial, seed=seed))
 
     @property
+    def seed(self) -> int:
+        return self.initial.seed
+
+    @property
     def salt(self) -> np.int64:
         """What the seed adds to a key before it is hashed."""
-        return np.uint64((self.initial.seed + 1) * _SEED_FACTOR % 2**64).view(np.int64)
+        return np.uint64((self.seed + 1) * _SEED_FACTOR % 2**64).view(np.int64)
 
     @property
     def factors(self) -> np.ndarray:

@@ -24,12 +24,10 @@ def with_ends(texts: np.ndarray) -> list[np.ndarray]:
 
 
 def take(data: tf.Tensor, ends: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-    """Some of the strings that `with_ends` gave."""
-    flat = tf.reshape(places, [-1])
-    starts = tf.where(flat > 0, tf.gather(ends, tf.maximum(flat - 1, 0)), 0)
-    ranges = tf.ragged.range(starts, tf.gather(ends, flat))
-    texts = split_tensor(tf.gather(data, ranges.values), ranges.row_lengths())
-    return tf.reshape(texts, tf.shape(places))
+    """Of the strings that `with_ends` gave, those at a vector of places."""
+    starts = tf.where(places > 0, tf.gather(ends, tf.maximum(places - 1, 0)), 0)
+    ranges = tf.ragged.range(starts, tf.gather(ends, places))
+    return split_tensor(tf.gather(data, ranges.values), ranges.row_lengths())
 
 
 def join_tensor(texts: tf.Tensor) -> list[tf.Tensor]:

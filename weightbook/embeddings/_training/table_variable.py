@@ -18,7 +18,7 @@ from weightbook.embeddings._table.table import Table
 # did not run gives a gradient of zeros at index 0, which must not add the common key 0 to a table.
 KEY_MASK = 0x5DEECE66D1B54A33
 
-# By the ids of their tables. TensorFlow never frees a gradient, which so must not hold them itself.
+# By the ids of their tables. A registered gradient is never freed, so it must not hold them itself.
 _recent_texts: weakref.WeakValueDictionary[int | None, Any] = weakref.WeakValueDictionary()
 
 
