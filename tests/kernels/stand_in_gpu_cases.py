@@ -154,7 +154,7 @@ class StandInGpuCases(tf.test.TestCase, parameterized.TestCase):
         self.assertAllEqual(indices, INDICES)
         self.assertAllEqual(snapped, CENTROIDS[INDICES])
         grids = [(launch.name, launch.grid) for launch in launches]
-        self.assertEqual(grids, [("build_trees", (1, 1, 1)), ("snap", (1, 1, 3))])
+        self.assertEqual(grids, [("build_trees", (1, 1, 1)), ("snap", (1, 1, 2))])
 
     def test_one_graph_serves_both_devices_and_any_batch(self):
         signature = [tf.TensorSpec([None, 44]), tf.TensorSpec([5])]
@@ -218,7 +218,7 @@ class StandInGpuCases(tf.test.TestCase, parameterized.TestCase):
             self.assertIn(launch.buffers["indices"], sources)
         for built in named("build_trees"):
             self.assertIn(built.buffers["bounds"], [s.buffers["bounds"] for s in searches])
-        self.assertEqual({s.grid for s in searches if s.sizes[2] == 2200}, {(1, 1, 3)})
+        self.assertEqual({s.grid for s in searches if s.sizes[2] == 2200}, {(1, 1, 2)})
 
     def test_no_option_copies_to_the_host(self):
         options = {"preserve_sparsity": True, "cluster_gradient_aggregation": "avg"}

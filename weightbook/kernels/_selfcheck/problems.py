@@ -108,6 +108,7 @@ def to_check_on_a_gpu() -> Iterator[Problem]:
         yield Problem("centroid_gradient", label, (values, indices), {"k": 4})
     yield from _in_groups(rng, (1, 70_001, 40), 8, 16)
     yield from _in_groups(rng, (2100, 1000, 1), 4, 32)
+    yield from _in_groups(rng, (2100, 333, 1), 7, 256)
     for layout, k in (
         ((1, 1, 3_000_001), 256),
         ((1, 1, 3_000_000), 256),

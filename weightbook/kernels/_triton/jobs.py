@@ -93,7 +93,10 @@ def _snap(
     levels, count = _codebooks.index_bits(k), codebooks.shape[0] if grouping else layout[1]
     trees = _build_trees(launcher, codebooks, count)
     # The bounds, the leaves and the centroids each take a word of shared memory.
-    constants, grid = tiling.for_lookups(layout, k, 3 * 4 * 2**levels)
+    constants, grid = tiling.for_lookups(layout, k, 3 * 4 * 2**levels, count if grouping else None)
+    constants["ROWS"] = constants["CHANNELS"]
+    if grouping and constants["STAGED"]:
+        constants["ROWS"] = min(constants["ROWS"], 1 << (count - 1).bit_length())
     results = [(layout, _codebooks.index_type(k))]
     if gather:
         results.append((layout, codebooks.dtype.name))
@@ -109,9 +112,11 @@ def _build_trees(launcher: Launcher, codebooks: Any, count: Size) -> Sequence[An
     k = codebooks.shape[-1]
     leaves = 2 ** _codebooks.index_bits(k)
     # A program makes own x others comparisons at a time, which must fit in its registers.
-    own, others = min(leaves, 64), min(leaves, 32)
+    # Short codebooks come in thousands, which small programs serve best. A long one comes alone.
+    others, warps = (min(leaves, 8), 2) if leaves <= 256 else (32, _SMALL_KERNEL_WARPS)
+    own = min(leaves, 64)
     constants = {"K": k, "LEAVES": leaves, "OWN": own, "OTHERS": others}
-    kernel = Kernel.named("nearest.build_trees", _SMALL_KERNEL_WARPS, **constants)
+    kernel = Kernel.named("nearest.build_trees", warps, **constants)
     grid = (
         leaves // own,
         tiling.programs(count, 1, tile_sizes.current().programs * own // leaves),

@@ -79,9 +79,10 @@ def compiled(kernel: calls.Kernel, types: tuple[str, ...], architecture: int) ->
         # XLA aligns every buffer at least this well.
         {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name in names},
     )
-    # A tile of several channels needs more registers. Left to choose its own limit, the assembler
-    # spills a few of them to memory.
-    options = {**_OPTIONS, "maxnreg": 255} if constants.get("CHANNELS", 1) > 1 else _OPTIONS
+    # A tile of several channels needs more registers, and so do 64-bit pointers into a table that
+    # is not staged. Left to choose its own limit, the assembler spills a few of them to memory.
+    needs_more = constants.get("CHANNELS", 1) > 1 or not constants.get("STAGED", True)
+    options = {**_OPTIONS, "maxnreg": 255} if needs_more else _OPTIONS
     options = {**options, "num_warps": kernel.warps}
     try:
         result = triton.compile(source, GPUTarget("cuda", architecture, 32), options)

@@ -1,8 +1,7 @@
 """Every tunable size of the Triton kernels, with the other values that are worth trying.
 
-`weightbook kernels --benchmark --search` times those others. The defaults are chosen for an NVIDIA
-H200, but have not been searched on one. A size changes a kernel's speed, and the order of its sums,
-and nothing else.
+`weightbook kernels --benchmark --search` times those others. The defaults were searched on an
+NVIDIA H100. A size changes a kernel's speed, and the order of its sums, and nothing else.
 """
 
 import contextlib
@@ -21,7 +20,7 @@ class TileSizes:
     # The search and the gathers. A tile has `values_per_thread` values for each of a program's
     # threads, and a warp is 32 threads.
     warps: int = _size(8, 4, 16)
-    values_per_thread: int = _size(4, 8, 16)
+    values_per_thread: int = _size(8, 4, 16)
     # In a larger tensor, a program takes several tiles. CUDA allows 65,535 along y and z.
     programs: int = _size(2**14, 2**12, 2**15)
 
@@ -30,14 +29,14 @@ class TileSizes:
     staged_programs: int = _size(2**11, 2**10, 2**12)
     members_per_staged_centroid: int = _size(8, 4, 16)
     # The width of a tile where each column is a channel, with staged codebooks and without.
-    staged_columns: int = _size(128, 32, 64)
+    staged_columns: int = _size(64, 32, 128)
     columns: int = _size(16, 8, 32)
 
     # The centroid gradient. A thread loads a batch of values at once, to hide the memory's latency.
     batch: int = _size(32, 16, 64)
     # It reads the sums of this many before it writes any back, to hide that of shared memory.
     sums_in_flight: int = _size(2, 1, 4)
-    # Each program writes a part, so there are no more than keep the memory busy. An H200 has room
+    # Each program writes a part, so there are no more than keep the memory busy. An H100 has room
     # for only 792 with the largest table.
     summing_programs: int = _size(1536, 768, 3072)
     summing_programs_with_large_tables: int = _size(768, 384, 1536)

@@ -22,8 +22,13 @@ _GUESSED_PROGRAMS = 2**10
 Tiling = tuple[dict[str, Any], Grid]
 
 
-def for_lookups(layout: Sequence[Size], k: int, codebook_bytes: int) -> Tiling:
-    """For a kernel that looks each value up in tables that take `codebook_bytes` for a channel."""
+def for_lookups(
+    layout: Sequence[Size], k: int, codebook_bytes: int, groups: int | None = None
+) -> Tiling:
+    """For a kernel that looks each value up in tables that take `codebook_bytes` for a channel.
+
+    `groups` is the number of codebooks, if the channels share them.
+    """
     sizes, form = tile_sizes.current(), _form(layout)
     channels, members = _known(layout[1]), _members(layout)
     least_members = sizes.members_per_staged_centroid * k
@@ -31,6 +36,8 @@ def for_lookups(layout: Sequence[Size], k: int, codebook_bytes: int) -> Tiling:
     room = _power_of_two(sizes.staged_bytes // codebook_bytes + 1, 1, 2**30) // 2
     staged = members is not None and members >= least_members
     if form == "columns":
+        if groups and groups <= room:  # All of them fit, however wide a tile is.
+            room = sizes.staged_columns
         staged = staged and room >= _power_of_two(channels, 2, _SECTOR)
         widest = min(room, sizes.staged_columns) if staged else sizes.columns
         tile_channels = _power_of_two(channels, 2, widest)

@@ -30,7 +30,8 @@ def gather_centroids(
     while c < channels:
         if STAGED:
             tl.debug_barrier()  # Other threads may still be reading the last table.
-            tables.stage(codebooks, memory, c, None, sizes, K, CHANNELS, BLOCK)
+            source = tiles.codebook_of(c + tables.rows_to_stage(CHANNELS, BLOCK), None, sizes)
+            tables.stage(codebooks, source, memory, K, CHANNELS, BLOCK)
             centroids = tables.staged_rows(memory, own, BYTES, CHANNELS)
         else:
             centroids = codebooks + tiles.codebook_of(c + own, None, sizes) * K

@@ -63,25 +63,23 @@ def build_trees(
     while channel < tl.load(sizes):
         codebook = codebooks + channel * K
         value = _comparable(codebook, own, K)
-        place = tl.zeros([OWN], tl.int32)
-        first_copy = own  # The lowest index of a centroid with this value.
-        following = tl.full([OWN], INFINITY, tl.float32)  # The next larger value.
+        # Each of these is kept for every column, as to combine the threads' values is slow.
+        before = tl.zeros([OWN, OTHERS], tl.int32)
+        copy = before + own[:, None]  # The lowest index of a centroid with this value.
+        larger = tl.full([OWN, OTHERS], INFINITY, tl.float32)  # The next larger value,
+        larger_at = before + LEAVES  # and its lowest index.
         for first in range(0, LEAVES, OTHERS):
             other = first + tl.arange(0, OTHERS)[None, :]
             other_value = _comparable(codebook, other, K)
-            equal = other_value == value[:, None]
-            before = (other_value < value[:, None]) | (equal & (other < own[:, None]))
-            place += tl.sum(before.to(tl.int32), 1)
-            first_copy = tl.minimum(first_copy, tl.min(tl.where(equal, other, LEAVES), 1))
-            larger = tl.where(other_value > value[:, None], other_value, INFINITY)
-            following = tl.minimum(following, tl.min(larger, 1))
-
+            earlier_copy = (other_value == value[:, None]) & (other < own[:, None])
+            before += ((other_value < value[:, None]) | earlier_copy).to(tl.int32)
+            copy = tl.where(earlier_copy, tl.minimum(copy, other), copy)
+            closer = (other_value > value[:, None]) & (other_value < larger)
+            larger = tl.where(closer, other_value, larger)
+            larger_at = tl.where(closer, other, larger_at)
+        place, first_copy, following = tl.sum(before, 1), tl.min(copy, 1), tl.min(larger, 1)
         # A tie between two values goes to the one that has the lower index.
-        first_following = tl.full([OWN], LEAVES, tl.int32)
-        for first in range(0, LEAVES, OTHERS):
-            other = first + tl.arange(0, OTHERS)[None, :]
-            equal = _comparable(codebook, other, K) == following[:, None]
-            first_following = tl.minimum(first_following, tl.min(tl.where(equal, other, LEAVES), 1))
+        first_following = tl.min(tl.where(larger == following[:, None], larger_at, LEAVES), 1)
 
         # Copies of a centroid share their bound, so that the search stops at the first of them.
         bound = _bound(value, following, first_following < first_copy)
@@ -112,14 +110,17 @@ def snap(
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGED: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
     """Writes each value's index and, unless `snapped` is None, its centroid.
 
     Unless `groups` and `scales` are None, it divides a value by its channel's scale, looks for that
     in the group's codebook, and multiplies the centroid by the scale.
+
+    It stages `ROWS` codebooks: one for each channel of a tile or, if that is fewer, for each group.
     """
     LEAVES: tl.constexpr = 1 << LEVELS
-    TABLE_BYTES: tl.constexpr = 4 * LEAVES * CHANNELS
+    TABLE_BYTES: tl.constexpr = 4 * LEAVES * ROWS
     layout = tiles.read_layout(sizes, FORM, ALIGN)
     channels, members, _ = layout
     own = tiles.tile_channels(FORM, CHANNELS, BLOCK)
@@ -127,15 +128,20 @@ def snap(
         memory = shared_memory.allocate(3 * TABLE_BYTES)
     c = start(1, CHANNELS)
     while c < channels:
+        row = tiles.codebook_of(c + own, groups, sizes)
         if STAGED:
+            source = tables.rows_to_stage(ROWS, BLOCK)
+            if ROWS < CHANNELS:
+                source, row = tl.minimum(source, tl.load(sizes + 3) - 1), row.to(tl.int32)
+            else:
+                source, row = tiles.codebook_of(c + source, groups, sizes), own
             tl.debug_barrier()  # Other threads may still be reading the last tables.
-            tables.stage(bounds, memory, c, groups, sizes, LEAVES, CHANNELS, BLOCK)
-            tables.stage(leaves, memory + TABLE_BYTES, c, groups, sizes, LEAVES, CHANNELS, BLOCK)
-            tables.stage(codebooks, memory + 2 * TABLE_BYTES, c, groups, sizes, K, CHANNELS, BLOCK)
-            tree = tables.staged_rows(memory, own, 4, CHANNELS)
+            tables.stage(bounds, source, memory, LEAVES, ROWS, BLOCK)
+            tables.stage(leaves, source, memory + TABLE_BYTES, LEAVES, ROWS, BLOCK)
+            tables.stage(codebooks, source, memory + 2 * TABLE_BYTES, K, ROWS, BLOCK)
+            tree = tables.staged_rows(memory, row, 4, ROWS)
             ends, centroids = tree + TABLE_BYTES, tree + 2 * TABLE_BYTES
         else:
-            row = tiles.codebook_of(c + own, groups, sizes)
             tree, ends = bounds + row * LEAVES, leaves + row * LEAVES
             centroids = codebooks + row * K
         if scales is not None:
@@ -149,12 +155,12 @@ def snap(
                 value = tl.div_rn(value, scale)  # Rounded exactly, which `/` is not.
             node = tl.full([BLOCK], 1, tl.int32)
             for _level in tl.static_range(LEVELS):
-                node = 2 * node + (value > tables.read(tree, node, bounds, CHANNELS)).to(tl.int32)
+                node = 2 * node + (value > tables.read(tree, node, bounds, ROWS)).to(tl.int32)
             # Below the last level, the nodes LEAVES and up stand for the leaves.
-            index = tables.read(ends, node - LEAVES, leaves, CHANNELS)
+            index = tables.read(ends, node - LEAVES, leaves, ROWS)
             tl.store(indices + offsets, index, exists)
             if snapped is not None:
-                centroid = tables.read(centroids, index.to(tl.int32), codebooks, CHANNELS)
+                centroid = tables.read(centroids, index.to(tl.int32), codebooks, ROWS)
                 if scales is not None:
                     centroid = centroid * scale
                 tl.store(snapped + offsets, centroid, exists)

@@ -7,7 +7,7 @@ So a staged table is transposed. Where each thread has its own channels, it then
 import triton
 import triton.language as tl
 
-from weightbook.kernels._triton.device import shared_memory, tiles
+from weightbook.kernels._triton.device import shared_memory
 
 
 @triton.constexpr_function
@@ -30,26 +30,30 @@ def _column(channel: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def rows_to_stage(CHANNELS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """For each value of a tile, which staged row it helps to copy. A thread copies four entries."""
+    return tl.arange(0, BLOCK) // 4 % CHANNELS
+
+
+@triton.jit
 def stage(
     table: tl.tensor,
+    source: tl.tensor,
     memory: tl.tensor,
-    first_channel: tl.tensor,
-    groups: tl.tensor,
-    sizes: tl.tensor,
     LENGTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Copies the rows of a tile's channels, each of `LENGTH` entries, to shared memory."""
+    """Copies rows of `LENGTH` entries to shared memory: `source` for each of `rows_to_stage`."""
     BYTES: tl.constexpr = word_bytes(table.dtype.element_ty)
+    tl.static_assert(BLOCK >= 4 * CHANNELS)
+    column = _column(rows_to_stage(CHANNELS, BLOCK), CHANNELS)
     for first in range(0, (LENGTH + 3) // 4 * 4 * CHANNELS, BLOCK):
-        # Each thread copies four entries of a row. A thread with none left repeats the last.
+        # A thread with no entries left repeats the last.
         place = first + tl.arange(0, BLOCK)
-        channel = place // 4 % CHANNELS
         entry = tl.minimum(place // (4 * CHANNELS) * 4 + place % 4, LENGTH - 1)
-        row = table + tiles.codebook_of(first_channel + channel, groups, sizes) * LENGTH
-        word = tl.load(row + entry).to(_word_type(table.dtype.element_ty))
-        shared_memory.store(memory + (entry * CHANNELS + _column(channel, CHANNELS)) * BYTES, word)
+        word = tl.load(table + source * LENGTH + entry).to(_word_type(table.dtype.element_ty))
+        shared_memory.store(memory + (entry * CHANNELS + column) * BYTES, word)
 
 
 @triton.jit
