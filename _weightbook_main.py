@@ -254,7 +254,7 @@ def _add_goal(parser: argparse.ArgumentParser) -> None:
         type=int,
         choices=range(1, 17),
         metavar="N",
-        help="bits for each weight, from 1 to 16 (default: 4)",
+        help="bits for each weight, from 1 to 8 (default: 4)",
     )
     goal.add_argument(
         "--target-size", type=_size, metavar="SIZE", help="the most for the file, as 40MB"

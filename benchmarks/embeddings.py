@@ -173,7 +173,7 @@ def scale(count):
     """The time and memory, for each key, to grow a table, save it, restore it and reshard it."""
     import tensorflow as tf
 
-    from weightbook.embeddings import reshard
+    from weightbook.embeddings._storage.checkpoints.resharding import reshard
 
     def timed(function, *arguments):
         before = resident()

@@ -14,7 +14,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from tests.conformance import models
-from weightbook._model.structure import walking
+from weightbook._model import walking
 
 ROOT = pathlib.Path(__file__).absolute().parent.parent
 

@@ -5,7 +5,7 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
-from weightbook._codebooks import read_packed
+from weightbook._packed_file import read_packed
 
 __all__ = [
     "cluster_weights",

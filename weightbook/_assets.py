@@ -13,10 +13,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks
+from weightbook import _packed_file
 from weightbook._base import leftovers
-from weightbook._codebooks import Asset
 from weightbook._compat import keras_layers
+from weightbook._packed_file import Asset
 
 # The asset that holds `description`. It belongs to no one layer.
 _DESCRIPTION = -1, "description.json"
@@ -154,7 +154,7 @@ def to_bytes(model: keras.Layer) -> bytes:
     """The assets, as a packed file with no weights. It is empty if there are none."""
     if not (assets := collect(model)):
         return b""
-    writer = _codebooks.PackedWriter()
+    writer = _packed_file.PackedWriter()
     for asset in assets:
         writer.add_asset(asset)
     with leftovers.temporary_folder() as folder:
@@ -167,7 +167,7 @@ def from_bytes(data: bytes) -> list[Asset]:
         return []
     with leftovers.temporary_folder() as folder:
         (path := pathlib.Path(folder, "assets")).write_bytes(data)
-        with _codebooks.open_packed(str(path)) as file:
+        with _packed_file.open_packed(str(path)) as file:
             return file.assets()
 
 

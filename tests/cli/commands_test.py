@@ -17,7 +17,7 @@ import weightbook as wb
 from tests import helpers
 from tests.cli.support import CommandTestCase
 from tests.export import runtimes
-from weightbook.cli import _data
+from weightbook.cli import _inputs
 from weightbook.compression import Choice
 
 _CUSTOM_LAYER = """
@@ -47,8 +47,8 @@ class CommandsTest(CommandTestCase):
     @helpers.quick
     def test_compress(self):
         printed = self.run_command("compress model.keras --bits 3 -o model.safetensors")
-        self.assertIn("Clustering 2/2: out/kernel", printed)
-        expected = wb.strip_clustering(wb.cluster_weights(self.model, 8))
+        self.assertIn("Clustering weight 2/2", printed)
+        expected = wb.strip_clustering(wb.compress(self.model, bits=3))
         self.assertSameBits(wb.export.load_packed("model.safetensors"), expected)
 
     def test_compress_prunes_and_inspect_shows_it(self):
@@ -56,6 +56,15 @@ class CommandsTest(CommandTestCase):
         kernel = wb.read_packed("model.safetensors")["hidden/kernel"]
         self.assertEqual((kernel == 0).reshape(10, 4, 50).sum(1).min(), 3)
         self.assertRegex(self.run_command("inspect model.safetensors"), r"hidden/kernel .* 75.0%")
+
+    def test_a_few_zeros_are_kept_on_request(self):
+        kernel = self.model.get_layer("hidden").kernel
+        kernel.assign(kernel * (is_kept := np.arange(2000).reshape(40, 50) % 100 > 0))
+        self.model.save("model.keras")
+        np.save("x.npy", self.x)
+        for i, more in enumerate(["", "--calibration x.npy", "--per-channel --calibration x.npy"]):
+            self.run_command(f"compress model.keras --preserve-sparsity {more} -o {i}.safetensors")
+            self.assertAllEqual(wb.read_packed(f"{i}.safetensors")["hidden/kernel"] != 0, is_kept)
 
     def test_compress_with_options(self):
         self.run_command(
@@ -122,9 +131,9 @@ class CommandsTest(CommandTestCase):
         np.savez("wrong.npz", z=x, b=-x)
 
         for name in "named.npz", "unnamed.npz":
-            self.assertAllEqual(_data.Source(name).inputs_for(model), [x, -x])
+            self.assertAllEqual(_inputs.read(name, model)[0], [x, -x])
         with self.assertRaisesRegex(ValueError, "each input: z, a. It has z, b"):
-            _data.Source("wrong.npz").inputs_for(model)
+            _inputs.read("wrong.npz", model)
 
     def test_sizes(self):
         for text, size in ("40MB", 40e6), ("1.1 gb", 1.1e9), ("2KiB", 2048), ("900", 900):
@@ -227,15 +236,14 @@ class CommandsTest(CommandTestCase):
         ("compress model.keras -o a.bin", "a.bin does not tell the format"),
         ("compress model.keras -o a.tflite --skip head", "'head' matches no weight"),
         ("compress model.keras -o a.tflite --entropy-coding", "only to a packed file"),
-        ("compress model.keras -o a.tflite --bits 1 --preserve-sparsity", "--bits 2 or more"),
         ("compress model.keras -o a.tflite --import absent", "--import absent failed"),
         ("compress model.keras -o a.safetensors --target-size 1kB", "smallest size possible"),
         ("compress model.keras -o a.tflite --target-size 9kB", "size of a packed file"),
         ("compress model.keras -o a.tflite --max-error 2%", "need --calibration"),
         ("compress model.keras -o a.tflite --plan junk.keras", "cannot be read as a plan"),
         ("compress model.keras -o a.tflite --calibration junk.keras", "not a .npy"),
-        ("compress model.keras -o a.tflite --calibration x.npy --per-channel", "plain clustering"),
-        ("compress model.keras -o a.tflite --bits 9 --save-plan p", "A plan cannot hold"),
+        ("compress model.keras -o a.tflite --plan p --per-channel", "goes with --bits"),
+        ("compress model.keras -o a.tflite --bits 9", "use cluster_weights"),
         ("compress model.keras -o a.tflite --html model.keras --force", "replace the model"),
         ("export model.keras -o a.safetensors --calibration x.npy", "only to LiteRT and ONNX"),
         ("export model.keras -o a --format litert-int8", "--calibration"),

@@ -18,7 +18,7 @@ import weightbook as wb
 from tests import helpers
 from tests.cli.support import CommandTestCase
 from tests.model import frames_test
-from weightbook.cli import _data, _models
+from weightbook.cli import _inputs, _models
 
 CSV = "age,city,id,member\n1.5,Zürich,7,true\n-2,NA,1099511627777,false\n0,007,0,true\n"
 COLUMNS = {
@@ -36,7 +36,7 @@ def text_model():
 
 def read(name, content, model, *others):
     pathlib.Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return _data.Source(name, *others).inputs_for(model)
+    return _inputs.read(name, model, *others)[0]
 
 
 @helpers.quick

@@ -11,7 +11,7 @@ from PIL import Image, ImageCms
 
 from tests import helpers
 from tests.cli.support import CommandTestCase
-from weightbook.cli import _data
+from weightbook.cli import _inputs
 
 
 class ImagesTest(CommandTestCase):
@@ -22,7 +22,7 @@ class ImagesTest(CommandTestCase):
         pathlib.Path("images/cats").mkdir(parents=True)
 
     def read(self, *others):
-        return _data.Source("images", *others).inputs_for(self.model)[0]
+        return _inputs.read("images", self.model, *others)[0][0]
 
     @helpers.quick
     def test_an_image_saved_in_any_way_gives_the_same_pixels(self):

@@ -15,6 +15,7 @@ from tests.cli.support import CommandTestCase
 from tests.compression import subjects
 from tests.quantization.weights_test import TwoBits
 from weightbook.export import load_packed, save_checkpoint, save_packed
+from weightbook.export._keras_file import save_stripped
 
 _PLANS = {
     "grids": subjects.GRID_PLAN,
@@ -115,7 +116,7 @@ class KerasOutputTest(CommandTestCase):
         custom = wb.quantization.quantize_apply(helpers.sequential((40,), marked))
         for model, cause in (nested, "only a part of"), (custom, "a QuantizeConfig learns"):
             model(self.x, training=True)
-            for save in save_packed, save_checkpoint, wb.export.save_stripped:
+            for save in save_packed, save_checkpoint, save_stripped:
                 with self.assertRaisesRegex(ValueError, f"{cause}.*model.save.*strip_quantization"):
                     save(model, "refused.keras")
             self.assertEmpty(list(pathlib.Path().glob("refused*")))

@@ -16,6 +16,7 @@ from PIL import Image
 import weightbook as wb
 from tests import helpers
 from tests.cli.support import CommandTestCase
+from weightbook.export._opening import InKeras
 
 # The models pick the largest of three numbers, so their accuracy is 1.
 Y = np.array([2, 0, 1, 1, 0, 2, 2, 1])
@@ -27,7 +28,7 @@ class LabelsTestCase(CommandTestCase):
         super().setUp()
         # Timing starts two processes.
         cost = mock.Mock(latency=None, memory=None)
-        self.enter_context(mock.patch.object(wb.export.InKeras, "costs", return_value=[cost]))
+        self.enter_context(mock.patch.object(InKeras, "costs", return_value=[cost]))
 
     def save(self, model):
         model.save("model.keras")

@@ -12,7 +12,7 @@ from keras import layers
 import weightbook as wb
 from tests import helpers
 from tests.helpers import normal, sequential
-from weightbook._model.transforms import bundling
+from weightbook._transforms import bundling
 from weightbook.clustering import codebooks
 
 

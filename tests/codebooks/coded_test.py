@@ -5,12 +5,13 @@ from absl.testing import absltest, parameterized
 
 from tests import helpers
 from weightbook import _codebooks
-from weightbook._codebooks.packed_file import coded
+from weightbook._base.damage import reporting_damage
+from weightbook._packed_file import coded
 
 
 def codebook_of(integers, axis, rng=None):
     """With scales of one, or with random ones from `rng`."""
-    spec = _codebooks.coded_spec(integers.shape, axis)
+    spec = _codebooks.Spec.of(_codebooks.CODED, integers.shape, "float32", axis)
     scales, columns = np.ones(spec.scales_shape), np.zeros((2, spec.size // spec.channels))
     columns[0] = 1
     if rng is not None:
@@ -65,7 +66,7 @@ class CodedTest(parameterized.TestCase):
             forged = tensor[: rng.choice([len(tensor), rng.integers(1, len(tensor))])].copy()
             forged[rng.integers(len(forged), size=2)] = rng.integers(256, size=2)
             try:
-                with _codebooks.reporting_damage("file"):
+                with reporting_damage("file"):
                     found = coded.decode_coded("w", book.spec, forged)
                 self.assertEqual(found["indices"].shape, (40, 40))
             except ValueError as error:
@@ -76,8 +77,10 @@ class CodedTest(parameterized.TestCase):
     def test_a_few_bytes_cannot_claim_a_huge_shape(self):
         tensor = coded.encode_coded(codebook_of(np.zeros((8, 8)), (0,)))
         refused = self.assertRaisesRegex(ValueError, "claims the shape")
-        with refused, _codebooks.reporting_damage("file"):
-            coded.decode_coded("w", _codebooks.coded_spec((10**6, 10**6), (0,)), tensor)
+        with refused, reporting_damage("file"):
+            coded.decode_coded(
+                "w", _codebooks.Spec.of(_codebooks.CODED, (10**6, 10**6), "float32", (0,)), tensor
+            )
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ from absl.testing import absltest, parameterized
 from tests import helpers
 from tests.codebooks.examples import KINDS, random_codebook, reference_size, reference_values
 from weightbook import _codebooks
-from weightbook._codebooks import NUMPY, Codebook, blockwise, ops, packing
+from weightbook._base import packing
+from weightbook._codebooks import NUMPY, Codebook, blockwise, ops
 
 
 def examples(kind):
@@ -98,8 +99,8 @@ class SpecTest(parameterized.TestCase):
     def test_the_table_of_some_channels(self, kind):
         for book in examples(kind):
             channels = np.array([book.spec.channels - 1, 0, 0])
-            whole = _codebooks.channel_table(book.spec, book.arrays, NUMPY)
-            some = _codebooks.channel_table(book.spec, book.arrays, NUMPY, channels)
+            whole = book.spec.channel_table(book.arrays, NUMPY)
+            some = book.spec.channel_table(book.arrays, NUMPY, channels)
             self.assertEqual(bits_of(some), bits_of(whole if kind == "tensor" else whole[channels]))
 
     def test_column_factors_can_be_removed(self, kind):
@@ -108,7 +109,7 @@ class SpecTest(parameterized.TestCase):
             expected = _codebooks.decode(
                 dataclasses.replace(spec, column_factors=False), arrays, NUMPY
             )
-            found = _codebooks.remove_column_factors(spec, arrays, book.dense(), NUMPY)
+            found = spec.remove_column_factors(arrays, book.dense(), NUMPY)
             np.testing.assert_allclose(found.astype("f8"), expected.astype("f8"), 1e-4, 1e-3)
 
 

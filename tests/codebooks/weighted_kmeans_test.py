@@ -6,7 +6,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from tests import helpers
-from weightbook._codebooks import weighted_centroids
+from weightbook._kmeans import weighted_centroids
 
 
 @helpers.quick

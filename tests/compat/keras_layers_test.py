@@ -9,7 +9,7 @@ from keras import layers
 from tests import helpers
 from tests.conformance import models
 from weightbook._compat import keras_layers as private
-from weightbook._model.structure import walking
+from weightbook._model import walking
 
 
 @helpers.quick
@@ -130,14 +130,6 @@ class KerasLayersTest(helpers.TestCase):
             config = keras.saving.serialize_keras_object([layer, layer])
             self.assertIs(*keras.saving.deserialize_keras_object(config))
 
-    def test_h5_files_are_told_from_others(self):
-        seen, model = [], helpers.sequential((2,), layer := layers.Dense(2))
-        config = layer.get_config()
-        layer.get_config = lambda: seen.append(private.is_using_h5()) or config
-        for name in "model.h5", "model.keras":
-            model.save(helpers.temp_dir(self) / name)
-        self.assertEqual([seen[0], seen[-1]], [True, False])
-
     def test_dispatch(self):
         class Plain:
             pass
@@ -148,18 +140,32 @@ class KerasLayersTest(helpers.TestCase):
         self.assertEqual(tf.rank(Plain()), 7)
 
     def test_a_models_inputs_can_be_seen_before_they_are_cast(self):
-        ids, name = keras.Input((), dtype="int64"), "_convert_inputs_to_tensors"
-        functional, seen = keras.Model(ids, ids + 1), []
-        sequential = helpers.sequential((), functional, dtype="int64")
+        ids, seen = keras.Input((), dtype="int64"), []
+        model = keras.Model(ids, ids + 1)
+        private.before_casting_inputs(model, lambda inputs: seen.extend(inputs) or inputs)
+        self.assertAllEqual(model(tf.constant([1.5])), [2])
+        self.assertAllEqual(seen, [[1.5]])
+
+    def test_each_new_graph_is_announced(self):
+        functional, made = type(keras.Model(ids := keras.Input(()), ids + 1)), []
         with (
-            mock.patch.object(type(functional), name, getattr(type(functional), name)),
-            mock.patch.object(keras.Sequential, "__call__", keras.Sequential.__call__),
+            mock.patch.object(functional, "__init__", functional.__init__),
+            mock.patch.object(keras.Sequential, "_post_build", keras.Sequential._post_build),
         ):
-            private.before_casting_inputs(lambda model, inputs: seen.extend(inputs) or inputs)
-            for model in functional, sequential:
-                seen.clear()
-                self.assertAllEqual(model(tf.constant([1.5])), [2])
-                self.assertAllEqual(seen[0], [1.5])
+            private.after_making_graphs(made.append)
+            models = keras.Model(ids, ids + 2), helpers.sequential((2,), layers.Dense(2))
+        self.assertContainsSubset(map(id, models), map(id, made))
+
+    def test_a_running_build_reports_its_end(self):
+        events = []
+
+        class Late(keras.Layer):
+            def build(self, shape):
+                private.after_build(self, lambda: events.append("after"))
+                events.append("during")
+
+        Late().build((2,))
+        self.assertEqual(events, ["during", "after"])
 
 
 if __name__ == "__main__":

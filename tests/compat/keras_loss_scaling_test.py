@@ -11,18 +11,13 @@ from weightbook._compat import keras_loss_scaling
 
 @helpers.quick
 class LossScalingTest(helpers.TestCase):
-    def test_an_optimizer_finds_its_wrapper_only_while_that_builds_it(self):
-        found = []
+    def test_an_optimizer_finds_its_wrapper(self):
+        class Own(optimizers.LossScaleOptimizer):
+            pass
 
-        class Inner(optimizers.SGD):
-            def build(self, variables):
-                found.append(keras_loss_scaling.wrapper_that_is_building(self))
-                super().build(variables)
-
-        wrapper = optimizers.LossScaleOptimizer(Inner())
-        for optimizer in wrapper, Inner():
-            optimizer.build([keras.Variable(1.0)])
-        self.assertEqual(found, [wrapper, None])
+        for wrapper in optimizers.LossScaleOptimizer(optimizers.SGD()), Own(optimizers.SGD()):
+            self.assertEqual(keras_loss_scaling.wrappers_of(wrapper.inner_optimizer), [wrapper])
+        self.assertEmpty(keras_loss_scaling.wrappers_of(optimizers.SGD()))
 
     def test_the_wrapper_unscales_accepted_variables_and_uses_the_given_check(self):
         received = []

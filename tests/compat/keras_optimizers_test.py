@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from tests import helpers
-from weightbook._compat import keras_optimizers
+from weightbook._compat import keras_optimizers, keras_scopes
 
 
 @helpers.quick
@@ -48,14 +48,15 @@ class KerasOptimizersTest(helpers.TestCase):
 
         class Spy(keras.constraints.Constraint):
             def __call__(self, value):
-                seen.append(bool(keras_optimizers.is_updating(keras_optimizers.running())))
+                (running,) = keras_scopes.owners(keras.Optimizer)
+                seen.append(bool(keras_optimizers.is_updating(running)))
                 return value
 
         self.variable.constraint = Spy()
         for _ in range(4):
             optimizer.apply([tf.ones([])], [self.variable])
         self.assertEqual(seen, [False, True, False, True])
-        self.assertIsNone(keras_optimizers.running())
+        self.assertEmpty(keras_scopes.owners(keras.Optimizer))
 
     def test_built_with_gives_the_variables_of_build(self):
         self.optimizer.build([self.variable])

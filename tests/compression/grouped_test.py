@@ -10,7 +10,8 @@ from tests import helpers
 from tests.compression import subjects
 from tests.compression.subjects import IDS
 from tests.export import packed_test, runtimes
-from weightbook import _codebooks
+from weightbook import _packed_file
+from weightbook._base.damage import reporting_damage
 from weightbook.clustering import codebooks
 from weightbook.compression import Plan, plan_of
 from weightbook.export import _reading
@@ -110,9 +111,9 @@ class GroupedTest(helpers.TestCase):
         for fields, parts in forgeries:
             with (
                 self.assertRaisesRegex(ValueError, "is damaged"),
-                _codebooks.reporting_damage("file"),
+                reporting_damage("file"),
             ):
-                _codebooks.decode_weight(entry | fields, tensors | parts)
+                _packed_file.decode_weight(entry | fields, tensors | parts)
 
 
 if __name__ == "__main__":

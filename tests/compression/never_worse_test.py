@@ -13,7 +13,7 @@ from keras import layers
 import weightbook as wb
 from tests import helpers
 from tests.compression import subjects
-from weightbook import _model
+from weightbook import _data
 
 X, UNSEEN = subjects.correlated(256), subjects.correlated(500, seed=1)
 
@@ -38,7 +38,7 @@ class AbsurdValuesTest(helpers.TestCase):
     def test_ordinary_data_is_left_as_it_is(self, x):
         with warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)
-            batches = _model.calibration_batches(subjects.mlp(), x, None)
+            batches = _data.calibration_batches(subjects.mlp(), x, None)
         self.assertAllEqual(np.concatenate(batches), x)
 
     @parameterized.parameters(1e25, -1e13)

@@ -46,7 +46,7 @@ class PlanTest(helpers.TestCase):
     @parameterized.parameters(
         ('{"version": 1, "weights": {},}', "line 1 column"),
         ("[]", 'no "weights"'),
-        ('{"weights": {}}', 'needs "version": 1'),
+        ('{"weights": {}}', 'needs "version": 3'),
         ('{"version": 4, "weights": {}}', "Upgrade weightbook"),
         ('{"version": 1, "weights": {"a": null, "a": null}}', "a is there twice"),
         ('{"version": 1, "weights": {"a": 4}}', "plan for a: give the bits"),

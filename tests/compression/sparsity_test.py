@@ -10,7 +10,7 @@ from keras import layers
 import weightbook as wb
 from tests import helpers
 from tests.compression import subjects
-from weightbook import _model
+from weightbook import _model, _wrappers
 from weightbook.compression._measure.calibration import Curvature
 from weightbook.compression._solve import pruning
 
@@ -25,7 +25,7 @@ def by_magnitude(model, **options):
 
 
 def hidden(model):
-    return _model.strip(model).weights[0].numpy()
+    return _wrappers.strip(model).weights[0].numpy()
 
 
 class SparsityTest(helpers.TestCase):

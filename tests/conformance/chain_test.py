@@ -9,7 +9,7 @@ import weightbook as wb
 from tests import helpers
 from tests.conformance import export_test, models
 from tests.export import runtimes
-from weightbook import _model
+from weightbook import _wrappers
 
 K = 4
 
@@ -32,7 +32,7 @@ def with_ranges(case):
 @parameterized.named_parameters(*models.NAMED)
 class ChainTest(helpers.TestCase):
     def assertKept(self, model, case):
-        values = helpers.by_key(_model.strip(model))
+        values = helpers.by_key(_wrappers.strip(model))
         for key in case.keys:
             self.assertLessEqual(len(np.unique(found := values[key].numpy())), K, key)
             self.assertGreaterEqual(np.sum(found == 0), found.size // 2, key)

@@ -10,7 +10,7 @@ from absl.testing import parameterized
 import weightbook as wb
 from tests import helpers
 from tests.conformance import models
-from weightbook._model.structure import walking
+from weightbook._model import walking
 from weightbook.clustering import codebooks
 
 K = 4

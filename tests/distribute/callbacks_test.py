@@ -8,7 +8,7 @@ import numpy as np
 from absl.testing import absltest
 
 from tests import helpers
-from weightbook.distribute import World
+from weightbook.distribute._cluster.world import World
 from weightbook.distribute._training import callbacks
 
 

@@ -13,6 +13,7 @@ from tests.distribute import cluster
 from tests.embeddings import support
 from tests.embeddings.storage import tfra_test
 from weightbook.distribute._collectives import collective_ops
+from weightbook.distribute._collectives.exchange import Exchange
 from weightbook.embeddings import DynamicEmbedding, DynamicEmbeddingOptimizer
 from weightbook.embeddings._layers.dynamic import table_of
 from weightbook.embeddings._table.partition import Partition
@@ -172,7 +173,7 @@ class TablesTest(support.TestCase):
         def collectives(model):
             x, y = np.arange(24) % 19, np.arange(24.0)
             # Not all eager collectives, since the check of the workers' copies goes by the clock.
-            own = (wb.distribute.Exchange, "_swap"), (Partition, "total"), (Partition, "all_gather")
+            own = (Exchange, "_swap"), (Partition, "total"), (Partition, "all_gather")
             with contextlib.ExitStack() as stack:
                 run, *eager = (
                     stack.enter_context(

@@ -17,7 +17,7 @@ from keras import layers
 import weightbook as wb
 from tests import helpers
 from weightbook import _report
-from weightbook._codebooks.packed_file import writer
+from weightbook._packed_file import writer
 from weightbook.export import load_packed, restore_checkpoint
 
 # For a longer search: FUZZ_ROUNDS=20000 pytest tests/export/bad_files_test.py

@@ -11,8 +11,10 @@ from keras import layers
 import weightbook as wb
 from tests import helpers
 from tests.export import packed_test
-from weightbook import _codebooks, _report
-from weightbook._codebooks.packed_file import manifest, sparse
+from weightbook import _packed_file, _report
+from weightbook._base import damage
+from weightbook._packed_file import sparse
+from weightbook.export._packed.sizes import packed_bytes
 
 
 def entropy(share):
@@ -35,7 +37,7 @@ class SparseTest(helpers.TestCase):
         x = np.eye(512, dtype="float32")
         self.assertAllEqual(wb.read_packed(self.path)["d/kernel"], model(x))
         self.assertAllEqual(packed_test.documented_reader()(self.path)["d/kernel"], model(x))
-        self.assertEqual(wb.export.packed_bytes(model) == self.path.stat().st_size, not options)
+        self.assertEqual(packed_bytes(model) == self.path.stat().st_size, not options)
         tensors = safetensors.numpy.load_file(self.path).items()
         return {name.partition(":")[2]: t for name, t in tensors if name.startswith("d/kernel")}
 
@@ -69,15 +71,15 @@ class SparseTest(helpers.TestCase):
 
     def test_forged_fields_are_refused(self):
         book = wb.clustering.codebooks(wb.cluster_weights(pruned(), 5))["d/kernel"]
-        fields, tensors = _codebooks.encode_codebook(
-            book, _codebooks.Rounded(book.centroids), False
+        fields, tensors = _packed_file.encode_codebook(
+            book, _packed_file.Rounded(book.centroids), False
         )
         entry = {"key": "k", "shape": [512, 256], "dtype": "float32"} | fields
         entry, tensors = sparse.without_zeros(entry, tensors, book, False)
         self.assertAllEqual(sparse.decode_weight(entry, tensors).dense(), book.dense())
         forgeries = {"shape": [2**20, 2**20], "mask_axis": 2, "width": 4, "zero_index": 7}
         for name, value in forgeries.items():
-            with self.assertRaises(manifest.Damaged):
+            with self.assertRaises(damage.Damaged):
                 sparse.decode_weight(entry | {name: value}, tensors)
 
 

@@ -13,6 +13,7 @@ import weightbook as wb
 from tests import helpers
 from tests.compression import subjects
 from tests.export import packed_test
+from weightbook.quantization._wrapper import has_learned_ranges
 
 HERE = pathlib.Path(__file__).parent
 IDS = np.array([[1, 5, 2], [7, 0, 3]], "int32")
@@ -298,7 +299,7 @@ class GridsV6Test(helpers.TestCase):
         # `weightbook export` wrote this from the quantized model.
         stripped = wb.load_model(self.directory / "stripped.keras")
         self.check(stripped)
-        self.assertTrue(wb.quantization.has_learned_ranges(stripped))
+        self.assertTrue(has_learned_ranges(stripped))
 
 
 class ReadPackedTest(helpers.TestCase):

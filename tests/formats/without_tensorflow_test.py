@@ -9,7 +9,7 @@ from absl.testing import absltest
 
 from tests import helpers
 from tests.codebooks import examples, packed_file_test
-from weightbook import _codebooks
+from weightbook import _packed_file
 
 HERE = pathlib.Path(__file__).parent
 
@@ -56,7 +56,7 @@ class WithoutTensorFlowTest(absltest.TestCase):
         self.assertLen(stored, 8)
         book, writer = (
             examples.random_codebook("channel", 0, ["bfloat16"]),
-            _codebooks.PackedWriter(),
+            _packed_file.PackedWriter(),
         )
         writer.add_weight(*packed_file_test.encoded(book))
         writer.write(str(self.directory / "bfloat16"))

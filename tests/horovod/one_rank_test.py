@@ -14,6 +14,7 @@ import weightbook as wb
 import weightbook.horovod.tensorflow as hvd
 from tests import helpers
 from weightbook.distribute._cluster import ranks
+from weightbook.distribute._cluster.world import World
 from weightbook.horovod import _ranks
 
 X = helpers.normal(8, 3)
@@ -48,7 +49,7 @@ class OneRankTest(helpers.TestCase):
     def test_the_layout_of_uneven_hosts(self):
         hosts, found = ["a", "a", "b", "c", "c"], []
         for rank in range(5):
-            layout = _ranks._Ranks(wb.distribute.World(workers=5, worker=rank), hosts)
+            layout = _ranks._Ranks(World(workers=5, worker=rank), hosts)
             with mock.patch.object(_ranks, "_ranks", layout):
                 found.append(
                     [hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size()]

@@ -13,9 +13,11 @@ from absl.testing import parameterized
 
 from tests import helpers
 from weightbook import kernels
+from weightbook._base import flags
 from weightbook.cli import _kernels as command
 from weightbook.kernels import _backend, _dispatch
 from weightbook.kernels._selfcheck import problems as checked_problems
+from weightbook.kernels._selfcheck.runner import SelfCheck
 
 
 @helpers.quick
@@ -109,10 +111,10 @@ class FlagsTest(parameterized.TestCase):
         seen = []
 
         def look():
-            seen.append((kernels.portable.is_set(), kernels.uncompiled.is_set()))
+            seen.append((flags.portable.is_set(), flags.uncompiled.is_set()))
 
-        with self.assertRaises(KeyError), kernels.portable():
-            kernels.uncompiled()(look)()
+        with self.assertRaises(KeyError), flags.portable():
+            flags.uncompiled()(look)()
             look()
             thread = threading.Thread(target=look)
             thread.start()
@@ -124,17 +126,15 @@ class FlagsTest(parameterized.TestCase):
 
 class CommandTest(parameterized.TestCase):
     def test_importing_the_package_does_not_import_triton(self):
-        script = (
-            "import sys, weightbook as wb; wb.kernels.SelfCheck(); print('triton' in sys.modules)"
-        )
+        script = "import sys, weightbook as wb; SelfCheck(); print('triton' in sys.modules)"
         output = helpers.python("-c", script, env={"CUDA_VISIBLE_DEVICES": ""}).stdout
         self.assertEqual(output, "False\n")
 
     def test_a_wrong_result_is_shown_and_fails_the_command(self):
         problems = list(checked_problems.to_check())[:2]
         with (
-            mock.patch.object(kernels.SelfCheck, "prepare_checks", return_value=problems),
-            mock.patch.object(kernels.SelfCheck, "check", side_effect=[None, "3 values differ"]),
+            mock.patch.object(SelfCheck, "prepare_checks", return_value=problems),
+            mock.patch.object(SelfCheck, "check", side_effect=[None, "3 values differ"]),
             contextlib.redirect_stdout(io.StringIO()) as output,
             self.assertRaisesRegex(ValueError, "1 of 2 checks failed"),
         ):

@@ -6,7 +6,7 @@ from absl.testing import parameterized
 
 from tests import helpers
 from weightbook import kernels
-from weightbook._codebooks import packing
+from weightbook._base import flags, packing
 from weightbook.kernels import _index_words
 from weightbook.kernels._selfcheck import on_tensorflow, problems
 
@@ -78,7 +78,7 @@ class NearestCentroidTest(tf.test.TestCase, parameterized.TestCase):
         self.assertEqual(indices.dtype, tf.uint8 if k <= 256 else tf.uint16)
         self.assertAllEqual(indices, expected)
         self.assertAllEqual(snapped, reference_gather(expected, centroids, axis))
-        with kernels.uncompiled():
+        with flags.uncompiled():
             self.assertAllEqual(kernels.nearest_centroid(values, centroids, axis), expected)
 
     @parameterized.parameters(1, 2, 3, 5, 6, 11, 17, 31, 32)

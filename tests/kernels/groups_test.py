@@ -7,7 +7,8 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from tests import helpers
-from weightbook import kernels
+from weightbook._base import flags
+from weightbook.kernels._codebook_tensors import Codebooks
 
 
 class GroupsTest(tf.test.TestCase, parameterized.TestCase):
@@ -16,9 +17,7 @@ class GroupsTest(tf.test.TestCase, parameterized.TestCase):
         values, centroids = helpers.normal(*shape), helpers.normal(3, k, seed=1)
         groups, scales = rng.integers(3, size=shape[axis]), rng.uniform(0.5, 2, shape[axis])
         scales = scales.astype("float32")
-        grouped = kernels.Codebooks(
-            tf.constant(centroids), axis, *map(tf.constant, (groups, scales))
-        )
+        grouped = Codebooks(tf.constant(centroids), axis, *map(tf.constant, (groups, scales)))
         indices, snapped = grouped.snap(tf.constant(values))
 
         def as_rows(array):
@@ -49,7 +48,7 @@ class GroupsTest(tf.test.TestCase, parameterized.TestCase):
         ("blocks_of_channels", (600, 500), 0, 8, False),
     )
     def test_each_search(self, shape, axis, k, compiled):
-        with contextlib.nullcontext() if compiled else kernels.uncompiled():
+        with contextlib.nullcontext() if compiled else flags.uncompiled():
             self.check(shape, axis, k)
 
 

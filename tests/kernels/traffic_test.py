@@ -4,7 +4,7 @@ import numpy as np
 from absl.testing import absltest
 
 from tests import helpers
-from weightbook import _codebooks
+from weightbook._base import packing
 from weightbook.kernels._selfcheck import launches
 from weightbook.kernels._selfcheck.problems import Problem
 
@@ -19,7 +19,7 @@ def random_problems(rng):
     channels, members = int(2 ** rng.uniform(0, 15)), int(4 * k * 2 ** rng.uniform(0, 8)) // 2 * 2
     layouts = (1, 1, members), (1, channels, members), (members, channels, 1)
     layout = [*layouts, (2, channels, members // 2)][rng.integers(4)]
-    values, indices = array(layout, dtype), array(layout, _codebooks.index_type(k))
+    values, indices = array(layout, dtype), array(layout, packing.index_type(k))
     codebooks, label = array((layout[1], k), dtype), f"{layout} {dtype}, k={k}"
     yield Problem("gather_centroids", label, (indices, codebooks))
     yield Problem("centroid_gradient", label, (values, indices), {"k": k})

@@ -47,7 +47,7 @@ class OpeningTest(support.CommandTestCase):
         options = {"kernel_size": [2, 2], "groups": 1, "use_bias": False}
         item = layer("DepthwiseConv2D", _X, activation="hard_sigmoid", **options)
         write_keras_2(path, item, kernel=kernel)
-        self.run_command(f"compress {path} -o small.safetensors")
+        self.run_command(f"export {path} -o small.safetensors")
         products = tf.nn.depthwise_conv2d(x, kernel, [1] * 4, "VALID")
         expected = np.clip(0.2 * products + 0.5, 0, 1)
         self.assertAllClose(wb.load_model("small.safetensors")(x), expected, atol=1e-5)

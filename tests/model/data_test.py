@@ -9,8 +9,8 @@ from keras import layers
 
 from tests import helpers
 from tests.export import preprocessor_test
-from weightbook import _model
-from weightbook._model import data
+from weightbook import _data
+from weightbook._data import batching
 
 X = helpers.normal(128, 48)
 
@@ -30,8 +30,10 @@ class Preprocessing(keras.Sequential):
 
 def for_file(model, given, signature=None):
     """What an exporter makes of calibration_data."""
-    signature = _model.signature_of(model, signature)
-    return data.signature_batches(signature, data.calibration_inputs(model, given, signature))
+    signature = _data.signature_of(model, signature)
+    return batching.signature_batches(
+        signature, batching.calibration_inputs(model, given, signature)
+    )
 
 
 class Batches(keras.utils.PyDataset):
@@ -54,26 +56,28 @@ class CalibrationBatchesTest(helpers.TestCase):
         ("generator", lambda: ((x,) for x in np.split(X, 4))),
     )
     def test_each_form_of_data_gives_the_same_inputs(self, make):
-        batches = data.calibration_batches(dense_model(), make(), None)
+        batches = batching.calibration_batches(dense_model(), make(), None)
         self.assertAllEqual(np.concatenate(keras.tree.flatten(batches)), X)
         self.assertGreaterEqual(len(batches), 8)
 
     def test_endless_data_is_cut(self):
         endless = tf.data.Dataset.from_tensors(X[:100]).repeat()
-        self.assertEqual(sum(map(len, data.calibration_batches(dense_model(), endless, 100))), 4096)
+        self.assertEqual(
+            sum(map(len, batching.calibration_batches(dense_model(), endless, 100))), 4096
+        )
 
     def test_a_pair_is_both_inputs_of_a_model_with_a_fixed_batch(self):
         inputs = [keras.Input((48,), batch_size=50) for _ in range(2)]
         model = keras.Model(
             inputs, keras.ops.reshape(layers.Dense(2)(inputs[0] - inputs[1]), (100,))
         )
-        batches = data.calibration_batches(model, (X, -X), None)
+        batches = batching.calibration_batches(model, (X, -X), None)
         self.assertAllEqual(batches, [(X[:50], -X[:50]), (X[50:100], -X[50:100])])
 
     def test_the_batch_that_built_a_model_does_not_fix_its_batch_size(self):
         model = keras.Sequential([layers.Dense(2)])
         model(X[:100])
-        self.assertLen(data.calibration_batches(model, X, None), 8)
+        self.assertLen(batching.calibration_batches(model, X, None), 8)
 
 
 @helpers.quick
@@ -82,7 +86,7 @@ class OneMeaningTest(helpers.TestCase):
 
     def assertBothRead(self, model, given, *expected):
         for batches in (
-            data.calibration_batches(model, given, None),
+            batching.calibration_batches(model, given, None),
             [list(batch.values()) for batch in for_file(model, given)],
         ):
             parts = zip(*map(keras.tree.flatten, batches), strict=True)
@@ -107,10 +111,10 @@ class OneMeaningTest(helpers.TestCase):
             "sparse": lambda: tf.sparse.from_dense(x),
             "dataset": lambda: tf.data.Dataset.from_tensor_slices(x).batch(32),
             "generator": lambda: iter(parts),
-            "list": lambda: data._ListDataset(parts),
+            "list": lambda: batching._ListDataset(parts),
         }[kind]
         found = np.concatenate(
-            list(map(data._dense, data.calibration_inputs(dense_model(), make())))
+            list(map(batching._dense, batching.calibration_inputs(dense_model(), make())))
         )
         self.assertAllEqual(found, x[found[:, 0].astype(int) - 1])
         self.assertAllGreater(np.diff(found[:, 0]), 0)
@@ -121,7 +125,7 @@ class OneMeaningTest(helpers.TestCase):
     def test_a_stateful_model_gets_its_inputs_in_a_row_and_at_its_own_size(self):
         rnn, x = layers.SimpleRNN(2, stateful=True), helpers.normal(4200, 3, 2)
         model = keras.Sequential([keras.Input(batch_shape=(1, 3, 2)), rnn])
-        self.assertAllEqual(np.stack(data.calibration_batches(model, x, None)), x[:4096, None])
+        self.assertAllEqual(np.stack(batching.calibration_batches(model, x, None)), x[:4096, None])
 
     def test_names_ranks_and_types_are_matched(self):
         z, a = keras.Input((48,), name="z"), keras.Input((1,), dtype="int64", name="a")
@@ -150,14 +154,16 @@ class OtherBatchesTest(helpers.TestCase):
     def test_sparse_inputs_stay_with_their_labels(self):
         x = np.maximum(X[:10], 0)
         model = keras.Sequential([keras.Input((48,), sparse=True), layers.Dense(2)])
-        batches = list(data.evaluation_batches(model, tf.sparse.from_dense(x), np.arange(10), 4))
+        batches = list(
+            batching.evaluation_batches(model, tf.sparse.from_dense(x), np.arange(10), 4)
+        )
         self.assertEqual([len(y) for _, y, _ in batches], [4, 4, 2])
         for inputs, labels, _ in batches:
             self.assertAllEqual(tf.sparse.to_dense(inputs), x[labels])
 
     def test_fit_gets_a_stream_as_the_preprocessor_leaves_it(self):
         model = Preprocessing([keras.Input((48,)), layers.Dense(2)])
-        arguments, batches = data.fit_arguments(model, Batches(), None)
+        arguments, batches = batching.fit_arguments(model, Batches(), None)
         self.assertAllEqual(np.concatenate(list(batches)), X / 2)
         self.assertAllEqual(np.concatenate([arguments["x"][i][0] for i in range(2)]), X / 2)
 

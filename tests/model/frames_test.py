@@ -9,7 +9,7 @@ from keras import layers
 
 import weightbook as wb
 from tests import helpers
-from weightbook import _model
+from weightbook import _data
 
 AGE, CITY = helpers.normal(64), np.array(["Oslo", "Zürich", "NA", "007"] * 16)
 MEMBER, ID = AGE > 0, np.arange(64) + 2**40
@@ -33,7 +33,7 @@ def by_column():
 
 
 def whole(model, data):
-    batches = _model.calibration_batches(model, data, None)
+    batches = _data.calibration_batches(model, data, None)
     return keras.tree.map_structure(lambda *parts: tf.concat(parts, 0), *batches)
 
 

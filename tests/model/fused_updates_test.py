@@ -8,7 +8,7 @@ from keras import layers, optimizers
 import weightbook as wb
 from tests import helpers
 from tests.helpers import normal
-from weightbook._model.wrapping import fused_updates
+from weightbook._wrappers import fused_updates
 
 _SHAPES = (), (5,), (3, 4), (40, 40), (6, 2)
 

@@ -9,13 +9,14 @@ from keras import layers
 import weightbook as wb
 from tests import helpers
 from tests.helpers import normal, sequential
-from weightbook import _codebooks, _model
+from weightbook import _codebooks, _model, _transforms, _wrappers
+from weightbook._transforms import substitution
 
 
-class Gain(_model.Transform):
+class Gain(_transforms.Transform):
     """Multiplies a weight by a trained number, and counts its updates."""
 
-    stage = _model.Stage.QUANTIZED
+    stage = _transforms.Stage.QUANTIZED
 
     def __init__(self, source):
         super().__init__(source)
@@ -28,10 +29,10 @@ class Gain(_model.Transform):
     def apply(self, inputs, rows, training):
         if training:
             self.updates.assign_add(1.0)
-        return _model.Masked(inputs.values * self.gain, inputs.mask)
+        return _transforms.Masked(inputs.values * self.gain, inputs.mask)
 
 
-class WithGain(_model.Wrapper):
+class WithGain(_wrappers.Wrapper):
     _stage = Gain.stage
 
     def __init__(self, layer):
@@ -41,7 +42,7 @@ class WithGain(_model.Wrapper):
         weights = _model.weights(self.layer)
         chosen = _model.select(weights, _model.classify).chosen
         return [
-            Gain(_model.source_of(weight.variable) or _model.Latent(weight))
+            Gain(weight.transform or substitution.Latent(weight))
             for weight in weights
             if weight.key in chosen
         ]
@@ -65,8 +66,8 @@ class StackTest(helpers.TestCase):
         wrapper = WithGain(model)
         self.assertAllClose(wrapper(x), 2 * latent)
         self.assertAllEqual(model.weights[0], latent)
-        self.assertAllClose(_model.transforms_of(wrapper)[0].describe(), 2 * latent)
-        self.assertAllClose(_model.strip(wrapper).weights[0], 2 * latent)
+        self.assertAllClose(_wrappers.transforms_of(wrapper)[0].describe(), 2 * latent)
+        self.assertAllClose(_wrappers.strip(wrapper).weights[0], 2 * latent)
 
     @parameterized.parameters("dense", "embedding")
     def test_a_mask_then_clusters_then_a_gain(self, kind):
@@ -86,8 +87,8 @@ class StackTest(helpers.TestCase):
         self.assertAllClose(gradients[1], 2 * np.bincount(book.indices.ravel())[1:])
         self.assertAllClose(gradients[2], book.dense().sum())
 
-        stripped = _model.strip(stacked)
-        self.assertEmpty(_model.wrappers(stripped))
+        stripped = _wrappers.strip(stacked)
+        self.assertEmpty(_wrappers.wrappers(stripped))
         self.assertAllClose(stripped.weights[0], 2 * book.dense())
 
     @parameterized.parameters("dense", "embedding")

@@ -125,6 +125,24 @@ class SchedulesTest(helpers.TestCase):
         with self.assertRaisesRegex(ValueError, message):
             make()
 
+    @helpers.quick
+    def test_a_loop_without_a_keras_optimizer_reports_its_steps(self):
+        schedule, x = wb.pruning.ConstantSparsity(0.5, begin_step=3), helpers.normal(4, 6)
+        pruned = wb.pruning.prune_low_magnitude(
+            helpers.sequential((6,), keras.layers.Dense(4)), schedule
+        )
+
+        @tf.function
+        def step():
+            pruned(x, training=True)
+            for _ in range(2):  # They count as one.
+                wb.pruning.step(pruned)
+
+        shares = [step() or max(wb.pruning.sparsity(pruned).values()) for _ in range(3)]
+        self.assertEqual(shares, [0, 0, 0.5])
+        with self.assertRaisesRegex(ValueError, "not pruned"):
+            wb.pruning.step(wb.pruning.strip_pruning(pruned))
+
 
 if __name__ == "__main__":
     tf.test.main()

@@ -9,7 +9,7 @@ from keras import layers
 import weightbook as wb
 from tests import helpers
 from tests.helpers import normal, sequential
-from weightbook import _model
+from weightbook import _wrappers
 from weightbook.pruning import prune_low_magnitude, strip_pruning
 from weightbook.quantization import quantize_model, strip_quantization
 
@@ -31,7 +31,7 @@ def trained(model):
 
 
 def kernel(model):
-    return _model.strip(model).weights[0].numpy()
+    return _wrappers.strip(model).weights[0].numpy()
 
 
 class StackingTest(helpers.TestCase):
@@ -46,7 +46,7 @@ class StackingTest(helpers.TestCase):
     @parameterized.product(between=["nothing", "stripping", "a file"], per_channel=[False, True])
     def test_the_whole_chain(self, between, per_channel):
         def passed(model):
-            model = model if between == "nothing" else _model.strip(model)
+            model = model if between == "nothing" else _wrappers.strip(model)
             return self.reloaded(model) if between == "a file" else model
 
         pruned = trained(prune_low_magnitude(source()))
@@ -78,7 +78,7 @@ class StackingTest(helpers.TestCase):
             (lambda model: strip_pruning(wb.strip_clustering(model)), ["QuantizedModel"]),
         ]:
             stripped = strip(aware)
-            self.assertEqual([type(x).__name__ for x in _model.wrappers(stripped)], left)
+            self.assertEqual([type(x).__name__ for x in _wrappers.wrappers(stripped)], left)
             self.assertAllClose(kernel(stripped), kernel(aware), atol=1e-7)
             if "QuantizedModel" in left:
                 self.assertAllEqual(self.reloaded(stripped)(X), aware(X))

@@ -10,7 +10,7 @@ from absl.testing import absltest
 
 from tests import helpers
 from tests.codebooks.examples import KINDS, random_codebook, reference_values
-from weightbook import _codebooks, _report
+from weightbook import _packed_file, _report
 
 STORED = str(helpers.ROOT / "tests/formats/compressed_v1/model.safetensors")
 
@@ -32,8 +32,8 @@ class Page(html.parser.HTMLParser):
 @helpers.quick
 class ReportTest(absltest.TestCase):
     def test_each_tensor_is_read_once_and_counted(self):
-        read = _codebooks.PackedReader._tensor
-        with mock.patch.object(_codebooks.PackedReader, "_tensor", autospec=True) as spy:
+        read = _packed_file.PackedReader._tensor
+        with mock.patch.object(_packed_file.PackedReader, "_tensor", autospec=True) as spy:
             spy.side_effect = read
             summary = _report.summary_of_packed_file(STORED)
         tensors = safetensors.numpy.load_file(STORED)

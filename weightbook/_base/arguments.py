@@ -3,6 +3,7 @@
 import difflib
 import enum
 import importlib.util
+import math
 import numbers
 import os
 from collections.abc import Iterable, Sequence
@@ -48,6 +49,14 @@ def share(name: str, value: Any) -> float:
     """A number from 0 up to 1, but not 1 itself."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
         raise ValueError(f"{name} must be at least 0 and below 1, such as 0.5; got {value!r}.")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    """A finite number above zero."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a number above 0; got {value!r}.")
     return float(value)
 
 

@@ -1,4 +1,4 @@
-"""A setting that holds inside a `with` block, for the current thread only."""
+"""Settings that hold inside a `with` block, for the current thread only."""
 
 import contextlib
 import contextvars
@@ -21,3 +21,9 @@ class Flag:
 
     def is_set(self) -> bool:
         return self._variable.get()
+
+
+# Keeps Triton kernels out of the graphs that are traced, which are to run on other machines.
+portable = Flag("portable")
+# Runs the kernels op by op, for work that is done once and would not repay any compilation.
+uncompiled = Flag("uncompiled")

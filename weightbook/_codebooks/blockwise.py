@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weightbook._codebooks import packing
+from weightbook._base import packing
 from weightbook._codebooks.ops import NumPyOps
 
 # The most values in a block. A temporary of 8 bytes a value then takes 1 MB: small beside a large

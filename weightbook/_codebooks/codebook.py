@@ -8,7 +8,7 @@ import numpy as np
 
 from weightbook._codebooks import blockwise
 from weightbook._codebooks.ops import NUMPY
-from weightbook._codebooks.spec import Arrays, Spec, decode, indices_are_in_range
+from weightbook._codebooks.spec import Arrays, Spec, decode
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -194,7 +194,7 @@ class Codebook:
         # The codebooks are decoded end to end, so a stray index would read a neighbour's centroid.
         # Packed indices come from a file, and were checked when it was read.
         is_unchecked = isinstance(self.indices, np.ndarray) and self.indices.size
-        if is_unchecked and not indices_are_in_range(self.spec, self.arrays):
+        if is_unchecked and not self.spec.indices_are_in_range(self.arrays):
             raise IndexError("An index is beyond the centroids of its codebook.")
         values = np.empty(self._spec.shape, self._spec.dtype)
         for block, decoded in decode_blocks(self):

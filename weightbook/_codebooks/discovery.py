@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from weightbook._base.packing import MAX_CLUSTERS, index_bits, index_type
 from weightbook._codebooks import blockwise
 from weightbook._codebooks.codebook import Codebook, Content, decode_blocks
-from weightbook._codebooks.packing import MAX_CLUSTERS, index_bits, index_type
 from weightbook._codebooks.spec import FLOAT_TYPES, layout
 
 # A codebook must save a third of the bytes. Any large float16 array repeats its values, since there

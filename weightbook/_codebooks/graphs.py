@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from weightbook._base.packing import Field, split_fields
 from weightbook._codebooks.codebook import Codebook
 from weightbook._codebooks.ops import Ops
-from weightbook._codebooks.packing import Field, split_fields
-from weightbook._codebooks.spec import channels_by_width, decode, layout
+from weightbook._codebooks.spec import decode, layout
 
 
 class GraphOps(Ops, Protocol):
@@ -25,7 +25,7 @@ class GraphOps(Ops, Protocol):
 def indices_by_width(codebook: Codebook) -> Iterator[tuple[int, np.ndarray]]:
     """Each width of index, narrowest first, and the `[outer, channels, inner]` indices of it."""
     indices = codebook.indices.reshape(layout(codebook.indices.shape, codebook.axis))
-    widths = channels_by_width(codebook.spec, codebook.arrays)
+    widths = codebook.spec.channels_by_width(codebook.arrays)
     for bits, channels in widths.items():
         yield bits, indices if len(widths) == 1 else indices.take(channels, 1)
 
@@ -42,7 +42,7 @@ def decode_in_graph(codebook: Codebook, fields: list[list[Field]], ops: GraphOps
         indices = _indices(fields[0], spec.shape, ops)
     else:
         outer, _, inner = layout(spec.shape, spec.axis)
-        channels = list(channels_by_width(spec, arrays).values())
+        channels = list(spec.channels_by_width(arrays).values())
         parts = [
             _indices(own_fields, (outer, len(own_channels), inner), ops)
             for own_fields, own_channels in zip(fields, channels, strict=True)

@@ -4,7 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from weightbook._codebooks.packing import index_bits
+from weightbook._base.packing import index_bits
+
+GRID_BITS = 2, 4, 8
+# Runtimes refuse a scale of zero. This is the smallest float16 above it.
+MIN_GRID_SCALE = 2.0**-24
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ every runtime's decoder are all derived from this file.
 
 A new kind of codebook starts here: give `Scheme` a field, list its arrays in `Spec.arrays`, and
 add its step to `decode`. It then needs only its names: an attribute of the public `Codebook`
-(codebook.py), and its stored form (packed_file/manifest.py).
+(codebook.py), and its stored form (_packed_file/manifest.py).
 """
 
 import dataclasses
@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import ml_dtypes  # noqa: F401  (It teaches NumPy the name "bfloat16".)
 import numpy as np
 
-from weightbook._codebooks.ops import KernelOps, Ops
-from weightbook._codebooks.packing import index_bits, index_type, packed_size
+from weightbook._base.packing import index_bits, index_type, packed_size
+from weightbook._codebooks.ops import NUMPY, KernelOps, Ops
 from weightbook._codebooks.scheme import Scheme
 
 # A weight's arrays by role. Those that hold floats may be tensors of the runtime that decodes.
@@ -230,6 +230,64 @@ class Spec(Scheme, _Tensor):
             return table
         return table[np.arange(self.clusters) < self.lengths[:, None]]
 
+    # With the arrays of a weight.
+
+    def channel_table(self, arrays: Arrays, ops: Ops, channels: Any = None) -> Any:
+        """The centroids that each channel chooses from: `[channels, k]`, or `[k]` with no axis.
+
+        `channels` picks some of the rows. This needs no indices, and `groups` may be a tensor too.
+        A grid in blocks gives the centroids of each channel's first block.
+        """
+
+        def of_channels(values: Any) -> Any:
+            return values if channels is None or self.axis is None else ops.gather(values, channels)
+
+        if self.is_grid:
+            scales = arrays["grid_scales"].reshape(layout(self.scales_shape, self.axis))[0, :, :1]
+            return of_channels(scales) * self.integers
+        if not self.group_bits:
+            return of_channels(arrays["centroids"])
+        groups = of_channels(_cast(arrays["groups"], "int32"))
+        scales = of_channels(_cast(arrays["channel_scales"], self.dtype))
+        table = ops.gather(self.to_table(arrays["centroids"], ops), groups)
+        return ops.multiply(table, _reshaped(scales, [-1, 1], ops))
+
+    def apply_column_factors(self, arrays: Arrays, values: Any, ops: Ops) -> Any:
+        """The last step of `decode`: scales and offsets each column, if the weight has factors."""
+        if not self.column_factors:
+            return values
+        factors = _reshaped(arrays["columns"], [2, *self.column_shape], ops)
+        return ops.add(ops.multiply(values, factors[0]), factors[1])
+
+    def remove_column_factors(self, arrays: Arrays, values: Any, ops: Ops) -> Any:
+        """Undoes `apply_column_factors`, so that values can be compared with `channel_table`."""
+        if not self.column_factors:
+            return values
+        factors = _reshaped(arrays["columns"], [2, *self.column_shape], ops)
+        return (values - factors[1]) / factors[0]
+
+    def channels_by_width(self, arrays: Arrays) -> dict[int, np.ndarray]:
+        """The channels whose indices have each width, narrowest first."""
+        if not self.group_bits:
+            return {self.bits: np.arange(self.channels)}
+        widths = np.take(self.group_bits, arrays["groups"])
+        return {int(bits): np.flatnonzero(widths == bits) for bits in np.unique(widths)}
+
+    def indices_are_in_range(self, arrays: Arrays) -> bool:
+        """Whether each index has a centroid. `decode` takes that on trust."""
+        if not self.group_bits:
+            return bool(arrays["indices"].max() < self.clusters)
+        largest = np.asarray(arrays["indices"]).reshape(layout(self.shape, self.axis)).max((0, 2))
+        return bool((largest < 2 ** np.take(self.group_bits, arrays["groups"])).all())
+
+    def nearest_on_grid(self, arrays: Arrays, values: np.ndarray) -> np.ndarray:
+        """The indices that come nearest to `values`, with the scales in `arrays`."""
+        shape, scales_shape = self.split_shapes
+        values = self.remove_column_factors(arrays, values, NUMPY).reshape(shape)
+        integers = np.rint(values / arrays["grid_scales"].astype(np.float32).reshape(scales_shape))
+        integers = np.clip(np.nan_to_num(integers), *self.integer_range)
+        return (integers + self.zero_index).astype(np.uint8).reshape(self.shape)
+
 
 def decode(spec: Spec, arrays: Arrays, ops: Ops) -> Any:
     """The weight's values, computed with `ops`.
@@ -242,10 +300,10 @@ def decode(spec: Spec, arrays: Arrays, ops: Ops) -> Any:
     if spec.is_grid:
         values = _scaled_integers(spec, arrays, ops)
     elif isinstance(ops, KernelOps):
-        values = ops.look_up(channel_table(spec, arrays, ops), arrays["indices"], spec.axis)
+        values = ops.look_up(spec.channel_table(arrays, ops), arrays["indices"], spec.axis)
     else:
         values = _look_up(spec, arrays, ops)
-    return apply_column_factors(spec, arrays, values, ops)
+    return spec.apply_column_factors(arrays, values, ops)
 
 
 def _scaled_integers(spec: Spec, arrays: Arrays, ops: Ops) -> Any:
@@ -278,63 +336,16 @@ def _look_up(spec: Spec, arrays: Arrays, ops: Ops) -> Any:
     return values
 
 
-def channel_table(spec: Spec, arrays: Arrays, ops: Ops, channels: Any = None) -> Any:
-    """The centroids that each channel chooses from: `[channels, k]`, or `[k]` with no axis.
-
-    `channels` picks some of the rows. This needs no indices, and `groups` may be a tensor too.
-    A grid in blocks gives the centroids of each channel's first block.
-    """
-
-    def of_channels(values: Any) -> Any:
-        return values if channels is None or spec.axis is None else ops.gather(values, channels)
-
-    if spec.is_grid:
-        scales = arrays["grid_scales"].reshape(layout(spec.scales_shape, spec.axis))[0, :, :1]
-        return of_channels(scales) * spec.integers
-    if not spec.group_bits:
-        return of_channels(arrays["centroids"])
-    groups = of_channels(_cast(arrays["groups"], "int32"))
-    scales = of_channels(_cast(arrays["channel_scales"], spec.dtype))
-    table = ops.gather(spec.to_table(arrays["centroids"], ops), groups)
-    return ops.multiply(table, _reshaped(scales, [-1, 1], ops))
-
-
-def apply_column_factors(spec: Spec, arrays: Arrays, values: Any, ops: Ops) -> Any:
-    """The last step of `decode`: scales and offsets each column, if the weight has factors."""
-    if not spec.column_factors:
-        return values
-    factors = _reshaped(arrays["columns"], [2, *spec.column_shape], ops)
-    return ops.add(ops.multiply(values, factors[0]), factors[1])
-
-
-def remove_column_factors(spec: Spec, arrays: Arrays, values: Any, ops: Ops) -> Any:
-    """Undoes `apply_column_factors`, so that values can be compared with `channel_table`."""
-    if not spec.column_factors:
-        return values
-    factors = _reshaped(arrays["columns"], [2, *spec.column_shape], ops)
-    return (values - factors[1]) / factors[0]
-
-
-def channels_by_width(spec: Spec, arrays: Arrays) -> dict[int, np.ndarray]:
-    """The channels whose indices have each width, narrowest first."""
-    if not spec.group_bits:
-        return {spec.bits: np.arange(spec.channels)}
-    widths = np.take(spec.group_bits, arrays["groups"])
-    return {int(bits): np.flatnonzero(widths == bits) for bits in np.unique(widths)}
-
-
-def indices_are_in_range(spec: Spec, arrays: Arrays) -> bool:
-    """Whether each index has a centroid. `decode` takes that on trust."""
-    if not spec.group_bits:
-        return bool(arrays["indices"].max() < spec.clusters)
-    largest = np.asarray(arrays["indices"]).reshape(layout(spec.shape, spec.axis)).max((0, 2))
-    return bool((largest < 2 ** np.take(spec.group_bits, arrays["groups"])).all())
-
-
 def layout(shape: tuple[int, ...], axis: tuple[int, ...] | None) -> tuple[int, int, int]:
     """A shape as `[outer, channels, inner]`: the sizes before, of and after the channel axes."""
     first, end = (axis[0], axis[-1] + 1) if axis else (0, 0)
     return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
+
+
+def channels_first(array: np.ndarray, axis: tuple[int, ...] | None) -> np.ndarray:
+    """A weight, or its indices or scales, as the matrix `[channels, columns]`."""
+    rows = array.reshape(layout(array.shape, axis)).swapaxes(0, 1)
+    return rows.reshape(len(rows), -1)
 
 
 def _padded_positions(group_bits: tuple[int, ...]) -> np.ndarray:

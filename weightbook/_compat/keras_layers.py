@@ -69,23 +69,33 @@ def inputs_of_call(operation: keras.Operation, call: int) -> list[keras.KerasTen
     return operation._inbound_nodes[call].input_tensors
 
 
-def before_casting_inputs(check: Callable[[keras.Model, list[Any]], list[Any]]) -> None:
-    """From now on, a model with `inputs` passes a batch through `check` before it casts it.
+def after_making_graphs(callback: Callable[[keras.Model], None]) -> None:
+    """From now on, calls it with each functional or Sequential model that has got its layers."""
 
-    The batch is a list in the order of `model.inputs`.
-    """
-
-    def cast(original: Any, model: keras.Model, inputs: list[Any]) -> Any:
-        return original(model, check(model, inputs))
-
-    def call(original: Any, model: keras.Sequential, *args: Any, **kwargs: Any) -> Any:
-        if args and getattr(model, "_functional", None):
-            args = *check(model, [args[0]]), *args[1:]
-        return original(model, *args, **kwargs)
+    def make(original: Any, model: keras.Model, *args: Any, **kwargs: Any) -> None:
+        original(model, *args, **kwargs)
+        callback(model)
 
     functional = next(c for c in keras.Model.__subclasses__() if issubclass(c, keras.Function))
-    wrapping.wrap_method(functional, "_convert_inputs_to_tensors", cast)
-    wrapping.wrap_method(keras.Sequential, "__call__", call)  # It casts floats even earlier.
+    wrapping.wrap_method(functional, "__init__", make)
+    wrapping.wrap_method(keras.Sequential, "_post_build", make)
+
+
+def before_casting_inputs(model: keras.Model, check: Callable[[list[Any]], list[Any]]) -> None:
+    """Has one functional model pass each batch, a list like its `inputs`, through `check`."""
+    cast = wrapping.attribute(model, "_convert_inputs_to_tensors")
+    vars(model)["_convert_inputs_to_tensors"] = lambda batch: cast(check(batch))
+
+
+def after_build(layer: keras.Layer, callback: Callable[[], None]) -> None:
+    """Calls it once, when the layer's `build` returns. That may be running already."""
+
+    def post_build() -> None:
+        del vars(layer)["_post_build"]
+        layer._post_build()
+        callback()
+
+    vars(layer)["_post_build"] = post_build
 
 
 def take_mask(tensor: tf.Tensor, source: tf.Tensor) -> None:
@@ -112,13 +122,6 @@ def like_function(function: Any, python_function: Callable[..., Any]) -> Any:
 def object_sharing_scope() -> Any:
     """A scope in which a config keeps a layer that two nested models share as one layer."""
     return sys.modules[keras.saving.serialize_keras_object.__module__].ObjectSharingScope()
-
-
-def is_using_h5() -> bool:
-    """Whether this thread is saving or loading a model in Keras 2's .h5 format."""
-    from keras.src.backend.common import global_state  # noqa: TID251
-
-    return bool(global_state.get_global_attribute("use_legacy_config"))
 
 
 def allow_dispatch(cls: type) -> None:

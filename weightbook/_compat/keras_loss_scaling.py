@@ -6,16 +6,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook._compat import call_stack
+from weightbook._compat import wrapping
 
 
-def wrapper_that_is_building(optimizer: keras.Optimizer) -> keras.Optimizer | None:
-    """The LossScaleOptimizer around `optimizer`, if it is calling `optimizer.build` right now.
-
-    `compile` adds loss scaling by itself, and this call is all that the optimizer sees of it.
-    """
-    wrapper = next(call_stack.callers(keras.optimizers.LossScaleOptimizer), None)
-    return wrapper if wrapper and wrapper.inner_optimizer is optimizer else None
+def wrappers_of(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Each LossScaleOptimizer around it. `compile` adds one by itself, and does not tell it so."""
+    every = wrapping.instances_of(keras.optimizers.LossScaleOptimizer)
+    return [each for each in every if getattr(each, "inner_optimizer", None) is optimizer]
 
 
 def accept_variables(

@@ -6,7 +6,6 @@ from typing import Any
 
 import keras
 
-from weightbook._compat import call_stack
 from weightbook._compat.keras_training import overriding, wrapping_method
 
 _REDUCTION = "_all_reduce_sum_gradients"
@@ -47,11 +46,6 @@ def built_with(optimizer: keras.Optimizer) -> list[keras.Variable]:
 def position_of(optimizer: keras.Optimizer, variable: Any) -> int:
     """The variable's place in `built_with`, and in each list of slots."""
     return optimizer._get_variable_index(variable)
-
-
-def running() -> keras.Optimizer | None:
-    """The optimizer whose method has led to this call, if any. Of nested ones, the innermost."""
-    return next(call_stack.callers(keras.Optimizer), None)
 
 
 def is_updating(optimizer: keras.Optimizer) -> Any:

@@ -3,6 +3,7 @@
 `tf_restore` has the hooks into a running restore.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ _Trackable: Any = tf.__internal__.tracking.Trackable  # noqa: TID251
 _PACKAGE = "weightbook"
 
 _is_writing = Flag("is_writing")
+# Set while an export asks a layer for its children, which traces the layer's default signature.
+listing_for_export = Flag("listing_for_export")
 
 
 class Trackable(_Trackable):
@@ -63,9 +66,10 @@ def with_more_children(layer: keras.Layer, more: Callable[[], dict[str, Any]]) -
 def before_listing_layers(callback: Callable[[keras.Layer], None]) -> None:
     """From now on, calls `callback` whenever TensorFlow asks any layer for its children."""
 
-    def list_children(original: Any, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+    def list_children(original: Any, layer: Any, save_type: Any = "checkpoint", **more: Any) -> Any:
         callback(layer)
-        return original(layer, *args, **kwargs)
+        with listing_for_export() if save_type == "savedmodel" else contextlib.nullcontext():
+            return original(layer, save_type, **more)
 
     wrapping.wrap_method(keras.Layer, "_trackable_children", list_children)
 

@@ -168,6 +168,14 @@ class Restore(ObjectGraph):
         record("all_python_objects").add(value)
 
 
+def running_restores() -> list[Restore]:
+    """Those that may still be waiting for objects, the earliest first."""
+    from tensorflow.python.checkpoint import checkpoint  # noqa: TID251
+
+    found = wrapping.instances_of(wrapping.attribute(checkpoint, "_CheckpointRestoreCoordinator"))
+    return [Restore(each) for each in sorted(found, key=lambda each: each.restore_uid)]
+
+
 def _last_restore(value: Any) -> int:
     wrapping.attribute(value, "_maybe_initialize_trackable")()
     return wrapping.attribute(value, "_update_uid")

@@ -1,6 +1,7 @@
-"""Wraps a method of a TensorFlow or Keras class, where the library offers no hook."""
+"""The last resorts for what TensorFlow and Keras offer no hook for."""
 
 import functools
+import gc
 import importlib.metadata
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,14 @@ def attribute(owner: Any, name: str) -> Any:
             f"{importlib.metadata.version('keras')} does not have. Upgrade weightbook, or install "
             "the versions that `pip check` asks for."
         ) from None
+
+
+def instances_of(cls: type) -> list[Any]:
+    """The living objects of a class or its subclasses. It reads the whole heap, so it is slow."""
+    classes = [cls]
+    for each in classes:
+        classes += each.__subclasses__()
+    return [each for each in gc.get_referrers(*classes) if type(each) in classes]
 
 
 def wrap_method(cls: type, name: str, wrapper: Callable[..., Any]) -> None:

@@ -6,8 +6,8 @@ starts the process and talks to it. The other modules are what runs there.
 
 from weightbook._isolated.child import Child, ChildError, Crash
 from weightbook._isolated.converters import LiteRTConverter, MicroCompressor, OnnxConverter
-from weightbook._isolated.fingerprints import fingerprint, has_match
 from weightbook._isolated.hdf5 import Hdf5Checker
+from weightbook._isolated.profiles import has_match, profile
 from weightbook._isolated.runners import (
     DEFAULT_ENDPOINT,
     Arrays,
@@ -18,23 +18,3 @@ from weightbook._isolated.runners import (
     Runner,
     SavedModelRunner,
 )
-
-__all__ = [
-    "DEFAULT_ENDPOINT",
-    "Arrays",
-    "BuiltInRunner",
-    "Child",
-    "ChildError",
-    "Crash",
-    "Hdf5Checker",
-    "LiteRTConverter",
-    "LiteRTRunner",
-    "MicroCompressor",
-    "MicroRunner",
-    "OnnxConverter",
-    "OnnxRunner",
-    "Runner",
-    "SavedModelRunner",
-    "fingerprint",
-    "has_match",
-]

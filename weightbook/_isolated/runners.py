@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from weightbook._isolated.fingerprints import fingerprint
+from weightbook._isolated.profiles import profile
 
 # A batch of inputs or outputs, by name.
 Arrays = dict[str, np.ndarray]
@@ -88,9 +88,9 @@ class Runner(abc.ABC):
         before, peak = self._memory_before, _memory("VmHWM")
         return statistics.median(times), peak - before if before and peak else None
 
-    def fingerprints(self, inputs: Arrays) -> list[list[float]]:
-        """The fingerprint of each output."""
-        return list(filter(None, map(fingerprint, self._call(self._encoded(inputs)).values())))
+    def profiles(self, inputs: Arrays) -> list[list[float]]:
+        """The profile of each output."""
+        return list(filter(None, map(profile, self._call(self._encoded(inputs)).values())))
 
     def extremes(self, batches: list[Arrays]) -> dict[str, list[float]]:
         """The lowest and the highest value of each output that holds floats."""

@@ -9,9 +9,10 @@ from typing import Any
 
 import keras
 
-from weightbook import _codebooks, _isolated, export
+from weightbook import _isolated, _packed_file, export
 from weightbook._base import files
 from weightbook._loading import keras_2
+from weightbook.export._keras_file import with_own_members
 
 # What users bring in place of a Keras model, by a pattern for the first bytes. A packed file starts
 # with a length, which may look like any of these, but its ninth byte is "{".
@@ -58,7 +59,7 @@ def load_model(path: files.Path, custom_objects: Mapping[str, Any] | None = None
     with files.readable(path) as local:
         if reader := _reader_for(local, path):
             return _load_keras(local, path, reader, objects)
-    with _codebooks.open_packed(path) as packed:  # A plain model would lack the learned ranges.
+    with _packed_file.open_packed(path) as packed:  # A plain model would lack the learned ranges.
         is_quantized = packed.quantization is not None
     return export.load_packed(path, clustered=is_quantized, custom_objects=objects)
 
@@ -113,7 +114,7 @@ def _load_keras(
         raise ValueError(f"Cannot open {path}: {error}") from error
     except Exception as error:  # A layer's from_config may raise anything.
         raise ValueError(f"Keras cannot open {path}: {_cause(error)}") from error
-    return export.with_own_members(model, local, path) if reader is keras_2.Archive else model
+    return with_own_members(model, local, path) if reader is keras_2.Archive else model
 
 
 def _cause(error: BaseException) -> str:

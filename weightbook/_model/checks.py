@@ -6,8 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook._model.structure import walking
-from weightbook._model.transforms import substitution
+from weightbook._model.weight import Weight
 
 
 def check_layer(layer: Any, argument: str) -> None:
@@ -33,14 +32,14 @@ def is_built(layer: keras.Layer) -> bool:
     return layer.built or (type(layer).call is keras.Model.call and bool(layer.weights))
 
 
-def check_weights(weights: list[walking.Weight], chosen: set[str]) -> None:
+def check_weights(weights: list[Weight], chosen: set[str]) -> None:
     """Checks that training has not diverged, in the `chosen` keys or in any trained weight."""
     for weight in weights:
         is_chosen, variable = weight.key in chosen, weight.variable
         # Untrained state may hold infinities on purpose, as an attention mask does.
         if is_chosen or (variable.trainable and "float" in variable.dtype):
             with tf.init_scope():
-                values = np.asarray(substitution.latent(variable))
+                values = weight.values()
             if not np.isfinite(values).all():
                 raise ValueError(
                     f"{weight.key} holds NaN or infinite values. Training has probably diverged: "

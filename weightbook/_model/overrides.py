@@ -1,10 +1,4 @@
-"""The `overrides` argument: which weights an entry matches, and the words for its options.
-
-Two options each have two spellings, and every function takes both:
-
-    bits=4                           number_of_clusters=16
-    granularity="channel"/"tensor"   cluster_per_channel=True/False
-"""
+"""The `overrides` argument: its entries, and which weights each one matches."""
 
 import dataclasses
 import fnmatch
@@ -13,9 +7,7 @@ from typing import Any
 
 import keras
 
-from weightbook._base import arguments
-from weightbook._codebooks import MAX_CLUSTERS, index_bits
-from weightbook._model.structure.walking import Weight
+from weightbook._model.weight import Weight
 
 Options = dict[str, Any]
 Overrides = Mapping[str | type, Mapping[str, Any] | None]
@@ -74,43 +66,6 @@ def parse_overrides(overrides: Any, parse: Callable[[Mapping[str, Any]], Options
                 "For one layer, give its name."
             )
     return rules
-
-
-def in_clusters(options: Mapping[str, Any]) -> Options:
-    """The same options, with `number_of_clusters` and `cluster_per_channel`."""
-    options = _with_one_spelling(options)
-    if "bits" in options:
-        bits = arguments.integer("bits", options.pop("bits"), 1, index_bits(MAX_CLUSTERS))
-        options["number_of_clusters"] = 2**bits
-    if (granularity := options.pop("granularity", None)) is not None:
-        if granularity not in ("tensor", "channel"):
-            raise ValueError(
-                f"granularity must be 'tensor' or 'channel'; got {granularity!r}. Only compress "
-                "makes groups."
-            )
-        options["cluster_per_channel"] = granularity == "channel"
-    return options
-
-
-def in_bits(options: Mapping[str, Any]) -> Options:
-    """The same options, with `bits` and `granularity`."""
-    options = _with_one_spelling(options)
-    if "number_of_clusters" in options:
-        k = arguments.integer("number_of_clusters", options.pop("number_of_clusters"), 2)
-        if k != 2 ** index_bits(k):
-            raise ValueError(f"number_of_clusters must be a power of two here; got {k}.")
-        options["bits"] = index_bits(k)
-    if "cluster_per_channel" in options:
-        per_channel = arguments.flag("cluster_per_channel", options.pop("cluster_per_channel"))
-        options["granularity"] = "channel" if per_channel else "tensor"
-    return options
-
-
-def _with_one_spelling(options: Mapping[str, Any]) -> Options:
-    for first, second in ("bits", "number_of_clusters"), ("granularity", "cluster_per_channel"):
-        if first in options and second in options:
-            raise ValueError(f"{first} and {second} say the same thing. Give only one of them.")
-    return dict(options)
 
 
 def _class_name(cls: type) -> str:

@@ -2,13 +2,11 @@
 
 import dataclasses
 import difflib
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from weightbook._model.kinds import Classify, Tier
 from weightbook._model.overrides import Options, Rule
-from weightbook._model.structure.kinds import Classify, Tier
-from weightbook._model.structure.walking import Weight
+from weightbook._model.weight import Weight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,9 +62,7 @@ def select(
                 excluded.discard(key)
                 chosen[key] = chosen.get(key, {}) | rule.options
     for weight in (weight for weight in weights if weight.key in chosen):
-        if math.prod(weight.variable.shape) < (
-            least := chosen[weight.key].get("min_size", min_size)
-        ):
+        if weight.size < (least := chosen[weight.key].get("min_size", min_size)):
             del chosen[weight.key]
             excluded.add(weight.key)
             reasons[weight.key] = f"fewer than min_size={least} values"
@@ -75,21 +71,6 @@ def select(
         {key: reasons[key] for key in tiers if key not in chosen},
         excluded,
     )
-
-
-def plan_to_config(plan: Mapping[str, Any] | None) -> list[list[Any]] | None:
-    """A plan has, for each key, the weight's settings or the reason why it is left alone."""
-    if plan is None:
-        return None
-    return [
-        [key, item if isinstance(item, str) else item.to_config()] for key, item in plan.items()
-    ]
-
-
-def plan_from_config(config: Sequence[Any] | None, parse: Callable[[Any], Any]) -> Any:
-    if config is None:
-        return None
-    return {key: item if isinstance(item, str) else parse(item) for key, item in config}
 
 
 def _similar(rule: Rule, keys: list[str]) -> str:

@@ -3,5 +3,3 @@
 from weightbook._report.page import render_page
 from weightbook._report.statistics import weight_statistics
 from weightbook._report.summary import Curve, Row, Summary, summary_of_packed_file
-
-__all__ = ["Curve", "Row", "Summary", "render_page", "summary_of_packed_file", "weight_statistics"]

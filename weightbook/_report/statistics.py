@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from weightbook import _codebooks
+from weightbook._codebooks import blockwise
 
 # Six pixels each in the page's plots, and few enough to add little to a file.
 _BINS = 48
@@ -27,7 +28,7 @@ def weight_statistics(
     if not math.isfinite(high - low):
         return {"error": None, "histogram": None}
     counts, squares, squared_error = np.zeros(_BINS, np.int64), 0.0, 0.0
-    for part in _codebooks.block_slices(flat.size):
+    for part in blockwise.slices(flat.size):
         values = flat[part].astype(np.float64)
         bins = ((values - low) * (_BINS / (high - low or 1))).astype(np.intp)
         counts += np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS)

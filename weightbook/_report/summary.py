@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from weightbook import _codebooks
+from weightbook import _codebooks, _packed_file
+from weightbook._base.damage import reporting_damage, require
 
 # What an error measures, by the `outputs` that `compress` recorded. None is for no calibration.
 _UNIT_OF_OUTPUTS = {
@@ -67,7 +68,7 @@ class Row:
             return cls(*described, size, content.nbytes, sensitivity=sensitivity, sparsity=sparsity)
         spec, error, bins = content.spec, notes.get("error"), notes.get("histogram")
         sample = np.arange(0, spec.channels, math.ceil(spec.channels / _CHANNELS_SHOWN))
-        centroids = _codebooks.channel_table(spec, content.arrays, _codebooks.NUMPY, sample)
+        centroids = spec.channel_table(content.arrays, _codebooks.NUMPY, sample)
         return cls(
             key=key,
             shape=spec.shape,
@@ -170,16 +171,16 @@ class Summary:
 def summary_of_packed_file(path: str) -> Summary:
     """Checks the whole file, and reads each tensor once. It builds no model."""
     rows = []
-    with _codebooks.open_packed(path) as file:
+    with _packed_file.open_packed(path) as file:
         file.check_extras()
         for weight in file.weights:
             content, size = file.read(weight.entry)
-            with _codebooks.reporting_damage(path, ValueError):
+            with reporting_damage(path, ValueError):
                 rows.append(Row.of(weight.key, content, size, weight.entry))
-        with _codebooks.reporting_damage(path, ValueError):
+        with reporting_damage(path, ValueError):
             return Summary(os.path.basename(path), file.size, rows, Curve.of(file.compression))
 
 
 def _measurement(value: Any) -> float:
-    _codebooks.require(0 <= float(value) < math.inf, f"it claims a measurement of {value}")
+    require(0 <= float(value) < math.inf, f"it claims a measurement of {value}")
     return float(value)

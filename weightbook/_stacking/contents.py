@@ -4,12 +4,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model
-from weightbook._codebooks import Codebook, Content
+from weightbook import _codebooks, _model, _transforms, _wrappers
+from weightbook._codebooks import Codebook, Content, blockwise
 from weightbook._stacking import suitability
 from weightbook._stacking.transforms import coded
 from weightbook._stacking.transforms.grid import GridWeight
 from weightbook._stacking.transforms.weight import ClusteredWeight
+from weightbook._transforms import hints, substitution
 
 # The transforms that have a codebook.
 Clustered = ClusteredWeight | GridWeight
@@ -30,13 +31,13 @@ def codebooks(model: keras.Layer) -> dict[str, Codebook]:
 
 def clustered_weights(model: keras.Layer) -> dict[str, Clustered]:
     _model.check_layer(model, "model")
-    found = {w.key: clustering_in(_model.source_of(w.variable)) for w in _model.weights(model)}
+    found = {w.key: clustering_in(w.transform) for w in _model.weights(model)}
     return {key: clustered for key, clustered in found.items() if clustered}
 
 
-def clustering_in(source: _model.Source | None) -> Clustered | None:
+def clustering_in(source: _transforms.Source | None) -> Clustered | None:
     """The transform that clusters, among those that make `source`."""
-    return next((each for each in _model.stack(source) if isinstance(each, Clustered)), None)
+    return next((each for each in _transforms.stack(source) if isinstance(each, Clustered)), None)
 
 
 def keep_within_bytes(model: keras.Layer) -> None:
@@ -46,29 +47,29 @@ def keep_within_bytes(model: keras.Layer) -> None:
             coded.keep_within_bytes(clustered)
 
 
-def strip(model: keras.Layer, stage: _model.Stage | None = None) -> keras.Layer:
+def strip(model: keras.Layer, stage: _transforms.Stage | None = None) -> keras.Layer:
     """`_model.strip`, for a `stage` that takes off the clustering, and so its limits on bytes."""
     keep_within_bytes(model)
-    return _model.strip(model, stage)
+    return _wrappers.strip(model, stage)
 
 
 def read_weight(weight: _model.Weight) -> Content:
     """What the model computes with, as a codebook if the weight has one or its values show one."""
-    transform = _model.source_of(weight.variable)
-    content = transform.describe() if transform else _model.values_of(weight.variable)
+    transform = weight.transform
+    content = transform.describe() if transform else weight.values()
     return content if isinstance(content, Codebook) else content_of(weight, content)
 
 
 def content_of(weight: _model.Weight, values: np.ndarray) -> Content:
     """The codebook that gives exactly these values, as after stripping, or else the values."""
-    if recalled := _model.recall(weight.variable, values):
+    if recalled := hints.recall(weight.variable, values):
         return recalled
     tier, _ = suitability.classify(weight)
     if tier >= _model.Tier.STATE:
         return values
     if tier is not _model.Tier.KERNEL and values.min() == values.max():
         return values  # A bias that is still all zeros has not been clustered.
-    axes = [_model.channel_axes(weight)]
+    axes = [weight.channel_axes]
     if values.ndim == 4:
         axes.append((1,))  # tfmot takes this for the channels of a channels_first convolution.
     found = _codebooks.find_codebook(values, filter(None, axes))
@@ -78,21 +79,21 @@ def content_of(weight: _model.Weight, values: np.ndarray) -> Content:
 
 def assign_weight(variable: keras.Variable, content: Content) -> None:
     """Assigns to every replica. A clustered weight's latent values start at their centroids."""
-    top = _model.source_of(variable)
-    for mask in (each for each in _model.stack(top) if isinstance(each, _model.Mask)):
+    top = substitution.source_of(variable)
+    for mask in (each for each in _transforms.stack(top) if isinstance(each, _transforms.Mask)):
         mask.assign(_codebooks.dense(content))
     if not isinstance(content, Codebook):
         variable.assign(content)
         return
     variable.assign(_dense_tensor(content))
-    _model.set_hint(variable, content)
+    hints.set_hint(variable, content)
     if clustered := clustering_in(top):
         clustered.assign(_codebooks.unpacked(content))
 
 
 def adapted_to(weight: _model.Weight, content: Content, path: str) -> Content:
     """`content` from the file `path`, in the form that `assign_weight` needs for this weight."""
-    clustered = clustering_in(_model.source_of(weight.variable))
+    clustered = clustering_in(weight.transform)
     if clustered is None:
         return content
     if clustered.is_custom:
@@ -148,9 +149,9 @@ def _codebook_with_zero_first(values: np.ndarray, spec: _codebooks.Spec) -> Code
 def _dense_tensor(codebook: Codebook) -> tf.Tensor:
     """`codebook.dense()` as a tensor, without the second copy that converting it would make."""
     shape, size = codebook.indices.shape, codebook.indices.size
-    if size <= _codebooks.BLOCK_SIZE:
+    if size <= blockwise.BLOCK_SIZE:
         return tf.constant(codebook.dense())
-    width = shape[-1] if shape[-1] <= _codebooks.BLOCK_SIZE else 1
+    width = shape[-1] if shape[-1] <= blockwise.BLOCK_SIZE else 1
     # Assigning to slices of a variable instead would make each later read of it a copy.
     rows = tf.raw_ops.Empty(shape=[size // width, width], dtype=tf.as_dtype(codebook.spec.dtype))
     for block, values in _codebooks.decode_blocks(codebook):

@@ -5,9 +5,12 @@ import enum
 from collections.abc import Mapping
 from typing import Any
 
-from weightbook import _codebooks, _model
+from weightbook import _model
 from weightbook._base import arguments
-from weightbook._codebooks import MAX_CLUSTERS, Scheme, Spec
+from weightbook._base.damage import reporting_damage
+from weightbook._base.packing import MAX_CLUSTERS
+from weightbook._codebooks import Scheme, Spec
+from weightbook._packed_file import manifest
 
 
 class CentroidInitialization(str, enum.Enum):
@@ -85,7 +88,7 @@ class Settings:
 
     def spec(self, weight: _model.Weight) -> Spec:
         """How `weight` is stored with these settings."""
-        axis = _model.channel_axes(weight) if self.cluster_per_channel else None
+        axis = weight.channel_axes if self.cluster_per_channel else None
         return Spec.of(self.scheme, weight.variable.shape, weight.variable.dtype, axis)
 
     def to_config(self) -> dict[str, Any]:
@@ -96,7 +99,7 @@ class Settings:
             "preserve_sparsity": self.preserve_sparsity,
             "max_bytes": self.max_bytes,
         }
-        return _codebooks.scheme_fields(self.scheme) | {k: v for k, v in others.items() if v}
+        return manifest.scheme_fields(self.scheme) | {k: v for k, v in others.items() if v}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,8 +110,14 @@ class ZerosOnly:
         return {"zeros_only": True}
 
 
-# For each key, the weight's settings or the reason why it is left alone.
-SettingsByKey = dict[str, Settings | ZerosOnly | str]
+@dataclasses.dataclass(frozen=True)
+class Skipped:
+    """Stands in for the settings of a weight that is left alone."""
+
+    reason: str
+
+    def to_config(self) -> str:
+        return self.reason
 
 
 def settings_for(
@@ -132,10 +141,6 @@ def _with_scales(scheme: Scheme, max_bytes: int, preserve_sparsity: bool) -> Set
     )
 
 
-def parse_overrides(overrides: _model.Overrides | None) -> list[_model.Rule]:
-    return _model.parse_overrides(overrides, lambda options: parse(_model.in_clusters(options)))
-
-
 def parse(options: Mapping[str, Any]) -> dict[str, Any]:
     """Checks some arguments of `Settings.of`, and gives each its exact type."""
     arguments.reject_unknown(options, _PARSERS)
@@ -148,10 +153,10 @@ def settings_from_config(config: Mapping[str, Any]) -> Any:
         return ZerosOnly()
     if "number_of_clusters" in config:
         return Settings.of(**config)
-    with _codebooks.reporting_damage("The model's config"):
+    with reporting_damage("The model's config"):
         fields = config if "encoding" in config else _in_newest_names(config)
         has_columns = arguments.flag("column_factors", config.get("column_factors", False))
-        scheme = _codebooks.read_scheme("a weight", fields, has_columns)
+        scheme = manifest.read_scheme("a weight", fields, has_columns)
     return _with_scales(scheme, config.get("max_bytes", 0), config.get("preserve_sparsity", False))
 
 

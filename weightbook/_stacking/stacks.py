@@ -1,19 +1,20 @@
 """Builds the transforms for some settings, and finds the settings that keep a weight as it is."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
-from weightbook import _codebooks, _model
+from weightbook import _codebooks, _transforms
 from weightbook._codebooks import Codebook
-from weightbook._model import Source, Weight
+from weightbook._model import Weight
 from weightbook._stacking import contents, suitability
 from weightbook._stacking.settings import Settings, ZerosOnly, settings_for
 from weightbook._stacking.transforms.custom import CustomClusteredWeight
 from weightbook._stacking.transforms.grid import GridWeight
 from weightbook._stacking.transforms.starting import FirstCodebooks, Start
 from weightbook._stacking.transforms.weight import ClusteredWeight
+from weightbook._transforms import Source
 
 # More distinct values than this come from a narrow type such as bfloat16, and not from clustering.
 _MAX_FOUND_CLUSTERS = 256
@@ -23,12 +24,8 @@ def stacks(
     sources: Mapping[str, Source],
     by_key: Mapping[str, Settings | ZerosOnly | None],
     start: Start,
-    keys: Iterable[str] | None = None,
 ) -> dict[str, Source]:
-    """Each source, with the transforms on top that it lacks for its settings.
-
-    `keys` are those of `sources`, from an iterator that may show progress.
-    """
+    """Each source, with the transforms on top that it lacks for its settings."""
     to_cluster = {
         key: settings
         for key, settings in by_key.items()
@@ -36,7 +33,7 @@ def stacks(
     }
     first = FirstCodebooks([(sources[key], each) for key, each in to_cluster.items()], start)
     tops = dict(sources)
-    for key in keys or sources:
+    for key in sources:
         if key in to_cluster:
             tops[key] = _clustered(sources[key], to_cluster[key], first, start)
         elif isinstance(by_key[key], ZerosOnly):
@@ -46,9 +43,9 @@ def stacks(
 
 def found_settings(weight: Weight) -> Settings | ZerosOnly | None:
     """The settings that keep the weight's zeros and clusters, even if it has been stripped."""
-    if clustered := contents.clustering_in(_model.source_of(weight.variable)):
+    if clustered := contents.clustering_in(weight.transform):
         return clustered.settings
-    has_zeros, book = _model.is_pruned(weight), contents.read_weight(weight)
+    has_zeros, book = _transforms.is_pruned(weight), contents.read_weight(weight)
     if not isinstance(book, Codebook) or not _is_clustering(weight, book):
         return ZerosOnly() if has_zeros else None
     spec = book.spec
@@ -66,7 +63,7 @@ def _is_clustering(weight: Weight, book: Codebook) -> bool:
         return suitability.can_hold(weight, book.spec)
     # An initializer may give one value besides zero.
     is_trained = len(set(book.centroids.ravel().tolist()) - {0}) > 1
-    has_our_axis = book.axis in (None, _model.channel_axes(weight))
+    has_our_axis = book.axis in (None, weight.channel_axes)
     return is_trained and has_our_axis and book.spec.clusters <= _MAX_FOUND_CLUSTERS
 
 
@@ -89,4 +86,4 @@ def _clustered(source: Source, settings: Settings, first: FirstCodebooks, start:
 
 
 def _masked(source: Source) -> Source:
-    return source if source.has_mask else _model.Mask(source)
+    return source if source.has_mask else _transforms.Mask(source)

@@ -27,11 +27,11 @@ def can_be_grouped(weight: Weight) -> bool:
     # by channels of different scales.
     variable = weight.variable
     is_suitable = variable.dtype == "float32" and variable.constraint is None
-    return is_suitable and _model.channel_axes(weight) is not None
+    return is_suitable and weight.channel_axes is not None
 
 
 def can_be_on_grid(weight: Weight) -> bool:
-    axis = _model.channel_axes(weight)
+    axis = weight.channel_axes
     return weight.variable.dtype == "float32" and 0 < len(axis or ()) < len(weight.variable.shape)
 
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import keras
 
-from weightbook import _model, compression, export
+from weightbook import _data
 from weightbook._base import terminal
-from weightbook.cli import _data, _images, _labels, _models, _paths
+from weightbook.cli import _images, _inputs, _labels, _models, _paths
+from weightbook.compression._compare import compare_batches
+from weightbook.export._opening import made_up_inputs
 
 
 class NoInputs(ValueError):
@@ -37,7 +39,7 @@ def run(
     _models.compile_as_stored(original, model, imports)
     x, y = None, None
     if data:
-        x, table = _data.Source(data, pixel_range).read(original)
+        x, table = _inputs.read(data, original, pixel_range)
         if isinstance(x, _images.ImageFolder):
             x.labels = _labels_of_images(original, x, data, labels, classes)
         elif labels:
@@ -47,11 +49,11 @@ def run(
     show(original, model, file, batches_of(original, model, x, y), data, outputs)
 
 
-def batches_of(original: keras.Model, name: str, x: Any, y: Any = None) -> Iterator[_model.Batch]:
+def batches_of(original: keras.Model, name: str, x: Any, y: Any = None) -> Iterator[_data.Batch]:
     """Of `x`, or of made-up inputs if that is None."""
     if x is not None:
-        return _model.evaluation_batches(original, x, y, None)
-    if made_up := export.made_up_inputs(original):
+        return _data.evaluation_batches(original, x, y, None)
+    if made_up := made_up_inputs(original):
         return ((each, None, None) for each in made_up)
     raise NoInputs(f"{name} runs on no made-up inputs, so a comparison needs data.")
 
@@ -60,13 +62,13 @@ def show(
     original: keras.Model,
     name: str,
     file: str,
-    batches: Iterator[_model.Batch],
+    batches: Iterator[_data.Batch],
     data: str | None,
     outputs: str,
     float_path: str | None = None,
 ) -> None:
     """Runs `file` beside the model that it was made from, and prints the comparison."""
-    comparison = compression.compare_batches(original, file, batches, None, outputs, float_path)
+    comparison = compare_batches(original, file, batches, None, outputs, float_path)
     print(f"\n{file} beside {name}, on {data or 'made-up inputs'}:\n{comparison}")
 
 

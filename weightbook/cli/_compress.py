@@ -1,12 +1,6 @@
-"""`weightbook compress`.
-
-With calibration data, a budget, a plan or a runtime, it runs `compress`. Otherwise it runs
-`cluster_weights`, which has options of its own. The flags that write extra files never change which
-of them runs.
-"""
+"""`weightbook compress`."""
 
 import contextlib
-import contextvars
 import dataclasses
 import itertools
 import os
@@ -17,9 +11,12 @@ from typing import Any
 
 import keras
 
-from weightbook import _model, _report, clustering, compression, export
+from weightbook import _report, _transforms, _wrappers, compression, export
 from weightbook._base import files, terminal
 from weightbook.cli import _compare, _models, _output
+from weightbook.compression._plan import MAX_BITS
+from weightbook.export._reading import summary_of_model
+from weightbook.export._runtime_files import float_file
 
 _DEFAULT_BITS = 4
 
@@ -51,25 +48,15 @@ def run(
     # A plan that is followed may be saved again under its own name.
     output.check_paths(model, [*imports, None if plan == save_plan else plan], [save_plan, html])
     has_goal = any(goal is not None for goal in (target_size, max_error, plan))
-    width = bits or _DEFAULT_BITS
-    cannot_be_planned = preserve_sparsity or width > compression.MAX_BITS
-    needs_plain = per_channel or cannot_be_planned
-    # Beside a flag of plain clustering, --calibration can still be for LiteRT's int8 converter.
-    calibrates = output.calibration and not (needs_plain and output.is_static)
-    is_plain = not (has_goal or calibrates or output.runtime or sparsity)
-    if needs_plain and not is_plain:
-        raise ValueError(
-            "--per-channel, --preserve-sparsity and more than 8 --bits are for plain clustering. "
-            "Leave them out with --calibration, --target-size, --max-error, --plan, --runtime or "
-            "--sparsity."
-        )
-    if save_plan and cannot_be_planned:
-        raise ValueError(
-            "A plan cannot hold --preserve-sparsity or more than 8 --bits, which are for plain "
-            "clustering. Leave out --save-plan."
-        )
-    if preserve_sparsity and bits == 1:
-        raise ValueError("--preserve-sparsity takes one cluster, so it needs --bits 2 or more.")
+    bits = None if has_goal else bits or _DEFAULT_BITS
+    if bits and bits > MAX_BITS:
+        raise ValueError(f"--bits goes up to {MAX_BITS}. For more, use cluster_weights in Python.")
+    if per_channel and has_goal:
+        raise ValueError("--per-channel goes with --bits. A size or an error chooses by itself.")
+    for_all: dict[str, Any] = {"bits": bits, "granularity": "channel"} if per_channel else {}
+    if preserve_sparsity:
+        for_all["preserve_sparsity"] = True
+    overrides: dict[Any, Any] = ({"*": for_all} if for_all else {}) | dict.fromkeys(skip)
     _check_goal(output, target_size, max_error, outputs)
     loaded_plan = None if plan is None else compression.Plan.load(plan)
     if loaded_plan and not output.runtime:
@@ -77,52 +64,41 @@ def run(
 
     print(f"Opening {model}", flush=True)
     source = _models.load(model, imports, task, sequence_length)
-    if stage := max(map(_model.stage_of, _model.wrappers(source)), default=None):
-        if stage is not _model.Stage.PRUNED:
+    if stage := max(map(_wrappers.stage_of, _wrappers.wrappers(source)), default=None):
+        if stage is not _transforms.Stage.PRUNED:
             raise ValueError(f"{model} is already {stage}. Use `weightbook export` to pack it.")
-        source = _model.strip(source)
-    if calibrates:
+        source = _wrappers.strip(source)
+    if output.calibration:
         _models.compile_as_stored(source, model, imports)
     data = output.calibration_data(source)
     activations = output.activations or ("int8" if output.is_static else None)
     with _trying_runtime(source, output, data) as in_floats:
-        if is_plain:
-            clustered = _cluster_with_progress(
-                source,
-                number_of_clusters=2**width,
-                cluster_per_channel=per_channel,
-                preserve_sparsity=preserve_sparsity,
-                overrides=dict.fromkeys(skip),
-                min_size=min_size,
-                in_place=True,
-            )
-        else:
-            clustered = compression.compress(
-                source,
-                bits=None if has_goal else width,
-                target_bytes=target_size,
-                max_error=max_error,
-                plan=loaded_plan,
-                sparsity=sparsity,
-                runtime=output.runtime,
-                activations=activations if output.runtime else None,
-                entropy_coding=False if fixed_width or output.kind != "packed" else None,
-                calibration_data=data,
-                outputs=outputs,
-                overrides=dict.fromkeys(skip),
-                tuning_steps=0 if no_tuning else None,
-                min_size=max(min_size, 0),
-                in_place=True,
-                verbose=True,
-            )
+        clustered = compression.compress(
+            source,
+            bits=bits,
+            target_bytes=target_size,
+            max_error=max_error,
+            plan=loaded_plan,
+            sparsity=sparsity,
+            runtime=output.runtime,
+            activations=activations if output.runtime else None,
+            entropy_coding=False if fixed_width or output.kind != "packed" else None,
+            calibration_data=data,
+            outputs=outputs,
+            overrides=overrides,
+            tuning_steps=0 if no_tuning else None,
+            min_size=max(min_size, 0),
+            in_place=True,
+            verbose=True,
+        )
         with _keeping(clustered, output):
             output.write(clustered, data)
         if save_plan is not None:
-            (_plain_plan if is_plain else compression.plan_of)(clustered).save(save_plan)
+            compression.plan_of(clustered).save(save_plan)
             print(f"Wrote {save_plan}")
         if html is not None:
             _write_page(clustered, output.path, html)
-        if output.check and (output.target or calibrates):
+        if output.check and (output.target or output.calibration):
             try:
                 original = _models.load(model, imports, task, sequence_length)
                 _models.compile_as_stored(original, model, imports)
@@ -141,7 +117,7 @@ def _trying_runtime(
     if not output.target:
         return contextlib.nullcontext()
     print(f"Trying the float model in {output.target.title}", flush=True)
-    return export.float_file(model, output.target, data=data, check=output.check)
+    return float_file(model, output.target, data=data, check=output.check)
 
 
 @contextlib.contextmanager
@@ -180,24 +156,8 @@ def _check_goal(
         raise ValueError("--codebook-dtype would change the size and the error. Leave it out.")
 
 
-def _cluster_with_progress(model: keras.Model, **options: Any) -> keras.Model:
-    context = contextvars.copy_context()
-    context.run(clustering.progress.set, lambda keys: terminal.track("Clustering", keys, str))
-    return context.run(clustering.cluster_weights, model, **options)
-
-
-def _plain_plan(model: keras.Model) -> compression.Plan:
-    """The bits and granularity that `cluster_weights` gave each weight."""
-    return compression.Plan(
-        {
-            key: compression.Choice(codebook.bits, "channel" if codebook.axis else "tensor")
-            for key, codebook in clustering.codebooks(model).items()
-        }
-    )
-
-
 def _write_page(model: keras.Model, model_path: str, path: str) -> None:
     name, size = os.path.basename(model_path), files.size_of(model_path)
-    page = _report.render_page(export.summary_of_model(model, name, size))
+    page = _report.render_page(summary_of_model(model, name, size))
     files.write_bytes(path, page.encode(errors="replace"))
     print(f"Wrote {path}")

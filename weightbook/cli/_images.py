@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _model
+from weightbook import _data
 from weightbook.cli import _image_files, _pixel_range
 
 _MODE_OF_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -28,7 +28,7 @@ class ImageFolder(keras.utils.PyDataset):
 
     def __init__(self, path: str, model: keras.Model, pixel_range: Sequence[float] | None) -> None:
         super().__init__()
-        specs = _model.known_specs(model)
+        specs = _data.known_specs(model)
         shape = list(specs[0].shape[1:]) if len(specs) == 1 else []
         channels = shape[2] if len(shape) == 3 else 1
         if len(shape) not in (2, 3) or channels not in _MODE_OF_CHANNELS:

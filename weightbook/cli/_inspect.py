@@ -48,10 +48,11 @@ def run(model: str, imports: Sequence[str], as_json: bool, html: str | None, for
 
 def _describe_runtime_file(path: str) -> tuple[_report.Summary, dict[str, Any]]:
     """The summary of its matrices, and where it runs."""
-    from weightbook import export
+
+    from weightbook.export._targets import target_of_file
 
     with files.readable(path) as local:
-        if not (target := export.target_of_file(local)):
+        if not (target := target_of_file(local)):
             raise ValueError(
                 f"{path} is no LiteRT or ONNX file, or it is damaged. Export it again."
             )
@@ -65,18 +66,22 @@ def _describe_runtime_file(path: str) -> tuple[_report.Summary, dict[str, Any]]:
 
 def _describe_keras_file(path: str, imports: Sequence[str]) -> tuple[_report.Summary, list[Any]]:
     """The summary of the weights, and that of each dynamic table."""
-    from weightbook import embeddings, export
+
+    from weightbook.embeddings._storage.summary import tables_of_model
+    from weightbook.export._packed.sizes import dense_bytes
+    from weightbook.export._reading import summary_of_model
 
     model = _models.load(path, imports)
-    size = export.dense_bytes(model) if _presets.is_preset(path) else files.size_of(path)
-    summary = export.summary_of_model(model, os.path.basename(path), size)
-    return summary, embeddings.tables_of_model(model)
+    size = dense_bytes(model) if _presets.is_preset(path) else files.size_of(path)
+    summary = summary_of_model(model, os.path.basename(path), size)
+    return summary, tables_of_model(model)
 
 
 def _describe_checkpoint(prefix: str, as_json: bool, html: str | None) -> None:
-    from weightbook import embeddings
 
-    tables = embeddings.tables_of_checkpoint(prefix)
+    from weightbook.embeddings._storage.summary import tables_of_checkpoint
+
+    tables = tables_of_checkpoint(prefix)
     if html is not None or not tables:
         raise ValueError(
             f"Of a checkpoint or a SavedModel, such as {prefix}, inspect only lists the dynamic "

@@ -7,14 +7,15 @@ import collections
 import operator
 import statistics
 
-from weightbook import kernels
 from weightbook._base import terminal
+from weightbook.kernels._selfcheck.runner import SelfCheck
+from weightbook.kernels._selfcheck.timing import Benchmark
 
 _describe = operator.attrgetter("description")
 
 
 def run(check: bool, benchmark: bool, size: int | None, search: bool = False) -> None:
-    here = kernels.SelfCheck()
+    here = SelfCheck()
     print(f"The kernels run in {here.backend} on {here.device}, because {here.reason}.")
     if search and not here.can_run_triton:
         raise ValueError("--search tunes the Triton kernels, which cannot run here. Leave it out.")
@@ -24,7 +25,7 @@ def run(check: bool, benchmark: bool, size: int | None, search: bool = False) ->
         _benchmark(here, size or here.default_size, search)
 
 
-def _check(here: kernels.SelfCheck) -> None:
+def _check(here: SelfCheck) -> None:
     problems = here.prepare_checks()
     mismatches = [here.check(p) for p in terminal.track("Checking", problems, _describe)]
     where = "in Triton's interpreter and not on a GPU"
@@ -40,7 +41,7 @@ def _check(here: kernels.SelfCheck) -> None:
     print(f"All {len(problems)} checks passed.")
 
 
-def _benchmark(here: kernels.SelfCheck, size: int, search: bool) -> None:
+def _benchmark(here: SelfCheck, size: int, search: bool) -> None:
     benchmark = here.prepare_benchmark(size)
     header = ["", "copy GB/s"]
     for backend in benchmark.backends:
@@ -67,7 +68,7 @@ def _benchmark(here: kernels.SelfCheck, size: int, search: bool) -> None:
         _search(benchmark)
 
 
-def _search(benchmark: kernels.Benchmark) -> None:
+def _search(benchmark: Benchmark) -> None:
     ratios = collections.defaultdict(list)
     for problem in terminal.track("Searching", benchmark.problems, _describe):
         for change, ratio in benchmark.search(problem).items():

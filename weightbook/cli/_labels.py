@@ -11,9 +11,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import _model
+from weightbook import _data
 from weightbook._base import numerals, terminal
-from weightbook.cli import _csv, _data, _text
+from weightbook.cli import _csv, _inputs, _text
 
 # Titles of columns, in lower case and with letters only. pandas's index has none.
 _LABEL = re.compile(r"(true)?(label|class|target|category|y)(s|id|idx|index|name|true)?")
@@ -43,8 +43,8 @@ class Outputs:
 
     @classmethod
     def of(cls, model: keras.Model, inputs: Any, classes_path: str | None) -> "Outputs":
-        x, _, _ = next(_model.evaluation_batches(model, inputs, None, None))
-        outputs = _model.State(model, x, "data").first_outputs
+        x, _, _ = next(_data.evaluation_batches(model, inputs, None, None))
+        outputs = _data.State(model, x, "data").first_outputs
         first, *others = keras.tree.flatten(outputs)
         names = outputs if isinstance(outputs, dict) else getattr(model, "output_names", ())
         classes = None if others else _count_classes(model, first)
@@ -100,7 +100,7 @@ def read(path: str, outputs: Outputs, table: Any, images: Sequence[pathlib.Path]
         return _of_table(path, outputs, table, images)
     if images:
         raise _no_file_names(path)
-    arrays = _data.arrays(path)
+    arrays = _inputs.arrays(path)
     keys = [list(arrays)[i] for i in _label_columns(list(arrays), outputs)]
     found = {
         key: outputs.numbers_of(list(array.astype(str).ravel()), path)
@@ -133,7 +133,7 @@ def _of_table(path: str, outputs: Outputs, table: Any, images: Any) -> Any:
     cells = list(labels.iloc[:, 0])
     if len(chosen) == 1 and _are_names(cells, outputs):
         return outputs.numbers_of(cells, path)
-    columns = _model.columns_as_numbers(labels, path)
+    columns = _data.as_numbers(labels, path)
     if outputs.names and set(labels.columns) == set(outputs.names):
         return dict(zip(labels.columns, columns, strict=True))
     return columns[0] if len(columns) == 1 else np.stack(columns, 1)

@@ -7,9 +7,15 @@ from typing import Any
 
 import keras
 
-from weightbook import export, quantization
+from weightbook import export
 from weightbook._base import files, terminal
-from weightbook.cli import _c_array, _data, _paths
+from weightbook.cli import _c_array, _inputs, _paths
+from weightbook.export._keras_file import save_stripped
+from weightbook.export._packed.sizes import dense_bytes
+from weightbook.export._runtime.target import Target
+from weightbook.export._runtime_files import recipe_for, save_for_target
+from weightbook.export._targets import target_named
+from weightbook.quantization._wrapper import has_learned_ranges
 
 _FORMAT_OF_SUFFIX = {
     ".safetensors": "packed",
@@ -92,22 +98,18 @@ class Output:
         )
 
     @property
-    def target(self) -> export.Target | None:
+    def target(self) -> Target | None:
         """The runtime that the file is for, if any."""
-        return export.target_named(_FOR_RUNTIMES.get(str(self.kind), [None])[0])
+        return target_named(_FOR_RUNTIMES.get(str(self.kind), [None])[0])
 
     @property
     def is_static(self) -> bool:
         """Whether the file is to have integer activations, even if the model is not quantized."""
         return bool(self.target) and self._recipe(None, has_data=True).is_static
 
-    @property
-    def source(self) -> _data.Source | None:
-        return _data.Source(self.calibration, self.pixel_range) if self.calibration else None
-
     def check_calibration(self, model: keras.Model | None = None) -> None:
         """Only a quantized `model`, which has learned its ranges, can be int8 without data."""
-        has_ranges = model is not None and quantization.has_learned_ranges(model)
+        has_ranges = model is not None and has_learned_ranges(model)
         if self.is_static and self.calibration is None and not has_ranges:
             assert self.target
             other = ", or --activations dynamic" * ("dynamic" in self.target.activations)
@@ -117,7 +119,7 @@ class Output:
 
     def calibration_data(self, model: keras.Model) -> Any:
         """The inputs of `--calibration`, if it was given, in the form that the model takes."""
-        return self.source and self.source.inputs_for(model)
+        return self.calibration and _inputs.read(self.calibration, model, self.pixel_range)[0]
 
     def write(self, model: keras.Model, data: Any) -> None:
         """`data` are typical inputs, or None."""
@@ -136,14 +138,14 @@ class Output:
             export.save_checkpoint(model, self.path)
             paths = [f"{self.path}.index", *files.data_files(self.path)]
         elif self.kind == "keras":
-            export.save_stripped(model, self.path)
+            save_stripped(model, self.path)
         elif self.target:
             recipe = self._recipe(model, data is not None)
-            report = export.save_for_target(
+            report = save_for_target(
                 self.target, recipe, model, self.path, data, check=self.check, progress=True
             )
         size = sum(map(files.size_of, paths))
-        dense = export.dense_bytes(model)
+        dense = dense_bytes(model)
         print(
             f"Wrote {terminal.readable_size(size)}. Dense, the weights take "
             f"{terminal.readable_size(dense)}: {dense / size:.1f} times as much."
@@ -157,4 +159,4 @@ class Output:
     def _recipe(self, model: keras.Model | None, has_data: bool) -> Any:
         assert self.target
         encoding = _FOR_RUNTIMES[str(self.kind)][1]
-        return export.recipe_for(self.target, model, encoding, self.activations, has_data)
+        return recipe_for(self.target, model, encoding, self.activations, has_data)

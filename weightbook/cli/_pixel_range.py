@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _model
+from weightbook import _data
 
 _BYTES = 0.0, 255.0
 # These move or round pixels, and leave their range as it is.
@@ -42,12 +42,12 @@ def of(model: keras.Model, spec: tf.TensorSpec) -> tuple[float, float] | None:
         return _BYTES  # As all of keras-hub's do.
 
     def call(x: tf.Tensor) -> Any:
-        if _model.has_preprocessor(model):
+        if _data.has_preprocessor(model):
             x = keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(x))[0]
         return model(x, training=False)
 
     # The graph has no cases for nested models, subclasses, or `x / 255` in place of a layer.
-    with _model.explaining_bad_data(model, "images"):
+    with _data.explaining_bad_data(model, "images"):
         graph = tf.function(call, autograph=False).get_concrete_function(spec).graph
     verdicts = [_scales_bytes(op) for op in _first_ops(graph.inputs[0])]
     return _BYTES if verdicts and all(verdicts) else None

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from weightbook import embeddings
 from weightbook._base import files, terminal
 from weightbook.cli import _tables
+from weightbook.embeddings._storage.checkpoints.resharding import reshard
+from weightbook.embeddings._storage.summary import tables_of_checkpoint
 
 
 def run(checkpoint: str, path: str, shards: int, tables: Sequence[str]) -> None:
@@ -16,6 +17,6 @@ def run(checkpoint: str, path: str, shards: int, tables: Sequence[str]) -> None:
     if files.exists(path) and (not files.is_folder(path) or files.list_folder(path)):
         raise FileExistsError(f"{path} is in use. Give a new or empty folder.")
     files.check_writable(path, is_folder=True)
-    written = embeddings.reshard(prefix, path, shards, tables)
-    _tables.print_tables(embeddings.tables_of_checkpoint(written))
+    written = reshard(prefix, path, shards, tables)
+    _tables.print_tables(tables_of_checkpoint(written))
     print(f"Wrote {terminal.printable(written)}")

@@ -14,13 +14,6 @@ from weightbook.clustering._cluster_weights import cluster_scope, cluster_weight
 from weightbook.clustering._report import Report, report
 from weightbook.clustering._wrapper import ClusterWeights
 
-# isort: split
-# Not public: for the packages above this one.
-from weightbook.clustering._model_wrapper import wrap_with_settings as wrap_with_settings
-from weightbook.clustering._wrapper import progress as progress
-from weightbook.clustering._wrapper import record_of as record_of
-from weightbook.clustering._wrapper import set_record as set_record
-
 __all__ = [
     "CentroidInitialization",
     "ClusterWeights",

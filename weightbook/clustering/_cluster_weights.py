@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from weightbook import _model, _stacking
+from weightbook import _model, _stacking, _transforms, _wrappers
 from weightbook._base import arguments
 from weightbook._stacking import CentroidInitialization, GradientAggregation, Settings
 from weightbook.clustering import _model_wrapper
@@ -52,8 +52,8 @@ def cluster_weights(
             of its members'.
         overrides: Other settings for some weights. Each key is a pattern such as
             `"block*/kernel"`, a layer's name, or a layer type. Its value is a dict of
-            the arguments above and `min_size`, or None to leave those weights alone.
-            `compress`'s `bits` and `granularity` work there too. Later entries win.
+            the arguments above and `min_size`, or None to leave those weights alone. Later entries
+            win.
         min_size: Leave alone the weights that have fewer values than this.
         in_place: Cluster `to_cluster` itself, and not a copy of it.
         name: The name of the result, if not that of `to_cluster`.
@@ -75,12 +75,12 @@ def cluster_weights(
         cluster_gradient_aggregation,
         min_size,
     )
-    rules = _stacking.parse_overrides(overrides)
+    rules = _model.parse_overrides(overrides, _stacking.parse)
 
     def wrap(layer: keras.Layer) -> ClusterWeights:
         return _wrap(layer, Options(settings, rules), name, input_shape)
 
-    return _model.wrap_each(to_cluster, "to_cluster", in_place, wrap, bool(rules or name))
+    return _wrappers.wrap_each(to_cluster, "to_cluster", in_place, wrap, bool(rules or name))
 
 
 def strip_clustering(model: Any) -> Any:
@@ -100,7 +100,7 @@ def strip_clustering(model: Any) -> Any:
     Args:
         model: A clustered model or layer, or a model with clustered layers in it.
     """
-    return _stacking.strip(model, _model.Stage.CLUSTERED)
+    return _stacking.strip(model, _transforms.Stage.CLUSTERED)
 
 
 def cluster_scope() -> Any:
@@ -122,15 +122,15 @@ def _wrap(
 ) -> ClusterWeights:
     is_model = isinstance(layer, keras.Model)
     if isinstance(layer, ClusterWeights) and not is_model:  # As `clone_model` may pass one.
-        if _model.options_of(layer).defaults != options.defaults or options.rules:
+        if _wrappers.options_of(layer).defaults != options.defaults or options.rules:
             message = f"{layer.name} is already clustered, and keeps the settings that it has."
             warnings.warn(message, stacklevel=6)
         return layer
     wrapper = _model_wrapper.wrap(layer, options, name)
-    _model.set_input_shape(wrapper, input_shape)
-    if is_model and wrapper.built and not _model.transforms_of(wrapper):
-        if isinstance(layer, _model.Wrapper):
-            _model.check_before(layer, _model.Stage.CLUSTERED)
+    _wrappers.set_input_shape(wrapper, input_shape)
+    if is_model and wrapper.built and not _wrappers.transforms_of(wrapper):
+        if isinstance(layer, _wrappers.Wrapper):
+            _wrappers.check_before(layer, _transforms.Stage.CLUSTERED)
         warnings.warn(
             f"No weight of {layer.name} was clustered. weightbook.clustering.report says why.",
             stacklevel=6,

@@ -4,7 +4,7 @@ import dataclasses
 
 import keras
 
-from weightbook import _model, _stacking
+from weightbook import _model, _stacking, _wrappers
 from weightbook._base import terminal
 from weightbook.clustering import _wrapper
 
@@ -44,15 +44,15 @@ def report(model: keras.Layer) -> Report:
       logits/bias    bias
     """
     clustered = {key: _in_words(w) for key, w in _stacking.clustered_weights(model).items()}
-    notes = (_wrapper.record_of(model) or {}).get("notes", {})
+    notes = (_wrapper.compression_record(model) or {}).get("notes", {})
     clustered |= {key: f"{words}; {notes[key]}" for key, words in clustered.items() if key in notes}
     reasons = {}
-    for wrapper in (x for x in _model.wrappers(model) if isinstance(x, _wrapper.ClusterWeights)):
+    for wrapper in (x for x in _wrappers.wrappers(model) if isinstance(x, _wrapper.ClusterWeights)):
         # A wrapper's keys start at its own layer, so the variable is what identifies a weight.
-        settings = _model.options_of(wrapper).by_key or {}
+        settings = _wrappers.options_of(wrapper).by_key or {}
         for weight in _model.weights(wrapper):
-            reason = settings.get(weight.key, "added after clustering")
-            reasons[id(weight.variable)] = reason if isinstance(reason, str) else "only pruned"
+            found = settings.get(weight.key, _stacking.Skipped("added after clustering"))
+            reasons[id(weight.variable)] = getattr(found, "reason", "only pruned")
     skipped = {
         weight.key: reasons.get(id(weight.variable), "not in a ClusterWeights wrapper")
         for weight in _model.weights(model)

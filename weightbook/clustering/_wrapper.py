@@ -1,21 +1,16 @@
 """`ClusterWeights`, the layer that runs another with clustered weights."""
 
-import contextvars
 import dataclasses
 import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 
-from weightbook import _model, _stacking
+from weightbook import _model, _stacking, _transforms, _wrappers
 from weightbook._base import arguments
 from weightbook._stacking import CentroidInitialization, GradientAggregation, Settings
-
-# Iterates over the keys that are about to be clustered. A command sets one that shows progress.
-progress: contextvars.ContextVar[Callable[[list[str]], Iterable[str]]]
-progress = contextvars.ContextVar("progress", default=iter)
 
 
 @dataclasses.dataclass
@@ -34,7 +29,7 @@ class Options(_stacking.Options):
         """A pruned weight gets `preserve_sparsity`, unless a rule says otherwise."""
         settings = Settings.of(**self.defaults.options() | changes)
         is_settled = settings.preserve_sparsity or "preserve_sparsity" in changes
-        if is_settled or not _model.is_pruned(weight):
+        if is_settled or not _transforms.is_pruned(weight):
             return settings
         if settings.scheme.clusters < 3:
             raise ValueError(
@@ -45,7 +40,7 @@ class Options(_stacking.Options):
 
 
 @keras.saving.register_keras_serializable("weightbook")
-class ClusterWeights(_stacking.PlannedWrapper):
+class ClusterWeights(_stacking.SelectingWrapper):
     """Runs `layer` with each value of its kernels replaced by the nearest of a few centroids.
 
     >>> layer = wb.clustering.ClusterWeights(keras.layers.Dense(16), number_of_clusters=4)
@@ -63,7 +58,7 @@ class ClusterWeights(_stacking.PlannedWrapper):
     The other arguments are those of `cluster_weights`.
     """
 
-    _stage, _options_type = _model.Stage.CLUSTERED, Options
+    _stage, _options_type = _transforms.Stage.CLUSTERED, Options
     _format_name, _format_version = "clustering", 5
 
     def __init__(
@@ -90,15 +85,16 @@ class ClusterWeights(_stacking.PlannedWrapper):
             cluster_gradient_aggregation,
             min_size,
         )
-        self._wrap(layer, Options(settings, _stacking.parse_overrides(overrides)), name)
-        _model.set_input_shape(self, input_shape)
+        self._wrap(
+            layer, Options(settings, _model.parse_overrides(overrides, _stacking.parse)), name
+        )
+        _wrappers.set_input_shape(self, input_shape)
 
     def _stacks(self, sources: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
-        keys = progress.get()(list(chosen))
-        return _stacking.stacks(sources, chosen, _model.options_of(self).start, keys)
+        return _stacking.stacks(sources, chosen, _wrappers.options_of(self).start)
 
     def _options_config(self) -> dict[str, Any]:
-        return super()._options_config() | {"record": json.dumps(record_of(self))}
+        return super()._options_config() | {"record": json.dumps(compression_record(self))}
 
     @classmethod
     def _read_options(cls, config: Mapping[str, Any], custom_objects: Any) -> Options:
@@ -106,10 +102,10 @@ class ClusterWeights(_stacking.PlannedWrapper):
         return dataclasses.replace(options, record=json.loads(config.get("record", "null")))
 
 
-def record_of(layer: keras.Layer) -> dict[str, Any] | None:
+def compression_record(layer: keras.Layer) -> dict[str, Any] | None:
     """What `compress` chose and measured, as JSON values, if it made `layer`."""
-    return _model.options_of(layer).record if isinstance(layer, ClusterWeights) else None
+    return _wrappers.options_of(layer).record if isinstance(layer, ClusterWeights) else None
 
 
-def set_record(wrapper: ClusterWeights, record: dict[str, Any] | None) -> None:
-    _model.options_of(wrapper).record = record
+def set_compression_record(wrapper: ClusterWeights, record: dict[str, Any] | None) -> None:
+    _wrappers.options_of(wrapper).record = record

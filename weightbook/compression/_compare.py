@@ -10,9 +10,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _model, export
+from weightbook import _data, _model
 from weightbook._base import files, terminal
 from weightbook.compression import _labels, _objective, _outputs
+from weightbook.export._opening import InChild, InKeras, opened
+from weightbook.export._packed.sizes import dense_bytes, packed_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,14 +129,14 @@ def compare(
     _model.check_model(original)
     if not isinstance(compressed, str | os.PathLike):
         _model.check_model(compressed)
-    batches = _model.evaluation_batches(original, data, labels, batch_size)
+    batches = _data.evaluation_batches(original, data, labels, batch_size)
     return compare_batches(original, compressed, batches, metrics, outputs)
 
 
 def compare_batches(
     original: keras.Model,
     compressed: keras.Model | files.Path,
-    batches: Iterator[_model.Batch],
+    batches: Iterator[_data.Batch],
     metrics: Any,
     outputs: str,
     float_path: str | None = None,
@@ -145,9 +147,9 @@ def compare_batches(
     """
     _objective.check_kind(outputs)
     if not isinstance(compressed, str | os.PathLike):
-        model = export.InKeras(compressed, export.packed_bytes(compressed))
+        model = InKeras(compressed, packed_bytes(compressed))
         return _compare(original, model, batches, metrics, outputs)
-    with export.opened(files.as_path(compressed, "compressed"), original) as file:
+    with opened(files.as_path(compressed, "compressed"), original) as file:
         first = next(batches)
         own, *others = file.costs(first[0], original, float_path)
         found = _compare(original, file, itertools.chain([first], batches), metrics, outputs)
@@ -161,8 +163,8 @@ def compare_batches(
 
 def _compare(
     original: keras.Model,
-    compressed: export.InChild | export.InKeras,
-    batches: Iterator[_model.Batch],
+    compressed: InChild | InKeras,
+    batches: Iterator[_data.Batch],
     metrics: Any,
     outputs: str,
 ) -> Comparison:
@@ -171,7 +173,7 @@ def _compare(
     first = next(batches)
     run_original, run_compressed = _from_one_state(original, compressed, first[0])
     for x, y, weights in itertools.chain([first], batches):
-        with _model.explaining_bad_data(original, "data"):
+        with _data.explaining_bad_data(original, "data"):
             predictions = run_original(x)
         changed = run_compressed(x, predictions)
         expected, actual = _outputs.floats(predictions), _outputs.floats(changed)
@@ -198,7 +200,7 @@ def _compare(
     if metrics is not None and scores is None:
         raise ValueError("metrics need labels. Pass labels, or a dataset of (inputs, labels).")
     return Comparison(
-        export.dense_bytes(original),
+        dense_bytes(original),
         compressed.nbytes,
         error.result(),
         float(largest),
@@ -209,15 +211,15 @@ def _compare(
 
 
 def _from_one_state(
-    original: keras.Model, compressed: export.InChild | export.InKeras, x: Any
+    original: keras.Model, compressed: InChild | InKeras, x: Any
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Functions that run the two models from the same state and seeds, and change neither."""
-    state = _model.State(original, x, "data")
+    state = _data.State(original, x, "data")
     # Not in a graph, as `compute_loss` will read the losses that this call adds.
     run_original = state.in_sequence(lambda x: original(x, training=False))
-    if not isinstance(compressed, export.InKeras):
+    if not isinstance(compressed, InKeras):
         return run_original, compressed.predict
-    other = _model.State(compressed.model, x, "data")
+    other = _data.State(compressed.model, x, "data")
     run = compressed.predict_eagerly if other.has_own_noise else compressed.predict
     return run_original, other.in_sequence(run, state.start_for(other))
 
@@ -242,7 +244,7 @@ class _Scores:
         self._losses, self._count = np.zeros(2), 0
 
     def add(self, x: Any, y: Any, weights: Any, *predictions: Any) -> None:
-        count = _model.batch_length(x)
+        count = _data.batch_length(x)
         self._count += count
         for which, predicted in enumerate(predictions):
             self._restore(which)

@@ -1,8 +1,6 @@
 """`distill`: fine-tunes a clustered model, with the float model as its teacher."""
 
 import itertools
-import math
-import numbers
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _model, distribute
+from weightbook import _data, _model, _wrappers
 from weightbook._base import arguments
 from weightbook.compression import _objective, _outputs
+from weightbook.distribute._cluster.external_state import StandIn
+from weightbook.distribute._cluster.variables import scope_of
+from weightbook.distribute._training.trainer import prepare_if_distributed
 
 # The loss is measured on this many batches before and after, which is cheap beside an epoch.
 _CHECKED_BATCHES = 8
@@ -57,25 +58,24 @@ def distill(
     """
     for model in original, clustered:
         _model.check_model(model)
-    if not _model.wrappers(clustered):
+    if not _wrappers.wrappers(clustered):
         raise ValueError(f"{clustered.name} is not clustered. Pass the float model first, then it.")
     if {*map(id, original.trainable_weights)} & {*map(id, clustered.trainable_weights)}:
         raise ValueError("The two models share weights. Cluster a copy, with in_place=False.")
     _objective.check_kind(outputs)
     epochs = arguments.integer("epochs", epochs, 1)
-    if not isinstance(learning_rate, numbers.Real) or not 0 < learning_rate < math.inf:
-        raise ValueError(f"learning_rate must be a number above 0; got {learning_rate!r}.")
+    learning_rate = arguments.positive("learning_rate", learning_rate)
 
-    fit_arguments, batches = _model.fit_arguments(original, data, batch_size)
+    fit_arguments, batches = _data.fit_arguments(original, data, batch_size)
     checked = list(itertools.islice(batches, _CHECKED_BATCHES))
-    teacher, own = (_model.State(model, checked[0], "data") for model in (original, clustered))
+    teacher, own = (_data.State(model, checked[0], "data") for model in (original, clustered))
     objective = _objective.Objective.of(original, _outputs.floats(teacher.first_outputs), outputs)
     if any(getattr(layer, "stateful", False) for layer in _model.layers(original)):
         fit_arguments["shuffle"] = False  # Each batch goes on from the one before it.
-    with distribute.scope_of(clustered.weights):
+    with scope_of(clustered.weights):
         student = _Student(original, clustered, objective)
         student.compile(keras.optimizers.Adam(learning_rate), jit_compile=False)
-    measure = _model.trace_for_batches(lambda x: student.distance(x, student(x)), checked)
+    measure = _data.trace_for_batches(lambda x: student.distance(x, student(x)), checked)
 
     def from_one_state(function: Callable[[], Any]) -> Any:
         """Both models start from the same state and seeds, and get their own back afterwards."""
@@ -109,12 +109,12 @@ class _Student(keras.Model):
         # In a function, so that Keras does not take the original's weights for ours.
         self._original = lambda: original
         self._objective = objective
-        distribute.prepare_if_distributed(self)
+        prepare_if_distributed(self)
 
     @property
     def trainable_weights(self) -> list[keras.Variable]:
         """All but the dynamic tables, which are not clustered, and would grow."""
-        return [v for v in super().trainable_weights if not isinstance(v, distribute.StandIn)]
+        return [v for v in super().trainable_weights if not isinstance(v, StandIn)]
 
     def call(self, x: Any) -> Any:
         return self.clustered(x, training=False)

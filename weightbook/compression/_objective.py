@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _model
+from weightbook._base import arguments
 from weightbook.compression import _outputs
 
 KINDS = "values", "logits", "probabilities"
@@ -21,8 +22,7 @@ _MAX_REPORTED_ERROR = 1e6
 
 
 def check_kind(outputs: Any) -> None:
-    if not isinstance(outputs, str) or outputs not in ("auto", *KINDS):
-        raise ValueError(f"outputs must be one of auto, {', '.join(KINDS)}; got {outputs!r}.")
+    arguments.one_of("outputs", outputs, ("auto", *KINDS))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,7 +153,7 @@ def _gives_logits(model: keras.Model, outputs: list[np.ndarray]) -> bool:
         return True
     # A language model has an output for each row of an embedding table. A table with few rows, or
     # with as many as some table has columns, may match the size of a hidden state by chance.
-    tables = [w.variable.shape for w in _model.weights(model) if _model.is_looked_up(w)]
+    tables = [w.variable.shape for w in _model.weights(model) if w.is_looked_up]
     widths = {width for _, width in tables}
     vocabularies = {rows for rows, width in tables if rows > 2 * width} - widths
     return all(y.shape[-1] in vocabularies for y in outputs)

@@ -8,11 +8,12 @@ from typing import Any
 
 import keras
 
-from weightbook import clustering, export
 from weightbook._base import arguments, files, terminal
+from weightbook.clustering._wrapper import compression_record
 from weightbook.compression import _objective
+from weightbook.export._targets import target_named
 
-# Version 2 added the runtime, and 3 "coded". A plan is saved as the oldest version that holds it.
+# Version 2 added the runtime, and 3 "coded".
 FORMAT_VERSION = 3
 GRANULARITIES = "tensor", "group", "channel", "mixed", "block", "coded"
 MAX_BITS = 8  # `compress` keeps its indices in bytes.
@@ -92,7 +93,7 @@ class Plan(MutableMapping[str, Choice | None]):
         runtime: str | None = None,
     ) -> None:
         _objective.check_kind(outputs)
-        export.target_named(runtime)
+        target_named(runtime)
         self.outputs, self.runtime = outputs, runtime
         self._choices: dict[str, Choice | None] = {}
         self.sensitivities: dict[str, Any] = {}
@@ -132,9 +133,7 @@ class Plan(MutableMapping[str, Choice | None]):
             f"    {json.dumps(key)}: {json.dumps(choice and dataclasses.asdict(choice))}"
             for key, choice in self.items()
         )
-        is_coded = any(choice and choice.granularity == "coded" for choice in self.values())
-        version = 3 if is_coded else 2 if self.runtime else 1
-        head = f'  "version": {version},\n  "outputs": {json.dumps(self.outputs)},'
+        head = f'  "version": {FORMAT_VERSION},\n  "outputs": {json.dumps(self.outputs)},'
         if self.runtime:
             head += f'\n  "runtime": {json.dumps(self.runtime)},'
         text = f'{{\n{head}\n  "weights": {{\n{lines}\n  }}\n}}\n'
@@ -151,7 +150,7 @@ class Plan(MutableMapping[str, Choice | None]):
             if not isinstance(fields, dict) or not isinstance(fields.get("weights"), dict):
                 raise ValueError('it has no "weights". Write one with Plan.save or --save-plan.')
             if type(version := fields.get("version")) is not int or version < 1:
-                raise ValueError('it needs "version": 1.')
+                raise ValueError(f'it needs "version": {FORMAT_VERSION}.')
             if version > FORMAT_VERSION:
                 raise ValueError(f"it has format version {version}. Upgrade weightbook.")
             arguments.reject_unknown(fields, ["version", "outputs", "runtime", "weights"])
@@ -167,7 +166,7 @@ def plan_of(model: keras.Model) -> Plan:
     >>> {key: choice.bits for key, choice in wb.compression.plan_of(small).items()}
     {'hidden/kernel': 3, 'logits/kernel': 6}
     """
-    if (record := clustering.record_of(model)) is None:
+    if (record := compression_record(model)) is None:
         raise ValueError(
             "model has no plan. Give what compress returned, or load its packed file with "
             "clustered=True."

@@ -7,8 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import _model
+from weightbook import _data, _transforms
 from weightbook._model import Weight
+from weightbook._transforms import shadowing, substitution
 from weightbook.compression import _outputs, _photographs
 
 # With `max_error`, one batch in this many is set aside. The error on the inputs that the codebooks
@@ -35,7 +36,7 @@ class Runner:
                 "at least two batches. Give more inputs."
             )
         self.model, self.batches = model, batches
-        self.state = _model.State(model, batches[0], "calibration_data")
+        self.state = _data.State(model, batches[0], "calibration_data")
         self.held_out = range(len(batches) - 1, 0, -HELD_OUT_EVERY) if holds_out else range(0)
         self.fitted = [i for i in range(len(batches)) if i not in self.held_out]
         self.can_vary = all(map(_photographs.are_in, batches))
@@ -47,11 +48,13 @@ class Runner:
 
     def outputs(self, x: Any, values: Mapping[Weight, tf.Tensor]) -> list[tf.Tensor]:
         """The floating-point outputs at inference, with `values` read in place of those weights."""
-        replacements = [_model.Replacement(w, _constant_function(v)) for w, v in values.items()]
+        replacements = [
+            _transforms.Replacement(w, _constant_function(v)) for w, v in values.items()
+        ]
         with (
-            _model.shadowed(self.model, ("convolution_op", _as_depthwise)),
-            _model.replaceable(self.model, replacements),
-            _model.substituted(replacements),
+            shadowing.shadowed(self.model, ("convolution_op", _as_depthwise)),
+            _transforms.replaceable(self.model, replacements),
+            substitution.substituted(replacements),
         ):
             return _outputs.floats(self.model(x, training=False), required=False)
 
@@ -80,7 +83,7 @@ class Runner:
     ) -> Callable[..., Any]:
         if self.state.has_own_noise and not needs_graph:
             return function
-        return _model.trace_for_batches(function, self.batches, *specs)
+        return _data.trace_for_batches(function, self.batches, *specs)
 
     def _call(self, function: Callable[..., Any], i: int, *others: Any) -> Any:
         count, own = divmod(i, len(self.batches))

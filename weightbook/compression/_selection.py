@@ -1,19 +1,20 @@
 """Which weights `compress` may cluster or tune, and what the user has settled for each."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 
-from weightbook import _codebooks, _model, _stacking, export
-from weightbook._base import arguments, names
+from weightbook import _codebooks, _model, _packed_file, _stacking, _transforms
+from weightbook._base import names
 from weightbook._codebooks import Codebook
 from weightbook._model import Tier, Weight
 from weightbook.compression import _speed
-from weightbook.compression._plan import Choice, Plan, parse_choice
+from weightbook.compression._plan import Choice, Plan
+from weightbook.compression._request import Request
+from weightbook.export._runtime.target import Target
 
 # An error lists at most this many keys.
 _MAX_KEYS_SHOWN = 8
@@ -32,8 +33,6 @@ class Selection:
         others: The remaining weights.
         reasons: Why each of those is not clustered.
         tunable: The biases and other vectors among them, which may be tuned.
-        target: The runtime whose kinds of codebook to use, or None for the packed file's.
-        is_static: Whether its file is to have integer activations.
         entropy_coding: Whether the weights that are not settled are entropy-coded, if they can be.
         by_bits_alone: The weights that only `bits` settles. They stay float if that is smaller.
         may_widen: With a runtime's grids, the keys of those weights. They may get more bits.
@@ -42,23 +41,22 @@ class Selection:
         with_zeros: The keys of those, and of all the weights that are pruned already.
     """
 
+    request: Request
     eligible: list[Weight]
     settled: dict[str, Choice | None]
     others: list[Weight]
     reasons: dict[str, str]
     tunable: list[Weight]
-    target: export.Target | None = None
-    is_static: bool = False
-    entropy_coding: bool = False
-    by_bits_alone: tuple[Weight, ...] = ()
-    may_widen: frozenset[str] = frozenset()
-    bytes_for_speed: int = 0
-    sparsities: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    with_zeros: frozenset[str] = frozenset()
+    entropy_coding: bool
+    by_bits_alone: tuple[Weight, ...]
+    may_widen: frozenset[str]
+    bytes_for_speed: int
+    sparsities: Mapping[str, Any]
+    with_zeros: frozenset[str]
 
     def settings(self, weight: Weight, spec: _codebooks.Spec, choice: Choice) -> _stacking.Settings:
         """Those under which the weight goes on training with this codebook."""
-        max_bytes = _codebooks.coded_bytes(spec, choice.bits)
+        max_bytes = _packed_file.coded_bytes(spec, choice.bits)
         return _stacking.settings_for(spec, max_bytes, weight.key in self.with_zeros)
 
     def is_coded(self, weight: Weight) -> bool:
@@ -72,10 +70,10 @@ class Selection:
         """For a settled weight, the user's choice with each granularity that it leaves open."""
         if (choice := self.settled[weight.key]) is None:
             return [None]
-        if self.target:
-            return self._allowed_by_target(weight, choice, self.target)
+        if target := self.request.target:
+            return self._allowed_by_target(weight, choice, target)
         possible = ["tensor"]
-        if _model.channel_axes(weight):
+        if weight.channel_axes:
             possible.append("channel")
         if _stacking.can_be_grouped(weight):
             possible += ["group", "mixed"]
@@ -93,12 +91,11 @@ class Selection:
             )
         return [Choice(choice.bits, asked)]
 
-    def choices_of(self, target: export.Target, weight: Weight) -> list[Choice]:
-        return [Choice(*each) for each in target.codebooks(weight, self.is_static)]
+    def choices_of(self, target: Target, weight: Weight) -> list[Choice]:
+        is_static = self.request.activations in ("int8", "int16")
+        return [Choice(*each) for each in target.codebooks(weight, is_static)]
 
-    def _allowed_by_target(
-        self, weight: Weight, choice: Choice, target: export.Target
-    ) -> list[Any]:
+    def _allowed_by_target(self, weight: Weight, choice: Choice, target: Target) -> list[Any]:
         possible = self.choices_of(target, weight)
         allowed = [c for c in possible if choice in (c, Choice(c.bits))]
         if not allowed:
@@ -110,25 +107,11 @@ class Selection:
         return allowed + wider
 
 
-def select(
-    model: keras.Model,
-    bits: int | None,
-    plan: Plan | None,
-    overrides: Mapping[Any, Any] | None,
-    min_size: int,
-    target: export.Target | None = None,
-    is_static: bool = False,
-    target_bytes: float | None = None,
-    entropy_coding: bool = False,
-    is_calibrated: bool = False,
-    sparsity: Any = None,
-    only_prunes: bool = False,
-) -> Selection:
-    """Applies the arguments of `compress`. Overrides win over the plan and over `bits`."""
-    if isinstance(overrides, Mapping):
-        overrides = {s: vars(v) if isinstance(v, Choice) else v for s, v in overrides.items()}
-    weights, rules = _model.weights(model), _model.parse_overrides(overrides, _parse_options)
-    by_rules = _model.select(weights, _stacking.classify, rules, min_size)
+def select(model: keras.Model, request: Request) -> Selection:
+    """Applies the request to a model. Overrides win over the plan and over `bits`."""
+    bits, plan, target, weights = request.bits, request.plan, request.target, _model.weights(model)
+    by_rules = _model.select(weights, _stacking.classify, request.rules, request.min_size)
+    entropy_coding = bool(request.entropy_coding)
 
     for weight in weights:
         if weight.key in by_rules.chosen and target and (reason := target.why_no_codebook(weight)):
@@ -139,7 +122,7 @@ def select(
     if plan is not None:
         planned = _with_model_keys(plan, weights)
         settled = {key: choice for key, choice in planned.items() if key not in by_rules.excluded}
-    elif only_prunes:
+    elif request.only_prunes:
         settled = dict.fromkeys(by_rules.chosen)
     elif bits is not None:
         settled = dict.fromkeys(by_rules.chosen, Choice(bits))
@@ -148,26 +131,29 @@ def select(
     kept = []
     if plan is None and target:
         chosen = [weight for weight in weights if weight.key in by_rules.chosen]
-        kept = _speed.kept_at_8_bits(target, chosen, bits, target_bytes)
+        kept = _speed.kept_at_8_bits(target, chosen, bits, request.target_bytes)
         settled |= {weight.key: Choice(8) for weight in kept}
     settled |= {key: found["choice"] for key, found in by_rules.chosen.items() if "choice" in found}
 
     keys = set(by_rules.chosen if plan is None else settled)
-    if is_calibrated and plan is None and target is None and not only_prunes:
+    if request.is_calibrated and plan is None and target is None and not request.only_prunes:
         # A depthwise kernel may need more bits than the others. With data, that can be measured,
         # so it is left unsettled, and gets the bits that it is worth.
         depthwise = (w for w in weights if _is_depthwise(w) and w.key not in by_rules.excluded)
-        keys |= {w.key for w in depthwise if math.prod(w.variable.shape) >= min_size}
+        keys |= {w.key for w in depthwise if w.size >= request.min_size}
     if not keys:
         raise ValueError(f"{model.name} has no weight to compress. Check overrides and the plan.")
     _model.check_weights(weights, keys)
     others = [weight for weight in weights if weight.key not in keys]
-    asked = {key: found.get("sparsity", sparsity) for key, found in by_rules.chosen.items()}
+    asked = {key: found.get("sparsity", request.sparsity) for key, found in by_rules.chosen.items()}
     sparsities = {key: each for key, each in asked.items() if each and key in keys}
-    with_zeros = frozenset({*sparsities, *(w.key for w in weights if _model.is_pruned(w))})
+    pruned = (w.key for w in weights if _transforms.is_pruned(w))
+    preserved = (key for key, found in by_rules.chosen.items() if found.get("preserve_sparsity"))
+    with_zeros = frozenset({*sparsities, *pruned, *preserved})
     is_open = {key for key, found in by_rules.chosen.items() if bits and "choice" not in found}
     by_bits = [weight for weight in weights if weight.key in is_open]
     selection = Selection(
+        request=request,
         eligible=[weight for weight in weights if weight.key in keys],
         settled=settled,
         others=others,
@@ -175,18 +161,14 @@ def select(
         tunable=[
             w for w in others if w.key not in by_rules.excluded | with_zeros and _is_tunable(w)
         ],
-        target=target,
-        is_static=is_static,
         entropy_coding=entropy_coding,
         sparsities=sparsities,
         with_zeros=with_zeros,
         by_bits_alone=() if target else tuple(by_bits),
         may_widen=frozenset(
-            w.key for w in by_bits if is_calibrated and target and target.has_grids
+            w.key for w in by_bits if request.is_calibrated and target and target.has_grids
         ),
-        bytes_for_speed=sum(
-            math.prod(w.variable.shape) * (8 - (bits or 8)) // 8 for w in kept if w.key in is_open
-        ),
+        bytes_for_speed=sum(w.size * (8 - (bits or 8)) // 8 for w in kept if w.key in is_open),
     )
     for weight in selection.eligible:
         _check_clusterable(weight, target)
@@ -195,26 +177,7 @@ def select(
     return selection
 
 
-def parse_sparsity(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return arguments.m_by_n("sparsity", value)
-    return None if value is None else arguments.share("sparsity", value)
-
-
-def _parse_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """One entry of `overrides`. Its bits and granularity are one choice, replaced as a whole."""
-    options, parsed = _model.in_bits(options), dict[str, Any]()
-    arguments.reject_unknown(options, ["bits", "granularity", "min_size", "sparsity"])
-    if "sparsity" in options:
-        parsed["sparsity"] = parse_sparsity(options.pop("sparsity"))
-    if "min_size" in options:
-        parsed["min_size"] = arguments.integer("min_size", options.pop("min_size"), 0)
-    if options or not parsed:
-        parsed["choice"] = parse_choice(options)
-    return parsed
-
-
-def _check_clusterable(weight: Weight, target: export.Target | None) -> None:
+def _check_clusterable(weight: Weight, target: Target | None) -> None:
     tier, reason = _stacking.classify(weight)
     if why_not := reason if tier is Tier.IMPOSSIBLE else target and target.why_no_codebook(weight):
         raise ValueError(f"{weight.key} cannot be clustered, as it is {why_not}.")
@@ -223,7 +186,7 @@ def _check_clusterable(weight: Weight, target: export.Target | None) -> None:
             f"{weight.key} has its own ClusteringAlgorithm. Use cluster_weights, or pass "
             f"overrides={{{weight.key!r}: None}}."
         )
-    values = _model.values_of(weight.variable)
+    values = weight.values()
     if (largest := max(float(values.max()), -float(values.min()))) > _MAX_VALUE:
         raise ValueError(
             f"{weight.key} holds a value of size {largest:.3g}, and compress takes up to "
@@ -232,7 +195,7 @@ def _check_clusterable(weight: Weight, target: export.Target | None) -> None:
 
 
 def _is_depthwise(weight: Weight) -> bool:
-    return _stacking.classify(weight) == (Tier.SENSITIVE, "depthwise kernel")
+    return weight.is_depthwise and _stacking.classify(weight)[0] is Tier.SENSITIVE
 
 
 def _can_be_coded(weight: Weight) -> bool:
@@ -243,7 +206,7 @@ def _is_worth_coding(weight: Weight) -> bool:
     """A weight that has few distinct values already gets them exactly from a free codebook."""
     if not _can_be_coded(weight):
         return False
-    content = _stacking.content_of(weight, _model.values_of(weight.variable))
+    content = _stacking.content_of(weight, weight.values())
     return not isinstance(content, Codebook) or content.bits > _MAX_BITS_KEPT_EXACT
 
 

@@ -1,21 +1,19 @@
 """Spends some of the size on the weights that a runtime would be slow with below 8 bits."""
 
-import math
-
-from weightbook import export
 from weightbook._model import Weight
+from weightbook.export._runtime.target import Target
 
 # With a runtime, the size may grow by this share: first for speed, and then for accuracy.
 SPARE_SHARE = 0.2
 
 
 def kept_at_8_bits(
-    target: export.Target, weights: list[Weight], bits: float | None, target_bytes: float | None
+    target: Target, weights: list[Weight], bits: float | None, target_bytes: float | None
 ) -> list[Weight]:
     """As many of them as the goal can afford, from the smallest up."""
 
     def size(weight: Weight) -> int:
-        return math.prod(weight.variable.shape)
+        return weight.size
 
     count, kept = sum(map(size, weights)), []
     # With `max_error` the mean width is not known yet, and 4 is typical.

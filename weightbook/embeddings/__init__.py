@@ -10,16 +10,8 @@ from weightbook.embeddings._layers.dynamic import DynamicEmbedding
 from weightbook.embeddings._layers.freezing import cluster_table
 from weightbook.embeddings._layers.tfra_import import import_tfra
 from weightbook.embeddings._layers.warm_starting import warm_start
-from weightbook.embeddings._storage import hooks as _hooks
 from weightbook.embeddings._training.optimizer import DynamicEmbeddingOptimizer
 from weightbook.embeddings._training.rowwise_adagrad import RowwiseAdagrad
-
-# isort: split
-# Not public: for the packages above this one.
-from weightbook.embeddings._storage.checkpoints.resharding import reshard as reshard
-from weightbook.embeddings._storage.summary import tables_of_checkpoint as tables_of_checkpoint
-from weightbook.embeddings._storage.summary import tables_of_model as tables_of_model
-from weightbook.embeddings._table.hashing import basic_ops as basic_ops
 
 __all__ = [
     "ClusteredEmbedding",
@@ -32,5 +24,3 @@ __all__ = [
     "save_delta",
     "warm_start",
 ]
-
-_hooks.install_on_import()

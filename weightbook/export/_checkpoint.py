@@ -10,16 +10,25 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _assets, _codebooks, _model, distribute, quantization
+from weightbook import _assets, _codebooks, _model, _packed_file
 from weightbook._base import files, tensor_files
-from weightbook._codebooks import Codebook, require
+from weightbook._base.damage import check_version, reporting_damage, require
+from weightbook._codebooks import Codebook
+from weightbook._packed_file import manifest
+from weightbook.distribute._cluster.chief import chief_writes
 from weightbook.export import _filling, _reading
+from weightbook.quantization._record import (
+    check_record,
+    check_recordable,
+    quantization_record,
+    restore_ranges,
+)
 
 FORMAT_VERSION = 4
 _MANIFEST, _ASSETS = "weightbook.manifest", "weightbook.assets"
 
 
-@distribute.chief_writes
+@chief_writes
 def save_checkpoint(model: keras.Layer, prefix: files.Path) -> str:
     """Writes a TensorFlow checkpoint with replica 0's centroids, indices and other weights.
 
@@ -36,14 +45,14 @@ def save_checkpoint(model: keras.Layer, prefix: files.Path) -> str:
     """
     _model.check_model(model)
     _reading.check_no_table(model, "A checkpoint of codebooks")
-    quantization.check_recordable(model, "A checkpoint of codebooks")
+    check_recordable(model, "A checkpoint of codebooks")
     prefix = _as_prefix(prefix)
     entries, tensors = [], {}
     for item in _reading.read(model):
         key, content = item.weight.key, item.content
-        entry = _codebooks.new_entry(key, item.weight.variable)
+        entry = manifest.new_entry(key, item.weight.variable)
         if isinstance(content, Codebook):
-            entries.append(entry | _codebooks.spec_fields(content.spec))
+            entries.append(entry | manifest.spec_fields(content.spec))
             # The centroids are stored as `Codebook` has them, with a row for each codebook.
             for role, array in content.arrays.items():
                 array = content.centroids if role == "centroids" else array
@@ -51,10 +60,10 @@ def save_checkpoint(model: keras.Layer, prefix: files.Path) -> str:
         else:
             entries.append(entry | {"encoding": "raw"})
             tensors[key] = tf.constant(content)
-    manifest = {"version": FORMAT_VERSION, "weights": entries}
-    if record := quantization.record_of(model):
-        manifest["quantization"] = record
-    tensors[_MANIFEST] = tf.constant(json.dumps(manifest))
+    fields = {"version": FORMAT_VERSION, "weights": entries}
+    if record := quantization_record(model):
+        fields["quantization"] = record
+    tensors[_MANIFEST] = tf.constant(json.dumps(fields))
     if assets := _assets.to_bytes(model):
         tensors[_ASSETS] = tf.constant(assets)
     _write(tensors, prefix)
@@ -79,21 +88,21 @@ def restore_checkpoint(model: keras.Layer, prefix: files.Path) -> None:
     with _reporting_damage(prefix):
         reader = _Reader(prefix)
         ours = reader.has(_MANIFEST)
-        manifest = json.loads(reader.get(_MANIFEST, (), "string")) if ours else None
+        fields = json.loads(reader.get(_MANIFEST, (), "string")) if ours else None
         packed = reader.get(_ASSETS, (), "string") if reader.has(_ASSETS) else b""
         assets = _assets.from_bytes(packed)
-    if manifest is None:
+    if fields is None:
         raise ValueError(
             f"{prefix} was not written by save_checkpoint. Restore it with tf.train.Checkpoint."
         )
-    with _codebooks.reporting_damage(prefix):
-        _codebooks.check_version(prefix, manifest["version"], FORMAT_VERSION)
-        stored = [_codebooks.StoredWeight.of(entry, reader.load) for entry in manifest["weights"]]
+    with reporting_damage(prefix):
+        check_version(prefix, fields["version"], FORMAT_VERSION)
+        stored = [_packed_file.StoredWeight.of(entry, reader.load) for entry in fields["weights"]]
     _filling.check(model, stored, prefix)
     _assets.check(model, assets, prefix)
-    if quantized := manifest.get("quantization"):
-        quantization.check_record(model, quantized, prefix, wraps=False)
-        quantization.restore_ranges(model, quantized)
+    if quantized := fields.get("quantization"):
+        check_record(model, quantized, prefix, wraps=False)
+        restore_ranges(model, quantized)
     _filling.fill(model, stored, prefix)
     _assets.restore(model, assets)
 
@@ -112,7 +121,7 @@ def _as_prefix(prefix: files.Path) -> str:
 
 def _reporting_damage(prefix: str) -> Any:
     # TensorFlow's reader raises plain RuntimeError and ValueError as well.
-    return _codebooks.reporting_damage(prefix, tf.errors.OpError, RuntimeError, ValueError)
+    return reporting_damage(prefix, tf.errors.OpError, RuntimeError, ValueError)
 
 
 class _Reader:
@@ -139,19 +148,19 @@ class _Reader:
         require(fits, f"{name} claims the shape {list(self._shapes[name])}")
         return self._reader.get_tensor(name)
 
-    def load(self, entry: _codebooks.Entry) -> _codebooks.Content:
+    def load(self, entry: manifest.Entry) -> _codebooks.Content:
         with _reporting_damage(self._prefix):
-            key, shape, dtype = _codebooks.key_shape_dtype(entry)
+            key, shape, dtype = manifest.key_shape_dtype(entry)
             if entry["encoding"] == "raw":
                 return np.asarray(self.get(key, shape, dtype))
-            require(entry["encoding"] in _codebooks.KINDS, f"{key} has an unknown encoding")
-            spec, arrays = _codebooks.read_spec(entry, self._shapes_under[key]), {}
+            require(entry["encoding"] in manifest.KINDS, f"{key} has an unknown encoding")
+            spec, arrays = manifest.read_spec(entry, self._shapes_under[key]), {}
             for role, array in spec.arrays().items():
                 shape = spec.table_shape if role == "centroids" else array.shape
                 arrays[role] = np.asarray(self.get(_tensor_name(key, role), shape, array.dtype))
             if "centroids" in arrays:
                 arrays["centroids"] = spec.from_table(arrays["centroids"])
-            return _codebooks.checked_codebook(key, spec, arrays)
+            return manifest.checked_codebook(key, spec, arrays)
 
 
 def _write(tensors: dict[str, tf.Tensor], prefix: str) -> None:

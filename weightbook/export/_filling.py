@@ -9,7 +9,8 @@ import keras
 
 from weightbook import _model, _stacking
 from weightbook._base.names import unnumbered
-from weightbook._codebooks import StoredWeight
+from weightbook._packed_file import StoredWeight
+from weightbook._transforms import hints
 
 
 def match(model: keras.Layer, stored: Sequence[StoredWeight], path: str) -> list[_model.Weight]:
@@ -27,7 +28,7 @@ def match(model: keras.Layer, stored: Sequence[StoredWeight], path: str) -> list
         causes.append(f"the file has {len(keys)} weights and the model {len(by_key)}, in order")
         raise _stacking.misfit(path, causes[0])
     for item, weight in zip(stored, weights, strict=True):
-        shape, dtype = tuple(weight.variable.shape), weight.variable.dtype
+        shape, dtype = weight.shape, weight.variable.dtype
         if (item.shape, item.dtype) != (shape, dtype):
             raise _stacking.misfit(
                 path, f"{item.key} is {item.dtype}{item.shape} there and {dtype}{shape} here"
@@ -46,4 +47,4 @@ def fill(model: keras.Layer, stored: Sequence[StoredWeight], path: str) -> None:
     for item, weight in zip(stored, match(model, stored, path), strict=True):
         _stacking.assign_weight(weight.variable, _stacking.adapted_to(weight, item.load(), path))
     for layer in _model.layers(model):
-        _model.save_hints_with(layer)
+        hints.save_with(layer)

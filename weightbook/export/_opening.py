@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _isolated, _model
+from weightbook import _data, _isolated, _model, _wrappers
 from weightbook._base import files, leftovers
 from weightbook.export import _checkpoint, _runtime_files, _serving, _targets
 from weightbook.export._packed import loading, sizes
@@ -37,7 +37,7 @@ def opened(path: str, original: keras.Model) -> Iterator["InChild | InKeras"]:
     """`original` is the model that the file was made from."""
     with contextlib.ExitStack() as stack:
         if files.exists(f"{path}.index"):
-            model = _model.copies([original], "original")[0]
+            model = _wrappers.copies([original], "original")[0]
             _checkpoint.restore_checkpoint(model, path)
             yield InKeras(
                 model, sum(map(files.size_of, [f"{path}.index", *files.data_files(path)]))
@@ -102,7 +102,7 @@ class InChild:
             raise ValueError("A file can be compared only on dense inputs.")
         arrays = list(map(np.asarray, keras.tree.flatten(x)))
         keys = [str(path[-1]) if path else "" for path, _ in keras.tree.flatten_with_path(x)]
-        specs = _model.known_specs(self._original)
+        specs = _data.known_specs(self._original)
         names = [spec.name or f"input_{i}" for i, spec in enumerate(specs)]
         by_keys = (self._file.takes(keys) and all(keys)) or len(names) != len(keys)
         return dict(zip(keys if by_keys else names, arrays, strict=True))
@@ -120,11 +120,11 @@ class InKeras:
         )
 
     def predict(self, x: Any, like: Any) -> Any:
-        with _model.explaining_bad_data(self.model, "data"):
+        with _data.explaining_bad_data(self.model, "data"):
             return self._call(x)
 
     def predict_eagerly(self, x: Any, like: Any) -> Any:
-        with _model.explaining_bad_data(self.model, "data"):
+        with _data.explaining_bad_data(self.model, "data"):
             return self.model(x, training=False)
 
     def costs(self, x: Any, original: keras.Model, float_path: str | None) -> list[Cost]:
@@ -178,7 +178,7 @@ def _costs(pairs: Sequence[tuple[RunningFile, _isolated.Arrays]]) -> list[Cost]:
 
 def _load(path: str, original: keras.Model) -> keras.Model:
     if not path.endswith(".keras"):
-        return loading.load_packed(path, _model.copies([original], "original")[0])
+        return loading.load_packed(path, _wrappers.copies([original], "original")[0])
     classes = {type(layer).__name__: type(layer) for layer in _model.layers(original)}
     own = {name: cls for name, cls in classes.items() if not _model.is_stock(cls)}
     return keras.saving.load_model(path, own, compile=False, safe_mode=True)

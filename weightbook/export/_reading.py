@@ -8,8 +8,18 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import _codebooks, _model, _report, _stacking, clustering, distribute
+from weightbook import (
+    _codebooks,
+    _model,
+    _packed_file,
+    _report,
+    _stacking,
+    _transforms,
+)
+from weightbook._base.damage import reporting_damage
 from weightbook._codebooks import Codebook, Content
+from weightbook.clustering._wrapper import compression_record
+from weightbook.distribute._cluster.external_state import external_states
 from weightbook.embeddings import ClusteredEmbedding
 
 
@@ -25,7 +35,7 @@ class ModelWeight:
 
     weight: _model.Weight
     content: Content
-    transform: _model.Transform | None
+    transform: _transforms.Transform | None
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
@@ -43,16 +53,16 @@ class ModelWeight:
         if "histogram" in self.notes:
             return self.notes
         # What was rounded is the latent values, apart from those that are pruned.
-        masks = [each for each in _model.stack(self.transform) if isinstance(each, _model.Mask)]
-        latent = (
-            np.asarray(masks[0].final_values()) if masks else _model.values_of(self.weight.variable)
-        )
+        masks = [
+            each for each in _transforms.stack(self.transform) if isinstance(each, _transforms.Mask)
+        ]
+        latent = np.asarray(masks[0].final_values()) if masks else self.weight.values()
         return _report.weight_statistics(latent, codebook, bool(self.transform)) | self.notes
 
 
 def check_no_table(model: keras.Layer, what: str) -> None:
     """Refuses a model with a dynamic table. `what` is the kind of file, for the message."""
-    for state in distribute.external_states(model.weights):
+    for state in external_states(model.weights):
         raise dynamic_table_error(state.name, what)
 
 
@@ -69,12 +79,10 @@ def read(model: keras.Layer, warn: bool = True, packs_zeros: bool = False) -> It
     `warn` is for a file that will be no smaller. One that `packs_zeros` gains from pruning alone.
     """
     any_codebook = any(isinstance(layer, ClusteredEmbedding) for layer in _model.layers(model))
-    notes = (clustering.record_of(model) or {}).get("weights", {})
+    notes = (compression_record(model) or {}).get("weights", {})
     for weight in _model.weights(model):
         content = _stacking.read_weight(weight)
-        item = ModelWeight(
-            weight, content, _model.source_of(weight.variable), notes.get(weight.key, {})
-        )
+        item = ModelWeight(weight, content, weight.transform, notes.get(weight.key, {}))
         any_codebook = (
             any_codebook or isinstance(content, Codebook) or (packs_zeros and item.is_pruned)
         )
@@ -93,9 +101,9 @@ def summary_of_model(model: keras.Layer, name: str, file_bytes: int) -> _report.
     for item in read(model, warn=False):
         content = item.content
         notes = item.statistics(content) if isinstance(content, Codebook) else item.notes
-        size = _codebooks.stored_bytes(content)
+        size = _packed_file.stored_bytes(content)
         rows.append(_report.Row.of(item.weight.key, content, size, notes))
-    record = clustering.record_of(model)
-    with _codebooks.reporting_damage(name, ValueError):
+    record = compression_record(model)
+    with reporting_damage(name, ValueError):
         curve = _report.Curve.of(record["summary"] if record else None)
     return _report.Summary(name, file_bytes, rows, curve)

@@ -8,21 +8,23 @@ from typing import Any
 
 import keras
 
-from weightbook import _model, distribute, quantization
+from weightbook import _data, _model
 from weightbook._base import arguments, files, leftovers
 from weightbook._codebooks import Content
 from weightbook._isolated import Arrays
+from weightbook.distribute._cluster.chief import chief_writes
 from weightbook.export._runtime.exporting import Export, TooLarge
 from weightbook.export._runtime.job import Recipe
 from weightbook.export._runtime.report import Report
 from weightbook.export._runtime.source import Source
 from weightbook.export._runtime.target import Target
 from weightbook.export._targets import LITERT, MICRO, ONNX
+from weightbook.quantization._wrapper import has_learned_ranges
 
 _ENCODINGS = "packed", "dense", "int8"
 
 
-@distribute.chief_writes
+@chief_writes
 def save_litert(
     model: keras.Layer,
     path: files.Path,
@@ -78,7 +80,7 @@ def save_litert(
     )
 
 
-@distribute.chief_writes
+@chief_writes
 def save_onnx(
     model: keras.Layer,
     path: files.Path,
@@ -129,7 +131,7 @@ def recipe_for(
     """Checks the arguments that say what kind of file to write. The model may not be known yet."""
     if model is not None:
         _model.check_model(model)
-    has_ranges = model is not None and quantization.has_learned_ranges(model)
+    has_ranges = model is not None and has_learned_ranges(model)
     if activations is None:
         is_static = encoding == "int8" or has_ranges
         activations = "float" if encoding == "dense" else "int8" if is_static else "dynamic"
@@ -167,7 +169,7 @@ def runtime_bytes(
     recipe = recipe_for(target, None, target.encoding, activations, bool(batches))
     source = Source.of(model, target.title, contents=contents)
     examples = {
-        name: _model.signature_batches(endpoint.signature, batches)
+        name: _data.signature_batches(endpoint.signature, batches)
         for name, endpoint in source.endpoints.items()
         if recipe.calibrates
     }
@@ -218,7 +220,7 @@ def save_for_target(
             "1. Pass input_signature for another size.",
             stacklevel=4,
         )
-    if endpoints is None and _model.has_preprocessor(model):
+    if endpoints is None and _data.has_preprocessor(model):
         warnings.warn(
             f"{path} cannot hold the preprocessor of {model.name}. The file's inputs are what "
             "model.preprocessor returns. save_packed keeps it.",
@@ -239,6 +241,6 @@ def _examples(source: Source, data: Any, is_by_endpoint: bool) -> dict[str, list
     examples = {}
     for name, each in by_endpoint.items():
         endpoint = source.endpoints[name]
-        given = _model.calibration_inputs(endpoint.model, each, endpoint.signature)
-        examples[name] = _model.signature_batches(endpoint.signature, given)
+        given = _data.calibration_inputs(endpoint.model, each, endpoint.signature)
+        examples[name] = _data.signature_batches(endpoint.signature, given)
     return examples

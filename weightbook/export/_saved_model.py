@@ -12,10 +12,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, distribute
-from weightbook._base import files
+from weightbook import _codebooks, _data, _model, _transforms
+from weightbook._base import files, packing
 from weightbook._codebooks import Codebook
 from weightbook._compat import tf_resources
+from weightbook._transforms import substitution
+from weightbook.distribute._cluster.chief import chief_writes
 from weightbook.export import _ragged_inputs, _serving
 
 _OWN_FILES = frozenset({"saved_model.pb", "fingerprint.pb", "variables", "assets"})
@@ -26,7 +28,7 @@ _ALIGNMENT = 32
 _MAX_CONSTANT_SIZE = 2**17
 
 
-@distribute.chief_writes
+@chief_writes
 def save_saved_model(
     model: keras.Layer,
     directory: files.Path,
@@ -69,26 +71,26 @@ def save_saved_model(
         if isinstance(item.content, Codebook):
             packed[item.weight.variable.dtype].append((item.weight, item.content))
         # As a variable, a small weight would add more bookkeeping to the file than it has data.
-        elif item.transform or math.prod(item.weight.variable.shape) <= _MAX_CONSTANT_SIZE:
+        elif item.transform or item.weight.size <= _MAX_CONSTANT_SIZE:
             replacements.append(_serving.constant(item))
     resources = []
     for pairs in packed.values():
         resources.append(_DecodedWeights([codebook for _, codebook in pairs]))
         for i, (weight, _) in enumerate(pairs):
             read = functools.partial(resources[-1].read, i)
-            replacements.append(_model.Replacement(weight, read))
+            replacements.append(_transforms.Replacement(weight, read))
     # TensorFlow exports in this order, and a resource needs its variable to be there already.
     tracked = [*(each.packed for each in resources), *resources]
 
     def served(function: Any) -> Any:
         def serve(*inputs: Any) -> Any:
-            with _model.substituted(replacements):
+            with substitution.substituted(replacements):
                 return function(*inputs)
 
         return serve
 
     saved = {name: (served(function), signature) for name, (function, signature) in calls.items()}
-    if endpoints is None and _model.has_preprocessor(model):
+    if endpoints is None and _data.has_preprocessor(model):
         serve, signature = saved["serve"]
         if raw := _raw_signature(model, signature):
             saved["serve_raw"] = lambda x: serve(model.preprocessor(x)), raw
@@ -181,7 +183,7 @@ class _TensorFlowOps(_codebooks.GraphOps):
     def __init__(self, packed: tf.Tensor) -> None:
         self._packed, self._start = packed, 0
 
-    def unpack(self, field: _codebooks.Field, shape: Sequence[int]) -> tf.Tensor:
+    def unpack(self, field: packing.Field, shape: Sequence[int]) -> tf.Tensor:
         data = _slice(self._packed, self._start, field.packed.size)
         self._start += field.packed.size
         shifts = np.arange(0, 8, field.width, dtype=np.uint8)

@@ -8,8 +8,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, _stacking, distribute, kernels
-from weightbook._model import Replacement
+from weightbook import (
+    _codebooks,
+    _data,
+    _model,
+    _stacking,
+    _transforms,
+    _wrappers,
+)
+from weightbook._base import flags
+from weightbook._transforms import Replacement, substitution
+from weightbook.distribute._cluster.external_state import external_states
 from weightbook.embeddings import ClusteredEmbedding
 from weightbook.export import _lookups, _ragged_inputs, _reading
 
@@ -45,11 +54,11 @@ def endpoints_of(
         signature = getattr(function, "input_signature", None) if signature is None else signature
         if isinstance(function, keras.Layer):
             call = functools.partial(function, training=False)
-            found[name] = call, _model.signature_of(function, signature), function
+            found[name] = call, _data.signature_of(function, signature), function
         elif callable(function) and signature is not None:
             # A tf.function would replay a trace that has the weights in it.
             plain: Any = getattr(function, "python_function", function)
-            found[name] = plain, _model.signature_of(model, signature), keras.Layer(name=name)
+            found[name] = plain, _data.signature_of(model, signature), keras.Layer(name=name)
         else:
             raise ValueError(
                 f"The endpoint {name} must be a model, or a pair of a function and its input "
@@ -60,7 +69,7 @@ def endpoints_of(
 
 def check_own_weights(model: keras.Layer, endpoint: str, trace: Any) -> None:
     """An endpoint that reads another model's weights would be exported uncompressed."""
-    own = {id(_model.latent(variable)) for variable in model.variables}
+    own = {id(substitution.latent(variable)) for variable in model.variables}
     if other := [v.name for v in trace.variables if id(v) not in own and v.trainable]:
         raise ValueError(
             f"The endpoint {endpoint} reads {other[0]}, which is no weight of {model.name}. Take "
@@ -72,10 +81,10 @@ def read_only(
     model: keras.Layer, calls: Sequence[tuple[Callable[..., Any], list[Any]]], warn: bool = True
 ) -> Iterator[_reading.ModelWeight]:
     """The weights that these functions surely leave as they are. Any other must stay a variable."""
-    inner = (layer for layer in _model.layers(model) if not isinstance(layer, _model.Wrapper))
+    inner = (layer for layer in _model.layers(model) if not isinstance(layer, _wrappers.Wrapper))
     # A custom layer may write even to its kernel, as one that masks it does.
     is_stock = all(_model.is_stock(type(layer)) for layer in inner)
-    written = set() if is_stock else _model.written_in_calls(model, calls)
+    written = set() if is_stock else _data.written_in_calls(model, calls)
     for item in _reading.read(model, warn):
         layer = item.weight.layer
         is_fixed = isinstance(layer, _FIXED_AT_INFERENCE) or layer.quantization_mode
@@ -112,8 +121,8 @@ def save(
             raise ValueError(f"A SavedModel cannot have an endpoint named {name}. Choose another.")
         setattr(root, name, signatures[name])
     root.resources = [*resources, *_lookups.resources(model)]
-    root.tables = [state.served() for state in distribute.external_states(model.weights)]
-    with _model.replaceable(model, replacements), kernels.portable():
+    root.tables = [state.served() for state in external_states(model.weights)]
+    with _transforms.replaceable(model, replacements), flags.portable():
         traces = [function.get_concrete_function() for function in signatures.values()]
         for name, trace in zip(signatures, traces, strict=True):
             if name not in ("serve", "serve_raw"):

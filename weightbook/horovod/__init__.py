@@ -10,9 +10,6 @@ from typing import Any
 from weightbook.horovod import _batch_norm as _batch_norm
 from weightbook.horovod import _unsupported
 
-# Not public. For an optimizer that wraps another:
-from weightbook.horovod._optimizer import take_over_exchange as take_over_exchange
-
 __all__ = ["tensorflow"]
 
 

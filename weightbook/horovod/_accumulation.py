@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import distribute
+from weightbook.distribute._cluster.external_state import StandIn
 from weightbook.horovod import _gradients
 
 
@@ -48,7 +48,7 @@ class Accumulator:
         tf.cond(self._count.assign_add(1) % self.passes == 0, step_and_clear, only_wait)
 
     def _sum_of(self, variable: keras.Variable) -> tf.Variable:
-        if isinstance(variable, distribute.StandIn):
+        if isinstance(variable, StandIn):
             raise ValueError(
                 f"The gradients of the dynamic table {variable.state.name} cannot be added up over "
                 "several passes. Leave out backward_passes_per_step, and use a larger batch."

@@ -10,7 +10,11 @@ from typing import Any
 import tensorflow as tf
 
 from weightbook import distribute
-from weightbook.distribute import Average, Compression, ReduceOp
+from weightbook.distribute import Average, Compression
+from weightbook.distribute._cluster.world import entered
+from weightbook.distribute._collectives import transfer
+from weightbook.distribute._collectives.reduction import ReduceOp
+from weightbook.distribute._collectives.rendezvous import MismatchError
 from weightbook.horovod import _ranks
 from weightbook.horovod._ranks import global_process_set
 
@@ -30,11 +34,11 @@ def among_ranks(process_set: Any = global_process_set) -> Iterator[None]:
     """In this block, the collectives of `weightbook.distribute` count each process once."""
     _ranks.check_process_set(process_set)
     try:
-        with distribute.entered(_ranks.world()):
+        with entered(_ranks.world()):
             yield
-    except distribute.MismatchError as error:
+    except MismatchError as error:
         raise _MismatchError(None, None, str(error)) from None
-    except distribute.SplitsError as error:
+    except transfer.SplitsError as error:
         raise _SplitsError(None, None, str(error)) from None
 
 
@@ -131,7 +135,7 @@ def grouped_allgather(
     [64, 64]
     """
     with among_ranks(process_set), tf.name_scope(name or "grouped_allgather"):
-        return distribute.grouped_allgather(tensors)
+        return transfer.grouped_allgather(tensors)
 
 
 @_as_python

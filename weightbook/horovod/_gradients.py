@@ -8,8 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import distribute
-from weightbook.distribute import Average, ReduceOp
+from weightbook.distribute import Average
+from weightbook.distribute._cluster.external_state import StandIn
+from weightbook.distribute._collectives.reduction import ReduceOp
 from weightbook.horovod import _collectives, _ranks
 
 
@@ -56,7 +57,7 @@ class Exchange:
             return [g if x is None else x for g, x in zip(grads, shared, strict=True)]
 
         for gradient, variable in zip(shared, variables, strict=True):
-            if gradient is not None and isinstance(variable, distribute.StandIn):
+            if gradient is not None and isinstance(variable, StandIn):
                 variable.share_keys(world, gradient)
         divisor = world.workers if self.scale_local_gradients else 1
         triples = zip(grads, self._allreduce(shared), variables, strict=True)
@@ -66,7 +67,7 @@ class Exchange:
         if gradient is None or self.is_local(variable):
             return None
         # A dynamic table has no dense form.
-        if self.sparse_as_dense and not isinstance(variable, distribute.StandIn):
+        if self.sparse_as_dense and not isinstance(variable, StandIn):
             return tf.convert_to_tensor(gradient)
         return gradient
 

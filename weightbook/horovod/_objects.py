@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook import distribute
+from weightbook.distribute._collectives.transfer import allgather_bytes, broadcast_bytes
 from weightbook.horovod import _plain_data, _ranks
 from weightbook.horovod._collectives import among_ranks
 from weightbook.horovod._ranks import global_process_set
@@ -32,7 +32,7 @@ def broadcast_object(
     _check_eager("broadcast_object")
     is_root = _ranks.rank() == root_rank
     with among_ranks(process_set):
-        data = distribute.broadcast_bytes(_encoded(obj) if is_root else b"", root_rank)
+        data = broadcast_bytes(_encoded(obj) if is_root else b"", root_rank)
     return obj if is_root and not data.startswith(_FAILED) else _decoded(data, root_rank)
 
 
@@ -46,7 +46,7 @@ def allgather_object(
     """
     _check_eager("allgather_object")
     with among_ranks(process_set):
-        messages = distribute.allgather_bytes(_encoded(obj))
+        messages = allgather_bytes(_encoded(obj))
     return [_decoded(data, rank) for rank, data in enumerate(messages)]
 
 

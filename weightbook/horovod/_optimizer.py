@@ -15,7 +15,8 @@ from keras.optimizers import LossScaleOptimizer
 
 from weightbook._base import arguments
 from weightbook._compat import keras_loss_scaling, keras_optimizers
-from weightbook.distribute import Average, Compression, Min, ReduceOp, Sum
+from weightbook.distribute import Average, Compression, Min, Sum
+from weightbook.distribute._collectives.reduction import ReduceOp
 from weightbook.horovod import _collectives, _gradients, _ranks
 from weightbook.horovod._accumulation import Accumulator
 from weightbook.horovod._ranks import global_process_set
@@ -157,7 +158,7 @@ class _Distribution:
 
     def build(self, optimizer: keras.Optimizer, variables: Any) -> None:
         type(optimizer).build(optimizer, variables)
-        if wrapper := keras_loss_scaling.wrapper_that_is_building(optimizer):
+        for wrapper in keras_loss_scaling.wrappers_of(optimizer):
             _skip_steps_together(wrapper)
 
     def from_config(self, optimizer: keras.Optimizer, *args: Any, **kwargs: Any) -> keras.Optimizer:

@@ -7,8 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import distribute
 from weightbook._compat import keras_training
+from weightbook.distribute._cluster.ranks import init_ranks
+from weightbook.distribute._cluster.world import World
 from weightbook.horovod import _keras_2, _unsupported
 
 
@@ -16,7 +17,7 @@ from weightbook.horovod import _keras_2, _unsupported
 class _Ranks:
     """What `init` has found: the processes, and the host of each."""
 
-    world: distribute.World | None = None
+    world: World | None = None
     hosts: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -40,7 +41,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     for argument, value in ("comm", comm), ("process_sets", process_sets):
         if value is not None and value != []:
             _unsupported.refuse_process_sets(argument, value)
-    _ranks.world, _ranks.hosts = distribute.init_ranks()
+    _ranks.world, _ranks.hosts = init_ranks()
     _keras_2.accept_horovods_calls()
     if _ranks.world.workers > 1:
         _keep_xla_off()
@@ -76,7 +77,7 @@ def check_process_set(process_set: Any) -> None:
         _unsupported.refuse_process_sets("process_set", process_set)
 
 
-def world() -> distribute.World:
+def world() -> World:
     if _ranks.world is None:
         raise ValueError("Horovod has not been initialized. Call hvd.init() first.")
     return _ranks.world

@@ -4,7 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook.distribute import Average, Compression, ReduceOp
+from weightbook.distribute import Average, Compression
+from weightbook.distribute._collectives.reduction import ReduceOp
 from weightbook.horovod import _gradients
 from weightbook.horovod._ranks import global_process_set
 

@@ -6,7 +6,7 @@ their arguments, and `_dispatch` then chooses between `_triton` and `_xla`.
 
 import importlib.util
 
-from weightbook._codebooks import pack_rows
+from weightbook._base.packing import pack_rows
 from weightbook.kernels._backend import set_backend
 
 # The Triton kernels can be checked and timed on a machine that has no TensorFlow.
@@ -18,26 +18,6 @@ if importlib.util.find_spec("tensorflow"):
         snap_to_centroids,
     )
     from weightbook.kernels._embedding import embedding_gather, packed_embedding_gather
-
-# isort: split
-# Not public: for the packages above this one.
-from weightbook.kernels._flags import portable as portable
-from weightbook.kernels._flags import uncompiled as uncompiled
-from weightbook.kernels._selfcheck.runner import SelfCheck as SelfCheck
-from weightbook.kernels._selfcheck.timing import Benchmark as Benchmark
-
-if importlib.util.find_spec("tensorflow"):
-    from weightbook.kernels._codebook_tensors import Codebooks as Codebooks
-    from weightbook.kernels._embedding import checked_gather as checked_gather
-    from weightbook.kernels._index_words import from_words as from_words
-    from weightbook.kernels._index_words import to_words as to_words
-    from weightbook.kernels._index_words import word_count as word_count
-    from weightbook.kernels._layout import index_dtype as index_dtype
-    from weightbook.kernels._layout import shape_of as shape_of
-    from weightbook.kernels._xla.grid import largest_magnitudes as largest_magnitudes
-    from weightbook.kernels._xla.grid import nearest_integers as nearest_integers
-    from weightbook.kernels._xla.grid import snap_to_grid as snap_to_grid
-    from weightbook.kernels._xla.masks import masked as masked
 
 __all__ = [
     "centroid_gradient",

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from weightbook._base import flags
 from weightbook._compat import tf_functions
-from weightbook.kernels import _backend, _first_use, _flags, _variables
+from weightbook.kernels import _backend, _first_use, _variables
 from weightbook.kernels._triton import calls, jobs, tile_sizes
 
 Job = Callable[..., Sequence[tf.Tensor]]
@@ -69,7 +70,7 @@ def _run_in_triton(
 def uses_triton() -> bool:
     """Whether a job that is called now gets a Triton version. Warns if a GPU must do without."""
     setting = _backend.setting()
-    if setting == "xla" or _flags.portable.is_set() or _flags.uncompiled.is_set():
+    if setting == "xla" or flags.portable.is_set() or flags.uncompiled.is_set():
         return False
     if setting == "auto" and not gpus():
         return False

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook import _codebooks
+from weightbook._base import packing
 from weightbook.kernels import _dispatch, _layout, _variables
 from weightbook.kernels._triton import jobs
 from weightbook.kernels._xla import embedding as xla_embedding
@@ -89,7 +89,7 @@ def packed_embedding_gather(
     channels = 1 if axis is None else (packed.shape[0], width)[axis]
     codebooks = _layout.as_codebooks(tf.convert_to_tensor(centroids), channels, axis)
     k = codebooks.shape[-1]
-    row_bytes = _codebooks.packed_size(width, _codebooks.index_bits(k))
+    row_bytes = packing.packed_size(width, packing.index_bits(k))
     if packed.dtype != tf.uint8 or packed.shape[1] != row_bytes:
         raise ValueError(
             f"With {width} indices into {k} centroids, packed must be uint8 with {row_bytes} "

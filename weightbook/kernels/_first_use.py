@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook.kernels import _flags
+from weightbook._base import flags
 from weightbook.kernels._triton import calls
 
 Job = Callable[..., Sequence[Any]]
@@ -86,7 +86,7 @@ class _Trial:
                 axes.remove(axis)
 
     def run(self, function: Job, xla_job: Job) -> str | None:
-        with tf.device("CPU:0"), _flags.uncompiled():
+        with tf.device("CPU:0"), flags.uncompiled():
             operands = list(map(tf.constant, self._operands()))
             expected = xla_job(*operands, **self._options)
         for gpu in tf.config.list_logical_devices("GPU"):

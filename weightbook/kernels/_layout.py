@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook import _codebooks
+from weightbook._base import packing
 
 Axis = int | Sequence[int] | None
 # Each size is an integer, or a scalar tensor if it is not known while tracing.
@@ -21,7 +21,7 @@ Layout = tuple[Any, Any, Any]
 
 def index_dtype(number_of_clusters: int) -> tf.DType:
     """The narrowest type that holds an index into this many centroids."""
-    return tf.as_dtype(_codebooks.index_type(number_of_clusters))
+    return tf.as_dtype(packing.index_type(number_of_clusters))
 
 
 def shape_of(tensor: tf.Tensor) -> list[Any]:
@@ -66,7 +66,7 @@ def as_codebooks(centroids: tf.Tensor, channels: Any, axis: Axis) -> tf.Tensor:
     """Checks the shape of the user's centroids, and gives them as `[channels, k]`."""
     channels = channels if isinstance(channels, int) else None
     expected = [None] if axis is None else [channels, None]
-    shape, most = centroids.shape, _codebooks.MAX_CLUSTERS
+    shape, most = centroids.shape, packing.MAX_CLUSTERS
     if not shape.is_compatible_with(expected) or not 1 <= (shape[-1] or 0) <= most:
         wanted = "[k]" if axis is None else f"[{channels or 'channels'}, k]"
         raise ValueError(

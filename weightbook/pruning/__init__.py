@@ -2,7 +2,7 @@
 
 from weightbook.pruning._callbacks import PruningSummaries, UpdatePruningStep
 from weightbook.pruning._policies import PruneForLatencyOnXNNPack, PruningPolicy
-from weightbook.pruning._prune import prune_low_magnitude, prune_scope, strip_pruning
+from weightbook.pruning._prune import prune_low_magnitude, prune_scope, step, strip_pruning
 from weightbook.pruning._schedules import ConstantSparsity, PolynomialDecay, PruningSchedule
 from weightbook.pruning._selection import PrunableLayer
 from weightbook.pruning._wrapper import sparsity
@@ -19,5 +19,6 @@ __all__ = [
     "prune_low_magnitude",
     "prune_scope",
     "sparsity",
+    "step",
     "strip_pruning",
 ]

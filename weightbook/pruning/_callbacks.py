@@ -7,8 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _model
+from weightbook import _model, _transforms
 from weightbook._base import arguments
+from weightbook._transforms import substitution
 
 
 class UpdatePruningStep(keras.callbacks.Callback):
@@ -56,8 +57,8 @@ class PruningSummaries(keras.callbacks.TensorBoard):
         super().on_epoch_end(epoch, logs)
         step = int(self.model.optimizer.iterations.numpy())
         with self._pruning_writer.as_default(step), tf.summary.record_if(True):
-            for weight in filter(_model.is_pruned, _model.weights(self.model)):
-                sizes = np.abs(np.asarray(_model.top_of(weight).final_values(), np.float32))
+            for weight in filter(_transforms.is_pruned, _model.weights(self.model)):
+                sizes = np.abs(np.asarray(substitution.top_of(weight).final_values(), np.float32))
                 tf.summary.scalar(f"pruning/{weight.key}/sparsity", np.mean(sizes == 0))
                 least = sizes.min(where=sizes > 0, initial=sizes.max())
                 tf.summary.scalar(f"pruning/{weight.key}/threshold", least)

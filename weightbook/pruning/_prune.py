@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import _model, _stacking
+from weightbook import _model, _stacking, _transforms, _wrappers
 from weightbook._base import arguments
 from weightbook.pruning import _settings
 from weightbook.pruning._policies import PruningPolicy
@@ -84,7 +84,31 @@ def prune_low_magnitude(
     def wrap(layer: keras.Layer) -> keras.Layer:
         return _wrap(layer, Options(settings, rules, policy=pruning_policy), name, input_shape)
 
-    return _model.wrap_each(to_prune, "to_prune", in_place, wrap, bool(rules or name))
+    return _wrappers.wrap_each(to_prune, "to_prune", in_place, wrap, bool(rules or name))
+
+
+def step(model: keras.Layer) -> None:
+    """Tells a pruned model that its weights have taken a step. A Keras optimizer does so itself.
+
+    >>> pruned = wb.pruning.prune_low_magnitude(model, wb.pruning.ConstantSparsity(0.5, 2))
+    >>> weights = pruned.trainable_weights
+    >>> for _ in range(2):
+    ...     with tf.GradientTape() as tape:
+    ...         loss = tf.reduce_mean(pruned(x, training=True) ** 2)
+    ...     for weight, gradient in zip(weights, tape.gradient(loss, weights)):
+    ...         _ = weight.assign_sub(0.1 * gradient)
+    ...     wb.pruning.step(pruned)
+    >>> wb.pruning.sparsity(pruned)["hidden/kernel"]
+    0.5
+
+    Call it in a loop that changes the weights in any other way. It can be part of a `tf.function`,
+    and runs on each replica. Several calls with no training call between them count as one.
+    """
+    _model.check_layer(model, "model")
+    if not (clocks := {each.listener: None for each in _pruned_weights(model)}):
+        raise ValueError(f"{model.name} is not pruned. Give what prune_low_magnitude returned.")
+    for clock in clocks:
+        clock.step(True)
 
 
 def strip_pruning(model: Any) -> Any:
@@ -100,7 +124,7 @@ def strip_pruning(model: Any) -> Any:
     clustered or quantized, it stays so, and goes on keeping its zeros.
     """
     _model.check_layer(model, "model")
-    pruned = [each for each in _model.transforms_in(model) if isinstance(each, PrunedWeight)]
+    pruned = _pruned_weights(model)
     if pruned and all(np.all(each.mask) for each in pruned):
         warnings.warn(
             f"Nothing in {model.name} has been pruned yet. Train it up to the schedule's steps, "
@@ -108,7 +132,7 @@ def strip_pruning(model: Any) -> Any:
             stacklevel=2,
         )
     _stacking.codebooks(model)  # This brings the indices, which take the mask's place, up to date.
-    return _model.strip(model, _model.Stage.PRUNED)
+    return _wrappers.strip(model, _transforms.Stage.PRUNED)
 
 
 def prune_scope() -> Any:
@@ -124,18 +148,22 @@ def prune_scope() -> Any:
     return keras.saving.custom_object_scope({cls.__name__: cls for cls in classes})
 
 
+def _pruned_weights(model: keras.Layer) -> list[Any]:
+    return [each for each in _wrappers.transforms_in(model) if isinstance(each, PrunedWeight)]
+
+
 def _wrap(
     layer: keras.Layer, options: Options, name: str | None, input_shape: Sequence[int | None] | None
 ) -> keras.Layer:
     is_model = isinstance(layer, keras.Model)
     if isinstance(layer, PruneLowMagnitude) and not is_model:  # As `clone_model` may pass one.
         return layer
-    if isinstance(layer, _model.Wrapper):
-        _model.check_before(layer, _model.Stage.PRUNED)
+    if isinstance(layer, _wrappers.Wrapper):
+        _wrappers.check_before(layer, _transforms.Stage.PRUNED)
     if is_model and options.policy:
         options.policy.ensure_model_supports_pruning(layer)
-    wrapper = _model.wrap(PrunedModel if is_model else PruneLowMagnitude, layer, options, name)
-    _model.set_input_shape(wrapper, input_shape)
-    if is_model and wrapper.built and not _model.transforms_of(wrapper):
+    wrapper = _wrappers.wrap(PrunedModel if is_model else PruneLowMagnitude, layer, options, name)
+    _wrappers.set_input_shape(wrapper, input_shape)
+    if is_model and wrapper.built and not _wrappers.transforms_of(wrapper):
         warnings.warn(f"{layer.name} has no weight left to prune.", stacklevel=6)
     return wrapper

@@ -124,9 +124,7 @@ class PolynomialDecay(_Periodic):
                 "A pruned value stays zero, so final_sparsity must be at least the initial one, "
                 f"{initial_sparsity}; got {final_sparsity}."
             )
-        if not isinstance(power, numbers.Real) or not float(power) > 0:
-            raise ValueError(f"power must be a number above 0; got {power!r}.")
-        self.power: float = float(power)
+        self.power = arguments.positive("power", power)
 
     def __call__(self, step: Any) -> tuple[Any, Any]:
         steps_left = tf.cast(self.end_step - step, tf.float32)

@@ -1,12 +1,13 @@
 """The mask that a schedule changes, and the count of steps that all such masks follow."""
 
 import functools
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from weightbook import _model, distribute
-from weightbook._compat import keras_optimizers
+from weightbook import _transforms
+from weightbook.distribute._cluster.variables import replica_local_variable
 from weightbook.pruning import _masks
 from weightbook.pruning._settings import Settings
 
@@ -22,8 +23,8 @@ class Clock:
     """
 
     def __init__(self) -> None:
-        self.steps = distribute.replica_local_variable(
-            _model.OwnVariable, keras.initializers.Zeros(), (2,), "int64", "pruning_steps"
+        self.steps = replica_local_variable(
+            _transforms.OwnVariable, keras.initializers.Zeros(), (2,), "int64", "pruning_steps"
         )
         self.weights: list[PrunedWeight] = []
 
@@ -38,16 +39,16 @@ class Clock:
             is_due, sparsity = _plan_for_step(weights[0].settings, done + 1)
             tf.cond(is_due, functools.partial(_prune, weights, sparsity), lambda: None)
 
-    def after_step(self, optimizer: keras.Optimizer) -> None:
+    def step(self, is_taken: Any) -> None:
         # Each weight reports the step, and so this must not simply add one.
-        stepped = tf.cast(keras_optimizers.is_updating(optimizer), tf.int64)
+        stepped = tf.cast(is_taken, tf.int64)
         self.steps.assign(tf.maximum(self.steps, tf.stack([tf.zeros_like(stepped), stepped])))
 
 
-class PrunedWeight(_model.Mask):
+class PrunedWeight(_transforms.Mask):
     """Zeroes the smallest values of a weight when its clock says so. They then stay zero."""
 
-    def __init__(self, source: _model.Source, settings: Settings, clock: Clock) -> None:
+    def __init__(self, source: _transforms.Source, settings: Settings, clock: Clock) -> None:
         super().__init__(source)
         self.settings, self.listener = settings, clock
         clock.weights.append(self)
@@ -56,7 +57,7 @@ class PrunedWeight(_model.Mask):
         settings, (values, before) = self.settings, self.read()
         magnitudes = tf.abs(tf.cast(tf.stop_gradient(values), tf.float32))
         if settings.sparsity_m_by_n:
-            axis = _model.input_axis(self.weight)
+            axis = self.weight.input_axis
             kept = _masks.m_by_n(magnitudes, *settings.sparsity_m_by_n, axis)
         elif settings.block_size != (1, 1):
             blocks = settings.block_size, settings.block_pooling_type

@@ -18,17 +18,6 @@ from weightbook.quantization._schemes import (
 )
 from weightbook.quantization._wrapper import bits
 
-# isort: split
-# Not public: for the exporters.
-from weightbook.quantization._activations.ranges import ranges_times as ranges_times
-from weightbook.quantization._record import check_record as check_record
-from weightbook.quantization._record import check_recordable as check_recordable
-from weightbook.quantization._record import record_of as record_of
-from weightbook.quantization._record import restore_ranges as restore_ranges
-from weightbook.quantization._record import wrap_from_record as wrap_from_record
-from weightbook.quantization._weight import QuantizedWeight as QuantizedWeight
-from weightbook.quantization._wrapper import has_learned_ranges as has_learned_ranges
-
 __all__ = [
     "Default8BitClusterPreserveQuantizeScheme",
     "Default8BitPrunePreserveQuantizeScheme",

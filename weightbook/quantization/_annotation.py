@@ -5,22 +5,22 @@ from typing import Any
 
 import keras
 
-from weightbook import _model
+from weightbook import _model, _transforms, _wrappers
 from weightbook.quantization._custom import QuantizeConfig
 
 
 @keras.saving.register_keras_serializable("weightbook")
-class QuantizeAnnotate(_model.Wrapper):
+class QuantizeAnnotate(_wrappers.Wrapper):
     """A wrapper that transforms nothing. Its options are a `QuantizeConfig`, or None."""
 
-    _stage = _model.Stage.QUANTIZED
+    _stage = _transforms.Stage.QUANTIZED
     _format_name, _format_version = "annotation", 1
 
-    def _create_transforms(self) -> list[_model.Transform]:
+    def _create_transforms(self) -> list[_transforms.Transform]:
         return []
 
     def _options_config(self) -> dict[str, Any]:
-        return {"quantize_config": keras.saving.serialize_keras_object(_model.options_of(self))}
+        return {"quantize_config": keras.saving.serialize_keras_object(_wrappers.options_of(self))}
 
     @classmethod
     def _read_options(cls, config: Mapping[str, Any], custom_objects: Any) -> Any:
@@ -28,7 +28,7 @@ class QuantizeAnnotate(_model.Wrapper):
 
 
 @keras.saving.register_keras_serializable("weightbook")
-class AnnotatedModel(QuantizeAnnotate, _model.ModelWrapper):
+class AnnotatedModel(QuantizeAnnotate, _wrappers.ModelWrapper):
     """What `quantize_annotate_model` returns."""
 
     def _in_words(self) -> str:
@@ -54,7 +54,7 @@ def quantize_annotate_layer(
     if not isinstance(quantize_config, QuantizeConfig | None):
         raise ValueError(f"quantize_config must be a QuantizeConfig; got {quantize_config!r}.")
     cls = AnnotatedModel if isinstance(to_annotate, keras.Model) else QuantizeAnnotate
-    return _model.wrap(cls, to_annotate, quantize_config, None)
+    return _wrappers.wrap(cls, to_annotate, quantize_config, None)
 
 
 def quantize_annotate_model(to_annotate: keras.Model) -> Any:
@@ -69,7 +69,7 @@ def quantize_annotate_model(to_annotate: keras.Model) -> Any:
 
 def annotations(model: keras.Layer) -> dict[str, QuantizeConfig | None]:
     """The config of each marked layer, by its key."""
-    marks = [x for x in _model.wrappers(model) if isinstance(x, QuantizeAnnotate)]
-    marks.sort(key=lambda mark: _model.options_of(mark) is not None)  # A config wins.
-    by_id = {id(_model.unwrapped(mark)): _model.options_of(mark) for mark in marks}
+    marks = [x for x in _wrappers.wrappers(model) if isinstance(x, QuantizeAnnotate)]
+    marks.sort(key=lambda mark: _wrappers.options_of(mark) is not None)  # A config wins.
+    by_id = {id(_model.unwrapped(mark)): _wrappers.options_of(mark) for mark in marks}
     return {key: by_id[id(x)] for key, x in _model.layers_by_key(model).items() if id(x) in by_id}

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import _model
-from weightbook._model import Masked
+from weightbook import _transforms
+from weightbook._transforms import Masked, shadowing
 from weightbook.quantization._activations import sites
 from weightbook.quantization.quantizers import Quantizer
 
@@ -74,12 +74,14 @@ class _Built:
         return tf.cast(rounded, tensor.dtype)
 
 
-class CustomQuantizedWeight(_model.Transform):
+class CustomQuantizedWeight(_transforms.Transform):
     """Leaves the rounding of a weight to a quantizer."""
 
-    stage = _model.Stage.QUANTIZED
+    stage = _transforms.Stage.QUANTIZED
 
-    def __init__(self, source: _model.Source, quantizer: Quantizer, owner: keras.Layer) -> None:
+    def __init__(
+        self, source: _transforms.Source, quantizer: Quantizer, owner: keras.Layer
+    ) -> None:
         super().__init__(source)
         self.reads_rows = False
         self._round = _Built(quantizer, self.weight.variable.shape, self.weight.key, owner)
@@ -130,5 +132,5 @@ class CustomActivations:
             return type(layer).call(view, *args, **kwargs)
 
         if self._activations:
-            _model.shadow(layer, "call", call)
+            shadowing.shadow(layer, "call", call)
         sites.intercept(layer, lambda place, y: rounded(self._outputs[place], y), self._outputs)

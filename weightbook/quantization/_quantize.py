@@ -5,10 +5,11 @@ from typing import Any
 
 import keras
 
-from weightbook import _model, _stacking, distribute
+from weightbook import _model, _stacking, _transforms, _wrappers
 from weightbook._base import arguments
 from weightbook._codebooks import Codebook
-from weightbook.quantization import _annotation, _planning
+from weightbook.distribute._cluster.variables import scope_of
+from weightbook.quantization import _annotation, _choosing
 from weightbook.quantization._annotation import AnnotatedModel, QuantizeAnnotate
 from weightbook.quantization._custom import QuantizeConfig
 from weightbook.quantization._schemes import DefaultNBitQuantizeScheme
@@ -54,7 +55,7 @@ def quantize_model(
     _model.check_layer(to_quantize, "to_quantize")
     scheme = DefaultNBitQuantizeScheme(num_bits_weight=parse_bits("bits", bits))
     marked = {"": None} | _annotation.annotations(to_quantize)
-    rules, in_place = _planning.parse_overrides(overrides), arguments.flag("in_place", in_place)
+    rules, in_place = _choosing.parse_overrides(overrides), arguments.flag("in_place", in_place)
     return _quantize(to_quantize, marked, scheme, rules, in_place)
 
 
@@ -99,9 +100,9 @@ def strip_quantization(model: Any) -> Any:
     result is an uncompiled copy, which is still pruned or clustered if the model was.
     """
     _model.check_layer(model, "model")
-    tops = {weight.key: _model.source_of(weight.variable) for weight in _model.weights(model)}
+    tops = {weight.key: weight.transform for weight in _model.weights(model)}
     rounded = {key: top.describe() for key, top in tops.items() if isinstance(top, QuantizedWeight)}
-    stripped = _model.strip(model, _model.Stage.QUANTIZED)
+    stripped = _wrappers.strip(model, _transforms.Stage.QUANTIZED)
     # A clustered weight computes with its centroids, and so those must be rounded too.
     for key, clustered in _stacking.clustered_weights(stripped).items():
         if isinstance(book := rounded.get(key), Codebook) and not clustered.is_custom:
@@ -116,7 +117,7 @@ def strip_clustering_cqat(to_strip: Any) -> Any:
     >>> np.array_equal(wb.quantization.strip_clustering_cqat(aware)(x), aware(x))
     True
     """
-    return _stacking.strip(to_strip, _model.Stage.CLUSTERED)
+    return _stacking.strip(to_strip, _transforms.Stage.CLUSTERED)
 
 
 def quantize_scope(*args: Mapping[str, Any]) -> Any:
@@ -147,12 +148,12 @@ def _quantize(
             f"{model.name} is a layer. Annotate it in a model, and use quantize_apply."
         )
     _model.check_model(model)
-    if inner := next((x for x in _model.wrappers(model) if isinstance(x, QuantizedModel)), None):
+    if inner := next((x for x in _wrappers.wrappers(model) if isinstance(x, QuantizedModel)), None):
         raise ValueError(f"{inner.name} is already quantized. Call strip_quantization first.")
-    with distribute.scope_of(model.weights):
+    with scope_of(model.weights):
         if not in_place:
-            (model,) = _model.copies(
+            (model,) = _wrappers.copies(
                 [model], "model", lambda x: not isinstance(x, QuantizeAnnotate)
             )
-        plan = _planning.plan(model, marked, scheme, rules)
-        return _model.wrap(QuantizedModel, model, Options(plan), None)
+        choices = _choosing.choose(model, marked, scheme, rules)
+        return _wrappers.wrap(QuantizedModel, model, Options(choices), None)

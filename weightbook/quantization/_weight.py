@@ -4,9 +4,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, _stacking, kernels
+from weightbook import _codebooks, _stacking, _transforms
 from weightbook._codebooks import Codebook, Spec
-from weightbook._model import Masked
+from weightbook._transforms import Masked
+from weightbook.kernels._xla.grid import largest_magnitudes, nearest_integers, snap_to_grid
 from weightbook.quantization._settings import Settings
 
 # For normally distributed values, the steps that lose the least, as multiples of their RMS. With so
@@ -16,19 +17,21 @@ _BEST_STEPS = {2: 1.22, 4: 0.353}
 _ON_GRID = 1e-3
 
 
-class QuantizedWeight(_model.Transform):
+class QuantizedWeight(_transforms.Transform):
     """Rounds to the integers from -127 to 127, or -7 to 7, or -1 to 1. It has no variables.
 
     Rounding keeps zeros, and equal values stay equal wherever they share a scale. A scale for each
     channel also gives the same integers with a BatchNorm folded in as without.
     """
 
-    stage = _model.Stage.QUANTIZED
+    stage = _transforms.Stage.QUANTIZED
 
-    def __init__(self, source: _model.Source, settings: Settings, norm: keras.Layer | None) -> None:
+    def __init__(
+        self, source: _transforms.Source, settings: Settings, norm: keras.Layer | None
+    ) -> None:
         super().__init__(source)
         assert settings.bits is not None
-        shape, axis = tuple(self.weight.variable.shape), _model.channel_axes(self.weight)
+        shape, axis = self.weight.shape, self.weight.channel_axes
         self._spec = Spec.of(_codebooks.grid_scheme(settings.bits), shape, "float32", axis)
         # A grid may have one more integer below zero than above, which is not used.
         self._largest, self._norm = self._spec.integer_range[1], norm
@@ -40,9 +43,9 @@ class QuantizedWeight(_model.Transform):
     def apply(self, inputs: Masked, rows: tf.Tensor | None, training: bool) -> Masked:
         values = tf.cast(tf.stop_gradient(inputs.values), tf.float32)
         scales = self._scales(values)
-        rounded = kernels.snap_to_grid(values, scales, -self._largest, self._largest)
+        rounded = snap_to_grid(values, scales, -self._largest, self._largest)
         rounded = tf.cast(rounded, inputs.values.dtype)
-        return Masked(_model.straight_through(inputs.values, rounded), inputs.mask)
+        return Masked(_transforms.straight_through(inputs.values, rounded), inputs.mask)
 
     def hint(self) -> Codebook | None:
         content = self.describe()
@@ -75,7 +78,7 @@ class QuantizedWeight(_model.Transform):
         return tf.cast(self.source.final_values(), tf.float32)
 
     def _integers(self, values: tf.Tensor, scales: tf.Tensor) -> tf.Tensor:
-        return kernels.nearest_integers(values, scales, -self._largest, self._largest)
+        return nearest_integers(values, scales, -self._largest, self._largest)
 
     def _scales(self, values: tf.Tensor) -> tf.Tensor:
         if self._norm is None:
@@ -85,7 +88,7 @@ class QuantizedWeight(_model.Transform):
 
     def _scales_as_folded(self, values: tf.Tensor) -> tf.Tensor:
         axes = self._shared_axes
-        largest = kernels.largest_magnitudes(values, axes)
+        largest = largest_magnitudes(values, axes)
         covering = tf.maximum(largest / self._largest, _codebooks.MIN_GRID_SCALE)
         if self.bits not in _BEST_STEPS:
             return covering

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _model, _stacking
+from weightbook import _model, _stacking, _transforms, _wrappers
 from weightbook._base import terminal
 from weightbook._stacking import Start
 from weightbook.quantization._activations import sites
@@ -23,7 +23,7 @@ from weightbook.quantization.quantizers import Quantizer
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Choices:
     """What a wrapper is to do. It is saved whole, so that a change of rules cannot change a model.
 
     Attributes:
@@ -38,11 +38,14 @@ class Plan:
 
     def to_config(self) -> dict[str, Any]:
         """All but the `configs`."""
-        return {"plan": _model.plan_to_config(self.by_key), "sites": list(map(list, self.sites))}
+        weights = [[key, each.to_config()] for key, each in self.by_key.items()]
+        return {"plan": weights, "sites": list(map(list, self.sites))}
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], configs: dict[str, QuantizeConfig]) -> "Plan":
-        by_key = _model.plan_from_config(config["plan"], Settings.from_config)
+    def from_config(
+        cls, config: Mapping[str, Any], configs: dict[str, QuantizeConfig]
+    ) -> "Choices":
+        by_key = {key: Settings.from_config(each) for key, each in config["plan"]}
         return cls(by_key, [Site(*site) for site in config["sites"]], configs)
 
     def layer_keys(self) -> set[str]:
@@ -52,40 +55,42 @@ class Plan:
 
 @dataclasses.dataclass
 class Options:
-    """A plan, and the wrapper's members that Keras must not track."""
+    """The choices, and the wrapper's members that Keras must not track."""
 
-    plan: Plan
+    choices: Choices
     start: Start = Start.FITTED
     ranges: Ranges = dataclasses.field(init=False)
     custom: list[CustomActivations] = dataclasses.field(init=False)
 
 
 @keras.saving.register_keras_serializable("weightbook")
-class QuantizedModel(_model.ModelWrapper):
+class QuantizedModel(_wrappers.ModelWrapper):
     """Runs a model with its weights and activations rounded as in an int8 file."""
 
-    _stage = _model.Stage.QUANTIZED
+    _stage = _transforms.Stage.QUANTIZED
     _format_name, _format_version = "quantization", 2
 
     def _create_transforms(self) -> list[Any]:
-        options: Options = _model.options_of(self)
-        plan, layers = options.plan, _model.layers_by_key(self.layer)
-        sources = self._sources(plan.by_key)
-        if missing := sorted(plan.layer_keys() - layers.keys()):
+        options: Options = _wrappers.options_of(self)
+        choices, layers = options.choices, _model.layers_by_key(self.layer)
+        sources = self._sources(choices.by_key)
+        if missing := sorted(choices.layer_keys() - layers.keys()):
             raise ValueError(
                 f"{self.name} was saved with the layer {missing[0]}, and has none now. Load it "
                 "with the code that saved it."
             )
-        kept = {key: settings.kept for key, settings in plan.by_key.items()}
+        kept = {key: settings.kept for key, settings in choices.by_key.items()}
         tops = _stacking.stacks(sources, kept, options.start)
-        for key, settings in plan.by_key.items():
+        for key, settings in choices.by_key.items():
             if settings.bits:
                 norm = layers[settings.norm] if settings.norm else None
                 tops[key] = QuantizedWeight(tops[key], settings, norm)
-        for key, quantizer in custom_quantizers(self.layer, plan.configs).items():
+        for key, quantizer in custom_quantizers(self.layer, choices.configs).items():
             tops[key] = CustomQuantizedWeight(tops[key], quantizer, self)
-        options.custom = [CustomActivations(k, layers[k], c, self) for k, c in plan.configs.items()]
-        options.ranges = ranges = Ranges(plan.sites)
+        options.custom = [
+            CustomActivations(k, layers[k], c, self) for k, c in choices.configs.items()
+        ]
+        options.ranges = ranges = Ranges(choices.sites)
         self.range_extents, self.range_updates = ranges.extents, ranges.updates
         return [top for key, top in tops.items() if top is not sources[key]]
 
@@ -96,7 +101,7 @@ class QuantizedModel(_model.ModelWrapper):
             positions.setdefault(site.layer, {})[site.place] = position
         for key, places in positions.items():
             sites.intercept(layers[key], functools.partial(_round, ranges, places), places)
-        for custom in _model.options_of(self).custom:
+        for custom in _wrappers.options_of(self).custom:
             custom.attach(lambda: ranges.is_learning)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +112,7 @@ class QuantizedModel(_model.ModelWrapper):
             return super().call(*args, **kwargs)
 
     def _options_for_copy(self) -> Options:
-        return Options(_model.options_of(self).plan, Start.BLANK)
+        return Options(_wrappers.options_of(self).choices, Start.BLANK)
 
     def _in_words(self) -> str:
         rows = [(key, f"{width}-bit") for key, width in bits(self).items()]
@@ -115,14 +120,14 @@ class QuantizedModel(_model.ModelWrapper):
         return f"{title}\n{terminal.format_table(rows, indent=2)}"
 
     def _options_config(self) -> dict[str, Any]:
-        plan: Plan = _model.options_of(self).plan
-        configs = keras.saving.serialize_keras_object(list(map(list, plan.configs.items())))
-        return {"quantize_configs": configs} | plan.to_config()
+        choices: Choices = _wrappers.options_of(self).choices
+        configs = keras.saving.serialize_keras_object(list(map(list, choices.configs.items())))
+        return {"quantize_configs": configs} | choices.to_config()
 
     @classmethod
     def _read_options(cls, config: Mapping[str, Any], custom_objects: Any) -> Options:
         configs = keras.saving.deserialize_keras_object(config["quantize_configs"], custom_objects)
-        return Options(Plan.from_config(config, dict(configs)), Start.QUICK)
+        return Options(Choices.from_config(config, dict(configs)), Start.QUICK)
 
 
 def bits(model: keras.Layer) -> dict[str, int]:
@@ -133,17 +138,17 @@ def bits(model: keras.Layer) -> dict[str, int]:
     {'hidden/kernel': 4, 'logits/kernel': 8}
     """
     _model.check_layer(model, "model")
-    tops = {weight.key: _model.source_of(weight.variable) for weight in _model.weights(model)}
+    tops = {weight.key: weight.transform for weight in _model.weights(model)}
     return {key: top.bits for key, top in tops.items() if isinstance(top, QuantizedWeight)}
 
 
 def ranges_of(wrapper: QuantizedModel) -> Ranges:
-    return _model.options_of(wrapper).ranges
+    return _wrappers.options_of(wrapper).ranges
 
 
 def has_learned_ranges(model: keras.Layer) -> bool:
     """Whether a part of the model is quantized, and each such part has been trained since."""
-    parts = [ranges_of(x) for x in _model.wrappers(model) if isinstance(x, QuantizedModel)]
+    parts = [ranges_of(x) for x in _wrappers.wrappers(model) if isinstance(x, QuantizedModel)]
     return bool(parts) and all(np.any(each.updates) or not each.sites for each in parts)
 
 

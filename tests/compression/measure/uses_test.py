@@ -27,7 +27,7 @@ class UsesTest(helpers.TestCase):
         """How many uses the first weight has, their outer products, and its true gradient."""
         model(x := tf.constant(x))
         weight = _model.weights(model)[0]
-        axis, counts = _model.channel_axes(weight), []
+        axis, counts = weight.channel_axes, []
         channels, _ = gradients.matrix_shape(weight)
         runner = _running.Runner(model, [x], holds_out=False)
 

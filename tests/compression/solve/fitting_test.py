@@ -8,13 +8,14 @@ from absl.testing import parameterized
 from keras import layers
 
 from tests import helpers
-from weightbook import _model, export
+from weightbook import _model
 from weightbook.compression import Choice
 from weightbook.compression._measure.calibration import Curvature
 from weightbook.compression._solve.channel_feedback import ChannelFeedback
 from weightbook.compression._solve.coded_fitting import CodedFitter
 from weightbook.compression._solve.fitting import Fitter
 from weightbook.compression._solve.grid_fitting import GridFitter
+from weightbook.export._targets import target_named
 
 
 @helpers.quick
@@ -53,7 +54,7 @@ class EveryFitterTest(helpers.TestCase):
     @parameterized.parameters(
         (Fitter, Choice(3, "group")),
         (Fitter, Choice(3, "tensor")),
-        (functools.partial(GridFitter, target=export.target_named("litert")), Choice(4, "channel")),
+        (functools.partial(GridFitter, target=target_named("litert")), Choice(4, "channel")),
         (CodedFitter, Choice(3, "coded")),
     )
     def test_feedback_between_channels_lowers_the_loss(self, fitter, choice):

@@ -12,7 +12,7 @@ import weightbook as wb
 from tests import helpers
 from tests.distribute import cluster
 from tests.distribute.cluster import REPLICAS, SIZE, STRATEGY, WORKER, WORKERS
-from weightbook import _model
+from weightbook import _wrappers
 
 layers = keras.layers
 # Batches of 5, 5 and 1: uneven shares, and then replicas with no example.
@@ -30,7 +30,7 @@ def both(build, **options):
             pair[-1].compile(
                 **{"optimizer": "sgd", "loss": "mse"} | {k: v() for k, v in options.items()}
             )
-    if not isinstance(pair[1], _model.Wrapper):
+    if not isinstance(pair[1], _wrappers.Wrapper):
         wb.distribute.prepare(pair[1])
     return pair
 

@@ -11,6 +11,7 @@ import weightbook as wb
 from tests import helpers
 from tests.embeddings import support
 from weightbook import _codebooks
+from weightbook._base import packing
 from weightbook.embeddings import (
     ClusteredEmbedding,
     DynamicEmbedding,
@@ -59,7 +60,7 @@ class ClusterTableTest(support.TestCase):
             "centroids": helpers.normal(*spec.table_shape),
             "indices": rng.integers(spec.clusters, size=spec.shape, dtype="uint8"),
         }
-        keys, packed = np.arange(count) * 3 - 70, _codebooks.pack_rows(arrays["indices"], 2**bits)
+        keys, packed = np.arange(count) * 3 - 70, packing.pack_rows(arrays["indices"], 2**bits)
         layer = ClusteredEmbedding(width, count=count, bits=bits)
         layer.set_weights([keys, packed, arrays["centroids"]])
         rows = rng.permutation(count)

@@ -12,7 +12,6 @@ from absl.testing import absltest, parameterized
 import weightbook as wb
 from tests import helpers
 from tests.embeddings import support
-from weightbook._compat import call_stack
 from weightbook.embeddings import DynamicEmbedding
 from weightbook.embeddings._storage import schema
 
@@ -28,6 +27,51 @@ layer.assign(np.arange(90), np.zeros((90, 2)))
 write = shard_files.write
 shard_files.write = lambda p, t: os.kill(os.getpid(), 9) if p.endswith("2") else write(p, t)
 manager.save()
+"""
+
+
+# Each kind runs in a process that has never had a table, and is forked before TensorFlow starts.
+_RESTORED_BEFORE_ANY_TABLE = """
+import os, sys, keras, numpy as np, tensorflow as tf, weightbook as wb
+
+class Model(keras.Model):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.first = kind, keras.layers.Embedding(4, 2)
+
+    def build(self, shape):
+        tables = {name: wb.embeddings.DynamicEmbedding(2, name=name) for name in ORDER}
+        if self.kind == "attributes":
+            self.one, self.other = tables.values()
+        else:
+            self.tables = list(tables.values())
+        self.last, self.gain = keras.layers.Dense(2), self.add_weight(shape=(2,))
+
+    def call(self, x):
+        a, b = map(self.get_layer, "ab")
+        return self.last(self.first(x) + a(x) - b(x)) * self.gain
+
+def save(kind):
+    (model := Model(kind))(x)
+    for i, name in enumerate("ab"):
+        model.get_layer(name).assign(x, np.eye(4, 2, -i))
+    tf.train.Checkpoint(model=model).write(kind)
+    np.save(kind, model(x))
+
+def restore(kind):
+    root = tf.train.Checkpoint() if kind == "attached" else tf.train.Checkpoint(model=Model(kind))
+    root.read(kind).expect_partial()
+    if kind == "attached":
+        root.model = Model(kind)
+    outputs = root.model.predict(x, verbose=0) if kind == "predicted" else root.model(x)
+    np.testing.assert_allclose(outputs, np.load(kind + ".npy"), atol=1e-6)
+
+x, kinds = np.arange(4), ("attributes", "list", "attached", "predicted")
+for ORDER, job, chosen in [("ab", save, kinds), *(("ba", restore, [kind]) for kind in kinds)]:
+    if not os.fork():
+        list(map(job, chosen))
+        os._exit(0)
+    print(os.wait()[1], flush=True)
 """
 
 
@@ -118,11 +162,9 @@ class CheckpointTest(support.TestCase):
         root.model = support.Recommender()
         self.assertSameModel(source, root.model)
 
-    def test_no_stack_frame_is_read(self):
-        source, target = support.trained(1), support.Recommender()
-        with mock.patch.object(call_stack, "frames", side_effect=AssertionError):
-            tf.train.Checkpoint(model=target).read(self.save(model=source)).expect_partial()
-            self.assertSameModel(source, target)
+    def test_restore_may_come_before_the_first_table_of_a_process(self):
+        result = helpers.python("-c", _RESTORED_BEFORE_ANY_TABLE, cwd=self.folder)
+        self.assertEqual(result.stdout.split(), ["0"] * 5, result.stderr[-3000:])
 
     def test_a_checkpoint_can_be_written_in_a_function(self):
         source, target = filled(9, 2), filled(1)

@@ -8,8 +8,10 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, kernels
+from weightbook import _codebooks
 from weightbook._codebooks import Spec
+from weightbook.kernels._codebook_tensors import Codebooks
+from weightbook.kernels._index_words import to_words, word_count
 
 # A row of 1,024 values is one tile on a GPU. Short weights get shorter rows, and so less padding.
 _MIN_WIDTH, _MAX_WIDTH = 16, 1024
@@ -47,9 +49,9 @@ class Bundle:
 
     def split_into_words(self, indices: tf.Tensor) -> list[tf.Tensor]:
         """Each weight's indices, as its variable holds them."""
-        return [kernels.to_words(indices)]
+        return [to_words(indices)]
 
-    def join_codebooks(self, codebooks: Sequence[kernels.Codebooks]) -> kernels.Codebooks:
+    def join_codebooks(self, codebooks: Sequence[Codebooks]) -> Codebooks:
         """The codebooks of the joined tensor."""
         return codebooks[0]
 
@@ -81,16 +83,16 @@ class EndToEnd(Bundle):
         return [tf.reshape(part, spec.shape) for part, spec in zip(parts, self.specs, strict=True)]
 
     def split_into_words(self, indices: tf.Tensor) -> list[tf.Tensor]:
-        counts = [kernels.word_count(size, indices.dtype) for size in self._sizes]
-        in_a_row = kernels.word_count(self._width, indices.dtype)
+        counts = [word_count(size, indices.dtype) for size in self._sizes]
+        in_a_row = word_count(self._width, indices.dtype)
         # TensorFlow would split integers on the CPU. As floats, their bits are only moved.
-        parts = self._cut(tf.bitcast(kernels.to_words(indices), tf.float64), counts, in_a_row)
+        parts = self._cut(tf.bitcast(to_words(indices), tf.float64), counts, in_a_row)
         return [tf.bitcast(part, tf.int64) for part in parts]
 
-    def join_codebooks(self, codebooks: Sequence[kernels.Codebooks]) -> kernels.Codebooks:
+    def join_codebooks(self, codebooks: Sequence[Codebooks]) -> Codebooks:
         groups = tf.constant(np.repeat(np.arange(len(codebooks), dtype=np.int64), self._rows))
         centroids = tf.stack([each.centroids for each in codebooks])
-        return kernels.Codebooks(centroids, 0, groups, tf.ones(groups.shape))
+        return Codebooks(centroids, 0, groups, tf.ones(groups.shape))
 
     def split_centroids(self, centroids: tf.Tensor) -> list[tf.Tensor]:
         return tf.unstack(centroids)
@@ -116,17 +118,17 @@ class SideBySide(Bundle):
     def split_into_words(self, indices: tf.Tensor) -> list[tf.Tensor]:
         # These are slices, since TensorFlow would split integers on the CPU.
         ends = itertools.accumulate((spec.channels for spec in self.specs), initial=0)
-        return [kernels.to_words(indices[:, a:b]) for a, b in itertools.pairwise(ends)]
+        return [to_words(indices[:, a:b]) for a, b in itertools.pairwise(ends)]
 
-    def join_codebooks(self, codebooks: Sequence[kernels.Codebooks]) -> kernels.Codebooks:
+    def join_codebooks(self, codebooks: Sequence[Codebooks]) -> Codebooks:
         centroids = tf.concat([each.centroids for each in codebooks], 0)
         if codebooks[0].groups is None:
-            return kernels.Codebooks(centroids, 1)
+            return Codebooks(centroids, 1)
         firsts = list(itertools.accumulate(self._counts()[:-1], initial=0))
         groups = tf.concat([each.groups for each in codebooks], 0)
         groups += np.repeat(np.array(firsts, np.int64), [spec.channels for spec in self.specs])
         scales = tf.concat([each.scales for each in codebooks], 0)
-        return kernels.Codebooks(centroids, 1, groups, scales)
+        return Codebooks(centroids, 1, groups, scales)
 
     def split_centroids(self, centroids: tf.Tensor) -> list[tf.Tensor]:
         return tf.split(centroids, self._counts())

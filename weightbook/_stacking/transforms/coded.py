@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from weightbook import _codebooks
+from weightbook import _packed_file
 from weightbook._codebooks import NUMPY, Codebook
 from weightbook._stacking.transforms.grid import GridWeight
 
@@ -21,10 +21,10 @@ def keep_within_bytes(clustered: GridWeight) -> None:
     if not settings.max_bytes:
         return
     trained = clustered.codebook()
-    if (size := _codebooks.encode_coded(trained).size) <= settings.max_bytes:
+    if (size := _packed_file.encode_coded(trained).size) <= settings.max_bytes:
         return
     arrays, latent = trained.arrays, np.asarray(clustered.source.final_values())
-    exact = _codebooks.remove_column_factors(spec, arrays, latent, NUMPY) / arrays["grid_scales"]
+    exact = spec.remove_column_factors(arrays, latent, NUMPY) / arrays["grid_scales"]
 
     def pulled(pull: float) -> Codebook:
         integers = np.sign(exact) * np.rint((np.abs(exact) - np.float32(pull)).clip(0, 127))
@@ -33,7 +33,7 @@ def keep_within_bytes(clustered: GridWeight) -> None:
     low, high = 0, len(_PULLS) - 1
     while low < high:
         middle = (low + high) // 2
-        fits = _codebooks.encode_coded(pulled(_PULLS[middle])).size <= settings.max_bytes
+        fits = _packed_file.encode_coded(pulled(_PULLS[middle])).size <= settings.max_bytes
         low, high = (low, middle) if fits else (middle + 1, high)
     fitting = pulled(_PULLS[low])
     moved = fitting.indices != trained.indices

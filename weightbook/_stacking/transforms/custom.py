@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model
-from weightbook._model import Masked
+from weightbook import _codebooks, _transforms
 from weightbook._stacking.settings import Settings
 from weightbook._stacking.transforms.algorithm import ClusteringAlgorithm
 from weightbook._stacking.transforms.starting import FirstCodebooks
 from weightbook._stacking.transforms.weight import ClusteredWeight
+from weightbook._transforms import Masked
 
 
 class CustomClusteredWeight(ClusteredWeight):
@@ -20,7 +20,7 @@ class CustomClusteredWeight(ClusteredWeight):
 
     def __init__(
         self,
-        source: _model.Source,
+        source: _transforms.Source,
         settings: Settings,
         first: FirstCodebooks,
         algorithm: type[ClusteringAlgorithm],

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, kernels
+from weightbook import _codebooks, _transforms, kernels
 
 Axis = tuple[int, ...] | None
 # From the gradients of some weights' values to those of their centroids.
@@ -49,7 +49,9 @@ def of_clustering(
         return list(values), backward
 
     pairs = enumerate(zip(latents, gathered(*centroids), strict=True))
-    return [_model.straight_through(*pair, functools.partial(reached.add, i)) for i, pair in pairs]
+    return [
+        _transforms.straight_through(*pair, functools.partial(reached.add, i)) for i, pair in pairs
+    ]
 
 
 def cluster_sizes(indices: tf.Tensor, number_of_clusters: int, axis: Axis) -> tf.Tensor:

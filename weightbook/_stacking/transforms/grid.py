@@ -6,14 +6,16 @@ from collections.abc import Hashable, Sequence
 import keras
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, kernels
+from weightbook import _codebooks, _transforms
 from weightbook._codebooks import Codebook
-from weightbook._model import Masked
 from weightbook._stacking.settings import Settings
 from weightbook._stacking.transforms import bundles, variables
+from weightbook._transforms import Masked
+from weightbook.kernels._layout import shape_of
+from weightbook.kernels._xla.grid import nearest_integers, snap_to_grid
 
 
-class GridWeight(_model.BundledTransform):
+class GridWeight(_transforms.BundledTransform):
     """Keeps a weight on the grid that `compress` fitted.
 
     The latent values train, and the scales stay fixed. Rounding is cheap enough to repeat in each
@@ -21,9 +23,9 @@ class GridWeight(_model.BundledTransform):
     are those of `ClusteredWeight`.
     """
 
-    stage, is_custom = _model.Stage.CLUSTERED, False
+    stage, is_custom = _transforms.Stage.CLUSTERED, False
 
-    def __init__(self, source: _model.Source, settings: Settings) -> None:
+    def __init__(self, source: _transforms.Source, settings: Settings) -> None:
         super().__init__(source)
         self.settings, spec = settings, settings.spec(self.weight)
         # A traced call must suit either range, since loading weights can change it.
@@ -54,10 +56,13 @@ class GridWeight(_model.BundledTransform):
         spec = bundles.with_channels(specs[0], sum(each.channels for each in specs))
         latent = bundle.join([each.fixed.remove_column_factors(x.values) for each, x in pairs])
         scales = bundle.join([each.scales(rows) for each in transforms])
-        values = kernels.snap_to_grid(*_operands(spec, latent, scales, rows))
-        parts = bundle.split(tf.reshape(values, kernels.shape_of(latent)))
+        values = snap_to_grid(*_operands(spec, latent, scales, rows))
+        parts = bundle.split(tf.reshape(values, shape_of(latent)))
         return [
-            Masked(_model.straight_through(x.values, each.fixed.apply_column_factors(part)), x.mask)
+            Masked(
+                _transforms.straight_through(x.values, each.fixed.apply_column_factors(part)),
+                x.mask,
+            )
             for (each, x), part in zip(pairs, parts, strict=True)
         ]
 
@@ -69,7 +74,7 @@ class GridWeight(_model.BundledTransform):
 
     def codebook(self) -> Codebook:
         spec, latent = self.spec, self.fixed.remove_column_factors(self.source.read().values)
-        integers = kernels.nearest_integers(*_operands(self.widest, latent, self.scales()))
+        integers = nearest_integers(*_operands(self.widest, latent, self.scales()))
         indices = tf.cast(integers + spec.zero_index, tf.uint8)
         return self.fixed.codebook(indices=indices.numpy().reshape(spec.shape))
 

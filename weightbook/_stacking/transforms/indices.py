@@ -6,8 +6,11 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from weightbook import _model, distribute, kernels
+from weightbook import _transforms
 from weightbook._codebooks import Spec
+from weightbook.distribute._cluster.variables import replica_local_variable, scatter_in_replica
+from weightbook.kernels._index_words import from_words, to_words, word_count
+from weightbook.kernels._layout import index_dtype
 
 
 class StoredIndices:
@@ -19,23 +22,23 @@ class StoredIndices:
     """
 
     def __init__(self, spec: Spec, initial: Callable[[], tf.Tensor], name: str) -> None:
-        self.dtype, self._shape = kernels.index_dtype(spec.clusters), spec.shape
-        self._word_count = kernels.word_count(spec.size, self.dtype)
+        self.dtype, self._shape = index_dtype(spec.clusters), spec.shape
+        self._word_count = word_count(spec.size, self.dtype)
         row_size = math.prod(spec.shape[1:])
         self._rows_in_block = 8 // math.gcd(row_size * self.dtype.size, 8)
-        self._words_in_block = kernels.word_count(self._rows_in_block * row_size, self.dtype)
+        self._words_in_block = word_count(self._rows_in_block * row_size, self.dtype)
 
         # Keras may put off creating a variable, so the first values come from a callable.
         @tf.init_scope()
         def first_words(shape: tuple[int, ...], dtype: str) -> tf.Tensor:
-            return kernels.to_words(initial())
+            return to_words(initial())
 
-        self.variable: keras.Variable = distribute.replica_local_variable(
-            _model.OwnVariable, first_words, (self._word_count,), "int64", name
+        self.variable: keras.Variable = replica_local_variable(
+            _transforms.OwnVariable, first_words, (self._word_count,), "int64", name
         )
 
     def read(self) -> tf.Tensor:
-        return kernels.from_words(tf.convert_to_tensor(self.variable), self._shape, self.dtype)
+        return from_words(tf.convert_to_tensor(self.variable), self._shape, self.dtype)
 
     def are_not_zero(self, rows: tf.Tensor | None) -> tf.Tensor:
         if rows is None:
@@ -48,7 +51,7 @@ class StoredIndices:
         return tf.gather(blocks, rows % self._rows_in_block, batch_dims=1)
 
     def write(self, indices: tf.Tensor) -> None:
-        self.variable.assign(kernels.to_words(indices))
+        self.variable.assign(to_words(indices))
 
     def write_rows(
         self, rows: tf.Tensor, indices: tf.Tensor, search: Callable[[tf.Tensor], tf.Tensor]
@@ -63,7 +66,7 @@ class StoredIndices:
         positions = self._positions(tf.cast(rows, tf.int64))
         if count > 1:  # Where the last position is repeated, its word must be too.
             words = tf.gather(words, positions - positions[:, :1], batch_dims=1)
-        distribute.scatter_in_replica(self.variable, positions, words)
+        scatter_in_replica(self.variable, positions, words)
 
     def _in_range(self, rows: tf.Tensor) -> tf.Tensor:
         """On a GPU, an id out of range is no error."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks
+from weightbook import _codebooks, _kmeans
 from weightbook._stacking.settings import CentroidInitialization, Settings
 
 # k-means++ passes over its input several times for each centroid, so it gets only a sample.
@@ -54,7 +54,7 @@ def initial_centroids(
             centroids[r] = _each_sign(place, rows[r], k) if sparse else place(rows[r], k, _MARGIN)
     elif many.size:
         chosen = slice(None) if many.size == len(rows) else many  # A slice makes no copy.
-        centroids[many] = _codebooks.optimal_centroids(ordered[chosen], lengths[many], k)
+        centroids[many] = _kmeans.optimal_centroids(ordered[chosen], lengths[many], k)
 
     centroids = centroids.astype(values.dtype)
     if sparse:  # A centroid of zero would add to the zeros, so it takes the smallest value.

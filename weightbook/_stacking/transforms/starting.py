@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, kernels
+from weightbook import _codebooks, _transforms, kernels
+from weightbook._base import flags, packing
 from weightbook._stacking.settings import CentroidInitialization, Settings
 from weightbook._stacking.transforms import initializers
+from weightbook.kernels._layout import index_dtype
 
 # The values that are fitted in one call. That is enough to keep a few cores busy.
 _MAX_BATCH_SIZE = 2**21
@@ -26,7 +28,7 @@ class Start(enum.Enum):
 
 
 class _Entry(NamedTuple):
-    source: _model.Source
+    source: _transforms.Source
     settings: Settings
     spec: _codebooks.Spec
 
@@ -44,7 +46,9 @@ class FirstCodebooks:
     first asked for. No values are read before that, since Keras may put off creating a variable.
     """
 
-    def __init__(self, entries: Sequence[tuple[_model.Source, Settings]], start: Start) -> None:
+    def __init__(
+        self, entries: Sequence[tuple[_transforms.Source, Settings]], start: Start
+    ) -> None:
         self._start = start
         self._entries = {s.weight.key: _Entry(s, each, each.spec(s.weight)) for s, each in entries}
         self._found: dict[tuple[str, str], tf.Tensor] = {}
@@ -62,7 +66,7 @@ class FirstCodebooks:
 
     def indices(self, key: str) -> tf.Tensor:
         if self._is_blank(entry := self._entries[key]):
-            return tf.zeros(entry.spec.shape, kernels.index_dtype(entry.spec.clusters))
+            return tf.zeros(entry.spec.shape, index_dtype(entry.spec.clusters))
         return self._take(key, "indices")
 
     def _is_blank(self, entry: _Entry) -> bool:
@@ -82,7 +86,7 @@ class FirstCodebooks:
             self._fit(batch)
         return self._found.pop((key, role))
 
-    @kernels.uncompiled()
+    @flags.uncompiled()
     def _fit(self, batch: Sequence[_Entry]) -> None:
         """Fits the batch as one weight, which has a channel for each of their codebooks."""
         settings = batch[0].settings
@@ -93,7 +97,7 @@ class FirstCodebooks:
         rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
         centroids = initializers.initial_centroids(rows, (0,), settings)
         indices = kernels.nearest_centroid(rows, centroids, axis=0).numpy()
-        indices = indices.astype(_codebooks.index_type(batch[0].spec.clusters), copy=False)
+        indices = indices.astype(packing.index_type(batch[0].spec.clusters), copy=False)
         if settings.preserve_sparsity:
             indices = (indices + 1) * (rows != 0)
         end = 0

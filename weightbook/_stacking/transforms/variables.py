@@ -8,10 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks
 from weightbook._codebooks import Codebook, Spec
-from weightbook._model import OwnVariable
 from weightbook._stacking.transforms.gradients import TENSORFLOW
+from weightbook._transforms import OwnVariable
 
 # For each array that does not train: its name in saved models, its type, and its neutral value.
 # Groups are not int32, which TensorFlow keeps in the host's memory.
@@ -91,10 +90,10 @@ class FixedArrays:
         return Codebook.from_arrays(spec, arrays | others)
 
     def remove_column_factors(self, values: tf.Tensor) -> tf.Tensor:
-        return _codebooks.remove_column_factors(self._spec, self.values(), values, TENSORFLOW)
+        return self._spec.remove_column_factors(self.values(), values, TENSORFLOW)
 
     def apply_column_factors(self, values: tf.Tensor) -> tf.Tensor:
-        return _codebooks.apply_column_factors(self._spec, self.values(), values, TENSORFLOW)
+        return self._spec.apply_column_factors(self.values(), values, TENSORFLOW)
 
 
 def _signed(spec: Spec, role: str, values: np.ndarray) -> np.ndarray:

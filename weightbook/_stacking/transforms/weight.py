@@ -8,18 +8,22 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, distribute, kernels
+from weightbook import _codebooks, _transforms
+from weightbook._base import flags
 from weightbook._codebooks import Codebook
-from weightbook._model import Masked
 from weightbook._stacking.settings import GradientAggregation, Settings
 from weightbook._stacking.transforms import bundles, gradients, variables
 from weightbook._stacking.transforms.gradients import TENSORFLOW
 from weightbook._stacking.transforms.indices import StoredIndices
 from weightbook._stacking.transforms.starting import FirstCodebooks, trained
 from weightbook._stacking.transforms.zeros import FreedZeros, KeptZeros
+from weightbook._transforms import Masked
+from weightbook.distribute._cluster.variables import assign_each_replica
+from weightbook.kernels._codebook_tensors import Codebooks
+from weightbook.kernels._index_words import to_words
 
 
-class ClusteredWeight(_model.BundledTransform):
+class ClusteredWeight(_transforms.BundledTransform):
     """Clusters one weight, with a codebook for all of it, for each channel or for each group.
 
     The latent values and the centroids both train. The indices are computed from them, so each
@@ -35,9 +39,11 @@ class ClusteredWeight(_model.BundledTransform):
         is_custom: Whether a layer's own algorithm makes the values, which may not be centroids.
     """
 
-    stage, is_custom = _model.Stage.CLUSTERED, False
+    stage, is_custom = _transforms.Stage.CLUSTERED, False
 
-    def __init__(self, source: _model.Source, settings: Settings, first: FirstCodebooks) -> None:
+    def __init__(
+        self, source: _transforms.Source, settings: Settings, first: FirstCodebooks
+    ) -> None:
         super().__init__(source)
         self.settings, self.spec = settings, settings.spec(self.weight)
         self.has_mask, self._is_trained = settings.preserve_sparsity, trained(settings)
@@ -128,12 +134,10 @@ class ClusteredWeight(_model.BundledTransform):
 
     # Reading and writing the codebook.
 
-    @kernels.uncompiled()
+    @flags.uncompiled()
     def codebook(self) -> Codebook:
         """Brings each replica's indices up to date, and reads those of replica 0."""
-        distribute.assign_each_replica(
-            self.indices.variable, lambda: kernels.to_words(self.search())
-        )
+        assign_each_replica(self.indices.variable, lambda: to_words(self.search()))
         return self._codebook(np.asarray(self.indices.read()))
 
     def assign(self, codebook: Codebook) -> None:
@@ -178,7 +182,7 @@ class ClusteredWeight(_model.BundledTransform):
         indices = codebooks.nearest(self.fixed.remove_column_factors(inputs.values))
         return self.with_zero_index(indices, inputs.mask)
 
-    def codebooks(self, rows: tf.Tensor | None, centroids: Any = None) -> kernels.Codebooks:
+    def codebooks(self, rows: tf.Tensor | None, centroids: Any = None) -> Codebooks:
         """What the values choose from, without the zero."""
         spec, arrays = self.spec, self.fixed.values()
         centroids = self.centroids.value if centroids is None else centroids
@@ -188,13 +192,11 @@ class ClusteredWeight(_model.BundledTransform):
             return tf.convert_to_tensor(by_channel) if is_whole else tf.gather(by_channel, rows)
 
         if spec.is_plain:
-            return kernels.Codebooks(of_rows(centroids), spec.axis)
+            return Codebooks(of_rows(centroids), spec.axis)
         groups, scales = of_rows(arrays["groups"]), of_rows(arrays["channel_scales"])
         # The reshape makes the gradient dense, so that the optimizer can join it with others.
         table = spec.to_table(self._with_zero(tf.reshape(centroids, [-1])), TENSORFLOW)
-        return kernels.Codebooks(
-            table[:, 1:] if self.has_mask else table, spec.axis, groups, scales
-        )
+        return Codebooks(table[:, 1:] if self.has_mask else table, spec.axis, groups, scales)
 
     def with_zero_index(self, indices: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
         """From indices into the variable `centroids` to those that are stored."""

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _model
+from weightbook import _data
 from weightbook._base import terminal
 from weightbook._model import Weight
 from weightbook.compression._measure.gradients import matrix_shape, measure_batch
@@ -82,14 +82,14 @@ def calibrate(
     shapes = {weight.key: matrix_shape(weight) for weight in weights}
 
     def add(batch: int, seed: int) -> None:
-        with _model.explaining_bad_data(runner.model, "calibration_data"):
+        with _data.explaining_bad_data(runner.model, "calibration_data"):
             measured = measure(batch, seed)
         for key, each_use in measured.items():
             sums[key] = sums[key] or [Sums(*shapes[key]) for _ in each_use]
             for total, terms in zip(sums[key], each_use, strict=True):
                 total.add(**{name: tensor.numpy() for name, tensor in terms.items()})
 
-    count = sum(_model.batch_length(runner.batches[i]) for i in batches)
+    count = sum(_data.batch_length(runner.batches[i]) for i in batches)
     add(batches[0], 0)
     multiplications = {key: sum(use.multiplications for use in each) for key, each in sums.items()}
     cost = sum(multiplications.values()) * len(batches) + 1
@@ -211,7 +211,7 @@ def _typical_entry(blocks: list[np.ndarray]) -> float:
 
 
 def _sum_of_squares(weight: Weight) -> float:
-    values = np.asarray(_model.values_of(weight.variable), np.float32)
+    values = np.asarray(weight.values(), np.float32)
     return float(np.square(values).sum(dtype=np.float64)) or 1.0
 
 

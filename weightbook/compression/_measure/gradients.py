@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook import _codebooks, _model
+from weightbook import _codebooks
 from weightbook._model import Weight
 from weightbook.compression._measure import uses
 from weightbook.compression._measure.outer_products import MAX_BLOCK_SIZE
@@ -26,11 +26,11 @@ def measure_batch(
 ) -> dict[str, list[Terms]]:
     """For each use of each weight that has a gradient, the arguments of `Sums.add`."""
     # Each weight becomes one tensor in the graph, whose consumers can then be followed.
-    values = {weight: tf.identity(_model.latent(weight.variable)) for weight in weights}
+    values = {weight: tf.identity(weight.latent) for weight in weights}
     outputs = runner.outputs(x, values)
     sources: list[tuple[Weight, uses.Use | None]] = []
     for weight, tensor in values.items():
-        axis = _model.channel_axes(weight)
+        axis = weight.channel_axes
         found = uses.uses_of(tensor, axis) if axis else None
         sources += [(weight, use) for use in found] if found else [(weight, None)]
     tensors = [values[weight] if use is None else use.output for weight, use in sources]
@@ -62,7 +62,7 @@ def measure_batch(
 def matrix_shape(weight: Weight) -> tuple[int, int]:
     """How many channels and columns the weight has. A vector is one channel."""
     shape = weight.variable.shape
-    channels = math.prod(shape[a] for a in _model.channel_axes(weight) or ())
+    channels = math.prod(shape[a] for a in weight.channel_axes or ())
     return channels, math.prod(shape) // channels
 
 
@@ -118,10 +118,10 @@ def _own_gradient_terms(weight: Weight, gradient: tf.Tensor) -> Terms:
     Each channel's gradient is a sum of those inputs, times random numbers. So on average its
     outer product is the Hessian of that channel, and it can serve as a sample.
     """
-    layout = _codebooks.layout(tuple(weight.variable.shape), _model.channel_axes(weight))
+    layout = _codebooks.layout(weight.shape, weight.channel_axes)
     by_channel = tf.transpose(tf.reshape(tf.cast(gradient, tf.float32), layout), [1, 0, 2])
     samples = tf.reshape(by_channel, matrix_shape(weight))
     squares = tf.square(samples)
-    if _model.channel_axes(weight) is None:  # One sample from each batch is too few for a matrix.
+    if weight.channel_axes is None:  # One sample from each batch is too few for a matrix.
         return {"importance": tf.reduce_sum(squares, 1), "diagonal": squares[0]}
     return {"importance": tf.reduce_sum(squares, 1), "samples": samples}

@@ -1,16 +1,15 @@
 """How many bytes each choice takes in the file that `compress` aims at."""
 
-import math
-
 import keras
 
-from weightbook import _codebooks, _model, _report, export
+from weightbook import _codebooks, _report
 from weightbook._codebooks import Spec
 from weightbook._model import Weight
 from weightbook.compression import _record
 from weightbook.compression._plan import MIN_CODED_BITS, Choice
 from weightbook.compression._selection import Selection
-from weightbook.export import LONGEST_NUMBER
+from weightbook.export._packed.sizes import LONGEST_NUMBER, SizeBound
+from weightbook.export._runtime.target import Target
 
 
 class Sizes:
@@ -23,13 +22,13 @@ class Sizes:
     """
 
     def __init__(self, model: keras.Model, selection: Selection, kind: str | None) -> None:
-        self._selection, self._bound = selection, export.SizeBound(model)
+        self._selection, self._bound = selection, SizeBound(model)
         curve = [[self._bound.largest, LONGEST_NUMBER]] * _record.CURVE_POINTS
         summary = _record.for_model(kind, curve, self._bound.largest, LONGEST_NUMBER)
-        self.fixed = self._bound.fixed + self._bound.summary(summary | {"is_estimate": True})
+        self.fixed = self._bound.without_weights(summary | {"is_estimate": True})
         self.fixed += sum(self._bound.unclustered(weight, {}) for weight in selection.others)
         self._statistics = {
-            w.key: _report.weight_statistics(_model.values_of(w.variable), None, has_latent=False)
+            w.key: _report.weight_statistics(w.values(), None, has_latent=False)
             for w in selection.eligible
         }
 
@@ -64,16 +63,18 @@ class Sizes:
 
     def mean_bits(self, target_bytes: float) -> float:
         """About what a file of this size leaves for each value of the eligible weights."""
-        count = sum(math.prod(weight.variable.shape) for weight in self._selection.eligible)
+        count = sum(weight.size for weight in self._selection.eligible)
         return 8 * (target_bytes - (self.smallest() or self.fixed)) / count
 
     def _without_calibration(self, weight: Weight, choice: Choice | None) -> int:
         if choice is None:
             return self.of_floats(weight)
-        shape, dtype = tuple(weight.variable.shape), weight.variable.dtype
+        shape, dtype = weight.shape, weight.variable.dtype
         if choice.granularity == "coded":
             return self.of(
-                weight, choice, _codebooks.coded_spec(shape, _model.channel_axes(weight))
+                weight,
+                choice,
+                _codebooks.Spec.of(_codebooks.CODED, shape, "float32", weight.channel_axes),
             )
         clusters = max(2 ** int(choice.bits), 3 if weight.key in self._selection.with_zeros else 2)
         return self.of(weight, choice, Spec(shape, dtype, clusters))
@@ -86,18 +87,18 @@ class RuntimeSizes:
     and corrects `fixed`.
     """
 
-    def __init__(self, selection: Selection, target: export.Target) -> None:
+    def __init__(self, selection: Selection, target: Target) -> None:
         self._selection, self._target = selection, target
         self.fixed = sum(map(self.of_floats, selection.others))
         self.fixed += target.graph_bytes * len(selection.others + selection.eligible)
 
     def of_floats(self, weight: Weight) -> int:
-        return 4 * math.prod(weight.variable.shape)
+        return 4 * weight.size
 
     def of(self, weight: Weight, choice: Choice, spec: Spec) -> int:
         return self._target.bytes_of(spec)
 
     def smallest(self) -> int:
         """A lower bound, which counts only the narrowest indices."""
-        count = sum(math.prod(weight.variable.shape) for weight in self._selection.eligible)
+        count = sum(weight.size for weight in self._selection.eligible)
         return count * min(self._target.bits) // 8

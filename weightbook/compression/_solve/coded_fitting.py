@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from weightbook import _codebooks, _model
+from weightbook import _codebooks, _packed_file
 from weightbook._codebooks import Codebook, Spec
 from weightbook._model import Weight
 from weightbook.compression._measure.calibration import Curvature
@@ -83,8 +83,8 @@ class CodedFitter:
 
     def __init__(self, weight: Weight, curvature: Curvature) -> None:
         self.weight = weight
-        self._spec = _codebooks.coded_spec(
-            tuple(weight.variable.shape), _model.channel_axes(weight)
+        self._spec = _codebooks.Spec.of(
+            _codebooks.CODED, weight.shape, "float32", weight.channel_axes
         )
         flattened = curvature.importance**_FLATTENING
         self._feedback = ChannelFeedback(
@@ -118,7 +118,7 @@ class CodedFitter:
 
     def fit(self, choice: Choice) -> Codebook:
         """The finest grid that is found whose tensor keeps to `coded_bytes`."""
-        limit, values = _codebooks.coded_bytes(self._spec, choice.bits), self._values()
+        limit, values = _packed_file.coded_bytes(self._spec, choice.bits), self._values()
         aim = limit * (1 - _UNUSED_SHARE / 2)
         curve = min(self._curves, key=lambda curve: curve.loss_at(choice.bits))
         octave, too_fine = curve.octave_at(choice.bits), -math.inf
@@ -127,7 +127,7 @@ class CodedFitter:
             scales = self._scales(octave)
             indices = self._indices(values, scales, curve.max_pull)
             trial = self._codebook(indices, scales, self._column_factors)
-            size = _codebooks.encode_coded(trial).size
+            size = _packed_file.encode_coded(trial).size
             if size <= limit:
                 best, best_octave = trial, octave
                 is_full = size >= limit * (1 - _UNUSED_SHARE)
@@ -177,7 +177,7 @@ class CodedFitter:
         variances = np.tile(self._variances[channels], len(scales))
         indices, _, losses = self._round(values, scales.ravel(), variances, max_pull)
         integers = np.split((indices - np.uint8(128)).view(np.int8).T, len(scales))
-        bits = [_codebooks.mean_coded_bits(each, counts) for each in integers]
+        bits = [_packed_file.mean_bits(each, counts) for each in integers]
         losses = losses.reshape(scales.shape) * np.square(scales, dtype=np.float64)
         return _Curve(
             max_pull, np.minimum.accumulate(bits), losses @ (self._importance[channels] * counts)

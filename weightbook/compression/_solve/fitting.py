@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from weightbook import _codebooks, _model, _stacking
+from weightbook import _codebooks, _kmeans, _stacking
 from weightbook._codebooks import Codebook, Spec
 from weightbook._model import Weight
 from weightbook.compression._measure.calibration import Curvature
@@ -80,7 +80,7 @@ class _Problem:
                 np.where(values == 0, other, rows),
                 np.where(values == 0, _LEAST_COST**2, costs),
             )
-        return _codebooks.weighted_centroids(rows, costs, k, exact)
+        return _kmeans.weighted_centroids(rows, costs, k, exact)
 
 
 class Fitter:
@@ -89,7 +89,7 @@ class Fitter:
     def __init__(self, weight: Weight, curvature: Curvature, one_table: bool = False) -> None:
         """With `one_table`, "group" is one codebook and a scale for each channel, and no more."""
         self.weight = weight
-        self._axis = _model.channel_axes(weight)
+        self._axis = weight.channel_axes
         self._feedback = ChannelFeedback(curvature)
         self._importance = self._feedback.importance
         self._hessian = FactoredHessian.of(curvature.blocks, curvature.keeps_zeros)
@@ -111,7 +111,7 @@ class Fitter:
 
     def spec(self, choice: Choice) -> Spec:
         """How `fit` will store the weight, which is enough to know its size."""
-        shape, dtype = tuple(self.weight.variable.shape), self.weight.variable.dtype
+        shape, dtype = self.weight.shape, self.weight.variable.dtype
         groups, bits = self._channels.groups(choice)
         axis = None if choice.granularity == "tensor" else self._axis
         spec = Spec(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from weightbook import _codebooks, export
+from weightbook import _codebooks
 from weightbook._codebooks import Codebook, Spec
 from weightbook._model import Weight
 from weightbook.compression._measure.calibration import Curvature
@@ -13,6 +13,7 @@ from weightbook.compression._plan import Choice
 from weightbook.compression._solve import matrix
 from weightbook.compression._solve.channel_feedback import ChannelFeedback
 from weightbook.compression._solve.compensation import FactoredHessian, Rounded
+from weightbook.export._runtime.target import Target
 
 # The scales that are tried, as shares of the one that just covers every value. A smaller scale
 # clips a few values, and rounds all the others more finely.
@@ -47,7 +48,7 @@ class _GridSearch:
 class GridFitter:
     """Fits a grid to one weight, given its curvature. It has the methods of `Fitter`."""
 
-    def __init__(self, weight: Weight, curvature: Curvature, target: export.Target) -> None:
+    def __init__(self, weight: Weight, curvature: Curvature, target: Target) -> None:
         self.weight, self._target = weight, target
         self._feedback = ChannelFeedback(curvature)
         self._importance = self._feedback.importance

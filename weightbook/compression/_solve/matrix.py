@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from weightbook import _codebooks, _model
+from weightbook import _codebooks
 from weightbook._model import Weight
 from weightbook.compression._measure.calibration import Curvature
 
@@ -14,14 +14,14 @@ _MIN_COLUMN_SCALE = 0.01
 
 def read(weight: Weight, channels: np.ndarray | slice = slice(None)) -> np.ndarray:
     """The weight's values. They are read again each time, so that no copy stays in memory."""
-    layout = _codebooks.layout(tuple(weight.variable.shape), _model.channel_axes(weight))
-    rows = _model.values_of(weight.variable).reshape(layout).swapaxes(0, 1)[channels]
+    layout = _codebooks.layout(weight.shape, weight.channel_axes)
+    rows = weight.values().reshape(layout).swapaxes(0, 1)[channels]
     return np.ascontiguousarray(rows.reshape(len(rows), -1).T, np.float32)
 
 
 def in_shape(matrix: np.ndarray, shape: tuple[int, ...], weight: Weight) -> np.ndarray:
     """Undoes the rearranging of `read`, for an array that has the weight's channels."""
-    outer, channels, inner = _codebooks.layout(shape, _model.channel_axes(weight))
+    outer, channels, inner = _codebooks.layout(shape, weight.channel_axes)
     return np.ascontiguousarray(matrix.reshape(outer, inner, channels).swapaxes(1, 2)).reshape(
         shape
     )
@@ -33,7 +33,7 @@ def wants_column_factors(weight: Weight, curvature: Curvature) -> bool:
     The rows of an embedding share a large mean, and a few of its columns are far larger than the
     rest. Centroids would be wasted on both. But an offset would move the zeros of a pruned weight.
     """
-    return _model.is_looked_up(weight) and not curvature.keeps_zeros
+    return weight.is_looked_up and not curvature.keeps_zeros
 
 
 def column_factors(matrix: np.ndarray) -> np.ndarray:

@@ -6,7 +6,6 @@ by ADMM (Boža, 2024), which lets every column make up for every other, and not 
 
 import numpy as np
 
-from weightbook import _model
 from weightbook._model import Weight
 from weightbook.compression._measure.calibration import Curvature
 from weightbook.compression._solve import matrix
@@ -59,7 +58,7 @@ def prune(weight: Weight, curvature: Curvature, sparsity: Sparsity) -> tuple[np.
     values = pruned / units if inverses else np.where(kept, matrix.read(weight), 0)
     if weight.variable.constraint is not None:  # Keeps a bound such as NonNeg.
         values = np.where(kept, values.clip((original / units).min(), (original / units).max()), 0)
-    shaped = matrix.in_shape(values, tuple(weight.variable.shape), weight)
+    shaped = matrix.in_shape(values, weight.shape, weight)
     return shaped.astype(weight.variable.dtype), float(loss)
 
 
@@ -78,7 +77,7 @@ def _kept(scores: np.ndarray, weight: Weight, sparsity: Sparsity, progress: floa
 
 def _lowest_in_runs(scores: np.ndarray, weight: Weight, zeros: int, length: int) -> np.ndarray:
     """The runs are along the weight's inputs, which vary fastest among the matrix's columns."""
-    size = weight.variable.shape[_model.input_axis(weight)]
+    size = weight.variable.shape[weight.input_axis]
     padded = np.pad(
         scores.reshape(-1, size, scores.shape[1]),
         [(0, 0), (0, -size % length), (0, 0)],

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 import threadpoolctl
 
-from weightbook import _codebooks, _model, _report, _stacking
+from weightbook import _codebooks, _report, _stacking
 from weightbook._base import terminal
 from weightbook._codebooks import Codebook
 from weightbook._model import Weight
@@ -90,17 +90,15 @@ class Solver:
         sizes: Sizes | RuntimeSizes,
         runner: Runner | None,
         objective: Objective | None,
-        tuning_steps: int | None,
-        verbose: terminal.Show,
     ) -> None:
         self._selection, self._runner = selection, runner
-        self._objective, self._verbose = objective, verbose
-        self._given_steps, self._announce = tuning_steps, terminal.announcer(verbose)
+        self._objective, self._request = objective, selection.request
+        self._announce = terminal.announcer(verbose := self._request.show)
         self._kind = objective.kind if objective else None
         weights = selection.eligible
         self.fixed_bytes = sizes.fixed
         self.float_bytes = sum(map(sizes.of_floats, selection.others))
-        self.value_count = sum(math.prod(weight.variable.shape) for weight in weights)
+        self.value_count = sum(weight.size for weight in weights)
 
         multiplications: dict[str, float] = {}
         if runner is None or objective is None:
@@ -135,13 +133,13 @@ class Solver:
     def solve(self, allocation: Allocation) -> Solution:
         """Fits the codebooks and, with calibration data, tunes them."""
         contents: tuning.Contents = {
-            self._weights[key]: _model.values_of(self._fitters[key].weight.variable)
+            self._weights[key]: self._fitters[key].weight.values()
             for key in self._selection.sparsities
         }
         chosen = [(key, each.choice) for key, each in allocation.items() if each.choice]
-        work = [math.prod(self._fitters[key].weight.variable.shape) for key, _ in chosen]
+        work = [self._fitters[key].weight.size for key, _ in chosen]
         for key, choice in terminal.track(
-            "Clustering weight", chosen, show=self._verbose, work=work
+            "Clustering weight", chosen, show=self._request.show, work=work
         ):
             fitter = self._fitters[key]
             # The allocations that a search tries have many choices in common.
@@ -151,13 +149,14 @@ class Solver:
             contents[self._weights[key]] = self._last_fitted[key][1]
         if not (self._runner and self._objective and self._objective.mean_squares and contents):
             return Solution(allocation, contents, total_loss(allocation))
-        contents |= {
-            weight: _model.values_of(weight.variable) for weight in self._selection.tunable
-        }
+        contents |= {weight: weight.values() for weight in self._selection.tunable}
         self._announce("Measuring the compressed model")
-        steps, may_stop = self._tuning_steps(self._multiplications), self._given_steps is None
+        steps, may_stop = (
+            self._tuning_steps(self._multiplications),
+            self._request.tuning_steps is None,
+        )
         contents, loss = tuning.tune(
-            self._runner, contents, self._objective, steps, self._verbose, may_stop
+            self._runner, contents, self._objective, steps, self._request.show, may_stop
         )
         return Solution(allocation, contents, loss)
 
@@ -179,24 +178,24 @@ class Solver:
         }
         for weight, content in solution.contents.items():
             if isinstance(content, Codebook):
-                original = _model.values_of(weight.variable)
+                original = weight.values()
                 entries[weight.key] |= _report.weight_statistics(original, content, has_latent=True)
         size = self.fixed_bytes + total_bytes(solution.allocation)
         error = _objective.reported_error(self._kind, solution.loss)
         summary = _record.for_model(self._kind, self._curve(), size, error)
-        if self._selection.target:
-            summary["runtime"] = self._selection.target.name
+        if self._request.target:
+            summary["runtime"] = self._request.target.name
         if self._objective and not self._objective.mean_squares:
             summary["is_estimate"] = True
         return {"summary": summary, "weights": entries, "notes": self._notes(solution)}
 
     def _tuning_steps(self, multiplications: float) -> int:
         assert self._runner is not None
-        has_grids = bool(self._selection.target and self._selection.target.has_grids)
+        has_grids = bool(self._request.target and self._request.target.has_grids)
         # On photographs the time is better spent in calibration, on more variations of them.
         is_long = has_grids and not self._runner.can_vary
         default = tuning.default_steps(multiplications, len(self._runner.fitted), is_long)
-        return default if self._given_steps is None else self._given_steps
+        return default if self._request.tuning_steps is None else self._request.tuning_steps
 
     def _forecast(self, seconds: float, batches_left: int, multiplications: float) -> None:
         """Says how long all the steps will take, from the time of one batch of calibration."""
@@ -206,7 +205,7 @@ class Solver:
         if most > _SECONDS_WORTH_A_FORECAST:
             amounts = dict.fromkeys(map(terminal.readable_time, (least, most)))
             text = f"One pass through all the steps takes about {' to '.join(amounts)}"
-            terminal.announcer(self._verbose, is_slow=True)(text)
+            terminal.announcer(self._request.show, is_slow=True)(text)
 
     def _notes(self, solution: Solution) -> dict[str, str]:
         """Why a weight stayed float, or did not get the whole method."""
@@ -245,7 +244,7 @@ class Solver:
 
     def _list_candidates(self, weight: Weight, sizes: Sizes | RuntimeSizes, least: float) -> None:
         """`least` is what pruning has lost, whatever the choice."""
-        key, fitter, target = weight.key, self._fitters[weight.key], self._selection.target
+        key, fitter, target = weight.key, self._fitters[weight.key], self._request.target
         usual = self._selection.choices_of(target, weight) if target else _usual_choices(weight)
         if isinstance(fitter, CodedFitter):
             usual = [Choice(bits, "coded") for bits in _CODED_BITS]
@@ -253,7 +252,7 @@ class Solver:
         allowed: list[Choice | None] = [*usual] if target else [*usual, None]
         if key in self._selection.settled:
             allowed = self._selection.allowed_choices(weight)
-        if isinstance(fitter, Fitter) and math.prod(weight.variable.shape) > _SMALL_SIZE:
+        if isinstance(fitter, Fitter) and weight.size > _SMALL_SIZE:
             # Each takes long to try, and for the record the kinds that usually win are enough.
             usual = [c for c in usual if c.granularity in ("group", "mixed")] or usual
         losses = fitter.estimate_losses(list(dict.fromkeys(filter(None, [*usual, *allowed]))))
@@ -298,9 +297,9 @@ def _fitter(
 ) -> Fitter | GridFitter | CodedFitter:
     if is_coded:
         return CodedFitter(weight, curvature)
-    if selection.target and selection.target.has_grids:
-        return GridFitter(weight, curvature, selection.target)
-    return Fitter(weight, curvature, one_table=bool(selection.target))
+    if selection.request.target and selection.request.target.has_grids:
+        return GridFitter(weight, curvature, selection.request.target)
+    return Fitter(weight, curvature, one_table=bool(selection.request.target))
 
 
 def _usual_choices(weight: Weight) -> list[Choice]:

@@ -22,7 +22,7 @@ from weightbook.distribute._cluster.world import (
     world_of_variables,
 )
 from weightbook.distribute._collectives.transfer import allgather, barrier, broadcast_text
-from weightbook.distribute._evaluation import fingerprints, metric_runner, records, schedule
+from weightbook.distribute._evaluation import digests, metric_runner, records, schedule
 from weightbook.distribute._evaluation.metric_runner import MetricRunner, Progress, Results
 from weightbook.distribute._evaluation.vocabularies import Vocabularies
 from weightbook.distribute._training import guards
@@ -76,7 +76,7 @@ class CheckpointedEvaluator:
         self._dataset, self._metrics, self._name = dataset, metrics, name
         self._root = os.path.join(files.as_path(directory, "directory"), name)
         self._save_every = _as_count(save_every, "save_every", 1)
-        self._task_fingerprints = fingerprints.of_task(metrics, dataset)
+        self._task_fingerprints = digests.of_task(metrics, dataset)
         self._runner: MetricRunner | None = None
         self._values: int | None = None  # The digest of all the data, once that has been read.
 
@@ -100,7 +100,7 @@ class CheckpointedEvaluator:
             if world.workers > 1:
                 guards.take_chiefs_weights(model, world, has_trained=True)
             _assets.refresh(model)  # The caller may have restored it from a checkpoint.
-            identity = fingerprints.of_model(model) | self._task_fingerprints
+            identity = digests.of_model(model) | self._task_fingerprints
             stored = self._finished(os.path.join(folder, records.RESULTS), identity)
             if stored is None:
                 results = self._run(model, world, folder, identity, is_chief)

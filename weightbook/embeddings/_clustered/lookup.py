@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, kernels
+from weightbook import kernels
+from weightbook._base import flags, packing
 from weightbook.embeddings._clustered.packing import SCALES
 from weightbook.embeddings._table import hashing, retrieval, sorted_rows
 
@@ -23,8 +24,8 @@ class PackedRows(sorted_rows.SortedRows):
         super().__init__(keys, size)
         self._packed, self._centroids = packed, centroids
         self._width, self._k = centroids.shape
-        self._bits = _codebooks.index_bits(self._k)
-        self._index_bytes = _codebooks.packed_size(self._width, self._bits)
+        self._bits = packing.index_bits(self._k)
+        self._index_bytes = packing.packed_size(self._width, self._bits)
 
     def bytes_at(self, places: Any) -> tf.Tensor:
         return retrieval.at(self._packed, places)
@@ -37,7 +38,7 @@ class PackedRows(sorted_rows.SortedRows):
         if self._packed.shape[1:] == [self._index_bytes] and not isinstance(places, slice):
             return self._decode(self._packed, places), None
         data = self.bytes_at(places)
-        with kernels.uncompiled():
+        with flags.uncompiled():
             rows = self._decode(data[:, : self._index_bytes], tf.range(tf.shape(data)[0]))
         if data.shape[1] > self._index_bytes:
             rows *= _scales(data[:, self._index_bytes], rows.dtype)[:, None]
@@ -78,8 +79,8 @@ def _scales(codes: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 def _scores(data: tf.Tensor, queries: tf.Tensor, centroids: tf.Tensor) -> tf.Tensor:
     """Takes as many indices at once as a byte holds, and looks up what they add to each score."""
     width, k = centroids.shape
-    bits = _codebooks.index_bits(k)
-    count, index_bytes = 8 // bits, _codebooks.packed_size(width, bits)
+    bits = packing.index_bits(k)
+    count, index_bytes = 8 // bits, packing.packed_size(width, bits)
     products = tf.pad(queries[:, :, None] * centroids, [[0, 0], [0, -width % count], [0, 0]])
     products = tf.reshape(products, [-1, -(-width // count), count * k])
     places = (np.arange(256) >> np.c_[:count] * bits) % k + np.c_[:count] * k

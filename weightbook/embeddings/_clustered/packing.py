@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightbook import _codebooks, _stacking, kernels
+from weightbook import _stacking, kernels
+from weightbook._base import flags, packing
 from weightbook.embeddings._storage import checks
 from weightbook.embeddings._table import hashing
 from weightbook.embeddings._table.host import eagerly_on_host
@@ -33,13 +34,13 @@ class Packed(NamedTuple):
 
     @classmethod
     def empty(cls, width: int, bits: int, dtype: str) -> "Packed":
-        packed = np.zeros((0, _codebooks.packed_size(width, bits) + 1), np.uint8)
+        packed = np.zeros((0, packing.packed_size(width, bits) + 1), np.uint8)
         return cls(np.zeros(0, np.int64), packed, np.zeros((width, 2**bits), dtype))
 
     @classmethod
     def of_weights(cls, keys: np.ndarray, packed: np.ndarray, centroids: np.ndarray) -> "Packed":
         width, k = centroids.shape
-        lacking = _codebooks.packed_size(width, _codebooks.index_bits(k)) + 1 - packed.shape[1]
+        lacking = packing.packed_size(width, packing.index_bits(k)) + 1 - packed.shape[1]
         return cls(
             keys, np.pad(packed, [(0, 0), (0, lacking)], constant_values=UNSCALED), centroids
         )
@@ -56,7 +57,7 @@ class Packed(NamedTuple):
         return Packed(self.keys[chosen], self.packed[chosen], self.centroids)
 
     def rows(self) -> np.ndarray:
-        with eagerly_on_host(), kernels.uncompiled():
+        with eagerly_on_host(), flags.uncompiled():
             ids, width = np.arange(len(self.keys)), len(self.centroids)
             rows = kernels.packed_embedding_gather(
                 self.packed[:, :-1], self.centroids, ids, width, 1
@@ -87,7 +88,7 @@ def cluster(chunks: Chunks, count: int, like: np.ndarray, name: str) -> Packed:
 def pack(chunks: Chunks, centroids: np.ndarray, has_scales: bool) -> tuple[Packed, float]:
     """The rows, each value at its nearest centroid, and their squared error relative to them."""
     width, k = centroids.shape
-    empty = Packed.empty(width, _codebooks.index_bits(k), centroids.dtype.name)
+    empty = Packed.empty(width, packing.index_bits(k), centroids.dtype.name)
     keys, packed, error, total = [empty.keys], [empty.packed], 0.0, 0.0
     for chunk in (each for each in chunks() if len(each["keys"])):
         values = chunk["values"].astype(centroids.dtype, copy=False)
@@ -103,7 +104,7 @@ def _fit(rows: np.ndarray, k: int, has_scales: bool) -> np.ndarray:
     if has_scales and rows.any():
         peaks = _peaks(rows, np.sqrt(np.mean(np.square(rows), 0)))
         rows = rows[peaks > 0] * (np.median(peaks[peaks > 0]) / peaks[peaks > 0])[:, None]
-    with eagerly_on_host(), kernels.uncompiled():
+    with eagerly_on_host(), flags.uncompiled():
         return _stacking.initial_centroids(rows, (1,), _stacking.Settings.of(k))
 
 

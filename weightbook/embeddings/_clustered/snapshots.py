@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks
+from weightbook._base import packing
 from weightbook.embeddings._clustered.lookup import PackedRows
 from weightbook.embeddings._clustered.packing import Packed
 from weightbook.embeddings._table import retrieval
@@ -33,7 +33,7 @@ class Layout:
 
     @property
     def index_bytes(self) -> int:
-        return _codebooks.packed_size(self.width, self.bits)
+        return packing.packed_size(self.width, self.bits)
 
     @property
     def row_words(self) -> int:

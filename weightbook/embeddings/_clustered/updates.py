@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook import distribute
 from weightbook._compat import tf_checkpoints, tf_functions
+from weightbook.distribute._cluster.external_state import ExternalState
 from weightbook.embeddings._clustered import packing, snapshots
 from weightbook.embeddings._clustered.packing import Chunks, Packed
 from weightbook.embeddings._clustered.snapshots import Layout, SearchedSnapshot, Snapshot
@@ -31,7 +31,7 @@ _REFIT_RATIO = 16
 _ROWS_DECODED_AT_ONCE = 2**16
 
 
-class Updates(distribute.ExternalState, tf_checkpoints.Trackable):
+class Updates(ExternalState, tf_checkpoints.Trackable):
     """A layer has these from the start, so that the graphs that it has traced see its deltas.
 
     Attributes:

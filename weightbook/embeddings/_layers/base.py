@@ -8,10 +8,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import distribute
 from weightbook._base import arguments
-from weightbook._compat import call_stack, keras_training, tf_functions
-from weightbook.embeddings._layers import exclusion, input_casts, inputs, padding
+from weightbook._compat import keras_scopes, keras_training, tf_checkpoints, tf_functions
+from weightbook.distribute._training.unprepared import check_prepared
+from weightbook.embeddings._layers import exclusion, hooks, inputs, padding
 from weightbook.embeddings._layers.top_k_result import Found, SplitTopK
 from weightbook.embeddings._storage import schema
 from weightbook.embeddings._table import hashing, initial_rows, names
@@ -32,6 +32,15 @@ def dtype_name(name: str, value: Any, choices: tuple[str | None, ...]) -> Any:
     """`one_of` for a type, which may also be TensorFlow's or NumPy's."""
     is_type = isinstance(value, tf.DType | np.dtype | type)
     return one_of(name, tf.as_dtype(value).name if is_type else value, choices)
+
+
+def _may_be_made_up() -> bool:
+    """Keras knows only the shapes of a subclassed model's inputs, and so calls it on floats.
+
+    It does that to build the model from its config, and for the default signature of an export.
+    """
+    is_exported = tf_checkpoints.listing_for_export.is_set()
+    return is_exported or keras_scopes.is_symbolic_call_of_a_subclass()
 
 
 class BaseEmbedding(names.TableLayer, keras.Layer):
@@ -56,7 +65,7 @@ class BaseEmbedding(names.TableLayer, keras.Layer):
         one_of("The weights' dtype", self.variable_dtype, schema.ROW_DTYPES)
         # Half floats are too coarse for the sums of gradients, and for an optimizer's slots.
         self._working_dtype = "float64" if self.variable_dtype == "float64" else "float32"
-        input_casts.install()
+        hooks.install()
 
     @property
     def key_dtype(self) -> str | None:
@@ -160,7 +169,7 @@ class BaseEmbedding(names.TableLayer, keras.Layer):
             top_k: For the method of this name, which passes its queries as `ids`.
             exclude: For the same method.
         """
-        distribute.check_prepared(self)
+        check_prepared(self)
         for graph in tf_functions.enclosing_graphs()[-1:]:
             if not keras_training.is_own_step(graph):
                 tables_by_graph.setdefault(graph, weakref.WeakSet()).add(self)
@@ -176,7 +185,7 @@ class BaseEmbedding(names.TableLayer, keras.Layer):
             return Found(*(inputs.as_batch(x, ids, drop_last_axis=True) for x in results))
 
         values = inputs.values_of(ids)
-        if values.dtype.is_floating and call_stack.keras_is_guessing_input_types():
+        if values.dtype.is_floating and _may_be_made_up():
             values = inputs.from_floats(values, self.key_dtype, self.name)
         else:
             self._accept_dtype(values.dtype)

@@ -10,14 +10,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import distribute, kernels
-from weightbook._base import arguments
+from weightbook._base import arguments, flags
 from weightbook._compat import tf_functions, tf_restore
+from weightbook.distribute._cluster.chief import outside_scope
 from weightbook.embeddings._clustered import snapshots, updates
 from weightbook.embeddings._clustered.lookup import PackedRows
 from weightbook.embeddings._clustered.packing import Chunks, Packed
 from weightbook.embeddings._layers.base import BaseEmbedding
-from weightbook.embeddings._storage import hooks, matching
+from weightbook.embeddings._storage import matching
 from weightbook.embeddings._storage.checkpoints import clustered_tables
 from weightbook.embeddings._storage.labels import Label, Labelled
 from weightbook.embeddings._storage.schema import Header
@@ -98,14 +98,13 @@ class ClusteredEmbedding(Labelled, BaseEmbedding):
         for attribute, (shape, dtype) in zip(self.ATTRIBUTES, specs, strict=False):
             # Workers cannot mirror a uint8 variable, and need not, because nothing here is trained.
             own = functools.partial(add, shape=shape, dtype=dtype, name=attribute.lstrip("_"))
-            (weight := distribute.outside_scope(own)).__class__ = _TableWeight
+            (weight := outside_scope(own)).__class__ = _TableWeight
             setattr(self, attribute, weight)
         initial = initial_rows.InitialRows(self.initial, self.output_dim, layout.dtype)
         if not initial_rows.has_seed(self.initializer):
             initial = initial.with_seed(arguments.integer("seed", seed, -(2**63)))
         self._updates = updates.Updates(self.name, layout, initial, text_bytes is not None)
         self._last_delta = last_delta and tuple(last_delta)
-        hooks.install_for_first_table()
 
     @property
     def count(self) -> int:
@@ -153,7 +152,7 @@ class ClusteredEmbedding(Labelled, BaseEmbedding):
     def _read(self, in_weights: Callable[[], Any], in_updates: Callable[..., Any]) -> list[Any]:
         """Calls whichever function has the current rows. Gives its results, and then the salt."""
         is_final = tf.executing_eagerly() or tf_functions.is_saving()  # No delta can come later.
-        if kernels.portable.is_set() or (is_final and self._updates.count is None):
+        if flags.portable.is_set() or (is_final and self._updates.count is None):
             return [*in_weights(), self._updates.initial.salt]
         recent, merged = self._updates.snapshots()
         read = functools.partial(in_updates, recent, merged)

@@ -31,8 +31,8 @@ def ordinary_weights(model: keras.Layer) -> list[_model.Weight]:
 
 
 def served_values(weight: _model.Weight) -> np.ndarray:
-    transform = _model.source_of(weight.variable)
-    return np.asarray(transform.final_values()) if transform else _model.values_of(weight.variable)
+    transform = weight.transform
+    return np.asarray(transform.final_values()) if transform else weight.values()
 
 
 def settings(model: keras.Layer) -> dict[str, dict[str, Any]]:
@@ -87,7 +87,7 @@ def weight_updates(
     part = delta_parts.part_of(model, ours, positions, manifest)
     pairs = delta_parts.pairs(ours, manifest.weights, part)
     for weight in weights:
-        key, shape = names.as_given(weight.key), tuple(weight.variable.shape)
+        key, shape = names.as_given(weight.key), weight.shape
         if weight.key not in pairs:
             raise refusal(f"has nothing that is surely the same as {key} of {model.name}")
         if (values := reader.weight(numbers[pairs[weight.key]])).shape != shape:

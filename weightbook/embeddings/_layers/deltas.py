@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import _assets, _model
+from weightbook import _assets, _model, _wrappers
 from weightbook._base import arguments, files
 from weightbook.embeddings._layers import clustered, delta_models, delta_parts
 from weightbook.embeddings._layers.base import BaseEmbedding
@@ -133,7 +133,7 @@ def apply_delta(model: keras.Layer, path: files.Path) -> None:
             NaN. Nothing is then changed.
     """
     layers, path = _table_layers(model, "apply_delta"), files.as_path(path)
-    if wrapper := next(iter(_model.wrappers(model)), None):
+    if wrapper := next(iter(_wrappers.wrappers(model)), None):
         raise ValueError(
             f"{wrapper.name} is clustered, pruned or quantized, and a delta has only the values "
             "that result. Strip the model, and apply the delta to that."

@@ -10,10 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import distribute
 from weightbook._base import arguments, files
+from weightbook.distribute._cluster.world import world_of
 from weightbook.embeddings._layers import base, inputs, padding
-from weightbook.embeddings._storage import checks, hooks, keras_files, matching, schema, transfer
+from weightbook.embeddings._storage import checks, keras_files, matching, schema, transfer
 from weightbook.embeddings._storage.state import TableState
 from weightbook.embeddings._table import hashing, initial_rows, lookup, names, top_k
 from weightbook.embeddings._table.eviction import RULES as EVICTION_RULES
@@ -89,7 +89,7 @@ class DynamicEmbedding(base.BaseEmbedding):
         self.row_dtype = base.dtype_name("row_dtype", row_dtype, (None, *schema.ROW_DTYPES))
         self.supports_jit = False  # XLA cannot call Python.
 
-        world = distribute.world_of(tf.distribute.get_strategy()).of_workers
+        world = world_of(tf.distribute.get_strategy()).of_workers
         partition = Partition(world, self.shards or world.workers)
         has_seed = initial_rows.has_seed(self.initializer)
         seed = self.initial.seed if has_seed else _default_seed(self.name, partition)
@@ -119,7 +119,6 @@ class DynamicEmbedding(base.BaseEmbedding):
         variable.__class__ = TableVariable  # `add_weight` cannot create a subclass.
         variable.state = TableState(table)
         self._anchor, self._state = variable, variable.state  # Checkpoints store these two names.
-        hooks.install_for_first_table()
 
     @property
     def key_dtype(self) -> str | None:

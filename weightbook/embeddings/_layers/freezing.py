@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import _model
+from weightbook import _model, _transforms, _wrappers
 from weightbook._base import arguments
 from weightbook.embeddings._clustered import packing
 from weightbook.embeddings._layers.base import BaseEmbedding
@@ -52,15 +52,17 @@ def cluster_table(table: keras.Layer, bits: int = 4, *, keep_strings: bool = Tru
             stacklevel=2,
         )
     # Stripping would lose the ranges that quantization has learned.
-    quantized = [x for x in _model.wrappers(table) if _model.stage_of(x) is _model.Stage.QUANTIZED]
+    quantized = [
+        x for x in _wrappers.wrappers(table) if _wrappers.stage_of(x) is _transforms.Stage.QUANTIZED
+    ]
     try:
-        return _model.copy_with_values(
+        return _wrappers.copy_with_values(
             table,
             replacements,
             quantized.__contains__,
-            {x for each in quantized for x in _model.transforms_of(each)},
+            {x for each in quantized for x in _wrappers.transforms_of(each)},
         )
-    except _model.CopyError as error:
+    except _wrappers.CopyError as error:
         raise ValueError(
             f"{table.name} cannot be copied ({error}). Call cluster_table on each table, and build "
             "a model of the results."

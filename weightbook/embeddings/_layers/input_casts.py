@@ -17,21 +17,22 @@ from weightbook.embeddings._layers import inputs
 from weightbook.embeddings._table.names import TableLayer
 
 
-@functools.cache
-def install() -> None:
-    keras_layers.before_casting_inputs(_checked)
+def protect(model: keras.Model) -> None:
+    """Has a model that was just made check the inputs that lead to a table, if it has any."""
+    if not getattr(model, "outputs", None) or not (id_inputs := _id_inputs(model)):
+        return
+    if isinstance(model, keras.Sequential):
+        model.autocast = False  # This leaves the cast to the functional model inside it.
+    else:
+        specs = {i: spec for i, spec in enumerate(model.inputs) if id(spec) in id_inputs}
+        keras_layers.before_casting_inputs(model, functools.partial(_checked, specs))
 
 
-def _checked(model: keras.Model, batch: list[Any]) -> list[Any]:
-    pairs = list(zip(batch, model.inputs, strict=False))
-    if not any(_may_change(x, spec) for x, spec in pairs):
-        return batch
-    id_inputs = _id_inputs(model)
-    checked = [
-        _exact(x, spec) if id(spec) in id_inputs and _may_change(x, spec) else x
-        for x, spec in pairs
+def _checked(specs: dict[int, keras.KerasTensor], batch: list[Any]) -> list[Any]:
+    return [
+        _exact(x, specs[i]) if i in specs and _may_change(x, specs[i]) else x
+        for i, x in enumerate(batch)
     ]
-    return checked + list(batch[len(pairs) :])
 
 
 def _may_change(x: Any, spec: keras.KerasTensor) -> bool:

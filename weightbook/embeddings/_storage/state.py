@@ -7,8 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import distribute
 from weightbook._compat import tf_checkpoints
+from weightbook.distribute._cluster.external_state import ExternalState, external_states
+from weightbook.distribute._cluster.world import World, world_of
 from weightbook.embeddings._storage import copies, transfer
 from weightbook.embeddings._storage.saved_model import TableLoader
 from weightbook.embeddings._table.host import eagerly_on_host
@@ -16,9 +17,7 @@ from weightbook.embeddings._table.partition import Partition
 from weightbook.embeddings._table.table import ROWS, Table
 
 
-class TableState(
-    distribute.ExternalState, tf_checkpoints.NotAsynchronous, tf_checkpoints.Trackable
-):
+class TableState(ExternalState, tf_checkpoints.NotAsynchronous, tf_checkpoints.Trackable):
     """Stands for a table in TensorFlow's graph of objects, where `checkpoints.saver` finds it.
 
     It also implements `ExternalState`, for the packages that know nothing of tables.
@@ -41,7 +40,7 @@ class TableState(
 
     def copy(self) -> "TableState":
         partition = self.table.partition
-        world = distribute.world_of(tf.distribute.get_strategy()).of_workers
+        world = world_of(tf.distribute.get_strategy()).of_workers
         if world.workers > partition.world.workers:  # A copy in their scope is spread over them.
             partition = Partition(world, max(partition.shards, world.workers))
         table = Table(self.name, self.table.options, partition)
@@ -49,7 +48,7 @@ class TableState(
             transfer.copy(self.table, table)
         return TableState(table)
 
-    def broadcast(self, workers: distribute.World, root: int) -> None:
+    def broadcast(self, workers: World, root: int) -> None:
         if not self.table.partition.is_split:
             copies.broadcast(self.table, workers, root)
 
@@ -71,4 +70,4 @@ class TableState(
 
 def tables_of(layer: keras.Layer) -> list[Table]:
     """The dynamic tables that a layer, or any layer inside it, has created so far."""
-    return [state.table for state in distribute.external_states(layer.weights)]
+    return [state.table for state in external_states(layer.weights)]

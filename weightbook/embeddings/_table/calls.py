@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook import distribute
 from weightbook._compat import tf_functions
+from weightbook.distribute._cluster.world import World
+from weightbook.distribute._collectives import collective_ops
 from weightbook.embeddings._table import frozen
 from weightbook.embeddings._table.host import HOST
 from weightbook.embeddings._table.table import Table
@@ -38,7 +39,7 @@ class Call:
     outputs: list[tf.TensorSpec]
     when_frozen: Callable[..., Sequence[tf.Tensor]] | None = None
 
-    def run(self, workers: distribute.World) -> list[tf.Tensor]:
+    def run(self, workers: World) -> list[tf.Tensor]:
         """Runs it now, or adds it to the graph. It may make collectives among the `workers`."""
         with tf.device(HOST):
             if tf.executing_eagerly():
@@ -104,7 +105,7 @@ class Turn:
 
 
 @contextlib.contextmanager
-def turn(workers: distribute.World, is_reading: bool) -> Iterator[Turn]:
+def turn(workers: World, is_reading: bool) -> Iterator[Turn]:
     """A graph keeps the order of the ops on one resource, and each turn uses the shelf."""
     if tf_functions.is_compiled():
         raise ValueError(
@@ -113,7 +114,7 @@ def turn(workers: distribute.World, is_reading: bool) -> Iterator[Turn]:
         )
     # Outside a replica, a trace may be for an export, whose graph must hold no collective.
     may_run = workers.workers == 1 or workers.in_replica or not is_reading
-    with distribute.turn(workers if may_run else distribute.World()) as last_ops:
+    with collective_ops.turn(workers if may_run else World()) as last_ops:
         done = tf.compat.v1.placeholder_with_default(tf.zeros([0], tf.int64), [None])
         yield Turn(frozen.read_shelf(), done, may_run)
         last_ops.append(

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook import distribute
 from weightbook._compat import tf_functions
+from weightbook.distribute._cluster.world import World
+from weightbook.distribute._collectives.exchange import Exchange
 from weightbook.embeddings import _loops
 from weightbook.embeddings._table import calls, columns, frozen, names, threads
 from weightbook.embeddings._table.dependents import Dependents
@@ -51,13 +52,13 @@ def _count(tables: list[Table]) -> list[Any]:
 class _SharedCall:
     """A call to which lookups are added after it has taken its turn."""
 
-    def __init__(self, graph: tf.Graph, workers: distribute.World) -> None:
+    def __init__(self, graph: tf.Graph, workers: World) -> None:
         self._graph, self._workers, self._dependents = graph, workers, Dependents(graph)
         self._lookups: list[tuple[Table, tf.Tensor, tf.Tensor]] | None = []
         with self._dependents.own_ops(), calls.turn(workers, is_reading=True) as self._turn:
             tf_functions.when_trace_ends(self._finish)
 
-    def can_take(self, workers: distribute.World, keys: tf.Tensor) -> bool:
+    def can_take(self, workers: World, keys: tf.Tensor) -> bool:
         is_open = self._lookups is not None and workers == self._workers
         return is_open and not self._dependents.include(keys, frozen.shelf().handle)
 
@@ -118,7 +119,7 @@ def _from_owners(tables: list[Table], *keys: np.ndarray) -> list[np.ndarray]:
     row_bytes = [t.options.width * np.dtype(t.options.dtype).itemsize for t in tables]
     reply_bytes = np.array([[*map(len, each)] for each in questions]) * np.c_[row_bytes]
     label, sizes = f"a lookup in {tables[0].given_name}", names.description(tables)
-    exchange = distribute.Exchange(partition.world, label, sizes, questions, reply_bytes)
+    exchange = Exchange(partition.world, label, sizes, questions, reply_bytes)
     workers, asked = partition.world.workers, itertools.chain.from_iterable(exchange.send())
     found = _locally(
         [t for t in tables for _ in range(workers)], *(x.view(np.int64) for x in asked)

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from weightbook import distribute
+from weightbook.distribute._cluster.world import World
+from weightbook.distribute._collectives.collective_ops import reduce_across_workers
+from weightbook.distribute._collectives.rows import gather_rows
 from weightbook.embeddings import _loops
 from weightbook.embeddings._table import strings
 from weightbook.embeddings._table.host import eagerly_on_host
@@ -27,7 +29,7 @@ class Partition:
         shards: The number of shards.
     """
 
-    world: distribute.World
+    world: World
     shards: int
 
     @property
@@ -35,9 +37,9 @@ class Partition:
         return self.world.workers > 1
 
     @property
-    def workers(self) -> distribute.World:
+    def workers(self) -> World:
         """`world`, but the same for all tables that are not split."""
-        return self.world if self.is_split else distribute.World()
+        return self.world if self.is_split else World()
 
     @property
     def is_chief(self) -> bool:
@@ -72,9 +74,7 @@ class Partition:
         if not self.is_split:
             return value
         with eagerly_on_host():
-            return distribute.reduce_across_workers(
-                self.world, tf.constant(np.asarray(value)), "Add"
-            ).numpy()
+            return reduce_across_workers(self.world, tf.constant(np.asarray(value)), "Add").numpy()
 
     def joined(self, rows: np.ndarray) -> np.ndarray:
         """`all_gather` for an array."""
@@ -90,7 +90,7 @@ class Partition:
             return rows
         if rows.dtype == tf.string:
             return strings.split_tensor(*map(self.all_gather, strings.join_tensor(rows)))
-        return distribute.gather_rows(self.world, rows)[0]
+        return gather_rows(self.world, rows)[0]
 
     def all_gather_text(self, text: str) -> list[str]:
         """The text of each worker."""
@@ -117,4 +117,4 @@ class Partition:
 
 def with_most_workers(partitions: Iterable[Partition]) -> Partition:
     """If any of several tables is spread over the workers, all of those take part in a save."""
-    return max(partitions, key=lambda p: p.world.workers, default=Partition(distribute.World(), 1))
+    return max(partitions, key=lambda p: p.world.workers, default=Partition(World(), 1))

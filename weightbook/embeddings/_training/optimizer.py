@@ -9,13 +9,15 @@ import keras
 import tensorflow as tf
 from keras.optimizers import LossScaleOptimizer
 
-from weightbook import distribute, horovod
 from weightbook._compat import keras_loss_scaling, keras_optimizers
+from weightbook.distribute._cluster.world import world_of
+from weightbook.distribute._collectives.rendezvous import on_worker
 from weightbook.embeddings._table.host import HOST
 from weightbook.embeddings._table.table import Table
 from weightbook.embeddings._training import gradients, table_step
 from weightbook.embeddings._training.row_updates import RowUpdate
 from weightbook.embeddings._training.table_variable import TableVariable
+from weightbook.horovod._optimizer import take_over_exchange
 
 
 @keras.saving.register_keras_serializable("weightbook")
@@ -73,7 +75,7 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
         self.loss_scale_factor = self.optimizer.loss_scale_factor
         ids_by_table: dict[Table, int] = {}
         for inner in self._inner_optimizers():
-            horovod.take_over_exchange(self, inner)
+            take_over_exchange(self, inner)
         self._ids_by_table = lambda: ids_by_table  # Keras would track a dict, but not a function.
 
     def _optimizer_of_tables(self) -> keras.Optimizer:
@@ -83,7 +85,7 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
         return [self.optimizer, self.table_optimizer] if self.table_optimizer else [self.optimizer]
 
     def build(self, variables: Sequence[Any]) -> None:
-        if wrapper := keras_loss_scaling.wrapper_that_is_building(self):
+        for wrapper in keras_loss_scaling.wrappers_of(self):
             keras_loss_scaling.accept_variables(wrapper, TableVariable, gradients.all_finite)
             self.optimizer.loss_scale_factor = None  # The wrapper unscales the gradients.
         if self.built:
@@ -149,7 +151,7 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
             the tables' gradients. Otherwise None.
         """
         optimizer, tables = self._optimizer_of_tables(), [variable.table for _, variable in pairs]
-        world = distribute.world_of(tf.distribute.get_strategy())
+        world = world_of(tf.distribute.get_strategy())
         workers = max(world.workers, *(table.partition.world.workers for table in tables))
         for table in tables:
             if workers > table.partition.world.workers:
@@ -179,7 +181,7 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
             return [factor if shares_norm else None] * len(world.devices)
 
         grads = [variable.check_gradient(gradient) for gradient, variable in pairs]
-        return distribute.on_worker(world, grads, update_on_worker)
+        return on_worker(world, grads, update_on_worker)
 
     # The rest of Keras's interface is passed on to the inner optimizers.
 

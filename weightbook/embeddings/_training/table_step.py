@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook import distribute
+from weightbook.distribute._collectives.exchange import Exchange
 from weightbook.embeddings import _loops
 from weightbook.embeddings._storage import transfer
 from weightbook.embeddings._table import admission, calls, eviction, expiry, names, strings, threads
@@ -178,7 +178,7 @@ def _send_to_owners(tables: list[Table], batches: list[Columns]) -> list[list[Co
         if "texts" in batch:
             messages += zip(*(strings.join(batch["texts"][order[x]]) for x in parts), strict=True)
     label, sizes = f"a step of {tables[0].given_name}", names.description(tables)
-    arrived = iter(distribute.Exchange(tables[0].partition.world, label, sizes, messages).send())
+    arrived = iter(Exchange(tables[0].partition.world, label, sizes, messages).send())
     results = []
     for table, batch in zip(tables, batches, strict=True):
         dtype, width = table.options.dtype, table.options.width

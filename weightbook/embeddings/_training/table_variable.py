@@ -8,8 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import distribute
 from weightbook._compat import tf_functions, tf_gradients, tf_restore
+from weightbook.distribute._cluster.external_state import StandIn
+from weightbook.distribute._cluster.world import World
 from weightbook.embeddings._storage import checks, copies, keras_files, matching, transfer
 from weightbook.embeddings._table.host import HOST, eagerly_on_host
 from weightbook.embeddings._table.table import Table
@@ -22,7 +23,7 @@ KEY_MASK = 0x5DEECE66D1B54A33
 _recent_texts: weakref.WeakValueDictionary[int | None, Any] = weakref.WeakValueDictionary()
 
 
-class TableVariable(distribute.StandIn, tf_restore.NeverRestored, keras.Variable):
+class TableVariable(StandIn, tf_restore.NeverRestored, keras.Variable):
     """A variable of shape [1, width], whose own value is never used.
 
     Its gradient is an `IndexedSlices` with the gradient of each row that was looked up, indexed by
@@ -58,7 +59,7 @@ class TableVariable(distribute.StandIn, tf_restore.NeverRestored, keras.Variable
         gradient.values.set_shape([None, self.table.options.width])
         return gradient
 
-    def share_keys(self, workers: distribute.World, gradient: Any) -> None:
+    def share_keys(self, workers: World, gradient: Any) -> None:
         if self.table.partition.is_split:
             raise ValueError(
                 f"{self.table.name} was created in a strategy's scope, and so is spread over the "

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from weightbook import _codebooks
+from weightbook._base import packing
 from weightbook.export._litert.graph import Graph, Tensor, make
 from weightbook.export._runtime.matrices import Matrix
 
@@ -28,7 +29,7 @@ class LiteRTOps(_codebooks.GraphOps):
         weight = _codebooks.decode_in_graph(book, _codebooks.index_fields(book), self)
         return weight if matrix.factors is None else self.multiply(weight, matrix.factors[:, None])
 
-    def unpack(self, field: _codebooks.Field, shape: Sequence[int]) -> Tensor:
+    def unpack(self, field: packing.Field, shape: Sequence[int]) -> Tensor:
         numbers = self._as_int32(Tensor.of(field.packed))
         if field.width < 8:
             # Each byte is looked up in a table of the numbers that a byte can hold.

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from weightbook import _codebooks, _isolated
+from weightbook import _isolated
+from weightbook._base import packing
 from weightbook.export._litert import flatbuffer, micro_ops
 from weightbook.export._litert.graph import Graph, Node, Rounding, Tensor
 
@@ -92,8 +93,8 @@ def _best_table(node: Node) -> tuple[int, bool] | None:
     if len(weight.rounding.scales) > 1:
         layouts.append((True, len(rows), 1 + int(np.count_nonzero(np.diff(rows), 1).max())))
     for by_channel, tables, k in layouts:
-        if (bits := _codebooks.index_bits(k)) <= _MAX_BITS:
-            size = _codebooks.packed_size(values.size, bits) + tables * k + _OVERHEAD_BYTES
+        if (bits := packing.index_bits(k)) <= _MAX_BITS:
+            size = packing.packed_size(values.size, bits) + tables * k + _OVERHEAD_BYTES
             options.append((size, bits, by_channel))
     _, bits, by_channel = min(options)
     return (bits, by_channel) if bits <= _MAX_BITS else None

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 
-from weightbook import _isolated, _model, _stacking
+from weightbook import _isolated, _stacking
 from weightbook._codebooks import Spec
 from weightbook._model import Weight
 from weightbook._report import Row
@@ -95,7 +95,7 @@ class Micro(LiteRT):
     def codebooks(self, weight: Weight, is_static: bool) -> list[tuple[int, str]]:
         # One table for the weight, and the scale that int8 has for each channel in any case.
         granularities = ["group" if _stacking.can_be_grouped(weight) else "tensor"]
-        granularities += ["channel"] if _model.channel_axes(weight) else []
+        granularities += ["channel"] if weight.channel_axes else []
         return [(bits, granularity) for granularity in granularities for bits in self.bits]
 
     def bytes_of(self, spec: Spec) -> int:

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from weightbook import _model
+from weightbook._transforms import shadowing
 
 _TAG = re.compile(r"\bwb(\d+)_")
 
@@ -30,7 +31,7 @@ class Places:
     def tagging_layers(self) -> contextlib.AbstractContextManager[None]:
         """Within this, a trace of the model has the scopes that `of_traced` reads."""
         calls = {id(x): _in_scope(f"wb{i}_", x.call) for i, (_, x) in enumerate(self._layers)}
-        return _model.shadowed(self._model, ("call", lambda layer: calls.get(id(layer))))
+        return shadowing.shadowed(self._model, ("call", lambda layer: calls.get(id(layer))))
 
     def of_traced(self, op: tf.Operation, outer: str) -> str:
         """`outer` is the place of the op that calls this one's function."""

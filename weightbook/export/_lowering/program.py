@@ -9,11 +9,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, kernels
+from weightbook import _codebooks, _transforms
+from weightbook._base import flags
 from weightbook._codebooks import Codebook, Content
 from weightbook._isolated import DEFAULT_ENDPOINT
 from weightbook._model import Weight
-from weightbook.embeddings import basic_ops
+from weightbook._transforms import shadowing
+from weightbook.embeddings._table.hashing import basic_ops
 from weightbook.export import _lookups, _serving
 from weightbook.export._lowering import (
     basics,
@@ -106,17 +108,17 @@ def lower(source: Source, preferences: Preferences, folder: str) -> Program:
     values = [_as_value(weight, content) for weight, content in source.contents.items()]
     evaluator = Evaluator([each.RULES for each in _PASSES], values, places, preferences)
     replacements = [
-        _model.Replacement(weight, functools.partial(_traced, number, value))
+        _transforms.Replacement(weight, functools.partial(_traced, number, value))
         for number, (weight, value) in enumerate(zip(weights, values, strict=True))
     ]
     root, ports, signatures, state = tf.Module(), {}, {}, dict[int, Any]()
     with (
         source.in_float32(),
         _lookups.searching_integer_tables(source.model),
-        _model.replaceable(source.model, replacements),
+        _transforms.replaceable(source.model, replacements),
         _with_plainer_layers(source.model, preferences),
         places.tagging_layers(),
-        kernels.portable(),
+        flags.portable(),
         basic_ops(),
     ):
         for position, (name, endpoint) in enumerate(source.endpoints.items()):
@@ -141,7 +143,7 @@ def _with_plainer_layers(
     passes = [("call", layer_norms.plainer_call), ("call", time_steps.plainer_call)]
     if preferences.has_recurrent_ops:
         passes.append(("inner_loop", recurrences.plainer_loop))
-    return _model.shadowed(model, *passes)
+    return shadowing.shadowed(model, *passes)
 
 
 def _is_float(value: Any) -> bool:
@@ -150,7 +152,7 @@ def _is_float(value: Any) -> bool:
 
 def _as_value(weight: Weight, content: Content) -> Any:
     """Only a matrix of floats can go to a kernel. Any other weight is a constant."""
-    dtype, shape = widened(weight.variable.dtype), tuple(weight.variable.shape)
+    dtype, shape = widened(weight.variable.dtype), weight.shape
     if isinstance(content, Codebook) and dtype == "float32" and len(shape) > 1:
         spec = dataclasses.replace(content.spec, dtype=dtype)
         return views.View(weight.key, Codebook.from_arrays(spec, content.arrays), shape)

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import kernels
+from weightbook.kernels._layout import shape_of
 
 # A larger layer spends its time in reading its weights, and a loop can read them as integers.
 _MAX_UNITS = 384
@@ -33,7 +33,7 @@ def _loop(layer: Any, sequences: Any, initial_state: Any, mask: Any, training: A
         return type(layer).inner_loop(layer, sequences, initial_state, mask, training)
     firsts = keras.tree.flatten(initial_state)
     x = tf.reverse(sequences, [1]) if layer.go_backwards else sequences
-    batch, length, _ = kernels.shape_of(x)
+    batch, length, _ = shape_of(x)
     if (mask := keras.tree.flatten(mask)[0]) is None:
         outputs, states = _run(layer, x, tf.fill([batch], length), firsts)
     else:
@@ -52,13 +52,13 @@ def _loop(layer: Any, sequences: Any, initial_state: Any, mask: Any, training: A
 
 def _steps(x: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
     """For each sequence, its steps at these positions."""
-    batch, length, width = kernels.shape_of(x)
+    batch, length, width = shape_of(x)
     return tf.gather(tf.reshape(x, [-1, width]), positions + length * tf.range(batch)[:, None])
 
 
 def _run(layer: Any, x: tf.Tensor, lengths: tf.Tensor, firsts: list[Any]) -> tuple[Any, list[Any]]:
     """The output of each step, and the last states."""
-    cell, gates, (batch, length, _) = layer.cell, _KINDS[type(layer)][1], kernels.shape_of(x)
+    cell, gates, (batch, length, _) = layer.cell, _KINDS[type(layer)][1], shape_of(x)
 
     def by_gate(matrix: Any) -> tf.Tensor:
         rows = tf.reshape(tf.transpose(matrix), [len(gates), cell.units, -1])

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import kernels
+from weightbook.kernels._layout import shape_of
 
 
 def plainer_call(layer: Any) -> Callable[..., Any] | None:
@@ -21,7 +21,7 @@ def plainer_call(layer: Any) -> Callable[..., Any] | None:
 
 def _call(method: Callable[..., Any], inputs: tf.Tensor, mask: Any = None, **others: Any) -> Any:
     def joined(x: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(x, [-1, 1, *kernels.shape_of(x)[2:]])
+        return tf.reshape(x, [-1, 1, *shape_of(x)[2:]])
 
     y = method(joined(inputs), mask=None if mask is None else joined(mask), **others)
-    return tf.reshape(y, [*kernels.shape_of(inputs)[:2], *kernels.shape_of(y)[2:]])
+    return tf.reshape(y, [*shape_of(inputs)[:2], *shape_of(y)[2:]])

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from weightbook import _codebooks
+from weightbook._base import packing
 from weightbook._codebooks import Codebook
 from weightbook.export._onnx.graph import CAST_BYTES, Graph, Operand
 from weightbook.export._runtime import matrices
@@ -38,7 +39,7 @@ class OnnxOps(_codebooks.GraphOps):
         assert grid.grid
         to, bits = onnx.helper.np_dtype_to_tensor_dtype(zero_point.dtype), grid.grid.bits
         if bits < 8 and zero_point == 2 ** (bits - 1):
-            field = _codebooks.Field(0, bits, matrices.packed(grid.integers, bits, int(zero_point)))
+            field = packing.Field(0, bits, matrices.packed(grid.integers, bits, int(zero_point)))
             return self.unpack(field, grid.shape, to)
         values = grid.integers + np.float32(zero_point)
         book = _codebooks.find_codebook(values, [(0,)])
@@ -47,7 +48,7 @@ class OnnxOps(_codebooks.GraphOps):
         return self._graph.apply("Cast", [self.decode(book)], to=to)
 
     def unpack(
-        self, field: _codebooks.Field, shape: Sequence[int], to: int = onnx.TensorProto.INT32
+        self, field: packing.Field, shape: Sequence[int], to: int = onnx.TensorProto.INT32
     ) -> str:
         numbers = self._graph.constant(field.packed)
         if field.width < 8:

@@ -16,7 +16,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import _codebooks, _model
+from weightbook import _model, _packed_file, _wrappers
+from weightbook._codebooks import blockwise
 from weightbook._compat import keras_layers
 
 # The modules of Keras that a config may name. Its utilities are left out, since some of them
@@ -46,8 +47,8 @@ def to_json(model: keras.Layer) -> str | None:
     """The source architecture, or None with a warning if it could not be loaded."""
     try:
         model = _model.unwrapped(model)
-        if _model.wrappers(model):
-            model = _model.copy_layers([model])[0]
+        if _wrappers.wrappers(model):
+            model = _wrappers.copy_layers([model])[0]
         with keras_layers.object_sharing_scope(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Keras's own about lambdas, which are refused below.
             config = json.loads(json.dumps(keras.saving.serialize_keras_object(model)))
@@ -68,7 +69,7 @@ def to_json(model: keras.Layer) -> str | None:
 
 def build(
     config: Any,
-    stored: Sequence[_codebooks.StoredWeight],
+    stored: Sequence[_packed_file.StoredWeight],
     custom_objects: Mapping[str, Any] | None,
     path: str,
 ) -> keras.Layer:
@@ -161,7 +162,7 @@ def _check_safe(node: dict[str, Any], saving: bool) -> None:
 
 
 @contextlib.contextmanager
-def _unfilled_variables(stored: Sequence[_codebooks.StoredWeight]) -> Iterator[list[Any]]:
+def _unfilled_variables(stored: Sequence[_packed_file.StoredWeight]) -> Iterator[list[Any]]:
     """Skips the initializers of large weights, and refuses any that the file cannot fill.
 
     It gives a list of each skipped variable, with the function for its initial value.
@@ -182,7 +183,7 @@ def _unfilled_variables(stored: Sequence[_codebooks.StoredWeight]) -> Iterator[l
         if expected[shape] < 0:
             if (spare := spare - math.prod(shape)) < 0:
                 raise Unsafe(f"it claims a weight of shape {shape}, which the file does not hold")
-        elif math.prod(shape) > _codebooks.BLOCK_SIZE and kwargs.get("dtype"):
+        elif math.prod(shape) > blockwise.BLOCK_SIZE and kwargs.get("dtype"):
             # The system provides memory only once it is written to, so this costs none yet.
             empty = tf.raw_ops.Empty(shape=shape, dtype=tf.as_dtype(kwargs["dtype"]))
             unfilled.append((next_creator(**kwargs | {"initial_value": empty}), initial_value))

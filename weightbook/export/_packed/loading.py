@@ -5,11 +5,24 @@ from typing import Any
 
 import keras
 
-from weightbook import _assets, _codebooks, _model, _stacking, clustering, quantization
+from weightbook import (
+    _assets,
+    _codebooks,
+    _model,
+    _packed_file,
+    _stacking,
+    _wrappers,
+    clustering,
+)
 from weightbook._base import arguments, files
-from weightbook._codebooks import Codebook, PackedReader
+from weightbook._base.damage import reporting_damage
+from weightbook._codebooks import Codebook
+from weightbook._packed_file import PackedReader
+from weightbook.clustering._model_wrapper import wrap_with_settings
+from weightbook.clustering._wrapper import set_compression_record
 from weightbook.export import _filling
 from weightbook.export._packed import architecture
+from weightbook.quantization._record import check_record, restore_ranges, wrap_from_record
 
 # The fields of a weight's entry that `compress` wrote.
 _NOTES = "plan", "sensitivity", "error", "histogram"
@@ -47,7 +60,7 @@ def load_packed(
     path, clustered = files.as_path(path), arguments.flag("clustered", clustered)
     if model is not None:
         _model.check_model(model)
-    with _codebooks.open_packed(path) as file:
+    with _packed_file.open_packed(path) as file:
         # First everything that can fail, so that an error leaves the caller's model as it was.
         stored_assets, config = file.assets(), file.architecture()
         if model is None:
@@ -55,21 +68,21 @@ def load_packed(
         else:
             _filling.check(model, file.weights, path)
         _assets.check(model, stored_assets, path)
-        wraps = clustered and not _model.wrappers(model)
+        wraps = clustered and not _wrappers.wrappers(model)
         if quantized := file.quantization:
-            quantization.check_record(model, quantized, path, wraps)
-        plan, codebooks = _training_plan(file, model) if wraps and not quantized else ({}, {})
+            check_record(model, quantized, path, wraps)
+        by_key, codebooks = _training_settings(file, model) if wraps and not quantized else ({}, {})
 
         _filling.fill(model, file.weights, path)
         _assets.restore(model, stored_assets)
         if quantized:
-            model = quantization.wrap_from_record(model, quantized) if wraps else model
-            quantization.restore_ranges(model, quantized)
+            model = wrap_from_record(model, quantized) if wraps else model
+            restore_ranges(model, quantized)
         elif wraps:
-            model = clustering.wrap_with_settings(model, plan)
+            model = wrap_with_settings(model, by_key)
             _assign_codebooks(model, codebooks, path)
         if isinstance(model, clustering.ClusterWeights):
-            clustering.set_record(model, _compression_record(file, model))
+            set_compression_record(model, _compression_record(file, model))
     return model
 
 
@@ -83,11 +96,11 @@ def _build(file: PackedReader, config: Any, custom_objects: Mapping[str, Any] | 
     return model
 
 
-def _training_plan(
+def _training_settings(
     file: PackedReader, model: keras.Layer
-) -> tuple[_stacking.SettingsByKey, dict[str, Codebook]]:
+) -> tuple[dict[str, Any], dict[str, Codebook]]:
     """For each weight, the settings to train it under or a reason not to; and the codebooks."""
-    plan: _stacking.SettingsByKey = {}
+    by_key: dict[str, Any] = {}
     codebooks = {}
     weights = _filling.match(model, file.weights, file.path)
     for stored, weight in zip(file.weights, weights, strict=True):
@@ -97,20 +110,22 @@ def _training_plan(
             and tier < _model.Tier.STATE
             and _codebooks.is_pruned(book)
         ):
-            plan[weight.key] = _stacking.ZerosOnly()
+            by_key[weight.key] = _stacking.ZerosOnly()
             continue
         if not isinstance(book, Codebook) or tier is _model.Tier.IMPOSSIBLE:
-            plan[weight.key] = reason or "not clustered in the file"
+            by_key[weight.key] = _stacking.Skipped(reason or "not clustered in the file")
             continue
         spec, codebooks[weight.key] = book.spec, book
-        if spec.axis not in (None, _model.channel_axes(weight)):
-            plan[weight.key] = "clustered along another axis in the file"
+        if spec.axis not in (None, weight.channel_axes):
+            by_key[weight.key] = _stacking.Skipped("clustered along another axis in the file")
         elif not _stacking.can_hold(weight, spec):
-            plan[weight.key] = "constrained, and scaled in the file"
+            by_key[weight.key] = _stacking.Skipped("constrained, and scaled in the file")
         else:
-            with _codebooks.reporting_damage(file.path, ValueError):
-                plan[weight.key] = _stacking.settings_for(spec, **stored.entry.get("training", {}))
-    return plan, codebooks
+            with reporting_damage(file.path, ValueError):
+                by_key[weight.key] = _stacking.settings_for(
+                    spec, **stored.entry.get("training", {})
+                )
+    return by_key, codebooks
 
 
 def _assign_codebooks(model: keras.Layer, codebooks: dict[str, Codebook], path: str) -> None:

@@ -8,17 +8,28 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import _assets, _codebooks, _model, _stacking, clustering, distribute, quantization
+from weightbook import (
+    _assets,
+    _model,
+    _packed_file,
+    _stacking,
+    quantization,
+)
 from weightbook._base import arguments, files
-from weightbook._codebooks import Codebook, Entry, Rounded
+from weightbook._codebooks import Codebook
+from weightbook._packed_file import Rounded, manifest
+from weightbook._packed_file.manifest import Entry
+from weightbook.clustering._wrapper import compression_record
+from weightbook.distribute._cluster.chief import chief_writes
 from weightbook.export import _reading
 from weightbook.export._packed import architecture
+from weightbook.quantization._record import check_recordable, quantization_record
 
 # The settings that training needs, and that a codebook's shape does not tell.
 _TRAINING_SETTINGS = "preserve_sparsity", "cluster_gradient_aggregation", "max_bytes"
 
 
-@distribute.chief_writes
+@chief_writes
 def save_packed(
     model: keras.Layer,
     path: files.Path,
@@ -46,10 +57,10 @@ def save_packed(
     """
     _model.check_model(model)
     _reading.check_no_table(model, "A packed file")
-    quantization.check_recordable(model, "A packed file")
+    check_recordable(model, "A packed file")
     path, entropy_coding = files.as_path(path), arguments.flag("entropy_coding", entropy_coding)
-    if codebook_dtype not in (None, *_codebooks.CODEBOOK_TYPES):
-        choices = ", ".join(_codebooks.CODEBOOK_TYPES)
+    if codebook_dtype not in (None, *_packed_file.CODEBOOK_TYPES):
+        choices = ", ".join(_packed_file.CODEBOOK_TYPES)
         raise ValueError(f"codebook_dtype must be one of {choices}; got {codebook_dtype!r}.")
     if codebook_dtype and quantization.bits(model):
         raise ValueError(f"{model.name} is quantized, which rounds it. Leave out codebook_dtype.")
@@ -62,27 +73,27 @@ def save_packed(
             has_centroids = isinstance(content, Codebook) and content.grid is None
             if codebook_dtype and has_centroids and item.clustered is None:
                 assert isinstance(content, Codebook)
-                rounded[key] = _codebooks.round_centroids(key, content.centroids, codebook_dtype)
+                rounded[key] = _packed_file.round_centroids(key, content.centroids, codebook_dtype)
             entry, tensors = encode(item, rounded.get(key), entropy_coding)
-            writer.add_weight(*_codebooks.without_zeros(entry, tensors, content, entropy_coding))
+            writer.add_weight(*_packed_file.without_zeros(entry, tensors, content, entropy_coding))
             if key in rounded and item.clustered is None:
                 stripped_to_round.append((item.weight.variable, entry, tensors))
         writer.write(path)
     # A stripped model has no centroids to round, so it gets the saved values once saving is done.
     for variable, entry, tensors in stripped_to_round:
-        _stacking.assign_weight(variable, _codebooks.decode_weight(entry, tensors))
+        _stacking.assign_weight(variable, _packed_file.decode_weight(entry, tensors))
 
 
-def writer_without_weights(model: keras.Layer) -> _codebooks.PackedWriter:
+def writer_without_weights(model: keras.Layer) -> _packed_file.PackedWriter:
     """A packed file with everything but the weights."""
-    writer = _codebooks.PackedWriter()
+    writer = _packed_file.PackedWriter()
     for asset in _assets.collect(model):
         writer.add_asset(asset)
     if config := architecture.to_json(model):
         writer.add_architecture(config)
-    if record := clustering.record_of(model):
+    if record := compression_record(model):
         writer.add_compression(record["summary"])
-    if record := quantization.record_of(model):
+    if record := quantization_record(model):
         writer.add_quantization(record)
     return writer
 
@@ -102,7 +113,7 @@ def _centroids_rounded(model: keras.Layer, dtype: str | None) -> Iterator[dict[s
             if weight.is_custom:
                 raise ValueError(f"{key} has its own ClusteringAlgorithm. Strip the model first.")
             centroids = weight.all_centroids()
-            rounded[key] = _codebooks.round_centroids(key, centroids, dtype)
+            rounded[key] = _packed_file.round_centroids(key, centroids, dtype)
             undo.callback(functools.partial(weight.assign_centroids, centroids))
             weight.assign_centroids(rounded[key].values().astype(centroids.dtype))
         yield rounded
@@ -114,12 +125,12 @@ def encode(
 ) -> tuple[Entry, dict[str, np.ndarray]]:
     """A weight's entry in the manifest and its tensors, with `centroids` in place of its own."""
     variable, content = item.weight.variable, item.content
-    entry = _codebooks.new_entry(item.weight.key, variable)
+    entry = manifest.new_entry(item.weight.key, variable)
     if not isinstance(content, Codebook):
         return entry | {"encoding": "raw"} | item.notes, {"values": content}
     centroids = centroids or Rounded(content.centroids)
     content = content.with_arrays(centroids=content.spec.from_table(centroids.values()))
-    fields, tensors = _codebooks.encode_codebook(content, centroids, entropy_coding)
+    fields, tensors = _packed_file.encode_codebook(content, centroids, entropy_coding)
     entry |= fields | item.statistics(content)
     if item.clustered and not item.clustered.is_custom:
         entry |= training_fields(item.clustered.settings)

@@ -11,7 +11,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, _stacking, distribute
+from weightbook import _codebooks, _model, _packed_file, _stacking
+from weightbook._packed_file import manifest
+from weightbook.distribute._cluster.external_state import external_states
 from weightbook.export import _reading
 from weightbook.export._packed import saving
 
@@ -29,14 +31,14 @@ def dense_bytes(model: keras.Layer) -> int:
 
 
 def _table_bytes(model: keras.Layer) -> int:
-    return sum(state.nbytes() for state in distribute.external_states(model.weights))
+    return sum(state.nbytes() for state in external_states(model.weights))
 
 
 def packed_bytes(model: keras.Layer) -> int:
     """The size of the file that `save_packed` would write, and any dynamic table as it is."""
     writer = _writer_without_weights(model)
     for item in _reading.read(model, warn=False):
-        writer.add_weight(*_codebooks.without_zeros(*saving.encode(item), item.content, False))
+        writer.add_weight(*_packed_file.without_zeros(*saving.encode(item), item.content, False))
     return writer.size() + _table_bytes(model)
 
 
@@ -45,17 +47,16 @@ class SizeBound:
 
     Attributes:
         largest: No size or offset in the file is larger.
-        fixed: The bound on everything but the weights and the record of `compress`.
     """
 
     def __init__(self, model: keras.Layer) -> None:
-        writer = _writer_without_weights(model)
-        self.largest = 10 ** len(str(writer.size() + _MAX_GROWTH * dense_bytes(model))) - 1
-        self.fixed = writer.size_bound(self.largest)
+        self._writer = _writer_without_weights(model)
+        self.largest = 10 ** len(str(self._writer.size() + _MAX_GROWTH * dense_bytes(model))) - 1
 
-    def summary(self, summary: dict[str, Any]) -> int:
-        """For the record that `compress` keeps of the whole model."""
-        return _codebooks.compression_bound(summary)
+    def without_weights(self, summary: dict[str, Any]) -> int:
+        """For all but the weights. `summary` is what `compress` records of the whole model."""
+        self._writer.add_compression(summary)
+        return self._writer.bound(self.largest)
 
     def unclustered(self, weight: _model.Weight, notes: dict[str, Any]) -> int:
         """For a weight that is left alone.
@@ -63,10 +64,10 @@ class SizeBound:
         One with few distinct values is saved as a codebook, until training changes it. The bound
         covers both cases.
         """
-        values, sizes = _model.values_of(weight.variable), []
+        values, sizes = weight.values(), []
         for content in values, _stacking.content_of(weight, values):
             entry, tensors = saving.encode(_reading.ModelWeight(weight, content, None, notes))
-            sizes.append(_codebooks.weight_bound(entry, tensors, self.largest))
+            sizes.append(_packed_file.weight_bound(entry, tensors, self.largest))
         return max(sizes)
 
     def clustered(
@@ -77,16 +78,16 @@ class SizeBound:
         settings: _stacking.Settings,
     ) -> int:
         """For any codebook with this Spec. One with zeros may take less."""
-        entry = _codebooks.new_entry(weight.key, weight.variable) | notes
-        entry |= _codebooks.packed_fields(spec)
+        entry = manifest.new_entry(weight.key, weight.variable) | notes
+        entry |= _packed_file.packed_fields(spec)
         entry |= saving.training_fields(settings)
         tensors = spec.packed_arrays()
         if settings.max_bytes:
             tensors = {"coded": _codebooks.ArraySpec((settings.max_bytes,), "uint8")}
-        return _codebooks.weight_bound(entry, tensors, self.largest)
+        return _packed_file.weight_bound(entry, tensors, self.largest)
 
 
-def _writer_without_weights(model: keras.Layer) -> _codebooks.PackedWriter:
+def _writer_without_weights(model: keras.Layer) -> _packed_file.PackedWriter:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # If the architecture cannot be stored, saving will say so.
         return saving.writer_without_weights(model)

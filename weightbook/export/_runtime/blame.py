@@ -11,7 +11,7 @@ from weightbook.export._runtime.source import Endpoint
 
 
 def first_wrong_op(endpoint: Endpoint, batch: Arrays, output: str, found: list[list[float]]) -> str:
-    """The name and type of that op, given the fingerprints of all that the file computes.
+    """The name and type of that op, given the profiles of all that the file computes.
 
     A converter fuses and renames ops, so many right tensors are missing from the file. The search
     therefore goes back from the wrong output, and stops at each tensor that the file does have.
@@ -37,7 +37,7 @@ def first_wrong_op(endpoint: Endpoint, batch: Arrays, output: str, found: list[l
     while unvisited:
         for tensor in unvisited.pop().op.inputs:
             if tensor.name in derived and tensor.name not in suspects:
-                wanted = _isolated.fingerprint(np.asarray(values[tensor.name]))
+                wanted = _isolated.profile(np.asarray(values[tensor.name]))
                 if wanted and not _isolated.has_match(wanted, found):
                     suspects.add(tensor.name)
                     unvisited.append(tensor)

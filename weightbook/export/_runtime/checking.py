@@ -6,12 +6,14 @@ import math
 import warnings
 from collections.abc import Mapping, Set
 
-from weightbook import _isolated, kernels, quantization
+from weightbook import _isolated
+from weightbook._base import flags
 from weightbook._isolated import Arrays, Runner
 from weightbook.export._runtime import blame, errors, samples
 from weightbook.export._runtime.errors import Error
 from weightbook.export._runtime.files import RunningFile, pair_outputs
 from weightbook.export._runtime.source import Source
+from weightbook.quantization._activations.ranges import ranges_times
 
 # In floats, only the order of the sums and the approximations of functions such as tanh differ.
 FLOAT_LIMIT = 0.005
@@ -74,7 +76,7 @@ class Checker:
         """`exposed` is the path of a file that has all its tensors as outputs."""
         name, batch = outcome.endpoint, self._batches[outcome.endpoint][-1]
         with contextlib.suppress(_isolated.ChildError), RunningFile(runner, exposed, name) as file:
-            found = file.fingerprints(batch)
+            found = file.profiles(batch)
             with self.source.running():
                 return blame.first_wrong_op(
                     self.source.endpoints[name], batch, outcome.output, found
@@ -102,7 +104,7 @@ class Checker:
                     break
         self._batches[name], self._expected[name] = batches[: len(expected)], expected
         if source.rounds_activations:
-            with source.running(), kernels.portable(), quantization.ranges_times(_WIDER):
+            with source.running(), flags.portable(), ranges_times(_WIDER):
                 others = list(map(endpoint.outputs, self._batches[name]))
             noise = _NOISE_MARGIN * self._compare(name, others).level
             self.noise = max(self.noise, min(noise, _MAX_NOISE))

@@ -106,7 +106,7 @@ class Export:
 
         def size_of(weight: _model.Weight) -> int:
             if not (book := books.get(weight.key)):
-                return _model.values_of(weight.variable).nbytes
+                return weight.values().nbytes
             return per_value * book.indices.size if per_value else book.nbytes
 
         if (size := sum(map(size_of, _model.weights(source.model)))) > _MAX_FILE_BYTES:
@@ -179,7 +179,7 @@ class Export:
     def _report(self, job: Job, outcome: Outcome) -> Report:
         weights, constant = {}, {weight.key for weight in self.source.contents}
         for weight in _model.weights(self.source.model):
-            bits = 8 * _model.values_of(weight.variable).itemsize
+            bits = 8 * weight.values().itemsize
             if weight.key in job.program.unread:
                 state = WeightReport("unused", 0)
             elif weight.key in constant:

@@ -28,8 +28,8 @@ class RunningFile(_isolated.Child):
         seconds, memory = self.call("measure", first)
         return seconds, self.arena_bytes() or memory
 
-    def fingerprints(self, batch: Arrays) -> list[list[float]]:
-        return self.call("fingerprints", self._renamed(batch))
+    def profiles(self, batch: Arrays) -> list[list[float]]:
+        return self.call("profiles", self._renamed(batch))
 
     def extremes(self, batches: list[Arrays]) -> dict[str, list[float]]:
         return self.call("extremes", list(map(self._renamed, batches)))

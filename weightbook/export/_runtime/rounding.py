@@ -12,7 +12,7 @@ themselves are small.
 import numpy as np
 
 from weightbook import _codebooks
-from weightbook._codebooks import NUMPY, Codebook
+from weightbook._codebooks import NUMPY, Codebook, blockwise
 from weightbook.export._runtime.matrices import MIN_SCALE, Matrix
 
 # The shares of the largest integer that are tried for the largest centroid.
@@ -35,7 +35,7 @@ def to_int8(matrix: Matrix, largest: int, spread: float) -> Matrix:
     else:
         integers, scales = np.empty(matrix.shape, np.int8), np.empty(channels, np.float32)
         values = _codebooks.dense(book)
-        for rows in _codebooks.block_slices(channels, columns):
+        for rows in blockwise.slices(channels, columns):
             scales[rows] = np.maximum(np.abs(values[rows]).max(1) / largest, MIN_SCALE)
             integers[rows] = np.rint(values[rows] / scales[rows, None])
     factors = scales if matrix.factors is None else scales * matrix.factors
@@ -73,11 +73,9 @@ def _round_clusters(book: Codebook, largest: int, spread: float) -> tuple[np.nda
     np.add.at(members, kinds, counts)
     tables = _search(centroids[firsts], members / np.bincount(kinds)[:, None], largest)[kinds]
     integers = np.empty(spec.shape, np.int8)
-    for rows in _codebooks.block_slices(*spec.shape):
+    for rows in blockwise.slices(*spec.shape):
         integers[rows] = np.take_along_axis(tables[rows].astype(np.int8), book.indices[rows], 1)
-    return integers, _best_scales(
-        _codebooks.channel_table(spec, book.arrays, NUMPY), tables, counts
-    )
+    return integers, _best_scales(spec.channel_table(book.arrays, NUMPY), tables, counts)
 
 
 def _search(centroids: np.ndarray, counts: np.ndarray, largest: int) -> np.ndarray:

@@ -82,7 +82,7 @@ def _pools(
     elif spec.dtype.is_integer:
         if keys:
             yield np.concatenate([*keys, np.arange(-2, 3)])
-        counts = {w.variable.shape[0] for w in _model.weights(model) if _model.is_looked_up(w)}
+        counts = {w.variable.shape[0] for w in _model.weights(model) if w.is_looked_up}
         for count in sorted(counts | {2, min(256, spec.dtype.max)}, reverse=True):
             yield np.arange(count)
     else:

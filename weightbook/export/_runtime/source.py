@@ -10,12 +10,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _model, quantization
+from weightbook import _codebooks, _model, _transforms
 from weightbook._codebooks import Content
 from weightbook._isolated import DEFAULT_ENDPOINT, Arrays
 from weightbook._model import Weight
+from weightbook._transforms import substitution
 from weightbook.embeddings import ClusteredEmbedding, DynamicEmbedding
 from weightbook.export import _reading, _serving
+from weightbook.quantization._weight import QuantizedWeight
+from weightbook.quantization._wrapper import has_learned_ranges
 
 _HALF_FLOATS = "float16", "bfloat16"
 
@@ -46,9 +49,9 @@ class Endpoint:
         tensors = {name: tf.constant(batch[name], spec.dtype) for name, spec in self.specs.items()}
         return {name: np.asarray(y) for name, y in self.call(tensors).items()}
 
-    def trace(self, replacements: Sequence[_model.Source] = ()) -> Any:
+    def trace(self, replacements: Sequence[_transforms.Source] = ()) -> Any:
         def call(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-            with _model.substituted(replacements):
+            with substitution.substituted(replacements):
                 return self.call(dict(zip(self.specs, tensors, strict=True)))
 
         specs = (tf.TensorSpec(spec.shape, spec.dtype) for spec in self.specs.values())
@@ -102,7 +105,7 @@ class Source:
             item.weight: given.get(item.weight.key, _as_trained(item))
             for item in _serving.read_only(model, calls, warn=contents is None)
         }
-        return cls(model, found, own, quantization.has_learned_ranges(model))
+        return cls(model, found, own, has_learned_ranges(model))
 
     @property
     def signatures(self) -> list[Any]:
@@ -117,24 +120,26 @@ class Source:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Lets the endpoints compute as in Keras. The model's state is put back afterwards."""
-        state = [(variable, _model.values_of(variable)) for variable in self._state()]
+        state = [
+            (variable, np.asarray(substitution.latent(variable))) for variable in self._state()
+        ]
         halves = {
-            weight: _model.Replacement(weight, functools.partial(_as_float32, content))
+            weight: _transforms.Replacement(weight, functools.partial(_as_float32, content))
             for weight, content in self.contents.items()
             if weight.variable.dtype in _HALF_FLOATS
         }
-        tops = [halves.get(weight) or _model.source_of(weight.variable) for weight in self.contents]
+        tops = [halves.get(weight) or weight.transform for weight in self.contents]
         try:
             with (
                 tf.device("CPU:0"),  # A GPU rounds more coarsely, and hides an index out of range.
                 self.in_float32(),
-                _model.replaceable(self.model, halves.values()),
-                _model.substituted(filter(None, tops)),
+                _transforms.replaceable(self.model, halves.values()),
+                substitution.substituted(filter(None, tops)),
             ):
                 yield
         finally:
             for variable, before in state:
-                if not np.array_equal(_model.values_of(variable), before):
+                if not np.array_equal(substitution.latent(variable), before):
                     variable.assign(before)
 
     @contextlib.contextmanager
@@ -182,7 +187,7 @@ def _as_float32(content: Content) -> tf.Tensor:
 def _as_trained(item: _reading.ModelWeight) -> Content:
     """A quantized weight has its integers and scales, even if it is also clustered."""
     top = item.transform
-    return (top.grid() if isinstance(top, quantization.QuantizedWeight) else None) or item.content
+    return (top.grid() if isinstance(top, QuantizedWeight) else None) or item.content
 
 
 def _check_exportable(model: keras.Layer, runtime: str) -> None:

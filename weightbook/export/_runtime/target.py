@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from keras import layers
 
-from weightbook import _codebooks, _isolated, _model, _stacking
+from weightbook import _codebooks, _isolated, _stacking
 from weightbook._base import files
 from weightbook._codebooks import Spec
 from weightbook._model import Weight
@@ -89,7 +89,7 @@ class Target(abc.ABC):
     def grid(self, weight: Weight, bits: int, granularity: str | None) -> Spec:
         scheme = _codebooks.grid_scheme(bits, _BLOCK_SIZE if granularity == "block" else 0)
         variable = weight.variable
-        return Spec.of(scheme, variable.shape, variable.dtype, _model.channel_axes(weight))
+        return Spec.of(scheme, variable.shape, variable.dtype, weight.channel_axes)
 
     def is_slow_below_8_bits(self, weight: Weight) -> bool:
         if not self.has_grids or not isinstance(weight.layer, _CONVOLUTIONS):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from weightbook import distribute as _distribute
 from weightbook.distribute import Adasum, Average, Compression, Max, Min, Product, Sum
+from weightbook.distribute._cluster import ranks as _joining
 from weightbook.horovod import _unsupported
 from weightbook.horovod._batch_norm import SyncBatchNormalization
 from weightbook.horovod._built import (
@@ -107,7 +107,7 @@ __all__ = [
 ]
 
 # Already now, because a script may run TensorFlow before it calls `init`.
-_distribute.join_when_tensorflow_starts()
+_joining.join_when_tensorflow_starts()
 
 
 def __getattr__(name: str) -> Any:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from weightbook import _codebooks
+from weightbook._base import packing
 from weightbook.kernels import _backend
 from weightbook.kernels._selfcheck.problems import Problem
 from weightbook.kernels._triton import calls, jobs
@@ -84,7 +84,7 @@ class _XlaJobs:
         method = "compare_all" if k <= 32 else "scan_unrolled"
         search = jax.vmap(functools.partial(jnp.searchsorted, method=method), (0, 1), 1)
         places = search((ordered[:, 1:] + ordered[:, :-1]) / 2, values)
-        (indices,) = _XlaJobs.gather_centroids(places, order.astype(_codebooks.index_type(k)))
+        (indices,) = _XlaJobs.gather_centroids(places, order.astype(packing.index_type(k)))
         return [indices, *_XlaJobs.gather_centroids(indices, codebooks)] if gather else [indices]
 
     @staticmethod
@@ -120,7 +120,7 @@ class _XlaJobs:
         packed: Any, codebooks: Any, ids: Any, width: int, axis: None
     ) -> list[Any]:
         """Handles only what is timed: one codebook, and indices that do not straddle bytes."""
-        bits = _codebooks.index_bits(codebooks.shape[1])
+        bits = packing.index_bits(codebooks.shape[1])
         (data,) = _XlaJobs.gather_rows(packed, ids)
         indices = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
         return [jnp.take(codebooks[0], indices.reshape(len(ids), -1)[:, :width], mode="clip")]

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from weightbook import kernels
 from weightbook.kernels import _backend, _dispatch
+from weightbook.kernels._codebook_tensors import Codebooks
 from weightbook.kernels._selfcheck.problems import Problem
 
 NAME = f"TensorFlow {tf.__version__}"
@@ -47,12 +48,12 @@ def solve(problem: Problem, *operands: tf.Tensor) -> list[tf.Tensor]:
             return [kernels.centroid_gradient(*operands, options["k"], axis=1)]
         case "snap_in_groups":
             values, centroids, groups, scales = operands
-            grouped = kernels.Codebooks(centroids, 1, groups, scales)
+            grouped = Codebooks(centroids, 1, groups, scales)
             return list(grouped.snap(values)) if options["gather"] else [grouped.nearest(values)]
         case "centroid_gradient_in_groups":
             gradient, indices, groups, scales = operands
             centroids = tf.zeros([options["count"], options["k"]])
-            grouped = kernels.Codebooks(centroids, 1, groups, scales)
+            grouped = Codebooks(centroids, 1, groups, scales)
             return [grouped.gradient(gradient, indices)]
         case "gather_rows":
             return [kernels.embedding_gather(*operands)]

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from weightbook import _codebooks
+from weightbook._base import packing
 from weightbook.kernels._selfcheck import reference
 
 FLOATS = "float32", "float16", "bfloat16"
@@ -86,7 +86,7 @@ def to_check() -> Iterator[Problem]:
     for layout, k, dtype in _CASES:
         label = f"{'x'.join(map(str, layout))} {dtype}, k={k}"
         values, codebooks = _normal(rng, layout, dtype), _normal(rng, (layout[1], k), dtype)
-        indices = rng.integers(k, size=layout).astype(_codebooks.index_type(k))
+        indices = rng.integers(k, size=layout).astype(packing.index_type(k))
         yield Problem("snap", label, (values, codebooks), {"gather": k != 5})
         yield Problem("gather_centroids", label, (indices, codebooks))
         yield Problem("centroid_gradient", label, (values, indices), {"k": k})
@@ -117,7 +117,7 @@ def to_check_on_a_gpu() -> Iterator[Problem]:
         ((1, 70_001, 40), 16),
     ):
         label = f"{'x'.join(map(str, layout))} float32, k={k}"
-        indices = rng.integers(k, size=layout).astype(_codebooks.index_type(k))
+        indices = rng.integers(k, size=layout).astype(packing.index_type(k))
         yield Problem("centroid_gradient", label, (_normal(rng, layout, "f4"), indices), {"k": k})
     table, ids = _normal(rng, (1000, 64), "float32"), rng.integers(-9, 1009, 300_001)
     yield Problem("gather_rows", "300,001 ids", (table, ids))
@@ -133,7 +133,7 @@ def to_time(size: int) -> Iterator[Problem]:
         normal = statistics.NormalDist(0, 3**0.5)
         codebook = np.array([normal.inv_cdf((j + 0.5) / k) for j in range(k)], np.float32)
         nearest = np.searchsorted((codebook[1:] + codebook[:-1]) / 2, weights)
-        nearest = nearest.astype(_codebooks.index_type(k))
+        nearest = nearest.astype(packing.index_type(k))
         for layout in (whole, by_channel) if k <= 256 else (whole,):
             label = f"k={k}" if layout is whole else f"k={k} per channel"
             values, indices = weights.reshape(layout), nearest.reshape(layout)
@@ -201,7 +201,7 @@ def _row_lookups(rng: np.random.Generator) -> Iterator[Problem]:
     for i, (k, width) in enumerate([(16, 64), (2, 13), (5, 131), (256, 8), (64, 7), (2000, 9)]):
         axis, dtype = (None, 0, 1)[i % 3], FLOATS[i // 2]
         # Any bytes at all, so that some indices lie past their codebook.
-        row_bytes = _codebooks.packed_size(width, _codebooks.index_bits(k))
+        row_bytes = packing.packed_size(width, packing.index_bits(k))
         packed = rng.integers(256, size=(23, row_bytes)).astype(np.uint8)
         codebooks = _normal(rng, (1 if axis is None else (23, width)[axis], k), dtype)
         label, options = f"width {width}, {dtype}, k={k}", {"width": width, "axis": axis}

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from weightbook import _codebooks
+from weightbook._base import packing
 from weightbook.kernels._triton import tile_sizes, tiling
 from weightbook.kernels._triton.calls import Call, Kernel, Launcher, Size
 
@@ -78,8 +78,8 @@ def gather_packed_rows(
     launcher: Launcher, packed: Any, codebooks: Any, ids: Any, width: int, axis: int | None
 ) -> Sequence[Any]:
     k = codebooks.shape[-1]
-    bits = _codebooks.index_bits(k)
-    constants = {"K": k, "BITS": bits, "SPAN": _codebooks.span(bits), "AXIS": axis}
+    bits = packing.index_bits(k)
+    constants = {"K": k, "BITS": bits, "SPAN": packing.span(bits), "AXIS": axis}
     call = _row_call(
         launcher, "gather_packed_rows", packed, ids, width, codebooks.dtype.name, **constants
     )
@@ -90,14 +90,14 @@ def _snap(
     launcher: Launcher, values: Any, codebooks: Any, grouping: Sequence[Any], gather: bool
 ) -> Sequence[Any]:
     layout, k = launcher.shape_of(values), codebooks.shape[-1]
-    levels, count = _codebooks.index_bits(k), codebooks.shape[0] if grouping else layout[1]
+    levels, count = packing.index_bits(k), codebooks.shape[0] if grouping else layout[1]
     trees = _build_trees(launcher, codebooks, count)
     # The bounds, the leaves and the centroids each take a word of shared memory.
     constants, grid = tiling.for_lookups(layout, k, 3 * 4 * 2**levels, count if grouping else None)
     constants["ROWS"] = constants["CHANNELS"]
     if grouping and constants["STAGED"]:
         constants["ROWS"] = min(constants["ROWS"], 1 << (count - 1).bit_length())
-    results = [(layout, _codebooks.index_type(k))]
+    results = [(layout, packing.index_type(k))]
     if gather:
         results.append((layout, codebooks.dtype.name))
     else:
@@ -110,7 +110,7 @@ def _snap(
 
 def _build_trees(launcher: Launcher, codebooks: Any, count: Size) -> Sequence[Any]:
     k = codebooks.shape[-1]
-    leaves = 2 ** _codebooks.index_bits(k)
+    leaves = 2 ** packing.index_bits(k)
     # A program makes own x others comparisons at a time, which must fit in its registers.
     # Short codebooks come in thousands, which small programs serve best. A long one comes alone.
     others, warps = (min(leaves, 8), 2) if leaves <= 256 else (32, _SMALL_KERNEL_WARPS)
@@ -122,7 +122,7 @@ def _build_trees(launcher: Launcher, codebooks: Any, count: Size) -> Sequence[An
         tiling.programs(count, 1, tile_sizes.current().programs * own // leaves),
         1,
     )
-    results = [((count, leaves), dtype) for dtype in ("float32", _codebooks.index_type(k))]
+    results = [((count, leaves), dtype) for dtype in ("float32", packing.index_type(k))]
     return launcher.launch(Call(kernel, grid, [count], results), codebooks)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook.kernels import _flags
+from weightbook._base import flags
 from weightbook.kernels._layout import Layout
 
 # Each new size costs XLA a few tenths of a second, more than fusing a smaller tensor wins back.
@@ -39,7 +39,7 @@ def working_dtype(dtype: tf.DType) -> tf.DType:
 
 
 def _is_traced(layout: Layout) -> bool:
-    return not _flags.uncompiled.is_set() and all(isinstance(size, int) for size in layout)
+    return not flags.uncompiled.is_set() and all(isinstance(size, int) for size in layout)
 
 
 # The bound keeps a program that meets ever new shapes from holding all their graphs.

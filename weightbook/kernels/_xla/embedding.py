@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks
+from weightbook._base import packing
 from weightbook.kernels import _dispatch, _layout, _variables
 from weightbook.kernels._layout import Layout
 from weightbook.kernels._xla import compilation, gather
@@ -24,7 +24,7 @@ def gather_packed_rows(
     if axis == 0:
         codebooks = _take(codebooks, ids)[0]
     layout = {None: (1, 1, count * width), 0: (1, count, width), 1: (count, width, 1)}[axis]
-    bits = _codebooks.index_bits(codebooks.shape[-1])
+    bits = packing.index_bits(codebooks.shape[-1])
     # The bits may hold an index past the last centroid, which then finds a zero.
     codebooks = tf.pad(codebooks, [[0, 0], [0, 2**bits - codebooks.shape[-1]]])
     rows = compilation.call(_decode, layout, data, codebooks, width=width, bits=bits)
@@ -72,7 +72,7 @@ def _decode(
     if group_bytes > 1:  # An index may straddle bytes, so join all those that it touches.
         words = sum(
             tf.gather(data, np.minimum(first_bits // 8 + i, group_bytes - 1), axis=1) * 256**i
-            for i in range(_codebooks.span(bits))
+            for i in range(packing.span(bits))
         )
     indices = tf.bitwise.bitwise_and(tf.bitwise.right_shift(words, first_bits % 8), 2**bits - 1)
     indices = tf.reshape(indices, [-1, groups * group_size])[:, :width]

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from weightbook import _model, kernels
+from weightbook import _data, _model, _transforms
+from weightbook._base import flags
 from weightbook._model import Weight
+from weightbook._transforms import shadowing, substitution
 from weightbook.quantization._activations import sites
 from weightbook.quantization._activations.sites import Site
 
@@ -190,24 +192,24 @@ class _Graph:
             return tensor
 
         def mark_weight(weight: Weight) -> tf.Tensor:
-            self._weights[(tensor := tf.identity(_model.latent(weight.variable))).op] = weight.key
+            self._weights[(tensor := tf.identity(weight.latent)).op] = weight.key
             return tensor
 
         def call(*arguments: Any) -> Any:
             inputs[:] = keras.tree.flatten(arguments)
             # The scope keeps the trace's losses and assignments out of the model.
-            with keras.StatelessScope(), _model.substituted(marked):
+            with keras.StatelessScope(), substitution.substituted(marked):
                 return _model.unwrapped(model)(*arguments, training=False)
 
-        marked = [_model.Replacement(w, functools.partial(mark_weight, w)) for w in weights]
+        marked = [_transforms.Replacement(w, functools.partial(mark_weight, w)) for w in weights]
         with (
-            _model.replaceable(model, marked),
-            kernels.uncompiled(),
+            _transforms.replaceable(model, marked),
+            flags.uncompiled(),
             contextlib.ExitStack() as stack,
         ):
             for key, layer in layers.items():
                 sites.intercept(layer, functools.partial(mark_site, key))
-                stack.callback(_model.unshadow, layer, "call")
-            function = tf.function(call, _model.signature_of(model, None), autograph=False)
+                stack.callback(shadowing.unshadow, layer, "call")
+            function = tf.function(call, _data.signature_of(model, None), autograph=False)
             graph = function.get_concrete_function().graph
         return [tensor for tensor in inputs if isinstance(tensor, tf.Tensor)], graph

@@ -11,7 +11,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _model, distribute, kernels
+from weightbook import _transforms
+from weightbook._base import flags
+from weightbook._transforms import substitution
+from weightbook.distribute._cluster.variables import replica_local_variable
 from weightbook.quantization._activations.sites import Site
 
 # A range is the mean of the batches' extremes so far, and later a moving mean of about this many.
@@ -62,7 +65,7 @@ class Ranges:
         self.sites, self._call = list(sites), _Call()
         zeros, count = keras.initializers.Zeros(), len(sites)
         self.extents, self.updates = (
-            distribute.replica_local_variable(_model.OwnVariable, zeros, shape, "float32", name)
+            replica_local_variable(_transforms.OwnVariable, zeros, shape, "float32", name)
             for name, shape in [("range_extents", (count, 2)), ("range_updates", (count, 1))]
         )
 
@@ -73,25 +76,25 @@ class Ranges:
     def round(self, position: int, tensor: tf.Tensor) -> tf.Tensor:
         """The gradient passes straight through. Too few values are clipped for that to matter."""
         values = tf.cast(tf.stop_gradient(tensor), tf.float32)
-        if kernels.portable.is_set():  # A converter needs each range as a constant.
+        if flags.portable.is_set():  # A converter needs each range as a constant.
             with tf.init_scope():
                 below, above = np.asarray(self.extents)[position] * _range_factor.get()
             if not below + above:
                 return tensor
             return tf.cast(_rounded(values, below, above), tensor.dtype)
-        if self._call.extremes is not None and self._call.graph is _model.current_graph():
+        if self._call.extremes is not None and self._call.graph is substitution.current_graph():
             fixed = self.sites[position].extents
             extremes = fixed or [-tf.reduce_min(values), tf.reduce_max(values)]
             self._call.extremes[position].append(tf.convert_to_tensor(extremes, tf.float32))
         rounded = _rounded_if_known(values, tf.gather(_read(self.extents), position))
         rounded = tf.cast(tf.ensure_shape(rounded, tensor.shape), tensor.dtype)
-        return _model.straight_through(tensor, rounded)
+        return _transforms.straight_through(tensor, rounded)
 
     @contextlib.contextmanager
     def learning(self, training: Any) -> Iterator[None]:
         """Observes one call, and then moves all the ranges at once, with one message."""
         call = self._call
-        call.graph, call.extremes = _model.current_graph(), [[] for _ in self.sites]
+        call.graph, call.extremes = substitution.current_graph(), [[] for _ in self.sites]
         try:
             yield
             seen = call.extremes

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from weightbook import _model
 from weightbook._compat import keras_layers
+from weightbook._transforms import shadowing
 
 # Takes a place and the tensor there, and gives the tensor to go on with.
 Visit = Callable[[str, tf.Tensor], tf.Tensor]
@@ -66,7 +67,7 @@ def intercept(layer: keras.Layer, visit: Visit, places: Collection[str] | None =
         outputs = run(*args, **kwargs)
         return at_each([f"output {i}" for i in range(len(keras.tree.flatten(outputs)))], outputs)
 
-    _model.shadow(layer, "call", tf.autograph.experimental.do_not_convert(call))
+    shadowing.shadow(layer, "call", tf.autograph.experimental.do_not_convert(call))
 
 
 def view_of(layer: keras.Layer) -> keras.Layer:

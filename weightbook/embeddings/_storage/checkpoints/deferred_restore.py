@@ -18,9 +18,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook import distribute
-from weightbook._compat import tf_restore
+from weightbook._compat import keras_layers, keras_scopes, tf_restore
 from weightbook._compat.tf_restore import Restore
+from weightbook.distribute._cluster.chief import outside_scope
 from weightbook.embeddings._storage.checkpoints import walking
 
 # Is told of objects that have just been matched or built.
@@ -64,7 +64,7 @@ def _assign(variable: keras.Variable, value: Any, path: str) -> None:
             f"model has {tuple(variable.shape)}. Restore into the model that was saved."
         )
     with tf.init_scope():
-        distribute.outside_scope(tf_restore.force_assign, variable, value)
+        outside_scope(tf_restore.force_assign, variable, value)
 
 
 def _restore_after_build(
@@ -75,12 +75,7 @@ def _restore_after_build(
     original = getattr(owner.build, "original_build", owner.build)
     errors: list[Exception] = []
 
-    @functools.wraps(original)
-    def build(*args: Any, **kwargs: Any) -> Any:
-        if errors:  # Keras may have hidden it, and is trying again.
-            raise errors[0]
-        restore.cancel_deferred_variables(owner)
-        result = original(*args, **kwargs)
+    def finish() -> None:
         try:
             _restore_below(restore, {node: owner}, listener)
             listener([owner])
@@ -89,7 +84,18 @@ def _restore_after_build(
             owner.built = False
             raise
         vars(owner)["build"] = original
+
+    @functools.wraps(original)
+    def build(*args: Any, **kwargs: Any) -> Any:
+        if errors:  # Keras may have hidden it, and is trying again.
+            raise errors[0]
+        restore.cancel_deferred_variables(owner)
+        result = original(*args, **kwargs)
+        finish()
         return result
 
+    if owner in keras_scopes.owners(keras.Layer):  # Its `build` is creating the first table.
+        restore.cancel_deferred_variables(owner)
+        keras_layers.after_build(owner, finish)
     vars(build)["original_build"] = original
     vars(owner)["build"] = build

@@ -36,17 +36,20 @@ _last_restore: weakref.WeakKeyDictionary[Table, int] = weakref.WeakKeyDictionary
 
 def restore(graph: ObjectGraph, request: tf_restore.Request) -> None:
     """Checks the tables, lets TensorFlow restore the other objects, and then fills the tables."""
-    paths = graph.saved_by(saver.NAME, "_state")
-    tables = _TableRestore(graph, request.prefix, paths)
+    tables = _TableRestore(graph, request.prefix)
     named = {n: request.children[k] for k, n in graph.children(0).items() if k in request.children}
     top, checked = {**named, 0: request.root}, []
-    if paths or TableState.has_instances:
+    if tables.paths or TableState.has_instances:
         checked = tables.check(top, _tables_in(request.children.values()))
     with clustered_tables.restoring(graph, request.prefix, _roots(top)):
         running = request.run()
     tables.load(checked)
-    if paths:
-        deferred_restore.take_over(running, functools.partial(tables.catch_up, running))
+    tables.follow(running)
+
+
+def join(running: Restore) -> None:
+    """Takes part in a restore that began when there was no table yet."""
+    _TableRestore(running, running.path).follow(running)
 
 
 def read_tables(
@@ -77,8 +80,9 @@ def check_together(tables: Iterable[Table], check: Callable[[], Checked], prefix
 class _TableRestore:
     """The tables' part of one restore. It goes on while the model has layers left to build."""
 
-    def __init__(self, graph: ObjectGraph, prefix: str, paths: dict[int, str]) -> None:
-        self._graph, self._prefix, self._unused = graph, prefix, dict(paths)
+    def __init__(self, graph: ObjectGraph, prefix: str) -> None:
+        self.paths = graph.saved_by(saver.NAME, "_state")
+        self._graph, self._prefix, self._unused = graph, prefix, dict(self.paths)
         self._number = next(_numbers)
         # The layers whose `build` may yet create some of the stored tables.
         self._awaited: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
@@ -107,7 +111,11 @@ class _TableRestore:
                 transfer.replace(table, stored, counts)
                 _last_restore[table] = self._number
 
-    def catch_up(self, running: Restore, new: Collection[Any]) -> None:
+    def follow(self, running: Restore) -> None:
+        if self.paths:
+            deferred_restore.take_over(running, functools.partial(self._catch_up, running))
+
+    def _catch_up(self, running: Restore, new: Collection[Any]) -> None:
         """Restores the tables that have appeared with these objects, if any have."""
         layers = [each for each in new if isinstance(each, keras.Layer)]
         is_awaited = any(layer in self._awaited for layer in layers)

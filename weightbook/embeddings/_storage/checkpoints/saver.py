@@ -15,9 +15,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightbook import distribute
 from weightbook._base import files
 from weightbook._compat import tf_checkpoints, tf_functions
+from weightbook.distribute._cluster.world import (
+    has_other_workers,
+    lost_worker_message,
+    worker_timeout,
+)
 from weightbook.embeddings._storage import transfer
 from weightbook.embeddings._storage.checkpoints import shard_files
 from weightbook.embeddings._storage.saved_model import TableLoader
@@ -58,7 +62,7 @@ class _TableToSave:
 
 def choose_prefix(objects: Callable[[], list[Any]], prefix: Any) -> Any:
     """Where this worker's checkpoint goes. It has no shards, so it must not replace the chief's."""
-    if not distribute.has_other_workers():
+    if not has_other_workers():
         return prefix
     partition = with_most_workers(x.table.partition for x in objects() if isinstance(x, CLASSES))
 
@@ -158,10 +162,10 @@ def _write_own_shards(
 
 def _wait_until_merged(shard_prefix: str) -> None:
     """The chief's merge removes each shard's own index, once the checkpoint is whole."""
-    deadline = time.monotonic() + distribute.worker_timeout()
+    deadline = time.monotonic() + worker_timeout()
     while tf.io.gfile.exists(f"{shard_prefix}.index"):
         if time.monotonic() > deadline:
-            raise ConnectionError(distribute.lost_worker_message())
+            raise ConnectionError(lost_worker_message())
         time.sleep(_POLL_SECONDS)
 
 

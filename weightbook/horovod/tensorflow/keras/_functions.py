@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightbook.distribute import Average, Compression, ReduceOp
+from weightbook.distribute import Average, Compression
+from weightbook.distribute._collectives.reduction import ReduceOp
 from weightbook.horovod import _collectives, _ranks
 from weightbook.horovod._optimizer import DistributedOptimizer
 

@@ -1,1 +1,0 @@
-"""Copies a model by following its attributes."""

@@ -1,1 +1,0 @@
-"""Weight transforms, and how a variable comes to read as their result."""

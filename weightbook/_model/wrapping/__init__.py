@@ -1,1 +1,0 @@
-"""The Keras layer and model that apply weight transforms."""
