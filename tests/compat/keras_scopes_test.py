@@ -30,7 +30,7 @@ class ScopesTest(helpers.TestCase):
 
         class Spy(keras.Layer):
             def call(self, x):
-                seen.append(keras_scopes.is_symbolic_call_of_a_subclass())
+                seen.append(keras_scopes.is_symbolic_call())
                 return x
 
         class Model(keras.Model):

@@ -14,10 +14,13 @@ def owners(cls: type[T]) -> list[T]:
     return [scope.caller for scope in reversed(scopes) if isinstance(scope.caller, cls)]
 
 
-def is_symbolic_call_of_a_subclass() -> bool:
-    """Whether a subclassed model is being called only to build it, or to find its output shapes."""
-    is_inside = any(not isinstance(model, keras.Sequential) for model in owners(keras.Model))
-    return is_inside and symbolic_scope.in_symbolic_scope()
+def is_symbolic_call() -> bool:
+    """Whether layers are called only to build them, and what they are given binds no later call.
+
+    It does bind in a Sequential model's `build`, which makes an Input of it.
+    """
+    is_binding = any(not model.built for model in owners(keras.Sequential))
+    return symbolic_scope.in_symbolic_scope() and not is_binding
 
 
 def is_using_h5() -> bool:

@@ -40,7 +40,7 @@ def _may_be_made_up() -> bool:
     It does that to build the model from its config, and for the default signature of an export.
     """
     is_exported = tf_checkpoints.listing_for_export.is_set()
-    return is_exported or keras_scopes.is_symbolic_call_of_a_subclass()
+    return is_exported or keras_scopes.is_symbolic_call()
 
 
 class BaseEmbedding(names.TableLayer, keras.Layer):
