@@ -38,6 +38,7 @@ py_library(
     ]),
     data = glob(
         [
+            "benchmarks/**",
             "docs/**",
             "examples/**",
             "tests/**",

@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --no-compile
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-all install-oldest install-old-litert test-oldest lint docs
+.PHONY: demo test test-quick install-oldest install-old-litert install-hub test-oldest lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/weightbook demo
@@ -21,10 +21,6 @@ test: $(VENV)/.installed-dev
 test-quick: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n $(JOBS) -m quick
 
-# Also the long tests that repeat others with another model, or number of replicas or workers.
-test-all: $(VENV)/.installed-dev
-	TESTS_ALL=1 $(BIN)/python -m pytest -n $(JOBS)
-
 # After the other environment, since both installs write weightbook.egg-info.
 install-oldest: $(VENV)/.installed-dev
 	$(MAKE) VENV=$(VENV)-oldest CONSTRAINTS=constraints-oldest.txt $(VENV)-oldest/.installed-test
@@ -33,6 +29,12 @@ install-oldest: $(VENV)/.installed-dev
 install-old-litert: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --disable-pip-version-check -q --no-deps --upgrade \
 		--target $(VENV)/old-litert ai-edge-litert==1.2.0
+
+# For the tests with keras-hub. It needs an older Keras than constraints.txt has, so they get both
+# from a folder of their own.
+install-hub: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --disable-pip-version-check -q --no-deps --no-compile --upgrade \
+		--target $(VENV)/hub 'keras-hub>=0.32,<0.33' 'keras<3.16' 'tokenizers<1' sentencepiece regex
 
 # The quick tests with the oldest supported versions, in an environment of their own.
 test-oldest: install-oldest

@@ -92,14 +92,10 @@ class ExamplesTest(parameterized.TestCase):
 
     @parameterized.parameters(1, 2)
     def test_movielens_fit(self, workers):
-        if workers == 2:
-            helpers.skip_unless_all(self)
         self.check_movielens("movielens_fit", workers)
 
     @parameterized.parameters(1, 2)
     def test_movielens_loop(self, workers):
-        if workers == 2:
-            helpers.skip_unless_all(self)
         self.check_movielens("movielens_loop", workers)
 
     def check_movielens(self, name, workers):

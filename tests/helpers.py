@@ -99,18 +99,6 @@ def weightbook(*arguments, **kwargs):
     return python("-m", "_weightbook_main", *arguments, **kwargs)
 
 
-def skip_unless_all(test):
-    """For a long test that repeats another at a new size or model. `make test-all` runs it."""
-    if not os.environ.get("TESTS_ALL"):
-        test.skipTest("It runs in `make test-all`.")
-
-
-def usually_only(test, case, *names):
-    """For a long conformance test: the usual run has these models, and `make test-all` the rest."""
-    if case.name not in names:
-        skip_unless_all(test)
-
-
 def temp_dir(test):
     directory = tempfile.TemporaryDirectory()
     test.addCleanup(directory.cleanup)

@@ -38,7 +38,6 @@ class ChainTest(helpers.TestCase):
             self.assertGreaterEqual(np.sum(found == 0), found.size // 2, key)
 
     def test_trains_and_survives_each_way_of_saving(self, case):
-        helpers.usually_only(self, case, "convolutional", "subclassed", "two_heads", "traced")
         source, x = case.build()
         y, folder = models.targets(source, x), helpers.temp_dir(self)
         aware = models.compiled(chained(source), x, jit_compile=False)
@@ -69,7 +68,6 @@ class ChainTest(helpers.TestCase):
         self.assertAllClose(served, aware(x), atol=1e-5)
 
     def test_trains_in_mixed_precision(self, case):
-        helpers.usually_only(self, case, "mlp", "nested", "tied")
         self.addCleanup(keras.config.set_dtype_policy, "float32")
         keras.config.set_dtype_policy("mixed_float16")
         source, x = case.build()
@@ -82,7 +80,6 @@ class ChainTest(helpers.TestCase):
         self.assertKept(aware, case)
 
     def test_runs_in_both_runtimes_without_calibration(self, case):
-        helpers.usually_only(self, case, "attention", "recurrent")
         (aware, x), folder = with_ranges(case), helpers.temp_dir(self)
         options = {"input_signature": export_test.signature_for(case, x), "check": False}
         wb.export.save_litert(aware, folder / "m.tflite", encoding="int8", **options)

@@ -61,7 +61,6 @@ class ConformanceTest(tf.test.TestCase, parameterized.TestCase):
             self.assertAllClose(got, wanted, atol=1e-4, rtol=1e-4, msg=key)
 
     def test_fits_and_strips_and_leaves_the_source_alone(self, case):
-        helpers.usually_only(self, case, "convolutional", "recurrent", "subclassed", "traced")
         source, x = case.build()
         weights, outputs, y = source.get_weights(), source(x), models.targets(source, x)
         clustered = models.compiled(wb.cluster_weights(source, K), x, jit_compile=False)
@@ -87,7 +86,6 @@ class ConformanceTest(tf.test.TestCase, parameterized.TestCase):
         self.assertAllClose(source(x), outputs, atol=0, rtol=0)
 
     def test_xla_trains_as_the_plain_graph_does(self, case):
-        helpers.usually_only(self, case, "mlp", "attention")
         source, x = case.build()
         y, results = models.targets(source, x), []
         for jit_compile in (True, False):
@@ -99,7 +97,6 @@ class ConformanceTest(tf.test.TestCase, parameterized.TestCase):
         self.assertAllClose(*results, atol=1e-4)
 
     def test_survives_each_way_of_saving_and_trains_on(self, case):
-        helpers.usually_only(self, case, "two_heads", "nested", "subclassed", "tied")
         source, x = case.build()
         y, directory = models.targets(source, x), self.get_temp_dir()
 
@@ -125,7 +122,6 @@ class ConformanceTest(tf.test.TestCase, parameterized.TestCase):
             self.assertSameOutputs(model, clustered, x)
 
     def test_exports_a_saved_model(self, case):
-        helpers.usually_only(self, case, "convolutional", "attention", "traced")
         source, x = case.build()
         clustered, path = wb.cluster_weights(source, K), self.get_temp_dir()
         signature = None if walking.is_graph(source) else [tf.TensorSpec(x.shape, x.dtype)]

@@ -13,9 +13,6 @@ from tests.conformance import models
 @parameterized.named_parameters(*models.NAMED)
 class CompressionTest(helpers.TestCase):
     def test_it_beats_plain_clustering_on_new_inputs_and_is_saved_exactly(self, case):
-        helpers.usually_only(
-            self, case, "convolutional", "two_heads", "attention", "subclassed", "tied"
-        )
         model, _ = case.build()
         rng = np.random.default_rng(1)
 

@@ -42,7 +42,6 @@ class ExportTest(helpers.TestCase):
             self.assertSameBits(plain, stripped)
 
     def test_packed(self, case):
-        helpers.usually_only(self, case, "nested", "subclassed", "tied")
         clustered, stripped, x = clustered_and_stripped(case, cluster_per_channel=True)
         path = helpers.temp_dir(self) / "model.safetensors"
         for model in stripped, clustered:
@@ -61,7 +60,6 @@ class ExportTest(helpers.TestCase):
         self.assertLess(losses[-1], losses[0])
 
     def test_saved_model(self, case):
-        helpers.usually_only(self, case, "convolutional", "two_heads", "traced")
         clustered, stripped, x = clustered_and_stripped(case)
         expected, path = clustered(x), helpers.temp_dir(self) / "saved"
         signature = signature_for(case, x)
@@ -73,7 +71,6 @@ class ExportTest(helpers.TestCase):
             self.assertAllClose(model(x), expected, atol=1e-6)
 
     def test_litert(self, case):
-        helpers.usually_only(self, case, "mlp", "recurrent", "tied")
         clustered, stripped, x = clustered_and_stripped(case)
         path = helpers.temp_dir(self) / "model.tflite"
         for model in clustered, stripped:
@@ -84,7 +81,6 @@ class ExportTest(helpers.TestCase):
             self.assertAllClose(runtimes.run_litert(path, x), expected, atol=1e-5)
 
     def test_onnx(self, case):
-        helpers.usually_only(self, case, "attention", "nested", "subclassed")
         clustered, _, x = clustered_and_stripped(case, cluster_per_channel=True)
         path = helpers.temp_dir(self) / "model.onnx"
         wb.export.save_onnx(clustered, path, input_signature=signature_for(case, x))
@@ -92,7 +88,6 @@ class ExportTest(helpers.TestCase):
         self.assertAllClose(outputs, keras.tree.flatten(clustered(x)), atol=1e-5)
 
     def test_grids_in_both_runtimes(self, case):
-        helpers.usually_only(self, case, "attention", "convolutional")
         source, x = case.build()
         small = wb.compress(source, bits=4, runtime="litert", calibration_data=x, tuning_steps=2)
         folder, signature = helpers.temp_dir(self), signature_for(case, x)

@@ -6,7 +6,6 @@ Every worker runs the same tests in the same order. Import this before anything 
 import contextlib
 import os
 import pathlib
-import sys
 from unittest import mock
 
 import tensorflow as tf
@@ -52,9 +51,3 @@ def outside_replicas():
 
 def shared_folder(test):
     return pathlib.Path(os.environ["SHARED"]) / test.id().rpartition(".")[2]
-
-
-def main():
-    xml_file = os.path.join(os.environ["SHARED"], f"results-{WORKER}.xml")
-    # After a failure the workers are out of step, so they stop at the first.
-    tf.test.main([*sys.argv, f"--xml_output_file={xml_file}", "--", "--failfast"])

@@ -1,80 +1,69 @@
 """Runs the suites that need a cluster: real workers on loopback, replicas, and both at once."""
 
-from absl.testing import absltest, parameterized
+import sys
 
-from tests import helpers
-from tests.distribute import results
+from absl.testing import absltest
 
-_MODULES = {
-    "CollectivesTest": "tests.distribute.programs.collectives",
-    "TrainingTest": "tests.distribute.programs.training",
-    "CouplingTest": "tests.distribute.programs.coupling",
-    "TablesTest": "tests.embeddings.distributed",
-    "GuardsTest": "tests.distribute.programs.guards",
-}
-_UNEVEN_SHARES = "TrainingTest.test_a_clustered_model_needs_no_call"
-_RESUMED_TABLES = "TablesTest.test_a_custom_loop_resumes_from_one_device"
-_EXCHANGE = "CollectivesTest.test_an_exchange_delivers_arrays_and_returns_answers"
-# With two workers, a wrong order of the others could not show.
-_IN_THE_WORKERS_ORDER = (
-    "CollectivesTest.test_adasum",
-    "CollectivesTest.test_allgather_and_broadcast",
-    "CollectivesTest.test_alltoall",
-    "CollectivesTest.test_grouped_with_none_and_several_slices",
-    "CollectivesTest.test_reducescatter",
+from tests import suites
+from tests.distribute import mpi
+
+_PROGRAMS = "tests.distribute.programs"
+_SHARING = suites.tests_in(
+    f"{_PROGRAMS}.collectives", f"{_PROGRAMS}.training", "tests.embeddings.distributed"
 )
-# The other tests of this class need only replicas, which are quicker.
-_COUPLED_ACROSS_WORKERS = (
-    "CouplingTest.test_whole_batches_are_joined_from_each_workers_own",
-    "CouplingTest.test_tables_are_rehearsed_without_a_trace",
-    "CouplingTest.test_a_model_with_our_layers_must_be_prepared",
+_GUARDS = suites.tests_in(f"{_PROGRAMS}.guards")
+_COUPLING = suites.tests_in(f"{_PROGRAMS}.coupling")
+
+
+def _named(*methods):
+    tests = {test.rpartition(".")[2]: test for test in _SHARING + _COUPLING}
+    return [tests[method] for method in methods]
+
+
+_UNEVEN_SHARES = _named("test_a_clustered_model_needs_no_call")
+# In the other tests of coupling, it makes no difference whether a replica has a worker to itself.
+_COUPLED_ACROSS_WORKERS = _named(
+    "test_whole_batches_are_joined_from_each_workers_own",
+    "test_tables_are_rehearsed_without_a_trace",
+    "test_a_model_with_our_layers_must_be_prepared",
 )
-_NEED_WORKERS = (
-    _EXCHANGE,
-    "TrainingTest.test_a_step_exchanges_the_gradients_and_no_index",
+_NEED_WORKERS = _named(
+    "test_an_exchange_delivers_arrays_and_returns_answers",
+    "test_a_step_exchanges_the_gradients_and_no_index",
 )
 
 
-class ClusterTest(parameterized.TestCase):
-    def run_suites(self, workers, replicas, chosen):
-        """Runs the chosen classes and methods, and checks that each passed on every worker."""
-        folder, classes = helpers.temp_dir(self), sorted({c.partition(".")[0] for c in chosen})
-        imports = "".join(f"from {_MODULES[name]} import {name}\n" for name in classes)
-        script = folder / "suites.py"
-        script.write_text(f"from tests.distribute import cluster\n{imports}cluster.main()\n")
-        env = {"REPLICAS": str(replicas), "SHARED": str(folder)}
-        # Each of those tests has a case for each mode, and its name ends in that case's number.
-        names = [c + n for c in chosen for n in ("01" if c in _IN_THE_WORKERS_ORDER else [""])]
-        if workers == 1:
-            helpers.python(script, *names, env=env)
-        else:
-            helpers.weightbook("launch", "-n", workers, "--timeout=120", script, *names, env=env)
+class _Cluster(suites.Suite):
+    first = ("tests.distribute.cluster",)
+    replicas = 1  # In each worker.
 
-        defined = [test for name in classes for test in results.tests_in(_MODULES[name])]
-        expected = [test for test in defined if test in chosen or test.partition(".")[0] in chosen]
-        skipped = _NEED_WORKERS if workers == 1 else ()
-        for worker in range(workers):
-            results.assert_passed(self, folder / f"results-{worker}.xml", expected, skipped)
+    @classmethod
+    def launcher(cls):
+        if cls.count == 1:
+            return [sys.executable]
+        return [*mpi.weightbook_launch(cls.count), "--timeout=120"]
 
-    @helpers.quick
-    def test_fit_on_two_workers(self):
-        self.run_suites(2, 1, [_UNEVEN_SHARES])
+    @classmethod
+    def environment(cls, folder):
+        return {"REPLICAS": str(cls.replicas)}
 
-    def test_everything_on_two_workers_of_two_replicas(self):
-        suites = [name for name in _MODULES if name != "CouplingTest"]
-        self.run_suites(2, 2, [*suites, *_COUPLED_ACROSS_WORKERS])
 
-    def test_three_workers(self):
-        self.run_suites(3, 1, [*_IN_THE_WORKERS_ORDER, _EXCHANGE, _RESUMED_TABLES])
+class TwoWorkersTest(_Cluster, tests=_UNEVEN_SHARES, quick=_UNEVEN_SHARES):
+    count = 2
 
-    def test_tables_and_coupling_on_three_replicas(self):
-        self.run_suites(1, 3, [_RESUMED_TABLES, "CouplingTest"])
 
-    @parameterized.parameters((3, 1), (1, 3))
-    def test_everything_on_three(self, workers, replicas):
-        helpers.skip_unless_all(self)
-        suites = [name for name in _MODULES if workers > 1 or name != "GuardsTest"]
-        self.run_suites(workers, replicas, suites)
+class TwoWorkersOfTwoReplicasTest(_Cluster, tests=_SHARING + _GUARDS + _COUPLED_ACROSS_WORKERS):
+    count = replicas = 2
+
+
+class ThreeWorkersTest(_Cluster, tests=_SHARING + _GUARDS + _COUPLING):
+    count = 3
+
+
+class ThreeReplicasTest(
+    _Cluster, tests=[t for t in _SHARING + _COUPLING if t not in _NEED_WORKERS]
+):
+    replicas = 3
 
 
 if __name__ == "__main__":

@@ -174,8 +174,6 @@ class MpirunTest(parameterized.TestCase):
     def test_init_joins_the_ranks(self, name):
         if (launcher := getattr(mpi, name)(2)) is None:
             self.skipTest(f"{name} is not installed.")
-        if name == "open_mpi":  # It starts the suites of tests/horovod.
-            helpers.skip_unless_all(self)
         output = helpers.run(*launcher, "-c", _SUM_OF_RANKS, env={"WEIGHTBOOK_TIMEOUT": "120"})
         self.assertIn("<0 of 3>", output.stdout)
         self.assertIn("<1 of 3>", output.stdout)

@@ -1,32 +1,32 @@
 """Runs the suites of Horovod's modules on real ranks, which Open MPI's mpirun starts."""
 
-from absl.testing import absltest, parameterized
+from absl.testing import absltest
 
-from tests import helpers
-from tests.distribute import mpi, results
+from tests import suites
+from tests.distribute import mpi
 
-_MODULES = {
-    "CollectivesTest": "tests.horovod.programs.collectives",
-    "TrainingTest": "tests.horovod.programs.training",
-}
+_TESTS = suites.tests_in("tests.horovod.programs.collectives", "tests.horovod.programs.training")
 
 
-class RanksTest(parameterized.TestCase):
-    @parameterized.parameters(2, 3)
-    def test_everything(self, ranks):
-        if ranks == 3:
-            helpers.skip_unless_all(self)
-        folder = helpers.temp_dir(self)
-        imports = "".join(f"from {module} import {name}\n" for name, module in _MODULES.items())
-        script = folder / "suites.py"
-        script.write_text(f"from tests.horovod.programs import common\n{imports}common.main()\n")
+class _Ranks(suites.Suite):
+    first = ("tests.horovod.programs.common",)
+
+    @classmethod
+    def launcher(cls):
         # Without Open MPI the suites still run. `.ci/run` installs it.
-        launcher = mpi.open_mpi(ranks) or mpi.weightbook_launch(ranks)
-        helpers.run(*launcher, script, env={"SHARED": str(folder), "WEIGHTBOOK_TIMEOUT": "120"})
+        return mpi.open_mpi(cls.count) or mpi.weightbook_launch(cls.count)
 
-        expected = [test for module in _MODULES.values() for test in results.tests_in(module)]
-        for rank in range(ranks):
-            results.assert_passed(self, folder / f"results-{rank}.xml", expected)
+    @classmethod
+    def environment(cls, folder):
+        return {"WEIGHTBOOK_TIMEOUT": "120"}
+
+
+class TwoRanksTest(_Ranks, tests=_TESTS):
+    count = 2
+
+
+class ThreeRanksTest(_Ranks, tests=_TESTS):
+    count = 3
 
 
 if __name__ == "__main__":

@@ -137,7 +137,3 @@ class InterpreterCases(tf.test.TestCase, parameterized.TestCase):
         with mock.patch.object(interpreter, "run"):
             results = jobs.snap(interpreter, *problem.operands, **problem.options)
         self.assertIn("2051 values differ", problem.mismatch(results))
-
-
-if __name__ == "__main__":
-    tf.test.main()

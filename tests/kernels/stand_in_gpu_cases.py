@@ -331,7 +331,3 @@ class StandInGpuCases(tf.test.TestCase, parameterized.TestCase):
                         self.assertNotIn(b"XlaCallModule", graph.read())
                     loaded = tf.saved_model.load(path)
                     self.assertAllClose(loaded.serve(ids), expected)
-
-
-if __name__ == "__main__":
-    tf.test.main()

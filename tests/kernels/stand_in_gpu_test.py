@@ -1,16 +1,16 @@
 """TensorFlow and JAX on a stand-in GPU.
 
-A process looks for its devices only once, so each test starts a new one.
+A process looks for its devices only once, so each set of devices gets a new one.
 """
 
 from absl.testing import absltest, parameterized
 
-from tests import helpers
+from tests import helpers, suites
 from tests.kernels import support
 
 support.skip_on_old_tensorflow()
 
-from tests.kernels import stand_in, stand_in_gpu_cases  # noqa: E402
+from tests.kernels import stand_in  # noqa: E402
 
 _FALL_BACK = """
 import os, sys, warnings
@@ -58,11 +58,13 @@ tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU"
 """
 
 
-class StandInGpuTest(parameterized.TestCase):
-    def test_graphs_launch_the_kernels(self):
-        env = stand_in.environment(helpers.temp_dir(self), devices=2)
-        support.assert_passes_in_subprocess(self, stand_in_gpu_cases.StandInGpuCases, env)
+class GraphsTest(suites.Suite, tests=suites.tests_in("tests.kernels.stand_in_gpu_cases")):
+    @classmethod
+    def environment(cls, folder):
+        return stand_in.environment(folder, devices=2)
 
+
+class StandInGpuTest(parameterized.TestCase):
     @parameterized.parameters("TensorFlow", "JAX")
     def test_the_command_checks_and_times_on_a_gpu(self, framework):
         env = stand_in.environment(helpers.temp_dir(self))
@@ -95,8 +97,6 @@ class StandInGpuTest(parameterized.TestCase):
 
     @parameterized.named_parameters(("v100", 70), ("t4", 75))
     def test_an_older_gpu_gets_triton(self, capability):
-        if capability == 75:
-            helpers.skip_unless_all(self)
         env = stand_in.environment(helpers.temp_dir(self), capability=capability)
         output = helpers.python("-c", _SEARCH, env=env).stdout
         self.assertEqual(

@@ -5,13 +5,13 @@ import subprocess
 
 from absl.testing import absltest, parameterized
 
-from tests import helpers
+from tests import helpers, suites
 from tests.kernels import support
 from weightbook.kernels._selfcheck import launches, problems
 
 support.skip_on_old_tensorflow()
 
-from tests.kernels import interpreter_cases, stand_in  # noqa: E402
+from tests.kernels import stand_in  # noqa: E402
 from weightbook.kernels._triton import ptx  # noqa: E402
 
 _WITHOUT_TENSORFLOW = """
@@ -38,9 +38,11 @@ class InterpreterTest(absltest.TestCase):
         self.assertIn("4,096 float32 weights on the CPU, from JAX", output)
         self.assertLen(re.findall(r"\d%$", output, re.MULTILINE), len(list(problems.to_time(4))))
 
-    def test_edge_cases(self):
-        cases = interpreter_cases.InterpreterCases
-        support.assert_passes_in_subprocess(self, cases, {"TRITON_INTERPRET": "1"})
+
+class EdgeCasesTest(suites.Suite, tests=suites.tests_in("tests.kernels.interpreter_cases")):
+    @classmethod
+    def environment(cls, folder):
+        return {"TRITON_INTERPRET": "1"}
 
 
 class CompilerTest(parameterized.TestCase):

@@ -359,7 +359,3 @@ class CollectivesTest(tf.test.TestCase, parameterized.TestCase):
             with self.assertRaisesRegex(errors, f"Mismatched collective.*{message}"):
                 on_each(lambda rank, call=call: call(int(rank >= odd)), mode)
         self.assertEach(lambda r: hvd.allreduce(1, op=hvd.Sum), lambda _: SIZE)
-
-
-if __name__ == "__main__":
-    cluster.main()

@@ -289,7 +289,3 @@ class CouplingTest(helpers.TestCase):
             STRATEGY.run(model, [x])  # A loop of one's own needs no such call.
             with self.assertRaisesRegex(ValueError, "not prepared .*distribute.prepare"):
                 getattr(model, method)(x, Y, batch_size=SIZE, verbose=0)
-
-
-if __name__ == "__main__":
-    cluster.main()

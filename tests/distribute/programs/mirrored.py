@@ -248,7 +248,3 @@ class MirroredTest(helpers.TestCase):
         with STRATEGY.scope():
             clustered = fitted(build(), x, y)
         self.assertAllClose(clustered(x), single(x), atol=1e-4)
-
-
-if __name__ == "__main__":
-    tf.test.main()

@@ -326,7 +326,3 @@ class TrainingTest(helpers.TestCase):
                     evaluator.evaluate(distributed, 7), {"mae": abs(single(X) - Y).numpy().mean()}
                 )
         self.assertEqual(os.listdir(folder / "eval" / "step_7"), ["results.json"])
-
-
-if __name__ == "__main__":
-    cluster.main()
