@@ -34,7 +34,8 @@ install-old-litert: $(VENV)/.installed-dev
 # from a folder of their own.
 install-hub: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --disable-pip-version-check -q --no-deps --no-compile --upgrade \
-		--target $(VENV)/hub 'keras-hub>=0.32,<0.33' 'keras<3.16' 'tokenizers<1' sentencepiece regex
+		--target $(VENV)/hub 'keras-hub>=0.32,<0.33' 'keras<3.16' 'tokenizers<1' sentencepiece regex \
+		'tensorflow-text==2.22.*'
 
 # The quick tests with the oldest supported versions, in an environment of their own.
 test-oldest: install-oldest

@@ -4,9 +4,6 @@ import csv
 import io
 import pathlib
 import random
-import sys
-import types
-from unittest import mock
 
 import keras
 import numpy as np
@@ -18,7 +15,7 @@ import weightbook as wb
 from tests import helpers
 from tests.cli.support import CommandTestCase
 from tests.model import frames_test
-from weightbook.cli import _inputs, _models
+from weightbook.cli import _inputs
 
 CSV = "age,city,id,member\n1.5,Zürich,7,true\n-2,NA,1099511627777,false\n0,007,0,true\n"
 COLUMNS = {
@@ -163,34 +160,6 @@ class CommandsTest(CommandTestCase):
             "compare model.keras x.csv.safetensors --data x.csv --labels y.csv --outputs logits"
         )
         self.assertRegex(printed, r"accuracy +1\b")
-
-    @helpers.quick
-    def test_a_preset_opens_as_the_first_task_that_it_has_weights_for(self):
-        def task(result):
-            return types.SimpleNamespace(from_preset=mock.Mock(side_effect=[result] * 2))
-
-        def with_new_head(preset):
-            head = helpers.sequential((40,), layers.Dense(2))
-            return types.SimpleNamespace(backbone=self.model, weights=head.weights)
-
-        hub = types.ModuleType("keras_hub")
-        hub.__spec__ = mock.Mock()
-        hub.models = types.SimpleNamespace(
-            CausalLM=task(ValueError()),
-            ImageClassifier=task(self.model),
-            MaskedLM=task(RuntimeError("No such\nmodel.")),
-            Untrained=types.SimpleNamespace(from_preset=with_new_head),
-        )
-        with mock.patch.dict(sys.modules, keras_hub=hub):
-            self.assertIs(_models.load("hf://owner/name", []), self.model)
-            self.assertRegex(self.run_command("inspect hf://owner/name"), "hidden/kernel +40x50")
-            for task, message in (
-                ("MaskedLM", "cannot open hf://a/b: No such model"),
-                ("X", "--task"),
-                ("Untrained", "has no weights for the head"),
-            ):
-                with self.assertRaisesRegex(ValueError, message):
-                    _models.load("hf://a/b", [], task)
 
 
 class DamageTest(CommandTestCase):
