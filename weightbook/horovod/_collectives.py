@@ -254,3 +254,42 @@ def barrier(process_set: Any = global_process_set) -> None:
     """
     with among_ranks(process_set):
         distribute.barrier()
+
+
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    session: None = None,
+    name: str | None = None,
+    process_set: Any = global_process_set,
+) -> Any:
+    """The value of `root_rank`, on every rank. Those of the others are ignored.
+
+    >>> hvd.broadcast_object({"epoch": 3, "classes": ("shirt", "bag")}, root_rank=0)
+    {'epoch': 3, 'classes': ('shirt', 'bag')}
+
+    It may be None, a bool, a number, a string, bytes, a `pathlib.Path`, a NumPy array or a tensor,
+    and lists, tuples, sets, dicts and `argparse.Namespace`s of these. A variable arrives as a
+    tensor. Nothing is pickled, so anything else raises ValueError on every rank.
+    """
+    _check_eager("broadcast_object")
+    with among_ranks(process_set):
+        return transfer.broadcast_object(obj, root_rank)
+
+
+def allgather_object(
+    obj: Any, session: None = None, name: str | None = None, process_set: Any = global_process_set
+) -> list[Any]:
+    """The value of each rank, in the order of the ranks. It takes what `broadcast_object` takes.
+
+    >>> hvd.allgather_object({"examples": len(x)})
+    [{'examples': 64}]
+    """
+    _check_eager("allgather_object")
+    with among_ranks(process_set):
+        return transfer.allgather_object(obj)
+
+
+def _check_eager(function: str) -> None:
+    if not tf.executing_eagerly():
+        raise ValueError(f"{function} gives Python values. Call it outside any tf.function.")

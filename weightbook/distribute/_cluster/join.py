@@ -2,7 +2,6 @@
 
 import faulthandler
 import functools
-import json
 import random
 import secrets
 from collections.abc import Callable
@@ -22,7 +21,7 @@ from weightbook.distribute._cluster.world import (
     worker_timeout,
     world_of,
 )
-from weightbook.distribute._collectives.transfer import broadcast, broadcast_text
+from weightbook.distribute._collectives.transfer import broadcast, from_chief
 
 # Added to the timeout for creating the strategy, which takes a while even if all goes well.
 _STARTUP_SECONDS = 60
@@ -104,10 +103,9 @@ def share_seed() -> None:
 
 def share_random_states() -> None:
     """Has Python and NumPy draw the chief's numbers, as for the order of a `PyDataset`."""
-    own = json.dumps([random.getstate(), np.random.get_state()], default=np.ndarray.tolist)
-    (version, words, spare), of_numpy = json.loads(broadcast_text(own))
-    random.setstate((version, tuple(words), spare))
-    np.random.set_state(tuple(of_numpy))
+    of_python, of_numpy = from_chief((random.getstate(), np.random.get_state()))
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
 
 
 def find_cluster(resolver: tf.distribute.cluster_resolver.ClusterResolver | None = None) -> Cluster:

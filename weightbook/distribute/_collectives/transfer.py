@@ -14,13 +14,15 @@ import tensorflow as tf
 from weightbook.distribute._cluster import steps
 from weightbook.distribute._cluster.external_state import external_states
 from weightbook.distribute._cluster.world import World, current_world
-from weightbook.distribute._collectives import collective_ops, reduction, rendezvous
+from weightbook.distribute._collectives import collective_ops, plain_data, reduction, rendezvous
 from weightbook.distribute._collectives.collective_ops import as_tensor
 from weightbook.distribute._collectives.rendezvous import Rendezvous, Request, shape_of
 from weightbook.distribute._collectives.rows import exchange_rows, gather_counts, gather_rows
 
 # The most that `broadcast_bytes` sends at once. A message of gRPC holds less than 2 GB.
 _PIECE_BYTES = 2**27
+# A rank that cannot encode its value sends this and the reason, so that the others do not wait.
+_FAILED = b"!"
 
 
 class SplitsError(ValueError):
@@ -193,9 +195,25 @@ def barrier() -> None:
     rendezvous.run(current_world(), Request("barrier()", [], None), lambda agreed: agreed.payloads)
 
 
-def broadcast_text(text: str) -> str:
-    """The chief's text, on every worker."""
-    return text if current_world().workers == 1 else broadcast_bytes(text.encode(), 0).decode()
+def from_chief(value: Any) -> Any:
+    """The chief's plain data, on every worker."""
+    return value if current_world().workers == 1 else broadcast_object(value, 0)
+
+
+def broadcast_object(value: Any, root_rank: int) -> Any:
+    """The value of `root_rank`, which may be whatever `plain_data` takes."""
+    is_root = current_world().rank == root_rank
+    data = broadcast_bytes(_encoded(value) if is_root else b"", root_rank)
+    return value if is_root and not data.startswith(_FAILED) else _decoded(data, root_rank)
+
+
+def allgather_object(value: Any) -> list[Any]:
+    """The value of each rank, which may be whatever `plain_data` takes."""
+    data = _encoded(value)
+    words = np.concatenate([[len(data)], _as_words(data)])
+    joined, lengths = gather_rows(current_world(), tf.constant(words))
+    parts = np.split(joined.numpy(), np.cumsum(lengths)[:-1])
+    return [_decoded(part[1:].tobytes()[: part[0]], rank) for rank, part in enumerate(parts)]
 
 
 def broadcast_bytes(data: bytes, root_rank: int) -> bytes:
@@ -209,12 +227,17 @@ def broadcast_bytes(data: bytes, root_rank: int) -> bytes:
     return b"".join(pieces)
 
 
-def allgather_bytes(data: bytes) -> list[bytes]:
-    """The bytes of each rank, whose lengths may differ."""
-    words = np.concatenate([[len(data)], _as_words(data)])
-    joined, lengths = gather_rows(current_world(), tf.constant(words))
-    parts = np.split(joined.numpy(), np.cumsum(lengths)[:-1])
-    return [part[1:].tobytes()[: part[0]] for part in parts]
+def _encoded(value: Any) -> bytes:
+    try:
+        return plain_data.encode(value)
+    except ValueError as error:
+        return _FAILED + str(error).encode()
+
+
+def _decoded(data: bytes, sender: int) -> Any:
+    if data.startswith(_FAILED):
+        raise ValueError(f"On rank {sender}: {data[1:].decode()}")
+    return plain_data.decode(data)
 
 
 def _as_words(data: bytes) -> np.ndarray:

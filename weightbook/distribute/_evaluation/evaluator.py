@@ -21,7 +21,7 @@ from weightbook.distribute._cluster.world import (
     known_world,
     world_of_variables,
 )
-from weightbook.distribute._collectives.transfer import allgather, barrier, broadcast_text
+from weightbook.distribute._collectives.transfer import allgather, barrier, from_chief
 from weightbook.distribute._evaluation import digests, metric_runner, records, schedule
 from weightbook.distribute._evaluation.metric_runner import MetricRunner, Progress, Results
 from weightbook.distribute._evaluation.vocabularies import Vocabularies
@@ -238,7 +238,7 @@ class CheckpointedEvaluator:
 
 def _matching_record(path: str, identity: dict[str, str]) -> dict[str, Any] | None:
     """The chief's record at `path`, if it is undamaged and has the fingerprints in `identity`."""
-    text = broadcast_text(records.read(path) if current_world().worker == 0 else "")
+    text = from_chief(records.read(path) if current_world().worker == 0 else "")
     if not text:
         return None
     try:

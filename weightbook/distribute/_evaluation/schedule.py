@@ -1,6 +1,5 @@
 """When to evaluate: after epochs of `fit`, or as checkpoints appear in a folder."""
 
-import json
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from weightbook.distribute._cluster.world import as_seconds
-from weightbook.distribute._collectives.transfer import allgather, broadcast, broadcast_text
+from weightbook.distribute._collectives.transfer import allgather, broadcast, from_chief
 
 # How often `follow` looks for a new checkpoint. Each look reads only one small file.
 _POLL_SECONDS = 1.0
@@ -70,8 +69,8 @@ def restore_checkpoints(
     since = time.monotonic()
     while True:
         # The chief decides, so that all workers evaluate the same checkpoints.
-        chiefs_view = [_checkpoint_paths(directory), time.monotonic() - since >= patience]
-        paths, timed_out = json.loads(broadcast_text(json.dumps(chiefs_view)))
+        is_late = bool(time.monotonic() - since >= patience)
+        paths, timed_out = from_chief((_checkpoint_paths(directory), is_late))
         path = next((path for path in paths if path not in seen), None)
         if path is None and timed_out:
             return

@@ -20,18 +20,19 @@ from weightbook.horovod._built import (
 )
 from weightbook.horovod._collectives import (
     allgather,
+    allgather_object,
     allreduce,
     alltoall,
     barrier,
     broadcast,
     broadcast_,
+    broadcast_object,
     broadcast_variables,
     grouped_allgather,
     grouped_allreduce,
     grouped_reducescatter,
     reducescatter,
 )
-from weightbook.horovod._objects import allgather_object, broadcast_object
 from weightbook.horovod._optimizer import DistributedOptimizer
 from weightbook.horovod._ranks import (
     cross_rank,

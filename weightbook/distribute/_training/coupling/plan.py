@@ -1,7 +1,6 @@
 """Decides how the replicas share a step, by comparing a few examples with two parts of them."""
 
 import dataclasses
-import json
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from weightbook._base.batches import slice_batch
 from weightbook._compat import keras_training
 from weightbook.distribute._cluster.steps import Combination
 from weightbook.distribute._cluster.world import World, entered
-from weightbook.distribute._collectives.transfer import allgather_bytes
+from weightbook.distribute._collectives.transfer import allgather_object
 from weightbook.distribute._training import shares
 from weightbook.distribute._training.coupling import graphs, known
 from weightbook.distribute._training.coupling.rehearsal import Key, Rehearsal
@@ -104,10 +103,10 @@ def _agreed(world: World, own: dict[Key, Combination]) -> dict[Key, Combination]
         return own
     found: dict[Key, Combination] = {}
     with entered(world.of_workers):
-        for text in allgather_bytes(json.dumps(list(own.items())).encode()):
-            for (sort, position), number in json.loads(text):
-                if found.setdefault((sort, position), Combination(number)) != number:
-                    found[sort, position] = NONE
+        for numbers in allgather_object({key: each.value for key, each in own.items()}):
+            for key, number in numbers.items():
+                if found.setdefault(key, Combination(number)) != number:
+                    found[key] = NONE
     return found
 
 

@@ -17,8 +17,12 @@ from weightbook.horovod._built import (
     nccl_built,
     rocm_built,
 )
-from weightbook.horovod._collectives import barrier, broadcast_variables
-from weightbook.horovod._objects import allgather_object, broadcast_object
+from weightbook.horovod._collectives import (
+    allgather_object,
+    barrier,
+    broadcast_object,
+    broadcast_variables,
+)
 from weightbook.horovod._optimizer import DistributedOptimizer, PartialDistributedOptimizer
 from weightbook.horovod._ranks import (
     cross_rank,

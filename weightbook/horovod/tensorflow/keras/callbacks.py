@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from weightbook import _assets
 from weightbook.distribute._training.optimizers import optimizers_of
-from weightbook.horovod import _collectives, _gradients, _objects, _ranks
+from weightbook.horovod import _collectives, _gradients, _ranks
 
 __all__ = [
     "BroadcastGlobalVariablesCallback",
@@ -51,7 +51,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         # Not `on_train_begin`, in which a later callback may still restore the root's weights.
         if not self.broadcast_done:
-            counts = _objects.allgather_object(len(self.model.weights))
+            counts = _collectives.allgather_object(len(self.model.weights))
             if len(set(counts)) == 1:  # Loading the weights may have built only the root's model.
                 self._broadcast(self.model.weights)
 
@@ -87,7 +87,7 @@ class MetricAverageCallback(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         arrays = {name: np.asarray(value) for name, value in (logs or {}).items()}
         own = {name: array for name, array in arrays.items() if array.dtype.kind in "biuf"}
-        of_ranks = _objects.allgather_object(own)
+        of_ranks = _collectives.allgather_object(own)
         for name in own:
             mean = np.mean([each[name] for each in of_ranks if name in each], 0, np.float64)
             logs[name] = mean if mean.ndim else float(mean)

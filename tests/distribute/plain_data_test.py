@@ -10,7 +10,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from tests import helpers
-from weightbook.horovod import _plain_data
+from weightbook.distribute._collectives import plain_data
 
 LEAVES = [
     *(None, True, 2**80, -0.0, float("inf"), "", "é\n\udc80", "list", b"", b"\n\xff"),
@@ -31,7 +31,7 @@ def random_value(rng, depth):
 
 
 def round_trip(value):
-    return _plain_data.decode(_plain_data.encode(value))
+    return plain_data.decode(plain_data.encode(value))
 
 
 @helpers.quick
@@ -55,12 +55,12 @@ class PlainDataTest(helpers.TestCase):
         (np.ma.masked_array([1]), "MaskedArray"),
     )
     def test_anything_else_is_refused(self, value, name):
-        self.assertRaisesRegex(ValueError, f"A {name} cannot be sent", _plain_data.encode, value)
+        self.assertRaisesRegex(ValueError, f"A {name} cannot be sent", plain_data.encode, value)
 
     def test_a_list_that_contains_itself_is_refused(self):
         value = []
         value.append(value)
-        self.assertRaisesRegex(ValueError, "contains itself", _plain_data.encode, value)
+        self.assertRaisesRegex(ValueError, "contains itself", plain_data.encode, value)
 
 
 if __name__ == "__main__":
