@@ -2,6 +2,19 @@
 
 import tensorflow as tf
 
+__all__ = [
+    "ccl_built",
+    "cuda_built",
+    "ddl_built",
+    "gloo_built",
+    "gloo_enabled",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "rocm_built",
+]
+
 
 def cuda_built() -> bool:
     """Whether this TensorFlow has CUDA, and with it NCCL.

@@ -18,6 +18,22 @@ from weightbook.distribute._collectives.rendezvous import MismatchError
 from weightbook.horovod import _ranks
 from weightbook.horovod._ranks import global_process_set
 
+__all__ = [
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "alltoall",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_object",
+    "broadcast_variables",
+    "grouped_allgather",
+    "grouped_allreduce",
+    "grouped_reducescatter",
+    "reducescatter",
+]
+
 _as_python = tf.autograph.experimental.do_not_convert
 
 

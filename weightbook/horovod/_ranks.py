@@ -12,6 +12,21 @@ from weightbook.distribute._cluster.ranks import init_ranks
 from weightbook.distribute._cluster.world import World
 from weightbook.horovod import _keras_2, _unsupported
 
+# What both of Horovod's modules have. Only the one for TensorFlow also has `rank_op` and its like.
+__all__ = [
+    "cross_rank",
+    "cross_size",
+    "global_process_set",
+    "init",
+    "is_homogeneous",
+    "is_initialized",
+    "local_rank",
+    "local_size",
+    "rank",
+    "shutdown",
+    "size",
+]
+
 
 @dataclasses.dataclass
 class _Ranks:
