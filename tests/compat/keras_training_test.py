@@ -30,6 +30,17 @@ class KerasTrainingTest(helpers.TestCase):
             self.assertEqual(layer.call, "outer")
         self.assertNotIn("call", vars(layer))
 
+    def test_several_overrides_are_undone_if_a_later_one_fails(self):
+        layer = keras.layers.ReLU()
+
+        def overrides():
+            yield keras_training.overriding(layer, "call", "first")
+            self.assertEqual(layer.call, "first")
+            raise KeyError
+
+        self.assertRaises(KeyError, self.enter_context, keras_training.all_of(overrides()))
+        self.assertNotIn("call", vars(layer))
+
     def test_added_losses_and_compiled_metrics_are_wrapped(self):
         model = helpers.sequential((2,), keras.layers.Dense(2, kernel_regularizer="l2"))
         model.compile("sgd", "mse", metrics=["mae"], run_eagerly=True)
@@ -84,7 +95,7 @@ class KerasTrainingTest(helpers.TestCase):
 
     def test_each_loop_tells_its_number_of_batches(self):
         model, lengths = two_outputs(), []
-        with keras_training.before_each_loop(model, lengths.append):
+        with keras_training.starting_loops(model, lengths.append):
             model.fit(X, [X, X], batch_size=2, validation_data=(X[:1], [X[:1]] * 2), verbose=0)
             model.train_on_batch(X, [X, X])
         self.assertEqual(lengths, [2, 1])
@@ -114,7 +125,7 @@ class KerasTrainingTest(helpers.TestCase):
         # Keras builds ahead of the first step only if the model has a strategy.
         with (
             keras_training.overriding_strategy(model, tf.distribute.get_strategy()),
-            keras_training.building_from_spec(model),
+            keras_training.starting_loops(model, lambda batches: None),
         ):
             model.evaluate(dataset, verbose=0)
         self.assertTrue(model.optimizer.built)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -31,6 +31,15 @@ def wrapping_method(
     return overriding(owner, name, functools.partial(wrapper, wrapping.attribute(owner, name)))
 
 
+@contextlib.contextmanager
+def all_of(overrides: Iterable[contextlib.AbstractContextManager[None]]) -> Iterator[None]:
+    """Enters each in turn, and leaves them all when the block ends."""
+    with contextlib.ExitStack() as stack:
+        for override in overrides:
+            stack.enter_context(override)
+        yield
+
+
 def overriding_strategy(
     model: keras.Model, strategy: Any
 ) -> contextlib.AbstractContextManager[None]:
@@ -45,32 +54,22 @@ def overriding_length(
     return overriding(dataset, "_cardinality", batches)
 
 
-def building_from_spec(model: keras.Model) -> contextlib.AbstractContextManager[None]:
-    """Makes `fit` and `evaluate` build the model from the data set's `element_spec`.
+def starting_loops(
+    model: keras.Model, run: Callable[[int | None], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Has `fit` and `evaluate` call `run` with their number of batches, or None if unknown.
 
-    Under a strategy they would read a batch for that, which a generator does not give again.
+    They then build the model from the data set's `element_spec`. Under a strategy they would read
+    a batch for that, which a generator does not give again.
     """
     keras_build = type(model)._maybe_symbolic_build
 
     def build(iterator: Any = None, data_batch: Any = None) -> None:
-        dataset = None if iterator is None else iterator._distributed_dataset
-        if isinstance(dataset, tf.data.Dataset):
-            iterator, data_batch = None, dataset.element_spec
-        keras_build(model, iterator, data_batch)
-
-    return overriding(model, "_maybe_symbolic_build", build)
-
-
-def before_each_loop(
-    model: keras.Model, run: Callable[[int | None], None]
-) -> contextlib.AbstractContextManager[None]:
-    """Has `fit` and `evaluate` call `run` with their number of batches, or None if unknown."""
-    keras_build = model._maybe_symbolic_build
-
-    def build(iterator: Any = None, data_batch: Any = None) -> None:
         if iterator is not None:
             run(iterator.num_batches)
-        keras_build(iterator, data_batch)
+            if isinstance(iterator._distributed_dataset, tf.data.Dataset):
+                iterator, data_batch = None, iterator._distributed_dataset.element_spec
+        keras_build(model, iterator, data_batch)
 
     return overriding(model, "_maybe_symbolic_build", build)
 

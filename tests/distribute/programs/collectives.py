@@ -15,6 +15,7 @@ from tests.distribute.cluster import RANKS, REPLICAS, SIZE, STRATEGY, WORKERS
 from weightbook import distribute as hvd
 from weightbook.distribute._cluster import nccl
 from weightbook.distribute._cluster.world import world_of
+from weightbook.distribute._collectives.exchange import Exchange
 
 MODES = "eager", "graph"
 OPS = {
@@ -262,13 +263,13 @@ class CollectivesTest(tf.test.TestCase, parameterized.TestCase):
     def test_an_exchange_delivers_arrays_and_returns_answers(self):
         if WORKERS == 1:
             self.skipTest("It is between workers.")
-        me, world = cluster.WORKER, hvd.world_of(STRATEGY).of_workers
+        me, world = cluster.WORKER, world_of(STRATEGY).of_workers
         for limit in 12, 1:  # With 1, nobody has anything to send.
             # counts[sender, message, receiver], and each byte spells those three.
             counts = np.random.default_rng(0).integers(limit, size=(WORKERS, 3, WORKERS))
             labels = np.arange(counts.size, dtype="u1").reshape(counts.shape)
             own = [list(map(np.repeat, *each)) for each in zip(labels[me], counts[me], strict=True)]
-            exchange = hvd.Exchange(world, "bytes", [1], own, 2 * counts[me])
+            exchange = Exchange(world, "bytes", [1], own, 2 * counts[me])
             received = exchange.send()
             answers = exchange.reply([[x.repeat(2) for x in each] for each in received])
             for m, w in np.ndindex(3, WORKERS):

@@ -102,24 +102,25 @@ def current() -> ReplicaStep:
     return _running[tf.distribute.get_replica_context()]
 
 
-def exact_in_a_step(correction: float = 1) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Decorates the gradient of a collective, so that a prepared model gets one device's.
+def exact_in_a_step(backward: Callable[..., Any], correction: float = 1) -> Callable[..., Any]:
+    """Wraps the gradient of a collective, so that a prepared model gets one device's.
 
     Args:
-        correction: The true gradient over Horovod's, which the collective has anywhere else.
+        backward: Gives Horovod's gradient, which the collective has anywhere else.
+        correction: The true gradient over Horovod's.
     """
     if not is_running():
-        return lambda backward: backward
+        return backward
     step = current()
 
-    def exact(backward: Callable[..., Any], *gradients: Any) -> Any:
+    def exact(*gradients: Any) -> Any:
         # The gradients must have their replicas' weights before they are mixed.
         weight = 1.0 if step.gradients_are_weighted else step.weight
         results = backward(*(scaled(gradient, weight) for gradient in gradients))
         factor = tf.math.divide_no_nan(float(correction), weight)
         return tf.nest.map_structure(lambda gradient: scaled(gradient, factor), results)
 
-    return lambda backward: lambda *gradients: exact(backward, *gradients)
+    return exact
 
 
 def scaled(gradient: Any, factor: Any) -> Any:

@@ -112,7 +112,6 @@ def reducescatter(
 
     @tf.custom_gradient
     def scatter(x: tf.Tensor) -> Any:
-        @steps.exact_in_a_step(1 / world.size)
         def backward(gradient: Any) -> tf.Tensor:
             factor = prescale_factor * postscale_factor * (world.size if op is Sum else 1)
             scaled = reduction.scaled(tf.convert_to_tensor(gradient), factor)
@@ -123,7 +122,7 @@ def reducescatter(
         start, end = (
             length // world.size * r + _minimum(r, length % world.size) for r in (rank, rank + 1)
         )
-        return whole[start:end], backward
+        return whole[start:end], steps.exact_in_a_step(backward, 1 / world.size)
 
     with tf.name_scope(name or "reducescatter"):
         share = scatter(as_tensor(tensor, "reducescatter", needs_rows=True))
@@ -167,14 +166,14 @@ def _allreduce_all(
 
     @tf.custom_gradient
     def reduce(*tensors: tf.Tensor) -> Any:
-        @steps.exact_in_a_step()
         def backward(*gradients: Any) -> list[Any]:
             # An unused result has no gradient here, but the other replicas still wait for one.
             pairs = zip(gradients, tensors, strict=True)
             given = [tf.zeros_like(x) if g is None else tf.convert_to_tensor(g) for g, x in pairs]
             return reduce(*given)
 
-        return reduction.reduce_tensors(world, list(tensors), options, note), backward
+        totals = reduction.reduce_tensors(world, list(tensors), options, note)
+        return totals, steps.exact_in_a_step(backward)
 
     with tf.name_scope(name or "allreduce"):
         if dense:

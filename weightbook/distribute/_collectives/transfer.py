@@ -47,12 +47,11 @@ def allgather_in(world: World, tensor: tf.Tensor) -> tf.Tensor:
     def gather(x: tf.Tensor) -> Any:
         joined, lengths = gather_rows(world, x)
 
-        @steps.exact_in_a_step(world.size)
         def backward(gradient: Any) -> tf.Tensor:
             start = tf.reduce_sum(lengths[:rank])
             return reduction.mean(world, gradient)[start : start + lengths[rank]]
 
-        return joined, backward
+        return joined, steps.exact_in_a_step(backward, world.size)
 
     return gather(tensor)
 
@@ -98,13 +97,13 @@ def broadcast(tensor: Any, root_rank: int, name: str | None = None) -> tf.Tensor
 
     @tf.custom_gradient
     def send(x: tf.Tensor) -> Any:
-        @steps.exact_in_a_step(world.size)
         def backward(gradient: Any) -> tf.Tensor:
             mean = reduction.mean(world, gradient)
             return mean if rank == root_rank else tf.zeros_like(mean)
 
         label = f"broadcast(root_rank={root_rank}) of {x.dtype.name}"
-        return rendezvous.run(world, Request(label, [shape_of(x)], x), carry_out), backward
+        received = rendezvous.run(world, Request(label, [shape_of(x)], x), carry_out)
+        return received, steps.exact_in_a_step(backward, world.size)
 
     with tf.name_scope(name or "broadcast"):
         return send(tensor)
@@ -171,11 +170,10 @@ def alltoall(tensor: Any, splits: Any = None, name: str | None = None) -> Any:
     def exchange(x: tf.Tensor) -> Any:
         rows, received = exchange_rows(world, x, _checked_splits(world, x, splits))
 
-        @steps.exact_in_a_step()
         def backward(gradient: Any, _: Any) -> tf.Tensor:
             return exchange_rows(world, tf.convert_to_tensor(gradient), received)[0]
 
-        return (rows, tf.cast(received, tf.int32)), backward
+        return (rows, tf.cast(received, tf.int32)), steps.exact_in_a_step(backward)
 
     with tf.name_scope(name or "alltoall"):
         rows, received = exchange(tensor)

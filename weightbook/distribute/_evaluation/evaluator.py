@@ -25,7 +25,9 @@ from weightbook.distribute._collectives.transfer import allgather, barrier, from
 from weightbook.distribute._evaluation import digests, metric_runner, records, schedule
 from weightbook.distribute._evaluation.metric_runner import MetricRunner, Progress, Results
 from weightbook.distribute._evaluation.vocabularies import Vocabularies
-from weightbook.distribute._training import guards
+from weightbook.distribute._training.guards.batches import refuse_different_batches
+from weightbook.distribute._training.guards.lengths import check_lengths
+from weightbook.distribute._training.guards.weights import take_chiefs_weights
 
 # For each fingerprint in a stored record, what the warning says if it is not this evaluation's.
 _MISMATCHES = {
@@ -98,7 +100,7 @@ class CheckpointedEvaluator:
         is_chief = world.worker == known_world().worker == 0
         with entered(world), watchdog.reporting_lost_workers(world):
             if world.workers > 1:
-                guards.take_chiefs_weights(model, world, has_trained=True)
+                take_chiefs_weights(model, world, has_trained=True)
             _assets.refresh(model)  # The caller may have restored it from a checkpoint.
             identity = digests.of_model(model) | self._task_fingerprints
             stored = self._finished(os.path.join(folder, records.RESULTS), identity)
@@ -193,7 +195,7 @@ class CheckpointedEvaluator:
         if self._runner is None or not self._runner.is_for(model):
             self._runner = MetricRunner(model, self._metrics, self._dataset, world)
         runner, path = self._runner, os.path.join(folder, records.STATE)
-        guards.check_lengths(world, int(self._dataset.cardinality()))  # Negative if it is unknown.
+        check_lengths(world, int(self._dataset.cardinality()))  # Negative if it is unknown.
         progress, batches = self._resume(runner, path, identity)
         if is_chief and not progress.batches:  # To fail early if the folder cannot be written.
             records.write(path, identity | records.encode(progress))
@@ -207,7 +209,7 @@ class CheckpointedEvaluator:
             )
         self._values = int(progress.digest[1])
         if len(set(allgather([self._values]).numpy())) > 1:
-            guards.refuse_different_batches()
+            refuse_different_batches()
         return runner.results(progress)
 
     def _resume(

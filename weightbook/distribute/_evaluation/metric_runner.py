@@ -16,7 +16,8 @@ import tensorflow as tf
 from weightbook import _assets
 from weightbook._compat import keras_training
 from weightbook.distribute._cluster.world import World
-from weightbook.distribute._training import coupling, shares
+from weightbook.distribute._training import shares
+from weightbook.distribute._training.coupling.sharing import decide_sharing
 
 Results = dict[str, Any]
 
@@ -48,8 +49,8 @@ class MetricRunner:
         self._metrics_model.compile(None, weighted_metrics=metrics, jit_compile=False)
 
         first = dataset.take(1) if world.size > 1 else ()
-        plans = (coupling.make_plan(model, "predict_step", world, batch[0]) for batch in first)
-        self._is_coupled = any(plan.whole_batches for plan in plans)
+        sharings = (decide_sharing(model, "predict_step", world, batch[0]) for batch in first)
+        self._is_coupled = any(sharing.whole_batches for sharing in sharings)
 
         spec, digest = dataset.element_spec, tf.TensorSpec([2], tf.int64)
         compiled = getattr(model, "compiled", False)

@@ -8,14 +8,14 @@ import tensorflow as tf
 
 from weightbook._compat import keras_training
 from weightbook.distribute._cluster import steps
-from weightbook.distribute._training.coupling import Plan
+from weightbook.distribute._training.coupling.sharing import Sharing
 
 
-def average(logs: Any, plan: Plan) -> Any:
+def average(logs: Any, sharing: Sharing) -> Any:
     """The mean of the replicas' logs, weighted by their numbers of examples, in one message."""
     step = steps.current()
-    for name in (name for sort, name in plan.unusual if sort == "log"):
-        factor = tf.math.divide_no_nan(step.factor(plan.of("log", name)), step.fraction)
+    for name in (name for sort, name in sharing.unusual if sort == "log"):
+        factor = tf.math.divide_no_nan(step.factor(sharing.of("log", name)), step.fraction)
         logs = {**logs, name: steps.scaled(logs[name], factor)}
     values = [tf.convert_to_tensor(value) for value in tf.nest.flatten(logs)]
     if not (floats := [value for value in values if value.dtype.is_floating]):
@@ -32,10 +32,10 @@ def average(logs: Any, plan: Plan) -> Any:
     )
 
 
-def with_exact_metrics(model: keras.Model, plan: Plan, logs: Any) -> Any:
+def with_exact_metrics(model: keras.Model, sharing: Sharing, logs: Any) -> Any:
     """Replaces each metric's result in a custom step's logs by that over all replicas."""
     metrics = keras_training.all_metrics(model)
-    exact = {name: metrics[i].result() for name, i in plan.logged_metrics.items()}
+    exact = {name: metrics[i].result() for name, i in sharing.logged_metrics.items()}
     for name, result in exact.items():
         results = result if isinstance(result, dict) else {name: result}
         logs = {key: value for key, value in logs.items() if key != name} | _as_python(results)

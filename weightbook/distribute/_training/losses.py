@@ -17,7 +17,7 @@ from weightbook._compat import keras_training
 from weightbook.distribute._cluster import steps
 from weightbook.distribute._cluster.steps import Combination, ReplicaStep
 from weightbook.distribute._training import shares
-from weightbook.distribute._training.coupling import Plan
+from weightbook.distribute._training.coupling.sharing import Sharing
 
 
 def with_gradient(value: tf.Tensor, of: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
@@ -30,7 +30,7 @@ def with_gradient(value: tf.Tensor, of: tf.Tensor, factor: tf.Tensor) -> tf.Tens
     return replaced(of)
 
 
-def total(plan: Plan, compute_loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def total(sharing: Sharing, compute_loss: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The model's own loss, whose gradient is weighted by the size of the replica's share.
 
     Weighting the finished gradients would be too late for a synchronized BatchNormalization, which
@@ -38,37 +38,37 @@ def total(plan: Plan, compute_loss: Callable[..., Any], /, *args: Any, **kwargs:
     """
     step = steps.current()
     step.added_losses, step.gradients_are_weighted = 0, True
-    loss = _as_divided_mean(compute_loss(*args, **kwargs), plan.of("total"))
+    loss = _as_divided_mean(compute_loss(*args, **kwargs), sharing.of("total"))
     return with_gradient(loss, of=loss, factor=step.weight)
 
 
-def added(plan: Plan, aggregate: Callable[[Any], tf.Tensor], loss: Any) -> tf.Tensor:
+def added(sharing: Sharing, aggregate: Callable[[Any], tf.Tensor], loss: Any) -> tf.Tensor:
     """A term from `add_loss` or a regularizer, which Keras takes for a mean."""
     step = steps.current()
-    combination, step.added_losses = plan.of("added", step.added_losses), step.added_losses + 1
+    combination, step.added_losses = sharing.of("added", step.added_losses), step.added_losses + 1
     if combination is Combination.MEAN:
         return aggregate(loss)
     return _as_divided_mean(aggregate(loss) * _replicas(), combination)
 
 
 def compiled(
-    plan: Plan, position: int, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weight: Any
+    sharing: Sharing, position: int, loss: keras.Loss, y_true: Any, y_pred: Any, sample_weight: Any
 ) -> tf.Tensor:
     """A loss that was given to `compile`."""
     arguments = y_true, y_pred, sample_weight
-    if plan.whole_batches:
+    if sharing.whole_batches:
         return loss(*arguments)
-    if plan.of("loss", position) is Combination.NONE:
-        return _of_all_examples(loss, arguments)
+    if sharing.of("loss", position) is Combination.NONE:
+        return shares.on_all_examples(loss, *arguments) / _replicas()
 
     step, reduction = steps.current(), loss.reduction
     value, unreduced = keras_training.reduced_and_unreduced(loss, *arguments)
     masks = [m for m in map(keras_training.mask_of, [y_pred, unreduced]) if m is not None]
     if unreduced is not None and unreduced.shape.rank == 0:  # The function takes its own mean.
         if sample_weight is None and not masks:
-            return _as_divided_mean(value, plan.of("loss", position))
-        if not plan.communicates:  # Keras multiplies that by every example's weight.
-            return _of_all_examples(loss, arguments)
+            return _as_divided_mean(value, sharing.of("loss", position))
+        if not sharing.communicates:  # Keras multiplies that by every example's weight.
+            return shares.on_all_examples(loss, *arguments) / _replicas()
     has_examples = step.factor(Combination.SUM)
     if reduction in (None, "none"):
         # Every example counts in full, so this cancels the weight that the trainer applies.
@@ -83,14 +83,6 @@ def compiled(
     # Keras has divided by this replica's total weight, and by the number of replicas.
     own_weight = has_examples * _sum_of_product(weights)
     return _term_of_global_loss(step, value, own_weight * _replicas(), divisor=own_weight)
-
-
-def _of_all_examples(loss: keras.Loss, arguments: Any) -> tf.Tensor:
-    """Every replica computes one device's loss, from the outputs of all."""
-    arguments = shares.of_all_replicas(arguments)
-    with steps.counting_replicas(tf.distribute.get_strategy(), lambda: 1):
-        value = loss(*arguments)
-    return value / _replicas()
 
 
 def _as_divided_mean(value: tf.Tensor, combination: Combination) -> tf.Tensor:

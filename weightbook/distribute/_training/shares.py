@@ -1,7 +1,6 @@
 """Splits a global batch into a share for each replica, and joins the replicas' outputs again."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,25 +18,6 @@ from weightbook.distribute._collectives.transfer import allgather_in
 _BYTES = [bytes([number]) for number in range(256)]
 
 
-@dataclasses.dataclass(frozen=True)
-class Share:
-    """One replica's part of a global batch.
-
-    Attributes:
-        data: The replica's examples. If it has none, this may hold a filler example.
-        count: How many examples the replica has. A filler is not counted.
-        total: How many examples the global batch has.
-    """
-
-    data: Any
-    count: tf.Tensor
-    total: tf.Tensor
-
-    @property
-    def fraction(self) -> tf.Tensor:
-        return tf.cast(self.count / tf.maximum(self.total, 1), tf.float32)
-
-
 def is_split(batch: Any) -> bool:
     """Whether the batch is from a distributed data set, and so has a part for each replica."""
     return any(isinstance(x, tf.distribute.DistributedValues) for x in tf.nest.flatten(batch))
@@ -45,7 +25,7 @@ def is_split(batch: Any) -> bool:
 
 def run_on_shares(
     world: World,
-    function: Callable[[Share], Any],
+    function: Callable[[Any], Any],
     batch: Any,
     use_filler: bool = True,
     whole: bool = False,
@@ -54,7 +34,7 @@ def run_on_shares(
 
     Args:
         world: The replicas.
-        function: What each of them does with its share.
+        function: What each of them does with its share. `steps.current()` tells it that one's size.
         batch: The global batch, or a batch of a distributed data set.
         use_filler: If the batch has fewer examples than there are replicas, whether a replica with
             none borrows one from another. Many layers fail on an empty batch.
@@ -64,24 +44,27 @@ def run_on_shares(
     already_split, strategy = is_split(batch), world.strategy
     assert strategy is not None
 
-    def share_of(data: Any) -> Share:
+    def share_of(data: Any) -> tuple[Any, tf.Tensor, tf.Tensor]:
+        """The replica's examples, their number without any filler, and that of the global batch."""
         if whole:
-            length = length_of(data := gathered(world, data) if already_split else data)
-            return Share(data, length * int(world.rank == 0), length)
+            data = gathered(world, data) if already_split else data
+            length = length_of(data)
+            return data, length * int(world.rank == 0), length
         length, replica = length_of(data), tf.distribute.get_replica_context()
         if already_split:
             total = replica.all_reduce("sum", tf.cast(length, tf.float32))
-            return Share(data, length, tf.cast(total, length.dtype))
+            return data, length, tf.cast(total, length.dtype)
         start, end = (length * rank // world.size for rank in (world.rank, world.rank + 1))
         count = end - start
         end = tf.maximum(end, start + 1) if use_filler else end
-        return Share(slice_batch(data, start, end), count, length)
+        return slice_batch(data, start, end), count, length
 
     def on_replica(data: Any) -> Any:
         # On the host, so that a GPU is sent only its own share.
         with contextlib.nullcontext() if already_split else tf.device(world.host):
-            share = share_of(as_tensors(data))
-        with steps.running(steps.ReplicaStep(share.count, share.fraction)):
+            share, count, total = share_of(as_tensors(data))
+        fraction = tf.cast(count / tf.maximum(total, 1), tf.float32)
+        with steps.running(steps.ReplicaStep(count, fraction)):
             return function(share)
 
     with steps.counting_replicas(strategy, lambda: 1) if whole else contextlib.nullcontext():
@@ -91,23 +74,22 @@ def run_on_shares(
 
 def run_and_join(world: World, function: Callable[[Any], Any], batch: Any, **options: bool) -> Any:
     """What `function(batch)` gives on one device. The options are those of `run_on_shares`."""
-
-    def on_replica(share: Share) -> Any:
-        def own_rows(output: Any) -> Any:
-            """Drops the filler's output. A scalar becomes one row, as in Keras's `predict`."""
-            return slice_batch(output, 0, share.count) if output.shape.rank else output[None]
-
-        outputs = function(share.data)
-        return outputs if options.get("whole") else _map(own_rows, outputs)
-
-    parts = run_on_shares(world, on_replica, batch, **options)
     if options.get("whole"):
-        return parts[0]
+        return run_on_shares(world, function, batch, **options)[0]
+
+    def own_rows(output: Any) -> Any:
+        """Drops the filler's output. A scalar becomes one row, as in Keras's `predict`."""
+        return slice_batch(output, 0, steps.current().count) if output.shape.rank else output[None]
+
+    parts = run_on_shares(world, lambda share: _map(own_rows, function(share)), batch, **options)
     return joined(parts) if world.workers == 1 else gathered(world.of_workers, joined(parts))
 
 
-def of_all_replicas(batch: Any) -> Any:
-    """In a step: joins values that have a row for each example of the share, with their masks."""
+def on_all_examples(function: Callable[..., Any], *arguments: Any) -> Any:
+    """In a step: calls `function` as one device would, with the arguments of all replicas joined.
+
+    Each argument has a row for each example of the share, and keeps its mask.
+    """
     world, count = current_world(), steps.current().count
 
     def with_mask(value: Any) -> Any:
@@ -116,7 +98,9 @@ def of_all_replicas(batch: Any) -> Any:
             keras_training.set_mask(whole, gathered(world, mask[:count]))
         return whole
 
-    return _map(with_mask, batch)
+    arguments = _map(with_mask, arguments)
+    with steps.counting_replicas(tf.distribute.get_strategy(), lambda: 1):
+        return function(*arguments)
 
 
 def as_python(step: Callable[[Any], Any]) -> Callable[[Any], Any]:

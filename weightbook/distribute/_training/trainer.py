@@ -17,12 +17,9 @@ import keras
 import tensorflow as tf
 
 from weightbook._base import files
-from weightbook._compat import keras_optimizers, keras_training, tf_distribute
-from weightbook._compat.keras_training import overriding, wrapping_method
-from weightbook.distribute._cluster import chief, join, steps, watchdog
-from weightbook.distribute._cluster.external_state import StandIn
-from weightbook.distribute._cluster.steps import Combination
-from weightbook.distribute._cluster.variables import strategy_of
+from weightbook._compat import keras_training
+from weightbook._compat.keras_training import overriding
+from weightbook.distribute._cluster import chief, join, watchdog
 from weightbook.distribute._cluster.world import (
     World,
     entered,
@@ -31,11 +28,10 @@ from weightbook.distribute._cluster.world import (
     world_of_variables,
 )
 from weightbook.distribute._collectives.transfer import broadcast_variables
-from weightbook.distribute._training import callbacks, logs, losses, shares
-from weightbook.distribute._training.coupling import Plan, make_plan
-from weightbook.distribute._training.guards import Guard, check_lengths, padding_to_longest
-from weightbook.distribute._training.optimizers import optimizers_of
-from weightbook.distribute._training.shares import Share
+from weightbook.distribute._training import callbacks, logs, shared_step
+from weightbook.distribute._training.coupling.sharing import Sharing, decide_sharing
+from weightbook.distribute._training.guards.guard import Guard
+from weightbook.distribute._training.guards.lengths import check_lengths, padding_to_longest
 
 Model = TypeVar("Model", bound=keras.Model)
 Method = Callable[..., Any]
@@ -84,19 +80,18 @@ class DistributedTrainer:
 
     The methods follow a call of `fit` from the outside in:
 
-        run_loop            the whole call, during which Keras sees a `_StrategyProxy`
-          run_step          one global batch, which is split into a share for each replica
-            run_on_replica  the model's own `train_step` on one share
-              losses, sum_and_apply      what that step calls
+        run_loop           the whole call, during which Keras sees a `_StrategyProxy`
+          run_from_python  one call of the function that Keras has made of the model's step
+            run_step       one global batch, which `shared_step` splits among the replicas
 
-    Keras has no hooks for this, so attributes of the model are overridden. The first three
-    methods list every override, with its reason. No class is changed.
+    Keras has no hooks for this, so attributes of the model are overridden. `install`,
+    `loop_overrides` and `shared_step` list every override, with its reason. No class is changed.
     """
 
     def __init__(self, model: keras.Model) -> None:
         self.model, self.guard = model, Guard(model)
         # How the replicas share each step, by the name of the model's method.
-        self.plans: dict[str, Plan] = {}
+        self.sharings: dict[str, Sharing] = {}
         self.last_step = ""
 
     def install(self) -> None:
@@ -123,45 +118,14 @@ class DistributedTrainer:
         with (
             # Keras's handling of batches and logs fails under MultiWorkerMirroredStrategy.
             keras_training.overriding_strategy(model, proxy),
-            # Keras would use up a batch to build the model, which it does not do on one device.
-            keras_training.building_from_spec(model),
-            # Nothing else tells how many batches a loop is going to read.
-            keras_training.before_each_loop(model, functools.partial(check_lengths, proxy.world)),
+            # Nothing else tells how many batches a loop is going to read. And Keras would use up
+            # a batch to build the model, which it does not do on one device.
+            keras_training.starting_loops(model, functools.partial(check_lengths, proxy.world)),
             # Reading a metric sums it over the workers, and would wait for a stalled one for ever.
             overriding(model, "get_metrics_result", read_metrics),
             # An epoch of a custom step could end with a mean of the replicas' own results.
             keras_training.wrapping_last_logs(model, self.last_logs),
         ):
-            yield
-
-    @contextlib.contextmanager
-    def step_overrides(self, plan: Plan) -> Iterator[None]:
-        """The overrides for as long as a training or test step runs, or is traced."""
-        model, optimizers = self.model, optimizers_of(self.model)
-        with contextlib.ExitStack() as stack:
-            enter, partial = stack.enter_context, functools.partial
-            # Keras counts each replica's loss equally, however many examples it has.
-            enter(wrapping_method(model, "compute_loss", partial(losses.total, plan)))
-            # Keras divides a masked or weighted loss by one replica's total, not by that of all.
-            enter(keras_training.wrapping_losses(model, partial(losses.compiled, plan)))
-            # Keras takes whatever `add_loss` was given for a mean.
-            enter(keras_training.wrapping_added_losses(model, partial(losses.added, plan)))
-            # A metric that compares examples must see them all.
-            if plan.of("metrics") is Combination.NONE:
-                enter(keras_training.wrapping_metrics(model, _update_with_all_examples))
-            # Keras weighs an output's logged loss by the batch size only if a graph knows that.
-            for metric in keras_training.output_loss_metrics(model):
-                enter(wrapping_method(metric, "update_state", _log_output_loss))
-            # Keras clips each replica's gradient, and checks it for overflow, before summing.
-            for optimizer in optimizers:
-                enter(wrapping_method(optimizer, "apply", partial(sum_and_apply, optimizer)))
-            while optimizers:
-                optimizer = optimizers.pop()
-                # Neither these optimizers nor those inside them may then sum a second time.
-                enter(keras_optimizers.without_reduction(optimizer))
-                # Accumulating gradients takes a branch, in which the replicas cannot meet.
-                enter(keras_optimizers.wrapping_accumulation(optimizer, _on_own_copies))
-                optimizers += optimizers_of(optimizer)
             yield
 
     def is_installed(self) -> bool:
@@ -181,34 +145,26 @@ class DistributedTrainer:
             return world_of_variables(weights)
         return world_of(strategy if strategy.num_replicas_in_sync > 1 else None)
 
-    # A whole call.
-
     def run_loop(self, name: str, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Calls the model's own `fit`, `evaluate`, `predict` or `..._on_batch`."""
         world, predicting = self.world(), name.startswith("predict")
         if world.size == 1:
             return method(*args, **kwargs)
         if not predicting:
-            self.check_compiled_in_scope()
+            shared_step.check_compiled_in_scope(self.model)
 
         call = _bind(name, method, args, kwargs)
-        if world.workers > 1 and isinstance(call.arguments.get("callbacks"), list | tuple):
-            call.arguments["callbacks"] = callbacks.for_worker(world, call.arguments["callbacks"])
-        takes_verbose = "verbose" in call.signature.parameters
-        if world.worker and takes_verbose and call.arguments.get("verbose", "auto") == "auto":
-            call.arguments["verbose"] = 0  # By default only the chief shows progress.
-
-        proxy = _StrategyProxy(self, world, predicting)
+        _adapt_to_worker(world, call)
+        data = [call.arguments.get("x"), call.arguments.get("validation_data")]
         with (
             entered(world),
             watchdog.reporting_lost_workers(world),
-            self.guarded(name, call, world),
-            padding_to_longest(world, call.arguments.values()),
-            self.loop_overrides(proxy),
+            self.guarded(name, call, world, data),
+            keras_training.all_of(padding_to_longest(world, call.arguments.values())),
+            self.loop_overrides(_StrategyProxy(self, world, predicting)),
         ):
             if name == "fit":
                 join.share_seed()
-            data = call.arguments.get("x"), call.arguments.get("validation_data")
             if world.workers > 1 and any(isinstance(x, _MADE_IN_PYTHON) for x in data):
                 join.share_random_states()
             result = method(*call.args, **call.kwargs)
@@ -216,73 +172,68 @@ class DistributedTrainer:
                 return logs.from_metrics(self.model, result)
             return result
 
-    @contextlib.contextmanager
-    def guarded(self, name: str, call: inspect.BoundArguments, world: World) -> Iterator[None]:
-        """Makes a call one run of the guard, unless it is only a part of one."""
+    def guarded(
+        self, name: str, call: inspect.BoundArguments, world: World, data: list[Any]
+    ) -> Any:
+        """A context that makes a call one run of the guard, unless it is only a part of one."""
         if name.endswith("on_batch") or isinstance(self.model.distribute_strategy, _StrategyProxy):
-            yield
-            return
+            return contextlib.nullcontext()
         given = call.arguments.get("callbacks") or []
         if name == "fit" and "callbacks" in call.signature.parameters and isinstance(given, list):
             # It goes first. After training, a callback may change the weights of the chief alone.
             end = keras.callbacks.LambdaCallback(on_train_end=lambda _: self.guard.end_run(world))
             call.arguments["callbacks"] = [end, *given]
-        self.guard.forget_run()
-        self.guard.sources = [call.arguments.get(name) for name in ("x", "validation_data")]
-        try:
-            yield
-            self.guard.end_run(world)
-        finally:
-            self.guard.forget_run()
+        return self.guard.one_run(world, data)
 
     def make_function(self, name: str, method: Method, /, force: bool = False) -> Any:
         """Calls the model's own `make_train_function` or its like, and wraps what that made."""
         attribute, world = name.removeprefix("make_"), self.world()
+        step = attribute.replace("function", "step")
         before = getattr(self.model, attribute)
         result = method(force=True) if force else method()
         function = getattr(self.model, attribute)
-        step = attribute.replace("function", "step")
-
-        def run_from_python(batches: Any) -> Any:
-            is_list = isinstance(batches, list)  # That is what `predict` passes.
-            # Keras loops in Python over an iterator that is not TensorFlow's. It does not expect
-            # that one to be empty, so the first batch is read here.
-            with watchdog.time_limit(world):
-                first = batches[0] if is_list else next(batches)
-            batches = batches if is_list else itertools.chain([first], batches)
-            if world.workers > 1:
-                self.guard.before_step(world, first, trains=step == "train_step")
-                batches = map(self.guard.record, batches)
-            if world.size > 1:
-                self.before_step(world, step, first)
-            with watchdog.time_limit(world):
-                result = function(list(batches) if is_list else batches)
-            if world.workers > 1:
-                self.guard.after_step(world)
-            return result
-
         if function is not before:
-            self.plans.pop(step, None)
-            setattr(self.model, attribute, run_from_python)
+            self.sharings.pop(step, None)
+            setattr(self.model, attribute, lambda x: self.run_from_python(world, step, function, x))
+        return result
+
+    def run_from_python(self, world: World, step: str, function: Method, batches: Any) -> Any:
+        """Calls Keras's `function`, which runs the model's method `step` on one or more batches."""
+        is_list = isinstance(batches, list)  # That is what `predict` passes.
+        # Keras loops in Python over an iterator that is not TensorFlow's. It does not expect
+        # that one to be empty, so the first batch is read here.
+        with watchdog.time_limit(world):
+            first = batches[0] if is_list else next(batches)
+        batches = batches if is_list else itertools.chain([first], batches)
+        if world.workers > 1:
+            self.guard.before_step(world, first, trains=step == "train_step")
+            batches = map(self.guard.record, batches)
+        if world.size > 1:
+            self.before_step(world, step, first)
+        with watchdog.time_limit(world):
+            result = function(list(batches) if is_list else batches)
+        if world.workers > 1:
+            self.guard.after_step(world)
         return result
 
     def before_step(self, world: World, step: str, batch: Any) -> None:
         if self.last_step == "train_step" and step != "train_step":
-            # Each replica has its own statistics, and a saved model has the first one's.
-            layers = keras_training.layers_in(self.model)
-            norms = [x for x in layers if isinstance(x, keras.layers.BatchNormalization)]
-            if statistics := [v for x in norms if x.trainable for v in x.non_trainable_weights]:
-                with entered(world):
-                    broadcast_variables(statistics, 0)
+            _take_first_statistics(self.model, world)
         self.last_step = step
-        if step not in self.plans:
-            self.plans[step] = make_plan(self.model, step, world, batch)
+        if step not in self.sharings:
+            self.sharings[step] = decide_sharing(self.model, step, world, batch)
+
+    def run_step(self, world: World, name: str, step: Method, batch: Any) -> Any:
+        sharing = self.sharings.get(name, Sharing())
+        return shared_step.run(self.model, world, name, step, sharing, batch)
 
     def last_logs(self, method: Method, last: Any) -> Any:
-        if (result := method(last)) is not last or not last or self.last_step not in self.plans:
+        """An epoch's logs. Keras gives those of the `last` step if it cannot read them anew."""
+        result = method(last)
+        if result is not last or not last or self.last_step not in self.sharings:
             return result
         with watchdog.time_limit(self.world()):
-            return logs.with_exact_metrics(self.model, self.plans[self.last_step], last)
+            return logs.with_exact_metrics(self.model, self.sharings[self.last_step], last)
 
     def save(self, name: str, method: Method, /, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """Calls the model's own `save` or `save_weights`, and keeps only the chief's file."""
@@ -300,91 +251,6 @@ class DistributedTrainer:
                 method(staged, *args, **kwargs)
 
         return chief.write(world, files.as_path(filepath, "filepath"), write)
-
-    def check_compiled_in_scope(self) -> None:
-        optimizer = getattr(self.model, "optimizer", None)
-        optimizer_variables = optimizer.variables[:1] if optimizer else []
-        for variable in [*self.model.metrics_variables, *optimizer_variables]:
-            if strategy_of([variable]) is None:
-                raise ValueError(
-                    f"{variable.path} was created outside the strategy's scope, so the replicas "
-                    "would not share it. Create the optimizer and the metrics, and call compile, "
-                    "in `with strategy.scope():`."
-                )
-
-    # One global batch.
-
-    def run_step(self, world: World, name: str, step: Method, batch: Any) -> Any:
-        """Runs one of the model's steps on all replicas, and returns its result for the batch."""
-        step, plan = shares.as_python(step), self.plans.get(name, Plan())
-        # A collective, as in a synchronized BatchNormalization, would pass a filler example on.
-        layers = keras_training.layers_in(self.model) if name != "predict_step" else []
-        communicates = plan.communicates or any(getattr(x, "synchronized", False) for x in layers)
-        options = {"use_filler": not communicates, "whole": plan.whole_batches}
-        if name == "predict_step":
-            return shares.run_and_join(world, step, batch, **options)
-        self.check_compiled_in_scope()  # Again, now that Keras has built the metrics.
-        with self.step_overrides(plan):
-            on_replica = functools.partial(self.run_on_replica, world, step, plan)
-            return shares.run_on_shares(world, on_replica, batch, **options)[0]
-
-    # One replica's share.
-
-    def run_on_replica(self, world: World, step: Method, plan: Plan, share: Share) -> Any:
-        """Calls `step` on a share, and leaves the share's part of the batch in the metrics."""
-        variables, state = self.model.metrics_variables, steps.current()
-        before = [tf.identity(variable.value) for variable in variables]
-        state.weight = state.factor(plan.of("gradients"))
-        # The replicas share the layers, and take turns wherever they meet. Each would otherwise go
-        # on with the terms that another has given to `add_loss`.
-        with wrapping_method(tf.distribute.get_replica_context(), "merge_call", self.take_turns):
-            result = step(share.data)
-        sees_all = plan.of("metrics") is Combination.NONE
-        metrics = keras_training.compiled_metrics(self.model) if sees_all else []
-        of_all_examples = {id(variable) for metric in metrics for variable in metric.variables}
-        for i, (variable, old) in enumerate(zip(variables, before, strict=True)):
-            new = variable.value
-            if (combination := plan.of("state", i)) is not Combination.SUM:
-                new = old + steps.scaled(new - old, state.factor(combination))
-            counts = world.rank == 0 if id(variable) in of_all_examples else share.count > 0
-            variable.assign(tf.where(counts, new, old))
-        return logs.average(result, plan)
-
-    def take_turns(self, merge_call: Method, /, *args: Any, **kwargs: Any) -> Any:
-        with keras_training.keeping_added_losses(self.model):
-            return merge_call(*args, **kwargs)
-
-
-def sum_and_apply(
-    optimizer: keras.Optimizer, apply: Method, grads: Any, trainable_variables: Any = None
-) -> Any:
-    """Calls the optimizer's own `apply` with the gradients of the global batch."""
-    step, grads = steps.current(), list(grads)
-    if not step.gradients_are_weighted:  # A custom step need not call `compute_loss`.
-        grads = [steps.scaled(gradient, step.weight) for gradient in grads]
-    variables = list(trainable_variables or keras_optimizers.built_with(optimizer))
-    stand_ins = {i for i, variable in enumerate(variables) if isinstance(variable, StandIn)}
-    summed = [i for i, g in enumerate(grads) if g is not None and i not in stand_ins]
-    if summed:
-        sums = tf.distribute.get_replica_context().all_reduce("sum", [grads[i] for i in summed])
-        for i, total in zip(summed, sums, strict=True):
-            grads[i] = total
-    return apply(grads, variables or None)
-
-
-def _on_own_copies(update: Method, *arguments: Any) -> None:
-    with tf_distribute.updating_own_copy(tf.distribute.get_strategy()):
-        update(*arguments)
-
-
-def _update_with_all_examples(update_state: Method, *arguments: Any) -> None:
-    arguments = shares.of_all_replicas(arguments)
-    with steps.counting_replicas(tf.distribute.get_strategy(), lambda: 1):
-        update_state(*arguments)
-
-
-def _log_output_loss(update_state: Method, loss: tf.Tensor, sample_weight: Any) -> None:
-    update_state(loss, tf.cast(steps.current().count, tf.float32))
 
 
 @dataclasses.dataclass(eq=False)
@@ -414,6 +280,24 @@ class _StrategyProxy:
     def reduce(self, op: Any, value: Any, axis: Any) -> Any:
         """Keras averages a distributed data set's first batches, only to learn their shapes."""
         return self.experimental_local_results(value)[0]
+
+
+def _take_first_statistics(model: keras.Model, world: World) -> None:
+    """Each replica has its own statistics of BatchNorm, and a saved model has the first one's."""
+    layers = keras_training.layers_in(model)
+    norms = [x for x in layers if isinstance(x, keras.layers.BatchNormalization)]
+    if statistics := [v for x in norms if x.trainable for v in x.non_trainable_weights]:
+        with entered(world):
+            broadcast_variables(statistics, 0)
+
+
+def _adapt_to_worker(world: World, call: inspect.BoundArguments) -> None:
+    """Changes a call's arguments, so that the workers do not all write files and show progress."""
+    if world.workers > 1 and isinstance(call.arguments.get("callbacks"), list | tuple):
+        call.arguments["callbacks"] = callbacks.for_worker(world, call.arguments["callbacks"])
+    takes_verbose = "verbose" in call.signature.parameters
+    if world.worker and takes_verbose and call.arguments.get("verbose", "auto") == "auto":
+        call.arguments["verbose"] = 0  # By default only the chief shows progress.
 
 
 def _bind(name: str, method: Method, args: Any, kwargs: Any) -> inspect.BoundArguments:

@@ -96,7 +96,7 @@ class Rehearsal:
             steps.LoneReplica(self._strategy),
             steps.running(steps.ReplicaStep(tf.constant(1), tf.constant(1.0))),
             tf_distribute.replacing_results(_without_chance),
-            self._overrides(),
+            keras_training.all_of(self._overrides()),
         ):
             result = shares.as_python(getattr(self._model, self._step))(batch)
         if self._step == "predict_step":
@@ -112,25 +112,21 @@ class Rehearsal:
             self.measured["gradients", 0] = tf.concat(self._gradients, 0)
         return [tf.cast(value, tf.float32) for value in self.measured.values()]
 
-    @contextlib.contextmanager
-    def _overrides(self) -> Iterator[None]:
+    def _overrides(self) -> Iterator[contextlib.AbstractContextManager[None]]:
         model = self._model
-        with contextlib.ExitStack() as stack:
-            enter = stack.enter_context
-            if self._is_stock and known.is_stock(model.compute_loss):
-                enter(keras_training.wrapping_added_losses(model, self._add_loss))
-            enter(wrapping_method(model, "compute_loss", self._compute_loss))
-            enter(keras_training.wrapping_losses(model, self._compiled_loss))
-            enter(keras_training.wrapping_metrics(model, self._update_metrics))
-            for i, metric in enumerate(keras_training.all_metrics(model)):
-                enter(wrapping_method(metric, "result", functools.partial(self._result, i)))
-            for optimizer in optimizers_of(model):
-                enter(overriding(optimizer, "apply", self._apply))
-            for layer in keras_training.layers_in(model):
-                # It is meant to look at a replica's share, or else looks after the others itself.
-                if isinstance(layer, keras.layers.BatchNormalization):
-                    enter(wrapping_method(layer, "call", _inferring))
-            yield
+        if self._is_stock and known.is_stock(model.compute_loss):
+            yield keras_training.wrapping_added_losses(model, self._add_loss)
+        yield wrapping_method(model, "compute_loss", self._compute_loss)
+        yield keras_training.wrapping_losses(model, self._compiled_loss)
+        yield keras_training.wrapping_metrics(model, self._update_metrics)
+        for i, metric in enumerate(keras_training.all_metrics(model)):
+            yield wrapping_method(metric, "result", functools.partial(self._result, i))
+        for optimizer in optimizers_of(model):
+            yield overriding(optimizer, "apply", self._apply)
+        for layer in keras_training.layers_in(model):
+            # It is meant to look at a replica's share, or else looks after the others itself.
+            if isinstance(layer, keras.layers.BatchNormalization):
+                yield wrapping_method(layer, "call", _inferring)
 
     def _count(self) -> int:
         self._has_counted = True

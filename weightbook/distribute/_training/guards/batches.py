@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import keras
@@ -33,13 +32,6 @@ class BatchDigest:
     def take(self) -> list[int]:
         hashes, self.inputs, self.labels = [self.inputs, self.labels], 0, 0
         return hashes
-
-    def compare(self, hashes: np.ndarray, is_augmented: Callable[[], bool]) -> None:
-        """Takes a row for each worker, with what its `take` gave."""
-        inputs_differ, labels_differ = (hashes != hashes[0]).any(0)
-        # Equal labels alone prove nothing: the shards of data that is sorted by class have them.
-        if labels_differ or (inputs_differ and not (self.has_labels and is_augmented())):
-            refuse_different_batches()
 
 
 def refuse_different_batches() -> NoReturn:

@@ -1,8 +1,10 @@
 """Decides when the workers compare their weights and their batches."""
 
+import contextlib
 import dataclasses
 import math
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -10,7 +12,7 @@ import keras
 from weightbook.distribute._cluster.world import World
 from weightbook.distribute._collectives.rows import of_each_worker
 from weightbook.distribute._training.guards import pipelines, weights
-from weightbook.distribute._training.guards.batches import BatchDigest
+from weightbook.distribute._training.guards.batches import BatchDigest, refuse_different_batches
 
 # The steps between two comparisons take this many times as long as a comparison.
 _STEP_TIME_PER_CHECK_TIME = 400
@@ -45,15 +47,22 @@ class Guard:
     A run is a call of `fit`, `evaluate` or `predict`, with any calls from its callbacks, or a
     series of calls such as `train_on_batch`. At its start the workers take the chief's weights.
     They compare their first batch, and both from time to time and at its end.
-
-    Attributes:
-        sources: What the user has passed as the run's data.
     """
 
     def __init__(self, model: keras.Model) -> None:
         self._model, self._has_ever_trained = model, False
         self._run: _Run | None = None
-        self.sources: list[Any] = []
+        self._sources: list[Any] = []
+
+    @contextlib.contextmanager
+    def one_run(self, world: World, sources: list[Any]) -> Iterator[None]:
+        """Makes the block a run. `sources` are what the user has passed as its data."""
+        self._run, self._sources = None, sources
+        try:
+            yield
+            self.end_run(world)
+        finally:
+            self._run, self._sources = None, []
 
     def before_step(self, world: World, batch: Any, trains: bool) -> None:
         """A run starts only here, after the callbacks that may load weights."""
@@ -83,16 +92,16 @@ class Guard:
         if run:
             self._compare(run, world, with_weights=run.has_trained)
 
-    def forget_run(self) -> None:
-        self._run, self.sources = None, []
-
     def _compare_batches(self, run: _Run, world: World, hashes: Any) -> None:
-        def is_augmented() -> bool:
-            if not run.is_augmented:
-                run.is_augmented = pipelines.differ_only_by_chance(world, self.sources)
-            return run.is_augmented
-
-        run.batches.compare(hashes, is_augmented)
+        """`hashes` has a row for each worker, with what its `BatchDigest.take` gave."""
+        inputs_differ, labels_differ = (hashes != hashes[0]).any(0)
+        if labels_differ or (inputs_differ and not run.batches.has_labels):
+            refuse_different_batches()
+        # Equal labels alone prove nothing: the shards of data that is sorted by class have them.
+        if inputs_differ and not run.is_augmented:
+            if not pipelines.differ_only_by_chance(world, self._sources):
+                refuse_different_batches()
+            run.is_augmented = True
 
     def _compare(self, run: _Run, world: World, with_weights: bool) -> None:
         step_seconds = (time.perf_counter() - run.since) / max(run.steps, 1)

@@ -23,21 +23,20 @@ def check_lengths(world: World, batches: int | None) -> None:
         )
 
 
-@contextlib.contextmanager
-def padding_to_longest(world: World, arguments: Iterable[Any]) -> Iterator[None]:
-    """Has Keras read each distributed data set among `arguments` until every worker's has ended.
+def padding_to_longest(
+    world: World, arguments: Iterable[Any]
+) -> Iterator[contextlib.AbstractContextManager[None]]:
+    """Overrides with which Keras reads each distributed data set until every worker's has ended.
 
     TensorFlow gives empty batches to a worker that has run out, but Keras would stop before them.
     """
-    with contextlib.ExitStack() as stack:
-        for data in arguments:
-            if isinstance(data, tf.distribute.DistributedDataset):
-                if world.workers > 1:
-                    pipelines.check_not_sharded_twice(world, data)
-                lengths = _all_lengths(world, int(data.cardinality))
-                if min(lengths) >= 0:
-                    stack.enter_context(keras_training.overriding_length(data, max(lengths)))
-        yield
+    for data in arguments:
+        if isinstance(data, tf.distribute.DistributedDataset):
+            if world.workers > 1:
+                pipelines.check_not_sharded_twice(world, data)
+            lengths = _all_lengths(world, int(data.cardinality))
+            if min(lengths) >= 0:
+                yield keras_training.overriding_length(data, max(lengths))
 
 
 def _all_lengths(world: World, own: int) -> list[int]:
