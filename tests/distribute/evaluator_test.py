@@ -17,6 +17,7 @@ from absl.testing import parameterized
 import weightbook as wb
 from tests import helpers
 from tests.distribute.programs import killed
+from weightbook import _assets
 from weightbook.distribute import CheckpointedEvaluator
 from weightbook.distribute._evaluation import records
 from weightbook.distribute._evaluation.metric_runner import MetricRunner
@@ -187,6 +188,16 @@ class EvaluatorTest(helpers.TestCase):
             expected[step] = {"mae": np.abs(adapt(trained, ids[:step])(ids)).mean()}
             manager.save(step)
         self.assertAllClose(evaluator.follow(follower, self.folder / "whole", timeout=0), expected)
+
+    def test_new_statistics_are_used_and_the_vocabularies_are_hashed_once(self):
+        model = helpers.sequential((3,), keras.layers.Normalization())
+        evaluator = self.evaluator(rows(X[:, :3], Y))
+        for step in 1, 2:
+            model.layers[0].adapt(step * X[:, :3])
+            with mock.patch.object(_assets, "description", wraps=_assets.description) as hashed:
+                results = evaluator.evaluate(model, step)
+            self.assertAllClose(results["mae"], np.abs(model(X[:, :3]) - Y).mean())
+            hashed.assert_called_once()
 
     def test_another_order_counts_no_example_twice(self):
         self.interrupt(lambda: self.evaluator().evaluate(self.model, 1))

@@ -1,4 +1,4 @@
-"""Fingerprints the weights, the metrics and the data, so that stale state is not resumed."""
+"""Digests of the weights, the metrics and the data, so that stale state is not resumed."""
 
 import contextlib
 import hashlib
@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from weightbook import _assets
 from weightbook._base import names
+from weightbook._compat import keras_training
 from weightbook.distribute._cluster.external_state import StandIn
 
 
@@ -20,8 +21,15 @@ def of_model(model: keras.Model) -> dict[str, str]:
     return {"weights": _digest(weights), "vocabularies": _digest(_assets.description(model))}
 
 
+def of_statistics(model: keras.Model) -> str:
+    """Of the weights of `Normalization`, which a trace holds as constants."""
+    layers = keras_training.layers_in(model)
+    norms = [layer for layer in layers if isinstance(layer, keras.layers.Normalization)]
+    return _digest([_describe_weight(v) for layer in norms for v in layer.weights])
+
+
 def of_task(metrics: Any, dataset: tf.data.Dataset) -> dict[str, str]:
-    """The data's fingerprint covers its shapes, types and length, but not its values."""
+    """The data's digest covers its shapes, types and length, but not its values."""
     specs = tf.nest.flatten(dataset.element_spec)
     data = [[str(spec.shape), spec.dtype.name] for spec in specs if hasattr(spec, "shape")]
     return {

@@ -1,5 +1,6 @@
 """`CheckpointedEvaluator`: an evaluation that saves its progress, and resumes after a kill."""
 
+import contextlib
 import itertools
 import numbers
 import os
@@ -29,14 +30,13 @@ from weightbook.distribute._training.guards.batches import refuse_different_batc
 from weightbook.distribute._training.guards.lengths import check_lengths
 from weightbook.distribute._training.guards.weights import take_chiefs_weights
 
-# For each fingerprint in a stored record, what the warning says if it is not this evaluation's.
+# For each digest in a stored record, what the warning says if it is not this evaluation's.
 _MISMATCHES = {
     "weights": "other weights",
     "vocabularies": "other vocabularies",
     "metrics": "other metrics",
     "data": "another data set",
 }
-_OTHER_BATCHES = "is from other batches, or another order of them"
 
 
 class CheckpointedEvaluator:
@@ -78,8 +78,9 @@ class CheckpointedEvaluator:
         self._dataset, self._metrics, self._name = dataset, metrics, name
         self._root = os.path.join(files.as_path(directory, "directory"), name)
         self._save_every = _as_count(save_every, "save_every", 1)
-        self._task_fingerprints = digests.of_task(metrics, dataset)
+        self._task_digests = digests.of_task(metrics, dataset)
         self._runner: MetricRunner | None = None
+        self._traced_with: Any = None  # The digests of what the runner holds as constants.
         self._values: int | None = None  # The digest of all the data, once that has been read.
 
     def evaluate(self, model: keras.Model, step: Any) -> Results:
@@ -102,31 +103,26 @@ class CheckpointedEvaluator:
             if world.workers > 1:
                 take_chiefs_weights(model, world, has_trained=True)
             _assets.refresh(model)  # The caller may have restored it from a checkpoint.
-            identity = digests.of_model(model) | self._task_fingerprints
-            stored = self._finished(os.path.join(folder, records.RESULTS), identity)
-            if stored is None:
+            identity = digests.of_model(model) | self._task_digests
+            path = os.path.join(folder, records.RESULTS)
+            results = self._stored_results(path, identity)
+            if results is None:
                 results = self._run(model, world, folder, identity, is_chief)
-                stored = {"results": results, "values": self._values}
                 if is_chief:
-                    _write_summaries(self._root, step, stored["results"])
-                    records.write(os.path.join(folder, records.RESULTS), identity | stored)
+                    _write_summaries(self._root, step, results)
+                    records.write(path, identity | {"results": results, "values": self._values})
             if is_chief:
                 records.remove_progress(folder)
             barrier()
-        return stored["results"]
+        return results
 
     def callback(self, every: int = 1) -> keras.callbacks.Callback:
         """A callback for `fit` that evaluates once in `every` epochs.
 
         The step is the optimizer's. Each result joins the epoch's logs as `NAME_METRIC`.
         """
-
-        def is_unfinished(step: int) -> bool:
-            folder = records.folder_of(self._root, step)
-            return not tf.io.gfile.exists(os.path.join(folder, records.RESULTS))
-
         every = _as_count(every, "every", 1)
-        return schedule.EvaluationCallback(self.evaluate, is_unfinished, self._name, every)
+        return schedule.EvaluationCallback(self.evaluate, self._root, self._name, every)
 
     def follow(
         self,
@@ -176,24 +172,26 @@ class CheckpointedEvaluator:
             raise ValueError(f"older_than must be a number of seconds; got {older_than!r}.")
         return records.prune(self._root, older_than)
 
-    def _finished(self, path: str, identity: dict[str, str]) -> dict[str, Any] | None:
-        """The stored results, unless they are from another model or other values of the data."""
-        record = _matching_record(path, identity)
-        if record is None or "values" not in record:
-            return record
-        if self._values is None:
-            self._values = int(metric_runner.digest_of(self._dataset)[1])
-        if all(allgather([record["values"] == self._values])):
-            return record
-        _warn_of_fresh_start(path, _OTHER_BATCHES)
+    def _stored_results(self, path: str, identity: dict[str, str]) -> Results | None:
+        """None if there are none, or they are from another model or other values of the data."""
+        with _warning_if_unusable(path):
+            record = _matching_record(path, identity)
+            if "values" in record:
+                if self._values is None:
+                    self._values = int(metric_runner.digest_of(self._dataset)[1])
+                _check_same_batches(record["values"] == self._values)
+            return record.get("results")
         return None
 
     def _run(
         self, model: keras.Model, world: World, folder: str, identity: Any, is_chief: bool
     ) -> Results:
         # The runner is kept, so that evaluating after each epoch traces the model only once.
-        if self._runner is None or not self._runner.is_for(model):
+        constants = identity["vocabularies"], digests.of_statistics(model)
+        is_current = constants == self._traced_with
+        if self._runner is None or self._runner.model is not model or not is_current:
             self._runner = MetricRunner(model, self._metrics, self._dataset, world)
+            self._traced_with = constants
         runner, path = self._runner, os.path.join(folder, records.STATE)
         check_lengths(world, int(self._dataset.cardinality()))  # Negative if it is unknown.
         progress, batches = self._resume(runner, path, identity)
@@ -220,46 +218,46 @@ class CheckpointedEvaluator:
         It reads the data set up to the saved position, and checks that the batches are the same.
         Restoring a checkpoint of the iterator would be quicker, but could not be checked.
         """
-        skipped, record = runner.start(), _matching_record(path, identity)
-        try:
-            saved = None if record is None else records.decode(record, skipped)
-        except records.DamagedError:
-            saved = None
-            _warn_of_fresh_start(path, "is damaged")
-        if saved is not None:
-            batches = iter(self._dataset)
-            for batch in itertools.islice(batches, saved.batches):
-                runner.skip(skipped, batch)
-            known = len(saved.digest)  # An earlier release stored only the first of the two.
-            same = skipped.batches == saved.batches and all(skipped.digest[:known] == saved.digest)
-            if all(allgather([same])):
+        with _warning_if_unusable(path):
+            if record := _matching_record(path, identity):
+                skipped, batches = runner.start(), iter(self._dataset)
+                saved = records.decode(record, skipped)
+                for batch in itertools.islice(batches, saved.batches):
+                    runner.skip(skipped, batch)
+                known = len(saved.digest)  # A file may have only the first of the two.
+                same_digest = all(skipped.digest[:known] == saved.digest)
+                _check_same_batches(skipped.batches == saved.batches and same_digest)
                 return Progress(saved.batches, skipped.digest, saved.state), batches
-            _warn_of_fresh_start(path, _OTHER_BATCHES)
         return runner.start(), iter(self._dataset)
 
 
-def _matching_record(path: str, identity: dict[str, str]) -> dict[str, Any] | None:
-    """The chief's record at `path`, if it is undamaged and has the fingerprints in `identity`."""
+def _matching_record(path: str, identity: dict[str, str]) -> dict[str, Any]:
+    """The chief's record at `path`, which must have the digests in `identity`. No file gives {}."""
     text = from_chief(records.read(path) if current_world().worker == 0 else "")
     if not text:
-        return None
-    try:
-        record = records.parse(path, text)
-    except records.DamagedError:
-        _warn_of_fresh_start(path, "is damaged")
-        return None
+        return {}
+    record = records.parse(path, text)
+    record.setdefault("vocabularies", identity["vocabularies"])  # A file may lack this one.
     # All workers must make the same decision, even if only one of them has other weights or data.
-    record.setdefault("vocabularies", identity["vocabularies"])  # An earlier release had none.
     matches = allgather([[record.get(key) == identity[key] for key in _MISMATCHES]]).numpy().all(0)
     for match, other in zip(matches, _MISMATCHES.values(), strict=True):
         if not match:
-            _warn_of_fresh_start(path, f"is from {other}")
-            return None
+            raise records.UnusableError(f"is from {other}")
     return record
 
 
-def _warn_of_fresh_start(path: str, reason: str) -> None:
-    warnings.warn(f"{path} {reason}, so the evaluation starts afresh.", stacklevel=2)
+def _check_same_batches(on_this_worker: bool) -> None:
+    if not all(allgather([on_this_worker])):
+        raise records.UnusableError("is from other batches, or another order of them")
+
+
+@contextlib.contextmanager
+def _warning_if_unusable(path: str) -> Iterator[None]:
+    """Ends the block with a warning if the file turns out to be of no use."""
+    try:
+        yield
+    except records.UnusableError as reason:
+        warnings.warn(f"{path} {reason}, so the evaluation starts afresh.", stacklevel=1)
 
 
 def _write_summaries(folder: str, step: int, results: Results) -> None:

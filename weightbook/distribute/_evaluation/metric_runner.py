@@ -13,7 +13,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _assets
 from weightbook._compat import keras_training
 from weightbook.distribute._cluster.world import World
 from weightbook.distribute._training import shares
@@ -40,7 +39,7 @@ class MetricRunner:
     def __init__(
         self, model: keras.Model, metrics: Any, dataset: tf.data.Dataset, world: World
     ) -> None:
-        self.model, self._world, self._constants = model, world, _assets.constants(model)
+        self.model, self._world = model, world
         # An empty model is compiled with the metrics, so that Keras's own rules decide what
         # "accuracy" means and which output a metric is for.
         self._metrics_model = keras.Model(name="metrics")
@@ -69,10 +68,6 @@ class MetricRunner:
         state = [tf.TensorSpec(v.shape, v.dtype) for v in self._variables]
         self._step = self._next_state if eager else _traced(self._next_state, [spec, digest, state])
         self._next_digest = _traced(_add_to_digest, [spec, digest])
-
-    def is_for(self, model: keras.Model) -> bool:
-        """Whether the traces still compute what the model does."""
-        return model is self.model and _assets.constants(model) == self._constants
 
     def start(self) -> Progress:
         """The progress before the first batch."""
@@ -110,9 +105,8 @@ class MetricRunner:
 
         def call(inputs: Any) -> Any:
             outputs = self.model(inputs, training=False)
-            return outputs, [
-                keras_training.mask_of(output) for output in keras.tree.flatten(outputs)
-            ]
+            masks = [keras_training.mask_of(output) for output in keras.tree.flatten(outputs)]
+            return outputs, masks
 
         if self._world.size == 1:
             return call(x)

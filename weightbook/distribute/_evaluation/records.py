@@ -25,8 +25,8 @@ _DIGESTS = "digest", "values"
 gfile = tf.io.gfile
 
 
-class DamagedError(ValueError):
-    """A file that cannot be used. The evaluator catches this, and starts again."""
+class UnusableError(ValueError):
+    """Says why a file cannot be used. The evaluator warns of that, and starts again."""
 
 
 def folder_of(root: str, step: int) -> str:
@@ -54,13 +54,13 @@ def parse(path: str, text: str) -> dict[str, Any]:
         if version <= FORMAT_VERSION and content["checksum"] == _checksum(content["record"]):
             return dict(content["record"])
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
-        raise DamagedError from error
+        raise UnusableError("is damaged") from error
     if version > FORMAT_VERSION:
         raise ValueError(
             f"{path} has format {version}, and this weightbook reads up to {FORMAT_VERSION}. "
             "Upgrade weightbook, or evaluate under another name."
         )
-    raise DamagedError
+    raise UnusableError("is damaged")
 
 
 def encode(progress: Progress) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def decode(record: dict[str, Any], like: Progress) -> Progress:
         digest = tf.constant([int(record[key]) for key in _DIGESTS if key in record], tf.int64)
         return Progress(int(record["batches"]), digest, list(map(tf.constant, state)))
     except (ValueError, TypeError, KeyError) as error:
-        raise DamagedError from error
+        raise UnusableError("is damaged") from error
 
 
 def remove_progress(folder: str) -> None:

@@ -1,5 +1,6 @@
 """When to evaluate: after epochs of `fit`, or as checkpoints appear in a folder."""
 
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 from weightbook.distribute._cluster.world import as_seconds
 from weightbook.distribute._collectives.transfer import allgather, broadcast, from_chief
+from weightbook.distribute._evaluation import records
 
 # How often `follow` looks for a new checkpoint. Each look reads only one small file.
 _POLL_SECONDS = 1.0
@@ -18,15 +20,9 @@ _POLL_SECONDS = 1.0
 class EvaluationCallback(keras.callbacks.Callback):
     """What `CheckpointedEvaluator.callback` returns."""
 
-    def __init__(
-        self,
-        evaluate: Callable[[keras.Model, int], dict[str, Any]],
-        is_unfinished: Callable[[int], bool],
-        name: str,
-        every: int,
-    ) -> None:
+    def __init__(self, evaluate: Callable[..., Any], root: str, name: str, every: int) -> None:
         super().__init__()
-        self._evaluate, self._is_unfinished = evaluate, is_unfinished
+        self._evaluate, self._root = evaluate, root
         self._name, self._every, self._has_trained = name, every, False
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -52,7 +48,8 @@ class EvaluationCallback(keras.callbacks.Callback):
     def _finish_interrupted(self) -> None:
         """A `fit` that is restored from a backup skips the epoch whose evaluation was killed."""
         step = self._step()
-        if step and not self._has_trained and broadcast(self._is_unfinished(step), 0):
+        results = os.path.join(records.folder_of(self._root, step), records.RESULTS)
+        if step and not self._has_trained and not broadcast(tf.io.gfile.exists(results), 0):
             self._evaluate(self.model, step)
 
 
