@@ -23,7 +23,7 @@ class Accumulator:
         grads: Sequence[Any],
         variables: Sequence[Any],
         step: Callable[[list[Any]], Any],
-        wait: Callable[[], Any],
+        wait: Callable[[], None],
     ) -> None:
         """Adds the gradients. Then calls `step` with the sums if that is due, or else `wait`."""
         if self._count is None:
@@ -42,10 +42,7 @@ class Accumulator:
             for each in (each for each in sums if each is not None):
                 each.assign(tf.zeros_like(each))
 
-        def only_wait() -> None:
-            wait()
-
-        tf.cond(self._count.assign_add(1) % self.passes == 0, step_and_clear, only_wait)
+        tf.cond(self._count.assign_add(1) % self.passes == 0, step_and_clear, wait)
 
     def _sum_of(self, variable: keras.Variable) -> tf.Variable:
         if isinstance(variable, StandIn):

@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import json
 import os
 import time
 from collections.abc import Callable
@@ -70,20 +71,20 @@ def write(world: World, path: str, save: Callable[[str], Any]) -> Any:
         try:
             result = outside_scope(save, path)
         except Exception as error:
-            tf_collectives.post_message(key, f"failed: {error}")
+            tf_collectives.post_message(key, json.dumps({"error": str(error)}))
             raise
-        tf_collectives.post_message(key, "done")
+        tf_collectives.post_message(key, json.dumps({}))
         return result
 
     with leftovers.temporary_folder() as folder:
         temporary = os.path.join(folder, os.path.basename(path))
         result = outside_scope(save, temporary)
     with watchdog.reporting_lost_workers(world):
-        outcome = tf_collectives.wait_for_message(key, worker_timeout())
+        outcome = json.loads(tf_collectives.wait_for_message(key, worker_timeout()))
         with contextlib.suppress(tf.errors.OpError):  # The chief may be gone before it answers.
             tf_collectives.post_message(f"{key}/read/{world.worker}", "read")
-    if outcome != "done":
-        raise OSError(f"The chief's write of {path} {outcome}")
+    if "error" in outcome:
+        raise OSError(f"The chief's write of {path} failed: {outcome['error']}")
     return path if result == temporary else result
 
 

@@ -45,10 +45,8 @@ def gather_rows(world: World, tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             totals = tf.reduce_sum(tf.reshape(lengths, [world.workers, -1]), 1)
             missing = tf.reduce_max(totals) - totals[world.worker]
             padding = tf.zeros(_with_row_shape([missing], rows), rows.dtype)
-            blocks, slots = (
-                collective_ops.gather(world, tf.concat([rows, padding], 0)),
-                agreed.slots(),
-            )
+            blocks = collective_ops.gather(world, tf.concat([rows, padding], 0))
+            slots = agreed.slots()
             rows = tf.concat([blocks[slots[w], : totals[w]] for w in range(world.workers)], 0)
         return [(_shaped_like(rows, tensor), lengths)] * len(world.devices)
 
@@ -83,27 +81,26 @@ def _send_to_workers_of_receivers(world: World, agreed: Rendezvous, rows: tf.Ten
     block_starts = agreed.slots() * block_length
     # A run is the rows that one of this worker's replicas has for one worker.
     run_starts = block_starts + tf.cumsum(own, exclusive=True)
-    places = ranges(tf.reshape(run_starts, [-1]), tf.reshape(own, [-1]))
+    places = _ranges(tf.reshape(run_starts, [-1]), tf.reshape(own, [-1]))
 
     def send() -> tf.Tensor:
         padded = tf.zeros(_with_row_shape([world.workers * block_length], rows), rows.dtype)
         padded = tf.tensor_scatter_nd_update(padded, places[:, None], rows)
         blocks = tf.reshape(padded, _with_row_shape([world.workers, -1], rows))
         arrived = tf.reshape(collective_ops.all_to_all(world, blocks), _with_row_shape([-1], rows))
-        return tf.gather(arrived, ranges(block_starts, between[:, world.worker]))
+        return tf.gather(arrived, _ranges(block_starts, between[:, world.worker]))
 
     # TensorFlow cannot scatter rows that hold no values, and only their number has to change.
     def resize() -> tf.Tensor:
-        return tf.zeros(
-            _with_row_shape([tf.reduce_sum(counts[..., world.worker])], rows), rows.dtype
-        )
+        arriving = tf.reduce_sum(counts[..., world.worker])
+        return tf.zeros(_with_row_shape([arriving], rows), rows.dtype)
 
     if (row_size := rows.shape[1:].num_elements()) is None:
         return tf.cond(tf.reduce_prod(tf.shape(rows)[1:]) > 0, send, resize)
     return send() if row_size else resize()
 
 
-def ranges(starts: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+def _ranges(starts: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
     """`range(start, start + length)` for each pair, joined. It is one op, however many pairs."""
     return tf.raw_ops.RaggedRange(starts=starts, limits=starts + lengths, deltas=1).rt_dense_values
 

@@ -115,7 +115,7 @@ class Cluster:
 
 def described_by(resolver: Any = None) -> Cluster:
     """The cluster of a resolver, or by default of TF_CONFIG. It may have no workers."""
-    with _reporting_bad_description():
+    try:
         resolver = resolver or tf.distribute.cluster_resolver.TFConfigClusterResolver()
         jobs = resolver.cluster_spec().as_dict()
         cluster = Cluster(resolver, [a for job in _TRAINING_JOBS for a in jobs.get(job, [])])
@@ -123,6 +123,11 @@ def described_by(resolver: Any = None) -> Cluster:
             raise ValueError("it does not say which task this process is")
         if cluster.has_other_workers and cluster.addresses.count(cluster.own_address) > 1:
             raise ValueError(f"several workers have the address {cluster.own_address}")
+    except (ValueError, AttributeError, TypeError) as error:
+        raise ValueError(
+            f"The cluster's description cannot be read: {error}. TF_CONFIG is JSON, such as "
+            '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}.'
+        ) from error
     return cluster
 
 
@@ -158,14 +163,3 @@ class _Resolver(tf.distribute.cluster_resolver.TFConfigClusterResolver):
 
     def cluster_spec(self) -> tf.train.ClusterSpec:
         return tf.train.ClusterSpec(self._jobs)
-
-
-@contextlib.contextmanager
-def _reporting_bad_description() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, AttributeError, TypeError) as error:
-        raise ValueError(
-            f"The cluster's description cannot be read: {error}. TF_CONFIG is JSON, such as "
-            '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}.'
-        ) from error

@@ -25,9 +25,8 @@ def is_plain(model: keras.Model, step: str) -> bool:
             return False
     # A functional model can also hold bare ops, such as a product of two batches.
     operations = [op for layer in layers for op in getattr(layer, "operations", [])]
-    return all(isinstance(op, keras.Layer) for op in operations) and all(
-        map(is_stock, [*parts, *layers])
-    )
+    has_only_layers = all(isinstance(op, keras.Layer) for op in operations)
+    return has_only_layers and all(map(is_stock, [*parts, *layers]))
 
 
 def is_stock(part: Any) -> bool:
@@ -37,9 +36,8 @@ def is_stock(part: Any) -> bool:
     held = [x for x in vars(part).values() if callable(x)]
     if isinstance(part, keras.Metric) and any(isinstance(x, keras.Loss) for x in held):
         return False  # A loss divides by the number of replicas.
-    return all(map(_is_known, [part, *held])) and 0 not in keras.tree.flatten(
-        vars(part).get("axis")
-    )
+    axes = vars(part).get("axis")  # Axis 0 is that of the examples.
+    return all(map(_is_known, [part, *held])) and 0 not in keras.tree.flatten(axes)
 
 
 def _is_known(part: Any) -> bool:
