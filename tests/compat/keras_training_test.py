@@ -139,6 +139,11 @@ class KerasTrainingTest(helpers.TestCase):
         self.assertNotEqual(model.compute_loss(X, [X, X], model(X)), 42)
         self.assertLen(keras_training.output_loss_metrics(model), 2)
 
+    def test_each_of_a_models_optimizers_is_found_once(self):
+        model = two_outputs()
+        model.others = [keras.optimizers.Adam(), model.optimizer]
+        self.assertCountEqual(keras_training.optimizers_of(model), model.others)
+
     def test_layers_are_found_in_nested_models(self):
         self.assertIn("deep", [layer.name for layer in keras_training.layers_in(two_outputs())])
 

@@ -208,6 +208,15 @@ def layers_in(model: keras.Model) -> list[keras.Layer]:
     return model._flatten_layers()
 
 
+def optimizers_of(owner: Any) -> list[keras.Optimizer]:
+    """The optimizers among the attributes of a model or an optimizer. A GAN has several."""
+    members = (x if isinstance(x, list | tuple) else [x] for x in vars(owner).values())
+    found = [x for xs in members for x in xs if isinstance(x, keras.Optimizer)]
+    if isinstance(vars(owner).get("layer"), keras.Model):  # A wrapper, such as a clustered model.
+        found += optimizers_of(owner.layer)
+    return list({id(optimizer): optimizer for optimizer in found}.values())
+
+
 def mask_of(tensor: Any) -> Any:
     """The mask that a layer attached to its output, or None."""
     return getattr(tensor, "_keras_mask", None)

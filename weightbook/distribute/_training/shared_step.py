@@ -17,7 +17,6 @@ from weightbook.distribute._cluster.variables import strategy_of
 from weightbook.distribute._cluster.world import World
 from weightbook.distribute._training import logs, losses, shares
 from weightbook.distribute._training.coupling.sharing import Sharing
-from weightbook.distribute._training.optimizers import optimizers_of
 
 Method = Callable[..., Any]
 
@@ -68,7 +67,7 @@ def _overrides(
     for metric in keras_training.output_loss_metrics(model):
         yield wrapping_method(metric, "update_state", _log_output_loss)
     # Keras clips each replica's gradient, and checks it for overflow, before summing.
-    optimizers = optimizers_of(model)
+    optimizers = keras_training.optimizers_of(model)
     for optimizer in optimizers:
         yield wrapping_method(optimizer, "apply", functools.partial(_sum_and_apply, optimizer))
     while optimizers:
@@ -77,7 +76,7 @@ def _overrides(
         yield keras_optimizers.without_reduction(optimizer)
         # Accumulating gradients takes a branch, in which the replicas cannot meet.
         yield keras_optimizers.wrapping_accumulation(optimizer, _on_own_copies)
-        optimizers += optimizers_of(optimizer)
+        optimizers += keras_training.optimizers_of(optimizer)
 
 
 def _run_on_replica(

@@ -15,7 +15,6 @@ from weightbook.distribute._cluster import steps
 from weightbook.distribute._cluster.world import World, entered
 from weightbook.distribute._training import shares
 from weightbook.distribute._training.coupling import known
-from weightbook.distribute._training.optimizers import optimizers_of
 
 # Of a gradient, or of an example's output, about this many values are compared.
 _SAMPLED_VALUES = 1024
@@ -121,7 +120,7 @@ class Rehearsal:
         yield keras_training.wrapping_metrics(model, self._update_metrics)
         for i, metric in enumerate(keras_training.all_metrics(model)):
             yield wrapping_method(metric, "result", functools.partial(self._result, i))
-        for optimizer in optimizers_of(model):
+        for optimizer in keras_training.optimizers_of(model):
             yield overriding(optimizer, "apply", self._apply)
         for layer in keras_training.layers_in(model):
             # It is meant to look at a replica's share, or else looks after the others itself.

@@ -14,7 +14,6 @@ from weightbook.distribute._cluster.external_state import StandIn
 from weightbook.distribute._cluster.world import World
 from weightbook.distribute._collectives import transfer
 from weightbook.distribute._collectives.rows import of_each_worker
-from weightbook.distribute._training.optimizers import optimizers_of
 
 # Copies may differ by this part of their largest value. Another type of CPU rounds an update
 # differently, and a GPU adds up sparse gradients in any order.
@@ -24,7 +23,7 @@ _ROUNDING = 2**-15
 def take_chiefs_weights(model: keras.Model, world: World, has_trained: bool) -> None:
     """Gives every worker the chief's weights and optimizer state, with a warning if any differ."""
     trained, others = _variables_of(model)
-    state = [v for optimizer in optimizers_of(model) for v in optimizer.variables]
+    state = [v for optimizer in keras_training.optimizers_of(model) for v in optimizer.variables]
     # The slots are most of the bytes. They differ only if a weight or the step count does too.
     counters, slots = ([v for v in state if bool(v.ndim) == is_slot] for is_slot in (False, True))
     differing = _differing([*trained, *others, *counters], world)

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook import _assets
-from weightbook.distribute._training.optimizers import optimizers_of
+from weightbook._compat import keras_training
 from weightbook.horovod import _collectives, _gradients, _ranks
 
 __all__ = [
@@ -59,7 +59,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         if not self.broadcast_done:
             # Keras names a slot after its variable.
             local = [v.path.replace("/", "_") for v in self._local.values() if hasattr(v, "path")]
-            optimizers = optimizers_of(self.model)
+            optimizers = keras_training.optimizers_of(self.model)
             state = [v for optimizer in optimizers for v in optimizer.variables]
             state = [v for v in state if not v.name.startswith(tuple(f"{x}_" for x in local))]
             # The states of random seeds are not weights, so each rank keeps its own dropout masks.
@@ -205,7 +205,7 @@ def _momentums(optimizer: keras.Optimizer) -> list[tf.Variable]:
     """The slots that hold past updates, learning rate included, in this or any inner optimizer."""
     if isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.RMSprop):
         return [v.value for v in optimizer.variables if v.name.endswith("_momentum")]
-    return [v for inner in optimizers_of(optimizer) for v in _momentums(inner)]
+    return [v for inner in keras_training.optimizers_of(optimizer) for v in _momentums(inner)]
 
 
 def _scale(variables: list[tf.Variable], factor: tf.Tensor) -> None:
