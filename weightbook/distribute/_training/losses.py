@@ -59,6 +59,7 @@ def compiled(
     if sharing.whole_batches:
         return loss(*arguments)
     if sharing.of("loss", position) is Combination.NONE:
+        # Every replica computes one device's loss, from the outputs of all.
         return shares.on_all_examples(loss, *arguments) / _replicas()
 
     step, reduction = steps.current(), loss.reduction
