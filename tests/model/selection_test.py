@@ -1,4 +1,6 @@
-"""One selection serves `cluster_weights` and `compress`."""
+"""One selection, and one vocabulary for `overrides`, serve `cluster_weights` and `compress`."""
+
+import json
 
 import keras
 import numpy as np
@@ -21,13 +23,15 @@ def compress(model, overrides):
 
 @helpers.quick
 class SpellingTest(helpers.TestCase):
-    @parameterized.parameters(
-        (cluster, {"number_of_clusters": 4, "cluster_per_channel": True}),
-        (compress, {"bits": 2, "granularity": "channel"}),
-        (compress, {"number_of_clusters": 4, "cluster_per_channel": True}),
-        (compress, {"bits": 2, "cluster_per_channel": True}),
+    @parameterized.product(
+        function=[cluster, compress],
+        options=[
+            {"bits": 2, "granularity": "channel"},
+            {"number_of_clusters": 4, "cluster_per_channel": True},
+            {"bits": 2, "cluster_per_channel": True},
+        ],
     )
-    def test_each_function_takes_its_spellings(self, function, options):
+    def test_each_function_takes_each_spelling(self, function, options):
         model = models.mlp()
         books = wb.clustering.codebooks(function(model, {"hidden": None, "out": options}))
         shapes = {key: book.centroids.shape for key, book in books.items()}
@@ -39,10 +43,16 @@ class SpellingTest(helpers.TestCase):
         self.assertEqual(list(report.clustered), ["hidden/kernel"])
         self.assertEqual(report.skipped["out/kernel"], "fewer than min_size=1000000 values")
 
+    def test_a_saved_config_has_one_spelling(self):
+        config = cluster(models.mlp(), {"out": {"bits": 3, "granularity": "tensor"}}).get_config()
+        expected = {"number_of_clusters": 8, "cluster_per_channel": False}
+        self.assertEqual(json.loads(config["overrides"]), [["out", False, expected]])
+
     @parameterized.parameters(
-        (compress, {"bits": 2, "number_of_clusters": 4}, "Give only one"),
+        (cluster, {"bits": 2, "number_of_clusters": 4}, "Give only one"),
         (compress, {"bits": 2, "granularity": "group", "cluster_per_channel": True}, "only one"),
-        (cluster, {"bits": 2}, "Unknown option 'bits'. .*number_of_clusters"),
+        (cluster, {"bits": 2.5}, "bits must be an integer from 1 to 16"),
+        (cluster, {"granularity": "group"}, "Outside compress, granularity must be one of"),
         (compress, {"number_of_clusters": 5}, "must be a power of two"),
         (compress, {"cluster_per_channel": True}, "give the bits"),
         (compress, {"bits": 2, "preserve_sparsity": 1}, "True or False"),

@@ -94,7 +94,7 @@ class MasksTest(helpers.TestCase):
     @parameterized.parameters(
         ({"pruning_schedule": 0.5}, "must be a PruningSchedule"),
         ({"block_size": 4}, "block_size must be two integers"),
-        ({"block_pooling_type": "MIN"}, "'AVG' or 'MAX'"),
+        ({"block_pooling_type": "MIN"}, "one of AVG, MAX"),
         ({"sparsity_m_by_n": (4, 4)}, "m must be less"),
         ({"sparsity_m_by_n": (2, 4), "block_size": (1, 4)}, "not both"),
         ({"pruning_policy": "xnnpack"}, "must be a PruningPolicy"),

@@ -21,4 +21,12 @@ from weightbook._codebooks.discovery import (
 from weightbook._codebooks.graphs import GraphOps, decode_in_graph, index_fields, indices_by_width
 from weightbook._codebooks.ops import NUMPY, Ops
 from weightbook._codebooks.scheme import CODED, GRID_BITS, MIN_GRID_SCALE, Scheme, grid_scheme
-from weightbook._codebooks.spec import FLOAT_TYPES, ArraySpec, Spec, channels_first, decode, layout
+from weightbook._codebooks.spec import (
+    FLOAT_TYPES,
+    ArraySpec,
+    Spec,
+    channels_first,
+    decode,
+    from_channels,
+    layout,
+)

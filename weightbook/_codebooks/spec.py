@@ -348,6 +348,12 @@ def channels_first(array: np.ndarray, axis: tuple[int, ...] | None) -> np.ndarra
     return rows.reshape(len(rows), -1)
 
 
+def from_channels(rows: np.ndarray, shape: tuple[int, ...], axis: tuple[int, ...] | None) -> Any:
+    """Undoes `channels_first`."""
+    outer, channels, inner = layout(shape, axis)
+    return np.ascontiguousarray(rows.reshape(channels, outer, inner).swapaxes(0, 1)).reshape(shape)
+
+
 def _padded_positions(group_bits: tuple[int, ...]) -> np.ndarray:
     """Where each entry of the `[codebooks, k]` table is, among codebooks laid end to end."""
     lengths = 2 ** np.array(group_bits)[:, None]

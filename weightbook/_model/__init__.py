@@ -4,6 +4,7 @@ from weightbook._model.checks import check_layer, check_model, check_weights, is
 from weightbook._model.kinds import Tier, classify, classify_listed
 from weightbook._model.overrides import Overrides, Rule, parse_overrides
 from weightbook._model.selection import select
+from weightbook._model.spellings import in_bits, in_clusters
 from weightbook._model.walking import (
     Transparent,
     attribute_paths,

@@ -143,6 +143,7 @@ def _with_scales(scheme: Scheme, max_bytes: int, preserve_sparsity: bool) -> Set
 
 def parse(options: Mapping[str, Any]) -> dict[str, Any]:
     """Checks some arguments of `Settings.of`, and gives each its exact type."""
+    options = _model.in_clusters(options)
     arguments.reject_unknown(options, _PARSERS)
     return {name: _PARSERS[name](name, value) for name, value in options.items()}
 

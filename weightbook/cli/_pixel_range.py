@@ -13,17 +13,8 @@ _BYTES = 0.0, 255.0
 # These move or round pixels, and leave their range as it is.
 _KEEPING_OPS = {
     *("Identity", "Cast", "EnsureShape", "Reshape", "ExpandDims", "Squeeze", "Transpose"),
-    *(
-        "Slice",
-        "StridedSlice",
-        "Pad",
-        "PadV2",
-        "MirrorPad",
-        "ReverseV2",
-        "ConcatV2",
-        "Pack",
-        "Tile",
-    ),
+    *("Slice", "StridedSlice", "Pad", "PadV2", "MirrorPad"),
+    *("ReverseV2", "ConcatV2", "Pack", "Tile"),
     *("ResizeBilinear", "ResizeBicubic", "ResizeNearestNeighbor", "ScaleAndTranslate"),
     *("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxArgs"),
 }

@@ -52,8 +52,8 @@ def cluster_weights(
             of its members'.
         overrides: Other settings for some weights. Each key is a pattern such as
             `"block*/kernel"`, a layer's name, or a layer type. Its value is a dict of
-            the arguments above and `min_size`, or None to leave those weights alone. Later entries
-            win.
+            the arguments above and `min_size`, or None to leave those weights alone.
+            `compress`'s `bits` and `granularity` work there too. Later entries win.
         min_size: Leave alone the weights that have fewer values than this.
         in_place: Cluster `to_cluster` itself, and not a copy of it.
         name: The name of the result, if not that of `to_cluster`.

@@ -6,12 +6,7 @@ from typing import Any
 
 import keras
 
-from weightbook import (
-    _data,
-    _model,
-    _stacking,
-    _wrappers,
-)
+from weightbook import _data, _model, _stacking, _wrappers
 from weightbook._base import files, terminal
 from weightbook._codebooks import Codebook
 from weightbook.clustering._model_wrapper import wrap_with_settings

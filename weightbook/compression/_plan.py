@@ -44,10 +44,8 @@ class Choice:
 
     def __post_init__(self) -> None:
         bits, granularity = self.bits, self.granularity
-        if granularity is not None and granularity not in GRANULARITIES:
-            raise ValueError(
-                f"granularity must be one of {', '.join(GRANULARITIES)}; got {granularity!r}."
-            )
+        if granularity is not None:
+            arguments.one_of("granularity", granularity, GRANULARITIES)
         is_number = isinstance(bits, numbers.Real) and not isinstance(bits, bool)
         least = MIN_CODED_BITS if granularity == "coded" else 1
         if not is_number or not least <= bits <= MAX_BITS:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from weightbook import _model, _transforms, _wrappers
-from weightbook._base import arguments, packing, terminal
+from weightbook._base import arguments, terminal
 from weightbook.compression import _objective
 from weightbook.compression._plan import MAX_BITS, Choice, Plan, parse_choice
 from weightbook.export._reading import check_no_table
@@ -151,7 +151,7 @@ def _rules(overrides: Any) -> list[_model.Rule]:
 
 def _parse_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """One entry of `overrides`. Its bits and granularity are one choice, replaced as a whole."""
-    options, parsed = _in_bits(given), dict[str, Any]()
+    options, parsed = _model.in_bits(given), dict[str, Any]()
     known = "bits", "granularity", "min_size", "preserve_sparsity", "sparsity"
     arguments.reject_unknown(options, known)
     if "sparsity" in options:
@@ -163,20 +163,3 @@ def _parse_options(given: Mapping[str, Any]) -> dict[str, Any]:
     if options or not parsed:
         parsed["choice"] = parse_choice(options)
     return parsed
-
-
-def _in_bits(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The options, with `bits` and `granularity` in place of the names of `cluster_weights`."""
-    options = dict(given)
-    for first, second in ("bits", "number_of_clusters"), ("granularity", "cluster_per_channel"):
-        if first in options and second in options:
-            raise ValueError(f"{first} and {second} say the same thing. Give only one of them.")
-    if "number_of_clusters" in options:
-        k = arguments.integer("number_of_clusters", options.pop("number_of_clusters"), 2)
-        options["bits"] = packing.index_bits(k)
-        if k != 2 ** options["bits"]:
-            raise ValueError(f"number_of_clusters must be a power of two here; got {k}.")
-    if "cluster_per_channel" in options:
-        per_channel = arguments.flag("cluster_per_channel", options.pop("cluster_per_channel"))
-        options["granularity"] = "channel" if per_channel else "tensor"
-    return options

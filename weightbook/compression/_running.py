@@ -49,7 +49,7 @@ class Runner:
     def outputs(self, x: Any, values: Mapping[Weight, tf.Tensor]) -> list[tf.Tensor]:
         """The floating-point outputs at inference, with `values` read in place of those weights."""
         replacements = [
-            _transforms.Replacement(w, _constant_function(v)) for w, v in values.items()
+            _transforms.Replacement(w, functools.partial(values.get, w)) for w in values
         ]
         with (
             shadowing.shadowed(self.model, ("convolution_op", _as_depthwise)),
@@ -105,7 +105,3 @@ def _depthwise(layer: keras.layers.Conv2D, inputs: tf.Tensor, kernel: Any) -> tf
     kernel = tf.reshape(kernel, [*layer.kernel_size, layer.groups, -1])
     options = layer.strides, layer.padding, layer.data_format, layer.dilation_rate
     return keras.ops.depthwise_conv(inputs, kernel, *options)
-
-
-def _constant_function(value: tf.Tensor) -> Any:
-    return lambda: value

@@ -11,17 +11,13 @@ def kept_at_8_bits(
     target: Target, weights: list[Weight], bits: float | None, target_bytes: float | None
 ) -> list[Weight]:
     """As many of them as the goal can afford, from the smallest up."""
-
-    def size(weight: Weight) -> int:
-        return weight.size
-
-    count, kept = sum(map(size, weights)), []
+    count, kept = sum(weight.size for weight in weights), []
     # With `max_error` the mean width is not known yet, and 4 is typical.
     bits = 8 * target_bytes / max(count, 1) if target_bytes else bits or 4
     spare_bits = SPARE_SHARE * bits * count
     if target_bytes:  # Every other weight must still get its 2 bits, and the graph some room.
         spare_bits = min(spare_bits, (bits - 2) * count / 2)
-    for weight in sorted(filter(target.is_slow_below_8_bits, weights), key=size):
-        if (spare_bits := spare_bits - max(8 - bits, 0) * size(weight)) >= 0:
+    for weight in sorted(filter(target.is_slow_below_8_bits, weights), key=lambda w: w.size):
+        if (spare_bits := spare_bits - max(8 - bits, 0) * weight.size) >= 0:
             kept.append(weight)
     return kept

@@ -71,16 +71,10 @@ def _schedule(name: str, value: Any) -> PruningSchedule:
     return value
 
 
-def _pooling_type(name: str, value: Any) -> str:
-    if value not in ("AVG", "MAX"):
-        raise ValueError(f"{name} must be 'AVG' or 'MAX'; got {value!r}.")
-    return value
-
-
 _PARSERS = {
     "pruning_schedule": _schedule,
     "block_size": arguments.pair,
-    "block_pooling_type": _pooling_type,
+    "block_pooling_type": lambda name, value: arguments.one_of(name, value, ("AVG", "MAX")),
     "sparsity_m_by_n": lambda name, value: None if value is None else arguments.m_by_n(name, value),
     "min_size": lambda name, value: arguments.integer(name, value, 0),
 }

@@ -1,6 +1,5 @@
 """Where the centroids of a weight start."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -32,7 +31,7 @@ def initial_centroids(
     """
     sparse = settings.preserve_sparsity
     k = settings.scheme.clusters - sparse
-    rows = as_rows(values, axis)
+    rows = _codebooks.channels_first(values, axis)
     if rows.dtype != np.float64:
         rows = rows.astype(np.float32, copy=False)
     # Zeros that are to be kept become infinities, which sort to the end and are not counted.
@@ -61,19 +60,6 @@ def initial_centroids(
         for r in np.flatnonzero((centroids == 0).any(axis=1)):
             centroids[r, centroids[r] == 0] = np.abs(ordered[r]).min()
     return centroids[0] if axis is None else centroids
-
-
-def as_rows(values: np.ndarray, axis: tuple[int, ...] | None) -> np.ndarray:
-    """One row for each codebook."""
-    axes = axis or ()
-    channels = math.prod(values.shape[a] for a in axes)
-    return np.moveaxis(values, axes, range(len(axes))).reshape(channels, -1)
-
-
-def from_rows(rows: np.ndarray, shape: tuple[int, ...], axis: tuple[int, ...] | None) -> np.ndarray:
-    """Undoes `as_rows`."""
-    outer, channels, inner = _codebooks.layout(shape, axis)
-    return rows.reshape(channels, outer, inner).swapaxes(0, 1).reshape(shape)
 
 
 # Takes the values, a number of centroids, and how far outside the values they may fall.

@@ -93,7 +93,9 @@ class FirstCodebooks:
         if self._start is Start.QUICK:
             linear = CentroidInitialization.LINEAR
             settings = dataclasses.replace(settings, cluster_centroids_init=linear)
-        parts = [initializers.as_rows(np.asarray(s.final_values()), x.axis) for s, _, x in batch]
+        parts = [
+            _codebooks.channels_first(np.asarray(s.final_values()), x.axis) for s, _, x in batch
+        ]
         rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
         centroids = initializers.initial_centroids(rows, (0,), settings)
         indices = kernels.nearest_centroid(rows, centroids, axis=0).numpy()
@@ -105,7 +107,7 @@ class FirstCodebooks:
             own = slice(end, end := end + spec.channels)
             table = centroids[own].reshape(*spec.table_shape[:-1], -1)
             self._found[source.weight.key, "centroids"] = tf.constant(table)
-            shaped = initializers.from_rows(indices[own], spec.shape, spec.axis)
+            shaped = _codebooks.from_channels(indices[own], spec.shape, spec.axis)
             self._found[source.weight.key, "indices"] = tf.constant(shaped)
 
 

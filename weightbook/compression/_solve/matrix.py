@@ -21,10 +21,7 @@ def read(weight: Weight, channels: np.ndarray | slice = slice(None)) -> np.ndarr
 
 def in_shape(matrix: np.ndarray, shape: tuple[int, ...], weight: Weight) -> np.ndarray:
     """Undoes the rearranging of `read`, for an array that has the weight's channels."""
-    outer, channels, inner = _codebooks.layout(shape, weight.channel_axes)
-    return np.ascontiguousarray(matrix.reshape(outer, inner, channels).swapaxes(1, 2)).reshape(
-        shape
-    )
+    return _codebooks.from_channels(matrix.T, shape, weight.channel_axes)
 
 
 def wants_column_factors(weight: Weight, curvature: Curvature) -> bool:
