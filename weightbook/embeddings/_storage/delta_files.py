@@ -5,13 +5,12 @@ import dataclasses
 import io
 import json
 import zipfile
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from weightbook._base import files
+from weightbook._base import damage, files
 from weightbook.embeddings._storage import keras_files, schema
 from weightbook.embeddings._storage.schema import StoredTable
 from weightbook.embeddings._table.table import Delta
@@ -19,7 +18,7 @@ from weightbook.embeddings._table.table import Delta
 # Version 2 added the fields from `after` on.
 FORMAT_VERSION = 2
 _MANIFEST = "delta.json"
-_ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, MemoryError
+_READ_ERRORS = zipfile.BadZipFile, EOFError, RuntimeError, OSError, MemoryError, ValueError
 
 NamedArrays = Iterable[tuple[str, np.ndarray]]
 
@@ -79,10 +78,12 @@ class Reader(contextlib.ExitStack):
 
     def open(self, path: str) -> None:
         self.path, local = path, self.enter_context(files.readable(path))
-        with self._reporting_damage():
+        with schema.reporting_damage(path, *_READ_ERRORS):
             self._archive = self.enter_context(zipfile.ZipFile(local))
             fields = json.loads(self._read(_MANIFEST))
-            schema.check_version(version := fields.pop("version"), FORMAT_VERSION)
+        with schema.reporting_damage(path):
+            version = fields.pop("version")
+            damage.check_version(path, version, FORMAT_VERSION)
             fields["delta"] = delta = Delta(*fields["delta"])
             if version == 1:
                 fields["after"] = delta.number - 1 if delta.number else None
@@ -92,37 +93,22 @@ class Reader(contextlib.ExitStack):
 
     def table(self, position: int) -> StoredTable:
         source = f"The table {self.manifest.tables[position]} in {self.path}"
-        return keras_files.read(_Folder(self, f"tables/{position}/"), source)
+        return keras_files.from_named_arrays(
+            lambda name: self._array(f"tables/{position}/{name}"), source
+        )
 
     def removed(self, position: int) -> np.ndarray:
-        keys = self.array(f"tables/{position}/removed")
-        with self._reporting_damage():
-            return keys.astype(np.int64, casting="no").reshape(-1)
+        with schema.reporting_damage(self.path):
+            return self._array(f"tables/{position}/removed").astype(np.int64, casting="no").ravel()
 
     def weight(self, position: int) -> np.ndarray:
-        return self.array(f"weights/{position}")
+        return self._array(f"weights/{position}")
 
-    def array(self, name: str) -> np.ndarray:
-        with self._reporting_damage():
+    def _array(self, name: str) -> np.ndarray:
+        with schema.reporting_damage(self.path, *_READ_ERRORS):
             return np.load(io.BytesIO(self._read(f"{name}.npy")), allow_pickle=False)
 
     def _read(self, name: str) -> bytes:
         if self._archive.getinfo(name).compress_type != zipfile.ZIP_STORED:
-            raise ValueError(f"{name} is compressed")  # It could expand without bound.
+            raise damage.Damaged(f"{name} is compressed")  # It could expand without bound.
         return self._archive.read(name)
-
-    def _reporting_damage(self) -> contextlib.AbstractContextManager[None]:
-        return schema.reporting_damage(self.path, *_ZIP_ERRORS)
-
-
-class _Folder:
-    """One table's arrays, as `keras_files.read` takes them."""
-
-    def __init__(self, reader: Reader, prefix: str) -> None:
-        self._reader, self._prefix = reader, prefix
-
-    def keys(self) -> list[str]:
-        return ["header"]
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return self._reader.array(self._prefix + name)

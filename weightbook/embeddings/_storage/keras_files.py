@@ -1,7 +1,7 @@
 """A table as named arrays, for `.keras` files, `save_weights`, `get_weights` and deltas."""
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import ml_dtypes
@@ -11,7 +11,7 @@ import safetensors.numpy
 from weightbook.embeddings._storage import schema, transfer
 from weightbook.embeddings._storage.schema import Chunk, Header, StoredTable
 from weightbook.embeddings._table import strings
-from weightbook.embeddings._table.table import PARTS, Table
+from weightbook.embeddings._table.table import Table
 
 
 def write(table: Table, arrays: Any, with_slots: bool) -> None:
@@ -23,7 +23,7 @@ def write(table: Table, arrays: Any, with_slots: bool) -> None:
 
 
 def named_arrays(header: Header, chunks: Iterable[Chunk]) -> Iterator[tuple[str, np.ndarray]]:
-    """The arrays that `read` takes. They are of the types that every format has."""
+    """The arrays that stand for a table. They are of the types that every format has."""
     chunk_counts = collections.Counter[str]()
     for part, columns in chunks:
         if "texts" in columns:
@@ -42,24 +42,26 @@ def read(arrays: Any, source: str) -> StoredTable:
             f"{source} is missing, or is not a dynamic table. If it is a clustered one, this "
             "model's class cannot hold it: export what cluster_table gives as a SavedModel."
         )
-    with schema.reporting_damage(source, OSError):
-        header, fields = schema.parse_header(np.asarray(arrays["header"]).tobytes())
 
-    def chunks() -> Iterator[Chunk]:
-        with schema.reporting_damage(source, OSError):
-            for part in PARTS:
-                for i in range(fields["chunks"].get(part, 0)):
-                    names = header.columns(part)
-                    columns = {name: np.asarray(arrays[f"{part}.{i}.{name}"]) for name in names}
-                    if "texts" in columns:
-                        lengths = np.asarray(arrays[f"{part}.{i}.text_lengths"])
-                        columns["texts"] = strings.split(columns["texts"], lengths)
-                    if "values" in columns and header.row_dtype == "bfloat16":
-                        columns["values"] = columns["values"].view(ml_dtypes.bfloat16)
-                    header.check_chunk(part, columns)
-                    yield part, columns
+    def array(name: str) -> np.ndarray:
+        with schema.reporting_damage(source, ValueError, OSError):
+            return np.asarray(arrays[name])
 
-    return StoredTable(source, header, chunks)
+    return from_named_arrays(array, source)
+
+
+def from_named_arrays(array: Callable[[str], np.ndarray], source: str) -> StoredTable:
+    """Undoes `named_arrays`, given a function that reads the array of a name."""
+    header, fields = schema.parse_header(array("header").tobytes(), source)
+
+    def column(part: str, number: int, name: str) -> np.ndarray:
+        values = array(f"{part}.{number}.{name}")
+        if name == "texts":
+            return strings.split(values, array(f"{part}.{number}.text_lengths"))
+        return values.view(ml_dtypes.bfloat16) if values.dtype == np.uint16 else values
+
+    counts: Any = fields.get("chunks")
+    return StoredTable(source, header, lambda: header.read_chunks(source, counts, column))
 
 
 def to_bytes(table: Table) -> np.ndarray:
@@ -76,6 +78,6 @@ def from_bytes(data: np.ndarray, table_name: str) -> StoredTable:
             f"{source} must be the bytes that get_weights gave; got {data.dtype}. Arithmetic does "
             "not apply to them: use items and assign."
         )
-    with schema.reporting_damage(source, safetensors.SafetensorError):
+    with schema.reporting_damage(source, safetensors.SafetensorError, ValueError):
         arrays = safetensors.numpy.load(data.tobytes())
     return read(arrays, source)

@@ -77,7 +77,7 @@ def _names_in_file(path: str) -> dict[str, list[str]] | None:
             and not (item.external or item.is_virtual)
         ):
             if name.endswith("header"):
-                found["header"].append(schema.parse_header(item[()].tobytes())[0].name)
+                found["header"].append(schema.parse_header(item[()].tobytes(), path)[0].name)
             elif label := Label.parse(item[()].tobytes().decode(errors="replace")):
                 found["label"].append(label.name)
 

@@ -6,14 +6,16 @@ docs/shard-format.md describes both.
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from weightbook._base import damage
 from weightbook.embeddings._table import hashing
 from weightbook.embeddings._table.columns import ALIGNMENT
-from weightbook.embeddings._table.table import ROWS, SLOT, WAITING, Delta, Slot
+from weightbook.embeddings._table.store import Columns
+from weightbook.embeddings._table.table import PARTS, ROWS, SLOT, WAITING, Delta, Slot
 
 # Version 2 added `row_dtype`, and version 3 `seed` and `slot_widths`.
 FORMAT_VERSION = 3
@@ -25,14 +27,6 @@ _MAX_CHUNK_VALUES, _MAX_CHUNK_ROWS = 2**22, 2**18
 
 # Some rows of a table: the name of their part, and an array or a tensor for each column.
 Chunk = tuple[str, dict[str, Any]]
-
-
-class _NewerFormatError(ValueError):
-    """A later release wrote the file."""
-
-
-class _DamageError(ValueError):
-    """Its message is complete."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,12 +86,25 @@ class Header:
             columns |= {SLOT + n: (self.dtype, (x.width,)) for n, x in self.table_slots.items()}
         return columns
 
-    def check_chunk(self, part: str, columns: dict[str, np.ndarray]) -> None:
-        """Raises ValueError if a column has another type or shape than this header says."""
+    def read_chunks(
+        self, source: str, counts: Mapping[str, int], read: Callable[[str, int, str], np.ndarray]
+    ) -> Iterator[Chunk]:
+        """Reads so many chunks of each part, and raises if one is not as this header says.
+
+        `read(part, number, name)` gives one column of one chunk.
+        """
+        with reporting_damage(source):
+            for part in PARTS:
+                for number in range(counts.get(part, 0)):
+                    columns = {name: read(part, number, name) for name in self.columns(part)}
+                    self._check_chunk(part, columns)
+                    yield part, columns
+
+    def _check_chunk(self, part: str, columns: Columns) -> None:
         for name, (dtype, shape) in self.columns(part).items():
             values, expected = columns[name], (columns["keys"].size, *shape)
             if (values.dtype.name, values.shape) != (dtype, expected):
-                raise ValueError(f"its {name} are {values.dtype} of shape {values.shape}")
+                raise damage.Damaged(f"its {name} are {values.dtype} of shape {values.shape}")
 
     def to_json(self, **extra_fields: Any) -> bytes:
         return json.dumps({"version": FORMAT_VERSION, **vars(self), **extra_fields}).encode()
@@ -118,15 +125,21 @@ class StoredTable:
     chunks: Callable[[], Iterator[Chunk]]
 
 
-def parse_header(text: bytes) -> tuple[Header, dict[str, Any]]:
-    """The header, and all the fields of its JSON. Call this inside `reporting_damage`."""
-    fields = json.loads(text)
-    check_version(fields["version"], FORMAT_VERSION)
-    known = {f.name: fields[f.name] for f in dataclasses.fields(Header) if f.name in fields}
-    if known.get("last_delta"):
-        known["last_delta"] = Delta(*known["last_delta"])
-    header = Header(**known)
-    is_valid = (
+def parse_header(text: bytes, source: str) -> tuple[Header, dict[str, Any]]:
+    """The header, and all the fields of its JSON. Errors refer to it as `source`."""
+    with reporting_damage(source):
+        fields = json.loads(text)
+        damage.check_version(source, fields["version"], FORMAT_VERSION)
+        known = {f.name: fields[f.name] for f in dataclasses.fields(Header) if f.name in fields}
+        if known.get("last_delta"):
+            known["last_delta"] = Delta(*known["last_delta"])
+        header = Header(**known)
+        damage.require(_is_valid(header), "its header makes no sense")
+    return header, fields
+
+
+def _is_valid(header: Header) -> bool:
+    return (
         isinstance(header.width, int)
         and header.width > 0
         and isinstance(header.name, str)
@@ -139,36 +152,21 @@ def parse_header(text: bytes) -> tuple[Header, dict[str, Any]]:
         and header.key_dtype in (None, *hashing.KEY_DTYPES)
         and all(isinstance(value, int | float) for value in header.slots.values())
     )
-    if not is_valid:
-        raise ValueError("its header makes no sense")
-    return header, fields
-
-
-def check_version(version: int, latest: int) -> None:
-    """Call this inside `reporting_damage`."""
-    if version > latest:
-        raise _NewerFormatError(
-            f"has format version {version}, and this weightbook reads up to {latest}. Upgrade "
-            "weightbook."
-        )
 
 
 @contextlib.contextmanager
 def reporting_damage(source: str, *errors: type[Exception]) -> Iterator[None]:
-    """Turns what goes wrong while reading a stored table into a ValueError that names `source`.
+    """`damage.reporting_damage`, with the advice that suits a table.
 
-    It catches the errors that malformed data causes in Python code, and also `errors`.
+    A ValueError passes unless it is among `errors`, so these blocks can be nested.
     """
-    parsing_errors = ValueError, LookupError, TypeError, AttributeError
+    malformed = LookupError, TypeError, AttributeError, UnicodeError, json.JSONDecodeError
+    caught: tuple[type[Exception], ...] = (damage.Damaged, *malformed, *errors)
     try:
         yield
-    except _DamageError:
-        raise
-    except _NewerFormatError as error:
-        raise _DamageError(f"{source} {error}") from None
-    except parsing_errors + errors as error:
+    except caught as error:
         cause = getattr(error, "message", None) or str(error)
-        raise _DamageError(
+        raise ValueError(
             f"{source} is cut short, damaged or from another save ({cause}). No table was changed; "
             "use an earlier copy."
         ) from error

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightbook._base import files, tensor_files
+from weightbook._base import damage, files, tensor_files
 from weightbook.embeddings._storage import schema
 from weightbook.embeddings._storage.schema import Chunk, Header, StoredTable
 from weightbook.embeddings._table.table import PARTS
@@ -21,8 +21,8 @@ from weightbook.embeddings._table.table import PARTS
 # Follows the table's path in the name of each of its tensors.
 _MARKER = "/.DYNAMIC_TABLE/"
 _HEADER_NAME = re.compile(rf"(.*){re.escape(_MARKER)}shard-\d+-of-(\d+)/header")
-# TensorFlow's reader raises plain RuntimeError as well as its own errors.
-READ_ERRORS = tf.errors.OpError, RuntimeError
+# TensorFlow's reader raises plain RuntimeError and ValueError as well as its own errors.
+READ_ERRORS = tf.errors.OpError, RuntimeError, ValueError
 
 
 def find_prefix(path: str) -> str | None:
@@ -105,13 +105,15 @@ class Reader:
         shards = [self.shard(path, number) for number in numbers]
         first = shards[0] if shards else self.shard(path, 0)
         for shard in shards:
-            if shard.header != first.header:
-                with schema.reporting_damage(shard.file):
-                    raise ValueError(f"its header is not that of {first.file}")
+            with schema.reporting_damage(shard.file):
+                if shard.header != first.header:
+                    raise damage.Damaged(f"its header is not that of {first.file}")
         header = first.header
         if not with_slots:
             header = dataclasses.replace(header, slots={}, optimizer=None)
-        return StoredTable(first.file, header, lambda: self._chunks(header, shards))
+        return StoredTable(
+            first.file, header, lambda: (x for shard in shards for x in self._chunks(header, shard))
+        )
 
     def name_of(self, path: str) -> str:
         """The name of the layer whose table is at `path`."""
@@ -124,40 +126,34 @@ class Reader:
 
     def shard(self, path: str, number: int) -> Shard:
         name, file = shard_name(path, number, self.tables[path]), self._file_of(path, number)
-        text = self._array(f"{name}/header", file)
-        sizes = {part: self._array(f"{name}/{part}/sizes", file) for part in PARTS}
+        header, _ = schema.parse_header(self._array(f"{name}/header", file), file)
         with schema.reporting_damage(file):
-            header, _ = schema.parse_header(text)
-            return Shard(name, file, header, {part: sizes[part].tolist() for part in PARTS})
+            sizes = {part: self._array(f"{name}/{part}/sizes", file).tolist() for part in PARTS}
+        return Shard(name, file, header, sizes)
 
     def other_tensor(self, name: str) -> tf.Tensor:
         """One of `other_names`. NumPy cannot hold them all: one may be a data set's position."""
         with schema.reporting_damage(self.prefix, *READ_ERRORS):
             return tensor_files.load_tensor(self.prefix, name, self._dtypes[name])
 
-    def _chunks(self, header: Header, shards: list[Shard]) -> Iterator[Chunk]:
-        for shard in shards:
-            for part, sizes in shard.chunk_sizes.items():
-                for i in range(len(sizes)):
-                    columns = {
-                        name: self._array(f"{shard.name}/{part}/{i}/{name}", shard.file)
-                        for name in header.columns(part)
-                    }
-                    with schema.reporting_damage(shard.file):
-                        header.check_chunk(part, columns)
-                    yield part, columns
+    def _chunks(self, header: Header, shard: Shard) -> Iterator[Chunk]:
+        def column(part: str, number: int, name: str) -> np.ndarray:
+            return self._array(f"{shard.name}/{part}/{number}/{name}", shard.file)
+
+        counts = {part: len(sizes) for part, sizes in shard.chunk_sizes.items()}
+        return header.read_chunks(shard.file, counts, column)
 
     def _array(self, name: str, file: str) -> Any:
         try:
-            return self._reader.get_tensor(name)
-        except (*READ_ERRORS, ValueError, IndexError) as error:
-            if not tf.io.gfile.exists(file):
-                raise FileNotFoundError(
-                    f"{file} is missing, and it holds a table's shard. No table was changed; put "
-                    "the file back, or use an earlier checkpoint."
-                ) from None
-            with schema.reporting_damage(file):
-                raise ValueError(getattr(error, "message", error)) from error
+            with schema.reporting_damage(file, *READ_ERRORS):
+                return self._reader.get_tensor(name)
+        except ValueError:
+            if tf.io.gfile.exists(file):
+                raise
+            raise FileNotFoundError(
+                f"{file} is missing, and it holds a table's shard. No table was changed; put the "
+                "file back, or use an earlier checkpoint."
+            ) from None
 
     def _file_of(self, path: str, shard: int) -> str:
         """The data file that holds a shard. TensorFlow's reader knows it, but does not tell."""
