@@ -71,7 +71,7 @@ def save_delta(model: keras.Layer, path: files.Path, *, full: bool = False) -> N
         if last and since:
             delta = Delta(last.series, last.number + 1)
         else:
-            delta = Delta(partition.all_gather_text(uuid.uuid4().hex)[0], 0)
+            delta = Delta(partition.of_each_worker(uuid.uuid4().hex)[0], 0)
         manifest = Manifest(
             delta,
             tables=[layer.name for layer in layers],
@@ -153,7 +153,7 @@ def apply_delta(model: keras.Layer, path: files.Path) -> None:
             return tables, delta_models.weight_updates(reader, model, layers, list(pairs.values()))
 
         updates, assignments = partition.run_or_fail_together(check)
-        if len(set(partition.all_gather_text(repr(reader.manifest.delta)))) > 1:
+        if not partition.all_agree(reader.manifest.delta):
             raise ValueError(f"The workers were given different deltas; this one has {path}.")
         for update in updates:
             update.apply()

@@ -17,7 +17,6 @@ from weightbook.embeddings._storage import checks, keras_files, matching, schema
 from weightbook.embeddings._storage.state import TableState
 from weightbook.embeddings._table import hashing, initial_rows, lookup, names, top_k
 from weightbook.embeddings._table.eviction import RULES as EVICTION_RULES
-from weightbook.embeddings._table.host import eagerly_on_host
 from weightbook.embeddings._table.partition import Partition
 from weightbook.embeddings._table.table import ROWS, SLOT, Options, Table
 from weightbook.embeddings._training.table_variable import TableVariable
@@ -103,7 +102,7 @@ class DynamicEmbedding(base.BaseEmbedding):
             max_size=self.max_size,
             eviction=self.eviction,
             max_age=self.max_age,
-            padding_key=None if padding_id is None else _key_of(self.padding_id),
+            padding_key=padding.key_of(self.padding_id),
             directory=None if directory is None else _local_folder(directory),
         )
         table = Table(self.name, options, partition)
@@ -198,30 +197,26 @@ class DynamicEmbedding(base.BaseEmbedding):
                 "Leave it out of the keys."
             )
         checks.check_range(table, values, "values")
-        with eagerly_on_host():
-            columns = {"keys": hashing.to_keys(ids).numpy(), "texts": ids.numpy(), "values": values}
+        columns = {"keys": hashing.to_key_array(ids), "texts": ids.numpy(), "values": values}
         transfer.put(table, ROWS, columns)  # Only a table of strings has a column for "texts".
 
     def remove(self, keys: Any) -> None:
         """Forgets these keys, with their slots and counters. Unknown keys are ignored."""
         ids = tf.reshape(self._eager_ids(keys, "remove"), [-1])
         super()._accept_dtype(ids.dtype)  # Checks the type, without fixing it for an empty table.
-        with eagerly_on_host():
-            transfer.remove(table_of(self), hashing.to_keys(ids).numpy())
+        transfer.remove(table_of(self), hashing.to_key_array(ids))
 
     def _eager_ids(self, keys: Any, method: str) -> tf.Tensor:
         checks.check_eager(method)
         return inputs.as_tensor(keys, self.key_dtype)
 
     def save_own_variables(self, store: Any) -> None:
-        with eagerly_on_host():
-            keras_files.write(table_of(self), store, with_slots=True)
+        keras_files.write(table_of(self), store, with_slots=True)
 
     def load_own_variables(self, store: Any) -> None:
-        with eagerly_on_host():
-            stored = keras_files.read(store, f"The file's {self.name}")
-            table = matching.target_of(stored.header.name, stored.source, table_of(self))
-            transfer.replace(table, stored)
+        stored = keras_files.read(store, f"The file's {self.name}")
+        table = matching.target_of(stored.header.name, stored.source, table_of(self))
+        transfer.replace(table, stored)
 
     def get_config(self) -> dict[str, Any]:
         own = "shards", "admit_after", "max_size", "eviction", "max_age", "row_dtype"
@@ -231,18 +226,13 @@ class DynamicEmbedding(base.BaseEmbedding):
 def _default_seed(name: str, partition: Partition) -> int:
     # `keras.utils.set_random_seed` seeds `random`. A made-up name varies from model to model.
     own = random.getrandbits(32) if names.is_made_up(name) else zlib.crc32(name.encode())
-    return int(partition.joined(np.array([own]))[0])
+    return partition.of_each_worker(own)[0]
 
 
 def _local_folder(directory: files.Path) -> str:
     if not files.is_local(path := files.as_path(directory, "directory")):
         raise ValueError(f"directory must be a folder on this machine; got {path}.")
     return os.path.abspath(path)
-
-
-def _key_of(id_: Any) -> int:
-    with eagerly_on_host():
-        return int(hashing.to_keys(inputs.as_tensor([id_], None))[0])
 
 
 def table_of(layer: DynamicEmbedding) -> Table:

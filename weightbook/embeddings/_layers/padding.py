@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from weightbook._base import arguments
 from weightbook.embeddings._layers import inputs
+from weightbook.embeddings._table import hashing
 
 
 def parse(padding_id: Any, key_dtype: str | None) -> tuple[int | str | None, str | None]:
@@ -21,6 +22,10 @@ def parse(padding_id: Any, key_dtype: str | None) -> tuple[int | str | None, str
     raise ValueError(
         f"padding_id must be an integer or a string, like the ids; got {padding_id!r}."
     )
+
+
+def key_of(padding_id: int | str | None) -> int | None:
+    return int(hashing.to_key_array([padding_id])[0]) if isinstance(padding_id, str) else padding_id
 
 
 def is_real(ids: tf.Tensor, padding_id: int | str) -> tf.Tensor:

@@ -64,15 +64,14 @@ def from_named_arrays(array: Callable[[str], np.ndarray], source: str) -> Stored
     return StoredTable(source, header, lambda: header.read_chunks(source, counts, column))
 
 
-def to_bytes(table: Table) -> np.ndarray:
-    """The table without its slots as one array, since `get_weights` gives one for each variable."""
+def to_bytes(table: Table, with_slots: bool) -> np.ndarray:
+    """The table as one array, since `get_weights` gives one for each variable."""
     arrays: dict[str, np.ndarray] = {}
-    write(table, arrays, with_slots=False)
+    write(table, arrays, with_slots)
     return np.frombuffer(safetensors.numpy.save(arrays), np.uint8)
 
 
-def from_bytes(data: np.ndarray, table_name: str) -> StoredTable:
-    source = f"The array for {table_name}"
+def from_bytes(data: np.ndarray, source: str) -> StoredTable:
     if data.dtype != np.uint8:
         raise ValueError(
             f"{source} must be the bytes that get_weights gave; got {data.dtype}. Arithmetic does "

@@ -1,5 +1,6 @@
 """The object through which checkpoints, exporters and copies of a model reach a table."""
 
+import functools
 import zlib
 from typing import Any
 
@@ -9,9 +10,11 @@ import tensorflow as tf
 
 from weightbook._compat import tf_checkpoints
 from weightbook.distribute._cluster.external_state import ExternalState, external_states
-from weightbook.distribute._cluster.world import World, world_of
-from weightbook.embeddings._storage import copies, transfer
+from weightbook.distribute._cluster.world import World, entered, world_of
+from weightbook.distribute._collectives.transfer import broadcast, broadcast_bytes
+from weightbook.embeddings._storage import keras_files, transfer
 from weightbook.embeddings._storage.saved_model import TableLoader
+from weightbook.embeddings._table import calls
 from weightbook.embeddings._table.host import eagerly_on_host
 from weightbook.embeddings._table.partition import Partition
 from weightbook.embeddings._table.table import ROWS, Table
@@ -44,13 +47,13 @@ class TableState(ExternalState, tf_checkpoints.NotAsynchronous, tf_checkpoints.T
         if world.workers > partition.world.workers:  # A copy in their scope is spread over them.
             partition = Partition(world, max(partition.shards, world.workers))
         table = Table(self.name, self.table.options, partition)
-        with eagerly_on_host():
-            transfer.copy(self.table, table)
+        transfer.copy(self.table, table)
         return TableState(table)
 
     def broadcast(self, workers: World, root: int) -> None:
-        if not self.table.partition.is_split:
-            copies.broadcast(self.table, workers, root)
+        if not self.table.partition.is_split:  # Each of Horovod's ranks has the whole table.
+            send = functools.partial(_broadcast, workers, root)
+            calls.Call(send, [self.table], [], []).run(workers)
 
     def nbytes(self) -> int:
         options = self.table.options
@@ -71,3 +74,17 @@ class TableState(ExternalState, tf_checkpoints.NotAsynchronous, tf_checkpoints.T
 def tables_of(layer: keras.Layer) -> list[Table]:
     """The dynamic tables that a layer, or any layer inside it, has created so far."""
     return [state.table for state in external_states(layer.weights)]
+
+
+def _broadcast(workers: World, root: int, tables: list[Table]) -> list[np.ndarray]:
+    """Gives every worker the rows, slots and counters of `root`."""
+    (table,) = tables
+    own = keras_files.to_bytes(table, with_slots=True).tobytes() if workers.worker == root else b""
+    with eagerly_on_host(), entered(workers):
+        is_fresh = broadcast(int(table.is_freshly_loaded()), root)
+        data = np.frombuffer(broadcast_bytes(own, root), np.uint8)
+    # The root loads them too, so that all start their next delta and their expiry afresh.
+    transfer.replace(table, keras_files.from_bytes(data, f"Rank {root}'s {table.name}"))
+    if not is_fresh:  # Otherwise a new optimizer would take over the old slots.
+        table.loaded_at_step = None
+    return []

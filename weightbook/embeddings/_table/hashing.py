@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook._base.flags import Flag
+from weightbook.embeddings._table.host import eagerly_on_host
 
 # The types of id that a table can be made for. Smaller integers count as int64.
 KEY_DTYPES = "int64", "string"
@@ -22,6 +23,12 @@ def to_keys(ids: tf.Tensor) -> tf.Tensor:
     if ids.dtype == tf.string:
         return tf.bitcast(tf.fingerprint(ids), tf.int64)
     return tf.cast(ids, tf.int64)
+
+
+def to_key_array(ids: Any) -> np.ndarray:
+    """`to_keys` in NumPy, even while a function is being traced."""
+    with eagerly_on_host():
+        return to_keys(tf.convert_to_tensor(ids)).numpy()
 
 
 def shard_of(keys: Any, shards: int) -> tf.Tensor:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -92,26 +93,26 @@ class Partition:
             return strings.split_tensor(*map(self.all_gather, strings.join_tensor(rows)))
         return gather_rows(self.world, rows)[0]
 
-    def all_gather_text(self, text: str) -> list[str]:
-        """The text of each worker."""
-        return [x.decode() for x in self.all_gather([text]).numpy()] if self.is_split else [text]
+    def of_each_worker(self, value: Any) -> list[Any]:
+        """What each worker passes, which may be anything that JSON holds."""
+        texts = self.joined(np.array([json.dumps(value).encode()], object))
+        return [json.loads(text) for text in texts]
+
+    def all_agree(self, value: Any) -> bool:
+        """Whether the value has the same `repr` on all workers."""
+        return len(set(self.of_each_worker(repr(value)))) == 1
 
     def run_or_fail_together(self, action: Callable[[], T]) -> T:
         """Calls `action`. If it raises ValueError or OSError on any worker, all of them raise."""
-        failure: Exception | None = None
         try:
             result = action()
         except (ValueError, OSError) as error:
-            failure = error
-        kind = "OSError" if isinstance(failure, OSError) else "ValueError"
-        reports = self.all_gather_text(f"{kind} {failure}" if failure else "")
-        if failure:
-            raise failure
-        for worker, report in enumerate(reports):
-            if report:
-                kind, _, message = report.partition(" ")
-                error_class = OSError if kind == "OSError" else ValueError
-                raise error_class(f"On worker {worker}: {message}")
+            self.of_each_worker({"message": str(error), "is_os_error": isinstance(error, OSError)})
+            raise
+        for worker, failure in enumerate(self.of_each_worker(None)):
+            if failure:
+                error_class = OSError if failure["is_os_error"] else ValueError
+                raise error_class(f"On worker {worker}: {failure['message']}")
         return result
 
 

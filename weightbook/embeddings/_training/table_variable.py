@@ -11,8 +11,9 @@ import tensorflow as tf
 from weightbook._compat import tf_functions, tf_gradients, tf_restore
 from weightbook.distribute._cluster.external_state import StandIn
 from weightbook.distribute._cluster.world import World
-from weightbook.embeddings._storage import checks, copies, keras_files, matching, transfer
-from weightbook.embeddings._table.host import HOST, eagerly_on_host
+from weightbook.embeddings._storage import checks, keras_files, matching, transfer
+from weightbook.embeddings._table.host import HOST
+from weightbook.embeddings._table.partition import Partition
 from weightbook.embeddings._table.table import Table
 
 # A gradient's indices are the keys, XORed with this arbitrary number. The branch of a tf.cond that
@@ -67,7 +68,12 @@ class TableVariable(StandIn, tf_restore.NeverRestored, keras.Variable):
             )
         gradient = self.check_gradient(gradient)
         if self.table.key_dtype == "string":
-            copies.share_texts(self.table, workers, tf.cast(gradient.indices, tf.int64) ^ KEY_MASK)
+            # Only this worker has looked these keys up, and so knows their strings.
+            texts, everyone = self.table.recent_texts, Partition(workers, workers.workers)
+            with tf.device(HOST):
+                keys = tf.unique(tf.cast(gradient.indices, tf.int64) ^ KEY_MASK).y
+                all_texts = everyone.all_gather(texts.lookup(keys))
+                texts.insert(everyone.all_gather(keys), all_texts)
 
     @property
     def overwrite_with_gradient(self) -> bool:
@@ -85,8 +91,7 @@ class TableVariable(StandIn, tf_restore.NeverRestored, keras.Variable):
 
     def numpy(self) -> np.ndarray:
         checks.check_eager("get_weights")
-        with eagerly_on_host():
-            return keras_files.to_bytes(self.table)
+        return keras_files.to_bytes(self.table, with_slots=False)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
@@ -95,11 +100,9 @@ class TableVariable(StandIn, tf_restore.NeverRestored, keras.Variable):
         if len(np.shape(value)) != 1:
             return super().assign(value)
         checks.check_eager("set_weights")
-        with eagerly_on_host():
-            stored = keras_files.from_bytes(np.asarray(value), self.table.name)
-            transfer.replace_rows(
-                matching.target_of(stored.header.name, stored.source, self.table), stored
-            )
+        stored = keras_files.from_bytes(np.asarray(value), f"The array for {self.table.name}")
+        table = matching.target_of(stored.header.name, stored.source, self.table)
+        transfer.replace_rows(table, stored)
         return value
 
     @property

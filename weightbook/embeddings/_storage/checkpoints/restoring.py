@@ -69,7 +69,7 @@ def check_together(tables: Iterable[Table], check: Callable[[], Checked], prefix
     """Calls `check`. All workers raise if it fails on any, or if they read different tables."""
     partition = with_most_workers(table.partition for table in tables)
     checked = partition.run_or_fail_together(check)
-    if len(set(partition.all_gather_text(repr([x.header for _, x, _ in checked])))) > 1:
+    if not partition.all_agree([stored.header for _, stored, _ in checked]):
         raise ValueError(
             f"The workers are restoring different checkpoints; this one has {prefix}. No table was "
             "changed. Give all of them the chief's."

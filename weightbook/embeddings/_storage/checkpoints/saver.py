@@ -107,7 +107,7 @@ def _in_python(function: Callable[[tf.Tensor], tf.Tensor], text: Any) -> tf.Tens
 
 
 def _chiefs_prefix(partition: Partition, own: str) -> str:
-    return partition.all_gather_text(_absolute(own))[0]
+    return partition.of_each_worker(_absolute(own))[0]
 
 
 def _absolute(prefix: str) -> str:
@@ -139,7 +139,7 @@ def _write_own_shards(
     # Workers that export to one folder each write their own graph there, and any may be the last.
     # So the checkpoint must hold the path under the name that each of these graphs looks for.
     path_tensors = {
-        path: dict.fromkeys(partition.all_gather_text(entry.path_tensor), path)
+        path: dict.fromkeys(partition.of_each_worker(entry.path_tensor), path)
         for path, entry in entries.items()
         if entry.path_tensor
     }
