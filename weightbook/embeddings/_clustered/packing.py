@@ -1,6 +1,5 @@
 """Fits a codebook to each column of a table, and packs its rows."""
 
-from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ from weightbook._base import flags, packing
 from weightbook.embeddings._storage import checks
 from weightbook.embeddings._table import hashing
 from weightbook.embeddings._table.host import eagerly_on_host
+from weightbook.embeddings._table.store import Chunks
 
 # A row's centroids are multiplied by one of these. The code 0 marks a row that has been removed.
 UNSCALED = 128
@@ -20,9 +20,6 @@ SCALES = (2 ** ((np.arange(256) - UNSCALED) / 8)).astype(np.float32)
 _SAMPLE_SIZE = 2**17
 # Whether scales pay is tried on this many. They also take time, and so must clearly pay.
 _TRIAL_SIZE, _LEAST_GAIN = 2**12, 1.2
-
-# Reads some "keys" and their "values" from the start on each call, a chunk at a time.
-Chunks = Callable[[], Iterable[dict[str, np.ndarray]]]
 
 
 class Packed(NamedTuple):

@@ -15,10 +15,11 @@ import tensorflow as tf
 from weightbook._compat import tf_checkpoints, tf_functions
 from weightbook.distribute._cluster.external_state import ExternalState
 from weightbook.embeddings._clustered import packing, snapshots
-from weightbook.embeddings._clustered.packing import Chunks, Packed
+from weightbook.embeddings._clustered.packing import Packed
 from weightbook.embeddings._clustered.snapshots import Layout, SearchedSnapshot, Snapshot
 from weightbook.embeddings._table import retrieval, strings
 from weightbook.embeddings._table.initial_rows import InitialRows
+from weightbook.embeddings._table.store import Chunks
 
 # `recent` is merged when it has more than one in so many of the table's keys.
 _MERGE_RATIO = 32

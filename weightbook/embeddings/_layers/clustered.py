@@ -1,9 +1,8 @@
 """`ClusteredEmbedding`, the small and frozen table that is served in a dynamic one's place."""
 
-import collections
 import functools
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -15,13 +14,13 @@ from weightbook._compat import tf_functions, tf_restore
 from weightbook.distribute._cluster.chief import outside_scope
 from weightbook.embeddings._clustered import snapshots, updates
 from weightbook.embeddings._clustered.lookup import PackedRows
-from weightbook.embeddings._clustered.packing import Chunks, Packed
+from weightbook.embeddings._clustered.packing import Packed
 from weightbook.embeddings._layers.base import BaseEmbedding
 from weightbook.embeddings._storage import matching
 from weightbook.embeddings._storage.checkpoints import clustered_tables
 from weightbook.embeddings._storage.labels import Label, Labelled
-from weightbook.embeddings._storage.schema import Header
 from weightbook.embeddings._table import hashing, initial_rows, sorted_rows, strings
+from weightbook.embeddings._table.store import Chunks
 from weightbook.embeddings._table.table import Delta
 
 # Version 2 added `seed`, `row_scales` and `text_bytes`.
@@ -210,7 +209,7 @@ class ClusteredEmbedding(Labelled, BaseEmbedding):
 
 
 class Receiver:
-    """What `apply_delta` does to a clustered table."""
+    """What `apply_delta` does to a clustered table. It has a place and a seed, as `Table` has."""
 
     def __init__(self, layer: ClusteredEmbedding) -> None:
         self._layer, self._updates = layer, layer._updates  # noqa: SLF001
@@ -225,11 +224,8 @@ class Receiver:
     def last_delta(self, delta: Delta | None) -> None:
         self._layer._last_delta = delta and (*delta, self._checksum())  # noqa: SLF001
 
-    def prepare(self, chunks: Iterable[Any], source: str) -> None:
-        collections.deque(chunks, maxlen=0)
-
-    def take_seed(self, header: Header) -> None:
-        self._layer._take_seed(header.seed)  # noqa: SLF001
+    def take_seed(self, seed: int) -> None:
+        self._layer._take_seed(seed)  # noqa: SLF001
 
     def replace(self, chunks: Chunks, count: int) -> None:
         self._updates.replace(self._noting_texts(chunks), count)

@@ -15,13 +15,7 @@ from weightbook._base import arguments, files
 from weightbook.embeddings._layers import clustered, delta_models, delta_parts
 from weightbook.embeddings._layers.base import BaseEmbedding
 from weightbook.embeddings._layers.dynamic import DynamicEmbedding, table_of
-from weightbook.embeddings._storage import (
-    changes,
-    checks,
-    delta_files,
-    keras_files,
-    matching,
-)
+from weightbook.embeddings._storage import changes, checks, delta_files, matching, transfer
 from weightbook.embeddings._storage.delta_files import Manifest, Reader
 from weightbook.embeddings._table import initial_rows
 from weightbook.embeddings._table.host import eagerly_on_host
@@ -87,8 +81,7 @@ def save_delta(model: keras.Layer, path: files.Path, *, full: bool = False) -> N
 
         def arrays() -> Iterator[tuple[str, np.ndarray]]:
             for i, sender in senders.items():
-                rows = keras_files.named_arrays(sender.header, ((ROWS, x) for x in sender.chunks()))
-                yield from delta_files.table_arrays(i, rows, sender.removed())
+                yield from delta_files.table_arrays(i, sender)
             values = (
                 delta_models.checked(w, delta_models.served_values(w), model.name) for w in weights
             )
@@ -162,7 +155,7 @@ def apply_delta(model: keras.Layer, path: files.Path) -> None:
         if not delta_models.is_traced(layers):
             _assets.follow_variables(model)
         for update in updates:
-            update.receiver.last_delta = reader.manifest.delta
+            update.table.last_delta = reader.manifest.delta
 
 
 def _table_layers(model: keras.Layer, function: str) -> list[BaseEmbedding]:
@@ -206,11 +199,9 @@ class _Update:
         self._layer, self._stored = layer, reader.table(position)
         self._series = reader.manifest.delta.series
         is_dynamic = isinstance(layer, DynamicEmbedding)
-        self.receiver: Any = (
-            changes.Receiver(table_of(layer)) if is_dynamic else clustered.Receiver(layer)
-        )
+        self.table = table_of(layer) if is_dynamic else clustered.Receiver(layer)
         self._is_full, self._removed = reader.manifest.after is None, reader.removed(position)
-        _check_order(reader, layer, self.receiver.last_delta)
+        _check_order(reader, layer, self.table.last_delta)
         checks.check_header(self._stored, layer.name, layer.output_dim, layer.key_dtype)
         ours, theirs = delta_models.table_settings(layer), reader.manifest.table_settings[position]
         if initial_rows.has_seed(layer.initializer):
@@ -218,29 +209,37 @@ class _Update:
         # Version 1 does not tell the seed.
         theirs = theirs and theirs | {"seed": self._stored.header.seed}
         delta_models.check_settings(ours, theirs, layer.name, reader.path)
-        self._count = 0
-        self.receiver.prepare(self._checked_chunks(), self._stored.source)
+        keys = [np.zeros(0, np.int64)]
+        for chunk in self._chunks():
+            checks.check_finite(chunk["values"], self._stored.source)
+            if isinstance(self.table, Table):
+                checks.check_range(self.table, chunk["values"], self._stored.source)
+            keys.append(chunk["keys"])
+        self._keys = np.concatenate(keys)
+        if isinstance(self.table, Table):
+            transfer.reserve(self.table, self._keys)
 
     def apply(self) -> None:
-        if (last := self.receiver.last_delta) and last.series != self._series:
-            _left.setdefault(self._layer, set()).add(last.series)
-        self.receiver.last_delta = None  # If this is interrupted, only a full delta can mend it.
-        if key_dtype := self._stored.header.key_dtype:
-            self._layer._accept_dtype(key_dtype)  # noqa: SLF001
-        self.receiver.take_seed(self._stored.header)
-        if self._is_full:
-            self.receiver.replace(self._chunks, self._count)
+        table, header = self.table, self._stored.header
+        if table.last_delta and table.last_delta.series != self._series:
+            _left.setdefault(self._layer, set()).add(table.last_delta.series)
+        table.last_delta = None  # If this is interrupted, only a full delta can mend it.
+        if header.key_dtype:
+            self._layer._accept_dtype(header.key_dtype)  # noqa: SLF001
+        table.take_seed(header.seed)
+        if isinstance(table, Table):
+            with table.lock.unchanged:
+                removed = table.rows.other_keys(self._keys) if self._is_full else self._removed
+            for chunk in self._chunks():  # Lookups wait for one chunk at the most.
+                transfer.put(table, ROWS, chunk)
+            transfer.remove(table, removed)
+        elif self._is_full:
+            table.replace(self._chunks, len(self._keys))
         else:
-            self.receiver.change(self._chunks, self._removed)
+            table.change(self._chunks, self._removed)
 
     def _chunks(self) -> Iterator[dict[str, np.ndarray]]:
         return (columns for _, columns in self._stored.chunks())
-
-    def _checked_chunks(self) -> Iterator[dict[str, np.ndarray]]:
-        for chunk in self._chunks():
-            checks.check_finite(chunk["values"], self._stored.source)
-            self._count += len(chunk["keys"])
-            yield chunk
 
 
 def _check_order(reader: Reader, layer: keras.Layer, last: Delta | None) -> None:

@@ -1,15 +1,13 @@
-"""Takes what has changed out of a dynamic table, and puts it into another."""
+"""Takes what has changed out of a dynamic table, for a delta."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from weightbook.embeddings._storage import checks, transfer
-from weightbook.embeddings._storage.schema import Header
-from weightbook.embeddings._table.store import Columns, Store
+from weightbook.embeddings._storage.schema import Chunk
+from weightbook.embeddings._table.store import Store
 from weightbook.embeddings._table.table import ROWS, ChangeLog, Delta, Table
-
-Chunks = Callable[[], Iterable[Columns]]
 
 
 class Sender:
@@ -31,11 +29,11 @@ class Sender:
                 self._keys, self._removed = keys[is_here], keys[~is_here]
             self._log.stores.append(Store())
 
-    def chunks(self) -> Iterator[Columns]:
+    def chunks(self) -> Iterator[Chunk]:
         """The rows of all workers. Every worker must read to the end."""
         for chunk in transfer.all_chunks(self._table, self.header, ROWS, self._keys):
             checks.check_finite(chunk["values"], self._table.name)
-            yield chunk
+            yield ROWS, chunk
 
     def removed(self) -> np.ndarray:
         """The removed keys of all workers."""
@@ -51,45 +49,3 @@ def logged(table: Table) -> int:
     """How many entries the logs of all workers have."""
     stores = table.changes.stores if table.changes else []
     return int(table.partition.total(sum(store.size + 1 for store in stores)))
-
-
-class Receiver:
-    """What `apply_delta` does to a dynamic table. Lookups wait for one chunk at the most."""
-
-    def __init__(self, table: Table) -> None:
-        self._table = table
-
-    @property
-    def last_delta(self) -> Delta | None:
-        return self._table.last_delta
-
-    @last_delta.setter
-    def last_delta(self, delta: Delta | None) -> None:
-        self._table.last_delta = delta
-
-    def prepare(self, chunks: Iterable[Columns], source: str) -> None:
-        """Raises if the table cannot take these rows."""
-
-        def checked() -> Iterator[np.ndarray]:
-            for chunk in chunks:
-                checks.check_range(self._table, chunk["values"], source)
-                yield chunk["keys"]
-
-        transfer.reserve(self._table, checked())
-
-    def take_seed(self, header: Header) -> None:
-        self._table.take_seed(header.seed)
-
-    def replace(self, chunks: Chunks, count: int) -> None:
-        before = transfer.keys_of(self._table, ROWS)
-        came = Store()
-        for chunk in chunks():
-            transfer.put(self._table, ROWS, chunk)
-            if len(before):
-                came.put({"keys": np.unique(chunk["keys"])})
-        transfer.remove(self._table, before[~came.contains(before)])
-
-    def change(self, chunks: Chunks, removed: np.ndarray) -> None:
-        for chunk in chunks():
-            transfer.put(self._table, ROWS, chunk)
-        transfer.remove(self._table, removed)

@@ -12,6 +12,7 @@ import numpy as np
 
 from weightbook._base import damage, files
 from weightbook.embeddings._storage import keras_files, schema
+from weightbook.embeddings._storage.changes import Sender
 from weightbook.embeddings._storage.schema import StoredTable
 from weightbook.embeddings._table.table import Delta
 
@@ -50,8 +51,10 @@ class Manifest:
     sources: dict[str, list[str]]
 
 
-def table_arrays(position: int, rows: NamedArrays, removed: np.ndarray) -> NamedArrays:
-    yield from ((f"tables/{position}/{name}", array) for name, array in rows)
+def table_arrays(position: int, sender: Sender) -> NamedArrays:
+    removed = sender.removed()
+    for name, array in keras_files.named_arrays(sender.header, sender.chunks()):
+        yield f"tables/{position}/{name}", array
     yield f"tables/{position}/removed", removed
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -122,16 +122,12 @@ def remove(table: Table, keys: np.ndarray) -> None:
             table.remove(part, distinct)
 
 
-def reserve(table: Table, chunks: Iterable[np.ndarray]) -> None:
+def reserve(table: Table, keys: np.ndarray) -> None:
     """Makes room for these keys, so that a full disk fails before any of them is written."""
-    new = 0
-    for keys in chunks:
-        if table.options.directory:
-            own = table.partition.select_own({"keys": stores.as_keys(keys)})["keys"]
-            new += int(np.count_nonzero(~table.rows.contains(own)))
-    if new:
+    if table.options.directory:
+        new = np.count_nonzero(~table.rows.contains(table.partition.own_keys(keys)))
         with table.lock:
-            table.rows.reserve(table.rows.size + new)
+            table.rows.reserve(table.rows.size + int(new))
 
 
 def check_and_count(table: Table, stored: StoredTable) -> dict[str, int]:
@@ -140,15 +136,21 @@ def check_and_count(table: Table, stored: StoredTable) -> dict[str, int]:
     Returns:
         How many of its keys this worker owns, for each part.
     """
-    checks.check_header(stored, table.name, table.options.width, table.key_dtype)
     counts = dict.fromkeys(table.stores, 0)
-    for part, columns in stored.chunks():
-        if part in counts:
-            checks.check_range(table, columns.get("values", ()), stored.source)
-            counts[part] += table.partition.count_own(stores.as_keys(columns["keys"]))
+    for part, keys in _checked_keys(table, stored):
+        counts[part] += len(table.partition.own_keys(keys))
     with table.lock:
         table.rows.reserve(counts[ROWS])
     return counts
+
+
+def _checked_keys(table: Table, stored: StoredTable) -> Iterator[tuple[str, np.ndarray]]:
+    """The part and the keys of each chunk, once it is known that the table can take that."""
+    checks.check_header(stored, table.name, table.options.width, table.key_dtype)
+    for part, columns in stored.chunks():
+        if part in table.stores:
+            checks.check_range(table, columns.get("values", ()), stored.source)
+            yield part, stores.as_keys(columns["keys"])
 
 
 def replace(table: Table, stored: StoredTable, counts: dict[str, int] | None = None) -> None:
@@ -187,17 +189,14 @@ def replace_rows(table: Table, stored: StoredTable) -> None:
 
     That is how `set_weights` treats an ordinary variable, whose optimizer it does not touch.
     """
-    checks.check_header(stored, table.name, table.options.width, table.key_dtype)
     # This pass also finds any damage before the table changes.
     kept = {part: [np.zeros(0, np.int64)] for part in table.stores}
-    for part, columns in stored.chunks():
-        if part in kept:
-            checks.check_range(table, columns.get("values", ()), stored.source)
-            kept[part].append(columns["keys"])
-    reserve(table, kept[ROWS])
+    for part, keys in _checked_keys(table, stored):
+        kept[part].append(keys)
+    reserve(table, np.concatenate(kept[ROWS]))
     with table.lock:
         for part, store in table.stores.items():
-            table.remove(part, np.setdiff1d(store["keys"], np.concatenate(kept[part]), True))
+            table.remove(part, store.other_keys(np.concatenate(kept[part])))
     table.loaded_at_step = stored.header.step if table.is_freshly_loaded() else None
     _load(table, stored, with_slots=False)
 
@@ -212,7 +211,7 @@ def copy(source: Table, target: Table) -> None:
     def chunks() -> Iterator[Chunk]:
         return ((part, x) for part in source.stores for x in own_chunks(source, header, part))
 
-    counts = {part: target.partition.count_own(keys_of(source, part)) for part in source.stores}
+    counts = {p: len(target.partition.own_keys(keys_of(source, p))) for p in source.stores}
     replace(target, StoredTable(source.name, header, chunks), counts)
 
 

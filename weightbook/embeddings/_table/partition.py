@@ -66,9 +66,8 @@ class Partition:
         is_own = self.shard_of(columns["keys"]) % self.world.workers == self.world.worker
         return {name: values[is_own] for name, values in columns.items()}
 
-    def count_own(self, keys: Any) -> int:
-        """How many of the keys belong to this worker."""
-        return len(self.select_own({"keys": keys})["keys"])
+    def own_keys(self, keys: np.ndarray) -> np.ndarray:
+        return self.select_own({"keys": keys})["keys"]
 
     def total(self, value: Any) -> Any:
         """The sum of the workers' numbers or arrays."""

@@ -14,6 +14,8 @@ from weightbook.embeddings._table.threads import Job
 
 # An array with an entry for each of some keys, by the name of its column.
 Columns = dict[str, np.ndarray]
+# Reads some rows from the start on each call, a chunk at a time.
+Chunks = Callable[[], Iterable[Columns]]
 # Takes the positions of the new keys among some keys, and those keys. Returns any of their columns.
 NewColumns = Callable[[np.ndarray, np.ndarray], Mapping[str, Any]]
 
@@ -38,6 +40,11 @@ class Store:
 
     def contains(self, keys: np.ndarray) -> np.ndarray:
         return _loops.index.find(self._index, keys) >= 0
+
+    def other_keys(self, keys: np.ndarray) -> np.ndarray:
+        """The keys that are here, and not among these."""
+        rows = _loops.index.find(self._index, keys)
+        return np.delete(self["keys"], rows[rows >= 0])
 
     def read(self, keys: np.ndarray, names: Iterable[str]) -> Columns:
         """These columns, for those of the keys that are here."""

@@ -91,7 +91,7 @@ class Step:
                 stack.enter_context(table.lock)
             for table, batch in zip(tables, batches, strict=True):
                 if table.options.directory:  # A full disk must change no table.
-                    transfer.reserve(table, [batch["keys"]])
+                    transfer.reserve(table, batch["keys"])
             self.update.apply(list(map(_admitted, tables, batches)), learning_rate, int(step))
             for table in tables:
                 if table.options.max_age:
