@@ -11,7 +11,7 @@ import tensorflow as tf
 from weightbook._compat import tf_checkpoints
 from weightbook.distribute._cluster.external_state import ExternalState, external_states
 from weightbook.distribute._cluster.world import World, entered, world_of
-from weightbook.distribute._collectives.transfer import broadcast, broadcast_bytes
+from weightbook.distribute._collectives.transfer import broadcast_bytes
 from weightbook.embeddings._storage import keras_files, transfer
 from weightbook.embeddings._storage.saved_model import TableLoader
 from weightbook.embeddings._table import calls
@@ -81,7 +81,7 @@ def _broadcast(workers: World, root: int, tables: list[Table]) -> list[np.ndarra
     (table,) = tables
     own = keras_files.to_bytes(table, with_slots=True).tobytes() if workers.worker == root else b""
     with eagerly_on_host(), entered(workers):
-        is_fresh = broadcast(int(table.is_freshly_loaded()), root)
+        is_fresh = broadcast_bytes(bytes([table.is_freshly_loaded()]), root)[0]
         data = np.frombuffer(broadcast_bytes(own, root), np.uint8)
     # The root loads them too, so that all start their next delta and their expiry afresh.
     transfer.replace(table, keras_files.from_bytes(data, f"Rank {root}'s {table.name}"))

@@ -5,7 +5,6 @@ shards, so no worker ever holds a whole table.
 """
 
 import contextlib
-import dataclasses
 import functools
 import os
 import tempfile
@@ -37,29 +36,6 @@ CLASSES = TableState, TableLoader
 _POLL_SECONDS = 0.02
 
 
-@dataclasses.dataclass
-class _TableToSave:
-    """A table, and how much of it to write.
-
-    Attributes:
-        table: The table.
-        rows_only: Whether it is only exported for serving, and so needs no slots or counters.
-        path_tensor: In a SavedModel, the tensor that must tell the `TableLoader` the table's path.
-    """
-
-    table: Table
-    rows_only: bool
-    path_tensor: str | None = None
-
-    def write(self, prefix: str, path: str, shard: int, extra: dict[str, Any]) -> None:
-        table = self.table
-        header = transfer.rows_only_header(table) if self.rows_only else transfer.header_of(table)
-        parts = [ROWS] if self.rows_only else table.stores
-        chunks = (c for part in parts for c in transfer.shard_chunks(table, header, part, shard))
-        name = shard_files.shard_name(path, shard, table.partition.shards)
-        shard_files.write(prefix, shard_files.shard_tensors(name, header, chunks) | extra)
-
-
 def choose_prefix(objects: Callable[[], list[Any]], prefix: Any) -> Any:
     """Where this worker's checkpoint goes. It has no shards, so it must not replace the chief's."""
     if not has_other_workers():
@@ -82,20 +58,18 @@ def save(trackables: Mapping[str, Any], saver_prefix: tf.Tensor) -> list[tf.Tens
     # An export also traces a saver into its graph. That one leaves tables to `TableLoader`.
     if tf_functions.is_saving():
         return []
-    entries = _tables_to_save(trackables)
-    partition = with_most_workers(entry.table.partition for entry in entries.values())
+    tables = _tables_by_path(trackables)
+    partition = with_most_workers(table.partition for table in tables.values())
 
     def write(saver_prefix: tf.Tensor) -> tf.Tensor:
         with eagerly_on_host():
             prefix = tf_checkpoints.checkpoint_prefix(saver_prefix.numpy().decode(), NAME)
-            shard_prefixes = _write_own_shards(
-                entries, partition, _chiefs_prefix(partition, prefix)
-            )
+            prefixes = _write_own_shards(trackables, partition, _chiefs_prefix(partition, prefix))
         if not partition.is_chief:
-            _wait_until_merged(shard_prefixes[-1])
-        return tf.constant(shard_prefixes)
+            _wait_until_merged(prefixes[-1])
+        return tf.constant(prefixes)
 
-    count = sum(entry.table.partition.shards for entry in entries.values())
+    count = sum(table.partition.shards for table in tables.values())
     prefixes = _in_python(write, saver_prefix)
     return tf.unstack(prefixes, count) if partition.is_chief else []
 
@@ -114,50 +88,58 @@ def _absolute(prefix: str) -> str:
     return os.path.realpath(prefix) if files.is_local(prefix) else prefix
 
 
-def _tables_to_save(trackables: Mapping[str, Any]) -> dict[str, _TableToSave]:
+def _tables_by_path(trackables: Mapping[str, Any]) -> dict[str, Table]:
     """Each table once, sorted by path. A SavedModel may hold its state, its loader, or both."""
-    entries = {
-        path: _TableToSave(state.table, rows_only=False)
-        for path, state in trackables.items()
-        if isinstance(state, TableState)
+    with_state = {x.table for x in trackables.values() if isinstance(x, TableState)}
+    return {
+        path: x.table
+        for path, x in sorted(trackables.items())
+        if isinstance(x, TableState) or x.table not in with_state
     }
-    for path, loader in trackables.items():
-        if isinstance(loader, TableLoader):
-            entry = next((e for e in entries.values() if e.table is loader.table), None)
-            entry = entry or entries.setdefault(path, _TableToSave(loader.table, rows_only=True))
-            entry.path_tensor = loader.path_tensor
-    return dict(sorted(entries.items()))
 
 
 def _write_own_shards(
-    entries: dict[str, _TableToSave], partition: Partition, chief_prefix: str
+    trackables: Mapping[str, Any], partition: Partition, chief_prefix: str
 ) -> list[str]:
     """Writes beside the chief's checkpoint, and returns the prefixes of every worker's shards."""
-    shards = [(p, s) for p, entry in entries.items() for s in range(entry.table.partition.shards)]
+    tables = _tables_by_path(trackables)
+    shards = [(path, s) for path, table in tables.items() for s in range(table.partition.shards)]
     start = tf_checkpoints.temporary_prefix(chief_prefix)
     prefixes = [f"{start}shard-{i:05}" for i in range(len(shards))]
-    # Workers that export to one folder each write their own graph there, and any may be the last.
-    # So the checkpoint must hold the path under the name that each of these graphs looks for.
+    # In a SavedModel, a tensor tells each `TableLoader` its table's path. Workers that export to
+    # one folder each write their own graph there, and any may be the last. So the checkpoint must
+    # hold the path under the name that each of these graphs looks for.
+    names = {x.table: x.path_tensor for x in trackables.values() if isinstance(x, TableLoader)}
     path_tensors = {
-        path: dict.fromkeys(partition.of_each_worker(entry.path_tensor), path)
-        for path, entry in entries.items()
-        if entry.path_tensor
+        path: dict.fromkeys(partition.of_each_worker(names[table]), path)
+        for path, table in tables.items()
+        if table in names
     }
 
     def write() -> None:
         for (path, shard), prefix in zip(shards, prefixes, strict=True):
-            own = entries[path].table.partition
+            own = tables[path].partition
             # Every worker has all of a table that is not split, and the chief writes it.
             if shard in own.own_shards and (own.is_split or partition.is_chief):
                 extra = path_tensors.get(path, {}) if shard == 0 else {}
-                entries[path].write(prefix, path, shard, extra)
+                shard_files.write(prefix, _tensors(trackables[path], path, shard) | extra)
 
     # Another thread's step waits, so that all the shards of a table are from the same moment.
     with contextlib.ExitStack() as stack:
-        for entry in sorted(entries.values(), key=lambda entry: entry.table.id):
-            stack.enter_context(entry.table.lock.unchanged)
+        for table in sorted(tables.values(), key=lambda table: table.id):
+            stack.enter_context(table.lock.unchanged)
         partition.run_or_fail_together(write)
     return prefixes
+
+
+def _tensors(holder: TableState | TableLoader, path: str, shard: int) -> dict[str, Any]:
+    """One shard. A table that is only exported for serving needs no slots or counters."""
+    table, is_served = holder.table, isinstance(holder, TableLoader)
+    header = transfer.rows_only_header(table) if is_served else transfer.header_of(table)
+    parts = [ROWS] if is_served else table.stores
+    chunks = (x for part in parts for x in transfer.shard_chunks(table, header, part, shard))
+    name = shard_files.shard_name(path, shard, table.partition.shards)
+    return shard_files.shard_tensors(name, header, chunks)
 
 
 def _wait_until_merged(shard_prefix: str) -> None:
