@@ -1,6 +1,8 @@
 """Tables in TensorFlow's checkpoints."""
 
+import os
 import shutil
+import signal
 import warnings
 from unittest import mock
 
@@ -27,6 +29,15 @@ layer.assign(np.arange(90), np.zeros((90, 2)))
 write = shard_files.write
 shard_files.write = lambda p, t: os.kill(os.getpid(), 9) if p.endswith("2") else write(p, t)
 manager.save()
+"""
+
+_ENDED_WITH_A_SCRATCH_FOLDER = """
+import os, signal
+from weightbook.embeddings._storage.checkpoints import saver
+open(os.path.join(saver._scratch_folder(), "unused"), "w").close()
+print(saver._scratch_folder(), flush=True)
+assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+os.kill(os.getpid(), signal.SIGTERM)
 """
 
 
@@ -246,6 +257,11 @@ class CheckpointTest(support.TestCase):
         other = DynamicEmbedding(2)
         tf.train.Checkpoint(table=other).restore(manager.save())
         self.assertSameTable(layer, other)
+
+    def test_sigterm_leaves_no_scratch_folder(self):
+        result = helpers.python("-c", _ENDED_WITH_A_SCRATCH_FOLDER, check=False)
+        self.assertEqual(result.returncode, -signal.SIGTERM, result.stderr)
+        self.assertFalse(os.path.exists(result.stdout.strip()))
 
 
 if __name__ == "__main__":

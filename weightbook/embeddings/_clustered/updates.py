@@ -6,7 +6,6 @@ have changed since. A delta rewrites only the small one, until that has grown en
 """
 
 from collections.abc import Callable, Iterator
-from concurrent import futures
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from weightbook.embeddings._clustered import packing, snapshots
 from weightbook.embeddings._clustered.packing import Packed
 from weightbook.embeddings._clustered.snapshots import Layout, SearchedSnapshot, Snapshot
 from weightbook.embeddings._table import retrieval, strings
+from weightbook.embeddings._table.host import in_new_thread
 from weightbook.embeddings._table.initial_rows import InitialRows
 from weightbook.embeddings._table.store import Chunks
 
@@ -45,11 +45,11 @@ class Updates(ExternalState, tf_checkpoints.Trackable):
         self.count: int | None = None
         self._variables: list[tf.Variable] = []
         empty = layout.write(self._no_rows(), initial.salt, count=-1)
-        self._merged, self._recent = _eagerly(
+        self._merged, self._recent = in_new_thread(
             lambda: [tf.Variable(empty, trainable=False, shape=[None]) for _ in range(2)]
         )
         table = tf.lookup.experimental.MutableHashTable
-        self.texts = _eagerly(lambda: table(tf.int64, tf.string, "")) if has_texts else None
+        self.texts = in_new_thread(lambda: table(tf.int64, tf.string, "")) if has_texts else None
 
     def saved_model_children(self) -> dict[str, Any]:
         texts = {} if self.texts is None else {"texts": self.texts}
@@ -79,7 +79,7 @@ class Updates(ExternalState, tf_checkpoints.Trackable):
                 arrays += strings.with_ends(self.texts.lookup(tf.constant(rows.keys)).numpy())
             return [tf.Variable(array, trainable=False) for array in arrays]
 
-        self._variables = self._variables or _eagerly(make)
+        self._variables = self._variables or in_new_thread(make)
         return self._variables[position]
 
     def centroids(self) -> np.ndarray:
@@ -146,12 +146,6 @@ class Updates(ExternalState, tf_checkpoints.Trackable):
 
     def _no_rows(self) -> Packed:
         return Packed.empty(self.layout.width, self.layout.bits, self.layout.dtype)
-
-
-def _eagerly(function: Callable[[], Any]) -> Any:
-    """Calls `function` in a new thread, which is outside any strategy's scope, trace or export."""
-    with futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(function).result()
 
 
 def _traced_once(function: Callable[..., Any]) -> Callable[..., Any]:

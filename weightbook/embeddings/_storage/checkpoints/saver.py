@@ -4,17 +4,17 @@ TensorFlow calls `save` with all the tables of a checkpoint. Each worker writes 
 shards, so no worker ever holds a whole table.
 """
 
+import atexit
 import contextlib
 import functools
 import os
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from weightbook._base import files
+from weightbook._base import files, leftovers
 from weightbook._compat import tf_checkpoints, tf_functions
 from weightbook.distribute._cluster.world import (
     has_other_workers,
@@ -25,7 +25,7 @@ from weightbook.embeddings._storage import transfer
 from weightbook.embeddings._storage.checkpoints import shard_files
 from weightbook.embeddings._storage.saved_model import TableLoader
 from weightbook.embeddings._storage.state import TableState
-from weightbook.embeddings._table.host import eagerly_on_host
+from weightbook.embeddings._table.host import eagerly_on_host, in_new_thread
 from weightbook.embeddings._table.partition import Partition, with_most_workers
 from weightbook.embeddings._table.table import ROWS, Table
 
@@ -46,7 +46,7 @@ def choose_prefix(objects: Callable[[], list[Any]], prefix: Any) -> Any:
         with eagerly_on_host():
             own = tensor.numpy().decode()
             if _chiefs_prefix(partition, own) == _absolute(own) and not partition.is_chief:
-                own = os.path.join(_scratch_folder().name, "unused")
+                own = os.path.join(_scratch_folder(), "unused")
             tf.io.gfile.makedirs(os.path.dirname(own) or ".")  # TensorFlow does not, for a tensor.
             return tf.constant(own)
 
@@ -152,6 +152,9 @@ def _wait_until_merged(shard_prefix: str) -> None:
 
 
 @functools.cache
-def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """One folder for the process, which is removed when it exits."""
-    return tempfile.TemporaryDirectory(prefix="weightbook-")
+def _scratch_folder() -> str:
+    """One folder for the process, which is removed however that ends."""
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    # The main thread would get a signal handler for good, and SIGTERM would then wait for each op.
+    return in_new_thread(lambda: stack.enter_context(leftovers.temporary_folder()))
