@@ -17,8 +17,7 @@ from weightbook.embeddings._clustered.lookup import PackedRows
 from weightbook.embeddings._clustered.packing import Packed
 from weightbook.embeddings._layers.base import BaseEmbedding
 from weightbook.embeddings._storage import matching
-from weightbook.embeddings._storage.checkpoints import clustered_tables
-from weightbook.embeddings._storage.labels import Label, Labelled
+from weightbook.embeddings._storage.labels import Label, Labelled, restoring_by_name
 from weightbook.embeddings._table import hashing, initial_rows, sorted_rows, strings
 from weightbook.embeddings._table.store import Chunks
 from weightbook.embeddings._table.table import Delta
@@ -275,7 +274,7 @@ class _TableWeight(tf_restore.RestoredByAssign, keras.Variable):
         return self.value.shape if self.source_of_values else super().shape
 
     def assign(self, value: Any) -> Any:
-        if clustered_tables.by_name.is_set():
+        if restoring_by_name.is_set():
             return None
         if self.source_of_values:
             raise ValueError(

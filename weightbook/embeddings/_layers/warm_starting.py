@@ -1,6 +1,6 @@
 """`warm_start`, which takes tables from the checkpoint of another model."""
 
-import dataclasses
+import functools
 
 import keras
 
@@ -10,7 +10,6 @@ from weightbook.embeddings._storage import checks, matching, transfer
 from weightbook.embeddings._storage.checkpoints import restoring, shard_files
 from weightbook.embeddings._storage.state import tables_of
 from weightbook.embeddings._table import names
-from weightbook.embeddings._table.host import eagerly_on_host
 from weightbook.embeddings._table.table import Table
 
 
@@ -42,21 +41,16 @@ def warm_start(model: keras.Layer, checkpoint: files.Path) -> list[str]:
     _model.check_layer(model, "model")
     checks.check_eager("warm_start")
     path = files.as_path(checkpoint, "checkpoint")
-    tables = tables_of(model)
-
-    def check() -> restoring.Checked:
-        reader = shard_files.Reader(shard_files.find_prefix(path) or path)
-        return restoring.read_tables(reader, _paths(reader, tables), with_slots=False)
-
-    with eagerly_on_host():
-        checked = restoring.check_together(tables, check, path)
-        for table, stored, counts in checked:
-            header = dataclasses.replace(stored.header, last_delta=None)
-            transfer.replace(table, dataclasses.replace(stored, header=header), counts)
+    tables, prefix = tables_of(model), shard_files.find_prefix(path) or path
+    find_paths = functools.partial(_paths, tables)
+    checked = restoring.read_tables(tables, prefix, find_paths, with_slots=False)
+    for table, stored, counts in checked:
+        transfer.replace(table, stored, counts)
+        table.last_delta = None  # That series is another model's.
     return [table.name for table, _, _ in checked]
 
 
-def _paths(reader: shard_files.Reader, tables: list[Table]) -> dict[Table, str]:
+def _paths(tables: list[Table], reader: shard_files.Reader) -> dict[Table, str]:
     """The path in the checkpoint of each table that it has."""
     stored = {path: reader.name_of(path) for path in reader.tables}
     ours = {table: table.name for table in tables if not names.is_made_up(table.name)}

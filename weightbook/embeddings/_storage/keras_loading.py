@@ -16,7 +16,6 @@ import keras
 import numpy as np
 
 from weightbook import _model
-from weightbook._compat import wrapping
 from weightbook.embeddings._storage import keras_files, matching, schema
 from weightbook.embeddings._storage.labels import Label, Labelled
 from weightbook.embeddings._storage.state import tables_of
@@ -25,29 +24,26 @@ from weightbook.embeddings._storage.state import tables_of
 _MAX_HEADER_BYTES = 2**16
 
 
-def install() -> None:
-    wrapping.wrap_method(keras.Model, "load_weights", _load_weights)
-    wrapping.wrap_method(keras.Layer, "set_weights", _set_weights)
-
-
-def _load_weights(
+def load_weights(
     original: Any, model: keras.Model, filepath: Any, skip_mismatch: bool = False, **options: Any
 ) -> Any:
     tables: list[Any] = tables_of(model)
     clustered, path = [x for x in _model.layers(model) if isinstance(x, Labelled)], str(filepath)
-    if not (tables or clustered) or (found := _names_in_file(path)) is None:
+    if not (tables or clustered):
         return original(model, filepath, skip_mismatch, **options)
-    # The clustered tables of an earlier release have no names.
-    if found["label"]:
-        tables += clustered
-    stored = found["header"] + found["label"]
+    try:
+        stored, labelled = _names_in_file(path)
+    except ValueError:  # Keras will say what is wrong with the file.
+        return original(model, filepath, skip_mismatch, **options)
+    if labelled:  # The clustered tables of an earlier release have no names.
+        tables, stored = tables + clustered, stored + labelled
     if not (skip_mismatch or options.get("objects_to_skip")):
         matching.match_all([table.name for table in tables], stored, path)
     with matching.redirecting(tables, stored):
         return original(model, filepath, skip_mismatch, **options)
 
 
-def _set_weights(original: Any, layer: keras.Layer, weights: Sequence[Any]) -> Any:
+def set_weights(original: Any, layer: keras.Layer, weights: Sequence[Any]) -> Any:
     if not (tables := tables_of(layer)):
         return original(layer, weights)
     stored = []
@@ -62,33 +58,25 @@ def _set_weights(original: Any, layer: keras.Layer, weights: Sequence[Any]) -> A
         return original(layer, weights)
 
 
-def _names_in_file(path: str) -> dict[str, list[str]] | None:
-    """The names of a file's tables, by whether a "header" or a "label" tells them.
-
-    None if it cannot tell, which leaves any error to Keras.
-    """
-    found: dict[str, list[str]] = {"header": [], "label": []}
+def _names_in_file(path: str) -> tuple[list[str], list[str]]:
+    """The names of a file's dynamic tables, and those of its clustered ones."""
+    dynamic, clustered = [], []
 
     def visit(name: str, item: Any) -> None:
-        is_header = name.endswith(("vars/header", "vars/label")) and isinstance(item, h5py.Dataset)
-        if (
-            is_header
-            and item.nbytes <= _MAX_HEADER_BYTES
-            and not (item.external or item.is_virtual)
-        ):
-            if name.endswith("header"):
-                found["header"].append(schema.parse_header(item[()].tobytes(), path)[0].name)
-            elif label := Label.parse(item[()].tobytes().decode(errors="replace")):
-                found["label"].append(label.name)
+        if not name.endswith(("vars/header", "vars/label")) or not isinstance(item, h5py.Dataset):
+            return
+        if item.nbytes > _MAX_HEADER_BYTES or item.external or item.is_virtual:
+            return
+        if name.endswith("header"):
+            dynamic.append(schema.parse_header(item[()].tobytes(), path)[0].name)
+        elif label := Label.parse(item[()].tobytes().decode(errors="replace")):
+            clustered.append(label.name)
 
-    try:
-        with schema.reporting_damage(path, OSError, RuntimeError, zipfile.BadZipFile):
-            for source in _hdf5_files(path):
-                with h5py.File(source, "r") as file:
-                    file.visititems(visit)
-            return found
-    except ValueError:
-        return None
+    with schema.reporting_damage(path, OSError, RuntimeError, zipfile.BadZipFile):
+        for source in _hdf5_files(path):
+            with h5py.File(source, "r") as file:
+                file.visititems(visit)
+    return dynamic, clustered
 
 
 def _hdf5_files(path: str) -> Iterator[Any]:

@@ -6,6 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from weightbook._base.flags import Flag
+
+# While this is set, a table's weights ignore what TensorFlow finds in their places.
+restoring_by_name = Flag("restoring_by_name")
+
 
 class Label(NamedTuple):
     """The table's name, and the seed of its initial rows."""

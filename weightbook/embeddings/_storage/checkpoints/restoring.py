@@ -1,9 +1,10 @@
 """Makes `tf.train.Checkpoint` restore tables, by name. Each worker reads only its own shards."""
 
+import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -13,13 +14,8 @@ from weightbook import _model
 from weightbook._compat import tf_restore
 from weightbook._compat.tf_restore import ObjectGraph, Restore
 from weightbook.embeddings._storage import matching, transfer
-from weightbook.embeddings._storage.checkpoints import (
-    clustered_tables,
-    deferred_restore,
-    saver,
-    shard_files,
-    walking,
-)
+from weightbook.embeddings._storage.checkpoints import deferred_restore, saver, shard_files, walking
+from weightbook.embeddings._storage.labels import Label, Labelled, restoring_by_name
 from weightbook.embeddings._storage.schema import StoredTable
 from weightbook.embeddings._storage.state import TableState
 from weightbook.embeddings._table.host import eagerly_on_host
@@ -41,7 +37,7 @@ def restore(graph: ObjectGraph, request: tf_restore.Request) -> None:
     top, checked = {**named, 0: request.root}, []
     if tables.paths or TableState.has_instances:
         checked = tables.check(top, _tables_in(request.children.values()))
-    with clustered_tables.restoring(graph, request.prefix, _roots(top)):
+    with _restoring_clustered(graph, request.prefix, _roots(top)):
         running = request.run()
     tables.load(checked)
     tables.follow(running)
@@ -53,20 +49,24 @@ def join(running: Restore) -> None:
 
 
 def read_tables(
-    reader: shard_files.Reader, paths: Mapping[Table, str], with_slots: bool = True
+    tables: Iterable[Table],
+    prefix: str,
+    find_paths: Callable[[shard_files.Reader], Mapping[Table, str]],
+    with_slots: bool = True,
 ) -> Checked:
-    """Reads this worker's shards of each table once, and raises if any is damaged or unfit."""
-    checked = []
-    for table, path in paths.items():
-        stored = reader.contents(
-            path, table.partition.shards, table.partition.own_shards, with_slots
-        )
-        checked.append((table, stored, transfer.check_and_count(table, stored)))
-    return checked
+    """Reads this worker's shards once, for those of the tables that `find_paths` finds.
 
+    All workers raise if a shard is damaged or unfit on any, or if they read different tables.
+    """
 
-def check_together(tables: Iterable[Table], check: Callable[[], Checked], prefix: str) -> Checked:
-    """Calls `check`. All workers raise if it fails on any, or if they read different tables."""
+    def check() -> Checked:
+        reader, checked = shard_files.Reader(prefix), []
+        for table, path in find_paths(reader).items():
+            own = table.partition
+            stored = reader.contents(path, own.shards, own.own_shards, with_slots)
+            checked.append((table, stored, transfer.check_and_count(table, stored)))
+        return checked
+
     partition = with_most_workers(table.partition for table in tables)
     checked = partition.run_or_fail_together(check)
     if not partition.all_agree([stored.header for _, stored, _ in checked]):
@@ -75,6 +75,29 @@ def check_together(tables: Iterable[Table], check: Callable[[], Checked], prefix
             "changed. Give all of them the chief's."
         )
     return checked
+
+
+@contextlib.contextmanager
+def _restoring_clustered(
+    graph: ObjectGraph, prefix: str, roots: Mapping[int, Any]
+) -> Iterator[None]:
+    """For the block in which TensorFlow restores. A clustered table's rows are ordinary weights."""
+    children = {node: graph.children(node) for node in walking.nodes_below(graph, roots)}
+    labels = {node: x for node, names in children.items() for x in map(Label.parse, names) if x}
+    if not labels:
+        yield
+        return
+    tables = {table: table.name for table in _below(roots.values(), Labelled)}
+    places = [(x, node) for node, x in walking.pairs_below(graph, roots) if isinstance(x, Labelled)]
+    pairs = matching.match(tables, {node: label.name for node, label in labels.items()}, places)
+    matching.check_none_left(prefix, [name for x, name in tables.items() if x not in pairs], [])
+    with restoring_by_name():
+        yield
+    reader = tf.train.load_checkpoint(prefix)
+    for table, node in pairs.items():
+        names = {n: graph.tensor_name(child) for n, child in children[node].items()}
+        arrays = [reader.get_tensor(names[n]) for n in table.ATTRIBUTES if names.get(n)]
+        table.restore(arrays, labels[node], prefix)
 
 
 class _TableRestore:
@@ -90,26 +113,18 @@ class _TableRestore:
 
     def check(self, matched: Mapping[int, Any], tables: list[Table]) -> Checked:
         """`matched` has the root and the objects directly below it, by their nodes."""
-        roots = _roots(matched)
         is_superseded = any(_last_restore.get(table, 0) > self._number for table in tables)
         tables = list(filter(self._is_due, tables))
-
-        def match_and_read() -> Checked:
-            reader = shard_files.Reader(self._prefix)
-            pairs = self._match(reader, roots, tables)
-            paths = {table: self._unused.pop(node) for table, node in pairs.items()}
-            return read_tables(reader, dict(sorted(paths.items(), key=lambda pair: pair[1])))
-
         if is_superseded or not (tables or self._unused):
             return []
+        find_paths = functools.partial(self._take_paths, _roots(matched), tables)
         with eagerly_on_host():
-            return check_together(tables, match_and_read, self._prefix)
+            return read_tables(tables, self._prefix, find_paths)
 
     def load(self, checked: Checked) -> None:
-        with eagerly_on_host():
-            for table, stored, counts in checked:
-                transfer.replace(table, stored, counts)
-                _last_restore[table] = self._number
+        for table, stored, counts in checked:
+            transfer.replace(table, stored, counts)
+            _last_restore[table] = self._number
 
     def follow(self, running: Restore) -> None:
         if self.paths:
@@ -134,10 +149,10 @@ class _TableRestore:
     def _is_due(self, table: Table) -> bool:
         return _last_restore.get(table, 0) < self._number
 
-    def _match(
-        self, reader: shard_files.Reader, roots: Mapping[int, Any], tables: list[Table]
-    ) -> dict[Table, int]:
-        """The node for each table. Raises for any that is left over, once all have been created."""
+    def _take_paths(
+        self, roots: Mapping[int, Any], tables: list[Table], reader: shard_files.Reader
+    ) -> dict[Table, str]:
+        """The path for each table. Raises for any that is left over, once all have been created."""
         graph, placed = self._graph, dict(walking.pairs_below(self._graph, roots))
         nodes = sorted(walking.nodes_below(graph, roots) & self._unused.keys())
         stored = {node: reader.name_of(self._unused[node]) for node in nodes}
@@ -156,7 +171,8 @@ class _TableRestore:
             extra = sorted(unpaired & walking.nodes_below(graph, layers))
             missing = [table.name for table in tables if table not in pairs]
             matching.check_none_left(self._prefix, missing, [stored[node] for node in extra])
-        return pairs
+        paths = {table: self._unused.pop(node) for table, node in pairs.items()}
+        return dict(sorted(paths.items(), key=lambda pair: pair[1]))
 
 
 def _roots(matched: Mapping[int, Any]) -> dict[int, Any]:
@@ -171,5 +187,9 @@ def _may_create_layers(layer: keras.Layer) -> bool:
 
 
 def _tables_in(roots: Iterable[Any]) -> list[Table]:
+    return list(dict.fromkeys(state.table for state in _below(roots, TableState)))
+
+
+def _below(roots: Iterable[Any], cls: type) -> list[Any]:
     below = (x for root in roots for x in tf.train.TrackableView(root).descendants())
-    return list(dict.fromkeys(x.table for x in below if isinstance(x, TableState)))
+    return [x for x in below if isinstance(x, cls)]
