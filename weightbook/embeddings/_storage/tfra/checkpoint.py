@@ -1,7 +1,6 @@
 """TFRA's default: each shard of a variable is two tensors in an ordinary checkpoint."""
 
 import collections
-import contextlib
 import re
 from collections.abc import Iterator
 
@@ -27,7 +26,7 @@ class Checkpoint:
 
     def __init__(self, prefix: str) -> None:
         self.path = prefix
-        with self._reporting_damage():
+        with schema.reporting_damage(prefix, *shard_files.READ_ERRORS):
             self._reader = tf.compat.v1.train.NewCheckpointReader(prefix)
             self._shapes = self._reader.get_variable_to_shape_map()
             self._dtypes = self._reader.get_variable_to_dtype_map()
@@ -37,11 +36,6 @@ class Checkpoint:
             name = re.sub(r"\.(.)", lambda m: m[1].replace("S", "/"), match["object"] or "")
             stems = self.variables[(name or match["plain"]).replace("/", "_")]
             stems.append(match[0].removesuffix("-keys"))
-
-    @classmethod
-    def find(cls, path: str) -> "Checkpoint | None":
-        found = cls(prefix) if (prefix := shard_files.find_prefix(path)) else None
-        return found if found and found.variables else None
 
     def has_strings(self, variable: str) -> bool:
         return self._dtypes[f"{self.variables[variable][0]}-keys"] == tf.string
@@ -66,10 +60,7 @@ class Checkpoint:
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The ids and their values, `count` at a time. One shard is in memory at once."""
         for stem in self.variables[variable]:
-            with self._reporting_damage():
+            with schema.reporting_damage(self.path, *shard_files.READ_ERRORS):
                 ids, values = (self._reader.get_tensor(f"{stem}-{x}") for x in ("keys", "values"))
             for start in range(0, len(ids), count):
                 yield ids[start : start + count], values[start : start + count]
-
-    def _reporting_damage(self) -> contextlib.AbstractContextManager[None]:
-        return schema.reporting_damage(self.path, *shard_files.READ_ERRORS)

@@ -31,16 +31,12 @@ class KeyValueFiles:
         variables: For each variable, the stems of the files that it should have.
     """
 
-    def __init__(self, folder: str, key_dtype: str, value_dtype: str) -> None:
-        self.path, self.variables = folder, _stems_by_variable(folder)
+    def __init__(self, directory: str, key_dtype: str, value_dtype: str) -> None:
+        self.path = _find_folder(directory)
+        self.variables = _stems_by_variable(self.path)
         self._key_dtype, self._value_dtype = key_dtype, value_dtype
         self._key_type = _STRING if key_dtype == "string" else np.dtype(key_dtype)
         self._value_type = np.dtype(tf.as_dtype(value_dtype).as_numpy_dtype)
-
-    @classmethod
-    def find(cls, path: str, key_dtype: str, value_dtype: str) -> "KeyValueFiles | None":
-        found = cls(_find_folder(path), key_dtype, value_dtype) if gfile.isdir(path) else None
-        return found if found and found.variables else None
 
     def has_strings(self, variable: str) -> bool:
         return self._key_dtype == "string"
