@@ -9,7 +9,7 @@ import tensorflow as tf
 from weightbook import kernels
 from weightbook._base import flags, packing
 from weightbook.embeddings._clustered.packing import SCALES
-from weightbook.embeddings._table import hashing, retrieval, sorted_rows
+from weightbook.embeddings._table import hashing, retrieval
 
 # For so few queries, it is quicker to add up a row's bytes in a table than to decode the row.
 _FEW_QUERIES = 4
@@ -17,7 +17,7 @@ _FEW_QUERIES = 4
 _MAX_BYTES = 128
 
 
-class PackedRows(sorted_rows.SortedRows):
+class PackedRows(retrieval.SortedRows):
     """Each row is its indices and then, if it has another byte, the code of its scale."""
 
     def __init__(self, keys: tf.Tensor, size: Any, packed: Any, centroids: tf.Tensor) -> None:
@@ -53,7 +53,7 @@ class PackedRows(sorted_rows.SortedRows):
         by_decoding = functools.partial(super().search, queries, k)
         if retrieval.has_fixed_shapes() or self._index_bytes > _MAX_BYTES:
             return by_decoding()
-        by_bytes = functools.partial(retrieval.search, queries, k, self.size, score, 1)
+        by_bytes = functools.partial(retrieval.search_blocks, queries, k, self.size, score, 1)
         if queries.shape[0] is not None:
             return by_bytes() if 0 < queries.shape[0] <= _FEW_QUERIES else by_decoding()
         count = tf.shape(queries)[0]

@@ -171,7 +171,8 @@ def top_k(recent: tf.Tensor, merged: tf.Tensor, queries: tf.Tensor, k: Any, layo
     new = SearchedSnapshot(recent, layout)
     found = (each.top_k(queries, k) for each in (new, SearchedSnapshot(merged, layout, new)))
     scores, keys = (tf.concat(pair, 1) for pair in zip(*found, strict=True))
-    return list(retrieval.best_of(scores, keys, k))
+    best, places = tf.math.top_k(scores, k)
+    return [best, retrieval.take(keys, places)]
 
 
 def _overlaid(top: Packed, bottom: Packed) -> Packed:

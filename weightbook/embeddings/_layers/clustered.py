@@ -18,7 +18,7 @@ from weightbook.embeddings._clustered.packing import Packed
 from weightbook.embeddings._layers.base import BaseEmbedding
 from weightbook.embeddings._storage import matching
 from weightbook.embeddings._storage.labels import Label, Labelled, restoring_by_name
-from weightbook.embeddings._table import hashing, initial_rows, sorted_rows, strings
+from weightbook.embeddings._table import hashing, initial_rows, retrieval, strings
 from weightbook.embeddings._table.store import Chunks
 from weightbook.embeddings._table.table import Delta
 
@@ -125,7 +125,7 @@ class ClusteredEmbedding(Labelled, BaseEmbedding):
 
         in_updates = functools.partial(updates.find_rows, keys=keys, layout=self._updates.layout)
         rows, is_found, salt = self._read(in_weights, in_updates)
-        return sorted_rows.or_initial(rows, is_found, keys, self._updates.initial, salt)
+        return retrieval.or_initial(rows, is_found, keys, self._updates.initial, salt)
 
     def _top_k(self, queries: tf.Tensor, k: Any) -> Any:
         texts = self._updates.texts

@@ -6,6 +6,7 @@ instead. A graph that was traced before may be exported too, and so holds both w
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -29,15 +30,15 @@ class Call:
         function: Takes the tables and an array for each input, and returns arrays. It must hold no
             table or layer, since TensorFlow keeps it until the process ends.
         outputs: A spec for each of those arrays.
-        when_frozen: Takes what `frozen.read_shelf` gave and the inputs, and does the same in stock
-            ops. Without it, the call changes the tables, and cannot be exported.
+        when_frozen: The method of `FrozenRows` that does the same for one table, in stock ops.
+            Without it, the call changes the tables, and cannot be exported.
     """
 
     function: Callable[..., Sequence[Any]]
     tables: list[Table]
     inputs: list[tf.Tensor]
     outputs: list[tf.TensorSpec]
-    when_frozen: Callable[..., Sequence[tf.Tensor]] | None = None
+    when_frozen: Callable[..., Any] | None = None
 
     def run(self, workers: World) -> list[tf.Tensor]:
         """Runs it now, or adds it to the graph. It may make collectives among the `workers`."""
@@ -46,7 +47,9 @@ class Call:
                 results = self.function(self.tables, *(x.numpy() for x in self.inputs))
                 return list(map(tf.convert_to_tensor, results))
             if tf_functions.is_saving() and self.when_frozen:
-                return list(self.when_frozen(*frozen.read_shelf(), *self.inputs))
+                return frozen.read(
+                    self.when_frozen, self.tables, *frozen.read_shelf(), *self.inputs
+                )
             if not self.when_frozen:
                 _changing.update(tf_functions.enclosing_graphs())
             with turn(workers, is_reading=bool(self.when_frozen)) as own:
@@ -73,7 +76,8 @@ class Call:
             return tf.numpy_function(in_python, [ids, *inputs], dtypes, stateful=False)
 
         arguments = [*own.shelf, *self.inputs]
-        if (read := self.when_frozen) and tf.compat.v1.get_default_graph() not in _changing:
+        if self.when_frozen and tf.compat.v1.get_default_graph() not in _changing:
+            read = functools.partial(frozen.read, self.when_frozen, self.tables)
             branches = lambda *x: [tf.zeros([0], tf.int64), *read(*x)], live
             results = _choose(tf.size(own.shelf[0]) > 0, branches, arguments, specs)
         else:

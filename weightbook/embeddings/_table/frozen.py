@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook._compat import tf_resources
-from weightbook.embeddings._table import retrieval, sorted_rows
+from weightbook.embeddings._table import retrieval
 from weightbook.embeddings._table.host import HOST, eagerly_on_host
 from weightbook.embeddings._table.initial_rows import InitialRows
 from weightbook.embeddings._table.table import Table
@@ -69,7 +69,7 @@ def put_on_shelf(table: Table, keys: tf.Tensor, values: tf.Tensor, ids: tf.Tenso
     )
 
 
-class FrozenRows(sorted_rows.SortedRows):
+class FrozenRows(retrieval.SortedRows):
     """One table of those that `read_shelf` gave."""
 
     def __init__(self, ids: tf.Tensor, tuples: tf.Tensor, own_id: Any, *layout: Any) -> None:
@@ -93,18 +93,25 @@ class FrozenRows(sorted_rows.SortedRows):
         places, is_found = self.find(keys)
         rows, _ = self.read(tf.gather(self._contents.places, places))
         is_found &= self.size > 0
-        return sorted_rows.or_initial(rows, is_found, keys, self._initial, self._contents.salt)
+        return retrieval.or_initial(rows, is_found, keys, self._initial, self._contents.salt)
 
     def count(self) -> tf.Tensor:
         return tf.cast(self.size, tf.int64)
 
 
-def reader(table: Table, method: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes a method of `FrozenRows` take what `read_shelf` gave, and then its own arguments."""
-    options, own_id = table.options, table.id
-    layout = options.row_dtype, table.key_dtype or "int64", table.initial.with_seed(0)
-    traced = _traced(method, *layout)
-    return lambda ids, tuples, *rest: traced(ids, tuples, tf.constant(own_id, tf.int64), *rest)
+def read(
+    method: Callable[..., Any], tables: list[Table], ids: tf.Tensor, tuples: tf.Tensor, *inputs: Any
+) -> list[tf.Tensor]:
+    """Calls a method of `FrozenRows` for each table, with an equal share of the inputs.
+
+    `ids` and `tuples` are what `read_shelf` gave. The results of all the calls are in one list.
+    """
+    results, share = [], len(inputs) // len(tables)
+    for i, table in enumerate(tables):
+        layout = table.options.row_dtype, table.key_dtype or "int64", table.initial.with_seed(0)
+        own_id, own_inputs = tf.constant(table.id, tf.int64), inputs[i * share : (i + 1) * share]
+        results.append(_traced(method, *layout)(ids, tuples, own_id, *own_inputs))
+    return tf.nest.flatten(results)
 
 
 @functools.lru_cache(maxsize=128)
@@ -113,7 +120,7 @@ def _traced(
 ) -> Any:
     """Tables that are alike share a graph."""
 
-    def read(ids: tf.Tensor, tuples: tf.Tensor, own_id: tf.Tensor, *arguments: Any) -> Any:
+    def call(ids: tf.Tensor, tuples: tf.Tensor, own_id: tf.Tensor, *arguments: Any) -> Any:
         return method(FrozenRows(ids, tuples, own_id, row_dtype, key_dtype, initial), *arguments)
 
-    return tf.function(read, autograph=False, reduce_retracing=True)
+    return tf.function(call, autograph=False, reduce_retracing=True)

@@ -39,9 +39,7 @@ def rows_of(table: Table, keys: tf.Tensor) -> tf.Tensor:
 
 def size_of(table: Table) -> tf.Tensor:
     """`Table.size` as a tensor."""
-    when_frozen = frozen.reader(table, frozen.FrozenRows.count)
-    outputs = [tf.TensorSpec([], tf.int64)]
-    call = calls.Call(_count, [table], [], outputs, lambda *shelf: [when_frozen(*shelf)])
+    call = calls.Call(_count, [table], [], [tf.TensorSpec([], tf.int64)], frozen.FrozenRows.count)
     return call.run(table.partition.workers)[0]
 
 
@@ -82,13 +80,9 @@ class _SharedCall:
 
 
 def _call(tables: list[Table], keys: list[tf.Tensor]) -> calls.Call:
-    def when_frozen(ids: tf.Tensor, tuples: tf.Tensor, *keys: tf.Tensor) -> list[tf.Tensor]:
-        readers = (frozen.reader(table, frozen.FrozenRows.look_up) for table in tables)
-        return [read(ids, tuples, own) for read, own in zip(readers, keys, strict=True)]
-
     outputs = [tf.TensorSpec([None, t.options.width], t.options.dtype) for t in tables]
     function = _from_owners if tables[0].partition.is_split else _locally
-    return calls.Call(function, tables, keys, outputs, when_frozen)
+    return calls.Call(function, tables, keys, outputs, frozen.FrozenRows.look_up)
 
 
 def _locally(tables: list[Table], *keys: np.ndarray) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""Finds the rows of a frozen table with the highest inner products, a block at a time."""
+"""Finds a frozen table's rows by key or by inner product, in the ops that each runtime has."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from weightbook._base import searching
 from weightbook._compat import tf_functions
 from weightbook.embeddings._table import hashing
+from weightbook.embeddings._table.initial_rows import InitialRows
 
 # A block has at most this many scores, which is 16 MB, and at most this many values in its rows.
 BLOCK_SIZE = 2**22
@@ -15,6 +17,56 @@ BLOCK_SIZE = 2**22
 # Takes queries, and some rows as a slice or as numbers. Returns their scores, and whether each row
 # is to be considered, or None if all are.
 Score = Callable[[tf.Tensor, Any], tuple[tf.Tensor, Any]]
+
+
+class SortedRows:
+    """`size` rows, and at least one sorted key. A subclass defines `read`."""
+
+    def __init__(self, keys: tf.Tensor, size: Any) -> None:
+        self.keys, self.size = keys, size
+
+    def find(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """A place among the sorted keys for each key, and whether the key is there."""
+        if has_fixed_shapes():
+            places = searching.last_not_above(self.keys, self.size, keys)
+        else:
+            places = tf.maximum(tf.searchsorted(self.keys, keys, side="right") - 1, 0)
+        return places, tf.gather(self.keys, places) == keys
+
+    def read(self, places: Any) -> tuple[tf.Tensor, Any]:
+        """The rows at some numbers or in a slice, and whether each counts, or None if all do."""
+        raise NotImplementedError
+
+    def ids_at(self, places: tf.Tensor) -> tf.Tensor:
+        """What `top_k` returns for these rows."""
+        return tf.gather(self.keys, places)
+
+    def scores(self, queries: tf.Tensor, places: Any) -> tuple[tf.Tensor, Any]:
+        """The inner product of each query with each of these rows, and whether each row counts."""
+        rows, counts = self.read(places)
+        return tf.matmul(queries, tf.cast(rows, queries.dtype), transpose_b=True), counts
+
+    def search(self, queries: tf.Tensor, k: Any) -> list[tf.Tensor]:
+        return search_blocks(queries, k, self.size, self.scores, queries.shape[1])
+
+    def top_k(self, queries: tf.Tensor, k: Any) -> list[tf.Tensor]:
+        scores, places = self.search(queries, k)
+        return [scores, or_no_key(self.ids_at(tf.maximum(places, 0)), places)]
+
+
+def or_initial(
+    rows: tf.Tensor, is_found: tf.Tensor, keys: tf.Tensor, initial: InitialRows, salt: Any
+) -> Any:
+    """`rows`, with the initial row for each key that was not found."""
+    if has_fixed_shapes():
+        return tf.where(is_found[:, None], rows, initial.in_graph(keys, salt))
+
+    def fill() -> tf.Tensor:
+        positions = tf.where(~is_found)
+        missing = initial.in_graph(tf.gather(keys, tf.reshape(positions, [-1])), salt)
+        return tf.tensor_scatter_nd_update(rows, positions, missing)
+
+    return tf.cond(tf.reduce_all(is_found), lambda: rows, fill)
 
 
 def has_fixed_shapes() -> bool:
@@ -26,7 +78,7 @@ def at(array: Any, rows: Any) -> tf.Tensor:
     return array[rows] if isinstance(rows, slice) else tf.gather(array, rows)
 
 
-def search(queries: tf.Tensor, k: Any, size: Any, score: Score, width: int) -> list[tf.Tensor]:
+def search_blocks(queries: tf.Tensor, k: Any, size: Any, score: Score, width: int) -> Any:
     """For each query, the `k` highest scores among `size` rows, and those rows' numbers.
 
     If there are too few rows, the other scores are minus infinity and the other numbers are -1.
@@ -80,14 +132,8 @@ def _candidates(scores: tf.Tensor, k: Any, worst: tf.Tensor) -> tuple[tf.Tensor,
     return tf.reshape(tf.gather(scores, chosen, batch_dims=1), shape), columns
 
 
-def best_of(scores: tf.Tensor, keys: tf.Tensor, k: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """The `k` highest scores in each row, and their keys."""
-    best, places = tf.math.top_k(scores, k)
-    return best, take(keys, places)
-
-
 def or_no_key(keys: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
-    """`keys`, with -1 or an empty string where `search` found no row."""
+    """`keys`, with -1 or an empty string where a search found no row."""
     return tf.where(
         numbers < 0, tf.constant("" if keys.dtype == tf.string else -1, keys.dtype), keys
     )

@@ -15,10 +15,8 @@ def top_k(table: Table, queries: tf.Tensor, k: Any) -> list[tf.Tensor]:
     """For each row of `queries`, the `k` highest scores, and their keys or strings."""
     shape = [None, None if tf.is_tensor(k) else k]
     outputs = [tf.TensorSpec(shape, x) for x in (queries.dtype, table.key_dtype or "int64")]
-    when_frozen = frozen.reader(table, frozen.FrozenRows.top_k)
-    call = calls.Call(
-        _everywhere, [table], [queries, tf.convert_to_tensor(k)], outputs, when_frozen
-    )
+    inputs = [queries, tf.convert_to_tensor(k)]
+    call = calls.Call(_everywhere, [table], inputs, outputs, frozen.FrozenRows.top_k)
     return [tf.ensure_shape(tf.stop_gradient(x), shape) for x in call.run(table.partition.workers)]
 
 
