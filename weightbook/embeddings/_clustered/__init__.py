@@ -1,1 +1,1 @@
-"""The rows of a clustered table: how they are packed, searched, and updated by deltas."""
+"""The rows of a clustered table: how they are fitted, decoded, searched, and updated by deltas."""

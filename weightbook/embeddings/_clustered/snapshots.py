@@ -1,4 +1,4 @@
-"""Packed rows in a single vector, which one assignment replaces while lookups go on.
+"""Clustered rows in a single vector, which one assignment replaces while lookups go on.
 
 A snapshot is a vector of int64: n sorted keys, then the words of each key's row, the centroids, the
 salt of the initial rows, and last the number of keys in the whole table.
@@ -13,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook._base import packing
-from weightbook.embeddings._clustered.lookup import PackedRows
-from weightbook.embeddings._clustered.packing import Packed
+from weightbook.embeddings._clustered.decoding import RowDecoder
+from weightbook.embeddings._clustered.fitting import ClusteredRows
 from weightbook.embeddings._table import retrieval
 
 SALT, COUNT = -2, -1
@@ -44,10 +44,13 @@ class Layout:
         words = self.width * 2**self.bits * np.dtype(self.dtype).itemsize // _WORD_BYTES
         return slice(SALT - words, SALT)
 
+    def zero_centroids(self) -> np.ndarray:
+        return np.zeros((self.width, 2**self.bits), self.dtype)
+
     def entries_in(self, length: Any) -> Any:
         return (length + self.centroids.start) // (1 + self.row_words)
 
-    def write(self, rows: Packed, salt: Any, count: int) -> np.ndarray:
+    def write(self, rows: ClusteredRows, salt: Any, count: int) -> np.ndarray:
         n = len(rows.keys)
         unit = max(_SHORTEST, 2 ** n.bit_length() // (2 * _LENGTHS_PER_DOUBLING))
         length = (n // unit + 1) * unit * (1 + self.row_words) - self.centroids.start
@@ -57,15 +60,15 @@ class Layout:
         own.centroids[:], vector[SALT], vector[COUNT] = rows.centroids, salt, count
         return vector
 
-    def read(self, vector: np.ndarray) -> Packed:
+    def read(self, vector: np.ndarray) -> ClusteredRows:
         """Views of the rows, with their repeats and with those that mark a removed key."""
         n = self.entries_in(len(vector))
         data = vector[n : self.centroids.start].view(np.uint8).reshape(n, -1)
         centroids = vector[self.centroids].view(self.dtype).reshape(self.width, -1)
-        return Packed(vector[:n], data[:, : self.index_bytes + 1], centroids)
+        return ClusteredRows(vector[:n], data[:, : self.index_bytes + 1], centroids)
 
 
-class Snapshot(PackedRows):
+class Snapshot(RowDecoder):
     """Reads a snapshot in a graph, without copying it."""
 
     def __init__(self, vector: tf.Tensor, layout: Layout) -> None:
@@ -78,9 +81,9 @@ class Snapshot(PackedRows):
     def bytes_at(self, places: Any) -> tf.Tensor:
         words = self._layout.row_words
         if isinstance(places, slice):
-            data = self._packed[self.size + places.start * words : self.size + places.stop * words]
+            data = self._data[self.size + places.start * words : self.size + places.stop * words]
         else:
-            data = tf.gather(self._packed, self.size + places[:, None] * words + tf.range(words))
+            data = tf.gather(self._data, self.size + places[:, None] * words + tf.range(words))
         return tf.reshape(tf.bitcast(data, tf.uint8), [-1, words * _WORD_BYTES])
 
     def counts(self, places: Any, data: tf.Tensor) -> Any:

@@ -13,8 +13,9 @@ import tensorflow as tf
 
 from weightbook._compat import tf_checkpoints, tf_functions
 from weightbook.distribute._cluster.external_state import ExternalState
-from weightbook.embeddings._clustered import packing, snapshots
-from weightbook.embeddings._clustered.packing import Packed
+from weightbook.embeddings._clustered import fitting, snapshots
+from weightbook.embeddings._clustered.decoding import RowDecoder
+from weightbook.embeddings._clustered.fitting import ClusteredRows
 from weightbook.embeddings._clustered.snapshots import Layout, SearchedSnapshot, Snapshot
 from weightbook.embeddings._table import retrieval, strings
 from weightbook.embeddings._table.host import in_new_thread
@@ -44,7 +45,7 @@ class Updates(ExternalState, tf_checkpoints.Trackable):
         self.name, self.layout, self.initial, self._drifted = name, layout, initial, 0
         self.count: int | None = None
         self._variables: list[tf.Variable] = []
-        empty = layout.write(self._no_rows(), initial.salt, count=-1)
+        empty = layout.write(ClusteredRows.empty(layout.zero_centroids()), initial.salt, count=-1)
         self._merged, self._recent = in_new_thread(
             lambda: [tf.Variable(empty, trainable=False, shape=[None]) for _ in range(2)]
         )
@@ -96,10 +97,10 @@ class Updates(ExternalState, tf_checkpoints.Trackable):
 
     def replace(self, chunks: Chunks, count: int) -> None:
         """Takes a full delta, and fits new centroids to it."""
-        self.start_from(packing.cluster(chunks, count, self._no_rows().centroids, self.name))
+        self.start_from(fitting.cluster(chunks, count, self.layout.zero_centroids(), self.name))
         self._drifted = 0
 
-    def start_from(self, rows: Packed) -> None:
+    def start_from(self, rows: ClusteredRows) -> None:
         count = len(rows.keys)
         self._merged.assign(self.layout.write(rows, 0, count))
         self._set_recent(rows.take(slice(1)), count)  # With no key, it would mark 0 as removed.
@@ -110,9 +111,9 @@ class Updates(ExternalState, tf_checkpoints.Trackable):
         """Takes a delta with only some keys. The first must follow `start_from`."""
         assert self.count is not None
         recent, merged = self._views()
-        written, error = packing.pack(chunks, merged.centroids, has_scales=True)
+        written, error = fitting.round_to(merged.centroids, chunks, has_scales=True)
         marks = np.zeros((len(removed), written.packed.shape[1]), np.uint8)
-        delta = _overlaid(written, Packed(removed, marks, written.centroids))
+        delta = _overlaid(written, ClusteredRows(removed, marks, written.centroids))
         (is_recent, is_kept), (_, is_merged) = (_find(x, delta.keys) for x in (recent, merged))
         count = self.count + len(written.keys) - int(np.where(is_recent, is_kept, is_merged).sum())
         recent = _overlaid(delta, recent)
@@ -125,27 +126,25 @@ class Updates(ExternalState, tf_checkpoints.Trackable):
         else:
             self._set_recent(recent, count)
 
-    def _set_recent(self, rows: Packed, count: int) -> None:
+    def _set_recent(self, rows: ClusteredRows, count: int) -> None:
         self._recent.assign(self.layout.write(rows, self.initial.salt, count))
         self.count, self._variables = count, []
 
-    def _refit(self, written: Chunks, rows: Packed, written_keys: np.ndarray) -> None:
+    def _refit(self, written: Chunks, rows: ClusteredRows, written_keys: np.ndarray) -> None:
         others = rows.take(~np.isin(rows.keys, written_keys))
+        decoder = RowDecoder(others.keys, len(others.keys), others.packed, others.centroids)
 
         def chunks() -> Iterator[dict[str, np.ndarray]]:
             yield from written()
             for start in range(0, len(others.keys), _ROWS_DECODED_AT_ONCE):
-                chosen = others.take(slice(start, start + _ROWS_DECODED_AT_ONCE))
-                yield {"keys": chosen.keys, "values": chosen.rows()}
+                chosen = slice(start, start + _ROWS_DECODED_AT_ONCE)
+                yield {"keys": others.keys[chosen], "values": decoder.read(chosen)[0].numpy()}
 
         self.replace(chunks, len(rows.keys))
 
-    def _views(self) -> list[Packed]:
+    def _views(self) -> list[ClusteredRows]:
         # Unlike `numpy`, a memoryview is no copy.
         return [self.layout.read(np.asarray(memoryview(each))) for each in self.snapshots()]
-
-    def _no_rows(self) -> Packed:
-        return Packed.empty(self.layout.width, self.layout.bits, self.layout.dtype)
 
 
 def _traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -175,19 +174,18 @@ def top_k(recent: tf.Tensor, merged: tf.Tensor, queries: tf.Tensor, k: Any, layo
     return [best, retrieval.take(keys, places)]
 
 
-def _overlaid(top: Packed, bottom: Packed) -> Packed:
+def _overlaid(top: ClusteredRows, bottom: ClusteredRows) -> ClusteredRows:
     """The keys of both, sorted and without repeats. Where both have a key, `top` counts."""
     keys, firsts = np.unique(np.concatenate([top.keys, bottom.keys]), return_index=True)
-    return Packed(
-        keys, np.concatenate([top.packed, bottom.packed])[firsts], bottom.centroids.copy()
-    )
+    packed = np.concatenate([top.packed, bottom.packed])[firsts]
+    return ClusteredRows(keys, packed, bottom.centroids.copy())
 
 
-def _present(rows: Packed) -> Packed:
+def _present(rows: ClusteredRows) -> ClusteredRows:
     return rows.take(rows.packed[:, -1] != 0)
 
 
-def _find(rows: Packed, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _find(rows: ClusteredRows, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Whether each key is among the rows, and whether it is present there."""
     places = np.maximum(np.searchsorted(rows.keys, keys, side="right") - 1, 0)
     is_here = rows.keys[places] == keys

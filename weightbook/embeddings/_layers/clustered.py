@@ -13,8 +13,8 @@ from weightbook._base import arguments, flags
 from weightbook._compat import tf_functions, tf_restore
 from weightbook.distribute._cluster.chief import outside_scope
 from weightbook.embeddings._clustered import snapshots, updates
-from weightbook.embeddings._clustered.lookup import PackedRows
-from weightbook.embeddings._clustered.packing import Packed
+from weightbook.embeddings._clustered.decoding import RowDecoder
+from weightbook.embeddings._clustered.fitting import ClusteredRows
 from weightbook.embeddings._layers.base import BaseEmbedding
 from weightbook.embeddings._storage import matching
 from weightbook.embeddings._storage.labels import Label, Labelled, restoring_by_name
@@ -158,12 +158,12 @@ class ClusteredEmbedding(Labelled, BaseEmbedding):
             read = functools.partial(tf.cond, recent[snapshots.COUNT] < 0, in_weights, read)
         return [*read(), recent[snapshots.SALT]]
 
-    def _rows(self) -> PackedRows:
+    def _rows(self) -> RowDecoder:
         keys, packed, centroids = (weight.value for weight in self.weights[:3])
         if not self.count:  # A search needs something to read.
             keys, packed = tf.zeros([1], tf.int64), tf.zeros([1, packed.shape[1]], tf.uint8)
         keys, centroids = tf.convert_to_tensor(keys), tf.convert_to_tensor(centroids)
-        return PackedRows(keys, self.count, packed, centroids)
+        return RowDecoder(keys, self.count, packed, centroids)
 
     def label(self) -> Label:
         return Label(self.name, self._updates.initial.seed)
@@ -236,7 +236,7 @@ class Receiver:
             if weights[3:]:
                 texts = strings.split(weights[3], np.diff(weights[4], prepend=0))
                 self._updates.add_texts(weights[0], texts)
-            self._updates.start_from(Packed.of_weights(*weights[:3]))
+            self._updates.start_from(ClusteredRows.of_weights(*weights[:3]))
             self._redirect_weights()
         self._updates.change(self._noting_texts(chunks), removed)
 

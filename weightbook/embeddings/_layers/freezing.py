@@ -9,7 +9,7 @@ import numpy as np
 
 from weightbook import _model, _transforms, _wrappers
 from weightbook._base import arguments
-from weightbook.embeddings._clustered import packing
+from weightbook.embeddings._clustered import fitting
 from weightbook.embeddings._layers.base import BaseEmbedding
 from weightbook.embeddings._layers.clustered import MAX_BITS, ClusteredEmbedding, Receiver
 from weightbook.embeddings._layers.dynamic import DynamicEmbedding, table_of
@@ -82,7 +82,7 @@ def _freeze(layer: DynamicEmbedding, bits: int, keep_strings: bool) -> Clustered
             yield chunk
 
     like = np.zeros((layer.output_dim, 2**bits), table.options.dtype)
-    rows = packing.cluster(chunks, layer.size(), like, layer.name)
+    rows = fitting.cluster(chunks, layer.size(), like, layer.name)
     weights = rows.weights()
     if has_texts:
         weights += strings.with_ends(np.array([texts[key] for key in rows.keys.tolist()], object))

@@ -1,4 +1,4 @@
-"""Fits a codebook to each column of a table, and packs its rows."""
+"""Fits a codebook to each column of a table, and rounds its rows to those."""
 
 from typing import NamedTuple
 
@@ -22,25 +22,25 @@ _SAMPLE_SIZE = 2**17
 _TRIAL_SIZE, _LEAST_GAIN = 2**12, 1.2
 
 
-class Packed(NamedTuple):
-    """A clustered table: sorted keys, each one's indices followed by its scale, and centroids."""
+class ClusteredRows(NamedTuple):
+    """Sorted keys, each one's packed indices followed by the code of its scale, and centroids."""
 
     keys: np.ndarray
     packed: np.ndarray
     centroids: np.ndarray
 
     @classmethod
-    def empty(cls, width: int, bits: int, dtype: str) -> "Packed":
-        packed = np.zeros((0, packing.packed_size(width, bits) + 1), np.uint8)
-        return cls(np.zeros(0, np.int64), packed, np.zeros((width, 2**bits), dtype))
+    def empty(cls, centroids: np.ndarray) -> "ClusteredRows":
+        return cls.of_weights(np.zeros(0, np.int64), np.zeros((0, 0), np.uint8), centroids)
 
     @classmethod
-    def of_weights(cls, keys: np.ndarray, packed: np.ndarray, centroids: np.ndarray) -> "Packed":
+    def of_weights(
+        cls, keys: np.ndarray, packed: np.ndarray, centroids: np.ndarray
+    ) -> "ClusteredRows":
         width, k = centroids.shape
         lacking = packing.packed_size(width, packing.index_bits(k)) + 1 - packed.shape[1]
-        return cls(
-            keys, np.pad(packed, [(0, 0), (0, lacking)], constant_values=UNSCALED), centroids
-        )
+        packed = np.pad(packed, [(0, 0), (0, lacking)], constant_values=UNSCALED)
+        return cls(keys, packed, centroids)
 
     @property
     def has_scales(self) -> bool:
@@ -50,19 +50,11 @@ class Packed(NamedTuple):
         """Those of a layer, which leaves the scales out if they are all 1."""
         return [self.keys, self.packed if self.has_scales else self.packed[:, :-1], self.centroids]
 
-    def take(self, chosen: np.ndarray | slice) -> "Packed":
-        return Packed(self.keys[chosen], self.packed[chosen], self.centroids)
-
-    def rows(self) -> np.ndarray:
-        with eagerly_on_host(), flags.uncompiled():
-            ids, width = np.arange(len(self.keys)), len(self.centroids)
-            rows = kernels.packed_embedding_gather(
-                self.packed[:, :-1], self.centroids, ids, width, 1
-            )
-        return rows.numpy() * SCALES[self.packed[:, -1:]]
+    def take(self, chosen: np.ndarray | slice) -> "ClusteredRows":
+        return ClusteredRows(self.keys[chosen], self.packed[chosen], self.centroids)
 
 
-def cluster(chunks: Chunks, count: int, like: np.ndarray, name: str) -> Packed:
+def cluster(chunks: Chunks, count: int, like: np.ndarray, name: str) -> ClusteredRows:
     """About `count` rows, with new centroids of the shape and type of `like`."""
     sample, one_in = [np.zeros((0, len(like)), like.dtype)], max(-(-count // _SAMPLE_SIZE), 1)
     with eagerly_on_host():
@@ -72,20 +64,21 @@ def cluster(chunks: Chunks, count: int, like: np.ndarray, name: str) -> Packed:
             is_chosen = hashing.shard_of(chunk["keys"], one_in).numpy() == 0
             sample.append(chunk["values"][is_chosen].astype(like.dtype))
     if not len(rows := np.concatenate(sample)):
-        return pack(chunks, like, has_scales=False)[0]
+        return round_to(like, chunks, has_scales=False)[0]
     # The rows are sorted by any column, so that their order in the table plays no part.
     trial, k = rows[np.argsort(rows[:, 0])[:: -(-len(rows) // _TRIAL_SIZE)]], like.shape[1]
     errors = (_rounded(trial, _fit(trial, k, each), each)[2] for each in (False, True))
     plain, scaled = (np.sqrt(each).mean() for each in errors)
     # One more bit for each value would halve the rows' errors. A scale takes 8 bits for a row.
     has_scales = bool(_LEAST_GAIN * 2 ** (8 / len(like)) * scaled < plain)
-    return pack(chunks, _fit(rows, k, has_scales), has_scales)[0]
+    return round_to(_fit(rows, k, has_scales), chunks, has_scales)[0]
 
 
-def pack(chunks: Chunks, centroids: np.ndarray, has_scales: bool) -> tuple[Packed, float]:
+def round_to(
+    centroids: np.ndarray, chunks: Chunks, has_scales: bool
+) -> tuple[ClusteredRows, float]:
     """The rows, each value at its nearest centroid, and their squared error relative to them."""
-    width, k = centroids.shape
-    empty = Packed.empty(width, packing.index_bits(k), centroids.dtype.name)
+    empty, k = ClusteredRows.empty(centroids), centroids.shape[1]
     keys, packed, error, total = [empty.keys], [empty.packed], 0.0, 0.0
     for chunk in (each for each in chunks() if len(each["keys"])):
         values = chunk["values"].astype(centroids.dtype, copy=False)
@@ -93,7 +86,7 @@ def pack(chunks: Chunks, centroids: np.ndarray, has_scales: bool) -> tuple[Packe
         keys.append(chunk["keys"])
         packed.append(np.column_stack([kernels.pack_rows(indices, k), codes]))
         error, total = error + errors.sum(), total + np.square(values).sum()
-    rows = Packed(np.concatenate(keys), np.concatenate(packed), centroids)
+    rows = ClusteredRows(np.concatenate(keys), np.concatenate(packed), centroids)
     return rows.take(np.argsort(rows.keys)), error / total if total else 0.0
 
 
@@ -112,7 +105,6 @@ def _peaks(rows: np.ndarray, reaches: np.ndarray) -> np.ndarray:
 
 def _rounded(rows: np.ndarray, centroids: np.ndarray, has_scales: bool) -> list[np.ndarray]:
     """Each row's indices, the code of its scale, and its squared error."""
-
     order = np.argsort(centroids, 1).astype(np.uint8)
     ordered = np.take_along_axis(centroids, order, 1).astype(np.float64)
     bounds = (ordered[:, 1:] + ordered[:, :-1]) / 2

@@ -1,4 +1,4 @@
-"""Decodes packed rows, with the ops that TensorFlow, XLA or an exporter's runtime has."""
+"""Decodes clustered rows, with the ops that TensorFlow, XLA or an exporter's runtime has."""
 
 import functools
 from typing import Any
@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from weightbook import kernels
 from weightbook._base import flags, packing
-from weightbook.embeddings._clustered.packing import SCALES
+from weightbook.embeddings._clustered.fitting import SCALES
 from weightbook.embeddings._table import hashing, retrieval
 
 # For so few queries, it is quicker to add up a row's bytes in a table than to decode the row.
@@ -17,26 +17,26 @@ _FEW_QUERIES = 4
 _MAX_BYTES = 128
 
 
-class PackedRows(retrieval.SortedRows):
-    """Each row is its indices and then, if it has another byte, the code of its scale."""
+class RowDecoder(retrieval.SortedRows):
+    """Each row is its packed indices and then, if it has another byte, the code of its scale."""
 
-    def __init__(self, keys: tf.Tensor, size: Any, packed: Any, centroids: tf.Tensor) -> None:
+    def __init__(self, keys: tf.Tensor, size: Any, data: Any, centroids: tf.Tensor) -> None:
         super().__init__(keys, size)
-        self._packed, self._centroids = packed, centroids
+        self._data, self._centroids = data, centroids
         self._width, self._k = centroids.shape
         self._bits = packing.index_bits(self._k)
         self._index_bytes = packing.packed_size(self._width, self._bits)
 
     def bytes_at(self, places: Any) -> tf.Tensor:
-        return retrieval.at(self._packed, places)
+        return retrieval.at(self._data, places)
 
     def counts(self, places: Any, data: tf.Tensor) -> Any:
         """Whether each of these rows is to be found, or None if all are."""
         return None
 
     def read(self, places: Any) -> tuple[tf.Tensor, Any]:
-        if self._packed.shape[1:] == [self._index_bytes] and not isinstance(places, slice):
-            return self._decode(self._packed, places), None
+        if self._data.shape[1:] == [self._index_bytes] and not isinstance(places, slice):
+            return self._decode(self._data, places), None
         data = self.bytes_at(places)
         with flags.uncompiled():
             rows = self._decode(data[:, : self._index_bytes], tf.range(tf.shape(data)[0]))
