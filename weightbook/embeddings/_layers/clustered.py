@@ -208,7 +208,7 @@ class ClusteredEmbedding(Labelled, BaseEmbedding):
 
 
 class Receiver:
-    """What `apply_delta` does to a clustered table. It has a place and a seed, as `Table` has."""
+    """What `apply_delta` does to a clustered table. The first two members are like `Table`'s."""
 
     def __init__(self, layer: ClusteredEmbedding) -> None:
         self._layer, self._updates = layer, layer._updates  # noqa: SLF001

@@ -209,6 +209,7 @@ class _Update:
         # Version 1 does not tell the seed.
         theirs = theirs and theirs | {"seed": self._stored.header.seed}
         delta_models.check_settings(ours, theirs, layer.name, reader.path)
+
         keys = [np.zeros(0, np.int64)]
         for chunk in self._chunks():
             checks.check_finite(chunk["values"], self._stored.source)
@@ -221,8 +222,8 @@ class _Update:
 
     def apply(self) -> None:
         table, header = self.table, self._stored.header
-        if table.last_delta and table.last_delta.series != self._series:
-            _left.setdefault(self._layer, set()).add(table.last_delta.series)
+        if (last := table.last_delta) and last.series != self._series:
+            _left.setdefault(self._layer, set()).add(last.series)
         table.last_delta = None  # If this is interrupted, only a full delta can mend it.
         if header.key_dtype:
             self._layer._accept_dtype(header.key_dtype)  # noqa: SLF001

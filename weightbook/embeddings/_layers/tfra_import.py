@@ -106,10 +106,14 @@ def _load(table: Table, source: KeyValueFiles | Checkpoint, name: str | None) ->
 
 
 def _open(path: str, key_dtype: str, value_dtype: str) -> KeyValueFiles | Checkpoint:
-    if tf.io.gfile.isdir(path) and (found := KeyValueFiles(path, key_dtype, value_dtype)).variables:
-        return found
-    if (prefix := shard_files.find_prefix(path)) and (checkpoint := Checkpoint(prefix)).variables:
-        return checkpoint
+    if tf.io.gfile.isdir(path):
+        key_value_files = KeyValueFiles(path, key_dtype, value_dtype)
+        if key_value_files.variables:
+            return key_value_files
+    if prefix := shard_files.find_prefix(path):
+        checkpoint = Checkpoint(prefix)
+        if checkpoint.variables:
+            return checkpoint
     raise FileNotFoundError(
         f"{path} has no key/value files and no checkpoint with a table. Give the folder or the "
         "prefix that TFRA saved to."

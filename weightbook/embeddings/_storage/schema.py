@@ -156,7 +156,7 @@ def _is_valid(header: Header) -> bool:
 
 @contextlib.contextmanager
 def reporting_damage(source: str, *errors: type[Exception]) -> Iterator[None]:
-    """`damage.reporting_damage`, with the advice that suits a table.
+    """Turns what goes wrong while reading a stored table into a ValueError that names `source`.
 
     A ValueError passes unless it is among `errors`, so these blocks can be nested.
     """

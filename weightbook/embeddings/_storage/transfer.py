@@ -211,7 +211,7 @@ def copy(source: Table, target: Table) -> None:
     def chunks() -> Iterator[Chunk]:
         return ((part, x) for part in source.stores for x in own_chunks(source, header, part))
 
-    counts = {p: len(target.partition.own_keys(keys_of(source, p))) for p in source.stores}
+    counts = {part: len(target.partition.own_keys(keys_of(source, part))) for part in source.stores}
     replace(target, StoredTable(source.name, header, chunks), counts)
 
 

@@ -78,7 +78,9 @@ def at(array: Any, rows: Any) -> tf.Tensor:
     return array[rows] if isinstance(rows, slice) else tf.gather(array, rows)
 
 
-def search_blocks(queries: tf.Tensor, k: Any, size: Any, score: Score, width: int) -> Any:
+def search_blocks(
+    queries: tf.Tensor, k: Any, size: Any, score: Score, width: int
+) -> list[tf.Tensor]:
     """For each query, the `k` highest scores among `size` rows, and those rows' numbers.
 
     If there are too few rows, the other scores are minus infinity and the other numbers are -1.
