@@ -1,39 +1,64 @@
-"""Helpers that the benchmarks share: fresh processes, memory readings and Markdown tables.
+"""What the benchmarks share: their `--tiny` flag, memory readings and Markdown tables."""
 
-Each measurement runs in a process of its own, for two reasons. Peak memory is counted for a whole
-process, and importing tfmot switches `tf.keras` to Keras 2 for the rest of the process.
-"""
-
+import argparse
+import contextlib
 import ctypes
 import importlib.metadata
-import json
 import os
 import pathlib
 import platform
 import re
-import statistics
-import subprocess
 import sys
+import tempfile
+
+# The flag is kept in the environment, which every process of a benchmark inherits.
+_TINY = "WEIGHTBOOK_TINY_BENCHMARK"
 
 
-def in_process(function, *arguments, python=sys.executable, **environment):
-    """Calls a function of the running script in a new process, and returns its JSON result."""
-    script = pathlib.Path(sys.modules["__main__"].__file__)
-    program = (
-        "import json, runpy, sys; sys.path[0] = sys.argv[1];"  # In place of the working folder.
-        "sys.modules['jax'] = None;"  # TensorFlow would import JAX, which uses memory.
-        "print(json.dumps(runpy.run_path(sys.argv[2])[sys.argv[3]](*json.loads(sys.argv[4]))))"
+def parser(description):
+    """A parser with `--tiny`. It reads that flag at once, so that defaults can depend on it."""
+    os.environ[_TINY] = "1" if "--tiny" in sys.argv[1:] else ""
+    made = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    made.add_argument(
+        "--tiny",
+        action="store_true",
+        help="only check that it runs, with tiny models and data, and no folder or download",
     )
-    call = [str(script.parent), str(script), function.__name__, json.dumps(arguments)]
-    result = subprocess.run(
-        [python, "-c", program, *call],
-        env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", **environment},
-        capture_output=True,
-        text=True,
-    )
-    if result.returncode:
-        sys.exit(f"{function.__name__}{arguments} failed:\n{result.stderr[-3000:]}")
-    return json.loads(result.stdout.splitlines()[-1])
+    return made
+
+
+def is_tiny():
+    return bool(os.environ.get(_TINY))
+
+
+def size(full, *, tiny):
+    return tiny if is_tiny() else full
+
+
+def add_folder(parser, name, help):
+    """Adds a positional argument, which `--tiny` neither needs nor uses."""
+    parser.add_argument(name, nargs=size(None, tiny="?"), help=help)
+
+
+@contextlib.contextmanager
+def work_folder(path):
+    """A tiny run gets a temporary one, so that a full run never resumes from its results."""
+    if is_tiny():
+        with tempfile.TemporaryDirectory() as folder:
+            yield pathlib.Path(folder)
+    else:
+        os.makedirs(path, exist_ok=True)
+        yield pathlib.Path(path)
+
+
+@contextlib.contextmanager
+def packed_file(model):
+    """Gives the path of a temporary packed file."""
+    import weightbook as wb
+
+    with tempfile.TemporaryDirectory() as folder:
+        wb.export.save_packed(model, path := pathlib.Path(folder, "model.safetensors"))
+        yield path
 
 
 def library(name):
@@ -54,13 +79,6 @@ def library(name):
     import weightbook
 
     return keras, weightbook.cluster_weights, weightbook.strip_clustering
-
-
-def mlp(keras, width=2048):
-    dense = keras.layers.Dense
-    return keras.Sequential(
-        [keras.Input((784,)), dense(width, "relu"), dense(width, "relu"), dense(10)]
-    )
 
 
 def memory_mb(field="VmHWM"):
@@ -84,12 +102,6 @@ def print_machine():
     found = re.search(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else None
     versions = (f"{name} {importlib.metadata.version(name)}" for name in ("tensorflow", "keras"))
     print(f"{found[1] if found else platform.machine()}, {os.cpu_count()} cores,", *versions)
-
-
-def median_and_range(values, spec=".2f"):
-    """Formats repeated measurements as "1.02 (0.96 to 1.09)", so that their noise shows."""
-    values = list(values)
-    return f"{statistics.median(values):{spec}} ({min(values):{spec}} to {max(values):{spec}})"
 
 
 def print_row(*cells):

@@ -22,24 +22,33 @@ MEMORY = 12 * 2**30
 
 
 def convert(function, inputs, folder):
-    """Writes float.tflite and float.onnx. `inputs` has the shape and the type of each, by name."""
-    import onnxruntime
+    """Writes a SavedModel and float.tflite. `inputs` has each one's shape and type, by name."""
     import tensorflow as tf
 
     specs = {name: tf.TensorSpec(*each, name) for name, each in inputs.items()}
-    tf.config.run_functions_eagerly(True)  # tf2onnx cannot open Keras's grouped convolution else.
     own = tf.nn.gelu
 
     def gelu(x, approximate=False):  # TensorFlow writes it with Erfc, which tf2onnx lacks.
         return own(x, True) if approximate else 0.5 * x * (1 + tf.math.erf(x / 2**0.5))
 
-    with mock.patch.object(tf.nn, "gelu", gelu):
-        traced = tf.function(lambda x: {"y": function(x)}).get_concrete_function(specs)
-    root = tf.Module()
-    root.weights = list(traced.variables)
-    tf.saved_model.save(root, saved := f"{folder}/saved", traced)
+    tf.config.run_functions_eagerly(True)  # tf2onnx cannot open Keras's grouped convolution else.
+    try:
+        with mock.patch.object(tf.nn, "gelu", gelu):
+            traced = tf.function(lambda x: {"y": function(x)}).get_concrete_function(specs)
+        root = tf.Module()
+        root.weights = list(traced.variables)
+        tf.saved_model.save(root, saved := f"{folder}/saved", traced)
+    finally:
+        tf.config.run_functions_eagerly(False)
     converter = tf.lite.TFLiteConverter.from_saved_model(saved)
     pathlib.Path(folder, "float.tflite").write_bytes(converter.convert())
+
+
+def convert_to_onnx(folder):
+    """Writes float.onnx, from the SavedModel of `convert`."""
+    import onnxruntime
+
+    saved = f"{folder}/saved"
     command = "-m", "tf2onnx.convert", "--saved-model", saved, "--opset", "18", "--output"
     subprocess.run([sys.executable, *command, f"{folder}/unfolded.onnx"], check=True)
     # The quantizers pass over a weight that is transposed in the graph, unless that is folded.

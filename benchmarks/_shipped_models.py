@@ -5,6 +5,9 @@ import functools
 import pathlib
 from collections.abc import Callable
 
+import _common
+import _language_models as language
+import _models
 import numpy as np
 
 # Photographs that come with scikit-image and scikit-learn. None is in both lists.
@@ -84,21 +87,21 @@ def dinov2(folder):
     return with_photographs(model, lambda pixels: (pixels / 255 - mean) / deviation)
 
 
-def tiny_classifier(file, white, folder):
+def mlperf_classifier(file, white, folder):
     import weightbook as wb
 
     model = wb.load_model(pathlib.Path(folder, file))
     return with_photographs(model, lambda pixels: pixels * (white / 255), model.input_shape[1])
 
 
-def tiny_wake_word(folder):
+def mlperf_wake_word(folder):
     import weightbook as wb
 
     x = np.load(pathlib.Path(folder, "calibration_samples.npz"))["specs"].astype("float32")
     return wb.load_model(pathlib.Path(folder, "str_ww_ref_model.h5")), {"x": x[::2]}, {"x": x[1::2]}
 
 
-def tiny_anomalies(folder):
+def mlperf_anomalies(folder):
     import weightbook as wb
 
     rows = np.fromfile(pathlib.Path(folder, "normal_id_01_00000000_hist_librosa.bin"), "float32")
@@ -108,34 +111,31 @@ def tiny_anomalies(folder):
 
 
 def minilm(wikitext):
-    import keras_hub
-    import sentences
-
-    model = keras_hub.models.TextEmbedder.from_preset(sentences.PRESET)
+    model = language.minilm(48)
     prepare, model.preprocessor = model.preprocessor, None
-    prepare.sequence_length = 48
     calibration, test = (
         {name: np.asarray(x, "int32") for name, x in prepare(texts).items()}
         for texts in (
-            sentences.sentences(pathlib.Path(wikitext, "valid.txt"), 512),
-            sentences.sentences(pathlib.Path(wikitext, "test.txt"), sentences.TEST),
+            language.sentences(wikitext, "valid", 512),
+            language.sentences(wikitext, "test", 500),
         )
     )
     return model, calibration, test
 
 
 def distilgpt2(wikitext):
-    import language
+    calibration = language.gpt2_sequences(wikitext, "valid")[: language.gpt2_calibration()]
+    test = language.gpt2_sequences(wikitext, "test")
+    return language.gpt2(), language.gpt2_inputs(calibration), language.gpt2_inputs(test)
 
-    def windows(name):
-        ids = language.tokenizer()(pathlib.Path(wikitext, name).read_text("utf-8"))
-        return np.array(ids[: len(ids) // language.LENGTH * language.LENGTH], "int32").reshape(
-            -1, language.LENGTH
-        )
 
-    test = language.inputs(windows("test.txt"))
-    calibration = language.inputs(windows("valid.txt")[: language.CALIBRATION])
-    return language.load(), calibration, test
+def stand_in():
+    """At the tiny size, this takes the place of every model but the language models."""
+    import keras
+
+    model = _models.tiny_cnn(keras, (16, 16, 3))
+    images, _ = _models.random_examples(model, 12)
+    return model, {"images": images[:8]}, {"images": images[8:]}
 
 
 SUBJECTS = {
@@ -145,12 +145,17 @@ SUBJECTS = {
     "minilm": Subject(minilm, "cosine", "wikitext"),
     "distilgpt2": Subject(distilgpt2, "perplexity", "wikitext", 50_000_000),
     "tiny-resnet8": Subject(
-        functools.partial(tiny_classifier, "pretrainedResnet.h5", 255), "KL", "mlperf_tiny"
+        functools.partial(mlperf_classifier, "pretrainedResnet.h5", 255), "KL", "mlperf_tiny"
     ),
-    "tiny-vww": Subject(functools.partial(tiny_classifier, "vww_96.h5", 1), "KL", "mlperf_tiny"),
-    "tiny-wake-word": Subject(tiny_wake_word, "KL", "mlperf_tiny"),
-    "tiny-anomalies": Subject(tiny_anomalies, "error", "mlperf_tiny"),
+    "tiny-vww": Subject(functools.partial(mlperf_classifier, "vww_96.h5", 1), "KL", "mlperf_tiny"),
+    "tiny-wake-word": Subject(mlperf_wake_word, "KL", "mlperf_tiny"),
+    "tiny-anomalies": Subject(mlperf_anomalies, "error", "mlperf_tiny"),
 }
+
+
+def load(name, folder):
+    subject = SUBJECTS[name]
+    return stand_in() if _common.is_tiny() and subject.data != "wikitext" else subject.load(folder)
 
 
 def as_input(model, named):

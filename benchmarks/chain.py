@@ -3,22 +3,24 @@
 The same code runs on both libraries, apart from the imports and the call that writes the file.
 """
 
-import argparse
+import functools
+import itertools
 import pathlib
 import statistics
 import tempfile
-import time
 import types
 
 import _common
-import accuracy
+import _models
+import _processes
+import _timing
 import numpy as np
+from _common import size
 
 LIBRARIES = "weightbook", "tfmot"
 STAGES = "pruned", "clustered", "quantized", "in LiteRT"
 FILE = "file - Keras", "zeros", "integers"
 BATCH, SPARSITY, CLUSTERS = 128, 0.8, 8
-WARM_UP = 3  # Steps that are not timed, because the first ones allocate.
 
 
 def load(name):
@@ -50,10 +52,6 @@ def load(name):
     return types.SimpleNamespace(**dict(zip(names, (keras, save, *parts, *rest), strict=True)))
 
 
-def cnn(keras):
-    return accuracy.trained_model(keras)
-
-
 def depthwise(keras):
     layers, model = keras.layers, keras.Sequential([keras.Input((28, 28, 1))])
 
@@ -70,10 +68,7 @@ def depthwise(keras):
     return model
 
 
-def compiled(keras, model, rate):
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.Adam(rate), loss, jit_compile=False)
-    return model
+NETS = {"mlp": _models.mlp, "cnn": _models.cnn, "depthwise": depthwise}
 
 
 def pretrain(net, data, path):
@@ -81,23 +76,18 @@ def pretrain(net, data, path):
     import keras
 
     keras.utils.set_random_seed(0)
-    model, data = globals()[net](keras), np.load(data)
+    model, data = NETS[net](keras), np.load(data)
     if net != "cnn":
-        compiled(keras, model, 1e-3).fit(data["x"], data["y"], BATCH, 3, verbose=0)
+        _models.compiled(keras, model, 1e-3).fit(data["x"], data["y"], BATCH, 3, verbose=0)
     np.savez(path, *model.get_weights())
-    return score(model.predict(data["test_x"], 500, verbose=0), data["test_y"])
-
-
-def score(logits, labels):
-    return 100 * float(np.mean(logits.argmax(-1) == labels))
+    return _models.accuracy(model, data["test_x"], data["test_y"])
 
 
 def chain(library, net, data, weights, seed, path):
     """The accuracy after each stage in Keras, the seconds for them all, and those for the file."""
     lib, data, scores = load(library), dict(np.load(data)), []
-    model, rng = globals()[net](lib.keras), np.random.default_rng(seed)
-    model.set_weights(list(np.load(weights).values()))
-    start, scoring = time.perf_counter(), 0
+    model, rng = _models.with_weights(NETS[net](lib.keras), weights), np.random.default_rng(seed)
+    watch, scoring = _timing.Stopwatch(), 0
 
     def train(model, rate, epochs=1, callbacks=()):
         nonlocal scoring
@@ -105,24 +95,24 @@ def chain(library, net, data, weights, seed, path):
         order = np.concatenate([rng.permutation(len(data["x"])) for _ in range(epochs)])
         x, y = data["x"][order], data["y"][order]
         options = {"shuffle": False, "verbose": 0, "callbacks": list(callbacks)}
-        compiled(lib.keras, model, rate).fit(x, y, BATCH, **options)
-        scoring -= time.perf_counter()
-        scores.append(score(model.predict(data["test_x"], 500, verbose=0), data["test_y"]))
-        scoring += time.perf_counter()
+        _models.compiled(lib.keras, model, rate).fit(x, y, BATCH, **options)
+        scoring -= watch.seconds()
+        scores.append(_models.accuracy(model, data["test_x"], data["test_y"]))
+        scoring += watch.seconds()
         return model
 
-    pruned = lib.pruning.prune_low_magnitude(
-        model, lib.pruning.PolynomialDecay(0, SPARSITY, 0, 600)
-    )
+    end, frequency = size((600, 100), tiny=(2, 1))
+    schedule = lib.pruning.PolynomialDecay(0, SPARSITY, 0, end, frequency=frequency)
+    pruned = lib.pruning.prune_low_magnitude(model, schedule)
     model = lib.pruning.strip_pruning(train(pruned, 5e-4, 2, [lib.pruning.UpdatePruningStep()]))
     seeds = lib.clustering.CentroidInitialization.KMEANS_PLUS_PLUS
     clustered = lib.cluster(model, CLUSTERS, seeds, preserve_sparsity=True)
     model = lib.clustering.strip_clustering(train(clustered, 1e-4))
     scheme = lib.combine.Default8BitClusterPreserveQuantizeScheme(preserve_sparsity=True)
     aware = lib.quantization.quantize_apply(lib.quantization.quantize_annotate_model(model), scheme)
-    model, trained = lib.combine.strip_clustering_cqat(train(aware, 1e-4)), time.perf_counter()
-    lib.save(model, pathlib.Path(path))
-    return scores, (trained - start - scoring, time.perf_counter() - trained)
+    model = lib.combine.strip_clustering_cqat(train(aware, 1e-4))
+    training = watch.seconds() - scoring
+    return scores, (training, _timing.seconds(lib.save, model, pathlib.Path(path)))
 
 
 def run_file(path, data):
@@ -147,7 +137,7 @@ def run_file(path, data):
             kernels.append(np.frombuffer(values, np.int8))
     zeros = 100 * float(np.mean(np.concatenate(kernels) == 0))
     return (
-        score(np.concatenate(logits), data["test_y"]),
+        _models.percent_right(np.concatenate(logits), data["test_y"]),
         zeros,
         max(len(np.unique(k)) for k in kernels),
     )
@@ -157,43 +147,43 @@ def steps(library, net, turns):
     """The mean step in ms, for each turn of the plain, the pruned and the quantized model."""
     import tensorflow as tf
 
-    lib, rng, fits = load(library), np.random.default_rng(0), []
+    lib, count = load(library), _timing.WARM_UP + size(100, tiny=2)
     # It prunes at every hundredth step, as a real run does, and a turn has one such step.
     schedule = lib.pruning.PolynomialDecay(0, SPARSITY, 0, 10_000)
-    for wrap in (
-        lambda model: model,
-        lambda model: lib.pruning.prune_low_magnitude(model, schedule),
-        lib.quantization.quantize_model,
-    ):
-        model = _common.mlp(lib.keras) if net == "mlp" else globals()[net](lib.keras)
-        x, y = rng.random((BATCH, *model.input_shape[1:]), "float32"), rng.integers(10, size=BATCH)
-        fits.append((compiled(lib.keras, wrap(model), 1e-4), tf.data.Dataset.from_tensors((x, y))))
+    wraps = {
+        "plain": lambda model: model,
+        "pruned": lambda model: lib.pruning.prune_low_magnitude(model, schedule),
+        "quantized": lib.quantization.quantize_model,
+    }
 
-    def mean_step(model, batch, count):
-        ends = []
-        timer = lib.keras.callbacks.LambdaCallback(
-            on_batch_end=lambda batch, logs: ends.append(time.perf_counter())
-        )
-        callbacks = [timer, lib.pruning.UpdatePruningStep()]
-        model.fit(batch.repeat(count + WARM_UP), shuffle=False, verbose=0, callbacks=callbacks)
-        return 1e3 * (ends[-1] - ends[WARM_UP - 1]) / count
+    def mean_step(model, batches):
+        options = {"shuffle": False, "callbacks": [lib.pruning.UpdatePruningStep()]}
+        seconds = _timing.step_seconds(lib.keras, model, batches, **options)
+        return 1e3 * statistics.mean(seconds[_timing.WARM_UP :])
 
-    return [[mean_step(*fit, 100) for fit in fits] for _ in range(turns)]
+    contenders = {}
+    for name, wrap in wraps.items():
+        model = NETS[net](lib.keras)
+        batches = tf.data.Dataset.from_tensors(_models.random_examples(model, BATCH)).repeat(count)
+        model = _models.compiled(lib.keras, wrap(model), 1e-4)
+        contenders[name] = functools.partial(mean_step, model, batches)
+    return _timing.take_turns(contenders, turns)
 
 
 def print_chain(net, folder, seeds):
     data, weights, path = (f"{folder}/{name}" for name in ("data.npz", "net.npz", "net.tflite"))
-    start = _common.in_process(pretrain, net, data, weights)
+    start = _processes.in_process(pretrain, net, data, weights)
     _common.print_header(f"{net}, from {start:.2f}%", *STAGES, *FILE, "training", "export")
-    results = {library: [] for library in LIBRARIES}
-    for seed in range(seeds):  # They take turns, so that a slow spell affects both.
-        for library in LIBRARIES:
-            scores, seconds = _common.in_process(chain, library, net, data, weights, seed, path)
-            in_file, zeros, integers = _common.in_process(run_file, path, data)
-            results[library].append(
-                [*scores, in_file, in_file - scores[-1], zeros, integers, *seconds]
-            )
-    for library, runs in results.items():
+
+    def run(library, seed):
+        scores, seconds = _processes.in_process(
+            chain, library, net, data, weights, next(seed), path
+        )
+        in_file, zeros, integers = _processes.in_process(run_file, path, data)
+        return [*scores, in_file, in_file - scores[-1], zeros, integers, *seconds]
+
+    contenders = {name: functools.partial(run, name, itertools.count()) for name in LIBRARIES}
+    for library, runs in _timing.take_turns(contenders, seeds).items():
         *scores, gaps, zeros, integers, training, export = zip(*runs, strict=True)
         _common.print_row(
             library,
@@ -201,7 +191,7 @@ def print_chain(net, folder, seeds):
             f"{min(gaps):+.2f} to {max(gaps):+.2f}",
             f"{min(zeros):.1f}%",
             max(integers),
-            *(f"{statistics.median(seconds):.1f} s" for seconds in (training, export)),
+            *(f"{_timing.median(seconds):.1f} s" for seconds in (training, export)),
         )
 
 
@@ -209,29 +199,30 @@ def print_steps(nets, turns):
     _common.print_header("", "", "plain step", "pruned", "x plain", "quantized", "x plain")
     for net in nets:
         for library in LIBRARIES:
-            plain, *others = zip(*_common.in_process(steps, library, net, turns), strict=True)
-            cells = [f"{statistics.median(plain):.1f} ms"]
+            plain, *others = _processes.in_process(steps, library, net, turns).values()
+            cells = [f"{_timing.median(plain):.1f} ms"]
             for times in others:
-                cells.append(f"{statistics.median(times):.1f} ms")
-                cells.append(_common.median_and_range(np.divide(times, plain)))
+                cells += [f"{_timing.median(times):.1f} ms", _timing.ratio(times, plain)]
             _common.print_row(net, library, *cells)
 
 
 def main():
-    from weightbook.cli import _fashion
-
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=pathlib.Path, help="the folder of Fashion-MNIST's IDX files")
-    parser.add_argument("--nets", nargs="*", default=["cnn", "depthwise"], help="for the chain")
-    parser.add_argument("--steps", nargs="*", default=["mlp", "cnn", "depthwise"], help="to time")
-    parser.add_argument("--seeds", type=int, default=3, help="runs, each with its own shuffle")
-    parser.add_argument("--turns", type=int, default=5, help="turns of each model at stepping")
+    parser = _common.parser(__doc__)
+    _common.add_folder(parser, "data", _models.FASHION_HELP)
+    nets, timed = size((["cnn", "depthwise"], list(NETS)), tiny=(["cnn"], ["cnn"]))
+    parser.add_argument("--nets", nargs="*", default=nets, help="for the chain")
+    parser.add_argument("--steps", nargs="*", default=timed, help="to time")
+    parser.add_argument(
+        "--seeds", type=int, default=size(3, tiny=1), help="runs, each with its own shuffle"
+    )
+    parser.add_argument(
+        "--turns", type=int, default=size(5, tiny=2), help="turns of each model at stepping"
+    )
     arguments = parser.parse_args()
 
     _common.print_machine()
-    (x, y), (test_x, test_y) = _fashion.load(arguments.data)
     with tempfile.TemporaryDirectory() as folder:
-        np.savez(f"{folder}/data.npz", x=x, y=y, test_x=test_x, test_y=test_y)
+        _models.save_fashion(arguments.data, f"{folder}/data.npz")
         for net in arguments.nets:
             print_chain(net, folder, arguments.seeds)
     print_steps(arguments.steps, arguments.turns)

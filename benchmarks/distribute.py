@@ -1,34 +1,26 @@
 """Times the collectives against TensorFlow's raw op, and the evaluator against `evaluate`."""
 
-import argparse
 import itertools
-import os
-import statistics
-import subprocess
-import sys
 import tempfile
-import time
 
 import _common
+import _models
+import _processes
+import _timing
+from _common import size
 
 
-def ratios(ours, theirs, rounds, before=lambda: None):
-    """Times two functions in turn. Returns each one's median time, and the rounds' ratios."""
+def compare(ours, theirs, rounds, before=lambda: None):
+    """The cells of a row: the time of each function, and their ratio."""
 
     def timed(function):
         before()
-        start = time.perf_counter()
-        function()
-        return (time.perf_counter() - start) * 1e3
+        return 1e3 * _timing.seconds(function)
 
     ours(), theirs()  # The first calls trace, and are not timed.
-    # Each goes first in half of the rounds, so that the order favours neither.
-    pairs = [
-        [timed(f) for f in (ours, theirs)[::order]][::order]
-        for order in itertools.islice(itertools.cycle([1, -1]), rounds)
-    ]
-    times = (f"{statistics.median(column):.1f} ms" for column in zip(*pairs, strict=True))
-    return *times, _common.median_and_range((a / b for a, b in pairs), ".3f")
+    contenders = {"ours": lambda: timed(ours), "theirs": lambda: timed(theirs)}
+    times = _timing.take_turns(contenders, rounds).values()
+    return *(f"{_timing.median(own):.1f} ms" for own in times), _timing.ratio(*times, ".3f")
 
 
 def collectives(rounds):
@@ -37,9 +29,9 @@ def collectives(rounds):
     from weightbook import distribute
 
     strategy = distribute.init()
-    large = tf.random.normal([2**24])
-    small = [tf.random.normal([16, 16]) for _ in range(200)]
-    keys = itertools.count(1)
+    large = tf.random.normal([size(2**24, tiny=2**18)])
+    small = [tf.random.normal([16, 16]) for _ in range(size(200, tiny=3))]
+    keys, rows = itertools.count(1), []
 
     def raw_op(x, key):
         return tf.raw_ops.CollectiveReduceV2(
@@ -60,35 +52,33 @@ def collectives(rounds):
             wrap, (distribute.allreduce, raw_op, distribute.grouped_allreduce, one_by_one)
         )
         jobs = {
-            "allreduce of 64 MB / the raw op": (
+            f"allreduce of {4 * len(large) >> 20} MB / the raw op": (
                 lambda f=one: f(large),
                 lambda f=raw: f(large, tf.constant(next(keys))),
             ),
-            "200 tensors, grouped / one by one": (
+            f"{len(small)} tensors, grouped / one by one": (
                 lambda f=grouped: f(small),
                 lambda f=many: f(small),
             ),
         }
         for name, pair in jobs.items():
-            row = ratios(*pair, rounds, distribute.barrier)
-            if distribute.rank() == 0:
-                _common.print_row(f"{name}, {mode}", *row)
+            rows.append([f"{name}, {mode}", *compare(*pair, rounds, distribute.barrier)])
+    return rows if distribute.rank() == 0 else None
 
 
 def evaluator(rounds, width, batches):
     import keras
-    import numpy as np
     import tensorflow as tf
 
     from weightbook import distribute
 
-    model, rng = _common.mlp(keras, width), np.random.default_rng(0)
+    model = _models.mlp(keras, width)
     model.compile(loss="sparse_categorical_crossentropy", metrics=["accuracy"])
-    batch = rng.random((128, 784), "float32"), rng.integers(10, size=128)
+    batch = _models.random_examples(model, 128)
     data, steps = tf.data.Dataset.from_tensors(batch).repeat(batches), itertools.count()
     with tempfile.TemporaryDirectory(dir=".") as folder:
         ours = distribute.CheckpointedEvaluator(data, ["accuracy"], folder)
-        return ratios(
+        return compare(
             lambda: ours.evaluate(model, next(steps)),
             lambda: model.evaluate(data, verbose=0),
             rounds,
@@ -96,22 +86,17 @@ def evaluator(rounds, width, batches):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = _common.parser(__doc__)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=size(20, tiny=2))
     arguments = parser.parse_args()
-    if "TF_CONFIG" in os.environ:  # This process is one of the workers that are launched below.
-        return collectives(arguments.rounds)
 
     _common.print_machine()
     _common.print_header("", "first", "second", "ratio")
-    launch = sys.executable, "-m", "_weightbook_main", "launch", f"-n{arguments.workers}"
-    result = subprocess.run([*launch, *sys.argv], capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stderr[-3000:])
-    print(result.stdout.replace("[0] ", ""), end="")
-    for width, batches in (64, 1000), (2048, 200):
-        row = _common.in_process(evaluator, arguments.rounds // 2, width, batches)
+    for row in _processes.on_workers(arguments.workers, collectives, arguments.rounds):
+        _common.print_row(*row)
+    for width, batches in size([(64, 1000), (2048, 200)], tiny=[(8, 3)]):
+        row = _processes.in_process(evaluator, arguments.rounds // 2, width, batches)
         _common.print_row(f"evaluator / `evaluate`, {batches} batches, width {width}", *row)
 
 

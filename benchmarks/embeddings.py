@@ -6,16 +6,20 @@ TFRA 0.8.1 needs an environment of its own, and PYTHON is its interpreter. docs/
 how to make it. Without --tfra, only weightbook is measured.
 """
 
-import argparse
+import functools
 import os
-import statistics
 import tempfile
-import time
 
 import _common
+import _models
+import _processes
+import _timing
 import numpy as np
+from _common import size
 
 BATCH = 8192
+# What `compare` measures, and how each is printed.
+FIELDS = {"step": ".2f", "lookup": ".2f", "grow": ".1f", "held": ".0f", "peak": ".0f"}
 
 
 def make_keys(count, kind="random"):
@@ -24,12 +28,8 @@ def make_keys(count, kind="random"):
     return np.random.default_rng(0).integers(-(2**63), 2**63 - 1, count)
 
 
-def zipf_batches(keys, count):
-    """Batches in which the key of rank r comes with a probability that falls as r^-1.05."""
-    weights = np.arange(1, len(keys) + 1) ** -1.05
-    return keys[
-        np.random.default_rng(1).choice(len(keys), (count, BATCH), p=weights / weights.sum())
-    ]
+def zipf_batches(keys):
+    return keys[_models.zipf(len(keys), (size(300, tiny=9), BATCH), seed=1)]
 
 
 def functions(library, width, rowwise=False, **options):
@@ -68,19 +68,13 @@ def size_of(layer):
 
 
 def grow(step, keys):
-    start = time.perf_counter()
     for i in range(0, len(keys), BATCH):
         step(keys[i : i + BATCH])
-    return time.perf_counter() - start
 
 
 def median_ms(function, batches):
-    times = []
-    for batch in batches:
-        start = time.perf_counter()
-        function(batch)
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times[len(times) // 10 :])  # The first tenth is a warm-up.
+    times = [_timing.seconds(function, batch) for batch in batches]
+    return 1000 * _timing.median(times[len(times) // 10 :])  # The first tenth is a warm-up.
 
 
 def resident():
@@ -98,13 +92,13 @@ def compare(library, width, count, kind="random", options=None):
     import tensorflow as tf
 
     keys = make_keys(count, kind)
-    batches = [tf.constant(batch) for batch in zipf_batches(keys, 300)]
+    batches = [tf.constant(batch) for batch in zipf_batches(keys)]
     layer, step, lookup = functions(library, width, **options or {})
     for _ in range(3):
         step(keys[:BATCH]), lookup(keys[:BATCH])
     before = resident(), own_memory()
     _common.reset_peak_memory()
-    seconds = grow(step, keys)
+    seconds = _timing.seconds(grow, step, keys)
     added = count - BATCH
     peak, held = 1e6 * np.subtract((_common.memory_mb(), own_memory()), before) / added
     first = float(step(batches[0]))
@@ -125,7 +119,7 @@ def fixed_table(width, count):
         learning_rate=0.1,
     )
     rows, offsets = np.random.default_rng(0).permutation(count), torch.arange(BATCH + 1)
-    batches = list(torch.from_numpy(zipf_batches(rows, 300)))
+    batches = list(torch.from_numpy(zipf_batches(rows)))
 
     def step(ids):
         (loss := (table(ids, offsets).sum(1) - 1).square().mean()).backward()
@@ -142,15 +136,16 @@ def beyond_memory(directory, gigabytes):
     """Grows a table of width 128 with Adam to this size. Run it under a limit on its memory."""
     keys = make_keys(int(gigabytes * 1e9 / (3 * 4 * 128)))
     layer, step, lookup = functions("weightbook", 128, directory=directory)
-    seconds, batches = grow(step, keys), zipf_batches(keys, 300)
+    seconds, batches = _timing.seconds(grow, step, keys), zipf_batches(keys)
     if layer.size() != len(keys):
         raise RuntimeError("The table did not take every key.")
     _common.print_header("Keys", "Growth, s", "Step, ms", "Lookup, ms", "Own memory, MB")
-    times = median_ms(step, batches[:200]), median_ms(lookup, batches[200:])
+    split = len(batches) * 2 // 3
+    times = median_ms(step, batches[:split]), median_ms(lookup, batches[split:])
     _common.print_row(f"{len(keys):,}", *(f"{x:.0f}" for x in (seconds, *times, own_memory())))
 
 
-def retrieval(count):
+def retrieval(count, rounds):
     """The milliseconds for one query's 100 best keys, in a float table and in a 4-bit one."""
     import keras
     import tensorflow as tf
@@ -159,14 +154,20 @@ def retrieval(count):
 
     rows = np.random.default_rng(0).normal(size=(count, 32)).astype("float32")
     (table := wb.embeddings.DynamicEmbedding(32)).assign(make_keys(count), rows)
-    queries, times = [tf.constant(row[None]) for row in rows[:50]], []
+    queries, contenders = [tf.constant(row[None]) for row in rows[: size(50, tiny=10)]], {}
     model = keras.Model(query := keras.Input((32,)), table.top_k(query, 100))
-    for each in model, wb.embeddings.cluster_table(model):
+
+    def measure(functions):
+        return {place: median_ms(function, queries) for place, function in functions.items()}
+
+    for name, each in ("float", model), ("4 bits", wb.embeddings.cluster_table(model)):
         with tempfile.TemporaryDirectory() as folder:
             wb.export.save_saved_model(each, folder)
             loaded = tf.saved_model.load(folder)
-        times.append([median_ms(f, queries) for f in (tf.function(each), loaded.serve)])
-    return times
+        # The lambda keeps `loaded` alive, and with it the table.
+        served = {"in Python": tf.function(each), "in a SavedModel": lambda x, m=loaded: m.serve(x)}
+        contenders[name] = functools.partial(measure, served)
+    return _timing.take_turns(contenders, rounds)
 
 
 def scale(count):
@@ -178,9 +179,7 @@ def scale(count):
     def timed(function, *arguments):
         before = resident()
         _common.reset_peak_memory()
-        start = time.perf_counter()
-        function(*arguments)
-        seconds, rise = time.perf_counter() - start, _common.memory_mb() - before
+        seconds, rise = _timing.seconds(function, *arguments), _common.memory_mb() - before
         return f"{1e6 * seconds / count:.2f} µs, {1e6 * rise / count:.0f} B"
 
     keys = make_keys(count)
@@ -199,65 +198,69 @@ def scale(count):
     return costs
 
 
+def print_tables(width, directory, arguments):
+    def run(*options):
+        return functools.partial(
+            _processes.in_process, compare, "weightbook", width, count, *options
+        )
+
+    count = arguments.keys
+    contenders = {
+        "weightbook": run(),
+        "keys that are multiples of 2^32": run("multiples"),
+        "RowwiseAdagrad": run("random", {"rowwise": True}),
+        "directory": run("random", {"directory": directory}),
+    }
+    if arguments.tfra:
+        contenders["TFRA"] = lambda: _processes.in_tfra(
+            arguments.tfra, compare, "tfra", width, count
+        )
+    if arguments.fbgemm:
+        contenders["FBGEMM, fixed size"] = functools.partial(
+            _processes.in_process, fixed_table, width, count, python=arguments.fbgemm
+        )
+    results = _timing.take_turns(contenders, arguments.rounds)
+    for name, own in results.items():
+        cells = (_timing.spread(own[f], spec) if f in own else "" for f, spec in FIELDS.items())
+        _common.print_row(width, name, *cells)
+    if arguments.tfra:
+        cells = (_timing.ratio(results["TFRA"][f], results["weightbook"][f]) for f in FIELDS)
+        _common.print_row(width, "TFRA / weightbook", *cells)
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = _common.parser(__doc__.splitlines()[0])
     parser.add_argument("--tfra", metavar="PYTHON", help="a Python that has TFRA")
     parser.add_argument("--fbgemm", metavar="PYTHON", help="a Python that has fbgemm-gpu-cpu")
     parser.add_argument("--beyond", type=float, metavar="GB", help="only grow a table in files")
-    parser.add_argument("--keys", type=int, default=10**6)
-    parser.add_argument("--widths", type=int, nargs="*", default=[32, 64])
-    parser.add_argument("--rounds", type=int, default=3, help="processes for each median")
-    parser.add_argument("--scale", type=int, nargs="*", default=[10**6, 3 * 10**6, 10**7])
+    parser.add_argument("--keys", type=int, default=size(10**6, tiny=10**4))
+    parser.add_argument("--widths", type=int, nargs="*", default=size([32, 64], tiny=[4]))
+    parser.add_argument("--rounds", type=int, default=size(3, tiny=1), help="for each median")
+    counts = size([10**6, 3 * 10**6, 10**7], tiny=[1000])
+    parser.add_argument("--scale", type=int, nargs="*", default=counts)
     arguments = parser.parse_args()
     _common.print_machine()
 
     os.environ.pop("TF_USE_LEGACY_KERAS", None)
     os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"  # With it, a process keeps more of its memory.
-    folder = tempfile.TemporaryDirectory()
-    if arguments.beyond:
-        return beyond_memory(folder.name, arguments.beyond)
-    runs = {
-        "weightbook": ("random",),
-        "keys that are multiples of 2^32": ("multiples",),
-        "RowwiseAdagrad": ("random", {"rowwise": True}),
-        "directory": ("random", {"directory": folder.name}),
-    }
-    runs |= {"TFRA": ("random",)} if arguments.tfra else {}
-    fields = {"step": ".2f", "lookup": ".2f", "grow": ".1f", "held": ".0f", "peak": ".0f"}
-    _common.print_header(
-        *("Width", "Table", "Step, ms", "Lookup, ms", "Growth, s", "Bytes a key", "At the peak")
-    )
-    for width in arguments.widths if arguments.rounds else ():
-        results = {name: [] for name in runs}
-        for _ in range(arguments.rounds):  # In turns, so that a slow spell affects them all.
-            for name, run in runs.items():
-                peer = {"python": arguments.tfra, "TF_USE_LEGACY_KERAS": "1"}
-                library, environment = ("tfra", peer) if name == "TFRA" else ("weightbook", {})
-                call = compare, library, width, arguments.keys, *run
-                results[name].append(_common.in_process(*call, **environment))
-        for name, own in results.items():
-            cells = (_common.median_and_range([x[f] for x in own], s) for f, s in fields.items())
-            _common.print_row(width, name, *cells)
-        if python := arguments.fbgemm:
-            call = fixed_table, width, arguments.keys
-            own = [_common.in_process(*call, python=python) for _ in range(arguments.rounds)]
-            cells = (_common.median_and_range([x[f] for x in own], ".2f") for f in own[0])
-            _common.print_row(width, "FBGEMM, fixed size", *cells, "", "", "")
-        if arguments.tfra:
-            ours, theirs = (
-                np.median([[x[f] for f in fields] for x in results[name]], 0)
-                for name in ("weightbook", "TFRA")
-            )
-            _common.print_row(width, "TFRA / weightbook", *(f"{x:.2f}" for x in theirs / ours))
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.beyond:
+            return beyond_memory(folder, arguments.beyond)
+        _common.print_header(
+            *("Width", "Table", "Step, ms", "Lookup, ms", "Growth, s", "Bytes a key", "At the peak")
+        )
+        for width in arguments.widths if arguments.rounds else ():
+            print_tables(width, folder, arguments)
 
     _common.print_header("One query's top_k", "Float, ms", "4 bits, ms", "4 bits / float")
-    times = np.transpose(_common.in_process(retrieval, arguments.keys))
-    for name, (plain, packed) in zip(("in Python", "in a SavedModel"), times, strict=True):
-        _common.print_row(name, f"{plain:.1f}", f"{packed:.1f}", f"{packed / plain:.2f}")
+    plain, packed = _processes.in_process(retrieval, arguments.keys, arguments.rounds or 1).values()
+    for place in plain:
+        times = (f"{_timing.median(own[place]):.1f}" for own in (plain, packed))
+        _common.print_row(place, *times, _timing.ratio(packed[place], plain[place]))
 
     _common.print_header("Keys", "Grow", "Save", "Restore, 4 to 3", "Reshard, 4 to 7")
     for count in arguments.scale:
-        _common.print_row(f"{count:,}", *_common.in_process(scale, count))
+        _common.print_row(f"{count:,}", *_processes.in_process(scale, count))
 
 
 if __name__ == "__main__":

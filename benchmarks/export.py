@@ -1,20 +1,21 @@
 """Size, latency and memory of exported files at k=16, beside the dense and int8 ones."""
 
-import argparse
 import contextlib
+import functools
 import gc
 import os
 import pathlib
 import re
-import statistics
 import tempfile
 import threading
-import time
-import timeit
 import zlib
 
 import _common
+import _models
+import _processes
+import _timing
 import numpy as np
+from _common import size
 
 SHAPES = {"MLP": (784,), "MobileNetV2": (224, 224, 3)}
 RUNNABLE = ["dense.tflite", "int8.tflite", "dynamic.tflite", "packed.tflite"]
@@ -24,7 +25,7 @@ RUNNABLE += ["dense_saved", "packed_saved"]
 def build(keras, name):
     keras.utils.set_random_seed(0)
     if name == "MLP":
-        return _common.mlp(keras)
+        return _models.mlp(keras)
     model, rng = keras.applications.MobileNetV2(weights=None), np.random.default_rng(0)
     # A trained BatchNorm has a different scale for each channel, which the exporter folds
     # into the kernel before it. That makes packing harder, so the random model imitates it.
@@ -81,13 +82,13 @@ def run(path, shape, repeats):
             loaded = tf.saved_model.load(path)
             return lambda: loaded.serve(x)
 
-    before, start = _common.memory_mb("VmRSS"), time.perf_counter()
+    before, watch = _common.memory_mb("VmRSS"), _timing.Stopwatch()
     infer = load()
     infer()
-    first = time.perf_counter() - start
-    latency = statistics.median(timeit.repeat(infer, number=1, repeat=repeats))
-    memory = [_common.memory_mb(field) - before for field in ("VmRSS", "VmHWM")]
-    return [1e3 * first, 1e3 * latency, *memory]
+    first = watch.seconds()
+    latency = _timing.median(_timing.seconds(infer) for _ in range(repeats))
+    held, peak = (_common.memory_mb(field) - before for field in ("VmRSS", "VmHWM"))
+    return {"load": 1e3 * first, "latency": 1e3 * latency, "memory": held, "peak": peak}
 
 
 def packing_memory(action, width, folder):
@@ -103,9 +104,9 @@ def packing_memory(action, width, folder):
         if action == "keras.saving.load_model":
             return lambda: keras.saving.load_model(f"{path}.keras")
         if action in ("save_litert", "save_onnx"):
-            small = wb.compress(_common.mlp(keras, width), bits=4, runtime="litert", in_place=True)
+            small = wb.compress(_models.mlp(keras, width), bits=4, runtime="litert", in_place=True)
             return lambda: getattr(wb.export, action)(small, f"{path}.{action}")
-        model = wb.cluster_weights(_common.mlp(keras, width), 16, "linear", in_place=True)
+        model = wb.cluster_weights(_models.mlp(keras, width), 16, "linear", in_place=True)
         if action == "save_packed":
             return lambda: wb.export.save_packed(model, f"{path}.safetensors")
         stripped = wb.strip_clustering(model)
@@ -113,7 +114,7 @@ def packing_memory(action, width, folder):
             return lambda: stripped.save(f"{path}.keras")
         return lambda: wb.export.save_packed(stripped, f"{path}.safetensors")
 
-    job(400)()  # A small model goes first, so that loading code is not counted.
+    job(size(400, tiny=16))()  # A small model goes first, so that loading code is not counted.
     call = job(width)
     gc.collect()
     _common.release_free_memory()
@@ -125,8 +126,10 @@ def packing_memory(action, width, folder):
             totals.append(_common.memory_mb("VmRSS") + memory_of_children())
 
     threading.Thread(target=watch).start()
-    call()
-    done.set()
+    try:
+        call()
+    finally:
+        done.set()
     return (max(_common.memory_mb(), *totals) - before) / (4e-6 * (width * (width + 796) + 10))
 
 
@@ -144,41 +147,51 @@ def size_of(path):
     return sum(p.stat().st_size for p in [path, *path.rglob("*")] if p.is_file())
 
 
+def print_runs(folder, shape, rounds, repeats):
+    contenders = {
+        file: functools.partial(_processes.in_process, run, f"{folder}/{file}", shape, repeats)
+        for file in RUNNABLE
+    }
+    results = _timing.take_turns(contenders, rounds)
+    for file, own in results.items():
+        dense = results["dense.tflite" if file.endswith(".tflite") else "dense_saved"]
+        first, latency, memory, peak = map(_timing.median, own.values())
+        times = f"{first:.0f} ms", f"{latency:.2f} ms"
+        ratio = _timing.ratio(own["latency"], dense["latency"])
+        _common.print_row(file, shape[0], *times, ratio, f"{memory:.0f} MB", f"{peak:.0f} MB")
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="*", choices=list(SHAPES), default=list(SHAPES))
-    parser.add_argument("--widths", nargs="*", type=int, default=[2048, 7250], help="for memory")
-    parser.add_argument("--rounds", type=int, default=3, help="processes for each timing")
-    parser.add_argument("--repeats", type=int, default=50, help="inferences in each process")
+    parser = _common.parser(__doc__)
+    models, widths = size((list(SHAPES), [2048, 7250]), tiny=(["MLP"], [32]))
+    parser.add_argument("--models", nargs="*", choices=list(SHAPES), default=models)
+    parser.add_argument("--widths", nargs="*", type=int, default=widths, help="for memory")
+    parser.add_argument(
+        "--rounds", type=int, default=size(3, tiny=1), help="processes for each timing"
+    )
+    parser.add_argument(
+        "--repeats", type=int, default=size(50, tiny=3), help="inferences in each process"
+    )
     arguments = parser.parse_args()
 
     _common.print_machine()
     for name in arguments.models:
         with tempfile.TemporaryDirectory() as folder:
-            dense = _common.in_process(write, name, folder)
+            dense = _processes.in_process(write, name, folder)
             _common.print_header(f"{name}: {dense / 1e6:.2f} MB in float32", "size", "smaller")
             for path in sorted(pathlib.Path(folder).iterdir(), key=size_of):
-                size = size_of(path)
-                _common.print_row(path.name, f"{size / 1e6:.2f} MB", f"{dense / size:.2f}x")
+                own = size_of(path)
+                _common.print_row(path.name, f"{own / 1e6:.2f} MB", f"{dense / own:.2f}x")
             _common.print_header(name, "batch", "load", "latency", "x dense", "memory", "peak")
             for batch in [1, 32] if name == "MLP" else [1]:
-                call = [batch, *SHAPES[name]], arguments.repeats
-                rounds = [
-                    [_common.in_process(run, f"{folder}/{file}", *call) for file in RUNNABLE]
-                    for _ in range(arguments.rounds)
-                ]
-                results = dict(zip(RUNNABLE, np.median(rounds, axis=0), strict=True))
-                for file, (first, latency, memory, peak) in results.items():
-                    peer = results["dense.tflite" if file.endswith(".tflite") else "dense_saved"][1]
-                    times = f"{first:.0f} ms", f"{latency:.2f} ms", f"{latency / peer:.2f}"
-                    _common.print_row(file, batch, *times, f"{memory:.0f} MB", f"{peak:.0f} MB")
+                print_runs(folder, [batch, *SHAPES[name]], arguments.rounds, arguments.repeats)
 
     _common.print_header("extra memory, x dense", *(f"MLP of width {w}" for w in arguments.widths))
     with tempfile.TemporaryDirectory() as folder:
         saving = "save_packed, stripped", "save_packed", "Model.save", "save_litert", "save_onnx"
         for action in *saving, "load_packed", "keras.saving.load_model":
             ratios = [
-                _common.in_process(packing_memory, action, w, folder) for w in arguments.widths
+                _processes.in_process(packing_memory, action, w, folder) for w in arguments.widths
             ]
             _common.print_row(action, *(f"{ratio:.2f}" for ratio in ratios))
 

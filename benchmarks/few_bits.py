@@ -3,19 +3,16 @@
 It needs keras-hub, WikiText-2's valid.txt and test.txt, and Fashion-MNIST's IDX files.
 """
 
-import argparse
 import contextlib
-import pathlib
-import statistics
-import tempfile
-import time
 from unittest import mock
 
 import _common
+import _language_models as language
+import _models
+import _processes
 import _shipped_models
-import accuracy
-import language
-import numpy as np
+import _timing
+from _common import size
 
 SIZES = {"minilm": [6e6], "distilgpt2": [21e6], "cnn": [20e3, 12e3]}
 SMALLEST_AT_FIXED_WIDTHS = 19_700  # The CNN at one bit for each value.
@@ -34,48 +31,47 @@ def cnn(folder):
     """The model, its calibration data, and a function that judges a copy of it."""
     import keras
 
-    from weightbook.cli import _fashion
-
-    (x, _), (test_x, test_y) = _fashion.load(pathlib.Path(folder))
+    (x, _), test = _models.fashion(folder)
 
     def judge(model):
-        return f"{np.mean(model.predict(test_x, 500, verbose=0).argmax(-1) == test_y):.2%}"
+        return f"{_models.accuracy(model, *test):.2f}%"
 
-    return accuracy.trained_model(keras), x[:512], judge
+    return _models.cnn(keras), x[: size(512, tiny=8)], judge
 
 
 def pretrained(name, wikitext):
     subject = _shipped_models.SUBJECTS[name]
-    model, calibration, test = subject.load(wikitext)
+    model, calibration, test = _shipped_models.load(name, wikitext)
     if name == "distilgpt2":
         ids = test["token_ids"]
-        test = language.inputs(ids[:: len(ids) // SEQUENCES][:SEQUENCES])
+        test = language.gpt2_inputs(ids[:: len(ids) // SEQUENCES][:SEQUENCES])
     calibration = _shipped_models.as_input(model, calibration)
     return model, calibration, _shipped_models.judge(model, subject.quality, test)
 
 
-def measure(name, size, method, wikitext, fashion):
+def measure(name, goal, method, wikitext, fashion):
     import weightbook as wb
 
     model, calibration, judge = cnn(fashion) if name == "cnn" else pretrained(name, wikitext)
     options = {"entropy_coding": False} if method == "fixed widths" else {}
     with mock.patch(*_WITHOUT[method]) if method in _WITHOUT else contextlib.nullcontext():
-        clustered = wb.compress(model, target_bytes=size, calibration_data=calibration, **options)
-    with tempfile.TemporaryDirectory() as folder:
-        wb.export.save_packed(clustered, path := pathlib.Path(folder, "model.safetensors"))
+        clustered = wb.compress(model, target_bytes=goal, calibration_data=calibration, **options)
+    with _common.packed_file(clustered) as path:
         seconds = []
-        for _ in range(3):
-            start = time.process_time()
+        for _ in range(size(3, tiny=1)):
+            watch = _timing.Stopwatch()
             loaded = wb.export.load_packed(path)
-            seconds.append(time.process_time() - start)
-        return path.stat().st_size, judge(loaded), judge(model), statistics.median(seconds)
+            seconds.append(watch.processor_seconds())
+        return path.stat().st_size, judge(loaded), judge(model), _timing.median(seconds)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("wikitext", help="the folder of valid.txt and test.txt")
-    parser.add_argument("fashion", help="the folder of Fashion-MNIST's IDX files")
-    parser.add_argument("--models", nargs="+", choices=SIZES, default=list(SIZES))
+    parser = _common.parser(__doc__)
+    _common.add_folder(parser, "wikitext", language.WIKITEXT_HELP)
+    _common.add_folder(parser, "fashion", _models.FASHION_HELP)
+    parser.add_argument(
+        "--models", nargs="+", choices=SIZES, default=size(list(SIZES), tiny=["cnn"])
+    )
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     arguments = parser.parse_args()
     _common.print_machine()
@@ -83,12 +79,13 @@ def main():
         "model", "method", "bytes", "quality", "as floats", "processor time to load"
     )
     for name in arguments.models:
-        for size in SIZES[name]:
+        tiny = SIZES[name][0] if name == "cnn" else language.TINY_FILE_BYTES
+        for goal in size(SIZES[name], tiny=[tiny]):
             for method in arguments.methods:
-                if method == "fixed widths" and size < SMALLEST_AT_FIXED_WIDTHS:
+                if method == "fixed widths" and goal < SMALLEST_AT_FIXED_WIDTHS:
                     continue
-                found, quality, floats, seconds = _common.in_process(
-                    measure, name, size, method, arguments.wikitext, arguments.fashion
+                found, quality, floats, seconds = _processes.in_process(
+                    measure, name, goal, method, arguments.wikitext, arguments.fashion
                 )
                 _common.print_row(name, method, f"{found:,}", quality, floats, f"{seconds:.2f} s")
 

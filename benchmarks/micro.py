@@ -1,30 +1,23 @@
 """Flash, arena, accuracy and time of the Fashion-MNIST CNN in LiteRT Micro's interpreter."""
 
-import argparse
 import pathlib
 import tempfile
 
 import _common
+import _models
 import keras
-import numpy as np
+from _common import size
 
 import weightbook as wb
 from weightbook.cli import _fashion
 
-WEIGHTS = pathlib.Path(__file__).parent / "data" / "fashion_cnn_weights.npz"
-
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--data",
-        type=pathlib.Path,
-        default=_fashion.SAMPLE,
-        help="the folder of Fashion-MNIST's IDX files (default: the demo's sample)",
-    )
-    (x, _), test = _fashion.load(parser.parse_args().data)
-    model, calibration = _fashion.cnn(), x[:512]
-    model.set_weights(list(np.load(WEIGHTS).values()))
+    parser = _common.parser(__doc__)
+    parser.add_argument("--data", help=f"{_models.FASHION_HELP} (default: the demo's sample)")
+    (x, _), test = _models.fashion(parser.parse_args().data)
+    model = _models.with_weights(_fashion.cnn(), _models.CNN_WEIGHTS)
+    calibration = x[: size(512, tiny=8)]
     goals = {"8 bits, with no table": {"bits": 8}, "40 kB": {"target_bytes": 40_000}}
 
     _common.print_machine()

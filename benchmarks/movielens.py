@@ -9,8 +9,8 @@ import statistics
 import sys
 
 import _common
-
-EPOCHS, SEEDS = 6, 3
+import _processes
+from _common import size
 
 
 def measure(name):
@@ -19,9 +19,9 @@ def measure(name):
 
     import weightbook as wb
 
-    sys.path.insert(0, str(pathlib.Path(__file__).parent.parent / "examples"))
+    sys.path.append(str(pathlib.Path(__file__).parent.parent / "examples"))
     example, data = importlib.import_module(name), importlib.import_module("_movielens")
-    batches, test = data.load()
+    batches, test = data.load(size(None, tiny=1000))
 
     class Ordinary(keras.Layer):
         """An Embedding behind a vocabulary of the training data's keys."""
@@ -43,7 +43,7 @@ def measure(name):
             return tf.reduce_mean(ids.with_values(self.embedding(self.lookup(ids.values))), 1)
 
     results = []
-    for seed in range(SEEDS):
+    for seed in range(size(3, tiny=1)):
 
         def dynamic(width, seed=seed, **options):
             initializer = keras.initializers.RandomUniform(seed=100 * seed + len(options["name"]))
@@ -52,17 +52,18 @@ def measure(name):
         models = example.make(Ordinary, wrap=lambda optimizer: optimizer), example.make(dynamic)
         for model in models:
             keras.utils.set_random_seed(seed)
-            example.train(model, batches, EPOCHS)
+            example.train(model, batches, size(6, tiny=1))
         frozen = wb.embeddings.cluster_table(models[1], bits=4)
         results.append([data.rmse(model, test) for model in (*models, frozen)])
     return [statistics.mean(column) for column in zip(*results, strict=True)]
 
 
 def main():
+    _common.parser(__doc__.splitlines()[0]).parse_args()
     _common.print_machine()
     _common.print_header("Example", "keras.layers.Embedding", "DynamicEmbedding", "At 4 bits")
     for name in "movielens_fit", "movielens_loop":
-        ordinary, dynamic, frozen = _common.in_process(measure, name)
+        ordinary, dynamic, frozen = _processes.in_process(measure, name)
         cells = (f"{b:.4f} ({b / a - 1:+.2%})" for a, b in ((ordinary, dynamic), (dynamic, frozen)))
         _common.print_row(name, f"{ordinary:.4f}", *cells)
 

@@ -6,24 +6,26 @@ PYTHON is the interpreter of an environment with TFRA: see docs/benchmarks.md. W
 weightbook in another folder is measured in the same run.
 """
 
-import argparse
-import collections
-import json
+import functools
 import os
 import pathlib
-import statistics
-import subprocess
-import sys
 import tempfile
-import time
 
 import _common
+import _models
+import _processes
+import _timing
 import numpy as np
+from _common import size
 
-TABLES, WIDTH, BATCH, VOCABULARY = 26, 16, 1024, 100_000
+WIDTH, BATCH, VOCABULARY = 16, 1024, 100_000
 
 
-def make_model(library, tables=TABLES):
+def table_count():
+    return size(26, tiny=2)
+
+
+def make_model(library, tables):
     if library == "tfra":
         import tf_keras as keras
         from tensorflow_recommenders_addons import dynamic_embedding as de
@@ -62,45 +64,29 @@ def time_fit(keras, model, steps):
     """The first step in seconds, and the median of the later half in milliseconds."""
     import tensorflow as tf
 
-    weights = np.arange(1, VOCABULARY + 1) ** -1.05
-    ids = np.random.default_rng(0).choice(
-        VOCABULARY, (TABLES, steps, BATCH), p=weights / weights.sum()
-    )
+    steps, losses = size(steps, tiny=8), []
+    ids = _models.zipf(VOCABULARY, (table_count(), steps, BATCH), seed=0)
     data = tf.data.Dataset.from_tensor_slices((tuple(ids), (ids[0] % 2).astype("float32")))
-    times, losses = [time.perf_counter()], []
-
-    def record(batch, logs):
-        times.append(time.perf_counter())
-        losses.append(float(logs["loss"]))
-
-    callback = keras.callbacks.LambdaCallback(on_train_batch_end=record)
-    model.fit(data, verbose=0, callbacks=[callback])
+    record = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: losses.append(float(logs["loss"]))
+    )
+    seconds = _timing.step_seconds(keras, model, data, callbacks=[record])
     if not losses[-1] < losses[0] * (0.8 if steps >= 100 else 1):  # A dozen steps gain little.
         raise RuntimeError("The model did not learn.")
-    return {"first": times[1] - times[0], "step": 1000 * np.median(np.diff(times)[steps // 2 :])}
+    return {"first": seconds[0], "step": 1000 * _timing.median(seconds[steps // 2 :])}
 
 
 def on_one_worker(library):
-    return time_fit(*make_model(library), steps=12 if library == "stock" else 200)
+    return time_fit(*make_model(library, table_count()), steps=12 if library == "stock" else 200)
 
 
 def as_worker():
     import weightbook as wb
 
     with wb.distribute.init().scope():
-        keras, model = make_model("weightbook")
+        keras, model = make_model("weightbook", table_count())
     result = time_fit(keras, wb.distribute.prepare(model), steps=100)
-    if wb.distribute.rank() == 0:
-        pathlib.Path(os.environ["RESULT"]).write_text(json.dumps(result))
-
-
-def on_two_workers(**environment):
-    with tempfile.TemporaryDirectory() as folder:
-        result = pathlib.Path(folder, "result.json")
-        launch = "-m", "_weightbook_main", "launch", "-n2", os.path.abspath(__file__), "--worker"
-        environment = {**os.environ, **environment, "RESULT": str(result)}
-        subprocess.run([sys.executable, *launch], env=environment, capture_output=True, check=True)
-        return json.loads(result.read_text())
+    return result if wb.distribute.rank() == 0 else None
 
 
 def deltas(count, tables):
@@ -116,73 +102,76 @@ def deltas(count, tables):
     for layer, own in zip(layers, keys, strict=True):
         layer.assign(own, rng.normal(size=(len(own), WIDTH)))
     model.train_on_batch(list(keys[:, :8]), np.ones(8))  # So that a checkpoint has the slots.
-    costs = collections.defaultdict(list)
+    save, apply = wb.embeddings.save_delta, wb.embeddings.apply_delta
 
-    def timed(name, function, *arguments, **options):
-        start = time.perf_counter()
-        function(*arguments, **options)
-        seconds, path = time.perf_counter() - start, arguments[-1]
-        size = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
-        costs[name].append((1000 * seconds, size / 1e6))
+    def timed(function, *arguments, **options):
+        seconds, path = _timing.seconds(function, *arguments, **options), arguments[-1]
+        total = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
+        return 1000 * seconds, total / 1e6
+
+    def in_full(path):
+        return {
+            "save a checkpoint": timed(tf.train.Checkpoint(model).write, path.with_name("ckpt")),
+            "save a full delta": timed(save, model, path, full=True),
+            "apply it": timed(apply, served, path),
+        }
+
+    def in_part(path, frozen):
+        for layer, own in zip(layers, keys, strict=True):
+            chosen = rng.permutation(own)[: len(own) // 100]
+            layer.assign(chosen, 0.9 * layer(chosen))
+        return {
+            "save a delta of 1%": timed(save, model, path),
+            "apply that": timed(apply, served, path),
+            "apply that to clustered tables": timed(apply, frozen, path),
+        }
 
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "delta")
-        for _ in range(3):
-            timed("save a checkpoint", tf.train.Checkpoint(model).write, path.with_name("ckpt"))
-            timed("save a full delta", wb.embeddings.save_delta, model, path, full=True)
-            timed("apply it", wb.embeddings.apply_delta, served, path)
+        costs = _timing.repeat(lambda: in_full(path), size(3, tiny=1))
         frozen = wb.embeddings.cluster_table(served)
-        for _ in range(7):
-            for layer, own in zip(layers, keys, strict=True):
-                chosen = rng.permutation(own)[: len(own) // 100]
-                layer.assign(chosen, 0.9 * layer(chosen))
-            timed("save a delta of 1%", wb.embeddings.save_delta, model, path)
-            timed("apply that", wb.embeddings.apply_delta, served, path)
-            timed("apply that to clustered tables", wb.embeddings.apply_delta, frozen, path)
+        costs |= _timing.repeat(lambda: in_part(path, frozen), size(7, tiny=1))
     if not np.array_equal(served(x := list(keys[:, :999])), model(x)):
         raise RuntimeError("The served model differs.")
-    return [(name, *np.median(each, 0)) for name, each in costs.items()]
+    return [(name, *map(_timing.median, zip(*each, strict=True))) for name, each in costs.items()]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = _common.parser(__doc__.splitlines()[0])
     parser.add_argument("--tfra", metavar="PYTHON", help="a Python that has TFRA")
     parser.add_argument("--checkout", help="a folder with another version of weightbook")
-    parser.add_argument("--rounds", type=int, default=3, help="processes for each median")
-    parser.add_argument("--keys", type=int, default=10**6, help="for the deltas")
-    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--rounds", type=int, default=size(3, tiny=1), help="processes for each median"
+    )
+    parser.add_argument("--keys", type=int, default=size(10**6, tiny=2000), help="for the deltas")
     arguments = parser.parse_args()
-    if arguments.worker:
-        return as_worker()
     _common.print_machine()
 
     os.environ.pop("TF_USE_LEGACY_KERAS", None)
+    alone = functools.partial(_processes.in_process, on_one_worker)
     runs = {
-        "keras.layers.Embedding": lambda: _common.in_process(on_one_worker, "stock"),
-        "weightbook": lambda: _common.in_process(on_one_worker, "weightbook"),
-        "weightbook, two workers": on_two_workers,
+        "keras.layers.Embedding": lambda: alone("stock"),
+        "weightbook": lambda: alone("weightbook"),
+        "weightbook, two workers": lambda: _processes.on_workers(2, as_worker),
     }
     if arguments.tfra:
-        peer = {"python": arguments.tfra, "TF_USE_LEGACY_KERAS": "1"}
-        runs["TFRA"] = lambda: _common.in_process(on_one_worker, "tfra", **peer)
+        runs["TFRA"] = lambda: _processes.in_tfra(arguments.tfra, on_one_worker, "tfra")
     if other := arguments.checkout:
-        runs[other] = lambda: _common.in_process(on_one_worker, "weightbook", PYTHONPATH=other)
-    # In turns, so that a slow spell affects them all.
-    rounds = [{name: run() for name, run in runs.items()} for _ in range(arguments.rounds)]
+        runs[other] = lambda: alone("weightbook", PYTHONPATH=other)
+    results = _timing.take_turns(runs, arguments.rounds)
     _common.print_header(
         "Tables", "First step, s", "Against stock", "Step, ms", "Against weightbook"
     )
-    for name in runs if rounds else ():
+    for name in runs if arguments.rounds else ():
         cells = []
         for field, base in ("first", "keras.layers.Embedding"), ("step", "weightbook"):
-            own, others = ([each[n][field] for each in rounds] for n in (name, base))
-            ratio = statistics.median(own) / statistics.median(others)
-            cells += [_common.median_and_range(own, ".1f"), f"{ratio:.2f}"]
+            own = results[name][field]
+            cells += [_timing.spread(own, ".1f"), _timing.ratio(own, results[base][field])]
         _common.print_row(name, *cells)
 
-    for tables in (1, TABLES) if arguments.keys else ():
+    for tables in (1, table_count()) if arguments.keys else ():
         _common.print_header(f"{arguments.keys:,} rows in {tables} tables", "ms", "MB")
-        for name, ms, megabytes in _common.in_process(deltas, arguments.keys, tables):
+        for name, ms, megabytes in _processes.in_process(deltas, arguments.keys, tables):
             _common.print_row(name, f"{ms:.0f}", f"{megabytes:.2f}")
 
 

@@ -3,28 +3,29 @@
 It also times the guards of `prepare`, which compare the workers' weights and batches.
 """
 
-import argparse
-import json
+import functools
 import os
 import pathlib
-import statistics
-import subprocess
-import sys
-import time
 
 import _common
+import _models
+import _processes
+import _timing
+from _common import size
 
 BATCH = 64  # On each worker.
 
 
 def small_weights(keras):
     """100 layers, each with a kernel and a bias."""
-    stack = [keras.layers.Dense(16, "tanh") for _ in range(99)]
+    stack = [keras.layers.Dense(16, "tanh") for _ in range(size(99, tiny=1))]
     return keras.Sequential([keras.Input((16,)), *stack, keras.layers.Dense(10)])
 
 
-# Each model, and the steps of one timed `fit`.
-MODELS = {"MLP": (_common.mlp, 10), "200 small weights": (small_weights, 80)}
+def models():
+    """Each model, and the steps of one timed `fit`."""
+    full = {"MLP": (_models.mlp, 10), "200 small weights": (small_weights, 80)}
+    return size(full, tiny={"4 small weights": (small_weights, 3)})
 
 
 def compiled(keras, build, distribute=lambda optimizer: optimizer):
@@ -34,15 +35,11 @@ def compiled(keras, build, distribute=lambda optimizer: optimizer):
 
 
 def step_ms(model, batch_size, steps, callbacks=()):
-    import numpy as np
     import tensorflow as tf
 
-    rng = np.random.default_rng(0)
-    x = rng.random((batch_size, model.input_shape[1]), "float32")
-    data = tf.data.Dataset.from_tensors((x, rng.integers(10, size=batch_size))).repeat(steps)
-    start = time.perf_counter()
-    model.fit(data, shuffle=False, verbose=0, callbacks=list(callbacks))
-    return (time.perf_counter() - start) / steps * 1e3
+    data = tf.data.Dataset.from_tensors(_models.random_examples(model, batch_size)).repeat(steps)
+    options = {"shuffle": False, "verbose": 0, "callbacks": list(callbacks)}
+    return _timing.seconds(model.fit, data, **options) / steps * 1e3
 
 
 def timing_the_guards():
@@ -53,9 +50,9 @@ def timing_the_guards():
 
     def timed(function):
         def call(*args, **kwargs):
-            start = time.perf_counter()
+            start = _timing.clock()
             result = function(*args, **kwargs)
-            seconds.append(time.perf_counter() - start)
+            seconds.append(_timing.clock() - start)
             return result
 
         return call
@@ -74,78 +71,68 @@ def weightbook_worker(rounds, guarded_seconds):
 
     hvd.init()
     strategy, guard_seconds, results = wb.distribute.init(), timing_the_guards(), {}
-    for name, (build, steps) in MODELS.items():
+    for name, (build, steps) in models().items():
         ranks = compiled(keras, build, hvd.DistributedOptimizer)
         with strategy.scope():
             prepared = wb.distribute.prepare(compiled(keras, build))
-        jobs = (ranks, BATCH), (prepared, BATCH * hvd.size())
-        step_ms(*jobs[0], 3, [hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
-        step_ms(*jobs[1], 3)
-        # Each goes first in half of the rounds, so that the order favours neither.
-        orders = [(-1) ** i for i in range(rounds)]
-        pairs = [[step_ms(*job, steps) for job in jobs[::order]][::order] for order in orders]
+        on_ranks = functools.partial(step_ms, ranks, BATCH)
+        as_prepared = functools.partial(step_ms, prepared, BATCH * hvd.size())
+        on_ranks(_timing.WARM_UP, [hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+        as_prepared(_timing.WARM_UP)
+        contenders = {
+            "ranks": functools.partial(on_ranks, steps),
+            "prepared": functools.partial(as_prepared, steps),
+        }
+        times = _timing.take_turns(contenders, rounds)
 
-        many = hvd.broadcast_object(round(guarded_seconds * 1e3 / pairs[-1][1]))
+        many = hvd.broadcast_object(max(1, round(guarded_seconds * 1e3 / times["prepared"][-1])))
         guard_seconds.clear()
-        total_seconds = step_ms(*jobs[1], many) * many / 1e3
-        results[name] = {"pairs": pairs, "guards": sum(guard_seconds) / total_seconds}
+        total_seconds = as_prepared(many) * many / 1e3
+        results[name] = times | {"guards": sum(guard_seconds) / total_seconds}
     return results if hvd.rank() == 0 else None
 
 
-def horovod_worker(rounds, _):
+def horovod_worker(rounds):
     import horovod.tensorflow.keras as hvd
     from tensorflow import keras
 
     hvd.init()
     results = {}
-    for name, (build, steps) in MODELS.items():
+    for name, (build, steps) in models().items():
         model = compiled(keras, build, hvd.DistributedOptimizer)
-        step_ms(model, BATCH, 3, [hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
-        results[name] = [step_ms(model, BATCH, steps) for _ in range(rounds)]
+        step_ms(model, BATCH, _timing.WARM_UP, [hvd.callbacks.BroadcastGlobalVariablesCallback(0)])
+        results[name] = _timing.repeat(functools.partial(step_ms, model, BATCH, steps), rounds)
     return results if hvd.rank() == 0 else None
 
 
-def on_two_workers(launcher, worker):
+def in_horovod(environment, rounds):
+    programs = pathlib.Path(environment, "bin")
+    mpirun = programs / "mpirun", "-iface", "lo", "-n", "2", programs / "python"
     threads = str(max(1, len(os.sched_getaffinity(0)) // 2))  # As `weightbook launch` sets.
-    result = subprocess.run(
-        [*launcher, *sys.argv, f"--worker={worker.__name__}"],
-        env=os.environ | {"TF_NUM_INTRAOP_THREADS": threads},
-        capture_output=True,
-        text=True,
-    )
-    if result.returncode:
-        sys.exit(result.stderr[-3000:])
-    return json.loads(result.stdout[result.stdout.index("{") :].splitlines()[0])
+    return _processes.launched(mpirun, horovod_worker, rounds, TF_NUM_INTRAOP_THREADS=threads)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=16)
-    parser.add_argument("--seconds", type=float, default=60, help="of the `fit` for the guards")
+    parser = _common.parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=size(16, tiny=2))
+    parser.add_argument(
+        "--seconds", type=float, default=size(60, tiny=0.1), help="of the `fit` for the guards"
+    )
     parser.add_argument("--horovod", metavar="DIR", help="an environment with Horovod and MPICH")
-    parser.add_argument("--worker", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.worker:
-        results = globals()[arguments.worker](arguments.rounds, arguments.seconds)
-        return results and print(json.dumps(results))
-
-    launch = sys.executable, "-m", "_weightbook_main", "launch", "-n2"
-    ours, theirs = on_two_workers(launch, weightbook_worker), None
-    if arguments.horovod:
-        programs = pathlib.Path(arguments.horovod, "bin")
-        mpirun = programs / "mpirun", "-iface", "lo", "-n", "2", programs / "python"
-        theirs = on_two_workers(mpirun, horovod_worker)
+    ours = _processes.on_workers(2, weightbook_worker, arguments.rounds, arguments.seconds)
+    theirs = arguments.horovod and in_horovod(arguments.horovod, arguments.rounds)
 
     _common.print_machine()
     _common.print_header("", "DistributedOptimizer", "`prepare`", "ratio", "guards", "Horovod")
     for name, result in ours.items():
-        times = [statistics.median(column) for column in zip(*result["pairs"], strict=True)]
+        times = result["ranks"], result["prepared"]
         _common.print_row(
             name,
-            *(f"{ms:.1f} ms" for ms in times),
-            _common.median_and_range((a / b for a, b in result["pairs"]), ".2f"),
+            *(f"{_timing.median(own):.1f} ms" for own in times),
+            _timing.ratio(*times),
             f"{result['guards']:.2%}",
-            f"{statistics.median(theirs[name]):.1f} ms" if theirs else "not run",
+            f"{_timing.median(theirs[name]):.1f} ms" if theirs else "not run",
         )
 
 

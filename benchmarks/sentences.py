@@ -3,24 +3,15 @@
 It needs keras-hub, and WikiText-2's valid.txt and test.txt.
 """
 
-import argparse
-import pathlib
-import tempfile
-import time
 from unittest import mock
 
 import _common
+import _language_models as language
+import _processes
+import _timing
 import numpy as np
 
-PRESET = "hf://sentence-transformers/all-MiniLM-L6-v2"
 LENGTH, TEST = 64, 500
-
-
-def sentences(path, count):
-    """Picks `count` sentences evenly from the whole file, and leaves out its headings."""
-    lines = [line for line in path.read_text("utf-8").splitlines() if not line.startswith(" =")]
-    found = [f"{s.strip()} ." for line in lines for s in line.split(" . ") if len(s.split()) > 5]
-    return found[:: len(found) // count][:count]
 
 
 def methods(wb, model, texts):
@@ -72,38 +63,34 @@ def pruning_methods(wb, model, texts):
 
 
 def measure(wikitext, method, count):
-    import keras_hub
-
     import weightbook as wb
 
-    model = keras_hub.models.TextEmbedder.from_preset(PRESET)
-    model.preprocessor.sequence_length = LENGTH
-    test = model.preprocessor(sentences(pathlib.Path(wikitext, "test.txt"), TEST))
+    model, texts = language.minilm(LENGTH), language.sentences(wikitext, "test", TEST)
+    test, starts = model.preprocessor(texts), range(0, len(texts), 50)
 
     def embeddings(model):
-        parts = [{name: x[i : i + 50] for name, x in test.items()} for i in range(0, TEST, 50)]
+        parts = [{name: x[i : i + 50] for name, x in test.items()} for i in starts]
         vectors = np.concatenate([model(part, training=False) for part in parts])
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
-    expected, start = embeddings(model), time.perf_counter()
+    expected, watch = embeddings(model), _timing.Stopwatch()
     if method == "Keras int4":
         model.quantize("int4")
         size = sum(np.asarray(variable).nbytes for variable in model.weights)
-        seconds = time.perf_counter() - start
+        seconds = watch.seconds()
     else:
-        texts = sentences(pathlib.Path(wikitext, "valid.txt"), count)
+        texts = language.sentences(wikitext, "valid", count)
         clustered = (methods(wb, model, texts) | pruning_methods(wb, model, texts))[method]()
-        seconds = time.perf_counter() - start
-        with tempfile.TemporaryDirectory() as folder:
-            wb.export.save_packed(clustered, path := pathlib.Path(folder, "model.safetensors"))
+        seconds = watch.seconds()
+        with _common.packed_file(clustered) as path:
             size, model = path.stat().st_size, wb.export.load_packed(path)
     cosines = (embeddings(model) * expected).sum(1)
     return size, float(cosines.mean()), float(cosines.min()), seconds
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("wikitext", help="the folder of valid.txt and test.txt")
+    parser = _common.parser(__doc__)
+    _common.add_folder(parser, "wikitext", language.WIKITEXT_HELP)
     parser.add_argument("--steps", action="store_true", help="what each step gains, at 3 bits")
     parser.add_argument("--sparsity", action="store_true", help="pruning, beside that by magnitude")
     arguments = parser.parse_args()
@@ -113,7 +100,9 @@ def main():
     _common.print_machine()
     _common.print_header("", "size", "mean cosine", "lowest", "time")
     for method in pruning_methods(None, None, None) if arguments.sparsity else names:
-        size, mean, lowest, seconds = _common.in_process(measure, arguments.wikitext, method, count)
+        size, mean, lowest, seconds = _processes.in_process(
+            measure, arguments.wikitext, method, count
+        )
         cells = f"{size / 1e6:.1f} MB", f"{mean:.4f}", f"{lowest:.4f}", f"{seconds:.0f} s"
         _common.print_row(method, *cells)
 

@@ -5,20 +5,19 @@ environment of its own, whose Python is given with --peer. The files, their erro
 kept in the work folder. Time and memory are measured anew in each run.
 """
 
-import argparse
+import functools
 import itertools
-import json
-import os
-import pathlib
-import statistics
 import subprocess
 import sys
-import time
 
 import _common
+import _language_models as language
 import _peers
+import _processes
 import _shipped_models as models
+import _timing
 import numpy as np
+from _common import size
 
 ROUNDS = 5
 # Within a round the files take this many short turns, so that a slow moment falls on all of them.
@@ -31,9 +30,9 @@ SMALLER = 0.95
 
 
 def prepare(folder, name, data):
-    """Writes the model, its inputs and outputs, and the stock converters' files."""
+    """Writes the model, its inputs and outputs, and the stock converter's files."""
     subject = models.SUBJECTS[name]
-    model, calibration, test = subject.load(data)
+    model, calibration, test = models.load(name, data)
     model.save(f"{folder}/model.keras")
     np.savez(f"{folder}/calibration.npz", **calibration)
     np.savez(f"{folder}/test.npz", **test)
@@ -48,24 +47,24 @@ def prepare(folder, name, data):
 
 def compress(folder, name, runtime):
     """Runs the command. Gives its seconds, those of the processor, and its longest silence."""
-    command = [sys.executable, "-m", "_weightbook_main", "compress", folder / "model.keras"]
+    command = [*_processes.WEIGHTBOOK, "compress", folder / "model.keras"]
     command += ["--runtime", runtime, "--calibration", folder / "calibration.npz", "--force"]
     command += ["-o", folder / f"weightbook.{SUFFIXES[runtime]}"]
-    if size := models.SUBJECTS[name].target_bytes:
-        command += ["--target-size", str(size)]
-    before, moments = os.times(), [time.monotonic()]
+    if goal := models.SUBJECTS[name].target_bytes:
+        command += ["--target-size", str(goal)]
+    watch = _timing.Stopwatch()
     with (
         open(folder / f"{runtime}.log", "w") as log,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
     ):
         for line in process.stdout:
-            moments.append(time.monotonic())
-            print(f"{moments[-1] - moments[0]:6.1f} {line}", end="", file=log, flush=True)
+            watch.lap()
+            print(f"{watch.seconds():6.1f} {line}", end="", file=log, flush=True)
     if process.returncode:
-        sys.exit(f"The command failed. See {log.name}.")
-    moments.append(time.monotonic())
-    processor = sum(os.times()[2:4]) - sum(before[2:4])
-    return moments[-1] - moments[0], processor, max(np.diff(moments))
+        end = (folder / f"{runtime}.log").read_text()[-3000:]
+        sys.exit(f"The command failed. This is the end of {log.name}:\n{end}")
+    watch.lap()
+    return watch.seconds(), watch.processor_seconds(), max(watch.laps)
 
 
 def quantize(folder, runtime, recipe):
@@ -103,16 +102,18 @@ def one_input(folder):
 
 def milliseconds(folder, files):
     """Each file's median time for one input."""
-    x, runs = one_input(folder), [load(f"{folder}/{file}")[0] for file in files]
-    times = [[] for _ in files]
-    for _ in range(TURNS):
-        for run, own in zip(runs, times, strict=True):
-            run(x)  # The other files have pushed this one out of the caches.
-            end = time.perf_counter() + TURN_SECONDS
-            while (start := time.perf_counter()) < end:
-                run(x)
-                own.append(time.perf_counter() - start)
-    return [1000 * statistics.median(own) for own in times]
+    x = one_input(folder)
+
+    def turn(run):
+        run(x)  # The other files have pushed this one out of the caches.
+        watch, times = _timing.Stopwatch(), []
+        while not times or watch.seconds() < TURN_SECONDS:
+            times.append(_timing.seconds(run, x))
+        return 1000 * _timing.median(times)
+
+    contenders = {file: functools.partial(turn, load(f"{folder}/{file}")[0]) for file in files}
+    turns = _timing.take_turns(contenders, size(TURNS, tiny=2))
+    return {file: _timing.median(own) for file, own in turns.items()}
 
 
 def megabytes(folder, file):
@@ -137,16 +138,18 @@ def quality(folder, name, file, count):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=pathlib.Path, help="a folder for the files")
-    parser.add_argument("--peer", required=True, help="a Python that has litert-quantizer")
-    parser.add_argument("--wikitext", help="the folder of WikiText-2's valid.txt and test.txt")
+    parser = _common.parser(__doc__)
+    _common.add_folder(parser, "work", "a folder for the files")
+    is_full = not _common.is_tiny()
+    parser.add_argument("--peer", required=is_full, help="a Python that has litert-quantizer")
+    parser.add_argument("--wikitext", help=language.WIKITEXT_HELP)
     parser.add_argument("--mlperf-tiny", help="the folder of its models and their samples")
-    parser.add_argument("--models", nargs="*", choices=models.SUBJECTS, default=models.SUBJECTS)
-    parser.add_argument("--runtimes", nargs="*", choices=SUFFIXES, default=SUFFIXES)
+    names, runtimes = size((models.SUBJECTS, SUFFIXES), tiny=(["resnet18"], ["litert"]))
+    parser.add_argument("--models", nargs="*", choices=models.SUBJECTS, default=names)
+    parser.add_argument("--runtimes", nargs="*", choices=SUFFIXES, default=runtimes)
     parser.add_argument("--full", action="store_true", help="also judge on all of test.txt")
     arguments = parser.parse_args()
-    for name in arguments.models:
+    for name in arguments.models if is_full else ():
         if (option := models.SUBJECTS[name].data) and not getattr(arguments, option):
             parser.error(f"{name} needs --{option.replace('_', '-')}")
     _common.print_machine()
@@ -155,26 +158,25 @@ def main():
     _common.print_header(
         "model", "runtime", "float", "weightbook", *(f"peer, {each}" for each in peers), "wait"
     )
-    for name, runtime in itertools.product(arguments.models, arguments.runtimes):
-        Row(name, runtime, arguments).print()
+    with _common.work_folder(arguments.work) as work:
+        for name, runtime in itertools.product(arguments.models, arguments.runtimes):
+            Row(name, runtime, work, arguments).print()
 
 
 class Row:
     """One model in one runtime."""
 
-    def __init__(self, name, runtime, arguments):
+    def __init__(self, name, runtime, work, arguments):
         self.name, self.runtime, self.arguments = name, runtime, arguments
-        self.subject, self.folder = models.SUBJECTS[name], arguments.work / name
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.subject, self.folder = models.SUBJECTS[name], work / name
+        self.folder.mkdir(exist_ok=True)
 
     def once(self, label, function, *given, **options):
         """Runs a step, unless the work folder has its result already."""
-        if not (path := self.folder / f"{label}.json").exists():
-            path.write_text(json.dumps(function(*given, **options)))
-        return json.loads(path.read_text())
+        return _processes.once(self.folder / f"{label}.json", function, *given, **options)
 
     def apart(self, function, *given, **options):
-        return _common.in_process(function, str(self.folder), *given, **options)
+        return _processes.in_process(function, str(self.folder), *given, **options)
 
     def file(self, kind):
         return f"{kind}.{SUFFIXES[self.runtime]}"
@@ -188,6 +190,8 @@ class Row:
 
     def peer(self, recipe):
         """Its file, or None if the peer cannot make one that runs."""
+        if not self.arguments.peer:  # Only a tiny run may be without.
+            return None
         python = self.arguments.peer if self.runtime == "litert" else sys.executable
 
         def make():
@@ -202,6 +206,8 @@ class Row:
     def files(self):
         data = self.subject.data and getattr(self.arguments, self.subject.data)
         self.once("prepare", self.apart, prepare, self.name, data)
+        if self.runtime == "onnx":
+            self.once("convert", self.apart, _peers.convert_to_onnx)
         dynamic, static, *narrow = map(self.peer, _peers.RECIPES[self.runtime])
         narrow = [f for f in narrow if f and self.size(f) < SMALLER * self.size(dynamic or f)]
         best = (max if self.subject.quality == "cosine" else min)(
@@ -213,13 +219,13 @@ class Row:
         files = self.files()
         waits = self.once(files[1], compress, self.folder, self.name, self.runtime)
         made = list(filter(None, files))
-        times = np.transpose([self.apart(milliseconds, made) for _ in range(ROUNDS)])
+        times = _timing.repeat(lambda: self.apart(milliseconds, made), size(ROUNDS, tiny=2))
         cells = {None: "none"}
-        for file, own in zip(made, times, strict=True):
+        for file, own in times.items():
             is_float = file == files[0]
             error = f"{self.subject.quality} " * is_float + f"{self.error(file):.4g}"
             speed = (
-                f"{np.median(own):.3g} ms" if is_float else _common.median_and_range(own / times[0])
+                f"{_timing.median(own):.3g} ms" if is_float else _timing.ratio(own, times[files[0]])
             )
             memory = self.apart(megabytes, file)
             cells[file] = f"{self.size(file) / 1e6:.3g} MB, {error}, {speed}, {memory:.0f} MB"

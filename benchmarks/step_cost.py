@@ -1,16 +1,18 @@
 """What clustering adds to a training step, and to the wait for the first one, on three models."""
 
-import argparse
-import statistics
-import time
+import functools
 
 import _common
+import _models
+import _processes
+import _timing
+from _common import size
 
-WARM_UP = 3  # Steps that are not timed, because the first ones allocate.
+LIBRARIES = "plain", "weightbook"
 
 
 def narrow(keras, rng):
-    layers = [keras.layers.Dense(64, "relu") for _ in range(50)]
+    layers = [keras.layers.Dense(64, "relu") for _ in range(size(50, tiny=2))]
     model = keras.Sequential([keras.Input((64,)), *layers])
     return model, rng.random((64, 64), "float32"), rng.integers(64, size=64)
 
@@ -47,21 +49,15 @@ def start(name, library, options):
     keras, cluster, _ = _common.library(library)
     keras.utils.set_random_seed(0)
     model, x, y = globals()[name](keras, np.random.default_rng(0))
-    began = time.perf_counter()
-    model = cluster(model, 16, **options)
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.Adam(), loss, jit_compile=False)
+    watch = _timing.Stopwatch()
+    model = _models.compiled(keras, cluster(model, 16, **options))
     batches = tf.data.Dataset.from_tensors((x, y)).repeat()
 
     def fit(steps):
-        ends = []
-        timer = keras.callbacks.LambdaCallback(
-            on_batch_end=lambda batch, logs: ends.append(time.perf_counter())
-        )
-        model.fit(batches, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=[timer])
-        return ends
+        return _timing.step_seconds(keras, model, batches, steps_per_epoch=steps, shuffle=False)
 
-    return fit, fit(WARM_UP)[0] - began
+    before_fit = watch.seconds()
+    return fit, before_fit + fit(_timing.WARM_UP)[0]
 
 
 def first_step(name, library, options):
@@ -69,19 +65,26 @@ def first_step(name, library, options):
 
 
 def steps(name, options, turns):
-    """The median step of each turn, in ms. The models take turns, so a slow spell affects both."""
-    import numpy as np
+    """The median step of each turn, in ms."""
 
-    fits = [start(name, library, options)[0] for library in ("plain", "weightbook")]
-    count = MODELS[name][1] + 1
-    return [[np.median(np.diff(fit(count))) * 1e3 for fit in fits] for _ in range(turns)]
+    def median_step(fit):
+        # The first step also has the start of `fit` in it.
+        return 1e3 * _timing.median(fit(1 + size(MODELS[name][1], tiny=3))[1:])
+
+    fits = {library: start(name, library, options)[0] for library in LIBRARIES}
+    return _timing.take_turns({x: functools.partial(median_step, fits[x]) for x in fits}, turns)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS), help="some of the models")
-    parser.add_argument("--rounds", type=int, default=3, help="processes for each first step")
-    parser.add_argument("--turns", type=int, default=15, help="turns of each model at stepping")
+    parser = _common.parser(__doc__)
+    models = size(list(MODELS), tiny=["narrow"])
+    parser.add_argument("models", nargs="*", default=models, help="some of the models")
+    parser.add_argument(
+        "--rounds", type=int, default=size(3, tiny=1), help="processes for each first step"
+    )
+    parser.add_argument(
+        "--turns", type=int, default=size(15, tiny=2), help="turns of each model at stepping"
+    )
     parser.add_argument("--per-channel", action="store_true", help="a codebook for each channel")
     arguments = parser.parse_args()
     options = {"cluster_per_channel": arguments.per_channel}
@@ -89,15 +92,16 @@ def main():
     _common.print_machine()
     _common.print_header("", "plain step", "clustered, x plain", "plain first step", "x plain")
     for name in arguments.models:
-        later = _common.in_process(steps, name, options, arguments.turns)
-        first = [
-            [_common.in_process(first_step, name, x, options) for x in ("plain", "weightbook")]
-            for _ in range(arguments.rounds)
-        ]
+        later = _processes.in_process(steps, name, options, arguments.turns)
+        contenders = {
+            library: functools.partial(_processes.in_process, first_step, name, library, options)
+            for library in LIBRARIES
+        }
+        first = _timing.take_turns(contenders, arguments.rounds)
         cells = [MODELS[name][0]]
-        for pairs, unit in (later, "ms"), (first, "s"):
-            cells.append(f"{statistics.median(plain for plain, _ in pairs):.1f} {unit}")
-            cells.append(_common.median_and_range(ours / plain for plain, ours in pairs))
+        for times, unit in (later, "ms"), (first, "s"):
+            cells.append(f"{_timing.median(times['plain']):.1f} {unit}")
+            cells.append(_timing.ratio(times["weightbook"], times["plain"]))
         _common.print_row(*cells)
 
 
