@@ -133,7 +133,8 @@ def stand_in():
     """At the tiny size, this takes the place of every model but the language models."""
     import keras
 
-    model = _models.tiny_cnn(keras, (16, 16, 3))
+    stack = _models.tiny_cnn(keras, (16, 16, 3))
+    model = keras.Model(stack.inputs[0], stack.outputs[0])  # `as_input` needs `model.input`.
     images, _ = _models.random_examples(model, 12)
     return model, {"images": images[:8]}, {"images": images[8:]}
 

@@ -114,7 +114,8 @@ def packing_memory(action, width, folder):
             return lambda: stripped.save(f"{path}.keras")
         return lambda: wb.export.save_packed(stripped, f"{path}.safetensors")
 
-    job(size(400, tiny=16))()  # A small model goes first, so that loading code is not counted.
+    if not _common.is_tiny():
+        job(400)()  # A small model goes first, so that loading code is not counted.
     call = job(width)
     gc.collect()
     _common.release_free_memory()
@@ -188,7 +189,8 @@ def main():
 
     _common.print_header("extra memory, x dense", *(f"MLP of width {w}" for w in arguments.widths))
     with tempfile.TemporaryDirectory() as folder:
-        saving = "save_packed, stripped", "save_packed", "Model.save", "save_litert", "save_onnx"
+        exports = size(["save_litert", "save_onnx"], tiny=["save_litert"])
+        saving = "save_packed, stripped", "save_packed", "Model.save", *exports
         for action in *saving, "load_packed", "keras.saving.load_model":
             ratios = [
                 _processes.in_process(packing_memory, action, w, folder) for w in arguments.widths

@@ -19,12 +19,12 @@ SMALLEST_AT_FIXED_WIDTHS = 19_700  # The CNN at one bit for each value.
 SEQUENCES = 16  # Of distilgpt2's test text, evenly spaced.
 # There are no public options for these, since they only make the result worse.
 _PACKAGE = "weightbook.compression"
-_WITHOUT = {
+WITHOUT = {
     "without rate-aware rounding": (f"{_PACKAGE}._solve.coded_fitting._MAX_PULLS", [0.0]),
     "without flattening": (f"{_PACKAGE}._solve.coded_fitting._FLATTENING", 1.0),
     "without feedback between channels": (f"{_PACKAGE}._measure.gradients.MAX_BLOCK_SIZE", 0),
 }
-METHODS = ["default", *_WITHOUT, "fixed widths"]
+METHODS = ["default", *WITHOUT, "fixed widths"]
 
 
 def cnn(folder):
@@ -54,7 +54,7 @@ def measure(name, goal, method, wikitext, fashion):
 
     model, calibration, judge = cnn(fashion) if name == "cnn" else pretrained(name, wikitext)
     options = {"entropy_coding": False} if method == "fixed widths" else {}
-    with mock.patch(*_WITHOUT[method]) if method in _WITHOUT else contextlib.nullcontext():
+    with mock.patch(*WITHOUT[method]) if method in WITHOUT else contextlib.nullcontext():
         clustered = wb.compress(model, target_bytes=goal, calibration_data=calibration, **options)
     with _common.packed_file(clustered) as path:
         seconds = []
@@ -72,7 +72,8 @@ def main():
     parser.add_argument(
         "--models", nargs="+", choices=SIZES, default=size(list(SIZES), tiny=["cnn"])
     )
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    methods = size(METHODS, tiny=["default"])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=methods)
     arguments = parser.parse_args()
     _common.print_machine()
     _common.print_header(

@@ -18,7 +18,9 @@ def main():
     (x, _), test = _models.fashion(parser.parse_args().data)
     model = _models.with_weights(_fashion.cnn(), _models.CNN_WEIGHTS)
     calibration = x[: size(512, tiny=8)]
-    goals = {"8 bits, with no table": {"bits": 8}, "40 kB": {"target_bytes": 40_000}}
+    goals = {"8 bits, with no table": {"bits": 8}}
+    if not _common.is_tiny():  # Meeting a size takes several exports.
+        goals["40 kB"] = {"target_bytes": 40_000}
 
     _common.print_machine()
     _common.print_header("", "flash", "arena", "accuracy", "float's", "same class", "latency")
