@@ -19,8 +19,8 @@ from weightbook.export import save_litert, save_onnx
 from weightbook.export._litert import flatbuffer
 from weightbook.export._lowering import program
 from weightbook.export._runtime import errors, faults, samples
+from weightbook.export._runtime.exported_model import ExportedModel
 from weightbook.export._runtime.files import RunningFile
-from weightbook.export._runtime.source import Source
 
 SEEN_BY_A_CONVERTER = False
 BOTH = ("litert", save_litert), ("onnx", save_onnx)
@@ -236,9 +236,8 @@ class MadeUpInputsTest(helpers.TestCase):
     def made_up(self, model):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # It is not clustered.
-            source = Source.of(model, "")
-        with source.running():
-            batches = samples.made_up(model, *source.endpoints.values())
+            exported = ExportedModel.of(model, "")
+        batches = samples.made_up(exported, *exported.endpoints.values())
         return batches and {name: np.concatenate([b[name] for b in batches]) for name in batches[0]}
 
     def test_ids_cover_their_own_table(self):
@@ -254,7 +253,7 @@ class MadeUpInputsTest(helpers.TestCase):
     def test_floats_stay_where_the_model_is_defined(self):
         (x,) = self.made_up(sequential((5,), layers.Lambda(tf.math.log))).values()
         self.assertGreater(x.min(), 0)
-        self.assertIsNone(self.made_up(sequential((5,), layers.Lambda(lambda x: tf.sqrt(x - 9)))))
+        self.assertEmpty(self.made_up(sequential((5,), layers.Lambda(lambda x: tf.sqrt(x - 9)))))
 
 
 @helpers.quick

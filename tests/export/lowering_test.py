@@ -17,7 +17,7 @@ from tests.helpers import normal, sequential
 from weightbook.export._lowering import evaluator, program
 from weightbook.export._lowering.stand_ins import Role
 from weightbook.export._runtime import matrices
-from weightbook.export._runtime.source import Source
+from weightbook.export._runtime.exported_model import ExportedModel
 
 
 class Custom(keras.Layer):
@@ -61,7 +61,7 @@ class PassTestCase(helpers.TestCase):
             mock.patch.object(evaluator.Evaluator, "stand_in", values),
             mock.patch.object(tf.saved_model, "save") as save,
         ):
-            lowered = program.lower(Source.of(model, "test", contents={}), preferences, "")
+            lowered = program.lower(ExportedModel.of(model, "test", contents={}), preferences, "")
         (function,) = save.call_args.args[2].values()
         found = {op.type for op in evaluator._needed(function.graph)}
         for x in batches:

@@ -13,7 +13,7 @@ import weightbook as wb
 from tests import helpers
 from tests.export import runtimes
 from weightbook.export._runtime import checking, errors, faults
-from weightbook.export._runtime.source import Source
+from weightbook.export._runtime.exported_model import ExportedModel
 
 X = helpers.normal(32, 8, 8, 8)
 
@@ -113,10 +113,10 @@ class TrainedTest(helpers.TestCase):
             stack = (layers.Dense(64, "tanh", **start) for _ in range(depth))
             aware = wb.quantization.quantize_model(helpers.sequential((8,), *stack))
             aware(x, training=True)
-            source = Source.of(aware, "test")
-            ((name, endpoint),) = source.endpoints.items()
+            exported = ExportedModel.of(aware, "test")
+            ((name, endpoint),) = exported.endpoints.items()
             examples = {name: [dict.fromkeys(endpoint.specs, row[None]) for row in x]}
-            return checking.Checker(source, examples, set(), True).noise
+            return checking.Checker(exported, examples, set(), True).noise
 
         self.assertLess(noise(1), faults.GOOD)
         self.assertBetween(noise(8), 0.15, 0.5)

@@ -14,10 +14,11 @@ import tensorflow as tf
 from weightbook import _data, _isolated, _model, _wrappers
 from weightbook._base import files, leftovers
 from weightbook.export import _checkpoint, _runtime_files, _serving, _targets
+from weightbook.export._endpoints import Endpoint, named_outputs
 from weightbook.export._packed import loading, sizes
 from weightbook.export._runtime import samples
+from weightbook.export._runtime.exported_model import ExportedModel
 from weightbook.export._runtime.files import RunningFile, pair_outputs
-from weightbook.export._runtime.source import Source, named_outputs
 from weightbook.export._runtime.target import Target
 
 # Two files are timed in so many turns each, so that a slow moment falls on both.
@@ -138,12 +139,11 @@ class InKeras:
 def made_up_inputs(model: keras.Model) -> list[Any]:
     """Batches that the model runs on, after any preprocessor. It is empty if we find none."""
     try:
-        source = Source.of(model, "", contents={})
+        exported = ExportedModel.of(model, "", contents={})
     except ValueError:  # Its inputs are unknown or sparse, or the keys of a dynamic table.
         return []
-    (endpoint,) = source.endpoints.values()
-    with source.running():
-        batches = samples.made_up(model, endpoint) or []
+    (endpoint,) = exported.endpoints.values()
+    batches = samples.made_up(exported, endpoint)
     tensors = ([tf.constant(batch[name]) for name in endpoint.specs] for batch in batches)
     return [keras.tree.pack_sequence_as(endpoint.signature, each)[0] for each in tensors]
 
@@ -160,7 +160,7 @@ def _served(model: keras.Model, x: Any) -> Iterator[tuple[RunningFile, _isolated
         return named_outputs(model(keras.tree.pack_sequence_as(x, tensors), training=False))
 
     with leftovers.temporary_folder() as folder:
-        _serving.save(model, [], {"serve": (serve, signature)}, folder)
+        _serving.save(model, {"serve": Endpoint(serve, signature, model)}, folder)
         with RunningFile(_isolated.SavedModelRunner, folder) as file:
             file.start()
             yield file, inputs

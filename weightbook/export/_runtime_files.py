@@ -13,10 +13,10 @@ from weightbook._base import arguments, files, leftovers
 from weightbook._codebooks import Content
 from weightbook._isolated import Arrays
 from weightbook.distribute._cluster.chief import chief_writes
+from weightbook.export._runtime.exported_model import ExportedModel
 from weightbook.export._runtime.exporting import Export, TooLarge
 from weightbook.export._runtime.job import Recipe
 from weightbook.export._runtime.report import Report
-from weightbook.export._runtime.source import Source
 from weightbook.export._runtime.target import Target
 from weightbook.export._targets import LITERT, MICRO, ONNX
 from weightbook.quantization._wrapper import has_learned_ranges
@@ -167,14 +167,14 @@ def runtime_bytes(
 ) -> int:
     """The size of the usual file for the model with these `contents` in some of its weights."""
     recipe = recipe_for(target, None, target.encoding, activations, bool(batches))
-    source = Source.of(model, target.title, contents=contents)
+    exported = ExportedModel.of(model, target.title, contents=contents)
     examples = {
         name: _data.signature_batches(endpoint.signature, batches)
-        for name, endpoint in source.endpoints.items()
+        for name, endpoint in exported.endpoints.items()
         if recipe.calibrates
     }
     with leftovers.temporary_folder() as folder:
-        export = Export(target, recipe, source, examples, os.path.join(folder, "model"))
+        export = Export(target, recipe, exported, examples, os.path.join(folder, "model"))
         return export.run(check=False).file_bytes
 
 
@@ -183,11 +183,11 @@ def float_file(
     model: keras.Layer, target: Target, signature: Any = None, data: Any = None, check: bool = False
 ) -> Iterator[str | None]:
     """The path of a temporary file in floats, or None if the format cannot hold one so large."""
-    source = Source.of(model, target.title, signature, contents={})
+    exported = ExportedModel.of(model, target.title, signature, contents={})
     with leftovers.temporary_folder() as folder:
-        path, examples = os.path.join(folder, "float"), _examples(source, data, False)
+        path, examples = os.path.join(folder, "float"), _examples(exported, data, False)
         try:
-            Export(target, Recipe("dense", "float"), source, examples, path).run(check)
+            Export(target, Recipe("dense", "float"), exported, examples, path).run(check)
         except TooLarge:
             yield None
         else:
@@ -207,14 +207,14 @@ def save_for_target(
 ) -> Report:
     path, check = files.as_path(path), arguments.flag("check", check)
     show = None if progress is None else arguments.flag("progress", progress)
-    source = Source.of(model, target.title, input_signature, endpoints)
-    examples = _examples(source, data, endpoints is not None)
-    if recipe.calibrates and (lacking := source.endpoints.keys() - examples.keys()):
+    exported = ExportedModel.of(model, target.title, input_signature, endpoints)
+    examples = _examples(exported, data, endpoints is not None)
+    if recipe.calibrates and (lacking := exported.endpoints.keys() - examples.keys()):
         raise ValueError(f"Integer activations need calibration_data for {min(lacking)} too.")
-    with target.staging(path, list(source.endpoints)) as staged:
-        export = Export(target, recipe, source, examples, staged, show)
+    with target.staging(path, list(exported.endpoints)) as staged:
+        export = Export(target, recipe, exported, examples, staged, show)
         report = export.run(check, may_fix_batch=input_signature is None)
-    if export.source.signatures != source.signatures and not target.has_fixed_sizes:
+    if export.exported.signatures != exported.signatures and not target.has_fixed_sizes:
         warnings.warn(
             f"{target.title} needs a fixed batch size for {model.name}, so {path} takes batches of "
             "1. Pass input_signature for another size.",
@@ -229,18 +229,18 @@ def save_for_target(
     return report
 
 
-def _examples(source: Source, data: Any, is_by_endpoint: bool) -> dict[str, list[Arrays]]:
+def _examples(exported: ExportedModel, data: Any, is_by_endpoint: bool) -> dict[str, list[Arrays]]:
     if data is None:
         return {}
-    by_endpoint = data if is_by_endpoint else dict.fromkeys(source.endpoints, data)
-    if not (isinstance(by_endpoint, Mapping) and by_endpoint.keys() <= source.endpoints.keys()):
+    by_endpoint = data if is_by_endpoint else dict.fromkeys(exported.endpoints, data)
+    if not (isinstance(by_endpoint, Mapping) and by_endpoint.keys() <= exported.endpoints.keys()):
         raise ValueError(
             "With endpoints, calibration_data must be a dict whose keys are among "
-            f"{', '.join(source.endpoints)}."
+            f"{', '.join(exported.endpoints)}."
         )
     examples = {}
     for name, each in by_endpoint.items():
-        endpoint = source.endpoints[name]
+        endpoint = exported.endpoints[name]
         given = _data.calibration_inputs(endpoint.model, each, endpoint.signature)
         examples[name] = _data.signature_batches(endpoint.signature, given)
     return examples

@@ -5,20 +5,21 @@ import contextlib
 import functools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _codebooks, _data, _model, _transforms
+from weightbook import _codebooks, _data, _model
 from weightbook._base import files, packing
 from weightbook._codebooks import Codebook
 from weightbook._compat import tf_resources
-from weightbook._transforms import substitution
+from weightbook._transforms import Replacement
 from weightbook.distribute._cluster.chief import chief_writes
 from weightbook.export import _ragged_inputs, _serving
+from weightbook.export._endpoints import Endpoint, endpoints_of
 
 _OWN_FILES = frozenset({"saved_model.pb", "fingerprint.pb", "variables", "assets"})
 # TensorFlow slices without copying where the slice starts on a multiple of 64 bytes. So each weight
@@ -57,43 +58,13 @@ def save_saved_model(
     """
     _model.check_model(model)
     directory = files.as_path(directory, "directory").rstrip("/") or "/"
-    found = _serving.endpoints_of(model, input_signature, endpoints, "serve")
-    calls, input_names = {}, {}
-    for name, (function, signature, layer) in found.items():
-        is_given = input_signature is not None or isinstance((endpoints or {}).get(name), tuple)
-        if not is_given and _model.symbolic_inputs(layer) is not None:
-            input_names[name] = [spec.name for spec in keras.tree.flatten(signature)]
-            signature = _ragged_inputs.as_declared(layer, signature)
-        calls[name] = function, signature
-
-    replacements, packed = [], collections.defaultdict(list)
-    for item in _serving.read_only(model, list(calls.values())):
-        if isinstance(item.content, Codebook):
-            packed[item.weight.variable.dtype].append((item.weight, item.content))
-        # As a variable, a small weight would add more bookkeeping to the file than it has data.
-        elif item.transform or item.weight.size <= _MAX_CONSTANT_SIZE:
-            replacements.append(_serving.constant(item))
-    resources = []
-    for pairs in packed.values():
-        resources.append(_DecodedWeights([codebook for _, codebook in pairs]))
-        for i, (weight, _) in enumerate(pairs):
-            read = functools.partial(resources[-1].read, i)
-            replacements.append(_transforms.Replacement(weight, read))
-    # TensorFlow exports in this order, and a resource needs its variable to be there already.
-    tracked = [*(each.packed for each in resources), *resources]
-
-    def served(function: Any) -> Any:
-        def serve(*inputs: Any) -> Any:
-            with substitution.substituted(replacements):
-                return function(*inputs)
-
-        return serve
-
-    saved = {name: (served(function), signature) for name, (function, signature) in calls.items()}
+    found = endpoints_of(model, input_signature, endpoints, "serve")
+    found = {name: _ragged_inputs.as_declared(each) for name, each in found.items()}
+    replacements, resources = _in_place_of_weights(model, found.values())
     if endpoints is None and _data.has_preprocessor(model):
-        serve, signature = saved["serve"]
-        if raw := _raw_signature(model, signature):
-            saved["serve_raw"] = lambda x: serve(model.preprocessor(x)), raw
+        serve = found["serve"].function
+        if raw := _raw_signature(model, found["serve"].signature):
+            found["serve_raw"] = Endpoint(lambda x: serve(model.preprocessor(x)), raw, model)
         else:
             warnings.warn(
                 f"{directory} cannot hold the preprocessor of {model.name}, which runs in Python. "
@@ -101,7 +72,28 @@ def save_saved_model(
                 stacklevel=3,
             )
     with files.replacing_folder(directory, _OWN_FILES, "a SavedModel") as staged:
-        _serving.save(model, replacements, saved, staged, tracked, input_names)
+        _serving.save(model, found, staged, replacements, resources)
+
+
+def _in_place_of_weights(
+    model: keras.Layer, endpoints: Iterable[Endpoint]
+) -> tuple[list[Replacement], list[Any]]:
+    """What the weights read as in the file, and the resources that those read from."""
+    replacements, by_dtype = [], collections.defaultdict(list)
+    for item in _serving.read_only(model, endpoints):
+        if isinstance(item.content, Codebook):
+            by_dtype[item.weight.variable.dtype].append(item)
+        # As a variable, a small weight would add more bookkeeping to the file than it has data.
+        elif item.transform or item.weight.size <= _MAX_CONSTANT_SIZE:
+            constant = functools.partial(tf.constant, item.content)
+            replacements.append(Replacement(item.weight, constant))
+    resources = []
+    for items in by_dtype.values():
+        resources.append(_DecodedWeights([item.content for item in items]))
+        for i, item in enumerate(items):
+            replacements.append(Replacement(item.weight, functools.partial(resources[-1].read, i)))
+    # TensorFlow exports in this order, and a resource needs its variable to be there already.
+    return replacements, [*(each.packed for each in resources), *resources]
 
 
 def _raw_signature(model: keras.Model, signature: list[Any]) -> list[tf.TensorSpec] | None:

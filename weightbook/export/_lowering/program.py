@@ -12,11 +12,11 @@ import tensorflow as tf
 from weightbook import _codebooks, _transforms
 from weightbook._base import flags
 from weightbook._codebooks import Codebook, Content
-from weightbook._isolated import DEFAULT_ENDPOINT
 from weightbook._model import Weight
 from weightbook._transforms import shadowing
 from weightbook.embeddings._table.hashing import basic_ops
 from weightbook.export import _lookups, _serving
+from weightbook.export._endpoints import Endpoint
 from weightbook.export._lowering import (
     basics,
     control_flow,
@@ -36,8 +36,8 @@ from weightbook.export._lowering import (
 from weightbook.export._lowering.evaluator import Evaluator, Preferences
 from weightbook.export._lowering.places import Places
 from weightbook.export._lowering.stand_ins import Use
+from weightbook.export._runtime.exported_model import ExportedModel, widened
 from weightbook.export._runtime.files import layer_names
-from weightbook.export._runtime.source import Endpoint, Source, widened
 
 # For each op, the first of these that has a rule for it and takes it.
 _PASSES = (
@@ -103,9 +103,9 @@ def output_name(position: int) -> str:
     return f"weightbook_output_{position}"
 
 
-def lower(source: Source, preferences: Preferences, folder: str) -> Program:
-    places, weights = Places(source.model), list(source.contents)
-    values = [_as_value(weight, content) for weight, content in source.contents.items()]
+def lower(exported: ExportedModel, preferences: Preferences, folder: str) -> Program:
+    places, weights = Places(exported.model), list(exported.contents)
+    values = [_as_value(weight, content) for weight, content in exported.contents.items()]
     evaluator = Evaluator([each.RULES for each in _PASSES], values, places, preferences)
     replacements = [
         _transforms.Replacement(weight, functools.partial(_traced, number, value))
@@ -113,22 +113,21 @@ def lower(source: Source, preferences: Preferences, folder: str) -> Program:
     ]
     root, ports, signatures, state = tf.Module(), {}, {}, dict[int, Any]()
     with (
-        source.in_float32(),
-        _lookups.searching_integer_tables(source.model),
-        _transforms.replaceable(source.model, replacements),
-        _with_plainer_layers(source.model, preferences),
+        exported.in_float32(),
+        _lookups.searching_integer_tables(exported.model),
+        _transforms.replaceable(exported.model, replacements),
+        _with_plainer_layers(exported.model, preferences),
         places.tagging_layers(),
         flags.portable(),
         basic_ops(),
     ):
-        for position, (name, endpoint) in enumerate(source.endpoints.items()):
+        for position, (name, endpoint) in enumerate(exported.endpoints.items()):
             trace = endpoint.trace(replacements)
-            if name != DEFAULT_ENDPOINT:
-                _serving.check_own_weights(source.model, name, trace)
+            _serving.check_own_weights(exported.model, name, endpoint, trace)
             state |= {id(variable): variable for variable in trace.variables}
             lowered, ports[name] = _lowered(evaluator, endpoint, trace)
             signatures[_signature_name(position)] = lowered
-        root.state, root.resources = list(state.values()), _lookups.resources(source.model)
+        root.state, root.resources = list(state.values()), _lookups.resources(exported.model)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(root, folder, signatures, options)
     floats = (i for i, value in enumerate(values) if _is_float(value))
@@ -183,7 +182,7 @@ def _lowered(evaluator: Evaluator, endpoint: Endpoint, trace: Any) -> tuple[Any,
 
     specs = [
         tf.TensorSpec(spec.shape, spec.dtype, input_name(position))
-        for position, spec in enumerate(keras.tree.flatten(endpoint.signature))
+        for position, spec in enumerate(endpoint.specs.values())
     ]
     lowered = tf.function(function, autograph=False).get_concrete_function(*specs)
     drawn = _serving.op_types(lowered, lambda node: stand_ins.NAME not in node.name)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from weightbook import _isolated
 from weightbook._isolated import Arrays
-from weightbook.export._runtime.source import Endpoint
+from weightbook.export._endpoints import Endpoint
 
 
 def first_wrong_op(endpoint: Endpoint, batch: Arrays, output: str, found: list[list[float]]) -> str:
@@ -15,7 +15,7 @@ def first_wrong_op(endpoint: Endpoint, batch: Arrays, output: str, found: list[l
 
     A converter fuses and renames ops, so many right tensors are missing from the file. The search
     therefore goes back from the wrong output, and stops at each tensor that the file does have.
-    Use it within `Source.running`.
+    Use it within `ExportedModel.running`.
     """
     # The floats that depend on the inputs, in the graph's order.
     derived: dict[str, tf.Tensor] = {}

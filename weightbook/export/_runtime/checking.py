@@ -11,8 +11,8 @@ from weightbook._base import flags
 from weightbook._isolated import Arrays, Runner
 from weightbook.export._runtime import blame, errors, samples
 from weightbook.export._runtime.errors import Error
+from weightbook.export._runtime.exported_model import ExportedModel
 from weightbook.export._runtime.files import RunningFile, pair_outputs
-from weightbook.export._runtime.source import Source
 from weightbook.quantization._activations.ranges import ranges_times
 
 # In floats, only the order of the sums and the approximations of functions such as tanh differ.
@@ -59,13 +59,17 @@ class Checker:
     """
 
     def __init__(
-        self, source: Source, examples: Mapping[str, list[Arrays]], random: Set[str], is_on: bool
+        self,
+        exported: ExportedModel,
+        examples: Mapping[str, list[Arrays]],
+        random: Set[str],
+        is_on: bool,
     ) -> None:
         """`random` are the endpoints that draw random numbers."""
-        self.source, self._random, self.noise = source, random, 0.0
+        self.exported, self._random, self.noise = exported, random, 0.0
         self._batches: dict[str, list[Arrays]] = {}
         self._expected: dict[str, list[Arrays]] = {}
-        for name in source.endpoints if is_on else ():
+        for name in exported.endpoints if is_on else ():
             self._prepare(name, examples.get(name))
 
     def run(self, runner: type[Runner], path: str) -> Outcome:
@@ -77,34 +81,30 @@ class Checker:
         name, batch = outcome.endpoint, self._batches[outcome.endpoint][-1]
         with contextlib.suppress(_isolated.ChildError), RunningFile(runner, exposed, name) as file:
             found = file.profiles(batch)
-            with self.source.running():
+            with self.exported.running():
                 return blame.first_wrong_op(
-                    self.source.endpoints[name], batch, outcome.output, found
+                    self.exported.endpoints[name], batch, outcome.output, found
                 )
         return None
 
     def _prepare(self, name: str, examples: list[Arrays] | None) -> None:
-        source, endpoint = self.source, self.source.endpoints[name]
-        with source.running():
-            batches = (
-                samples.from_data(endpoint, examples)
-                if examples
-                else samples.made_up(source.model, endpoint)
-            )
-        if batches is None:
+        exported, endpoint = self.exported, self.exported.endpoints[name]
+        if examples:
+            batches = samples.from_data(endpoint, examples)
+        elif not (batches := samples.made_up(exported, endpoint)):
             raise ValueError(
-                f"The file cannot be checked, as {source.model.name} runs on no made-up inputs. "
+                f"The file cannot be checked, as {exported.model.name} runs on no made-up inputs. "
                 "Pass calibration_data, or check=False."
             )
         expected: list[Arrays] = []
-        with source.running():  # Again, so that a stateful model starts where the file does.
+        with exported.running():  # A stateful model starts where the file does.
             for batch in batches:
                 expected.append(endpoint.outputs(batch))
                 if sum(y.size for each in expected for y in each.values()) > _ENOUGH_VALUES:
                     break
         self._batches[name], self._expected[name] = batches[: len(expected)], expected
-        if source.rounds_activations:
-            with source.running(), flags.portable(), ranges_times(_WIDER):
+        if exported.rounds_activations:
+            with exported.running(), flags.portable(), ranges_times(_WIDER):
                 others = list(map(endpoint.outputs, self._batches[name]))
             noise = _NOISE_MARGIN * self._compare(name, others).level
             self.noise = max(self.noise, min(noise, _MAX_NOISE))
@@ -121,7 +121,7 @@ class Checker:
         outcome = self._compare(name, actual)
         if outcome.level > FLOAT_LIMIT and name in self._random:
             warnings.warn(
-                f"The file runs, but {self.source.model.name} draws random numbers, so their "
+                f"The file runs, but {self.exported.model.name} draws random numbers, so their "
                 "outputs cannot be compared.",
                 stacklevel=3,
             )
@@ -130,9 +130,9 @@ class Checker:
 
     def _compare(self, name: str, actual: list[Arrays]) -> Outcome:
         expected, outcomes = self._expected[name][: len(actual)], []
-        pairs = pair_outputs(self.source.endpoints[name].model, expected[0], actual[0])
+        pairs = pair_outputs(self.exported.endpoints[name].model, expected[0], actual[0])
         for ours, theirs in pairs.items():
-            label = f"{name}'s {ours}" if len(self.source.endpoints) > 1 else ours
+            label = f"{name}'s {ours}" if len(self.exported.endpoints) > 1 else ours
             error = errors.worst(label, [y[ours] for y in expected], [y[theirs] for y in actual])
             outcomes.append(Outcome(error, name, ours))
         return max(outcomes, key=lambda outcome: outcome.level)

@@ -15,10 +15,10 @@ from weightbook.export._lowering.program import Program
 from weightbook.export._lowering.stand_ins import Use
 from weightbook.export._runtime import faults
 from weightbook.export._runtime.checking import Checker, Outcome
+from weightbook.export._runtime.exported_model import ExportedModel
 from weightbook.export._runtime.files import RunningFile
 from weightbook.export._runtime.job import Job, Recipe
 from weightbook.export._runtime.report import Report, WeightReport
-from weightbook.export._runtime.source import Source
 from weightbook.export._runtime.target import NotConverted, Target
 
 # Both formats count their bytes in an int32.
@@ -62,26 +62,26 @@ class Export:
     """Writes one file. `path` must be in a folder of its own, which gets scratch files too.
 
     Attributes:
-        source: What is exported. Its batch size becomes 1 if no open one converts.
+        exported: What is exported. Its batch size becomes 1 if no open one converts.
     """
 
     def __init__(
         self,
         target: Target,
         recipe: Recipe,
-        source: Source,
+        exported: ExportedModel,
         examples: Mapping[str, list[Arrays]],
         path: str,
         show: terminal.Show = False,
     ) -> None:
         self._target, self._recipe, self._examples, self._path = target, recipe, examples, path
         self._show, self._announce = show, terminal.announcer(show)
-        self._compressed = [w.key for w, c in source.contents.items() if isinstance(c, Codebook)]
-        self._check_size(source)
+        self._compressed = [w.key for w, c in exported.contents.items() if isinstance(c, Codebook)]
+        self._check_size(exported)
         if recipe.encoding == "dense":
-            dense = {weight: _codebooks.dense(each) for weight, each in source.contents.items()}
-            source = dataclasses.replace(source, contents=dense)
-        self.source = source.with_sizes(examples) if target.has_fixed_sizes else source
+            dense = {weight: _codebooks.dense(each) for weight, each in exported.contents.items()}
+            exported = dataclasses.replace(exported, contents=dense)
+        self.exported = exported.with_sizes(examples) if target.has_fixed_sizes else exported
 
     def run(self, check: bool, may_fix_batch: bool = True) -> Report:
         with _isolated.Child(self._target.converter) as converter:
@@ -93,25 +93,25 @@ class Export:
         self._announce("Writing the weights")
         job.write(self._path)
         random = {name for name, ports in program.ports.items() if ports.is_random}
-        checker, outcomes = Checker(self.source, self._examples, random, check), list[Outcome]()
+        checker, outcomes = Checker(self.exported, self._examples, random, check), list[Outcome]()
         for runner in self._target.runners if check else ():
             self._announce(f"Checking the file in {runner.NAME}")
             job, outcome = faults.settle(job, checker, runner, self._path, self._announce)
             outcomes.append(outcome)
         return self._report(job, outcomes[0] if outcomes else Outcome())
 
-    def _check_size(self, source: Source) -> None:
+    def _check_size(self, exported: ExportedModel) -> None:
         per_value = {"dense": 4, "int8": 1}.get(self._recipe.encoding)
-        books = {w.key: c for w, c in source.contents.items() if isinstance(c, Codebook)}
+        books = {w.key: c for w, c in exported.contents.items() if isinstance(c, Codebook)}
 
         def size_of(weight: _model.Weight) -> int:
             if not (book := books.get(weight.key)):
                 return weight.values().nbytes
             return per_value * book.indices.size if per_value else book.nbytes
 
-        if (size := sum(map(size_of, _model.weights(source.model)))) > _MAX_FILE_BYTES:
+        if (size := sum(map(size_of, _model.weights(exported.model)))) > _MAX_FILE_BYTES:
             raise TooLarge(
-                f"The weights of {source.model.name} take {size / 1e9:.1f} GB in a file for "
+                f"The weights of {exported.model.name} take {size / 1e9:.1f} GB in a file for "
                 f"{self._target.title}, whose limit is 2 GB. Use fewer bits, export the model in "
                 "parts, or use save_packed."
             )
@@ -120,21 +120,21 @@ class Export:
         target, folder = self._target, os.path.join(os.path.dirname(self._path), "saved")
         if target.has_fixed_sizes:
             self._check_sizes_are_fixed()
-        self._announce(f"Tracing {self.source.model.name}")
-        program = lowering.lower(self.source, _Preferences(target, self._recipe), folder)
+        self._announce(f"Tracing {self.exported.model.name}")
+        program = lowering.lower(self.exported, _Preferences(target, self._recipe), folder)
         self._announce(f"Converting its graph for {target.title}")
         try:
             target.convert(converter, program)
         except NotConverted as error:
-            single = self.source.with_sizes({})
-            if error.missing or not may_fix_batch or single.signatures == self.source.signatures:
+            single = self.exported.with_sizes({})
+            if error.missing or not may_fix_batch or single.signatures == self.exported.signatures:
                 raise ValueError(self._why_not_converted(program, error)) from None
-            self.source = single
+            self.exported = single
             return self._convert(converter, may_fix_batch=False)
         return program
 
     def _check_sizes_are_fixed(self) -> None:
-        for spec in keras.tree.flatten(self.source.signatures):
+        for spec in keras.tree.flatten(self.exported.signatures):
             if not spec.shape.is_fully_defined():
                 raise ValueError(
                     f"{self._target.title} needs fixed sizes, and {spec.name} has the shape "
@@ -142,7 +142,7 @@ class Export:
                 )
 
     def _why_not_converted(self, program: Program, error: NotConverted) -> str:
-        start = f"{self.source.model.name} cannot be converted for {self._target.title}"
+        start = f"{self.exported.model.name} cannot be converted for {self._target.title}"
         if not error.missing:
             place = program.places.of_converted(str(error))
             return (
@@ -168,7 +168,7 @@ class Export:
                         found = file.extremes(examples[start : start + _CALIBRATION_STEP])
                     except _isolated.ChildError as error:
                         raise ValueError(
-                            f"{self.source.model.name} does not run on calibration_data in "
+                            f"{self.exported.model.name} does not run on calibration_data in "
                             f"{self._target.title}: {error}"
                         ) from None
                     for key, (low, high) in found.items():
@@ -177,8 +177,8 @@ class Export:
         return ranges
 
     def _report(self, job: Job, outcome: Outcome) -> Report:
-        weights, constant = {}, {weight.key for weight in self.source.contents}
-        for weight in _model.weights(self.source.model):
+        weights, constant = {}, {weight.key for weight in self.exported.contents}
+        for weight in _model.weights(self.exported.model):
             bits = 8 * weight.values().itemsize
             if weight.key in job.program.unread:
                 state = WeightReport("unused", 0)

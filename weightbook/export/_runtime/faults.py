@@ -20,10 +20,10 @@ def settle(
     job: Job, checker: Checker, runner: type[Runner], path: str, announce: Callable[[str], None]
 ) -> tuple[Job, Outcome]:
     """`job` has written `path`. Returns the job that has written a file that passes."""
-    outcome, name = checker.run(runner, path), checker.source.model.name
+    outcome, name = checker.run(runner, path), checker.exported.model.name
     # A slow runner gets so few inputs that they show only what is ruined.
     good = max(RUINED if runner.MAX_CHECKED_BATCHES else GOOD, checker.noise)
-    in_floats = good if checker.source.rounds_activations else FLOAT_LIMIT
+    in_floats = good if checker.exported.rounds_activations else FLOAT_LIMIT
     if outcome.level <= (good if job.static or job.dynamic else in_floats):
         return job, outcome
     if not (job.static or job.dynamic):
@@ -110,7 +110,7 @@ def _refusal(
     job: Job, checker: Checker, runner: type[Runner], path: str, outcome: Outcome
 ) -> ValueError:
     """The error for a file that computes in floats, and is wrong nonetheless."""
-    cause = f"In {runner.NAME}, the file for {checker.source.model.name} {outcome}"
+    cause = f"In {runner.NAME}, the file for {checker.exported.model.name} {outcome}"
     if outcome.failure:
         ops = (op for op in re.findall(r"\w+", outcome.failure) if op in job.places_of_ops)
         tagged = job.program.places.of_converted(outcome.failure) or ""

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -17,6 +17,7 @@ from weightbook._model import Weight
 from weightbook._transforms import substitution
 from weightbook.embeddings import ClusteredEmbedding, DynamicEmbedding
 from weightbook.export import _reading, _serving
+from weightbook.export._endpoints import Endpoint, endpoints_of
 from weightbook.quantization._weight import QuantizedWeight
 from weightbook.quantization._wrapper import has_learned_ranges
 
@@ -24,52 +25,7 @@ _HALF_FLOATS = "float16", "bfloat16"
 
 
 @dataclasses.dataclass(frozen=True)
-class Endpoint:
-    """One function of a file.
-
-    Attributes:
-        signature: As `input_signature`, with a name for each input.
-        model: The model that the function calls, if it is one. Its layers name the outputs.
-    """
-
-    function: Callable[..., Any]
-    signature: list[Any]
-    model: keras.Layer
-
-    @property
-    def specs(self) -> dict[str, tf.TensorSpec]:
-        return {spec.name: spec for spec in keras.tree.flatten(self.signature)}
-
-    def call(self, inputs: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        arguments = keras.tree.pack_sequence_as(self.signature, [inputs[n] for n in self.specs])
-        return named_outputs(self.function(*arguments))
-
-    def outputs(self, batch: Arrays) -> Arrays:
-        """`call`, from arrays to arrays. Use it within `Source.running`."""
-        tensors = {name: tf.constant(batch[name], spec.dtype) for name, spec in self.specs.items()}
-        return {name: np.asarray(y) for name, y in self.call(tensors).items()}
-
-    def trace(self, replacements: Sequence[_transforms.Source] = ()) -> Any:
-        def call(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-            with substitution.substituted(replacements):
-                return self.call(dict(zip(self.specs, tensors, strict=True)))
-
-        specs = (tf.TensorSpec(spec.shape, spec.dtype) for spec in self.specs.values())
-        return tf.function(call, autograph=False).get_concrete_function(*specs)
-
-    def with_sizes(self, example: Arrays | None = None) -> "Endpoint":
-        """With a batch of one where that is open, and the other open sizes of `example`."""
-
-        def fixed(spec: tf.TensorSpec) -> tf.TensorSpec:
-            sizes = [1, *(example[spec.name].shape[1:] if example else spec.shape[1:])]
-            shape = [own or size for own, size in zip(spec.shape, sizes, strict=False)]
-            return tf.TensorSpec(shape, spec.dtype, spec.name)
-
-        return dataclasses.replace(self, signature=keras.tree.map_structure(fixed, self.signature))
-
-
-@dataclasses.dataclass(frozen=True)
-class Source:
+class ExportedModel:
     """A model, with the endpoints and the weights that its file is to have.
 
     Attributes:
@@ -90,20 +46,15 @@ class Source:
         input_signature: Sequence[Any] | None = None,
         endpoints: Mapping[str, Any] | None = None,
         contents: Mapping[Weight, Content] | None = None,
-    ) -> "Source":
+    ) -> "ExportedModel":
         """`runtime` is for messages. `contents` stand in for some of the model's own weights."""
         _check_exportable(model, runtime)
-        found = {
-            name: Endpoint(function, _named(signature, runtime), layer)
-            for name, (function, signature, layer) in _serving.endpoints_of(
-                model, input_signature, endpoints, DEFAULT_ENDPOINT
-            ).items()
-        }
+        found = endpoints_of(model, input_signature, endpoints, DEFAULT_ENDPOINT)
+        found = {name: _with_input_names(each, runtime) for name, each in found.items()}
         given = {weight.key: content for weight, content in (contents or {}).items()}
-        calls = [(each.function, each.signature) for each in found.values()]
         own = {
             item.weight: given.get(item.weight.key, _as_trained(item))
-            for item in _serving.read_only(model, calls, warn=contents is None)
+            for item in _serving.read_only(model, found.values(), warn=contents is None)
         }
         return cls(model, found, own, has_learned_ranges(model))
 
@@ -111,7 +62,7 @@ class Source:
     def signatures(self) -> list[Any]:
         return [endpoint.signature for endpoint in self.endpoints.values()]
 
-    def with_sizes(self, examples: Mapping[str, list[Arrays]]) -> "Source":
+    def with_sizes(self, examples: Mapping[str, list[Arrays]]) -> "ExportedModel":
         """With each endpoint's `with_sizes`, for its first example."""
         firsts = {name: each[0] for name, each in examples.items()}
         fixed = {name: each.with_sizes(firsts.get(name)) for name, each in self.endpoints.items()}
@@ -120,9 +71,7 @@ class Source:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Lets the endpoints compute as in Keras. The model's state is put back afterwards."""
-        state = [
-            (variable, np.asarray(substitution.latent(variable))) for variable in self._state()
-        ]
+        state = [(each, np.asarray(substitution.latent(each))) for each in self._state()]
         halves = {
             weight: _transforms.Replacement(weight, functools.partial(_as_float32, content))
             for weight, content in self.contents.items()
@@ -165,16 +114,6 @@ class Source:
         return weights + keras.tree.flatten([rnn.states for rnn in rnns if rnn.stateful])
 
 
-def named_outputs(outputs: Any) -> dict[str, tf.Tensor]:
-    """The tensors of a structure, named as a SavedModel would: by key, or else by position."""
-    named = {}
-    for i, (path, tensor) in enumerate(keras.tree.flatten_with_path(outputs)):
-        has_key = any(isinstance(step, str) for step in path)
-        if tensor is not None:
-            named["_".join(map(str, path)) if has_key else f"output_{i}"] = tensor
-    return named
-
-
 def widened(dtype: str) -> str:
     """The type that a weight or an input of this type has in the file."""
     return "float32" if dtype in _HALF_FLOATS else dtype
@@ -202,14 +141,14 @@ def _check_exportable(model: keras.Layer, runtime: str) -> None:
             raise _reading.dynamic_table_error(layer.name, runtime)
 
 
-def _named(signature: list[Any], runtime: str) -> list[Any]:
+def _with_input_names(endpoint: Endpoint, runtime: str) -> Endpoint:
     """Gives each input a name, which is how a runtime refers to it."""
     specs: dict[str, tf.TensorSpec] = {}
-    for i, (path, spec) in enumerate(keras.tree.flatten_with_path(signature)):
+    for i, (path, spec) in enumerate(keras.tree.flatten_with_path(endpoint.signature)):
         if not isinstance(spec, tf.TensorSpec):
             raise ValueError(f"{runtime} takes only dense inputs; input_signature has {spec}.")
         name = spec.name or (path[-1] if isinstance(path[-1], str) else f"input_{i}")
         if name in specs:
             raise ValueError(f"Two inputs are named {name}. Name them in input_signature.")
         specs[name] = tf.TensorSpec(spec.shape, widened(spec.dtype.name), name)
-    return keras.tree.pack_sequence_as(signature, list(specs.values()))
+    return endpoint.with_specs(specs.values())
