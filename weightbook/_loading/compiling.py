@@ -16,7 +16,8 @@ import h5py
 import keras
 
 from weightbook._base import files
-from weightbook._loading import keras_2
+from weightbook._loading.keras_2.configs import own_object
+from weightbook._loading.keras_2.saved_model import SavedModel
 
 # Keras chooses what these mean once it has seen the outputs.
 _SHORTHANDS = "acc", "accuracy", "ce", "crossentropy"
@@ -28,7 +29,8 @@ def compile_as_stored(model: keras.Model, path: str, objects: Mapping[str, Any])
 
     def revived(key: str, module: types.ModuleType) -> Any:
         try:
-            return _revived(config.get(key), module, objects)
+            with keras.saving.custom_object_scope(dict(objects)):
+                return _revived(config.get(key), module)
         except (ValueError, TypeError, KeyError) as error:
             warnings.warn(
                 f"{path} was compiled with {key} that cannot be opened, which is left out "
@@ -53,8 +55,7 @@ def compile_as_stored(model: keras.Model, path: str, objects: Mapping[str, Any])
 
 def _stored_config(path: str) -> Any:
     if files.is_folder(path):
-        with contextlib.ExitStack() as stack:
-            return keras_2.SavedModel(path, stack).metadata[0].get("training_config")
+        return SavedModel(path).metadata[0].get("training_config")
     with files.readable(path) as local:
         if h5py.is_hdf5(local):
             with h5py.File(local, "r") as file:
@@ -64,32 +65,25 @@ def _stored_config(path: str) -> Any:
     return None
 
 
-def _revived(node: Any, module: types.ModuleType, objects: Mapping[str, Any]) -> Any:
+def _revived(node: Any, module: types.ModuleType) -> Any:
     """The losses or the metrics of a stored structure. `module` has Keras's own."""
-
-    def own(*names: str | None) -> Any:
-        found = (objects.get(n) or keras.saving.get_registered_object(n) for n in names if n)
-        return next(filter(None, found), None)
-
     if node is None or node in _SHORTHANDS:
         return node
     if isinstance(node, str):
-        return own(node, node.rpartition(">")[2]) or (module.get(node) and node)
+        return own_object(node) or (module.get(node) and node)
     if isinstance(node, list):  # Keras 2 has a list for each output, even if there is only one.
-        items = [_revived(each, module, objects) for each in node]
+        items = [_revived(each, module) for each in node]
         return items[0] if len(items) == 1 and isinstance(items[0], list) else items
     if "class_name" not in node:
-        return {key: _revived(each, module, objects) for key, each in node.items()}
+        return {key: _revived(each, module) for key, each in node.items()}
     name, config = node["class_name"], node.get("config", node.get("items"))
     if name in ("function", "__tuple__"):
-        return _revived(
-            config.get("value") if isinstance(config, dict) else config, module, objects
-        )
+        return _revived(config.get("value") if isinstance(config, dict) else config, module)
     if name in ("MeanMetricWrapper", "LossFunctionWrapper"):
         # Keras 2 stores its guess at what "accuracy" meant, which is often the wrong one of these.
         is_guess = config["fn"] in ("categorical_accuracy", "sparse_categorical_accuracy")
-        return "accuracy" if is_guess else _revived(config["fn"], module, objects)
-    if cls := own(node.get("registered_name"), name, name.rpartition(">")[2]):
+        return "accuracy" if is_guess else _revived(config["fn"], module)
+    if cls := own_object(node):
         return cls.from_config(config)
     if not isinstance(cls := getattr(module, name, None), type):
         raise ValueError(f"{name} is unknown")

@@ -4,16 +4,19 @@ import contextlib
 import os
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 
 from weightbook import _isolated, _packed_file, export
 from weightbook._base import files
-from weightbook._loading import keras_2
+from weightbook._loading.keras_2 import archive, hdf5, saved_model
+from weightbook._loading.keras_2.refusals import Refusal, unknown
 from weightbook.export._keras_file import with_own_members
 
+# It opens a Keras 2 model, and gives None for one of Keras 3.
+_Reader = Callable[[str], keras.Model | None]
 # What users bring in place of a Keras model, by a pattern for the first bytes. A packed file starts
 # with a length, which may look like any of these, but its ninth byte is "{".
 _OTHER_FORMATS = {
@@ -51,7 +54,7 @@ def load_model(path: files.Path, custom_objects: Mapping[str, Any] | None = None
         raise ValueError(f"custom_objects must be a dict; got {custom_objects!r}.")
     objects = dict(custom_objects or {})
     if files.is_folder(path) and files.exists(os.path.join(path, "saved_model.pb")):
-        return _load_keras(path, path, keras_2.SavedModel, objects)
+        return _load_keras(path, path, saved_model.load, objects)
     if files.exists(f"{path}.index") or path.endswith(".weights.h5"):
         raise ValueError(f"{path} holds only weights. Save the whole model with model.save.")
     if os.path.basename(path) == "saved_model.pb":
@@ -64,13 +67,13 @@ def load_model(path: files.Path, custom_objects: Mapping[str, Any] | None = None
     return export.load_packed(path, clustered=is_quantized, custom_objects=objects)
 
 
-def _reader_for(local: str, path: str) -> type[keras_2.Stored] | None:
+def _reader_for(local: str, path: str) -> _Reader | None:
     """It is None for what can only be a packed file."""
     with open(local, "rb") as file:
         start = file.read(16)
     suffix = os.path.splitext(path)[1].lower()
     if start.startswith(b"PK") and (suffix == ".keras" or _is_keras_archive(local)):
-        return keras_2.Archive
+        return archive.load
     for pattern, kind in _OTHER_FORMATS.items():
         if start[8:9] != b"{" and re.match(pattern, start, re.DOTALL):
             raise ValueError(
@@ -80,13 +83,13 @@ def _reader_for(local: str, path: str) -> type[keras_2.Stored] | None:
     # Up to 2.12, Keras also wrote HDF5 under the name .keras.
     if start.startswith(b"\x89HDF") or suffix in (".h5", ".hdf5"):
         _check_hdf5(local, path)  # A zip file has checksums instead.
-        return keras_2.Hdf5File
-    return keras_2.Archive if suffix == ".keras" else None
+        return hdf5.load
+    return archive.load if suffix == ".keras" else None
 
 
 def _is_keras_archive(local: str) -> bool:
-    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(local) as archive:
-        return {"config.json", "metadata.json"} <= set(archive.namelist())
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(local) as file:
+        return {"config.json", "metadata.json"} <= set(file.namelist())
     return False
 
 
@@ -102,19 +105,17 @@ def _check_hdf5(local: str, path: str) -> None:
         ) from error
 
 
-def _load_keras(
-    local: str, path: str, reader: type[keras_2.Stored], objects: dict[str, Any]
-) -> keras.Model:
+def _load_keras(local: str, path: str, reader: _Reader, objects: dict[str, Any]) -> keras.Model:
     try:
         with keras.saving.custom_object_scope(objects):
-            if reader.is_keras_2(local):
-                return keras_2.load(reader, local)
+            if (model := reader(local)) is not None:
+                return model
             model = keras.saving.load_model(local, compile=False, safe_mode=True)
-    except keras_2.Refusal as error:
+    except Refusal as error:
         raise ValueError(f"Cannot open {path}: {error}") from error
     except Exception as error:  # A layer's from_config may raise anything.
         raise ValueError(f"Keras cannot open {path}: {_cause(error)}") from error
-    return with_own_members(model, local, path) if reader is keras_2.Archive else model
+    return with_own_members(model, local, path) if reader is archive.load else model
 
 
 def _cause(error: BaseException) -> str:
@@ -122,8 +123,8 @@ def _cause(error: BaseException) -> str:
     while error.__context__ is not None:
         error = error.__context__
     text = str(error).split("Full object config")[0].strip()
-    if unknown := re.search(r"Could not locate \w+ '(.*?)'|Unknown [\w ]+: '(.*?)'", text):
-        return keras_2.unknown(unknown[1] or unknown[2])
+    if missing := re.search(r"Could not locate \w+ '(.*?)'|Unknown [\w ]+: '(.*?)'", text):
+        return unknown(missing[1] or missing[2])
     if "lambda" in text.lower() and "safe" in text:
         return "it holds a Python lambda, which is code. Load it with Keras, if you trust it."
     return text[:400]  # The rest is usually a config, which can run to pages.

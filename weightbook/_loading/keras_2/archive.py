@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import h5py
+import keras
 import numpy as np
 
 from weightbook._base import leftovers
@@ -17,40 +18,41 @@ from weightbook._loading.keras_2.building import Builder
 from weightbook._loading.keras_2.refusals import Refusal
 
 
-class Archive(weights.Stored):
-    def __init__(self, path: str, stack: contextlib.ExitStack) -> None:
-        archive = stack.enter_context(zipfile.ZipFile(path))
-        self._config = configs.decode(archive.read("config.json"))
+def load(path: str) -> keras.Model | None:
+    """It is None if the file is for Keras 3 to open."""
+    if not _is_keras_2(path):
+        return None
+    with (
+        zipfile.ZipFile(path) as archive,
+        leftovers.temporary_folder() as folder,
         # HDF5 seeks to and fro, which is slow in a zip file, and would pass by the checksum.
-        folder = stack.enter_context(leftovers.temporary_folder())
-        file = stack.enter_context(h5py.File(archive.extract("model.weights.h5", folder), "r"))
-        self._contents = hdf5.contents(file) | {
-            name.removeprefix("assets/"): archive.read(name)
-            for name in archive.namelist()
-            if name.endswith("vocabulary.txt")
-        }
-
-    @staticmethod
-    def is_keras_2(path: str) -> bool:
-        with contextlib.suppress(zipfile.BadZipFile, KeyError), zipfile.ZipFile(path) as archive:
-            return json.loads(archive.read("metadata.json"))["keras_version"].startswith("2.")
-        return False
-
-    def build(self) -> Builder:
-        built = Builder(self._config)
+        h5py.File(archive.extract("model.weights.h5", folder), "r") as file,
+    ):
+        config, contents = configs.decode(archive.read("config.json")), hdf5.contents(file)
+        for name in archive.namelist():
+            if name.endswith("vocabulary.txt"):
+                contents[name.removeprefix("assets/")] = archive.read(name)
+        built = Builder(config)
         try:
-            return weights.filled(built, self._root())
+            return weights.filled(built, _tree(contents))
         except Refusal:
             # A layer that nested models share is stored once, but its config often does not say so.
             with contextlib.suppress(Refusal):
-                return weights.filled(Builder(self._config, shares_twins=True), self._root())
+                return weights.filled(Builder(config, shares_twins=True), _tree(contents))
             raise
 
-    def _root(self) -> "_Folder":
-        root = _Folder()
-        for path, content in self._contents.items():
-            root.at(path).content = content
-        return root
+
+def _is_keras_2(path: str) -> bool:
+    with contextlib.suppress(zipfile.BadZipFile, KeyError), zipfile.ZipFile(path) as archive:
+        return json.loads(archive.read("metadata.json"))["keras_version"].startswith("2.")
+    return False
+
+
+def _tree(contents: dict[str, Any]) -> "_Folder":
+    root = _Folder()
+    for path, content in contents.items():
+        root.at(path).content = content
+    return root
 
 
 class _Folder(weights.Place):

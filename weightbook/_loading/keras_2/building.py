@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 
+from weightbook import _assets
 from weightbook._loading.keras_2 import configs, layers
 from weightbook._loading.keras_2.configs import Config
 from weightbook._loading.keras_2.graph import Graph
@@ -44,10 +45,13 @@ class Builder:
         if not self.model.built:
             raise Refusal("it was never built. In tf-keras, call it once and save it again.")
 
-    def freeze(self) -> None:
+    def finished(self) -> keras.Model:
+        """Call it once the weights are assigned. It freezes the layers that were frozen."""
         for layer in reversed(self._made):  # A model comes first, as it also sets its layers.
             if layer.trainable != self.trainable[id(layer)]:
                 layer.trainable = self.trainable[id(layer)]
+        _assets.refresh(self.model)
+        return self.model
 
     def _layer(self, item: Config) -> keras.Layer:
         config, key = _as_dict(item.get("config")), item.get("shared_object_id")

@@ -41,9 +41,8 @@ class Graph:
         # Keras 2 counts the calls of most nested models from 1, but not of all.
         self._first_call: dict[str, int] = {}
         nodes = [item["inbound_nodes"] for item in config["layers"]]
-        for found in configs.nested_in(
-            [nodes, config["input_layers"], config["output_layers"]], list
-        ):
+        ends = [config["input_layers"], config["output_layers"]]
+        for found in configs.nested_in([nodes, ends], list):
             if self._is_tensor(found):
                 self._first_call[found[0]] = min(found[1], self._first_call.get(found[0], found[1]))
 

@@ -1,6 +1,5 @@
 """Keras 2's .h5 file. It has one flat list of weights for each of the outermost model's layers."""
 
-import contextlib
 import itertools
 from typing import Any
 
@@ -13,50 +12,42 @@ from weightbook._loading.keras_2.building import Builder
 from weightbook._loading.keras_2.refusals import Refusal, blaming
 
 
-class Hdf5File(weights.Stored):
-    def __init__(self, path: str, stack: contextlib.ExitStack) -> None:
-        file = stack.enter_context(h5py.File(path, "r"))
-        self._config = configs.decode(file.attrs["model_config"])
-        self._items = contents(file)
+def load(path: str) -> keras.Model | None:
+    """It is None if the file is for Keras 3 to open."""
+    with h5py.File(path, "r") as file:
+        if "model_config" not in file.attrs:
+            raise Refusal("it holds only weights. Save the whole model with model.save.")
+        if not _text(file.attrs.get("keras_version", "")).startswith("2."):
+            return None
+        return _model(configs.decode(file.attrs["model_config"]), contents(file))
 
-    @staticmethod
-    def is_keras_2(path: str) -> bool:
-        with h5py.File(path, "r") as file:
-            if "model_config" not in file.attrs:
-                raise Refusal("it holds only weights. Save the whole model with model.save.")
-            return _text(file.attrs.get("keras_version", "")).startswith("2.")
 
-    def build(self) -> Builder:
-        for item in configs.normalizations(self._config):
-            config = item["config"]
-            if config["axis"] == [-1] and (stored := self._arrays(config["name"])):
-                item["build_config"] = {"input_shape": stored[0].shape}
-        built = Builder(self._config)
-        for members in built.members.values():
-            for item, layer in members:
-                if isinstance(layer, weights.LOOKUPS) and not item["config"].get("vocabulary"):
-                    raise Refusal(f"{layer.name} has no vocabulary. Save the model as .keras.")
-        for item, layer in built.members[id(built.model)]:
-            with blaming(layer.name, item["class_name"]):
-                arrays = self._arrays(item["config"]["name"])
-                if weights.is_adapted(layer):
-                    weights.set_summary(layer, arrays)
-                elif not isinstance(layer, weights.LOOKUPS):  # Only a config can have a vocabulary.
-                    trainable, others = _listed(layer, built, True)
-                    weights.assign(list({id(v): v for v in trainable + others}.values()), arrays)
-        stack = [built.model]
-        while stack:
-            weights.finish(layer := stack.pop())
-            stack += keras_layers.sublayers(layer)
-        return built
+def _model(config: configs.Config, items: dict[str, Any]) -> keras.Model:
+    for item in configs.normalizations(config):
+        if item["config"]["axis"] == [-1] and (stored := _arrays(items, item["config"]["name"])):
+            item["build_config"] = {"input_shape": stored[0].shape}
+    built = Builder(config)
+    for item, layer in itertools.chain(*built.members.values()):
+        if isinstance(layer, weights.LOOKUPS) and not item["config"].get("vocabulary"):
+            raise Refusal(f"{layer.name} has no vocabulary. Save the model as .keras.")
+    for item, layer in built.members[id(built.model)]:
+        with blaming(layer.name, item["class_name"]):
+            arrays = _arrays(items, item["config"]["name"])
+            if weights.is_adapted(layer):
+                weights.set_summary(layer, arrays)
+            elif not isinstance(layer, weights.LOOKUPS):  # Only a config can have a vocabulary.
+                trainable, others = _listed(layer, built, True)
+                weights.assign(list({id(v): v for v in trainable + others}.values()), arrays)
+    return built.finished()
 
-    def _arrays(self, layer_name: str) -> list[h5py.Dataset]:
-        group = self._items.get(path := f"model_weights/{layer_name}")
-        names = [] if group is None else _names(group)
-        for name in names:
-            if f"{path}/{name}" not in self._items:
-                raise Refusal(f"its weight {name} is not in the file. Save the model again.")
-        return [self._items[f"{path}/{name}"] for name in names]
+
+def _arrays(items: dict[str, Any], layer_name: str) -> list[h5py.Dataset]:
+    group = items.get(path := f"model_weights/{layer_name}")
+    names = [] if group is None else _names(group)
+    for name in names:
+        if f"{path}/{name}" not in items:
+            raise Refusal(f"its weight {name} is not in the file. Save the model again.")
+    return [items[f"{path}/{name}"] for name in names]
 
 
 def contents(file: h5py.File) -> dict[str, Any]:

@@ -4,9 +4,10 @@ It calls the same function, since those in `keras.ops` differ in their arguments
 types. A file can choose only among the functions here, none of which has an effect.
 """
 
-import functools
+import contextlib
 import inspect
 import json
+import operator
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -52,11 +53,9 @@ def function_named(name: str) -> Callable[..., Any]:
     module, _, last = plain.rpartition(".")
     is_in_module = module in _WHOLE_MODULES and last[:1].islower() and not _RANDOM.search(last)
     if is_in_module or plain in _OTHERS.split():
-        found = functools.reduce(
-            lambda owner, part: getattr(owner, part, None), name.split("."), tf
-        )
-        if inspect.isfunction(found):
-            return found
+        with contextlib.suppress(AttributeError):
+            if inspect.isfunction(found := operator.attrgetter(name)(tf)):
+                return found
     raise Refusal(
         f"tf.{name} is not among the functions that a file may call. In tf-keras, call it in a "
         "layer class of your own and save the model again."
@@ -115,7 +114,6 @@ def _evaluate(item: Any, inputs: Sequence[Any]) -> Any:
 
 def _like(value: Any, other: Any) -> Any:
     """A file does not say which type of float a constant had. It was that of the other operand."""
-    is_float = tf.is_tensor(other) and other.dtype.is_floating
-    return (
-        tf.convert_to_tensor(value, other.dtype) if is_float and not tf.is_tensor(value) else value
-    )
+    if tf.is_tensor(other) and other.dtype.is_floating and not tf.is_tensor(value):
+        return tf.convert_to_tensor(value, other.dtype)
+    return value

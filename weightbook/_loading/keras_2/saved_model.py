@@ -1,10 +1,10 @@
 """Keras 2's SavedModel. Its graphs are never run: the config is in its metadata."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from google.protobuf import empty_pb2, unknown_fields
@@ -19,10 +19,18 @@ from weightbook._loading.keras_2.refusals import Refusal
 _NODE_ID, _METADATA = 2, 5
 
 
-class SavedModel(weights.Stored):
+def load(path: str) -> keras.Model:
+    saved = SavedModel(path)
+    shapes = {each.get("name"): each.get("build_input_shape") for each in saved.metadata.values()}
+    for item in configs.normalizations(saved.metadata[0]):
+        item["build_config"] = {"input_shape": shapes.get(item["config"]["name"])}
+    return weights.filled(Builder(saved.metadata[0]), _Object(saved, 0))
+
+
+class SavedModel:
     """Its objects are numbered, and the model is the first."""
 
-    def __init__(self, path: str, stack: contextlib.ExitStack) -> None:
+    def __init__(self, path: str) -> None:
         self.graph = tf_saved_models.meta_graph(_read(os.path.join(path, "saved_model.pb")))
         self.nodes = self.graph.object_graph_def.nodes
         # Up to TensorFlow 2.4 the metadata was in the objects themselves.
@@ -38,18 +46,6 @@ class SavedModel(weights.Stored):
             )
         self.checkpoint = tf.train.load_checkpoint(os.path.join(path, "variables", "variables"))
         self.keys = tf_saved_models.variable_keys(self.checkpoint)
-
-    @staticmethod
-    def is_keras_2(path: str) -> bool:
-        return True  # Keras 3 opens none.
-
-    def build(self) -> Builder:
-        shapes = {
-            each.get("name"): each.get("build_input_shape") for each in self.metadata.values()
-        }
-        for item in configs.normalizations(self.metadata[0]):
-            item["build_config"] = {"input_shape": shapes.get(item["config"]["name"])}
-        return weights.filled(Builder(self.metadata[0]), _Object(self, 0))
 
 
 class _Object(weights.Place):

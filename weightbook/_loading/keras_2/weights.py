@@ -1,13 +1,12 @@
 """Gives a model its weights and vocabularies, from a file that stores them layer by layer."""
 
-import abc
-import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import numpy as np
 
+from weightbook import _model
 from weightbook._compat import keras_layers
 from weightbook._loading.keras_2.building import Builder
 from weightbook._loading.keras_2.refusals import REBUILD, Refusal, blaming
@@ -15,33 +14,14 @@ from weightbook._loading.keras_2.refusals import REBUILD, Refusal, blaming
 LOOKUPS = keras.layers.IntegerLookup, keras.layers.StringLookup, keras.layers.TextVectorization
 
 
-class Stored(abc.ABC):
-    """A model in one of Keras 2's formats. What it opens, it leaves to `stack` to close."""
-
-    @abc.abstractmethod
-    def __init__(self, path: str, stack: contextlib.ExitStack) -> None: ...
-
-    @staticmethod
-    @abc.abstractmethod
-    def is_keras_2(path: str) -> bool:
-        """If not, it is for Keras 3 to open."""
-
-    @abc.abstractmethod
-    def build(self) -> Builder:
-        """Builds the model, and gives it its weights."""
-
-
-class Place(abc.ABC):
+class Place(Protocol):
     """Where a file keeps one layer, or a list of them."""
 
-    @abc.abstractmethod
     def attribute(self, name: str) -> "Place | None": ...
 
-    @abc.abstractmethod
     def layers(self) -> "Place | None":
         """Those of a model."""
 
-    @abc.abstractmethod
     def take(self, key: str, class_name: str) -> "Place | None":
         """The next of some layers. One format knows it by its key, and the other by its class."""
 
@@ -49,11 +29,9 @@ class Place(abc.ABC):
         """Whether a layer that is known by its class was not taken."""
         return False
 
-    @abc.abstractmethod
     def arrays(self, names: Sequence[Sequence[str]]) -> list[Any]:
         """Of the layer's own variables, each of which may have had any of some names."""
 
-    @abc.abstractmethod
     def vocabulary(self, is_inverted: bool) -> tuple[list[Any], Any]:
         """A lookup's tokens, and any IDF weights."""
 
@@ -67,12 +45,6 @@ def assign(variables: Sequence[keras.Variable], arrays: Sequence[Any]) -> None:
         variable.assign(np.asarray(array))
 
 
-def finish(layer: keras.Layer) -> None:
-    """`Normalization` computes with copies of its weights."""
-    if isinstance(layer, keras.layers.Normalization):
-        layer.finalize_state()
-
-
 def is_adapted(layer: keras.Layer) -> bool:
     """Whether it is a `Discretization` that needs what Keras 2 kept in a weight."""
     return isinstance(layer, keras.layers.Discretization) and layer.bin_boundaries is None
@@ -83,7 +55,8 @@ def set_summary(layer: keras.layers.Discretization, arrays: Sequence[Any]) -> No
     layer.finalize_state()
 
 
-def filled(built: Builder, root: Place) -> Builder:
+def filled(built: Builder, root: Place) -> keras.Model:
+    """The finished model, with what the file keeps at `root` and below."""
     done: set[int] = set()
 
     def fill(layer: keras.Layer, place: Place | None, class_name: str) -> None:
@@ -95,19 +68,16 @@ def filled(built: Builder, root: Place) -> Builder:
         if isinstance(layer, LOOKUPS):
             return
         if id(layer) in built.members:
-            members = [
-                (x["config"]["name"], x["class_name"], y) for x, y in built.members[id(layer)]
-            ]
-            return fill_each(members, place.layers())
+            held = [(x["config"]["name"], x["class_name"], y) for x, y in built.members[id(layer)]]
+            return fill_each(held, place.layers())
         # A layer that is held twice is stored where Keras 2 came upon it first.
         for name, value in sorted(vars(layer).items(), reverse=True):
             if isinstance(value, keras.Layer) and id(value) not in done:
                 fill(value, place.attribute(name), type(value).__name__)
             elif isinstance(value, list | tuple | dict):
                 pairs = value.items() if isinstance(value, dict) else enumerate(value)
-                held = [
-                    (str(k), type(v).__name__, v) for k, v in pairs if isinstance(v, keras.Layer)
-                ]
+                below = ((key, each) for key, each in pairs if isinstance(each, keras.Layer))
+                held = [(str(key), type(each).__name__, each) for key, each in below]
                 fill_each(held, place.attribute(name))
         if isinstance(layer, keras.Model):  # The user's code made it, and chose new names.
             weighted = enumerate(each for each in layer.layers if each.weights)
@@ -123,15 +93,13 @@ def filled(built: Builder, root: Place) -> Builder:
                 raise Refusal(f"it has more layers like {key} than the model. {REBUILD}")
 
     fill(built.model, root, "Model")
-    stack = [built.model]
-    while stack:
-        stack += keras_layers.sublayers(layer := stack.pop())
+    for layer in _model.layers(built.model):
         if id(layer) not in done and keras_layers.own_variables(layer):
             raise Refusal(
                 f"it has no weights for the layer {layer.name}. A class of your own must keep its "
                 "layers in the same attributes as in Keras 2. Or save the model as .h5."
             )
-    return built
+    return built.finished()
 
 
 def _fill_own(layer: keras.Layer, place: Place) -> None:
@@ -156,4 +124,3 @@ def _fill_own(layer: keras.Layer, place: Place) -> None:
             for v in variables
         ]
         assign(variables, place.arrays(names))
-        finish(layer)
