@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import os
 import pathlib
 import zlib
 from collections.abc import Sequence
@@ -158,8 +157,9 @@ def to_bytes(model: keras.Layer) -> bytes:
     for asset in assets:
         writer.add_asset(asset)
     with leftovers.temporary_folder() as folder:
-        writer.write(path := os.path.join(folder, "assets"))
-        return pathlib.Path(path).read_bytes()
+        path = pathlib.Path(folder, "assets")
+        writer.write(str(path))
+        return path.read_bytes()
 
 
 def from_bytes(data: bytes) -> list[Asset]:

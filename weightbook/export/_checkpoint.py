@@ -87,10 +87,8 @@ def restore_checkpoint(model: keras.Layer, prefix: files.Path) -> None:
         raise FileNotFoundError(f"{prefix}.index does not exist. Give the prefix that was saved.")
     with _reporting_damage(prefix):
         reader = _Reader(prefix)
-        ours = reader.has(_MANIFEST)
-        fields = json.loads(reader.get(_MANIFEST, (), "string")) if ours else None
-        packed = reader.get(_ASSETS, (), "string") if reader.has(_ASSETS) else b""
-        assets = _assets.from_bytes(packed)
+        fields = json.loads(reader.text(_MANIFEST) or "null")
+        assets = _assets.from_bytes(reader.text(_ASSETS))
     if fields is None:
         raise ValueError(
             f"{prefix} was not written by save_checkpoint. Restore it with tf.train.Checkpoint."
@@ -98,12 +96,13 @@ def restore_checkpoint(model: keras.Layer, prefix: files.Path) -> None:
     with reporting_damage(prefix):
         check_version(prefix, fields["version"], FORMAT_VERSION)
         stored = [_packed_file.StoredWeight.of(entry, reader.load) for entry in fields["weights"]]
-    _filling.check(model, stored, prefix)
+    pairs = _filling.match(model, stored, prefix)
+    _filling.check(pairs, prefix)
     _assets.check(model, assets, prefix)
     if quantized := fields.get("quantization"):
         check_record(model, quantized, prefix, wraps=False)
         restore_ranges(model, quantized)
-    _filling.fill(model, stored, prefix)
+    _filling.fill(model, pairs, prefix)
     _assets.restore(model, assets)
 
 
@@ -138,12 +137,13 @@ class _Reader:
             key, _, role = name.rpartition("/")
             self._shapes_under[key][role] = shape
 
-    def has(self, name: str) -> bool:
-        return name in self._shapes
+    def text(self, name: str) -> bytes:
+        """A tensor of one string. It is empty if the checkpoint has none of this name."""
+        return self.get(name, (), "string") if name in self._shapes else b""
 
     def get(self, name: str, shape: tuple[int, ...], dtype: str) -> Any:
         """Reads a tensor, once its shape and type are known to be as expected."""
-        require(self.has(name), f"{name} is missing")
+        require(name in self._shapes, f"{name} is missing")
         fits = self._shapes[name] == shape and self._dtypes[name].name == dtype
         require(fits, f"{name} claims the shape {list(self._shapes[name])}")
         return self._reader.get_tensor(name)

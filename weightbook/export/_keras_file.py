@@ -4,8 +4,6 @@ Each such member is a packed file, which has a version and checksums. Keras igno
 write their own (see `hints.save_with`), and one at the top holds the ranges.
 """
 
-import os
-import shutil
 import zipfile
 
 import keras
@@ -47,9 +45,8 @@ def with_own_members(model: keras.Model, local: str, path: str) -> keras.Model:
         for name in archive.namelist():
             if name.rpartition("/")[2] != hints.FILE:
                 continue
-            with archive.open(name) as member, open(copy := os.path.join(folder, "m"), "wb") as out:
-                shutil.copyfileobj(member, out)
-            with _packed_file.open_packed(copy, f"{name} in {path}") as file:
+            member = archive.extract(name, folder)
+            with _packed_file.open_packed(member, f"{name} in {path}") as file:
                 stored += [(item, item.load()) for item in file.weights]
                 record = record or file.quantization
         hints.restore(model, stored)

@@ -8,14 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import (
-    _codebooks,
-    _model,
-    _packed_file,
-    _report,
-    _stacking,
-    _transforms,
-)
+from weightbook import _codebooks, _model, _packed_file, _report, _stacking, _transforms
 from weightbook._base.damage import reporting_damage
 from weightbook._codebooks import Codebook, Content
 from weightbook.clustering._wrapper import compression_record
@@ -25,7 +18,7 @@ from weightbook.embeddings import ClusteredEmbedding
 
 @dataclasses.dataclass(frozen=True)
 class ModelWeight:
-    """A weight of the source architecture, and the values that the model computes with.
+    """A weight of the model, and the values that the model computes with.
 
     Attributes:
         content: Those values: a codebook if they have one, even in a stripped model.
@@ -53,9 +46,7 @@ class ModelWeight:
         if "histogram" in self.notes:
             return self.notes
         # What was rounded is the latent values, apart from those that are pruned.
-        masks = [
-            each for each in _transforms.stack(self.transform) if isinstance(each, _transforms.Mask)
-        ]
+        masks = [x for x in _transforms.stack(self.transform) if isinstance(x, _transforms.Mask)]
         latent = np.asarray(masks[0].final_values()) if masks else self.weight.values()
         return _report.weight_statistics(latent, codebook, bool(self.transform)) | self.notes
 
@@ -73,21 +64,20 @@ def dynamic_table_error(name: str, what: str) -> ValueError:
     )
 
 
-def read(model: keras.Layer, warn: bool = True, packs_zeros: bool = False) -> Iterator[ModelWeight]:
+def read(model: keras.Layer, warn: bool = True, drops_zeros: bool = False) -> Iterator[ModelWeight]:
     """Each weight in turn, so that an exporter need hold only one.
 
-    `warn` is for a file that will be no smaller. One that `packs_zeros` gains from pruning alone.
+    `warn` is for a file that will be no smaller. One that `drops_zeros` gains from pruning alone.
     """
-    any_codebook = any(isinstance(layer, ClusteredEmbedding) for layer in _model.layers(model))
+    is_smaller = any(isinstance(layer, ClusteredEmbedding) for layer in _model.layers(model))
     notes = (compression_record(model) or {}).get("weights", {})
     for weight in _model.weights(model):
         content = _stacking.read_weight(weight)
         item = ModelWeight(weight, content, weight.transform, notes.get(weight.key, {}))
-        any_codebook = (
-            any_codebook or isinstance(content, Codebook) or (packs_zeros and item.is_pruned)
-        )
+        if isinstance(content, Codebook) or (drops_zeros and item.is_pruned):
+            is_smaller = True
         yield item
-    if warn and not any_codebook:
+    if warn and not is_smaller:
         warnings.warn(
             f"{model.name} has no clustered weight, so its file is no smaller. Call "
             "cluster_weights first.",

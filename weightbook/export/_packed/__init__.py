@@ -1,1 +1,1 @@
-"""Saves a Keras model as a packed file, and loads it. `_codebooks` has the bytes of that file."""
+"""Saves a Keras model as a packed file, and loads it. `_packed_file` has the file's bytes."""

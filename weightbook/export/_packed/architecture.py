@@ -44,7 +44,7 @@ class Unsafe(Exception):
 
 
 def to_json(model: keras.Layer) -> str | None:
-    """The source architecture, or None with a warning if it could not be loaded."""
+    """The architecture without any wrappers, or None with a warning if it could not be loaded."""
     try:
         model = _model.unwrapped(model)
         if _wrappers.wrappers(model):

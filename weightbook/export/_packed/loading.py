@@ -5,19 +5,11 @@ from typing import Any
 
 import keras
 
-from weightbook import (
-    _assets,
-    _codebooks,
-    _model,
-    _packed_file,
-    _stacking,
-    _wrappers,
-    clustering,
-)
+from weightbook import _assets, _codebooks, _model, _packed_file, _stacking, _wrappers, clustering
 from weightbook._base import arguments, files
 from weightbook._base.damage import reporting_damage
 from weightbook._codebooks import Codebook
-from weightbook._packed_file import PackedReader
+from weightbook._packed_file import PackedReader, StoredWeight
 from weightbook.clustering._model_wrapper import wrap_with_settings
 from weightbook.clustering._wrapper import set_compression_record
 from weightbook.export import _filling
@@ -65,24 +57,27 @@ def load_packed(
         stored_assets, config = file.assets(), file.architecture()
         if model is None:
             model = _build(file, config, custom_objects)
+            pairs = _filling.match(model, file.weights, path)
         else:
-            _filling.check(model, file.weights, path)
+            pairs = _filling.match(model, file.weights, path)
+            _filling.check(pairs, path)
         _assets.check(model, stored_assets, path)
         wraps = clustered and not _wrappers.wrappers(model)
         if quantized := file.quantization:
             check_record(model, quantized, path, wraps)
-        by_key, codebooks = _training_settings(file, model) if wraps and not quantized else ({}, {})
+        elif wraps:
+            settings = {own.key: _training_settings(stored, own, path) for stored, own in pairs}
 
-        _filling.fill(model, file.weights, path)
+        _filling.fill(model, pairs, path)
         _assets.restore(model, stored_assets)
         if quantized:
             model = wrap_from_record(model, quantized) if wraps else model
             restore_ranges(model, quantized)
         elif wraps:
-            model = wrap_with_settings(model, by_key)
-            _assign_codebooks(model, codebooks, path)
+            model = wrap_with_settings(model, settings)
+            _assign_codebooks(pairs, path)
         if isinstance(model, clustering.ClusterWeights):
-            set_compression_record(model, _compression_record(file, model))
+            set_compression_record(model, _compression_record(file, pairs))
     return model
 
 
@@ -91,61 +86,38 @@ def _build(file: PackedReader, config: Any, custom_objects: Mapping[str, Any] | 
         raise ValueError(f"{file.path} has no architecture. Build the model and pass it as model.")
     for weight in file.weights:
         weight.load()  # Checks the sizes that the file claims, before anything is built to them.
-    model = architecture.build(config, file.weights, custom_objects, file.path)
-    _filling.match(model, file.weights, file.path)
-    return model
+    return architecture.build(config, file.weights, custom_objects, file.path)
 
 
-def _training_settings(
-    file: PackedReader, model: keras.Layer
-) -> tuple[dict[str, Any], dict[str, Codebook]]:
-    """For each weight, the settings to train it under or a reason not to; and the codebooks."""
-    by_key: dict[str, Any] = {}
-    codebooks = {}
-    weights = _filling.match(model, file.weights, file.path)
-    for stored, weight in zip(file.weights, weights, strict=True):
-        book, (tier, reason) = stored.load(), _stacking.classify(weight)
-        if (
-            not isinstance(book, Codebook)
-            and tier < _model.Tier.STATE
-            and _codebooks.is_pruned(book)
-        ):
-            by_key[weight.key] = _stacking.ZerosOnly()
-            continue
-        if not isinstance(book, Codebook) or tier is _model.Tier.IMPOSSIBLE:
-            by_key[weight.key] = _stacking.Skipped(reason or "not clustered in the file")
-            continue
-        spec, codebooks[weight.key] = book.spec, book
-        if spec.axis not in (None, weight.channel_axes):
-            by_key[weight.key] = _stacking.Skipped("clustered along another axis in the file")
-        elif not _stacking.can_hold(weight, spec):
-            by_key[weight.key] = _stacking.Skipped("constrained, and scaled in the file")
-        else:
-            with reporting_damage(file.path, ValueError):
-                by_key[weight.key] = _stacking.settings_for(
-                    spec, **stored.entry.get("training", {})
-                )
-    return by_key, codebooks
+def _training_settings(stored: StoredWeight, weight: _model.Weight, path: str) -> Any:
+    """The settings to train a weight under, or a reason not to."""
+    book, (tier, reason) = stored.load(), _stacking.classify(weight)
+    if not isinstance(book, Codebook) and tier < _model.Tier.STATE and _codebooks.is_pruned(book):
+        return _stacking.ZerosOnly()
+    if not isinstance(book, Codebook) or tier is _model.Tier.IMPOSSIBLE:
+        return _stacking.Skipped(reason or "not clustered in the file")
+    if book.spec.axis not in (None, weight.channel_axes):
+        return _stacking.Skipped("clustered along another axis in the file")
+    if not _stacking.can_hold(weight, book.spec):
+        return _stacking.Skipped("constrained, and scaled in the file")
+    with reporting_damage(path, ValueError):
+        return _stacking.settings_for(book.spec, **stored.entry.get("training", {}))
 
 
-def _assign_codebooks(model: keras.Layer, codebooks: dict[str, Codebook], path: str) -> None:
-    """Sets the centroids and indices of a model whose latent values are already filled."""
-    clustered = _stacking.clustered_weights(model)
-    for weight in _model.weights(model):
-        if weight.key in clustered:
-            book = _stacking.adapted_to(weight, codebooks.pop(weight.key), path)
+def _assign_codebooks(pairs: _filling.Pairs, path: str) -> None:
+    """Sets the centroids and indices of weights whose latent values are already filled."""
+    for stored, weight in pairs:
+        if clustered := _stacking.clustering_in(weight.transform):
+            book = _stacking.adapted_to(weight, stored.load(), path)
             assert isinstance(book, Codebook)
-            clustered[weight.key].assign(_codebooks.unpacked(book))
+            clustered.assign(_codebooks.unpacked(book))
 
 
-def _compression_record(file: PackedReader, model: keras.Layer) -> dict[str, Any] | None:
+def _compression_record(file: PackedReader, pairs: _filling.Pairs) -> dict[str, Any] | None:
     """What `compress` chose and measured, by the model's own keys."""
-    if file.compression is None:
-        return None
-    weights = _filling.match(model, file.weights, file.path)
     notes = {
         weight.key: {name: stored.entry[name] for name in _NOTES if name in stored.entry}
-        for stored, weight in zip(file.weights, weights, strict=True)
+        for stored, weight in pairs
         if "plan" in stored.entry
     }
-    return {"summary": file.compression, "weights": notes}
+    return None if file.compression is None else {"summary": file.compression, "weights": notes}

@@ -8,13 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightbook import (
-    _assets,
-    _model,
-    _packed_file,
-    _stacking,
-    quantization,
-)
+from weightbook import _assets, _model, _packed_file, _stacking, quantization
 from weightbook._base import arguments, files
 from weightbook._codebooks import Codebook
 from weightbook._packed_file import Rounded, manifest
@@ -59,24 +53,22 @@ def save_packed(
     _reading.check_no_table(model, "A packed file")
     check_recordable(model, "A packed file")
     path, entropy_coding = files.as_path(path), arguments.flag("entropy_coding", entropy_coding)
-    if codebook_dtype not in (None, *_packed_file.CODEBOOK_TYPES):
-        choices = ", ".join(_packed_file.CODEBOOK_TYPES)
-        raise ValueError(f"codebook_dtype must be one of {choices}; got {codebook_dtype!r}.")
+    if codebook_dtype is not None:
+        arguments.one_of("codebook_dtype", codebook_dtype, _packed_file.CODEBOOK_TYPES)
     if codebook_dtype and quantization.bits(model):
         raise ValueError(f"{model.name} is quantized, which rounds it. Leave out codebook_dtype.")
 
     _stacking.keep_within_bytes(model)
     writer, stripped_to_round = writer_without_weights(model), []
     with _centroids_rounded(model, codebook_dtype) as rounded:
-        for item in _reading.read(model, packs_zeros=True):
+        for item in _reading.read(model, drops_zeros=True):
             key, content = item.weight.key, item.content
-            has_centroids = isinstance(content, Codebook) and content.grid is None
-            if codebook_dtype and has_centroids and item.clustered is None:
-                assert isinstance(content, Codebook)
+            rounds_here = codebook_dtype and item.clustered is None
+            if rounds_here and isinstance(content, Codebook) and content.grid is None:
                 rounded[key] = _packed_file.round_centroids(key, content.centroids, codebook_dtype)
             entry, tensors = encode(item, rounded.get(key), entropy_coding)
             writer.add_weight(*_packed_file.without_zeros(entry, tensors, content, entropy_coding))
-            if key in rounded and item.clustered is None:
+            if rounds_here and key in rounded:
                 stripped_to_round.append((item.weight.variable, entry, tensors))
         writer.write(path)
     # A stripped model has no centroids to round, so it gets the saved values once saving is done.
@@ -124,8 +116,8 @@ def encode(
     item: _reading.ModelWeight, centroids: Rounded | None = None, entropy_coding: bool = False
 ) -> tuple[Entry, dict[str, np.ndarray]]:
     """A weight's entry in the manifest and its tensors, with `centroids` in place of its own."""
-    variable, content = item.weight.variable, item.content
-    entry = manifest.new_entry(item.weight.key, variable)
+    content = item.content
+    entry = manifest.new_entry(item.weight.key, item.weight.variable)
     if not isinstance(content, Codebook):
         return entry | {"encoding": "raw"} | item.notes, {"values": content}
     centroids = centroids or Rounded(content.centroids)

@@ -4,7 +4,6 @@ The bound is a sum over weights. It allows the most digits that each checksum, o
 measurement can have, so it also holds after any amount of training.
 """
 
-import math
 import warnings
 from typing import Any
 
@@ -25,8 +24,7 @@ _MAX_GROWTH = 300
 
 def dense_bytes(model: keras.Layer) -> int:
     """The size of the weights in their own types, and of any dynamic table."""
-    variables = (weight.variable for weight in _model.weights(model))
-    sizes = (math.prod(v.shape) * tf.as_dtype(v.dtype).size for v in variables)
+    sizes = (w.size * tf.as_dtype(w.variable.dtype).size for w in _model.weights(model))
     return sum(sizes) + _table_bytes(model)
 
 
