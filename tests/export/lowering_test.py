@@ -1,7 +1,6 @@
 """Each pass that rebuilds a model's trace. No converter runs: a stand-in is its weight's values."""
 
 import collections
-import types
 from unittest import mock
 
 import keras
@@ -45,7 +44,7 @@ def clustered(shape, *stack, **options):
 class PassTestCase(helpers.TestCase):
     def lower(self, model, *batches, unrolls=False, patches=False, multiple=1):
         """Compares the new graph with Keras, and returns its uses and the types of its ops."""
-        preferences = types.SimpleNamespace(
+        preferences = evaluator.Preferences(
             unrolls_loops=unrolls,
             sizes_lists=True,
             has_recurrent_ops=False,

@@ -1,4 +1,4 @@
-"""The converters, for a `Child`. Each reads one path and writes another."""
+"""The converters, for a `Child`. Each takes and leaves its model in files."""
 
 import json
 import pathlib
@@ -24,7 +24,7 @@ class LiteRTConverter:
 class MicroCompressor:
     """LiteRT Micro's own tool, which replaces int8 tensors by indices and lookup tables."""
 
-    def compress(self, source: str, path: str, tensors: list[tuple[int, int, bool]]) -> None:
+    def compress(self, path: str, tensors: list[tuple[int, int, bool]]) -> None:
         """Each of `tensors` is its index, its bits, and whether each channel has a table."""
         from tflite_micro import compression
 
@@ -32,7 +32,7 @@ class MicroCompressor:
         for index, bits, by_channel in tensors:
             mode = compression.spec.PerChannel(0) if by_channel else compression.spec.PerTensor()
             builder.add_tensor(0, index).with_lut(bits, mode)
-        data = compression.compress(pathlib.Path(source).read_bytes(), builder.build())
+        data = compression.compress(pathlib.Path(path).read_bytes(), builder.build())
         pathlib.Path(path).write_bytes(data)
 
 

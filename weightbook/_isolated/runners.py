@@ -58,6 +58,7 @@ class Runner(abc.ABC):
 
     def __init__(self, path: str, endpoint: str | None) -> None:
         self._path, self._endpoint = path, endpoint or DEFAULT_ENDPOINT
+        self._extremes: dict[str, list[float]] = {}
         self._library = importlib.import_module(self.MODULE)
         self._start_library()
         self._memory_before = _memory("VmRSS")
@@ -68,7 +69,7 @@ class Runner(abc.ABC):
 
     def run(self, inputs: Arrays) -> Arrays:
         """The outputs. A file with a fixed batch size is called as often as it takes."""
-        size, count = self._batch_size(), _length(inputs)
+        size, count = self._batch_size(), next((len(x) for x in inputs.values() if x.ndim), 1)
         if size is None or size == count:
             return self._call(self._encoded(inputs))
         # The last batch is filled up with inputs from the first.
@@ -93,17 +94,13 @@ class Runner(abc.ABC):
         return list(filter(None, map(profile, self._call(self._encoded(inputs)).values())))
 
     def extremes(self, batches: list[Arrays]) -> dict[str, list[float]]:
-        """The lowest and the highest value of each output that holds floats."""
-        found: dict[str, list[float]] = {}
+        """The lowest and the highest value of each output of floats, in all the batches so far."""
         for batch in batches:
             for name, y in self._call(self._encoded(batch)).items():
                 if y.dtype.kind == "f" and y.size:
-                    low, high = found.get(name, (0, 0))
-                    found[name] = [
-                        float(np.minimum(low, y.min())),
-                        float(np.maximum(high, y.max())),
-                    ]
-        return found
+                    low, high = self._extremes.get(name, (0, 0))
+                    self._extremes[name] = [float(y.min(initial=low)), float(y.max(initial=high))]
+        return self._extremes
 
     def print_arena(self) -> None:  # noqa: B027
         """For a runtime that has one. Its interpreter has no other way to tell its size."""
@@ -121,12 +118,9 @@ class Runner(abc.ABC):
         return next(iter(next(iter(self._inputs.values())).shape), None)
 
     def _encoded(self, inputs: Arrays, rows: np.ndarray | None = None) -> Arrays:
-        return {
-            name: port.encode(
-                inputs[name] if rows is None or not inputs[name].ndim else inputs[name][rows]
-            )
-            for name, port in self._inputs.items()
-        }
+        if rows is not None:
+            inputs = {name: x[rows] if x.ndim else x for name, x in inputs.items()}
+        return {name: port.encode(inputs[name]) for name, port in self._inputs.items()}
 
 
 class LiteRTRunner(Runner):
@@ -214,18 +208,11 @@ class OnnxRunner(Runner):
 
     def _call(self, inputs: Arrays) -> Arrays:
         names = [each.name for each in self._session.get_outputs()]
-        outputs = self._session.run(names, self._decoded_text(inputs))
+        outputs = self._session.run(names, {name: _as_text(x) for name, x in inputs.items()})
         return {
             name: np.char.encode(y.astype(str)) if y.dtype == object else y
             for name, y in zip(names, outputs, strict=True)
             if isinstance(y, np.ndarray)  # And not a sequence.
-        }
-
-    def _decoded_text(self, inputs: Arrays) -> Arrays:
-        """ONNX's strings are text, where TensorFlow's are bytes."""
-        return {
-            name: np.char.decode(x).astype(object) if x.dtype.kind == "S" else x
-            for name, x in inputs.items()
         }
 
 
@@ -255,8 +242,9 @@ class SavedModelRunner(Runner):
         }
 
 
-def _length(inputs: Arrays) -> int:
-    return next((len(x) for x in inputs.values() if x.ndim), 1)
+def _as_text(x: np.ndarray) -> np.ndarray:
+    """ONNX's strings are text, where TensorFlow's are bytes."""
+    return np.char.decode(x).astype(object) if x.dtype.kind == "S" else x
 
 
 def _sizes(shape: Any) -> list[int | None]:

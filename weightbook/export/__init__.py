@@ -6,7 +6,7 @@ that was stripped after clustering.
 
 # Each format is one module or folder here. To add one, start from _checkpoint.py, the shortest:
 # it takes the weights from `_reading.read`, and writes them. A format that holds a graph also
-# traces the model with `_serving`, and decodes by giving `_codebooks.decode_in_graph` the
+# traces the model's `_endpoints`, and decodes by giving `_codebooks.decode_in_graph` the
 # operators of its runtime, as `_TensorFlowOps` in _saved_model.py does.
 from weightbook.export._checkpoint import restore_checkpoint, save_checkpoint
 from weightbook.export._packed.loading import load_packed

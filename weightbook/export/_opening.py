@@ -36,18 +36,15 @@ class Cost(NamedTuple):
 @contextlib.contextmanager
 def opened(path: str, original: keras.Model) -> Iterator["InChild | InKeras"]:
     """`original` is the model that the file was made from."""
-    with contextlib.ExitStack() as stack:
-        if files.exists(f"{path}.index"):
-            model = _wrappers.copies([original], "original")[0]
-            _checkpoint.restore_checkpoint(model, path)
-            yield InKeras(
-                model, sum(map(files.size_of, [f"{path}.index", *files.data_files(path)]))
-            )
-            return
-        is_folder = files.is_folder(path)
-        if is_folder and not files.exists(os.path.join(path, "saved_model.pb")):
-            raise ValueError(f"{path} is a folder, and no SavedModel. Give an exported file.")
-        local = path if is_folder else stack.enter_context(files.readable(path))
+    if files.exists(index := f"{path}.index"):
+        model = _wrappers.copies([original], "original")[0]
+        _checkpoint.restore_checkpoint(model, path)
+        yield InKeras(model, sum(map(files.size_of, [index, *files.data_files(path)])))
+        return
+    is_folder = files.is_folder(path)
+    if is_folder and not files.exists(os.path.join(path, "saved_model.pb")):
+        raise ValueError(f"{path} is a folder, and no SavedModel. Give an exported file.")
+    with contextlib.nullcontext(path) if is_folder else files.readable(path) as local:
         if not ((target := _targets.target_of_file(local)) or is_folder):
             yield InKeras(_load(path, original), files.size_of(local))
             return
@@ -79,23 +76,24 @@ class InChild:
         `float_path` is the original's file for the same runtime, if there is one already.
         """
         inputs = self._by_name(x)
-        pairs = [(self._file, inputs)]
-        with contextlib.ExitStack() as stack:
-            if not self._target:
-                return _costs([*pairs, stack.enter_context(_served(original, x))])
-            shapes, tensors = self._file.shapes_of(inputs), keras.tree.flatten(x)
-            specs = map(tf.TensorSpec, shapes, (each.dtype for each in tensors), inputs)
-            signature = [keras.tree.pack_sequence_as(x, list(specs))]
-            in_floats = _runtime_files.float_file(original, self._target, signature)
-            try:
-                if path := float_path or stack.enter_context(in_floats):
-                    other = stack.enter_context(RunningFile(self._file.runner, path))
-                    return _costs([*pairs, (other, inputs)])
-            except (ValueError, _isolated.ChildError) as error:
-                costs = _costs(pairs)  # If it was the file itself that failed, this raises.
-                warnings.warn(f"The float model is not timed. {error}", stacklevel=2)
-                return costs
-        return _costs(pairs)
+        own = self._file, inputs
+        if not self._target:
+            with _served(original, x) as other:
+                return _costs([own, other])
+        shapes, tensors = self._file.shapes_of(inputs), keras.tree.flatten(x)
+        specs = map(tf.TensorSpec, shapes, (each.dtype for each in tensors), inputs)
+        signature = [keras.tree.pack_sequence_as(x, list(specs))]
+        written = _runtime_files.float_file(original, self._target, signature)
+        try:
+            with contextlib.nullcontext(float_path) if float_path else written as path:
+                if path:
+                    with RunningFile(self._file.runner, path) as in_floats:
+                        return _costs([own, (in_floats, inputs)])
+        except (ValueError, _isolated.ChildError) as error:
+            costs = _costs([own])  # If it was the file itself that failed, this raises.
+            warnings.warn(f"The float model is not timed. {error}", stacklevel=2)
+            return costs
+        return _costs([own])
 
     def _by_name(self, x: Any) -> _isolated.Arrays:
         """The inputs have the keys of a dict in some files, and the model's names in others."""

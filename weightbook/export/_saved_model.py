@@ -79,19 +79,19 @@ def _in_place_of_weights(
     model: keras.Layer, endpoints: Iterable[Endpoint]
 ) -> tuple[list[Replacement], list[Any]]:
     """What the weights read as in the file, and the resources that those read from."""
-    replacements, by_dtype = [], collections.defaultdict(list)
+    replacements, by_dtype = [], collections.defaultdict[str, dict[_model.Weight, Codebook]](dict)
     for item in _serving.read_only(model, endpoints):
         if isinstance(item.content, Codebook):
-            by_dtype[item.weight.variable.dtype].append(item)
+            by_dtype[item.weight.variable.dtype][item.weight] = item.content
         # As a variable, a small weight would add more bookkeeping to the file than it has data.
         elif item.transform or item.weight.size <= _MAX_CONSTANT_SIZE:
             constant = functools.partial(tf.constant, item.content)
             replacements.append(Replacement(item.weight, constant))
     resources = []
-    for items in by_dtype.values():
-        resources.append(_DecodedWeights([item.content for item in items]))
-        for i, item in enumerate(items):
-            replacements.append(Replacement(item.weight, functools.partial(resources[-1].read, i)))
+    for codebooks in by_dtype.values():
+        resources.append(_DecodedWeights(list(codebooks.values())))
+        for i, weight in enumerate(codebooks):
+            replacements.append(Replacement(weight, functools.partial(resources[-1].read, i)))
     # TensorFlow exports in this order, and a resource needs its variable to be there already.
     return replacements, [*(each.packed for each in resources), *resources]
 

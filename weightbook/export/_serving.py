@@ -19,9 +19,10 @@ _FIXED_AT_INFERENCE = keras.layers.BatchNormalization, ClusteredEmbedding
 
 def check_own_weights(model: keras.Layer, name: str, endpoint: Endpoint, trace: Any) -> None:
     """An endpoint that reads another model's weights would be exported uncompressed."""
+    if endpoint.model is model:
+        return
     own = {id(substitution.latent(variable)) for variable in model.variables}
-    others = [v.name for v in trace.variables if id(v) not in own and v.trainable]
-    if others and endpoint.model is not model:
+    if others := [v.name for v in trace.variables if id(v) not in own and v.trainable]:
         raise ValueError(
             f"The endpoint {name} reads {others[0]}, which is no weight of {model.name}. Take "
             "its layers from the model that you export: compress and cluster_weights return a copy."

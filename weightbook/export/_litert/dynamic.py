@@ -8,7 +8,7 @@ from ai_edge_litert.schema_py_generated import TensorType
 
 from weightbook.export._litert import fusing, layouts
 from weightbook.export._litert.graph import Graph, Node, Tensor, make
-from weightbook.export._lowering.stand_ins import Role
+from weightbook.export._lowering.stand_ins import Role, Use
 from weightbook.export._runtime.job import Job
 
 # The integer kernels pad an image's channels to this many. With fewer, as in a photograph, floats
@@ -20,14 +20,12 @@ _MIN_FILTERS, _MIN_FILTER_SIZE = 64, 256
 
 def run(graph: Graph, job: Job) -> None:
     for node in graph.take_nodes():
-        if not (node.use and _in_integers(graph, node, job)):
+        if not (node.use and _in_integers(graph, node, node.use, job)):
             graph.nodes.append(node)
 
 
-def _in_integers(graph: Graph, node: Node, job: Job) -> bool:
+def _in_integers(graph: Graph, node: Node, use: Use, job: Job) -> bool:
     """Appends the node in integers, if it can be."""
-    assert node.use
-    use = node.use
     if node.op == "CONV_2D" and node.inputs[0].shape[-1] != use.shape[-1]:
         return job.decline(use, "no integer kernel for its grouped convolution")
     if node.op == "CONV_2D" and use.shape[-1] < _MIN_INPUT_CHANNELS:
@@ -39,7 +37,6 @@ def _in_integers(graph: Graph, node: Node, job: Job) -> bool:
         return False
     if not (matrix := job.grid_for(use, is_static=False)):
         return False
-    assert matrix.grid
     weight, node.use = layouts.tensor_of(use, matrix), None
     if use.role is Role.LOOKUP:
         _look_up(graph, node, weight)
@@ -47,9 +44,9 @@ def _in_integers(graph: Graph, node: Node, job: Job) -> bool:
     node.inputs[1], node.version = weight, 5
     if use.role is Role.PRODUCT:
         node.options.asymmetricQuantizeInputs = True
-        node.version = 14 if matrix.grid.bits == 2 else 12
+        node.version = 14 if matrix.bits == 2 else 12
     graph.nodes.append(node)
-    if matrix.grid.block_size:  # Before 2.4, the built-in kernel for blocks skips an activation.
+    if matrix.block_size:  # Before 2.4, the built-in kernel for blocks skips an activation.
         fusing.split_activation(graph, node)
     return True
 

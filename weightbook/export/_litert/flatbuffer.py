@@ -9,6 +9,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from weightbook._isolated import MicroRunner
 from weightbook.export._litert.graph import Graph, Node, Rounding, Tensor, make
 from weightbook.export._runtime import matrices
 
@@ -51,11 +52,12 @@ def write(
     graphs: list[Graph],
     path: str,
     required: tuple[str, int] | None = None,
-    description: bytes | None = None,
     is_for_micro: bool = False,
 ) -> None:
     """`required` is an op's version that the file lists without using it."""
     writer = _Writer(is_for_micro)
+    # `compare` tells the runtime from this op's name, which a file without tables would lack.
+    description = MicroRunner.OWN_OP if is_for_micro else None
     model = make("Model", version=3, description=description, subgraphs=[], signatureDefs=[])
     for position, graph in enumerate(graphs):
         model.subgraphs.append(subgraph := writer.subgraph(graph))
@@ -117,9 +119,10 @@ class _Writer:
         table = make("Operator", inputs=inputs, outputs=outputs, customOptions=custom_options)
         table.opcodeIndex = self.code(node.op, node.version, name)
         kind = type(node.options).__name__.removesuffix("T")
-        for union in "BuiltinOptions", "BuiltinOptions2":
-            if number := getattr(getattr(schema, union), kind, 0):
-                vars(table).update({f"b{union[1:]}": node.options, f"b{union[1:]}Type": number})
+        if number := getattr(schema.BuiltinOptions, kind, 0):
+            table.builtinOptions, table.builtinOptionsType = node.options, number
+        if number := getattr(schema.BuiltinOptions2, kind, 0):
+            table.builtinOptions2, table.builtinOptions2Type = node.options, number
         return table
 
     def _tensor(self, tensor: Tensor) -> Any:
@@ -135,9 +138,8 @@ class _Writer:
                 self.buffers.append(_Buffer(tensor.data))
         self.table_bytes += 400 + len(tensor.name)
         if rounding := tensor.rounding:
-            table.quantization = make("QuantizationParameters", quantizedDimension=rounding.axis)
+            table.quantization = self._quantization(rounding)
             self.table_bytes += 12 * rounding.scales.size * (not rounding.block_size)
-            vars(table.quantization).update(self._quantization(rounding))
         return table
 
     def _unique(self, name: str) -> str:
@@ -145,17 +147,17 @@ class _Writer:
         self._names[name] += 1
         return f"{name}#{self._names[name]}" if self._names[name] > 1 else name
 
-    def _quantization(self, rounding: Rounding) -> dict[str, Any]:
-        if rounding.block_size:
-            details = make("BlockwiseQuantization", zeroPoints=-1, blockSize=rounding.block_size)
-            return {
-                "details": details,
-                "detailsType": schema.QuantizationDetails.BlockwiseQuantization,
-            }
-        # On Micro one zero point stands for all, which spares 8 bytes a channel.
-        count = 1 if self._is_for_micro else len(rounding.scales)
-        zero_points = np.full(count, rounding.zero_point, np.int64)
-        return {"scale": rounding.scales.astype(np.float32), "zeroPoint": zero_points}
+    def _quantization(self, rounding: Rounding) -> Any:
+        table = make("QuantizationParameters", quantizedDimension=rounding.axis)
+        if size := rounding.block_size:
+            table.detailsType = schema.QuantizationDetails.BlockwiseQuantization
+            table.details = make("BlockwiseQuantization", zeroPoints=-1, blockSize=size)
+        else:
+            # On Micro one zero point stands for all, which spares 8 bytes a channel.
+            count = 1 if self._is_for_micro else len(rounding.scales)
+            table.scale = rounding.scales.astype(np.float32)
+            table.zeroPoint = np.full(count, rounding.zero_point, np.int64)
+        return table
 
 
 class _Builder(flatbuffers.Builder):

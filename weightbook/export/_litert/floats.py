@@ -48,14 +48,14 @@ class _Supplier:
         if is_stand_in and use.role is not Role.OTHER:  # The converter has rewritten its reader.
             use = Use(matrix, Role.OTHER, (1, *matrix.shape), use.place)
         is_matmul = not is_stand_in and _is_product(node, use)
-        if self._can_decode and matrix.grid and not matrix.grid.block_size:
+        if self._can_decode and matrix.grid and not matrix.block_size:
             weight, is_matmul = self._dequantized(graph, use, matrix), False
         elif self._can_decode and _is_worth_decoding(matrix):
             weight = self._decoded(graph, use, matrix, is_matmul)
         else:
             weight = Tensor.of(layouts.in_layout(use, matrix.values()), name=matrix.key or "")
             is_matmul = False
-        self._job.note_floats(own, matrix if weight.data is None else None)
+        self._job.note_floats(own, matrix.bits if weight.data is None else None)
         if is_stand_in:
             graph.reshape(weight, own.shape, node.outputs[0])
         elif is_matmul:
@@ -66,9 +66,8 @@ class _Supplier:
 
     def _dequantized(self, graph: Graph, use: Use, matrix: Matrix) -> Tensor:
         grid, columns = matrix.without_column_factors()
-        assert grid.grid
         integers = layouts.tensor_of(use, grid)
-        version = layouts.DEQUANTIZE_VERSIONS[grid.grid.bits]
+        version = layouts.DEQUANTIZE_VERSIONS[grid.bits]
         weight = graph.apply("DEQUANTIZE", [integers], Tensor(integers.shape), None, version)
         if columns is not None:
             for op, numbers in zip(("Mul", "Add"), columns, strict=True):

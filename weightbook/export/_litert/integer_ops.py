@@ -7,10 +7,10 @@ from typing import NamedTuple
 class Kind(enum.Enum):
     """How the scale of an op's output follows from those of its inputs."""
 
-    FREE = "any scales will do"
-    MOVE = "it is the input's, and each value is one of the input's"
-    MEAN = "it is the input's"
-    JOIN = "all the inputs and the output have the same"
+    FREE = enum.auto()  # Any scales will do.
+    MOVE = enum.auto()  # It is the input's, and each value is one of the input's.
+    MEAN = enum.auto()  # It is the input's.
+    JOIN = enum.auto()  # All the inputs and the output have the same.
 
 
 class Kernel(NamedTuple):

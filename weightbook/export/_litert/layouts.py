@@ -13,11 +13,10 @@ DEQUANTIZE_VERSIONS = {8: 5, 4: 6, 2: 7}
 
 def tensor_of(use: Use, matrix: Matrix) -> Tensor:
     """The grid, in the layout of the op that reads it."""
-    assert matrix.grid
-    bits, integers = matrix.grid.bits, in_layout(use, matrix.integers)
+    bits, integers = matrix.bits, in_layout(use, matrix.integers)
     axis = {Role.DEPTHWISE: 3, Role.OTHER: 1}.get(use.role, 0)
-    scales = matrix.scales if matrix.grid.block_size else matrix.scales[:, 0]
-    rounding = Rounding(scales, 0, axis, matrix.grid.block_size)
+    scales = matrix.scales if matrix.block_size else matrix.scales[:, 0]
+    rounding = Rounding(scales, 0, axis, matrix.block_size)
     data = integers if bits == 8 else matrices.packed(integers, bits)
     return Tensor(list(integers.shape), f"INT{bits}", matrix.key or "", data, rounding)
 

@@ -12,7 +12,7 @@ import numpy as np
 from weightbook.export._litert import fusing, integer_ops, layouts
 from weightbook.export._litert.graph import Graph, Node, Rounding, Tensor
 from weightbook.export._litert.integer_ops import Kernel, Kind
-from weightbook.export._lowering.stand_ins import Role
+from weightbook.export._lowering.stand_ins import Role, Use
 from weightbook.export._runtime import rounding as weights
 from weightbook.export._runtime.job import Job, scale_and_zero_point
 
@@ -95,7 +95,7 @@ class _Pass:
     def _in_integers(self, node: Node) -> bool:
         """Appends the node with integer activations, if it can have them."""
         if node.use and node.use.role in (Role.LOOKUP, Role.OTHER):
-            return self._with_one_scale(node)
+            return self._with_one_scale(node, node.use)
         inputs, outputs = _floats(node.inputs), _floats(node.outputs)
         if not (kernel := self._kernel(node)) or not inputs:
             return False
@@ -134,10 +134,10 @@ class _Pass:
         bias = node.inputs[at] if at < len(node.inputs) else None
         matrix = matrix.with_bias(bias.data, step, 2**46 if is_wide else 2**30) if bias else matrix
         node.inputs[1], node.use = (weight := layouts.tensor_of(use, matrix)), None
-        assert weight.rounding and matrix.grid
+        assert weight.rounding
         scales = weight.rounding.scales
-        if matrix.grid.bits < 8:
-            node.version = integer_ops.NARROW_VERSIONS[matrix.grid.bits, self._dtype]
+        if matrix.bits < 8:
+            node.version = integer_ops.NARROW_VERSIONS[matrix.bits, self._dtype]
         elif np.ptp(scales) <= 1e-5 * scales.max():  # Some accelerators take only one.
             scales = scales.max(keepdims=True)
             weight.rounding = Rounding(scales)
@@ -146,12 +146,11 @@ class _Pass:
             node.inputs[at] = Tensor.of(integers.astype("i8" if is_wide else "i4"), Rounding(steps))
         return True
 
-    def _with_one_scale(self, node: Node) -> bool:
+    def _with_one_scale(self, node: Node, use: Use) -> bool:
         """For a table that is looked up, or a weight that an op takes as it would an activation."""
-        assert node.use
-        use, (y,), recipe = node.use, node.outputs, self._job.recipe
-        is_packed = recipe.encoding == "packed" and use.matrix.grid
-        if is_packed or self._dtype != "INT8" or not recipe.rounds_weights:
+        (y,), recipe = node.outputs, self._job.recipe
+        keeps_grid = recipe.encoding == "packed" and use.matrix.grid
+        if keeps_grid or self._dtype != "INT8" or not recipe.rounds_weights:
             return False
         is_lookup = node.op != fusing.STAND_IN
         if not self._job.may_be_static(use.place) or not (is_lookup or y in self._read_as_integers):

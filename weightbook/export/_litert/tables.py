@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -22,21 +21,20 @@ _OVERHEAD_BYTES = 200
 _AXIS_BYTE, _STRIDE_BYTE, _NO_AXIS = 5, 6, 0xF
 
 
-def write(graphs: list[Graph], path: str, save: Callable[[list[Graph]], None]) -> None:
-    """`save` writes graphs to `path`."""
+def write(graphs: list[Graph], path: str) -> None:
     graph = graphs[0]
     for node in graph.take_nodes():
         _append_in_parts(graph, node)
-    save(graphs)
+    flatbuffer.write(graphs, path, is_for_micro=True)
     numbers = {x: i for i, x in enumerate(graph.tensors())}
     found = {
         numbers[node.inputs[1]]: _best_table(node) for node in graph.nodes if _has_weight(node)
     }
     if tables := [(number, *table) for number, table in found.items() if table]:
         with _isolated.Child(_isolated.MicroCompressor) as compressor:
-            compressor.call("compress", path, path, tables)
+            compressor.call("compress", path, tables)
         _stay_on_shared_tables(graphs := flatbuffer.read(path))
-        save(graphs)
+        flatbuffer.write(graphs, path, is_for_micro=True)
 
 
 def _stay_on_shared_tables(graphs: list[Graph]) -> None:

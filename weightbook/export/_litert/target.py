@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -36,7 +35,7 @@ class LiteRT(Target):
         return bool(is_narrow and recipe.activations != "float" and not self._unfit(use, recipe))
 
     def row_multiple(self, use: Use) -> int:
-        return 8 // use.matrix.grid.bits if use.matrix.grid else 1  # Each starts on a whole byte.
+        return 8 // use.matrix.bits if use.matrix.grid else 1  # Each starts on a whole byte.
 
     def why_8_bits(self, use: Use, recipe: Recipe) -> str | None:
         grid = use.matrix.grid
@@ -50,7 +49,7 @@ class LiteRT(Target):
         matrix = use.matrix
         if matrix.shape[0] < _MIN_NARROW_CHANNELS:
             return "too few outputs for a narrower kernel"
-        is_4_bits = matrix.grid and matrix.grid.bits == 4 and not matrix.grid.block_size
+        is_4_bits = matrix.grid and matrix.bits == 4 and not matrix.block_size
         if is_4_bits and matrix.integers.min() == -8:
             return "it holds -8, which LiteRT before 2.4 gets wrong. Compress the model again"
         return super().why_8_bits(use, recipe)
@@ -64,15 +63,15 @@ class LiteRT(Target):
             causes = re.findall(r"error: (.*)", str(error)) or [str(error)]
             raise NotConverted(causes[0], {op: place for place, op in lines}) from None
 
-    def write(self, job: Job, path: str) -> None:
+    def write(self, job: Job) -> None:
         from weightbook.export._litert import writer
 
-        writer.write(job, path)
+        writer.write(job)
 
-    def write_exposed(self, job: Job, path: str) -> None:
+    def write_exposed(self, job: Job) -> None:
         from weightbook.export._litert import writer
 
-        writer.write_exposed(job, path)
+        writer.write_exposed(job)
 
     def owns(self, path: str) -> bool:
         return _is_litert(path) and not _is_micro(path)
@@ -114,10 +113,10 @@ class Micro(LiteRT):
             raise ValueError(f"{self.title} runs one endpoint of a file. Write a file for each.")
         return super().staging(path, endpoints)
 
-    def write(self, job: Job, path: str) -> None:
+    def write(self, job: Job) -> None:
         from weightbook.export._litert import writer
 
-        writer.write_for_micro(job, path)
+        writer.write_for_micro(job)
 
     def owns(self, path: str) -> bool:
         return _is_litert(path) and _is_micro(path)
@@ -127,8 +126,6 @@ class Micro(LiteRT):
 
 
 def _is_litert(path: str) -> bool:
-    if not os.path.isfile(path):
-        return False
     with open(path, "rb") as file:
         return file.read(8)[4:] == b"TFL3"
 

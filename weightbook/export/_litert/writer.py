@@ -1,8 +1,5 @@
 """Runs the passes over a converted graph, and writes the file."""
 
-import functools
-
-from weightbook import _isolated
 from weightbook.export._litert import (
     dynamic,
     flatbuffer,
@@ -19,7 +16,7 @@ from weightbook.export._lowering.program import Program
 from weightbook.export._runtime.job import Job
 
 
-def write(job: Job, path: str) -> None:
+def write(job: Job) -> None:
     graphs = _read(job.program)
     for graph in graphs:
         if job.recipe.is_static:
@@ -28,10 +25,10 @@ def write(job: Job, path: str) -> None:
     floats.run(graphs, job, can_decode=True)
     _finish(graphs, job)
     job.oldest_version, job.not_on_gpu = versions.oldest(graphs), versions.not_on_gpu(graphs)
-    flatbuffer.write(graphs, path, versions.refused_before(job.oldest_version))
+    flatbuffer.write(graphs, job.path, versions.refused_before(job.oldest_version))
 
 
-def write_for_micro(job: Job, path: str) -> None:
+def write_for_micro(job: Job) -> None:
     graphs = _read(job.program)
     for graph in graphs:
         micro_ops.run(graph)
@@ -40,13 +37,10 @@ def write_for_micro(job: Job, path: str) -> None:
         micro_ops.cast_bytes(graph)
     floats.run(graphs, job, can_decode=False)
     _finish(graphs, job)
-    # `compare` tells the runtime from this op's name, which a file without tables would lack.
-    mark = _isolated.MicroRunner.OWN_OP
-    save = functools.partial(flatbuffer.write, path=path, description=mark, is_for_micro=True)
-    tables.write(graphs, path, save)
+    tables.write(graphs, job.path)
 
 
-def write_exposed(job: Job, path: str) -> None:
+def write_exposed(job: Job) -> None:
     """A file in floats, whose outputs are all the float tensors that it computes."""
     graphs = _read(job.program)
     for graph in (each for each in graphs if each.endpoint):
@@ -54,7 +48,7 @@ def write_exposed(job: Job, path: str) -> None:
         exposed = [x for x in (*graph.inputs, *computed) if x.dtype == "FLOAT32"]
         graph.outputs, graph.output_names = exposed, [x.name for x in exposed]
     floats.run(graphs, job, can_decode=False)
-    flatbuffer.write(graphs, path)
+    flatbuffer.write(graphs, job.path)
 
 
 def _read(program: Program) -> list[Graph]:

@@ -4,6 +4,6 @@ A converter would fold, transpose and copy a weight until nothing tells which it
 many times its memory. So it gets a stand-in for each use of a weight (stand_ins.py), and the
 runtime's writer later puts the weight in that place.
 
-evaluator.py goes through the trace op by op, and builds it again. Each other file is a pass: a
-table of rules for some types of op. program.py lists the passes, and runs them.
+evaluator.py goes through the trace op by op, and builds it again. Most other files are passes, each
+a table of rules for some types of op. program.py lists the passes, and runs them.
 """

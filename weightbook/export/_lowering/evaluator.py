@@ -9,7 +9,7 @@ import collections
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -45,25 +45,21 @@ class Deferred(abc.ABC):
         return None
 
 
-class Preferences(Protocol):
-    """What the passes need to know of the file that is to be written."""
+class Preferences(NamedTuple):
+    """What the passes need to know of the file that is to be written.
 
-    @property
-    def unrolls_loops(self) -> bool: ...
+    Attributes:
+        sizes_lists: Whether the converter must be told the shape of what a loop collects.
+        has_recurrent_ops: Whether ONNX's LSTM and GRU may stand for a loop.
+        takes_patches: Whether a convolution should become a matrix product.
+        row_multiple: The kernel's rows must have a multiple of so many values.
+    """
 
-    @property
-    def sizes_lists(self) -> bool:
-        """Whether the converter must be told the shape of what a loop collects."""
-
-    @property
-    def has_recurrent_ops(self) -> bool:
-        """Whether ONNX's LSTM and GRU may stand for a loop."""
-
-    def takes_patches(self, use: Use) -> bool:
-        """Whether this convolution should become a matrix product."""
-
-    def row_multiple(self, use: Use) -> int:
-        """The kernel's rows must have a multiple of so many values."""
+    unrolls_loops: bool
+    sizes_lists: bool
+    has_recurrent_ops: bool
+    takes_patches: Callable[[Use], bool]
+    row_multiple: Callable[[Use], int]
 
 
 class Evaluator:

@@ -11,8 +11,6 @@ import tensorflow as tf
 from weightbook.export._lowering.evaluator import Deferred, Evaluator, Rule, constant
 from weightbook.export._runtime.matrices import Matrix
 
-Step = Callable[[tf.Tensor], tf.Tensor]
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Product(Deferred):
@@ -28,7 +26,7 @@ class Product(Deferred):
     matrix: Matrix
     place: str
     channel_shape: tuple[int, ...]
-    reshapes: tuple[Step, ...] = ()
+    reshapes: tuple[Callable[[tf.Tensor], tf.Tensor], ...] = ()
     factors: np.ndarray | None = None
     bias: np.ndarray | None = None
 

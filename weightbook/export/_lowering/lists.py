@@ -76,9 +76,9 @@ def _get(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> list[Any]
         return [items.written[int(position)]]
     if items.is_reserved:
         return None
-    source = items.inputs[0]
-    is_known = isinstance(source, np.ndarray)
-    return [np.asarray(source[position]) if is_known else evaluator.tensor(source)[int(position)]]
+    whole = items.inputs[0]
+    is_known = isinstance(whole, np.ndarray)
+    return [np.asarray(whole[position]) if is_known else evaluator.tensor(whole)[int(position)]]
 
 
 def _set(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> list[Any] | None:

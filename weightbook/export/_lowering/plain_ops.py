@@ -29,11 +29,8 @@ def _times_zero(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> li
 def _new_axes(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> list[Any] | None:
     """Such as `mask[None, None, :, :]`, which LiteRT's converter refuses with two open sizes."""
     new, whole = op.get_attr("new_axis_mask"), op.get_attr("begin_mask") & op.get_attr("end_mask")
-    dots, strides, rank = (
-        op.get_attr("ellipsis_mask"),
-        constant(inputs[3]),
-        op.outputs[0].shape.rank,
-    )
+    dots, strides = op.get_attr("ellipsis_mask"), constant(inputs[3])
+    rank = op.outputs[0].shape.rank
     if not new or op.inputs[0].shape.is_fully_defined() or strides is None or not rank:
         return None
     if (strides != 1).any() or new | whole | dots != 2 ** len(strides) - 1:

@@ -1,11 +1,9 @@
 """Traces each endpoint, runs the passes, and saves the result for a converter."""
 
-import contextlib
 import dataclasses
 import functools
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -13,7 +11,6 @@ from weightbook import _codebooks, _transforms
 from weightbook._base import flags
 from weightbook._codebooks import Codebook, Content
 from weightbook._model import Weight
-from weightbook._transforms import shadowing
 from weightbook.embeddings._table.hashing import basic_ops
 from weightbook.export import _lookups, _serving
 from weightbook.export._endpoints import Endpoint
@@ -23,14 +20,12 @@ from weightbook.export._lowering import (
     convolutions,
     dilations,
     folding,
-    layer_norms,
     lists,
+    plain_layers,
     plain_ops,
     products,
-    recurrences,
     stand_ins,
     tensordots,
-    time_steps,
     views,
 )
 from weightbook.export._lowering.evaluator import Evaluator, Preferences
@@ -52,11 +47,13 @@ class Ports:
     """An endpoint's inputs and outputs. The saved function has `input_name` and `output_name`.
 
     Attributes:
+        saved_name: That of the function in the SavedModel.
         outputs: For each output's name, the place that computes it.
         layer_names: The same names or, where they only count, those of a model's last layers.
         is_random: Whether it draws random numbers.
     """
 
+    saved_name: str
     inputs: list[str]
     outputs: dict[str, str]
     layer_names: list[str]
@@ -83,16 +80,12 @@ class Program:
     @property
     def signatures(self) -> list[str]:
         """The names of the endpoints in the SavedModel."""
-        return list(map(_signature_name, range(len(self.ports))))
+        return [ports.saved_name for ports in self.ports.values()]
 
     @property
     def converted(self) -> str:
         """The path for the converter to write to."""
         return f"{self.folder}.converted"
-
-
-def _signature_name(position: int) -> str:
-    return f"endpoint_{position}"
 
 
 def input_name(position: int) -> str:
@@ -116,7 +109,7 @@ def lower(exported: ExportedModel, preferences: Preferences, folder: str) -> Pro
         exported.in_float32(),
         _lookups.searching_integer_tables(exported.model),
         _transforms.replaceable(exported.model, replacements),
-        _with_plainer_layers(exported.model, preferences),
+        plain_layers.shadowed(exported.model, preferences.has_recurrent_ops),
         places.tagging_layers(),
         flags.portable(),
         basic_ops(),
@@ -125,24 +118,14 @@ def lower(exported: ExportedModel, preferences: Preferences, folder: str) -> Pro
             trace = endpoint.trace(replacements)
             _serving.check_own_weights(exported.model, name, endpoint, trace)
             state |= {id(variable): variable for variable in trace.variables}
-            lowered, ports[name] = _lowered(evaluator, endpoint, trace)
-            signatures[_signature_name(position)] = lowered
+            saved_name = f"endpoint_{position}"
+            signatures[saved_name], ports[name] = _lowered(evaluator, endpoint, trace, saved_name)
         root.state, root.resources = list(state.values()), _lookups.resources(exported.model)
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(root, folder, signatures, options)
     floats = (i for i, value in enumerate(values) if _is_float(value))
     unread = {weights[i].key for i in floats if i not in evaluator.read}
     return Program(folder, ports, evaluator.uses, places, unread)
-
-
-def _with_plainer_layers(
-    model: keras.Layer, preferences: Preferences
-) -> contextlib.AbstractContextManager[None]:
-    """Within this, some of Keras's layers compute the same in ops that runtimes do faster."""
-    passes = [("call", layer_norms.plainer_call), ("call", time_steps.plainer_call)]
-    if preferences.has_recurrent_ops:
-        passes.append(("inner_loop", recurrences.plainer_loop))
-    return shadowing.shadowed(model, *passes)
 
 
 def _is_float(value: Any) -> bool:
@@ -164,7 +147,9 @@ def _traced(number: int, value: Any) -> tf.Tensor:
     return stand_ins.in_trace(number, value.shape) if _is_float(value) else tf.constant(value)
 
 
-def _lowered(evaluator: Evaluator, endpoint: Endpoint, trace: Any) -> tuple[Any, Ports]:
+def _lowered(
+    evaluator: Evaluator, endpoint: Endpoint, trace: Any, saved_name: str
+) -> tuple[Any, Ports]:
     # A resource is captured again. Any other tensor that the trace has captured is a constant.
     captured = [x if x.dtype == tf.resource else np.asarray(x) for x in trace.captured_inputs]
     names = list(trace.structured_outputs)
@@ -187,5 +172,5 @@ def _lowered(evaluator: Evaluator, endpoint: Endpoint, trace: Any) -> tuple[Any,
     lowered = tf.function(function, autograph=False).get_concrete_function(*specs)
     drawn = _serving.op_types(lowered, lambda node: stand_ins.NAME not in node.name)
     is_random = any(word in op for op in drawn for word in _RANDOM_OPS)
-    ports = Ports(list(endpoint.specs), places, layer_names(endpoint.model, names), is_random)
-    return lowered, ports
+    of_layers = layer_names(endpoint.model, names)
+    return lowered, Ports(saved_name, list(endpoint.specs), places, of_layers, is_random)

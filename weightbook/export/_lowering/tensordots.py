@@ -19,10 +19,10 @@ from weightbook.export._lowering.views import View
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Flattened(Deferred):
-    """A value with all its axes but the last joined, which are those of the traced `source`."""
+    """A value with all its axes but the last joined, which are those of `traced`."""
 
     value: Any
-    source: tf.Tensor
+    traced: tf.Tensor
 
     def tensor(self, evaluator: Evaluator) -> tf.Tensor:
         x = evaluator.tensor(self.value)
@@ -32,7 +32,7 @@ class _Flattened(Deferred):
 def _reshape(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> list[Any] | None:
     value, (x, sizes), (y,) = inputs[0], op.inputs, op.outputs
     if isinstance(value, _Flattened):
-        return [value.value] if _starts_like(value.source, sizes) else None
+        return [value.value] if _starts_like(value.traced, sizes) else None
     if isinstance(value, View | np.ndarray) or (x.shape.rank or 0) < 3 or not x.shape[-1]:
         return None
     readers = [each for each in y.consumers() if each.type == "MatMul" and each.inputs[0] is y]
@@ -52,16 +52,16 @@ def _transpose(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> lis
     return inputs[:1] if _moves_nothing(op) else None
 
 
-def _starts_like(source: tf.Tensor, sizes: tf.Tensor) -> bool:
-    """Whether these are the source's sizes but the last, and one more."""
+def _starts_like(traced: tf.Tensor, sizes: tf.Tensor) -> bool:
+    """Whether these are the tensor's sizes but the last, and one more."""
     if (known := tf.get_static_value(sizes)) is not None:
-        return known[:-1].tolist() == source.shape.as_list()[:-1]
-    if sizes.op.type != "ConcatV2" or sizes.shape != [source.shape.rank]:
+        return known[:-1].tolist() == traced.shape.as_list()[:-1]
+    if sizes.op.type != "ConcatV2" or sizes.shape != [traced.shape.rank]:
         return False
     if (first := sizes.op.inputs[0].op).type != "GatherV2" or first.inputs[0].op.type != "Shape":
         return False
     axes = np.ravel(tf.get_static_value(first.inputs[1])).tolist()
-    return first.inputs[0].op.inputs[0] is source and axes == list(range(source.shape.rank - 1))
+    return first.inputs[0].op.inputs[0] is traced and axes == list(range(traced.shape.rank - 1))
 
 
 def _multiply(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> list[Any] | None:
@@ -69,7 +69,7 @@ def _multiply(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> list
     if not (isinstance(flat, _Flattened) and view and (matrix := view.matrix([1], [0]))):
         return None
     build = functools.partial(products.multiply, evaluator, evaluator.tensor(flat.value))
-    return [_Flattened(Product(build, matrix, evaluator.place, matrix.shape[:1]), flat.source)]
+    return [_Flattened(Product(build, matrix, evaluator.place, matrix.shape[:1]), flat.traced)]
 
 
 RULES: dict[str, Rule] = {"Reshape": _reshape, "Transpose": _transpose, "MatMul": _multiply}

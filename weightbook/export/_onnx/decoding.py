@@ -36,8 +36,7 @@ class OnnxOps(_codebooks.GraphOps):
 
     def integers(self, grid: Matrix, zero_point: np.integer) -> str:
         """A grid's integers plus `zero_point`, in its type, from as few bytes as they take."""
-        assert grid.grid
-        to, bits = onnx.helper.np_dtype_to_tensor_dtype(zero_point.dtype), grid.grid.bits
+        to, bits = onnx.helper.np_dtype_to_tensor_dtype(zero_point.dtype), grid.bits
         if bits < 8 and zero_point == 2 ** (bits - 1):
             field = packing.Field(0, bits, matrices.packed(grid.integers, bits, int(zero_point)))
             return self.unpack(field, grid.shape, to)
@@ -82,9 +81,7 @@ class OnnxOps(_codebooks.GraphOps):
 
     def _tensor(self, operand: Operand) -> Operand:
         """An array of integers becomes int32, and is stored in bytes if they hold it."""
-        if isinstance(operand, str):
-            return operand
-        if operand.dtype.kind not in "iu":
+        if isinstance(operand, str) or operand.dtype.kind not in "iu":
             return operand
         if 3 * operand.size > CAST_BYTES and operand.max() < 256:
             return self._graph.apply("Cast", [operand.astype(np.uint8)], to=onnx.TensorProto.INT32)

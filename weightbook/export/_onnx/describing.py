@@ -1,6 +1,7 @@
 """The weights in an ONNX file, for `weightbook inspect`."""
 
 import json
+from typing import Any
 
 from weightbook._report import Row
 from weightbook.export._onnx import versions
@@ -11,7 +12,7 @@ def describe(path: str) -> tuple[list[Row], str]:
     """Those that `Graph.label` has named or, in a file that is not ours, the constant matrices."""
     graph, rows = Graph(path), []
     constants = graph.model.graph.initializer
-    sizes = {each.name: graph.stored_bytes(each) for each in constants}
+    sizes = {each.name: _stored_bytes(each) for each in constants}
     behind = {name: {name} for name in sizes}  # The constants that each tensor is made from.
     for node in with_nested(graph.nodes):
         found = {name for x in node.input for name in behind.get(x, ())}
@@ -23,3 +24,8 @@ def describe(path: str) -> tuple[list[Row], str]:
             rows.append(Row.in_runtime(key, shape, size))
     plain = (Row.in_runtime(x.name, x.dims, sizes[x.name]) for x in constants if len(x.dims) > 1)
     return rows or list(plain), versions.oldest(graph.nodes)
+
+
+def _stored_bytes(constant: Any) -> int:
+    outside = {entry.key: entry.value for entry in constant.external_data}
+    return int(outside.get("length", len(constant.raw_data)))

@@ -48,8 +48,7 @@ def _replace(graph: Graph, node: Any, use: Use, job: Job, is_table: bool) -> boo
         return job.decline(use, "floats are faster for so small a matrix")
     if not (grid := job.grid_for(use, is_static=False)):
         return False
-    assert grid.grid
-    is_signed = grid.grid.bits == 8 and grid.can_be_signed
+    is_signed = grid.bits == 8 and grid.can_be_signed
     if use.role is Role.LOOKUP:
         y = (_signed_rows if is_signed else _rows)(graph, node.input[1], grid, use)
     else:
@@ -66,8 +65,7 @@ def _replace(graph: Graph, node: Any, use: Use, job: Job, is_table: bool) -> boo
 
 def _by_channel(graph: Graph, x: str, grid: Matrix, use: Use) -> str:
     """The fastest kernel for many rows. It takes a byte for each weight in memory."""
-    assert grid.grid
-    bits, is_signed = grid.grid.bits, grid.can_be_signed
+    bits, is_signed = grid.bits, grid.can_be_signed
     zero = np.int8(2 ** (bits - 1) if bits < 8 else 0) if is_signed else np.uint8(128)
     matrix = graph.apply("Transpose", [decoding.OnnxOps(graph).integers(grid, zero)])
     if not use.has_many_rows:  # More ops would take longer than the product.
@@ -135,8 +133,7 @@ def _signed_rows(graph: Graph, ids: str, grid: Matrix, use: Use) -> str:
 
 def _blocks(graph: Graph, grid: Matrix) -> tuple[str, str, dict[str, int]]:
     """The bytes of each row, the scale of each block, and the attributes that describe them."""
-    assert grid.grid
-    size, bits, channels = block_size(grid), grid.grid.bits, grid.shape[0]
+    size, bits, channels = block_size(grid), grid.bits, grid.shape[0]
     whole = grid.padded(size)
     data = matrices.packed(whole.integers, bits, 2 ** (bits - 1)).reshape(channels, -1)
     shape = np.array([channels, whole.shape[1] // size], np.int64)

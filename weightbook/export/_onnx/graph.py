@@ -98,10 +98,6 @@ class Graph:
             note = [use.matrix.key, use.shape]
             self.nodes[-1].doc_string = json.dumps(note, separators=(",", ":"))
 
-    def stored_bytes(self, constant: Any) -> int:
-        outside = {entry.key: entry.value for entry in constant.external_data}
-        return int(outside.get("length", len(constant.raw_data)))
-
     def values(self, name: str) -> np.ndarray | None:
         found = self._constants.get(name)
         return numpy_helper.to_array(found) if isinstance(found, onnx.TensorProto) else found

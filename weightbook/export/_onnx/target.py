@@ -1,10 +1,9 @@
 """ONNX Runtime. What needs its packages is imported only when it is used."""
 
-import contextlib
 import math
-import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 
 from weightbook import _isolated
 from weightbook._base import files
@@ -20,7 +19,7 @@ from weightbook.export._runtime.target import MIN_PATCH_CHANNELS, NotConverted, 
 WEIGHTS_FILE = "weights.bin"
 # The newest that tf2onnx writes.
 _OPSET = 18
-# So few clusters lose next to nothing if their integers stay within that.
+# So few clusters lose next to nothing if their integers stay within `MAX_SIGNED`.
 _MAX_SIGNED_CLUSTERS = 32
 # The float convolution is fast, and has a layout of its own. As a product of integers, one gains
 # only with so many multiplications for each value that it reads, and for each that it writes.
@@ -54,17 +53,15 @@ class Onnx(Target):
     def largest_integer(self, matrix: Matrix) -> int:
         return MAX_SIGNED if rounding.has_few_clusters(matrix, _MAX_SIGNED_CLUSTERS) else 127
 
-    def staging(
-        self, path: str, endpoints: Sequence[str]
-    ) -> contextlib.AbstractContextManager[str]:
+    def staging(self, path: str, endpoints: Sequence[str]) -> AbstractContextManager[str]:
         if len(endpoints) == 1:
             return super().staging(path, endpoints)
         own = {WEIGHTS_FILE, *(f"{name}.onnx" for name in endpoints)}
         return files.replacing_folder(path, own, "an export with these endpoints")
 
     def convert(self, converter: _isolated.Child, program: Program) -> None:
-        for position, signature in enumerate(program.signatures):
-            path, failure = f"{program.converted}{position}", ""
+        for signature in program.signatures:
+            path, failure = f"{program.converted}.{signature}", ""
             try:
                 converter.call("convert", program.folder, path, signature, _OPSET)
             except _isolated.ChildError as error:
@@ -73,19 +70,17 @@ class Onnx(Target):
             if missing or failure:
                 raise NotConverted(failure, {op: name for name, op in missing})
 
-    def write(self, job: Job, path: str) -> None:
+    def write(self, job: Job) -> None:
         from weightbook.export._onnx import writer
 
-        writer.write(job, path)
+        writer.write(job)
 
-    def write_exposed(self, job: Job, path: str) -> None:
+    def write_exposed(self, job: Job) -> None:
         from weightbook.export._onnx import writer
 
-        writer.write_exposed(job, path)
+        writer.write(job, is_exposed=True)
 
     def owns(self, path: str) -> bool:
-        if not os.path.isfile(path):
-            return False
         with open(path, "rb") as file:
             start = file.read(9)
         # ONNX has no mark of its own. Its first field is the version of the format.
@@ -99,5 +94,4 @@ class Onnx(Target):
 
 def block_size(grid: Matrix) -> int:
     """One that the fast kernels take. A grid with a scale for each channel repeats that scale."""
-    assert grid.grid
-    return grid.grid.block_size or next((n for n in (128, 64, 32) if not grid.shape[1] % n), 16)
+    return grid.block_size or next((n for n in (128, 64, 32) if not grid.shape[1] % n), 16)

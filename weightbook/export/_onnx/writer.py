@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections.abc import Callable
 from typing import Any
 
 from weightbook._codebooks import Codebook
@@ -24,60 +23,53 @@ _READERS = {
 }
 
 
-def write(job: Job, path: str) -> None:
-    def edit(graph: Graph, endpoint: str) -> dict[str, str]:
-        uses, prefix = _readers(graph, job), f"{endpoint}:"
-        if job.recipe.is_static:
-            own = {k.removeprefix(prefix): v for k, v in job.ranges.items() if k.startswith(prefix)}
-            static.run(graph, uses, own, job)
-        dynamic.run(graph, uses, job)
-        fusing.run(graph)
-        needed = [job.oldest_version or versions.OLDEST, versions.oldest(graph.nodes)]
-        job.oldest_version = max(needed)
-        ports = job.program.ports[endpoint]
-        return {
-            names.output_name(i): name + "_output" * (name in ports.inputs)
-            for i, name in enumerate(ports.layer_names)
-        }
-
-    _write(job, path, edit)
-
-
-def write_exposed(job: Job, path: str) -> None:
-    """A file in floats, whose outputs are all the tensors that it computes from its inputs."""
-
-    def edit(graph: Graph, endpoint: str) -> dict[str, str]:
-        derived = dict.fromkeys(port.name for port in graph.model.graph.input)
-        for node in graph.nodes:
-            if any(x in derived for each in with_nested([node]) for x in each.input):
-                derived |= dict.fromkeys(filter(None, node.output))
-        return {name: f"{endpoint}:{name}" for name in derived}
-
-    _write(job, path, edit)
-
-
-def _write(job: Job, path: str, edit: Callable[[Graph, str], dict[str, str]]) -> None:
-    """`edit` returns the name that each output is to have."""
-    program = job.program
-
-    def write_one(position: int, endpoint: str, file: str, shared: SharedWeights | None) -> None:
-        graph = Graph(f"{program.converted}{position}")
-        mending.run(graph, {node.output[0] for node in graph.nodes if _stood_for(node, job)})
-        outputs = edit(graph, endpoint)
-        inputs = {names.input_name(i): n for i, n in enumerate(program.ports[endpoint].inputs)}
-        graph.rename_ports(inputs, outputs)
-        graph.drop_unused()
-        graph.rebuild(lambda node: _add_with_floats(graph, node, job))
-        graph.write(file, shared)
-
-    if len(program.ports) == 1:
-        return write_one(0, next(iter(program.ports)), path, None)
-    shutil.rmtree(path, ignore_errors=True)
-    os.mkdir(path)
-    with open(os.path.join(path, WEIGHTS_FILE), "wb") as file:
+def write(job: Job, is_exposed: bool = False) -> None:
+    """An exposed file is in floats. Its outputs are all the tensors that depend on its inputs."""
+    if len(job.program.ports) == 1:
+        (endpoint,) = job.program.ports
+        return _graph(job, endpoint, is_exposed).write(job.path)
+    shutil.rmtree(job.path, ignore_errors=True)
+    os.mkdir(job.path)
+    with open(os.path.join(job.path, WEIGHTS_FILE), "wb") as file:
         shared = SharedWeights(file)
-        for position, endpoint in enumerate(program.ports):
-            write_one(position, endpoint, os.path.join(path, f"{endpoint}.onnx"), shared)
+        for endpoint in job.program.ports:
+            path = os.path.join(job.path, f"{endpoint}.onnx")
+            _graph(job, endpoint, is_exposed).write(path, shared)
+
+
+def _graph(job: Job, endpoint: str, is_exposed: bool) -> Graph:
+    ports = job.program.ports[endpoint]
+    graph = Graph(f"{job.program.converted}.{ports.saved_name}")
+    mending.run(graph, {node.output[0] for node in graph.nodes if _stood_for(node, job)})
+    if is_exposed:
+        outputs = {name: f"{endpoint}:{name}" for name in _from_inputs(graph)}
+    else:
+        _optimize(graph, job, endpoint)
+        own = (f"{name}_output" if name in ports.inputs else name for name in ports.layer_names)
+        outputs = {names.output_name(i): name for i, name in enumerate(own)}
+    graph.rename_ports({names.input_name(i): name for i, name in enumerate(ports.inputs)}, outputs)
+    graph.drop_unused()
+    graph.rebuild(lambda node: _add_with_floats(graph, node, job))
+    return graph
+
+
+def _optimize(graph: Graph, job: Job, endpoint: str) -> None:
+    uses, prefix = _readers(graph, job), f"{endpoint}:"
+    if job.recipe.is_static:
+        own = {k.removeprefix(prefix): v for k, v in job.ranges.items() if k.startswith(prefix)}
+        static.run(graph, uses, own, job)
+    dynamic.run(graph, uses, job)
+    fusing.run(graph)
+    job.oldest_version = max(job.oldest_version or versions.OLDEST, versions.oldest(graph.nodes))
+
+
+def _from_inputs(graph: Graph) -> list[str]:
+    """The inputs, and the tensors that are computed from them."""
+    derived = dict.fromkeys(port.name for port in graph.model.graph.input)
+    for node in graph.nodes:
+        if any(x in derived for each in with_nested([node]) for x in each.input):
+            derived |= dict.fromkeys(filter(None, node.output))
+    return list(derived)
 
 
 def _readers(graph: Graph, job: Job) -> dict[str, Use]:
@@ -109,7 +101,7 @@ def _add_with_floats(graph: Graph, node: Any, job: Job) -> None:
         graph.nodes.append(node)
         return
     matrix = job.floats_for(use)
-    job.note_floats(use, matrix if isinstance(matrix.content, Codebook) else None)
+    job.note_floats(use, matrix.bits if isinstance(matrix.content, Codebook) else None)
     values = decoding.OnnxOps(graph).floats(matrix)
     if matrix.shape == use.shape and not isinstance(matrix.content, Codebook):
         graph.apply("Identity", [values], node.output[0])

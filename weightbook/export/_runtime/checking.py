@@ -52,39 +52,34 @@ class Outcome:
 
 
 class Checker:
-    """Knows what the model gives for some inputs. Without any, it lets every file pass.
+    """Knows what the model gives for some inputs.
 
     Attributes:
         noise: The error that the model's own rounding explains.
     """
 
     def __init__(
-        self,
-        exported: ExportedModel,
-        examples: Mapping[str, list[Arrays]],
-        random: Set[str],
-        is_on: bool,
+        self, exported: ExportedModel, examples: Mapping[str, list[Arrays]], random: Set[str]
     ) -> None:
         """`random` are the endpoints that draw random numbers."""
         self.exported, self._random, self.noise = exported, random, 0.0
         self._batches: dict[str, list[Arrays]] = {}
         self._expected: dict[str, list[Arrays]] = {}
-        for name in exported.endpoints if is_on else ():
+        for name in exported.endpoints:
             self._prepare(name, examples.get(name))
 
     def run(self, runner: type[Runner], path: str) -> Outcome:
         outcomes = (self._run(runner, path, name) for name in self._batches)
-        return max(outcomes, key=lambda outcome: outcome.level, default=Outcome())
+        return max(outcomes, key=lambda outcome: outcome.level)
 
     def first_wrong_op(self, runner: type[Runner], exposed: str, outcome: Outcome) -> str | None:
         """`exposed` is the path of a file that has all its tensors as outputs."""
         name, batch = outcome.endpoint, self._batches[outcome.endpoint][-1]
+        endpoint = self.exported.endpoints[name]
         with contextlib.suppress(_isolated.ChildError), RunningFile(runner, exposed, name) as file:
             found = file.profiles(batch)
             with self.exported.running():
-                return blame.first_wrong_op(
-                    self.exported.endpoints[name], batch, outcome.output, found
-                )
+                return blame.first_wrong_op(endpoint, batch, outcome.output, found)
         return None
 
     def _prepare(self, name: str, examples: list[Arrays] | None) -> None:

@@ -12,7 +12,6 @@ from weightbook._codebooks import Codebook
 from weightbook._isolated import Arrays
 from weightbook.export._lowering import program as lowering
 from weightbook.export._lowering.program import Program
-from weightbook.export._lowering.stand_ins import Use
 from weightbook.export._runtime import faults
 from weightbook.export._runtime.checking import Checker, Outcome
 from weightbook.export._runtime.exported_model import ExportedModel
@@ -29,33 +28,6 @@ _CALIBRATION_STEP = 16
 
 class TooLarge(ValueError):
     """The file's format cannot hold so many bytes."""
-
-
-@dataclasses.dataclass(frozen=True)
-class _Preferences:
-    """What the passes ask about the file."""
-
-    target: Target
-    recipe: Recipe
-
-    @property
-    def unrolls_loops(self) -> bool:
-        """Only so do a loop's tensors get ranges."""
-        return self.target.has_fixed_sizes or self.recipe.integer_ports
-
-    @property
-    def sizes_lists(self) -> bool:
-        return self.target.sizes_lists
-
-    @property
-    def has_recurrent_ops(self) -> bool:
-        return self.target.has_recurrent_ops
-
-    def takes_patches(self, use: Use) -> bool:
-        return self.target.takes_patches(use, self.recipe)
-
-    def row_multiple(self, use: Use) -> int:
-        return self.target.row_multiple(use)
 
 
 class Export:
@@ -76,8 +48,8 @@ class Export:
     ) -> None:
         self._target, self._recipe, self._examples, self._path = target, recipe, examples, path
         self._show, self._announce = show, terminal.announcer(show)
-        self._compressed = [w.key for w, c in exported.contents.items() if isinstance(c, Codebook)]
-        self._check_size(exported)
+        self._books = {w.key: c for w, c in exported.contents.items() if isinstance(c, Codebook)}
+        self._check_size(exported.model)
         if recipe.encoding == "dense":
             dense = {weight: _codebooks.dense(each) for weight, each in exported.contents.items()}
             exported = dataclasses.replace(exported, contents=dense)
@@ -87,31 +59,32 @@ class Export:
         with _isolated.Child(self._target.converter) as converter:
             converter.start()  # The child imports TensorFlow while the model is being traced.
             program = self._convert(converter, may_fix_batch)
-        job = Job(self._target, self._recipe, program)
+        job = Job(self._target, self._recipe, program, self._path)
         if self._recipe.calibrates:
             job = dataclasses.replace(job, ranges=self._calibrate(job))
         self._announce("Writing the weights")
-        job.write(self._path)
+        job.write()
+        if not check:
+            return self._report(job, Outcome())
         random = {name for name, ports in program.ports.items() if ports.is_random}
-        checker, outcomes = Checker(self.exported, self._examples, random, check), list[Outcome]()
-        for runner in self._target.runners if check else ():
+        checker, outcomes = Checker(self.exported, self._examples, random), []
+        for runner in self._target.runners:
             self._announce(f"Checking the file in {runner.NAME}")
-            job, outcome = faults.settle(job, checker, runner, self._path, self._announce)
+            job, outcome = faults.settle(job, checker, runner, self._announce)
             outcomes.append(outcome)
-        return self._report(job, outcomes[0] if outcomes else Outcome())
+        return self._report(job, outcomes[0])
 
-    def _check_size(self, exported: ExportedModel) -> None:
+    def _check_size(self, model: keras.Layer) -> None:
         per_value = {"dense": 4, "int8": 1}.get(self._recipe.encoding)
-        books = {w.key: c for w, c in exported.contents.items() if isinstance(c, Codebook)}
 
         def size_of(weight: _model.Weight) -> int:
-            if not (book := books.get(weight.key)):
+            if not (book := self._books.get(weight.key)):
                 return weight.values().nbytes
-            return per_value * book.indices.size if per_value else book.nbytes
+            return per_value * weight.size if per_value else book.nbytes
 
-        if (size := sum(map(size_of, _model.weights(exported.model)))) > _MAX_FILE_BYTES:
+        if (size := sum(map(size_of, _model.weights(model)))) > _MAX_FILE_BYTES:
             raise TooLarge(
-                f"The weights of {exported.model.name} take {size / 1e9:.1f} GB in a file for "
+                f"The weights of {model.name} take {size / 1e9:.1f} GB in a file for "
                 f"{self._target.title}, whose limit is 2 GB. Use fewer bits, export the model in "
                 "parts, or use save_packed."
             )
@@ -121,7 +94,7 @@ class Export:
         if target.has_fixed_sizes:
             self._check_sizes_are_fixed()
         self._announce(f"Tracing {self.exported.model.name}")
-        program = lowering.lower(self.exported, _Preferences(target, self._recipe), folder)
+        program = lowering.lower(self.exported, target.preferences(self._recipe), folder)
         self._announce(f"Converting its graph for {target.title}")
         try:
             target.convert(converter, program)
@@ -159,21 +132,18 @@ class Export:
         )
 
     def _calibrate(self, job: Job) -> dict[str, tuple[float, float]]:
-        exposed, ranges = job.write_exposed(self._path), dict[str, tuple[float, float]]()
-        for name, examples in self._examples.items():
-            steps = range(0, len(examples), _CALIBRATION_STEP)
-            with RunningFile(self._target.exposing_runner, exposed, name) as file:
-                for start in terminal.track("Measuring ranges", steps, show=self._show):
-                    try:
-                        found = file.extremes(examples[start : start + _CALIBRATION_STEP])
-                    except _isolated.ChildError as error:
-                        raise ValueError(
-                            f"{self.exported.model.name} does not run on calibration_data in "
-                            f"{self._target.title}: {error}"
-                        ) from None
-                    for key, (low, high) in found.items():
-                        before = ranges.get(key, (low, high))
-                        ranges[key] = min(low, before[0]), max(high, before[1])
+        exposed, ranges = job.write_exposed(), dict[str, tuple[float, float]]()
+        try:
+            for name, examples in self._examples.items():
+                steps = range(0, len(examples), _CALIBRATION_STEP)
+                with RunningFile(self._target.exposing_runner, exposed, name) as file:
+                    for start in terminal.track("Measuring ranges", steps, show=self._show):
+                        ranges |= file.extremes(examples[start : start + _CALIBRATION_STEP])
+        except _isolated.ChildError as error:
+            raise ValueError(
+                f"{self.exported.model.name} does not run on calibration_data in "
+                f"{self._target.title}: {error}"
+            ) from None
         return ranges
 
     def _report(self, job: Job, outcome: Outcome) -> Report:
@@ -188,19 +158,15 @@ class Export:
             else:
                 state = WeightReport("variable", bits, "a call may change it")
             weights[weight.key] = job.weights.get(weight.key, state)
-        slow = {
-            key: weights[key].reason
-            for key in self._compressed
-            if weights[key].state in ("decoded", "float")
-        }
+        in_floats = (key for key in self._books if weights[key].state in ("decoded", "float"))
         return Report(
-            self._target.title,
-            files.size_of(self._path),
-            outcome.error.share if outcome.error else None,
-            slow,
-            outcome.arena_bytes,
-            weights,
-            job.float_layers,
-            job.oldest_version,
-            job.not_on_gpu,
+            runtime=self._target.title,
+            file_bytes=files.size_of(self._path),
+            error=outcome.error.share if outcome.error else None,
+            slow={key: weights[key].reason for key in in_floats},
+            arena_bytes=outcome.arena_bytes,
+            weights=weights,
+            float_layers=job.float_layers,
+            oldest_version=job.oldest_version,
+            not_on_gpu=job.not_on_gpu,
         )

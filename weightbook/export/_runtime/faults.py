@@ -17,30 +17,30 @@ GOOD, RUINED, _FEW_LAYERS = 0.1, 0.25, 2
 
 
 def settle(
-    job: Job, checker: Checker, runner: type[Runner], path: str, announce: Callable[[str], None]
+    job: Job, checker: Checker, runner: type[Runner], announce: Callable[[str], None]
 ) -> tuple[Job, Outcome]:
-    """`job` has written `path`. Returns the job that has written a file that passes."""
-    outcome, name = checker.run(runner, path), checker.exported.model.name
+    """`job` has written its file. Returns the job that has written a file that passes."""
+    outcome, name = checker.run(runner, job.path), checker.exported.model.name
     # A slow runner gets so few inputs that they show only what is ruined.
     good = max(RUINED if runner.MAX_CHECKED_BATCHES else GOOD, checker.noise)
     in_floats = good if checker.exported.rounds_activations else FLOAT_LIMIT
     if outcome.level <= (good if job.static or job.dynamic else in_floats):
         return job, outcome
     if not (job.static or job.dynamic):
-        raise _refusal(job, checker, runner, path, outcome)
+        raise _refusal(job, checker, runner, outcome)
     is_ruined = outcome.level > max(RUINED, good)
     if not is_ruined and (job.recipe.integer_ports or job.target.has_fixed_sizes):
         return job, outcome  # Floats cost too much there.
 
     def attempt(changed: Job) -> Outcome:
-        changed.write(path)
-        return checker.run(runner, path)
+        changed.write()
+        return checker.run(runner, job.path)
 
     announce(f"The file {outcome}. Looking for the layers at fault")
     free = dataclasses.replace(job, recipe=dataclasses.replace(job.recipe, integer_ports=False))
     exact = free.without(_places(job))
     if (without_integers := attempt(exact)).level > in_floats:
-        raise _refusal(exact, checker, runner, path, without_integers)
+        raise _refusal(exact, checker, runner, without_integers)
     most = None if is_ruined else _FEW_LAYERS
     found = _with_fewest_floats(free, job.static, lambda each: attempt(each).level <= good, most)
     places = found.float_layers if found else []
@@ -106,9 +106,7 @@ def _places(job: Job) -> list[str]:
     return ["", *job.program.places.names]
 
 
-def _refusal(
-    job: Job, checker: Checker, runner: type[Runner], path: str, outcome: Outcome
-) -> ValueError:
+def _refusal(job: Job, checker: Checker, runner: type[Runner], outcome: Outcome) -> ValueError:
     """The error for a file that computes in floats, and is wrong nonetheless."""
     cause = f"In {runner.NAME}, the file for {checker.exported.model.name} {outcome}"
     if outcome.failure:
@@ -120,7 +118,7 @@ def _refusal(
             f"{cause}{f' (in {named})' if named else ''}. Nothing was written. Leave that layer "
             "out of the model and do its work in your program, or build it from other ops."
         )
-    if op := checker.first_wrong_op(job.target.exposing_runner, job.write_exposed(path), outcome):
+    if op := checker.first_wrong_op(job.target.exposing_runner, job.write_exposed(), outcome):
         cause += f", from {op} on"
     return ValueError(
         f"{cause}. Nothing was written. Build that part from other ops, try an input_signature "

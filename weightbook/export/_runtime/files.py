@@ -31,7 +31,7 @@ class RunningFile(_isolated.Child):
     def profiles(self, batch: Arrays) -> list[list[float]]:
         return self.call("profiles", self._renamed(batch))
 
-    def extremes(self, batches: list[Arrays]) -> dict[str, list[float]]:
+    def extremes(self, batches: list[Arrays]) -> dict[str, tuple[float, float]]:
         return self.call("extremes", list(map(self._renamed, batches)))
 
     def arena_bytes(self) -> int | None:

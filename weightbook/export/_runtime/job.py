@@ -58,6 +58,7 @@ class Job:
     target: "Target"
     recipe: Recipe
     program: "Program"
+    path: str
     ranges: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     not_static: frozenset[str] = frozenset()
     floats: frozenset[str] = frozenset()
@@ -85,13 +86,13 @@ class Job:
     def float_layers(self) -> list[str]:
         return sorted(place or "the converter's own ops" for place in self.floats | self.not_static)
 
-    def write(self, path: str) -> None:
-        self.target.write(self, path)
+    def write(self) -> None:
+        self.target.write(self)
 
-    def write_exposed(self, beside: str) -> str:
+    def write_exposed(self) -> str:
         """Writes a file in floats whose outputs are all its tensors, and returns its path."""
-        exact = Job(self.target, Recipe(activations="float"), self.program)
-        self.target.write_exposed(exact, path := f"{beside}.exposed")
+        path = f"{self.path}.exposed"
+        self.target.write_exposed(Job(self.target, Recipe(activations="float"), self.program, path))
         return path
 
     def may_be_static(self, place: str) -> bool:
@@ -108,10 +109,9 @@ class Job:
                 return None
         elif why or recipe.encoding == "int8" or not matrix.grid:
             matrix = self.target.to_int8(matrix, recipe)
-        assert matrix.grid
         if not is_lookup or matrix is not use.matrix:
             (self.static if is_static else self.dynamic).add(use.place)
-        self.note_integers(use, matrix.grid.bits, why if matrix is not use.matrix else None)
+        self.note_integers(use, matrix.bits, why if matrix is not use.matrix else None)
         return matrix
 
     def floats_for(self, use: Use) -> Matrix:
@@ -136,12 +136,11 @@ class Job:
         if (key := use.matrix.key) and key not in self.weights:
             self.weights[key] = WeightReport("integer", bits, why or "")
 
-    def note_floats(self, use: Use, stored: Matrix | None) -> None:
-        """`stored` is what is decoded, unless the file holds the floats themselves."""
+    def note_floats(self, use: Use, bits: int | None = None) -> None:
+        """`bits` are those of what is decoded, unless the file holds the floats themselves."""
         if use.matrix.key:
-            book = stored and stored.content
-            state, bits = ("decoded", book.bits) if isinstance(book, Codebook) else ("float", 32)
-            self.weights[use.matrix.key] = WeightReport(state, bits, self._why_floats(use))
+            state = "decoded" if bits else "float"
+            self.weights[use.matrix.key] = WeightReport(state, bits or 32, self._why_floats(use))
 
     def _why_floats(self, use: Use) -> str:
         if self.recipe.encoding == "dense":

@@ -56,6 +56,16 @@ class Matrix:
         return spec if spec and spec.is_grid and not spec.is_coded else None
 
     @property
+    def bits(self) -> int:
+        """The width of a stored value or index."""
+        return self.content.bits if isinstance(self.content, Codebook) else 32
+
+    @property
+    def block_size(self) -> int:
+        """How many values of a row share a scale. It is 0 unless it is on a grid with blocks."""
+        return self.grid.block_size if self.grid else 0
+
+    @property
     def is_by_channel(self) -> bool:
         """Whether integers and a scale for each row are all that it takes."""
         return bool(self.grid and not (self.grid.block_size or self.grid.column_factors))
@@ -93,13 +103,11 @@ class Matrix:
             return dataclasses.replace(self, factors=factors)
         # Kernels want scales above zero, so a sign goes into the integers. But the lowest integer
         # may have no opposite, and the scales of blocks are too coarse to take a factor.
-        integers, bits = self.integers, self.grid.bits
-        if not self.is_by_channel or (integers[factors < 0] == -(2 ** (bits - 1))).any():
+        integers, signs = self.integers, np.sign(factors).astype(np.int8)[:, None]
+        if not self.is_by_channel or (integers[factors < 0] == -(2 ** (self.bits - 1))).any():
             return None
         scales = np.maximum(self.scales[:, 0] * np.abs(factors), MIN_SCALE)
-        return Matrix.on_grid(
-            self.key, integers * np.sign(factors).astype(np.int8)[:, None], scales, bits
-        )
+        return Matrix.on_grid(self.key, integers * signs, scales, self.bits)
 
     def without_column_factors(self) -> tuple["Matrix", np.ndarray | None]:
         """A grid alone, and the scale and the offset of each of its columns."""
@@ -114,18 +122,17 @@ class Matrix:
         if not self.grid or not (spare := -self.shape[1] % multiple):
             return self
         integers = np.pad(self.integers, [(0, 0), (0, spare)])
-        return Matrix.on_grid(self.key, integers, self.scales, self.grid.bits)
+        return Matrix.on_grid(self.key, integers, self.scales, self.bits)
 
     def with_bias(self, bias: np.ndarray, step: float, limit: float = 2**30) -> "Matrix":
         """The grid with scales at which its bias fits into integers, for inputs of this step."""
-        assert self.grid
         # A channel that has nearly died may have so small a scale that its bias would overflow.
         own = self.scales[:, 0]
         scales = np.maximum(own, np.abs(bias) / step / limit).astype(np.float32)
         if np.array_equal(scales, own):
             return self
         integers = np.rint(self.integers * (own / scales)[:, None])
-        return Matrix.on_grid(self.key, integers, scales, self.grid.bits)
+        return Matrix.on_grid(self.key, integers, scales, self.bits)
 
 
 def digest_of(array: np.ndarray) -> bytes:
@@ -157,7 +164,7 @@ def rearranged(content: Content, arrange: Callable[[np.ndarray], np.ndarray]) ->
     if old.axis is None:
         return Codebook(content.centroids, arrange(content.indices))
     is_transposed = (rows := numbers(old.channel_shape, 0)) is None
-    if is_transposed and not (Matrix(None, content).is_by_channel):
+    if is_transposed and not Matrix(None, content).is_by_channel:
         return None
     if (columns := numbers(old.channel_shape if is_transposed else old.column_shape, 1)) is None:
         return None

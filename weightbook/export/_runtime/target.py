@@ -14,6 +14,7 @@ from weightbook._base import files
 from weightbook._codebooks import Spec
 from weightbook._model import Weight
 from weightbook._report import Row
+from weightbook.export._lowering.evaluator import Preferences
 from weightbook.export._lowering.stand_ins import Use
 from weightbook.export._runtime import rounding
 from weightbook.export._runtime.matrices import MAX_SIGNED, Matrix
@@ -47,8 +48,7 @@ class Target(abc.ABC):
         encoding: That of its usual file.
         graph_bytes: About what a transformer's graph takes in a file, for each of its weights.
         has_fixed_sizes: Whether a file's tensors can have no open size, and its graph no loop.
-        sizes_lists: Whether the converter must be told the shape of what a loop collects.
-        has_recurrent_ops: Whether it has ONNX's LSTM and GRU.
+        sizes_lists, has_recurrent_ops: See `Preferences`.
     """
 
     name: str
@@ -88,13 +88,12 @@ class Target(abc.ABC):
 
     def grid(self, weight: Weight, bits: int, granularity: str | None) -> Spec:
         scheme = _codebooks.grid_scheme(bits, _BLOCK_SIZE if granularity == "block" else 0)
-        variable = weight.variable
-        return Spec.of(scheme, variable.shape, variable.dtype, weight.channel_axes)
+        return Spec.of(scheme, weight.shape, weight.variable.dtype, weight.channel_axes)
 
     def is_slow_below_8_bits(self, weight: Weight) -> bool:
         if not self.has_grids or not isinstance(weight.layer, _CONVOLUTIONS):
             return False
-        *window, _, filters = weight.variable.shape
+        *window, _, filters = weight.shape
         return math.prod(window) > 1 and filters < _MIN_FILTERS_FOR_PATCHES
 
     def integer_range(self, weight: Weight, spec: Spec) -> tuple[int, int]:
@@ -102,7 +101,7 @@ class Target(abc.ABC):
         lowest, highest = spec.integer_range
         if not isinstance(weight.layer, _CONVOLUTIONS):
             return lowest, highest
-        *window, inputs, _ = weight.variable.shape
+        *window, inputs, _ = weight.shape
         limit = MAX_SIGNED if math.prod(window) > 1 and inputs >= MIN_PATCH_CHANNELS else math.inf
         return int(max(lowest, -limit)), int(min(highest, limit))
 
@@ -111,6 +110,16 @@ class Target(abc.ABC):
         return spec.nbytes
 
     # What its kernels take.
+
+    def preferences(self, recipe: "Recipe") -> Preferences:
+        return Preferences(
+            # A loop's tensors get ranges only if it is unrolled.
+            unrolls_loops=self.has_fixed_sizes or recipe.integer_ports,
+            sizes_lists=self.sizes_lists,
+            has_recurrent_ops=self.has_recurrent_ops,
+            takes_patches=lambda use: self.takes_patches(use, recipe),
+            row_multiple=self.row_multiple,
+        )
 
     @abc.abstractmethod
     def takes_patches(self, use: Use, recipe: "Recipe") -> bool:
@@ -122,7 +131,7 @@ class Target(abc.ABC):
 
     def why_8_bits(self, use: Use, recipe: "Recipe") -> str | None:
         """Why the kernel cannot take this grid as it is, if it cannot."""
-        if use.matrix.grid and use.matrix.grid.block_size and recipe.is_static:
+        if use.matrix.block_size and recipe.is_static:
             return "blocks need float activations. Give compress the same `activations`"
         return None
 
@@ -146,15 +155,15 @@ class Target(abc.ABC):
         """Writes `program.converted`, or raises `NotConverted`."""
 
     @abc.abstractmethod
-    def write(self, job: "Job", path: str) -> None: ...
+    def write(self, job: "Job") -> None: ...
 
     @abc.abstractmethod
-    def write_exposed(self, job: "Job", path: str) -> None:
+    def write_exposed(self, job: "Job") -> None:
         """A file in floats whose outputs are all its tensors, by the names that `ranges` has."""
 
     @abc.abstractmethod
     def owns(self, path: str) -> bool:
-        """Whether this is one of its files."""
+        """Whether this local file is one of its own."""
 
     @abc.abstractmethod
     def describe(self, path: str) -> tuple[list[Row], str | None]:
