@@ -51,6 +51,10 @@ class ExportersTest(helpers.TestCase):
         super().setUp()
         self.path = helpers.temp_dir(self) / "model"
         self.path.write_bytes(b"the old file")
+        self.enter_context(helpers.packing_everything())
+
+    def assertCompressed(self, model, integer=()):
+        runtimes.assert_compressed(self, self.path, wb.clustering.codebooks(model), integer)
 
     def assertUntouched(self):
         self.assertEqual(self.path.read_bytes(), b"the old file")
@@ -118,6 +122,7 @@ class ExportersTest(helpers.TestCase):
         with self.assertWarnsRegex(UserWarning, "in floats, which is slower: first.$"):
             report = save(small, self.path, calibration_data=x)
         self.assertEqual((list(report.slow), report.float_layers), (["first/kernel"], ["first"]))
+        self.assertCompressed(small, integer=["second/kernel", "third/kernel"])
         self.assertLess(runtimes.error(run(save, self.path, x)[0], small(x)), 0.03)
 
     @parameterized.parameters((save_litert, "int8"), (save_litert, "micro"), (save_onnx, "int8"))
@@ -132,6 +137,7 @@ class ExportersTest(helpers.TestCase):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             report = save(model, self.path, encoding=encoding, calibration_data=x)
+        self.assertCompressed(model, integer=wb.clustering.codebooks(model))
         is_micro = encoding == "micro"
         y = runtimes.run_micro(self.path, x) if is_micro else run(save, self.path, x)[0]
         self.assertAllClose(y[..., 4:], model(x)[..., 4:], atol=0.03)
@@ -163,6 +169,7 @@ class ExportersTest(helpers.TestCase):
         clustered = wb.cluster_weights(model, 16)
         x = np.resize([*known, -(2**40), -51, 8, 9, 2**40], (29, 4))
         self.assertLess(save(clustered, self.path).error, 1e-5)
+        self.assertCompressed(clustered)
         expected = np.asarray(clustered(x), "float32")
         self.assertLess(runtimes.error(run(save, self.path, x)[0], expected), 0.02)
         self.assertEqual(clustered.layers[2].compute_dtype, "float16")
@@ -173,6 +180,7 @@ class ExportersTest(helpers.TestCase):
         outputs = [layers.Dense(4, name="zeta")(left), layers.Dense(2, name="alpha")(right - left)]
         clustered = wb.cluster_weights(keras.Model([left, right, unused], outputs), 4)
         save_onnx(clustered, self.path)
+        self.assertCompressed(clustered)
         for size in 1, 5:
             x = {
                 "Left eye": normal(size, 3),
@@ -183,6 +191,7 @@ class ExportersTest(helpers.TestCase):
             self.assertEqual(list(found), ["zeta", "alpha"])
             self.assertAllClose(list(found.values()), clustered(list(x.values())), atol=1e-6)
         save_litert(clustered, self.path)
+        self.assertCompressed(clustered)
         self.assertAllClose(run(save_litert, self.path, x), list(found.values()), atol=1e-6)
 
     def test_onnx_divides_negative_numbers_as_tensorflow_does(self):
@@ -195,6 +204,7 @@ class ExportersTest(helpers.TestCase):
             keras.Model(x, [layers.Dense(2)(x), *layers.Lambda(divide)(x)]), 4
         )
         save_onnx(clustered, self.path, check=False)
+        self.assertCompressed(clustered)
         self.assertAllClose(run(save_onnx, self.path, normal(5, 8))[1:], divide(normal(5, 8)))
 
     def test_a_stateful_model_keeps_its_state(self):
@@ -204,6 +214,7 @@ class ExportersTest(helpers.TestCase):
         clustered(normal(2, 3, 2))
         before = rnn.states[0].numpy()
         self.assertLess(save_litert(clustered, self.path).error, 1e-5)
+        self.assertCompressed(clustered)
         self.assertAllEqual(rnn.states[0], before)
 
     def test_a_file_that_cannot_be_checked_is_not_written(self):
@@ -214,12 +225,14 @@ class ExportersTest(helpers.TestCase):
         self.assertUntouched()
         report = save_onnx(clustered, self.path, calibration_data=normal(9, 6) + 20)
         self.assertLess(report.error, 1e-4)
+        self.assertCompressed(clustered)
 
     def test_random_outputs_are_run_but_not_compared(self):
         noise = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)))
         clustered = wb.cluster_weights(sequential((6,), layers.Dense(6), noise), 4)
         with self.assertWarnsRegex(UserWarning, "draws random numbers"):
             self.assertIsNone(save_onnx(clustered, self.path).error)
+        self.assertCompressed(clustered)
 
     @helpers.quick
     def test_more_than_2_gb_is_refused_before_converting(self):

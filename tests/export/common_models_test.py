@@ -68,6 +68,9 @@ class CommonModelsTest(helpers.TestCase):
         small = wb.compress(model, bits=8, runtime=runtime)
         report = getattr(wb.export, f"save_{runtime}")(small, self.path)
         self.assertEmpty(report.float_layers)
+        keys = wb.clustering.codebooks(small)
+        is_integer = make is transformer or (make, runtime) == (tagger, "litert")
+        runtimes.assert_compressed(self, self.path, keys, integer=keys if is_integer else ())
         if (make, runtime) == (tagger, "onnx"):
             self.assertEqual(runtimes.onnx_ops(self.path)["Loop"], 0)
         elif make is not segmenter:
@@ -89,6 +92,7 @@ class CommonModelsTest(helpers.TestCase):
         clustered = wb.cluster_weights(model, 16)
         report = wb.export.save_litert(clustered, self.path, encoding="micro", calibration_data=x)
         self.assertEqual((report.slow, report.float_layers), ({}, []))
+        runtimes.assert_compressed(self, self.path, wb.clustering.codebooks(clustered))
         self.assertLess(runtimes.error(runtimes.run_micro(self.path, x), clustered(x)), 0.06)
 
     def test_a_quantized_recurrent_model_in_onnx(self):
@@ -97,6 +101,7 @@ class CommonModelsTest(helpers.TestCase):
         aware(x, training=True)
         wb.export.save_onnx(aware, self.path)
         self.assertContainsSubset(["LSTM", "GRU"], runtimes.onnx_ops(self.path))
+        runtimes.assert_compressed(self, self.path, wb.quantization.bits(aware))
         self.assertLess(runtimes.error(*runtimes.run_onnx(self.path, x).values(), aware(x)), 0.04)
 
     def test_an_op_that_micro_lacks_is_refused_with_its_layer(self):

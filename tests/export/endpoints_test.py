@@ -69,6 +69,8 @@ class EndpointsTest(helpers.TestCase):
     def test_litert_has_a_signature_for_each(self, compress, options):
         model, endpoints, expected = autoencoder(compress)
         report = wb.export.save_litert(model, self.path, endpoints=endpoints, **options)
+        keys = wb.clustering.codebooks(model)
+        runtimes.assert_compressed(self, self.path, keys, keys if compress is on_grids else ())
         interpreter = Interpreter(str(self.path))
         self.assertCountEqual(interpreter.get_signature_list(), endpoints)
         self.assertEqual(interpreter.get_signature_list()["decode"]["outputs"], ["x"])
@@ -83,6 +85,8 @@ class EndpointsTest(helpers.TestCase):
         model, endpoints, expected = autoencoder(compress)
         for _ in range(1 + (not options)):  # It replaces its own folder.
             report = wb.export.save_onnx(model, self.path, endpoints=endpoints, **options)
+        keys = wb.clustering.codebooks(model)
+        runtimes.assert_compressed(self, self.path, keys, keys if compress is on_grids else ())
         for name in endpoints:
             (y,) = runtimes.run_onnx(self.path / f"{name}.onnx", DATA[name]).values()
             self.assertLess(runtimes.error(y, expected[name]), 0.04)
@@ -92,6 +96,7 @@ class EndpointsTest(helpers.TestCase):
     def test_a_saved_model_has_a_function_for_each(self):
         model, endpoints, expected = autoencoder(clustered)
         wb.export.save_saved_model(model, self.path, endpoints=endpoints)
+        runtimes.assert_saved_model_compressed(self, self.path)
         loaded = tf.saved_model.load(str(self.path))
         self.assertAllClose(loaded.encode(X), expected["encode"], atol=1e-5)
         self.assertAllClose(loaded.signatures["decode"](z=Z)["x"], expected["decode"], atol=1e-5)
@@ -107,6 +112,7 @@ class EndpointsTest(helpers.TestCase):
             ({"endpoints": {"a b": model}}, "letters, digits"),
             ({"endpoints": {"f": lambda x: x}}, "a pair of a function and"),
             ({"endpoints": {"f": autoencoder(clustered)[0]}}, "which is no weight of"),
+            ({"endpoints": {"serving_default": autoencoder(clustered)[0]}}, "is no weight of"),
             ({"calibration_data": X}, "must be a dict whose keys"),
             ({"calibration_data": {"both": X}, "encoding": "int8"}, "for decode too"),
         ]:

@@ -91,6 +91,8 @@ class GridsTest(helpers.TestCase):
             wb.export.save_litert(small, self.litert, check=False),
             wb.export.save_onnx(small, self.onnx, check=False),
         ]
+        for path in self.litert, self.onnx:
+            runtimes.assert_compressed(self, path, wb.clustering.codebooks(small))
         self.check_outputs(runtimes.run_litert(self.litert, x), small(x))
         self.check_outputs(runtimes.run_onnx(self.onnx, x).values(), small(x))
         return reports
@@ -162,6 +164,7 @@ class GridsTest(helpers.TestCase):
         )
         report = wb.export.save_onnx(small, self.onnx, check=False)
         self.assertAllClose(runtimes.run_onnx(self.onnx, x)["c1_out"], small(x), atol=1e-5)
+        runtimes.assert_compressed(self, self.onnx, ["c1_out/kernel"])
         self.assertLess(report.file_bytes, 1.1 * 4 * 1024 * 64)
 
     def test_what_has_no_kernel_stays_right_and_small_and_is_named(self):

@@ -29,6 +29,10 @@ class Int8Test(helpers.TestCase):
         super().setUp()
         self.path = helpers.temp_dir(self) / "model.tflite"
 
+    def assertInIntegerKernels(self, model):
+        keys = wb.clustering.codebooks(model)
+        runtimes.assert_compressed(self, self.path, keys, integer=keys)
+
     def test_it_is_more_accurate_than_stock_int8_of_the_same_model(self):
         rng, stack = np.random.default_rng(0), []
         for _ in range(4):  # With heavy tails, as trained kernels have.
@@ -40,6 +44,7 @@ class Int8Test(helpers.TestCase):
         model(x, training=True)
         clustered = wb.cluster_weights(model, 16, in_place=True)
         save_litert(clustered, self.path, encoding="int8", calibration_data=x, check=False)
+        self.assertInIntegerKernels(clustered)
         ours = runtimes.error(runtimes.run_litert(self.path, new)[0], clustered(new))
 
         wb.export.save_saved_model(clustered, saved := self.path.parent / "saved")
@@ -59,6 +64,7 @@ class Int8Test(helpers.TestCase):
             UserWarning, "compute in floats, which is slower: normalization.$"
         ):
             save_litert(clustered, self.path, encoding=encoding, calibration_data=x)
+        self.assertInIntegerKernels(clustered)
         run = runtimes.run_micro if encoding == "micro" else lambda *a: runtimes.run_litert(*a)[0]
         self.assertLess(runtimes.error(run(self.path, x), clustered(x)), 0.04)
 
@@ -73,6 +79,7 @@ class Int8Test(helpers.TestCase):
         x = normal(20, 6, 8)
         batches = tf.data.Dataset.from_tensor_slices((x, np.zeros(20))).batch(7).repeat()
         report = save_litert(clustered, self.path, encoding="int8", calibration_data=batches)
+        self.assertInIntegerKernels(clustered)
         self.assertLess(runtimes.error(runtimes.run_litert(self.path, x)[0], clustered(x)), 0.05)
         self.assertLess(report.file_bytes, 2 * wb.strip_clustering(clustered).count_params())
 

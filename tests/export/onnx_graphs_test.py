@@ -41,6 +41,7 @@ class OnnxGraphsTest(helpers.TestCase):
         wb.export.save_onnx(clustered, self.path, check=False)
         found = runtimes.onnx_ops(self.path)
         self.assertEqual([found[op] for op in ("LSTM", "GRU", "Loop")], [5, 5, 1])
+        runtimes.assert_compressed(self, self.path, wb.clustering.codebooks(clustered))
         for length in 1, 7:
             data = normal(12, length, 6)
             data[np.random.default_rng(0).random((12, length)) < 0.4] = 0
@@ -74,7 +75,9 @@ class OnnxGraphsTest(helpers.TestCase):
 
     def test_a_convolution_of_a_small_image_stays_in_floats(self):
         model = sequential((8, 8, 64), layers.Conv2D(64, 3))
-        wb.export.save_onnx(wb.compress(model, bits=4, runtime="onnx"), self.path)
+        small = wb.compress(model, bits=4, runtime="onnx")
+        wb.export.save_onnx(small, self.path)
+        runtimes.assert_compressed(self, self.path, wb.clustering.codebooks(small))
         self.assertEqual(runtimes.onnx_ops(self.path)["Conv"], 1)
 
     def test_a_large_token_or_image_costs_the_others_nothing(self):

@@ -46,6 +46,7 @@ class PreprocessorTest(helpers.TestCase):
         images = task(keras.Input((6, 6, 3)), layers.Conv2D(4, 3), layers.Resizing(6, 6))
         for model, raw in (text_task(), TEXTS), (images, helpers.normal(2, 9, 7, 3)):
             wb.export.save_saved_model(model, self.path)
+            runtimes.assert_saved_model_compressed(self, self.path)
             loaded, prepared = tf.saved_model.load(self.path), model.preprocessor(raw)
             self.assertAllClose(loaded.serve_raw(tf.constant(raw)), model(prepared))
             self.assertAllClose(loaded.serve(prepared), model(prepared))
@@ -84,9 +85,11 @@ class PreprocessorTest(helpers.TestCase):
     @parameterized.parameters(wb.export.save_litert, wb.export.save_onnx)
     def test_a_runtimes_file_says_so_and_is_checked_on_raw_text(self, save):
         model = text_task()
+        self.enter_context(helpers.packing_everything())
         with self.assertWarnsRegex(UserWarning, "inputs.* are what model.preprocessor returns"):
             report = save(model, self.path, calibration_data=np.array(TEXTS, object))
         self.assertLess(report.error, 1e-5)
+        runtimes.assert_compressed(self, self.path, wb.clustering.codebooks(model))
         ids = np.asarray(model.preprocessor(TEXTS))
         is_onnx = save is wb.export.save_onnx
         outputs = (runtimes.run_onnx if is_onnx else runtimes.run_litert)(self.path, ids)

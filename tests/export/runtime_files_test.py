@@ -111,7 +111,9 @@ class RuntimeFilesTest(helpers.TestCase):
 
     def test_any_batch_size_and_many_calls(self):
         clustered, x = pruned_cnn(), normal(7, 8, 8, 4)
-        save_litert(clustered, self.litert)
+        with helpers.packing_everything():
+            save_litert(clustered, self.litert)
+        runtimes.assert_compressed(self, self.litert, wb.clustering.codebooks(clustered))
         serve = Interpreter(model_path=str(self.litert)).get_signature_runner()
         (name,) = serve.get_input_details()
         for size in 7, 1, 3:
@@ -133,6 +135,7 @@ class RuntimeFilesTest(helpers.TestCase):
         for k in 2, 3:
             clustered = wb.cluster_weights(models.mlp(), k)
             save_saved_model(clustered, self.saved)
+            runtimes.assert_saved_model_compressed(self, self.saved)
             loaded += [(tf.saved_model.load(str(self.saved)), clustered(x)) for _ in range(2)]
         del loaded[0]
         for model, expected in loaded:
@@ -142,6 +145,7 @@ class RuntimeFilesTest(helpers.TestCase):
     def test_an_endpoint_outlives_the_loaded_model(self):
         clustered, x = wb.cluster_weights(models.mlp(), 4), normal(2, 6)
         save_saved_model(clustered, self.saved)
+        runtimes.assert_saved_model_compressed(self, self.saved)
         serve = tf.saved_model.load(str(self.saved)).serve
         signature = tf.saved_model.load(str(self.saved)).signatures["serving_default"]
         gc.collect()
@@ -152,6 +156,7 @@ class RuntimeFilesTest(helpers.TestCase):
         stack = layers.Dense(400, name="plain"), layers.Dense(30, dtype="mixed_bfloat16")
         clustered = wb.cluster_weights(sequential((400,), *stack), 4, overrides={"plain": None})
         save_saved_model(clustered, self.saved)
+        runtimes.assert_saved_model_compressed(self, self.saved)
         loaded, x = tf.saved_model.load(str(self.saved)), normal(2, 400)
         self.assertAllClose(
             tf.cast(loaded.serve(x), "float32"), tf.cast(clustered(x), "float32"), atol=0.05
@@ -185,6 +190,8 @@ class RuntimeFilesTest(helpers.TestCase):
         source, x = models.BY_NAME["two_heads"].build()
         clustered, x = wb.cluster_weights(source, 4), x | {"right": 0.1 * x["right"]}
         save_litert(clustered, self.litert, encoding="int8", calibration_data=x)
+        keys = wb.clustering.codebooks(clustered)
+        runtimes.assert_compressed(self, self.litert, keys, integer=keys)
         expected = keras.tree.flatten(clustered(x))
         self.assertAllClose(runtimes.run_litert(self.litert, x), expected, atol=0.15)
 
@@ -210,6 +217,7 @@ class RuntimeFilesTest(helpers.TestCase):
             ["b", "z", "c"],
         )
         save_saved_model(clustered, self.saved)
+        runtimes.assert_saved_model_compressed(self, self.saved)
         self.assertAllClose(
             tf.saved_model.load(str(self.saved)).serve(x), clustered(tf.constant(x))
         )
@@ -217,6 +225,7 @@ class RuntimeFilesTest(helpers.TestCase):
     def test_the_stock_converter_takes_a_packed_saved_model(self):
         clustered, x = pruned_cnn(), normal(3, 8, 8, 4)
         save_saved_model(clustered, self.saved)
+        runtimes.assert_saved_model_compressed(self, self.saved)
         converter = tf.lite.TFLiteConverter.from_saved_model(str(self.saved), ["serving_default"])
         self.litert.write_bytes(converter.convert())
         self.assertAllClose(runtimes.run_litert(self.litert, x)[0], clustered(x), atol=1e-5)

@@ -2,15 +2,115 @@
 
 import collections
 import importlib.util
+import json
+import pathlib
+import re
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 from ai_edge_litert.schema_py_generated import TensorType
 from ai_edge_litert.tools import flatbuffer_utils
 
+# The runtime fuses DequantizeLinear with the product after it.
+_ONNX_INTEGER_OPS = {
+    *("MatMulNBits", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "DequantizeLinear"),
+    *("GatherBlockQuantized", "Gather"),
+}
+
 
 def error(actual, expected):
     return np.linalg.norm(actual - np.asarray(expected)) / np.linalg.norm(expected)
+
+
+def assert_compressed(test, path, keys, integer=()):
+    """Reads the file itself, and fails unless it stores each of these weights as narrow integers.
+
+    `path` is a file for LiteRT, LiteRT Micro or ONNX Runtime, or a folder of ONNX files. The keys
+    in `integer` must also go to kernels that compute with those integers.
+
+    LiteRT stores a small free codebook as floats, unless within `helpers.packing_everything()`.
+    A file for Micro has no names, so all of its matrices must be in integer kernels.
+    """
+    test.assertNotEmpty(keys)
+    path, states = pathlib.Path(path), collections.defaultdict(set)
+    for file in sorted(path.glob("*.onnx")) if path.is_dir() else [path]:
+        read = _litert_weights if file.read_bytes()[4:8] == b"TFL3" else _onnx_weights
+        for key, state in read(file):
+            states[key].add(state)
+    if set(states) == {""}:
+        test.assertEqual(states[""], {"integer"}, "the matrices of a file for Micro")
+        return
+    for key in {*keys, *integer}:
+        allowed = {"integer"} if key in integer else {"integer", "decoded"}
+        found = states[key] or {"missing"}
+        test.assertLessEqual(found, allowed, f"{key} is {' and '.join(sorted(found))} in the file")
+
+
+def assert_saved_model_compressed(test, folder):
+    """Fails unless the SavedModel has indices, which are its only variables of bytes."""
+    import tensorflow as tf
+
+    variables = tf.train.load_checkpoint(f"{folder}/variables/variables")
+    test.assertIn(tf.uint8, variables.get_variable_to_dtype_map().values())
+
+
+def _litert_weights(path):
+    """The name of each constant or decoded matrix that an op reads, and the state that it is in."""
+    model, decoded = flatbuffer_utils.read_model(str(path)), set()
+    # The subgraph that fills the variables is the last.
+    for graph in reversed(model.subgraphs):
+        from_bytes = {i for i, x in enumerate(graph.tensors or []) if x.type == TensorType.UINT8}
+        variables, results = {}, set()
+        for op in graph.operators or []:
+            name = flatbuffer_utils.opcode_to_name(model, op.opcodeIndex)
+            inputs = [i for i in ([] if op.inputs is None else op.inputs) if i >= 0]
+            if name == "VAR_HANDLE":
+                variables[op.outputs[0]] = op.builtinOptions.sharedName
+            elif name == "ASSIGN_VARIABLE" and inputs[1] in from_bytes:
+                decoded.add(variables[inputs[0]])
+            elif name == "READ_VARIABLE":
+                state = "decoded" if variables.get(inputs[0]) in decoded else "float"
+                yield _key_of(graph.tensors[op.outputs[0]]), state
+            elif name == "CUSTOM":  # Micro's DECODE, whose results are the weights.
+                results.update(op.outputs)
+                continue
+            elif from_bytes.intersection(inputs):
+                from_bytes.update(() if op.outputs is None else op.outputs)
+            for i in inputs:
+                x = graph.tensors[i]
+                is_stored = i in results or model.buffers[x.buffer].data is not None
+                is_matrix = is_stored and (x.name or np.count_nonzero(np.array(x.shape) > 1) > 1)
+                if is_matrix and x.type in (TensorType.INT8, TensorType.INT4, TensorType.INT2):
+                    yield _key_of(x), "decoded" if name == "DEQUANTIZE" else "integer"
+                elif is_matrix and x.type == TensorType.FLOAT32:
+                    yield _key_of(x), "float"
+
+
+def _key_of(tensor):
+    return re.sub(r"#\d+$", "", (tensor.name or b"").decode())
+
+
+def _onnx_weights(path):
+    """The key in each node's note, and the state of the constants that the node reads."""
+    import onnx
+
+    graph = onnx.load(str(path), "protobuf", load_external_data=False).graph
+    narrow = onnx.TensorProto.INT8, onnx.TensorProto.UINT8
+    # For each tensor that comes from constants alone, whether one of those holds bytes.
+    from_bytes = {x.name: x.data_type in narrow and bool(x.dims) for x in graph.initializer}
+
+    def visit(nodes):
+        for node in nodes:
+            has_bytes = any(from_bytes.get(x) for x in node.input)
+            if all(x in from_bytes for x in node.input):
+                from_bytes.update(dict.fromkeys(node.output, has_bytes))
+            if node.doc_string.startswith("["):
+                state = "integer" if node.op_type in _ONNX_INTEGER_OPS else "decoded"
+                yield json.loads(node.doc_string)[0], state if has_bytes else "float"
+            for attribute in node.attribute:
+                yield from visit(attribute.g.node)
+
+    return visit(graph.node)
 
 
 def litert_ops(path):

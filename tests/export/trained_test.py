@@ -91,6 +91,7 @@ class TrainedTest(helpers.TestCase):
         runtimes.skip_without_micro(self)
         aware = chained()
         wb.export.save_litert(aware, self.path, encoding="micro", check=False)
+        runtimes.assert_compressed(self, self.path, wb.quantization.bits(aware))
         self.assertRoundsAsInKeras(runtimes.run_micro(self.path, X), aware)
 
     def test_onnx_runtime_fuses_every_product_into_an_integer_kernel(self):
@@ -116,7 +117,7 @@ class TrainedTest(helpers.TestCase):
             exported = ExportedModel.of(aware, "test")
             ((name, endpoint),) = exported.endpoints.items()
             examples = {name: [dict.fromkeys(endpoint.specs, row[None]) for row in x]}
-            return checking.Checker(exported, examples, set(), True).noise
+            return checking.Checker(exported, examples, set()).noise
 
         self.assertLess(noise(1), faults.GOOD)
         self.assertBetween(noise(8), 0.15, 0.5)
@@ -132,6 +133,8 @@ class TrainedTest(helpers.TestCase):
             return runtimes.run_litert(self.path, X[1, 0])[0]
 
         self.assertEmpty(save(aware, self.path).slow)
+        keys = wb.quantization.bits(aware)
+        runtimes.assert_compressed(self, self.path, keys, integer=keys)
         self.assertLess(runtimes.error(outputs(), aware(X[1, 0])), 0.01)
         outcomes, run = [checking.Outcome(errors.Error(0.5, "output"))], checking.Checker.run
         self.enter_context(

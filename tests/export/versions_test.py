@@ -14,6 +14,7 @@ from keras import layers
 
 import weightbook as wb
 from tests import helpers
+from tests.export import runtimes
 from tests.helpers import normal
 from weightbook import _codebooks
 from weightbook._codebooks import Scheme
@@ -67,6 +68,7 @@ class VersionsTest(helpers.TestCase):
         models = {f"{bits}-bit": compressed(bits, "channel") for bits in (8, 4, 2)}
         models |= {"blocks": compressed(4, "block"), "minus-8": with_minus_8()}
         models["clusters"] = wb.cluster_weights(wb.strip_clustering(models["8-bit"]), 16)
+        cls.keys = {name: list(wb.clustering.codebooks(model)) for name, model in models.items()}
         cls.reports, x = {}, normal(8, 3, 3, 32)
         for name, model in models.items():
             path = os.path.join(cls.folder, name)
@@ -84,6 +86,12 @@ class VersionsTest(helpers.TestCase):
         self.assertEqual(versions, dict.fromkeys(versions, "1.0.1") | newer)
         self.assertRegex(str(self.reports["minus-8"]), "at 8 bits .*it holds -8")
         self.assertRegex(str(self.reports["4-bit"]), "GPU delegate .*FULLY_CONNECTED version 12")
+
+    def test_the_files_are_compressed(self):
+        for name, (convolution, wide, _) in self.keys.items():
+            path = os.path.join(self.folder, f"{name}.tflite")
+            integer = [] if name == "clusters" else [wide]
+            runtimes.assert_compressed(self, path, [convolution, wide], integer)
 
     def test_an_old_litert(self):
         if not OLD_LITERT.is_dir():

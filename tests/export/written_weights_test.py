@@ -32,12 +32,15 @@ def clustered(cls, **options):
 class WrittenWeightsTest(helpers.TestCase):
     def served(self, model):
         wb.export.save_saved_model(model, path := str(helpers.temp_dir(self) / "saved"))
+        runtimes.assert_saved_model_compressed(self, path)
         return tf.saved_model.load(path)
 
     def test_a_masked_kernel_that_is_left_unclustered(self):
         model = clustered(Masked, overrides={"writes/kernel": None})
         served = self.served(model)
-        wb.export.save_litert(model, path := helpers.temp_dir(self) / "model.tflite")
+        with helpers.packing_everything():
+            wb.export.save_litert(model, path := helpers.temp_dir(self) / "model.tflite")
+        runtimes.assert_compressed(self, path, wb.clustering.codebooks(model))
         self.assertAllClose(served.serve(X), model(X))
         self.assertAllClose(runtimes.run_litert(path, X)[0], model(X), atol=1e-5)
 
