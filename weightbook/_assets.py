@@ -139,11 +139,6 @@ def description(model: keras.Layer) -> list[Any]:
     return list(map(_describe, _described_layers(model)))
 
 
-def constants(model: keras.Layer) -> list[Any]:
-    """All that a trace of the model holds as constants, and that `adapt` or a restore changes."""
-    return description(model) + _statistics(model)
-
-
 def adapted_layers(model: keras.Layer) -> list[keras.Layer]:
     """Those whose vocabulary or bins are neither in their arguments nor in their variables."""
     return list(filter(_adapts, _described_layers(model)))

@@ -124,8 +124,9 @@ class RuntimesTest(CommandTestCase):
         self.assertIn("(in hash)", self.run_command(line, status=1))
 
     def test_the_compressed_model_is_kept_if_the_export_fails(self):
-        failing = mock.patch.object(wb.export, "save_for_target", side_effect=OSError("Disk full."))
-        with failing:
+        with mock.patch(
+            "weightbook.cli._output.save_for_target", side_effect=OSError("Disk full.")
+        ):
             printed = self.run_command(
                 "compress model.keras --runtime litert -o a.tflite", status=1
             )
