@@ -62,6 +62,7 @@ py_library(
     py_test(
         name = path[:-len(".py")],
         size = "large",
+        timeout = "eternal",  # Some run a whole suite on several workers.
         srcs = [path],
         legacy_create_init = False,
         deps = [":test_support"],

@@ -75,6 +75,12 @@ class InitialiserTest(helpers.TestCase):
         dense = codebook(values.reshape(-1, 100), 16).dense().ravel()
         self.assertLessEqual(squared_error(values, dense), least_error(values, 16) * (1 + excess))
 
+    @parameterized.parameters("heavy_tails", "modes", "outlier")
+    def test_optimal_on_a_weight_that_is_shortened_to_runs(self, name):
+        values = DISTRIBUTIONS[name](np.random.default_rng(0), 1_700_000).astype("f4")
+        dense = codebook(values.reshape(-1, 1000), 3).dense().ravel()
+        self.assertLessEqual(squared_error(values, dense), least_error(values, 3) * 1.001)
+
     def test_optimal_with_zeros_kept(self):
         kernel = helpers.normal(50, 10) * (helpers.normal(50, 10, seed=1) > 0)
         dense = codebook(kernel, 6, preserve_sparsity=True).dense()

@@ -64,6 +64,7 @@ class ChainTest(helpers.TestCase):
 
         signature = export_test.signature_for(case, x)
         wb.export.save_saved_model(aware, folder / "saved", input_signature=signature)
+        runtimes.assert_saved_model_compressed(self, folder / "saved")
         served = tf.saved_model.load(str(folder / "saved")).serve(x)
         self.assertAllClose(served, aware(x), atol=1e-5)
 
@@ -84,6 +85,8 @@ class ChainTest(helpers.TestCase):
         options = {"input_signature": export_test.signature_for(case, x), "check": False}
         wb.export.save_litert(aware, folder / "m.tflite", encoding="int8", **options)
         wb.export.save_onnx(aware, folder / "m.onnx", **options)
+        for name in "m.onnx", "m.tflite":
+            runtimes.assert_compressed(self, folder / name, case.keys)
         in_onnx = list(runtimes.run_onnx(folder / "m.onnx", x).values())
         for outputs in runtimes.run_litert(folder / "m.tflite", x), in_onnx:
             for actual, expected in zip(outputs, keras.tree.flatten(aware(x)), strict=True):

@@ -67,6 +67,7 @@ class ExportTest(helpers.TestCase):
             wb.export.save_saved_model(model, path, input_signature=signature)
             loaded = tf.saved_model.load(str(path))
             self.assertAllClose(loaded.serve(x), expected, atol=1e-5)
+            runtimes.assert_saved_model_compressed(self, path)
             self.assertEmpty(loaded.state)  # No latent or dense weight came along.
             self.assertAllClose(model(x), expected, atol=1e-6)
 
@@ -76,7 +77,7 @@ class ExportTest(helpers.TestCase):
         for model in clustered, stripped:
             with helpers.packing_everything():
                 wb.export.save_litert(model, path)
-            self.assertIn(b"weightbook_decode", path.read_bytes())
+            runtimes.assert_compressed(self, path, case.keys)
             expected = keras.tree.flatten(clustered(x))
             self.assertAllClose(runtimes.run_litert(path, x), expected, atol=1e-5)
 
@@ -84,6 +85,7 @@ class ExportTest(helpers.TestCase):
         clustered, _, x = clustered_and_stripped(case, cluster_per_channel=True)
         path = helpers.temp_dir(self) / "model.onnx"
         wb.export.save_onnx(clustered, path, input_signature=signature_for(case, x))
+        runtimes.assert_compressed(self, path, case.keys)
         outputs = list(runtimes.run_onnx(path, x).values())
         self.assertAllClose(outputs, keras.tree.flatten(clustered(x)), atol=1e-5)
 
@@ -93,6 +95,8 @@ class ExportTest(helpers.TestCase):
         folder, signature = helpers.temp_dir(self), signature_for(case, x)
         wb.export.save_onnx(small, folder / "m.onnx", input_signature=signature)
         wb.export.save_litert(small, folder / "m.tflite", input_signature=signature)
+        for name in "m.onnx", "m.tflite":
+            runtimes.assert_compressed(self, folder / name, case.keys)
         in_onnx = runtimes.run_onnx(folder / "m.onnx", x).values()
         for outputs in in_onnx, runtimes.run_litert(folder / "m.tflite", x):
             for actual, expected in zip(outputs, keras.tree.flatten(small(x)), strict=True):

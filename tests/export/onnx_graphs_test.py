@@ -92,3 +92,7 @@ class OnnxGraphsTest(helpers.TestCase):
             x[2] = 0
             (y,) = runtimes.run_onnx(self.path, x).values()
             self.assertLess(runtimes.error(y[1:], small(x)[1:]), 0.02)
+
+
+if __name__ == "__main__":
+    tf.test.main()

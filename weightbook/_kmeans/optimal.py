@@ -15,7 +15,8 @@ together cost no more than `b` and `c`. The step could reach `p`, so `p` is no
 better than `c`; then `q` is as good as `b`, and one cluster closer to `c`.
 Repeating this ends at a better solution that the step could reach.
 
-The first steps try only a grid of positions, and long rows stop there.
+The first steps try only a grid of positions, and long rows stop there. A very long row is first
+shortened to the means of short runs of its values.
 """
 
 import os
@@ -35,6 +36,8 @@ _FINE_GRID = 64
 _MAX_NARROWED_CLUSTERS, _MIN_NARROWED_MEMBERS = 32, 2**10
 # Values solved at once. It bounds the temporaries, which take several float64s for each.
 _BATCH_SIZE = 2**18
+# A very long row becomes at least so many runs, and so many for each cluster, of so many values.
+_MIN_RUNS, _RUNS_PER_CLUSTER, _MIN_RUN_LENGTH = MAX_EXACT_SIZE + 1, 2**8, 8
 
 
 def optimal_centroids(
@@ -55,11 +58,28 @@ def optimal_centroids(
     batches = (slice(start, start + step) for start in range(0, len(rows), step))
 
     def solve(part: slice) -> np.ndarray:
+        run = lengths[part.start] // max(_MIN_RUNS, _RUNS_PER_CLUSTER * k)
+        if weights is None and run >= _MIN_RUN_LENGTH:  # A row this long is a batch by itself.
+            means, sizes = _in_runs(rows[part.start, : lengths[part.start]], run)
+            return _Rows(means[None], np.array([len(means)]), k, sizes[None]).solve()
         counts = None if weights is None else weights[part]
         return _Rows(rows[part], lengths[part], k, counts).solve()
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         return np.concatenate(list(pool.map(solve, batches)))
+
+
+def _in_runs(row: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The means and sizes of runs of sorted values.
+
+    The widest runs hold the outliers and the gaps between clusters, so their values stay apart.
+    """
+    starts = np.arange(0, len(row), length)
+    widths = np.diff(row[starts], append=row[-1])
+    widest = starts[np.argsort(widths)[-len(starts) // 64 :]]
+    starts = np.union1d(starts, np.minimum(widest[:, None] + np.arange(length), len(row) - 1))
+    sizes = np.diff(starts, append=len(row))
+    return np.add.reduceat(row, starts, dtype=np.float64) / sizes, sizes
 
 
 class _Rows:

@@ -68,7 +68,8 @@ def save_saved_model(
         else:
             warnings.warn(
                 f"{directory} cannot hold the preprocessor of {model.name}, which runs in Python. "
-                "Its inputs are what model.preprocessor returns. save_packed keeps it.",
+                "Its inputs are what model.preprocessor returns, in the types that the model "
+                "declares. save_packed keeps it.",
                 stacklevel=3,
             )
     with files.replacing_folder(directory, _OWN_FILES, "a SavedModel") as staged:

@@ -1,7 +1,8 @@
 """Replaces indices by their centroids, and sums the gradient back into the centroids."""
 
-import functools
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from weightbook.kernels import _layout
@@ -20,9 +21,8 @@ def gather_centroids(indices: tf.Tensor, codebooks: tf.Tensor) -> list[tf.Tensor
 
 
 def centroid_gradient(gradient: tf.Tensor, indices: tf.Tensor, k: int) -> list[tf.Tensor]:
-    layout = _layout.layout_of(indices, 1)
-    vectors = tf.reshape(gradient, [-1]), tf.reshape(indices, [-1])
-    return [tf.reshape(compilation.call(_sum_by_cluster, layout, *vectors, k=k), [layout[1], k])]
+    count = _layout.layout_of(indices, 1)[1]
+    return [_sums(gradient, indices, tf.range(count), k, count if isinstance(count, int) else None)]
 
 
 def centroid_gradient_in_groups(
@@ -33,9 +33,10 @@ def centroid_gradient_in_groups(
     count: int,
     k: int,
 ) -> list[tf.Tensor]:
-    (gradient, layout), (indices, _) = channels.compacted(gradient), channels.compacted(indices)
-    operands = gradient, indices, groups, scales
-    return [compilation.call(_sum_in_groups, layout, *operands, count=count, k=k)]
+    if not np.all(tf.get_static_value(scales) == 1):  # A bundle's scales are.
+        compact, layout = channels.compacted(gradient)
+        gradient = compilation.call(_scaled, layout, compact, scales)
+    return [_sums(gradient, indices, groups, k, count)]
 
 
 def look_up(indices: tf.Tensor, codebooks: tf.Tensor, layout: Layout) -> tf.Tensor:
@@ -47,65 +48,66 @@ def look_up_in_groups(
     indices: tf.Tensor, codebooks: tf.Tensor, groups: tf.Tensor, scales: tf.Tensor, layout: Layout
 ) -> tf.Tensor:
     positions = channels.flat_positions(indices, layout, codebooks.shape[-1], groups)
-    centroids = tf.gather(tf.reshape(codebooks, [-1]), positions)
-    return centroids * channels.along_channels(scales, layout)
+    return _scaled(tf.gather(tf.reshape(codebooks, [-1]), positions), scales, layout)
 
 
-def _sum_in_groups(
-    gradient: tf.Tensor,
-    indices: tf.Tensor,
-    groups: tf.Tensor,
-    scales: tf.Tensor,
-    layout: Layout,
-    count: int,
-    k: int,
+def _scaled(values: tf.Tensor, scales: tf.Tensor, layout: Layout) -> tf.Tensor:
+    return values * channels.along_channels(scales, layout)
+
+
+def _sums(
+    gradient: tf.Tensor, indices: tf.Tensor, groups: tf.Tensor, k: int, count: Any
 ) -> tf.Tensor:
-    scaled = tf.reshape(gradient * channels.along_channels(scales, layout), [-1])
-    outer, channel_count, inner = layout
-    fills_table = compilation.is_compiled(layout) and channel_count * inner >= 8 * count * k * k
-    if fills_table and outer == 1 and channel_count > 1 and inner % 2 == 0:
-        return _sum_jointly(scaled, indices[0], k, 2, tf.cast(groups, tf.int32), count)
-    positions = tf.reshape(channels.flat_positions(indices, layout, k, groups), [-1])
-    return tf.reshape(tf.math.unsorted_segment_sum(scaled, positions, count * k), [count, k])
+    """The `[count, k]` sums. A `count` of None is the number of channels, where that is open."""
+    outer, channel_count, inner = layout = _layout.layout_of(indices, 1)
+    together = 4 if k <= 8 and count == 1 else 2
+    if (
+        compilation.is_compiled(layout)
+        and indices.dtype == tf.uint8
+        and k <= _MAX_JOINT_CLUSTERS
+        and (outer, inner % together) == (1, 0)
+        and channel_count * inner >= max(_MIN_JOINT_SIZE, 8 * count * k**together)
+    ):
+        neighbours = tf.reshape(indices, [channel_count, -1, together])
+        words = tf.bitcast(neighbours, tf.int32 if together == 4 else tf.int16)
+        rows = tf.reshape(gradient, [-1, together])
+        return compilation.call(_sum_jointly, layout, rows, words, groups, count=count, k=k)
+    vectors = tf.reshape(gradient, [-1]), tf.reshape(indices, [-1])
+    return compilation.call(_sum_each, layout, *vectors, groups, count=count, k=k)
 
 
-def _sum_by_cluster(gradient: tf.Tensor, indices: tf.Tensor, layout: Layout, k: int) -> tf.Tensor:
-    _, channel_count, inner = layout
-    dtype = gradient.dtype
-    if dtype.is_floating:
-        gradient = tf.cast(gradient, compilation.working_dtype(dtype))
-    positions = channels.flat_positions(indices, layout, k)
-    together = 4 if k <= 8 else 2  # Either way, the joint table has at most 4,096 rows.
-    is_large = compilation.is_compiled(layout) and channel_count == 1 and inner >= _MIN_JOINT_SIZE
-    if is_large and k <= _MAX_JOINT_CLUSTERS and inner % together == 0:
-        sums = _sum_jointly(gradient, positions[None], k, together, tf.constant([0]), 1)
-        return tf.cast(sums[0], dtype)
-    add_up = _compiled_sums if compilation.is_compiled(layout) else tf.math.unsorted_segment_sum
-    return tf.cast(add_up(gradient, positions, channel_count * k), dtype)
-
-
-def _compiled_sums(values: tf.Tensor, positions: tf.Tensor, count: int) -> tf.Tensor:
-    # XLA writes all the positions to memory before it adds, so they should be narrow.
-    narrow = tf.cast(positions, tf.int16) if count <= tf.int16.max else positions
-    return tf.math.unsorted_segment_sum(values, narrow, count)
+def _sum_each(
+    gradient: tf.Tensor, indices: tf.Tensor, groups: tf.Tensor, layout: Layout, count: Any, k: int
+) -> tf.Tensor:
+    positions = channels.flat_positions(indices, layout, k, groups)
+    count = layout[1] if count is None else count
+    sums = _scattered(gradient, positions, count * k, layout)
+    return tf.cast(tf.reshape(sums, [count, k]), gradient.dtype)
 
 
 def _sum_jointly(
-    gradient: tf.Tensor, indices: tf.Tensor, k: int, together: int, groups: tf.Tensor, count: int
+    gradient: tf.Tensor, words: tf.Tensor, groups: tf.Tensor, layout: Layout, count: int, k: int
 ) -> tf.Tensor:
-    """Sums by cluster, taking `together` neighbouring values in each step.
+    """Sums by cluster, taking a row of `gradient` in each step. A word holds that row's indices.
 
     A scatter-add is serial on a CPU. Here the neighbours are added as one vector, into a table
     that has a row for each combination of their indices. That takes fewer steps, and a step less
     often has to wait for the one before. The table is then reduced to a sum for each cluster.
-
-    Each row of `indices` belongs to one of `count` groups, and the result is `[count, k]`.
     """
-    neighbours = tf.reshape(tf.cast(indices, tf.int32), [indices.shape[0], -1, together])
-    columns = [groups[:, None], *tf.unstack(neighbours, axis=2)]
-    combination = functools.reduce(lambda high, low: high * k + low, columns)
-    sums = _compiled_sums(
-        tf.reshape(gradient, [-1, together]), tf.reshape(combination, [-1]), count * k**together
-    )
+    together, words = gradient.shape[1], tf.cast(words, tf.int32)
+    combination = tf.cast(groups, tf.int32)[:, None]
+    for j in range(together):
+        index = tf.bitwise.bitwise_and(tf.bitwise.right_shift(words, 8 * j), 255)
+        combination = combination * k + index
+    sums = _scattered(gradient, tf.reshape(combination, [-1]), count * k**together, layout)
     by_place = (tf.reshape(sums[:, j], [count, k**j, k, -1]) for j in range(together))
-    return tf.add_n([tf.reduce_sum(each, [1, 3]) for each in by_place])
+    return tf.cast(tf.add_n([tf.reduce_sum(each, [1, 3]) for each in by_place]), gradient.dtype)
+
+
+def _scattered(values: tf.Tensor, positions: tf.Tensor, count: Any, layout: Layout) -> tf.Tensor:
+    if values.dtype.is_floating:
+        values = tf.cast(values, compilation.working_dtype(values.dtype))
+    # XLA writes all the positions to memory before it adds, so they should be narrow.
+    if compilation.is_compiled(layout) and count <= tf.int16.max:
+        positions = tf.cast(positions, tf.int16)
+    return tf.math.unsorted_segment_sum(values, positions, count)
