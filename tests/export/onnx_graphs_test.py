@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+from absl.testing import absltest
 from keras import layers, ops
 
 import weightbook as wb
@@ -95,4 +96,4 @@ class OnnxGraphsTest(helpers.TestCase):
 
 
 if __name__ == "__main__":
-    tf.test.main()
+    absltest.main()
