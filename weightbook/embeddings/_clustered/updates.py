@@ -19,7 +19,7 @@ from weightbook.embeddings._clustered.fitting import ClusteredRows
 from weightbook.embeddings._clustered.snapshots import Layout, SearchedSnapshot, Snapshot
 from weightbook.embeddings._table import retrieval, strings
 from weightbook.embeddings._table.host import in_new_thread
-from weightbook.embeddings._table.initial_rows import InitialRows
+from weightbook.embeddings._table.initial_rows import Initial
 from weightbook.embeddings._table.store import Chunks
 
 # `recent` is merged when it has more than one in so many of the table's keys.
@@ -41,7 +41,7 @@ class Updates(ExternalState, tf_checkpoints.Trackable):
         texts: If the table keeps strings, a hash table that has them from the first delta on.
     """
 
-    def __init__(self, name: str, layout: Layout, initial: InitialRows, has_texts: bool) -> None:
+    def __init__(self, name: str, layout: Layout, initial: Initial, has_texts: bool) -> None:
         self.name, self.layout, self.initial, self._drifted = name, layout, initial, 0
         self.count: int | None = None
         self._variables: list[tf.Variable] = []

@@ -22,16 +22,10 @@ _COMBINERS = None, "sum", "mean", "sqrtn"
 tables_by_graph: weakref.WeakKeyDictionary[tf.Graph, Any] = weakref.WeakKeyDictionary()
 
 
-def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
-    return value
-
-
 def dtype_name(name: str, value: Any, choices: tuple[str | None, ...]) -> Any:
     """`one_of` for a type, which may also be TensorFlow's or NumPy's."""
     is_type = isinstance(value, tf.DType | np.dtype | type)
-    return one_of(name, tf.as_dtype(value).name if is_type else value, choices)
+    return arguments.one_of(name, tf.as_dtype(value).name if is_type else value, choices)
 
 
 def _may_be_made_up() -> bool:
@@ -57,14 +51,16 @@ class BaseEmbedding(names.TableLayer, keras.Layer):
     ) -> None:
         super().__init__(autocast=False, **kwargs)
         self.output_dim = arguments.integer("output_dim", output_dim, 1)
-        self.combiner = one_of("combiner", combiner, _COMBINERS)
+        self.combiner = arguments.one_of("combiner", combiner, _COMBINERS)
         self.initializer = keras.initializers.get(initializer)
-        self.initial = initial_rows.from_initializer(self.initializer)
         key_dtype = dtype_name("key_dtype", key_dtype, (None, *hashing.KEY_DTYPES))
         self.padding_id, self._key_dtype = padding.parse(padding_id, key_dtype)
-        one_of("The weights' dtype", self.variable_dtype, schema.ROW_DTYPES)
+        arguments.one_of("The weights' dtype", self.variable_dtype, schema.ROW_DTYPES)
         # Half floats are too coarse for the sums of gradients, and for an optimizer's slots.
         self._working_dtype = "float64" if self.variable_dtype == "float64" else "float32"
+        self.initial = initial_rows.from_initializer(
+            self.initializer, self.output_dim, self._working_dtype
+        )
         hooks.install()
 
     @property

@@ -98,7 +98,7 @@ class ClusteredEmbedding(Labelled, BaseEmbedding):
             own = functools.partial(add, shape=shape, dtype=dtype, name=attribute.lstrip("_"))
             (weight := outside_scope(own)).__class__ = _TableWeight
             setattr(self, attribute, weight)
-        initial = initial_rows.InitialRows(self.initial, self.output_dim, layout.dtype)
+        initial = self.initial
         if not initial_rows.has_seed(self.initializer):
             initial = initial.with_seed(arguments.integer("seed", seed, -(2**63)))
         self._updates = updates.Updates(self.name, layout, initial, text_bytes is not None)

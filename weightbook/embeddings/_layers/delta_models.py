@@ -49,7 +49,7 @@ def settings(model: keras.Layer) -> dict[str, dict[str, Any]]:
 
 
 def table_settings(layer: BaseEmbedding) -> dict[str, Any]:
-    initial = {name: x for name, x in vars(layer.initial).items() if name != "seed"}
+    initial = {name: getattr(layer.initial, name) for name in ("kind", "offset", "scale")}
     return {name: getattr(layer, name) for name in _TABLE_ARGUMENTS} | {"initializer": initial}
 
 

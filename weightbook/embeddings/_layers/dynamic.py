@@ -83,7 +83,7 @@ class DynamicEmbedding(base.BaseEmbedding):
         self.shards = None if shards is None else arguments.integer("shards", shards, 1)
         self.admit_after = arguments.integer("admit_after", admit_after, 1)
         self.max_size = None if max_size is None else arguments.integer("max_size", max_size, 1)
-        self.eviction = base.one_of("eviction", eviction, tuple(EVICTION_RULES))
+        self.eviction = arguments.one_of("eviction", eviction, tuple(EVICTION_RULES))
         self.max_age = None if max_age is None else arguments.integer("max_age", max_age, 1)
         self.row_dtype = base.dtype_name("row_dtype", row_dtype, (None, *schema.ROW_DTYPES))
         self.supports_jit = False  # XLA cannot call Python.
@@ -96,7 +96,7 @@ class DynamicEmbedding(base.BaseEmbedding):
             width=self.output_dim,
             dtype=self._working_dtype,
             row_dtype=self.row_dtype or self.variable_dtype,
-            initial=dataclasses.replace(self.initial, seed=seed),
+            initial=self.initial.with_seed(seed),
             has_seed=has_seed,
             admit_after=self.admit_after,
             max_size=self.max_size,

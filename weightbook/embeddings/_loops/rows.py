@@ -29,7 +29,7 @@ def _fill(out: ndarray, i: int, hashed: uint64, factors: ndarray, numbers: ndarr
 
 @loop
 def initial(out: ndarray, keys: ndarray, salt: ndarray, factors: ndarray, numbers: ndarray) -> None:
-    """Writes each key's initial row. The last three arguments are those of `InitialRows`."""
+    """Writes each key's initial row. The last three arguments are those of `Initial`."""
     for i in range(len(keys)):
         _fill(out, i, splitmix64(keys[i], uint64(salt[0])), factors, numbers)
 

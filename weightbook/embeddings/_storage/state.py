@@ -68,7 +68,7 @@ class TableState(ExternalState, tf_checkpoints.NotAsynchronous, tf_checkpoints.T
                 rows = [tf.bitcast(chunk["keys"], tf.uint8), tf.fingerprint(chunk["values"])]
                 own_sum += tf.bitcast(tf.fingerprint(tf.concat(rows, 1)), tf.int64).numpy().sum()
         total = int(table.partition.joined(own_sum).sum())
-        return total + zlib.crc32(repr(table.initial.initial).encode())
+        return total + zlib.crc32(repr(table.initial).encode())
 
 
 def tables_of(layer: keras.Layer) -> list[Table]:

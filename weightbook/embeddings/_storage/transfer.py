@@ -171,7 +171,7 @@ def _take_slots(table: Table, stored: StoredTable, count: int) -> bool:
     """Gives the table the stored slots' columns if it can. Returns whether to load their values."""
     header = stored.header
     # Once an optimizer is attached its columns must stay, because its traced steps refer to them.
-    if not table.optimizer_id:
+    if not table.optimizer_ids:
         table.set_slots(header.table_slots, keep_values=False, capacity=count)
         table.optimizer_name = header.optimizer
     elif header.optimizer not in (None, table.optimizer_name):

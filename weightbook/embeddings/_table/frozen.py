@@ -14,7 +14,7 @@ import tensorflow as tf
 from weightbook._compat import tf_resources
 from weightbook.embeddings._table import retrieval
 from weightbook.embeddings._table.host import HOST, eagerly_on_host
-from weightbook.embeddings._table.initial_rows import InitialRows
+from weightbook.embeddings._table.initial_rows import Initial
 from weightbook.embeddings._table.table import Table
 
 
@@ -115,9 +115,7 @@ def read(
 
 
 @functools.lru_cache(maxsize=128)
-def _traced(
-    method: Callable[..., Any], row_dtype: str, key_dtype: str, initial: InitialRows
-) -> Any:
+def _traced(method: Callable[..., Any], row_dtype: str, key_dtype: str, initial: Initial) -> Any:
     """Tables that are alike share a graph."""
 
     def call(ids: tf.Tensor, tuples: tf.Tensor, own_id: tf.Tensor, *arguments: Any) -> Any:

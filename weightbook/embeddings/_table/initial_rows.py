@@ -25,34 +25,24 @@ NORMAL_BITS = 12
 _SEED_FACTOR, MIX_FACTOR = 0xD1B54A32D192ED03, 0xD6E8FEB86659FD93
 
 
-# The evaluator stores a checksum of this class's repr, so keep its name and its fields.
+# The evaluator stores a checksum of this class's repr, so keep its name and what it shows.
 @dataclasses.dataclass(frozen=True)
 class Initial:
-    """Each value is `offset + scale * draw`.
+    """Computes the initial rows of one table, to the same bits in a loop and in a graph.
 
-    `kind` is the distribution of the draw: "uniform", "normal", "truncated" or "constant".
+    Each value is `offset + scale * draw`. `kind` is the distribution of the draw: "uniform",
+    "normal", "truncated" or "constant".
     """
 
+    width: int = dataclasses.field(repr=False)
+    dtype: str = dataclasses.field(repr=False)
     kind: str
     offset: float
     scale: float = 0.0
     seed: int = 0
 
-
-@dataclasses.dataclass(frozen=True)
-class InitialRows:
-    """Computes the initial rows of one table, to the same bits in a loop and in a graph."""
-
-    initial: Initial
-    width: int
-    dtype: str
-
-    def with_seed(self, seed: int) -> "InitialRows":
-        return dataclasses.replace(self, initial=dataclasses.replace(self.initial, seed=seed))
-
-    @property
-    def seed(self) -> int:
-        return self.initial.seed
+    def with_seed(self, seed: int) -> "Initial":
+        return dataclasses.replace(self, seed=seed)
 
     @property
     def salt(self) -> np.int64:
@@ -66,11 +56,10 @@ class InitialRows:
     @functools.cached_property
     def arguments(self) -> tuple[np.ndarray, ...]:
         """For the loops: `salt`, `factors`, and the quantiles or an offset and a unit."""
-        kind, offset, scale, _ = dataclasses.astuple(self.initial)
-        numbers: Any = [offset, scale / 2**UNIFORM_BITS]
-        if scale and kind != "uniform":
+        numbers: Any = [self.offset, self.scale / 2**UNIFORM_BITS]
+        if self.scale and self.kind != "uniform":
             # Not with erfinv, because the last bit of its result depends on the place in the batch.
-            numbers = offset + scale * _quantiles(kind)
+            numbers = self.offset + self.scale * _quantiles(self.kind)
         return np.array([self.salt]), self.factors, np.array(numbers, self.dtype)
 
     def rows(self, keys: np.ndarray) -> np.ndarray:
@@ -81,7 +70,7 @@ class InitialRows:
     def in_graph(self, keys: tf.Tensor, salt: Any) -> tf.Tensor:
         """`rows` in stock ops. The salt may be a tensor, so that a graph can serve any seed."""
         numbers = self.arguments[2]
-        if not self.initial.scale:
+        if not self.scale:
             return tf.fill([tf.size(keys), self.width], numbers[0])
         hashes = hashing.splitmix64(keys, salt)
         if len(numbers) > 2:
@@ -100,22 +89,23 @@ def has_seed(initializer: keras.Initializer) -> bool:
     return initializer.get_config().get("seed") is not None
 
 
-def from_initializer(initializer: keras.Initializer) -> Initial:
+def from_initializer(initializer: keras.Initializer, width: int, dtype: str) -> Initial:
     """Initial rows with the distribution of a Keras initializer."""
     cls: Any = type(initializer)
     config = initializer.get_config() if isinstance(initializer, keras.Initializer) else {}
     seed = config.get("seed") or 0
     if not isinstance(seed, int):
         raise ValueError(f"The initializer's seed must be an integer; got {seed!r}.")
+    initial = functools.partial(Initial, width, dtype)
     if cls is initializers.RandomUniform:
-        return Initial("uniform", config["minval"], config["maxval"] - config["minval"], seed)
+        return initial("uniform", config["minval"], config["maxval"] - config["minval"], seed)
     if cls in (initializers.RandomNormal, initializers.TruncatedNormal):
         kind = "normal" if cls is initializers.RandomNormal else "truncated"
-        return Initial(kind, config["mean"], config["stddev"], seed)
+        return initial(kind, config["mean"], config["stddev"], seed)
     if cls in (initializers.Zeros, initializers.Ones):
-        return Initial("constant", float(cls is initializers.Ones))
+        return initial("constant", float(cls is initializers.Ones))
     if cls is initializers.Constant and isinstance(initializer.value, int | float):
-        return Initial("constant", float(initializer.value))
+        return initial("constant", float(initializer.value))
     raise ValueError(
         f"The initializer {getattr(initializer, '__name__', cls.__name__)} cannot give a row from "
         "its key alone. Use RandomUniform, RandomNormal, TruncatedNormal, Zeros, Ones or a "

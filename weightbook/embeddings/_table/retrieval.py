@@ -9,7 +9,7 @@ import tensorflow as tf
 from weightbook._base import searching
 from weightbook._compat import tf_functions
 from weightbook.embeddings._table import hashing
-from weightbook.embeddings._table.initial_rows import InitialRows
+from weightbook.embeddings._table.initial_rows import Initial
 
 # A block has at most this many scores, which is 16 MB, and at most this many values in its rows.
 BLOCK_SIZE = 2**22
@@ -55,7 +55,7 @@ class SortedRows:
 
 
 def or_initial(
-    rows: tf.Tensor, is_found: tf.Tensor, keys: tf.Tensor, initial: InitialRows, salt: Any
+    rows: tf.Tensor, is_found: tf.Tensor, keys: tf.Tensor, initial: Initial, salt: Any
 ) -> Any:
     """`rows`, with the initial row for each key that was not found."""
     if has_fixed_shapes():

@@ -9,7 +9,7 @@ import numpy as np
 from weightbook.embeddings import _loops
 from weightbook.embeddings._table import columns as arrays
 from weightbook.embeddings._table.columns import Column
-from weightbook.embeddings._table.initial_rows import InitialRows
+from weightbook.embeddings._table.initial_rows import Initial
 from weightbook.embeddings._table.threads import Job
 
 # An array with an entry for each of some keys, by the name of its column.
@@ -52,7 +52,7 @@ class Store:
         rows = rows[rows >= 0]
         return {name: self.columns[name].array.take(rows, 0) for name in names}
 
-    def lookup_job(self, keys: np.ndarray, initial: InitialRows) -> Job:
+    def lookup_job(self, keys: np.ndarray, initial: Initial) -> Job:
         """For `rows.look_up`. Its first array gets each key's "values", or its initial row."""
         values = self.columns["values"].array
         halves = _values_of_bits(values.dtype)
@@ -70,20 +70,10 @@ class Store:
                 **{name: x[chosen] for name, x in columns.items()},
             }
 
-        old_size, rows = self.size, self._find_or_add(columns["keys"], whole)
+        old_size, rows = self.size, self.find_or_add(columns["keys"], whole)
         if (is_old := rows < old_size).any():
             for name in columns.keys() - {"keys"}:
                 self.columns[name].array[rows[is_old]] = columns[name][is_old]
-
-    def entries(
-        self, keys: np.ndarray, new_columns: NewColumns = lambda *_: {}
-    ) -> tuple[Columns, np.ndarray]:
-        """Adds the keys that are not here. Gives each column's array, and the keys' places in it.
-
-        Those are for changing entries in place, and hold until a key is added or removed.
-        """
-        places = self._find_or_add(keys, new_columns)
-        return {name: column.array for name, column in self.columns.items()}, places
 
     def remove(self, keys: np.ndarray) -> None:
         """Removes those of the keys that are here, and moves the last entries into the gaps."""
@@ -119,7 +109,11 @@ class Store:
         column.array[: self.size] = column.default
         return column
 
-    def _find_or_add(self, keys: np.ndarray, new_columns: NewColumns) -> np.ndarray:
+    def find_or_add(self, keys: np.ndarray, new_columns: NewColumns = lambda *_: {}) -> np.ndarray:
+        """Adds the keys that are not here, and gives the places of all of them in the columns.
+
+        Those are for changing entries in place, and hold until a key is removed.
+        """
         rows, positions = _loops.index.find_or_number(self._index, keys, self.size)
         if not len(positions):
             return rows

@@ -1,7 +1,6 @@
 """One worker's part of a dynamic table: what it holds."""
 
 import dataclasses
-import itertools
 import uuid
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import tensorflow as tf
 from weightbook.embeddings._table import columns, names
 from weightbook.embeddings._table.columns import Column, MappedColumn
 from weightbook.embeddings._table.host import eagerly_on_host
-from weightbook.embeddings._table.initial_rows import Initial, InitialRows
+from weightbook.embeddings._table.initial_rows import Initial
 from weightbook.embeddings._table.lock import Lock
 from weightbook.embeddings._table.partition import Partition
 from weightbook.embeddings._table.store import Store
@@ -21,8 +20,6 @@ from weightbook.embeddings._table.store import Store
 ROWS, WAITING = PARTS = "rows", "waiting"
 # The column of an optimizer's slot is named by this prefix and Keras's name for the slot.
 SLOT = "slot."
-
-_optimizer_ids = itertools.count(1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +95,7 @@ class Table:
         last_delta: The last delta that was saved from these rows, or applied to them.
         loaded_at_step: The value of `step` when the slots were last read from a file.
         optimizer_name: The class of optimizer that the slots are for, if that is known.
-        optimizer_id: Identifies the one optimizer that may train the table, or is 0.
+        optimizer_ids: Those of the optimizers that it was given to. Only the last may train it.
         recent_texts: The strings of the keys that recently had a gradient. A gradient carries
             only int64 keys, and the optimizer needs the string when it adds a row.
     """
@@ -107,8 +104,9 @@ class Table:
         self.name, self.options, self.partition = name, options, partition
         self.given_name = names.as_given(name)
         self.id, self.lock = uuid.uuid4().int >> 65, Lock()
-        self.initial = InitialRows(options.initial, options.width, options.dtype)
-        self.step = self.evicted = self.next_scan = self.optimizer_id = 0
+        self.initial = options.initial
+        self.step = self.evicted = self.next_scan = 0
+        self.optimizer_ids: list[int] = []
         self.key_dtype: str | None = None
         self.optimizer_name: str | None = None
         self.loaded_at_step: int | None = None
@@ -187,14 +185,15 @@ class Table:
         """Whether the slots come from a file, and no step has been taken since."""
         return self.loaded_at_step == self.step
 
-    def attach_optimizer(self, name: str, slots: dict[str, Slot]) -> int:
-        """Gives the table to a new optimizer, and returns the `optimizer_id` of its steps.
+    def attach_optimizer(self, optimizer_id: int, name: str, slots: dict[str, Slot]) -> None:
+        """Gives the table to an optimizer, unless that has had it already.
 
         The slots start afresh, unless they were just restored for the same class of optimizer.
         """
+        if optimizer_id in self.optimizer_ids:
+            return
         with self.lock:
             keep_values = self.is_freshly_loaded() and self.optimizer_name in (None, name)
             self.set_slots(slots, keep_values)
-            self.optimizer_name, self.optimizer_id = name, next(_optimizer_ids)
-            self.accumulated = []
-            return self.optimizer_id
+            self.optimizer_name, self.accumulated = name, []
+            self.optimizer_ids.append(optimizer_id)

@@ -13,13 +13,6 @@ def squared_norm(gradient: Any) -> tf.Tensor:
     return tf.cast(tf.reduce_sum(tf.square(gradient)), tf.float32)
 
 
-def scale(gradient: Any, factor: tf.Tensor) -> Any:
-    values = _values(gradient) * tf.cast(factor, gradient.dtype)
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
-    return values
-
-
 def all_finite(gradients: Sequence[Any]) -> tf.Tensor:
     """Whether the gradients of every replica are finite. Keras's own check makes them dense."""
     finite = [tf.reduce_all(tf.math.is_finite(_values(g))) for g in gradients if g is not None]

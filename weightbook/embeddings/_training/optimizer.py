@@ -1,6 +1,7 @@
 """`DynamicEmbeddingOptimizer`, which trains a model's tables beside its ordinary weights."""
 
 import functools
+import uuid
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -73,10 +74,9 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
                 "global_clipnorm. Pass a table_optimizer, which may have its own."
             )
         self.loss_scale_factor = self.optimizer.loss_scale_factor
-        ids_by_table: dict[Table, int] = {}
+        self._id = uuid.uuid4().int
         for inner in self._inner_optimizers():
             take_over_exchange(self, inner)
-        self._ids_by_table = lambda: ids_by_table  # Keras would track a dict, but not a function.
 
     def _optimizer_of_tables(self) -> keras.Optimizer:
         return self.table_optimizer or self.optimizer
@@ -93,18 +93,15 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
         self.optimizer.build(_ordinary(variables))
         if self.table_optimizer:
             self.table_optimizer.build([])
-        for variable in variables:
-            if isinstance(variable, TableVariable):
-                self._attach_to(variable.table)
+        self._attach_to([v.table for v in variables if isinstance(v, TableVariable)])
         super().build(list(variables))
 
-    def _attach_to(self, table: Table) -> int:
-        """Gives the table this optimizer's slots, once. Returns this optimizer's id there."""
-        ids = self._ids_by_table()
-        if table not in ids:
-            update = RowUpdate(self._optimizer_of_tables())
-            ids[table] = table.attach_optimizer(update.name, update.slots(table.options.width))
-        return ids[table]
+    def _attach_to(self, tables: list[Table]) -> RowUpdate:
+        """Gives each table this optimizer's slots, once. Returns what updates them."""
+        update = RowUpdate(self._optimizer_of_tables())
+        for table in tables:
+            table.attach_optimizer(self._id, update.name, update.slots(table.options.width))
+        return update
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
@@ -139,7 +136,7 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
             keras_optimizers.count_call(self.optimizer)
             return
         if clip_factor is not None:
-            dense_grads = [gradients.scale(g, clip_factor) for g in dense_grads]
+            dense_grads = [tf.scalar_mul(tf.cast(clip_factor, g.dtype), g) for g in dense_grads]
         with keras_optimizers.without_reduction(self.optimizer):
             self.optimizer.apply(dense_grads, [v for _, v in dense_pairs])
 
@@ -169,8 +166,8 @@ class DynamicEmbeddingOptimizer(keras.Optimizer):
         )
         vector = tf.stack([tf.cast(tf.convert_to_tensor(x), tf.float64) for x in numbers])
         step = table_step.Step(
-            RowUpdate(optimizer),
-            [self._attach_to(table) for table in tables],
+            self._attach_to(tables),
+            self._id,
             loss_scale * (self.optimizer.gradient_accumulation_steps or 1),
             *(optimizer.clipnorm, optimizer.global_clipnorm, optimizer.clipvalue),
         )

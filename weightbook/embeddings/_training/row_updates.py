@@ -35,15 +35,6 @@ class _Formula(NamedTuple):
     slots: Callable[[Any], dict[str, float]]
 
 
-class Change(NamedTuple):
-    """A table's batch of "keys" and "gradients", its columns, and the keys' places in those."""
-
-    table: Table
-    batch: Columns
-    columns: Columns
-    places: np.ndarray
-
-
 class RowUpdate:
     """The formula and the settings of one optimizer, which it does not hold on to.
 
@@ -83,24 +74,29 @@ class RowUpdate:
             learning_rate *= math.sqrt(share_2) / share_1
         return np.array([decay, learning_rate, *self._settings], dtype)
 
-    def apply(self, changes: list[Change], learning_rate: float, step: int) -> None:
-        """Takes the optimizer's step of this number, which counts from 1."""
+    def apply(
+        self, tables: list[Table], batches: list[Columns], learning_rate: float, step: int
+    ) -> None:
+        """Takes the optimizer's step of this number, which counts from 1.
+
+        A table's batch has "keys", their "gradients", and the "places" of their rows.
+        """
         settings = functools.cache(functools.partial(self._numbers, learning_rate, step))
         jobs, narrow = [], []
-        for change in changes:
-            grads, places = change.batch["gradients"], change.places
-            arrays = [change.columns[name] for name in self._names]
+        for table, batch in zip(tables, batches, strict=True):
+            grads, places = batch["gradients"], batch["places"]
+            arrays = [table.rows[name] for name in self._names]
             if arrays[0].dtype != grads.dtype:  # The loop then works on wider copies.
                 arrays = [array[places].astype(grads.dtype, copy=False) for array in arrays]
                 places = np.arange(len(places))
-                narrow.append((change, arrays))
+                narrow.append((table, batch, arrays))
             jobs += threads.split((grads, places, settings(grads.dtype), *arrays))
         threads.run(getattr(_loops.formulas, self._loop), jobs)
-        for (table, batch, columns, places), arrays in narrow:
-            if columns["values"].itemsize == 2:
+        for table, batch, arrays in narrow:
+            if table.rows["values"].itemsize == 2:
                 arrays[0] = _rounded(table, arrays[0].astype(np.float32, copy=False), batch["keys"])
             for name, array in zip(self._names, arrays, strict=True):
-                columns[name][places] = array
+                table.rows[name][batch["places"]] = array
 
 
 def _rounded(table: Table, values: np.ndarray, keys: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from weightbook.embeddings._storage import transfer
 from weightbook.embeddings._table import admission, calls, eviction, expiry, names, strings, threads
 from weightbook.embeddings._table.store import Columns
 from weightbook.embeddings._table.table import WAITING, Table
-from weightbook.embeddings._training.row_updates import Change, RowUpdate
+from weightbook.embeddings._training.row_updates import RowUpdate
 from weightbook.embeddings._training.table_variable import KEY_MASK
 
 # `Table.recent_texts` is emptied when it holds more strings than this, to bound its memory. It is
@@ -31,12 +31,12 @@ class Step:
     A batch has the columns "keys", "gradients" and, if the ids are strings, "texts".
 
     Attributes:
-        optimizer_ids: What each table's `attach_optimizer` returned.
+        optimizer_id: What the tables' `attach_optimizer` was given.
         divisor: Undoes loss scaling, and takes the mean of accumulated gradients.
     """
 
     update: RowUpdate
-    optimizer_ids: list[int]
+    optimizer_id: int
     divisor: float
     clipnorm: float | None
     global_clipnorm: float | None
@@ -66,8 +66,8 @@ class Step:
     def _run(self, tables: list[Table], numbers: np.ndarray, *arrays: np.ndarray) -> list[Any]:
         learning_rate, step, is_updating, other_squares = numbers.tolist()
         rest, parts = iter(arrays), []
-        for table, optimizer_id in zip(tables, self.optimizer_ids, strict=True):
-            if table.optimizer_id != optimizer_id:
+        for table in tables:
+            if table.optimizer_ids[-1] != self.optimizer_id:
                 raise ValueError(
                     f"Another optimizer has taken {table.name} over. Give a table one optimizer."
                 )
@@ -92,7 +92,9 @@ class Step:
             for table, batch in zip(tables, batches, strict=True):
                 if table.options.directory:  # A full disk must change no table.
                     transfer.reserve(table, batch["keys"])
-            self.update.apply(list(map(_admitted, tables, batches)), learning_rate, int(step))
+            self.update.apply(
+                tables, list(map(_admitted, tables, batches)), learning_rate, int(step)
+            )
             for table in tables:
                 if table.options.max_age:
                     expiry.expire(table, table.options.max_age)
@@ -115,8 +117,11 @@ class Step:
         return float(factors[0])
 
 
-def _admitted(table: Table, batch: Columns) -> Change:
-    """Counts the step, and gives a row to each key that is to have one."""
+def _admitted(table: Table, batch: Columns) -> Columns:
+    """Counts the step, and gives a row to each key that is to have one.
+
+    Returns the batch of those keys, with one more column for the "places" of their rows.
+    """
 
     def new_columns(positions: np.ndarray, keys: np.ndarray) -> Columns:
         given: Columns = {
@@ -128,10 +133,10 @@ def _admitted(table: Table, batch: Columns) -> Change:
     if WAITING in table.stores:
         batch = admission.admit(table, batch)
     table.log_change(batch["keys"])
-    columns, places = table.rows.entries(batch["keys"], new_columns)
-    if "usage" in columns:
-        admission.record_use(columns, places, table.step)
-    return Change(table, batch, columns, places)
+    places = table.rows.find_or_add(batch["keys"], new_columns)
+    if "usage" in table.rows.columns:
+        admission.record_use(table.rows, places, table.step)
+    return batch | {"places": places}
 
 
 def _take_texts(recent: Any, keys: tf.Tensor) -> tf.Tensor:
