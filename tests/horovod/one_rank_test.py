@@ -14,8 +14,8 @@ import weightbook as wb
 import weightbook.horovod.tensorflow as hvd
 from tests import helpers
 from weightbook.distribute._cluster import ranks
+from weightbook.distribute._cluster.discovery.cluster import Cluster
 from weightbook.distribute._cluster.world import World
-from weightbook.horovod import _ranks
 
 X = helpers.normal(8, 3)
 
@@ -47,10 +47,10 @@ class OneRankTest(helpers.TestCase):
             self.assertIsNone(ranks.process.cluster)
 
     def test_the_layout_of_uneven_hosts(self):
-        hosts, found = ["a", "a", "b", "c", "c"], []
+        cluster, found = Cluster(None, ["a:1", "a:2", "b:1", "c:1", "c:2"]), []
         for rank in range(5):
-            layout = _ranks._Ranks(World(workers=5, worker=rank), hosts)
-            with mock.patch.object(_ranks, "_ranks", layout):
+            world = World(workers=5, worker=rank)
+            with mock.patch.multiple(ranks.process, ranks=world, cluster=cluster):
                 found.append(
                     [hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size()]
                 )

@@ -3,16 +3,9 @@
 from weightbook.distribute import keras
 from weightbook.distribute._cluster.join import init
 from weightbook.distribute._cluster.world import local_rank, rank, size
+from weightbook.distribute._collectives import reduction as _reduction
 from weightbook.distribute._collectives.allreduce import allreduce, grouped_allreduce, reducescatter
-from weightbook.distribute._collectives.reduction import (
-    Adasum,
-    Average,
-    Compression,
-    Max,
-    Min,
-    Product,
-    Sum,
-)
+from weightbook.distribute._collectives.reduction import *  # noqa: F403
 from weightbook.distribute._collectives.transfer import (
     allgather,
     alltoall,
@@ -25,14 +18,7 @@ from weightbook.distribute._evaluation.vocabularies import Vocabularies
 from weightbook.distribute._training.trainer import prepare
 
 __all__ = [
-    "Adasum",
-    "Average",
     "CheckpointedEvaluator",
-    "Compression",
-    "Max",
-    "Min",
-    "Product",
-    "Sum",
     "Vocabularies",
     "allgather",
     "allreduce",
@@ -49,3 +35,4 @@ __all__ = [
     "reducescatter",
     "size",
 ]
+__all__ += _reduction.__all__

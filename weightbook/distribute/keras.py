@@ -12,27 +12,13 @@ import tensorflow as tf
 from weightbook.distribute._cluster.join import init
 from weightbook.distribute._cluster.world import local_rank, rank, size
 from weightbook.distribute._collectives import allreduce as _allreduce
+from weightbook.distribute._collectives import reduction as _reduction
 from weightbook.distribute._collectives import transfer as _transfer
-from weightbook.distribute._collectives.reduction import (
-    Adasum,
-    Average,
-    Compression,
-    Max,
-    Min,
-    Product,
-    ReduceOp,
-    Sum,
-)
+from weightbook.distribute._collectives.reduction import *  # noqa: F403
+from weightbook.distribute._collectives.reduction import Average, Compression, ReduceOp
 from weightbook.distribute._collectives.transfer import barrier, broadcast_variables
 
 __all__ = [
-    "Adasum",
-    "Average",
-    "Compression",
-    "Max",
-    "Min",
-    "Product",
-    "Sum",
     "allgather",
     "allreduce",
     "barrier",
@@ -44,6 +30,7 @@ __all__ = [
     "reducescatter",
     "size",
 ]
+__all__ += _reduction.__all__
 
 
 def allreduce(

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from weightbook.distribute._cluster.external_state import StandIn
+from weightbook.distribute._collectives.reduction import divided
 from weightbook.horovod import _gradients
 
 
@@ -38,7 +39,7 @@ class Accumulator:
 
         def step_and_clear() -> None:
             totals = [None if each is None else each.read_value() for each in sums]
-            step([_gradients.divided(x, self.passes if self.average else 1) for x in totals])
+            step([divided(x, self.passes if self.average else 1) for x in totals])
             for each in (each for each in sums if each is not None):
                 each.assign(tf.zeros_like(each))
 

@@ -4,7 +4,7 @@ A `name` only names the ops: calls are matched by their order. So `ignore_name_s
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,7 +14,6 @@ from weightbook.distribute import Average, Compression
 from weightbook.distribute._cluster.world import entered
 from weightbook.distribute._collectives import transfer
 from weightbook.distribute._collectives.reduction import ReduceOp
-from weightbook.distribute._collectives.rendezvous import MismatchError
 from weightbook.horovod import _ranks
 from weightbook.horovod._ranks import global_process_set
 
@@ -37,25 +36,10 @@ __all__ = [
 _as_python = tf.autograph.experimental.do_not_convert
 
 
-class _MismatchError(tf.errors.FailedPreconditionError, ValueError):
-    """Horovod raises the first of these types, and `weightbook.distribute` the second."""
-
-
-class _SplitsError(tf.errors.InvalidArgumentError, ValueError):
-    """The same, for splits that do not fit the rows."""
-
-
-@contextlib.contextmanager
-def among_ranks(process_set: Any = global_process_set) -> Iterator[None]:
+def among_ranks(process_set: Any = global_process_set) -> contextlib.AbstractContextManager[None]:
     """In this block, the collectives of `weightbook.distribute` count each process once."""
     _ranks.check_process_set(process_set)
-    try:
-        with entered(_ranks.world()):
-            yield
-    except MismatchError as error:
-        raise _MismatchError(None, None, str(error)) from None
-    except transfer.SplitsError as error:
-        raise _SplitsError(None, None, str(error)) from None
+    return entered(_ranks.world())
 
 
 @_as_python

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from weightbook.distribute import Average
 from weightbook.distribute._cluster.external_state import StandIn
-from weightbook.distribute._collectives.reduction import ReduceOp
+from weightbook.distribute._collectives.reduction import ReduceOp, divided
 from weightbook.horovod import _collectives, _ranks
 
 
@@ -98,9 +98,3 @@ def weights_of(local_layers: keras.Layer | Iterable[keras.Layer] | None) -> list
     if unbuilt := [layer.name for layer in layers if not layer.built]:
         raise ValueError(f"{unbuilt[0]} has no weights yet, to keep local. Build the model first.")
     return [variable for layer in layers for variable in layer.trainable_weights]
-
-
-def divided(gradient: Any, divisor: int) -> Any:
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(gradient.values / divisor, gradient.indices, gradient.dense_shape)
-    return gradient if gradient is None or divisor == 1 else gradient / divisor

@@ -1,6 +1,6 @@
 """`init`, and the questions that a script asks about its ranks."""
 
-import dataclasses
+import collections
 import functools
 from typing import Any
 
@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from weightbook._compat import keras_training
 from weightbook.distribute._cluster.ranks import init_ranks
-from weightbook.distribute._cluster.world import World
+from weightbook.distribute._cluster.world import World, process
 from weightbook.horovod import _keras_2, _unsupported
 
 # What both of Horovod's modules have. Only the one for TensorFlow also has `rank_op` and its like.
@@ -26,17 +26,6 @@ __all__ = [
     "shutdown",
     "size",
 ]
-
-
-@dataclasses.dataclass
-class _Ranks:
-    """What `init` has found: the processes, and the host of each."""
-
-    world: World | None = None
-    hosts: list[str] = dataclasses.field(default_factory=list)
-
-
-_ranks = _Ranks()
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
@@ -56,9 +45,9 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     for argument, value in ("comm", comm), ("process_sets", process_sets):
         if value is not None and value != []:
             _unsupported.refuse_process_sets(argument, value)
-    _ranks.world, _ranks.hosts = init_ranks()
+    process.ranks = init_ranks()
     _keras_2.accept_horovods_calls()
-    if _ranks.world.workers > 1:
+    if process.ranks.workers > 1:
         _keep_xla_off()
 
 
@@ -75,7 +64,7 @@ def shutdown() -> None:
     >>> hvd.is_initialized()
     False
     """
-    _ranks.world = None
+    process.ranks = None
 
 
 def is_initialized() -> bool:
@@ -84,7 +73,7 @@ def is_initialized() -> bool:
     >>> hvd.is_initialized()
     True
     """
-    return _ranks.world is not None
+    return process.ranks is not None
 
 
 def check_process_set(process_set: Any) -> None:
@@ -93,9 +82,9 @@ def check_process_set(process_set: Any) -> None:
 
 
 def world() -> World:
-    if _ranks.world is None:
+    if process.ranks is None:
         raise ValueError("Horovod has not been initialized. Call hvd.init() first.")
-    return _ranks.world
+    return process.ranks
 
 
 def rank() -> int:
@@ -124,7 +113,7 @@ def local_rank() -> int:
     >>> if gpus:
     ...     tf.config.set_visible_devices(gpus[hvd.local_rank()], "GPU")
     """
-    return _ranks.hosts[: rank()].count(_ranks.hosts[rank()])
+    return world().local_worker
 
 
 def local_size() -> int:
@@ -133,7 +122,7 @@ def local_size() -> int:
     >>> hvd.local_size()
     1
     """
-    return _ranks.hosts.count(_ranks.hosts[rank()])
+    return _processes_by_host()[world().machines[rank()]]
 
 
 def cross_rank() -> int:
@@ -142,7 +131,7 @@ def cross_rank() -> int:
     >>> hvd.cross_rank()
     0
     """
-    return _hosts_with_this_local_rank().index(_ranks.hosts[rank()])
+    return _hosts_with_this_local_rank().index(world().machines[rank()])
 
 
 def cross_size() -> int:
@@ -160,13 +149,16 @@ def is_homogeneous() -> bool:
     >>> hvd.is_homogeneous()
     True
     """
-    own = local_size()
-    return all(_ranks.hosts.count(host) == own for host in set(_ranks.hosts))
+    return len(set(_processes_by_host().values())) == 1
+
+
+def _processes_by_host() -> collections.Counter[str]:
+    return collections.Counter(world().machines)
 
 
 def _hosts_with_this_local_rank() -> list[str]:
     own = local_rank()
-    return [host for host in dict.fromkeys(_ranks.hosts) if _ranks.hosts.count(host) > own]
+    return [host for host, count in _processes_by_host().items() if count > own]
 
 
 def rank_op(name: str | None = None) -> tf.Tensor:

@@ -21,7 +21,6 @@ from weightbook.distribute._cluster import watchdog
 from weightbook.distribute._cluster.discovery import sockets
 from weightbook.distribute._cluster.world import (
     World,
-    cluster_of,
     known_world,
     lost_worker_message,
     worker_timeout,
@@ -67,7 +66,7 @@ def write(world: World, path: str, save: Callable[[str], Any]) -> Any:
     key = f"weightbook/write/{position}-{_writes_after[position]}"
     if world.worker == 0:
         atexit.unregister(_stay_until_read)
-        atexit.register(_stay_until_read, key, cluster_of(world).addresses)
+        atexit.register(_stay_until_read, key, world.addresses)
         try:
             result = outside_scope(save, path)
         except Exception as error:

@@ -11,7 +11,7 @@ from concurrent import futures
 from weightbook._compat import tf_collectives
 from weightbook.distribute._cluster import join, nccl
 from weightbook.distribute._cluster.discovery import cluster as discovery
-from weightbook.distribute._cluster.world import World, cluster_of, process
+from weightbook.distribute._cluster.world import World, process
 
 # `weightbook launch` gives each worker a share of the GPUs, and lists all of them in this variable.
 _ALL_GPUS = "WEIGHTBOOK_GPUS"
@@ -27,17 +27,17 @@ def join_when_tensorflow_starts() -> None:
     tf_collectives.before_starting_alone(_join)
 
 
-def init_ranks() -> tuple[World, list[str]]:
-    """Finds the other workers. Returns the world of processes, and the host of each."""
+def init_ranks() -> World:
+    """Finds the other workers. Returns the world of processes."""
     if process.world.strategy is not None and process.world.workers > 1:
-        return process.world.of_workers, cluster_of(process.world).hosts
+        return process.world.of_workers
     cluster = _find_cluster()
     if not cluster.has_other_workers:
-        return World(), ["localhost"]
+        return World()
     join.check_not_started()
     join_when_tensorflow_starts()
     process.world = _world_of_processes(cluster)
-    return process.world, cluster.hosts
+    return process.world
 
 
 def _find_cluster() -> discovery.Cluster:

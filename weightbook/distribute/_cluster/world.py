@@ -71,6 +71,21 @@ class World:
             return int(tf.distribute.get_replica_context().replica_id_in_sync_group)
 
     @property
+    def addresses(self) -> list[str]:
+        """Each worker's host and port. A worker that is alone has no port."""
+        return process.cluster.addresses if self.workers > 1 and process.cluster else ["localhost:"]
+
+    @property
+    def machines(self) -> list[str]:
+        """Each worker's host name or IP address."""
+        return [address.rpartition(":")[0] for address in self.addresses]
+
+    @property
+    def local_worker(self) -> int:
+        """This worker's number among those on its machine."""
+        return self.machines[: self.worker].count(self.machines[self.worker])
+
+    @property
     def of_workers(self) -> "World":
         """The world in which each worker counts once, however many replicas it has."""
         return World(None, self.devices[:1], self.workers, self.worker)
@@ -82,13 +97,15 @@ class _Process:
 
     Attributes:
         world: Who takes part in a collective. After Horovod's `init`, it has no strategy.
+        ranks: Horovod's world of processes, from its `init` until its `shutdown`.
         timeout: The user's timeout, in seconds.
-        cluster: The workers that TF_CONFIG or a launcher has named.
+        cluster: The workers that TF_CONFIG, a launcher or a strategy has named.
         strategy: The strategy that started TensorFlow's server.
         uses_nccl: Whether Horovod's ranks have a GPU each, on which they combine floats.
     """
 
     world: World = dataclasses.field(default_factory=World)
+    ranks: World | None = None
     timeout: float | None = None
     cluster: discovery.Cluster | None = None
     strategy: tf.distribute.Strategy | None = None
@@ -116,6 +133,7 @@ def world_of(strategy: tf.distribute.Strategy | None) -> World:
     worker = contexts[0].replica_id_in_sync_group // len(devices)
     # A process belongs to one cluster at most, so a strategy made without `init` counts as well.
     process.world = World(strategy, devices, workers, worker)
+    process.cluster = discovery.described_by(strategy.cluster_resolver)
     return process.world
 
 
@@ -177,14 +195,6 @@ def has_other_workers() -> bool:
     return process.world.workers > 1
 
 
-def cluster_of(world: World) -> discovery.Cluster:
-    """The cluster of a world that has several workers."""
-    strategy = world.strategy or process.world.strategy
-    cluster = discovery.described_by(strategy.cluster_resolver) if strategy else process.cluster
-    assert cluster is not None
-    return cluster
-
-
 def worker_timeout() -> float:
     """How many seconds a worker waits for the others."""
     setting = os.environ.get(_TIMEOUT_VARIABLE) or _DEFAULT_TIMEOUT_SECONDS
@@ -236,8 +246,5 @@ def local_rank() -> int:
     >>> wb.distribute.local_rank()
     0
     """
-    world, earlier_workers = current_world(), 0
-    if world.workers > 1:
-        hosts = cluster_of(world).hosts
-        earlier_workers = hosts[: world.worker].count(hosts[world.worker])
-    return earlier_workers * len(world.devices) + world.rank - world.first_rank
+    world = current_world()
+    return world.local_worker * len(world.devices) + world.rank - world.first_rank

@@ -16,8 +16,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-_SEQUENCES: dict[str, Any] = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
-_MAPPINGS: dict[str, Any] = {cls.__name__: cls for cls in (dict, collections.OrderedDict)}
+_CONTAINERS: dict[str, Any] = {
+    cls.__name__: cls for cls in (list, tuple, set, frozenset, dict, collections.OrderedDict)
+}
 
 
 def encode(value: Any) -> bytes:
@@ -39,10 +40,9 @@ def _describe(value: Any, buffers: list[bytes]) -> Any:
     cls = type(value)
     if value is None or cls in (bool, int, float, str):
         return value
-    if cls in _SEQUENCES.values():
-        return [cls.__name__, [_describe(item, buffers) for item in value]]
-    if cls in _MAPPINGS.values():
-        return [cls.__name__, [[_describe(x, buffers) for x in item] for item in value.items()]]
+    if cls in _CONTAINERS.values():
+        items = value.items() if isinstance(value, dict) else value
+        return [cls.__name__, [_describe(item, buffers) for item in items]]
     if cls is argparse.Namespace:
         return ["Namespace", _describe(vars(value), buffers)]
     if isinstance(value, pathlib.Path):
@@ -69,10 +69,8 @@ def _describe(value: Any, buffers: list[bytes]) -> Any:
 
 def _rebuild(tree: Any, stream: io.BytesIO) -> Any:
     match tree:
-        case [name, items] if name in _SEQUENCES:
-            return _SEQUENCES[name]([_rebuild(item, stream) for item in items])
-        case [name, items] if name in _MAPPINGS:
-            return _MAPPINGS[name]([[_rebuild(x, stream) for x in item] for item in items])
+        case [name, items] if name in _CONTAINERS:
+            return _CONTAINERS[name]([_rebuild(item, stream) for item in items])
         case ["Namespace", attributes]:
             return argparse.Namespace(**_rebuild(attributes, stream))
         case ["Path", text]:

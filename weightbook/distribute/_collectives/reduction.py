@@ -14,6 +14,9 @@ from weightbook.distribute._cluster.world import World
 from weightbook.distribute._collectives import collective_ops, rendezvous
 from weightbook.distribute._collectives.rendezvous import Rendezvous, Request, shape_of
 
+# Each public module that has `allreduce` also has these names.
+__all__ = ["Adasum", "Average", "Compression", "Max", "Min", "Product", "Sum"]
+
 
 class ReduceOp(enum.Enum):
     """How `allreduce` combines the replicas' values.
@@ -141,11 +144,16 @@ def scaled(tensor: tf.Tensor, factor: float) -> tf.Tensor:
     return tf.cast(tf.cast(tensor, wide) * float(factor), tensor.dtype)
 
 
-def divided(tensor: tf.Tensor, divisor: int) -> tf.Tensor:
-    """`tensor / divisor` in the tensor's type. Unlike `scaled`, it is exact for large integers."""
-    if divisor == 1:
+def divided(tensor: Any, divisor: int) -> Any:
+    """`tensor / divisor` in the tensor's type. Unlike `scaled`, it is exact for large integers.
+
+    It also takes the other forms of a gradient, which are `tf.IndexedSlices` and None.
+    """
+    if tensor is None or divisor == 1:
         return tensor
-    if tensor.dtype.is_floating:
+    if isinstance(tensor, tf.IndexedSlices):
+        return tf.IndexedSlices(divided(tensor.values, divisor), tensor.indices, tensor.dense_shape)
+    if not tensor.dtype.is_integer:
         return tensor / divisor
     return tf.cast(tf.truncatediv(tf.cast(tensor, tf.int64), divisor), tensor.dtype)
 

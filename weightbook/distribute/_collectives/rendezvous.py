@@ -29,8 +29,8 @@ _COUNTS_START = _SIZES_START + _SHOWN_SIZES
 _HASH_OFFSET = 2**20 + 7
 
 
-class MismatchError(ValueError):
-    """The replicas did not make the same call."""
+class _MismatchError(tf.errors.FailedPreconditionError, ValueError):
+    """The replicas did not make the same call. Code written for Horovod catches the first type."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -174,8 +174,9 @@ def _check_equal(headers: np.ndarray, first_rank: int = 0) -> np.bool_:
 
     for row in range(1, len(headers)):
         if (headers[row, :_COUNTS_START] != headers[0, :_COUNTS_START]).any():
-            raise MismatchError(
+            problem = (
                 f"Mismatched collective: {describe(0)}, and {describe(row)}. Every replica "
                 "must make the same calls in the same order, with the same shapes and types."
             )
+            raise _MismatchError(None, None, problem)
     return np.True_  # tf.numpy_function needs a result.

@@ -25,8 +25,8 @@ _PIECE_BYTES = 2**27
 _FAILED = b"!"
 
 
-class SplitsError(ValueError):
-    """The splits of `alltoall` do not fit its rows."""
+class _SplitsError(tf.errors.InvalidArgumentError, ValueError):
+    """The splits of `alltoall` do not fit its rows. Horovod raises the first type."""
 
 
 @tf.autograph.experimental.do_not_convert
@@ -252,11 +252,11 @@ def _checked_splits(world: World, tensor: tf.Tensor, splits: Any) -> tf.Tensor:
         problem = f"splits must be {world.size} integers from 0 up, which add up to the rows."
         splits = tf.convert_to_tensor(splits)
         if not splits.dtype.is_integer or not splits.shape.is_compatible_with([world.size]):
-            raise SplitsError(problem)
+            raise _SplitsError(None, None, problem)
         splits = tf.cast(tf.ensure_shape(splits, [world.size]), tf.int64)
     valid = tf.reduce_all(splits >= 0) & (tf.reduce_sum(splits) == length)
     if tf.executing_eagerly() and not valid:
-        raise SplitsError(problem)
+        raise _SplitsError(None, None, problem)
     with tf.control_dependencies([tf.debugging.Assert(valid, [problem])]):
         return tf.identity(splits)
 

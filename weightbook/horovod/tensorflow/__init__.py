@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from weightbook.distribute import Adasum, Average, Compression, Max, Min, Product, Sum
 from weightbook.distribute._cluster import ranks as _joining
+from weightbook.distribute._collectives import reduction as _reduction
+from weightbook.distribute._collectives.reduction import *  # noqa: F403
 from weightbook.horovod import _built, _collectives, _ranks, _unsupported
 from weightbook.horovod._batch_norm import SyncBatchNormalization
 from weightbook.horovod._built import *  # noqa: F403
@@ -15,16 +16,9 @@ from weightbook.horovod._tape import DistributedGradientTape, PartialDistributed
 from weightbook.horovod.tensorflow import keras
 
 __all__ = [
-    "Adasum",
-    "Average",
-    "Compression",
     "DistributedGradientTape",
     "DistributedOptimizer",
-    "Max",
-    "Min",
     "PartialDistributedGradientTape",
-    "Product",
-    "Sum",
     "SyncBatchNormalization",
     "keras",
     "local_rank_op",
@@ -35,6 +29,7 @@ __all__ = [
 __all__ += _built.__all__
 __all__ += _collectives.__all__
 __all__ += _ranks.__all__
+__all__ += _reduction.__all__
 
 # Already now, because a script may run TensorFlow before it calls `init`.
 _joining.join_when_tensorflow_starts()

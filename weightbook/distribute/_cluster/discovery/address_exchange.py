@@ -53,8 +53,9 @@ def _ask(launch: Launch, own_port: int, timeout: float) -> dict[str, Any] | None
 def _collect(launch: Launch, own_port: int, timeout: float) -> list[str]:
     connections: dict[int, socket.socket] = {}
     ports, deadline = {0: own_port}, time.monotonic() + timeout
+    remedy = "Give all ranks another MASTER_PORT (with torchrun, --master-port)."
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(_listen(launch))
+        server = stack.enter_context(sockets.listen(launch.host, launch.port, remedy))
         while len(ports) < launch.size and (seconds := deadline - time.monotonic()) > 0:
             server.settimeout(seconds)
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
@@ -92,16 +93,6 @@ def hosts_of_ranks(ends: list[tuple[str, str]]) -> list[str]:
 
     first = next((near for near, far in ends if not is_neighbour(near, far)), sockets.LOOPBACK)
     return [first, *(first if is_neighbour(near, far) else far for near, far in ends)]
-
-
-def _listen(launch: Launch) -> socket.socket:
-    try:
-        return sockets.listen(launch.host, launch.port)
-    except OSError as error:
-        raise OSError(
-            f"Rank 0 cannot listen on port {launch.port}: {error.strerror}. Give all ranks "
-            "another MASTER_PORT (with torchrun, --master-port)."
-        ) from error
 
 
 def _problem_with(greeting: dict[str, Any], launch: Launch, ports: dict[int, int]) -> str | None:

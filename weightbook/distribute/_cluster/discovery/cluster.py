@@ -41,12 +41,8 @@ class Cluster:
         return resolver.cluster_spec().task_address(resolver.task_type, resolver.task_id)
 
     @property
-    def hosts(self) -> list[str]:
-        return [address.rpartition(":")[0] for address in self.addresses]
-
-    @property
     def _all_hosts(self) -> list[str]:
-        """Also those of jobs that do not train."""
+        """Those of all jobs, also of jobs that do not train."""
         jobs = self.resolver.cluster_spec().as_dict().values()
         return list(dict.fromkeys(a.rpartition(":")[0].strip("[]") for job in jobs for a in job))
 
@@ -104,13 +100,7 @@ class Cluster:
         ports.unblock(self._port)
         if self.reservation:
             self.reservation.close()
-        try:
-            return sockets.listen(host, self._port)
-        except OSError as error:
-            raise OSError(
-                f"This worker cannot listen at {self.own_address}: {error.strerror}. Give it a "
-                "free port."
-            ) from error
+        return sockets.listen(host, self._port, "Give it a free port.")
 
 
 def described_by(resolver: Any = None) -> Cluster:

@@ -11,14 +11,22 @@ RETRY_SECONDS = 0.1
 CONNECT_SECONDS = 1.0
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """A server on loopback if `host` is loopback, and otherwise on every interface."""
-    if is_loopback(host):
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
-    if not socket.has_dualstack_ipv6():
-        return socket.create_server(("", port))
-    return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+def listen(host: str, port: int, remedy: str) -> socket.socket:
+    """A server on loopback if `host` is loopback, and otherwise on every interface.
+
+    `remedy` tells the user how to choose another port.
+    """
+    try:
+        if is_loopback(host):
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            return socket.create_server((host, port), family=family)
+        if not socket.has_dualstack_ipv6():
+            return socket.create_server(("", port))
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    except OSError as error:
+        raise OSError(
+            f"This worker cannot listen at {as_address(host, port)}: {error.strerror}. {remedy}"
+        ) from error
 
 
 def is_loopback(host: str) -> bool:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from weightbook.distribute import Adasum, Average, Compression, Max, Min, Product, Sum
+from weightbook.distribute._collectives import reduction as _reduction
+from weightbook.distribute._collectives.reduction import *  # noqa: F403
 from weightbook.horovod import _built, _ranks, _unsupported
 from weightbook.horovod._batch_norm import SyncBatchNormalization
 from weightbook.horovod._built import *  # noqa: F403
@@ -24,15 +25,8 @@ from weightbook.horovod.tensorflow.keras._functions import (
 )
 
 __all__ = [
-    "Adasum",
-    "Average",
-    "Compression",
     "DistributedOptimizer",
-    "Max",
-    "Min",
     "PartialDistributedOptimizer",
-    "Product",
-    "Sum",
     "SyncBatchNormalization",
     "allgather",
     "allgather_object",
@@ -47,6 +41,7 @@ __all__ = [
 ]
 __all__ += _built.__all__
 __all__ += _ranks.__all__
+__all__ += _reduction.__all__
 
 
 def __getattr__(name: str) -> Any:
