@@ -23,6 +23,10 @@ class ReleasedApiTest(absltest.TestCase):
     def test_released_names_and_signatures_still_work(self):
         self.assertEmpty(list(signatures.python_changes(RELEASED["python"])))
 
+    def test_horovods_modules_are_among_the_released_names(self):
+        modules = "tensorflow", "tensorflow.keras", "tensorflow.keras.callbacks"
+        self.assertContainsSubset([f"horovod.{name}" for name in modules], RELEASED["python"])
+
     def test_released_flags_still_work(self):
         current = signatures.command_flags()
         self.assertEmpty(list(signatures.flag_changes(RELEASED["command"], current)))
