@@ -8,7 +8,11 @@ from absl.testing import absltest
 
 from tests import helpers
 from weightbook.kernels import _first_use
-from weightbook.kernels._triton import jobs
+from weightbook.kernels._triton import calls, jobs
+
+
+def kernels_of(launches):
+    return [(call.kernel, [x.dtype.name for x in (*ins, *outs)]) for call, ins, outs in launches]
 
 
 @helpers.quick
@@ -25,10 +29,10 @@ class ShrinkingTest(absltest.TestCase):
             ):
                 trial = _first_use._Trial(job, (values, second), options)
                 trial.shrink()
-                small, own, tried = trial.specs(trial.sizes), *(_first_use._Planner() for _ in "ab")
+                small, own, tried = trial.specs(trial.sizes), *(calls.Recorder() for _ in "ab")
                 job(own, values, second, **options)
                 job(tried, *small, **options)
-                self.assertEqual(tried.kernels, own.kernels)
+                self.assertEqual(kernels_of(tried), kernels_of(own))
                 sizes.append(math.prod(small[0].shape))
         self.assertLess(np.median(sizes), 2**20, sorted(sizes))
 

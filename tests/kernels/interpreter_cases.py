@@ -65,7 +65,7 @@ class InterpreterCases(tf.test.TestCase, parameterized.TestCase):
 
         labels = "2051", "x0 ", "37x36", "19x50", "3x5x7", "width 64", "no "
         chosen = [p for p in problems.to_check() if any(word in p.label for word in labels)]
-        self.assertLen({problem.job for problem in chosen}, 7)
+        self.assertLen({(problem.job, len(problem.operands)) for problem in chosen}, 7)
         with mock.patch.object(tiling, "_GUESSED_PROGRAMS", 2):
             for problem in chosen:
                 job = getattr(jobs, problem.job)

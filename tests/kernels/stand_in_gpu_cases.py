@@ -95,7 +95,7 @@ class StandInGpuCases(tf.test.TestCase, parameterized.TestCase):
 
     def test_each_job_passes_a_trial_on_each_gpu_before_its_first_use(self):
         caught = self.with_trials()
-        for problem in {problem.job: problem for problem in one_of_each()}.values():
+        for problem in {(p.job, len(p.operands)): p for p in one_of_each()}.values():
             launches.clear()
             solve = tf.function(functools.partial(on_tensorflow.solve, problem), autograph=False)
             solve.get_concrete_function(*map(tf.constant, problem.operands))

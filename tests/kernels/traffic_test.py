@@ -30,7 +30,7 @@ def random_problems(rng):
         layout = (max(16, layout[0] // 16), layout[1], layout[2])
         values, indices = array(layout, dtype), array(layout, "uint8")
         grouping, codebooks = (array(layout[1], "i8"), array(layout[1], "f4")), array((2, k), dtype)
-        yield Problem("snap_in_groups", label, (values, codebooks, *grouping), {"gather": True})
+        yield Problem("snap", label, (values, codebooks, *grouping), {"gather": True})
         options = {"count": 2, "k": k}
         yield Problem("centroid_gradient_in_groups", label, (values, indices, *grouping), options)
 

@@ -30,7 +30,7 @@ def nearest_centroid(values: Any, centroids: Any, axis: Axis = None) -> tf.Tenso
     Returns:
         Indices in the shape of `values`: uint8 up to 256 centroids, else uint16.
     """
-    return _snap(values, centroids, axis, gather=False)[0]
+    return snap(values, centroids, axis, gather=False)[0]
 
 
 @tf.autograph.experimental.do_not_convert
@@ -45,7 +45,7 @@ def snap_to_centroids(
 
     On a GPU, this reads the values once for both results.
     """
-    indices, snapped = _snap(values, centroids, axis, gather=True)
+    indices, snapped = snap(values, centroids, axis, gather=True)
     return indices, snapped
 
 
@@ -103,13 +103,15 @@ def centroid_gradient(
     return tf.reshape(sums, [number_of_clusters]) if axis is None else sums
 
 
-def _snap(values: Any, centroids: Any, axis: Axis, gather: bool) -> list[tf.Tensor]:
+@tf.autograph.experimental.do_not_convert
+def snap(values: Any, centroids: Any, axis: Axis, *grouping: Any, gather: bool) -> list[tf.Tensor]:
+    """`grouping` is the `groups` and `scales` of `Codebooks`, if channels share their centroids."""
     values = tf.convert_to_tensor(values)
     if not values.dtype.is_floating:
         raise ValueError(f"values must be floating-point; got {values.dtype.name}. Cast them.")
     layout = _layout.layout_of(values, axis)
     centroids = tf.convert_to_tensor(centroids, dtype_hint=values.dtype)
-    codebooks = _layout.as_codebooks(centroids, layout[1], axis)
-    operands = _layout.reshaped(values, layout), codebooks
+    codebooks = centroids if grouping else _layout.as_codebooks(centroids, layout[1], axis)
+    operands = _layout.reshaped(values, layout), codebooks, *grouping
     results = _dispatch.run(jobs.snap, xla_nearest.snap, *operands, gather=gather)
     return [tf.reshape(result, _layout.shape_of(values)) for result in results]

@@ -12,7 +12,6 @@ from weightbook.kernels import _centroids, _dispatch, _layout
 from weightbook.kernels._layout import Axis
 from weightbook.kernels._triton import jobs
 from weightbook.kernels._xla import gather as xla_gather
-from weightbook.kernels._xla import nearest as xla_nearest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,15 +32,11 @@ class Codebooks:
 
     def nearest(self, values: tf.Tensor) -> tf.Tensor:
         """The index of the centroid that is nearest to each value over its channel's scale."""
-        if self.groups is None:
-            return _centroids.nearest_centroid(values, self.centroids, self.axis)
-        return self._snap_in_groups(values, gather=False)[0]
+        return self._snap(values, gather=False)[0]
 
     def snap(self, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The result of `nearest`, and those centroids times the scales."""
-        if self.groups is None:
-            return _centroids.snap_to_centroids(values, self.centroids, self.axis)
-        indices, snapped = self._snap_in_groups(values, gather=True)
+        indices, snapped = self._snap(values, gather=True)
         return indices, snapped
 
     def gradient(self, gradient: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
@@ -60,9 +55,6 @@ class Codebooks:
         dtype = tf.int64 if self.groups is None else tf.float32
         return self.gradient(tf.cast(counted, dtype), indices)
 
-    def _snap_in_groups(self, values: tf.Tensor, gather: bool) -> list[tf.Tensor]:
-        laid_out = _layout.reshaped(values, _layout.layout_of(values, self.axis))
-        operands = laid_out, self.centroids, self.groups, self.scales
-        versions = jobs.snap_in_groups, xla_nearest.snap_in_groups
-        results = _dispatch.run(*versions, *operands, gather=gather)
-        return [tf.reshape(result, _layout.shape_of(values)) for result in results]
+    def _snap(self, values: tf.Tensor, gather: bool) -> list[tf.Tensor]:
+        grouping = () if self.groups is None else (self.groups, self.scales)
+        return _centroids.snap(values, self.centroids, self.axis, *grouping, gather=gather)

@@ -11,17 +11,16 @@ import functools
 import itertools
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from weightbook._base import flags
 from weightbook._compat import tf_functions
-from weightbook.kernels import _backend, _first_use, _variables
+from weightbook.kernels import _backend, _first_use
+from weightbook.kernels._first_use import Job, Specs
 from weightbook.kernels._triton import calls, jobs, tile_sizes
-
-Job = Callable[..., Sequence[tf.Tensor]]
 
 _FLOATS = {tf.float32, tf.float16, tf.bfloat16}
 _INTEGERS = {tf.uint8, tf.uint16, tf.int32, tf.int64}
@@ -29,9 +28,12 @@ _INTEGERS = {tf.uint8, tf.uint16, tf.int32, tf.int64}
 _has_warned = threading.Event()
 
 
-class _Target(NamedTuple):
-    """All that a traced job depends on, apart from its arguments."""
+class _Request(NamedTuple):
+    """All that a traced job depends on, apart from its operands."""
 
+    triton_job: Job
+    xla_job: Job
+    options: tuple[tuple[str, Any], ...]
     architecture: int
     setting: str
     tile_sizes: tile_sizes.TileSizes
@@ -45,26 +47,21 @@ def run(triton_job: Job, xla_job: Job, *operands: Any, **options: Any) -> Sequen
     if not uses_triton():
         return xla_job(*operands, **options)
     # A jitted function can read a variable only on its own device, so the job goes to the variable.
-    home = _variables.device_of(operands)
+    home = next((x.handle.device for x in operands if isinstance(x, tf.Variable)), "")
     with tf.device(home) if home else contextlib.nullcontext():
         on_host = tf.DeviceSpec.from_string(home).device_type == "CPU"
         if on_host or not _triton_accepts(triton_job, operands):
             return xla_job(*operands, **options)
-        return _run_in_triton(triton_job, xla_job, operands, options)
-
-
-def _run_in_triton(
-    triton_job: Job, xla_job: Job, operands: Sequence[Any], options: dict[str, Any]
-) -> Sequence[tf.Tensor]:
-    specs = tuple((tf.TensorSpec(x.shape, x.dtype), isinstance(x, tf.Variable)) for x in operands)
-    target = _Target(_backend.architecture(gpus()), _backend.setting(), tile_sizes.current())
-    function = _jitted(triton_job, xla_job, specs, target, **options)
-    if function is None:
-        return xla_job(*operands, **options)
-    # A variable is passed as its handle. Once it has had a sparse update, TensorFlow copies the
-    # whole variable for each read outside the jitted function.
-    inputs = [x.handle if isinstance(x, tf.Variable) else tf.stop_gradient(x) for x in operands]
-    return function(*inputs)
+        target = _backend.architecture(gpus()), _backend.setting(), tile_sizes.current()
+        request = _Request(triton_job, xla_job, tuple(options.items()), *target)
+        specs = tuple(tf.TensorSpec(x.shape, x.dtype) for x in operands)
+        function = _jitted(request, specs, tuple(isinstance(x, tf.Variable) for x in operands))
+        if function is None:
+            return xla_job(*operands, **options)
+        # A variable is passed as its handle. Once it has had a sparse update, TensorFlow copies the
+        # whole variable for each read outside the jitted function.
+        inputs = [x.handle if isinstance(x, tf.Variable) else tf.stop_gradient(x) for x in operands]
+        return function(*inputs)
 
 
 def uses_triton() -> bool:
@@ -118,43 +115,27 @@ def _triton_accepts(job: Job, operands: Sequence[Any]) -> bool:
 
 # The bound keeps a program that meets ever new shapes from holding all their graphs.
 @functools.lru_cache(maxsize=1024)
-def _jitted(
-    triton_job: Job,
-    xla_job: Job,
-    specs: tuple[tuple[tf.TensorSpec, bool], ...],
-    target: _Target,
-    **options: Any,
-) -> Job | None:
-    """Traces a job, or gives None if Triton cannot compile it, or it fails its trial.
-
-    `specs` says of each operand what it is, and whether it comes as a handle.
-    """
-    trace = functools.partial(_trace, triton_job, xla_job, target, options)
-    operands, are_handles = zip(*specs, strict=True)
+def _jitted(request: _Request, specs: Specs, are_handles: tuple[bool, ...]) -> Job | None:
+    """Traces a job, or gives None if Triton cannot compile it, or it fails its trial."""
+    triton_job, xla_job, options, _, setting, _ = request
+    trace = functools.partial(_trace, request)
     try:
         # The setting "triton" gets the kernels as they are, which is how the command checks them.
-        is_tried = target.setting == "auto"
-        fault = is_tried and _first_use.fault(triton_job, xla_job, operands, options, trace)
+        is_tried = setting == "auto"
+        fault = is_tried and _first_use.fault(triton_job, xla_job, specs, dict(options), trace)
         if not fault:
-            return trace(operands, are_handles)
+            return trace(specs, are_handles)
     except calls.CompileError as error:
         fault = str(error)
     _fall_back(fault)
     return None
 
 
-def _trace(
-    triton_job: Job,
-    xla_job: Job,
-    target: _Target,
-    options: dict[str, Any],
-    specs: Sequence[tf.TensorSpec],
-    are_handles: Sequence[bool] = (),
-) -> Job:
+def _trace(request: _Request, specs: Specs, are_handles: Sequence[bool] = ()) -> Job:
     from weightbook.kernels._triton import custom_call  # It imports Triton.
 
-    allow_cpu = target.setting == "auto"
-    launcher = custom_call.Launcher(target.architecture, allow_cpu)
+    options, allow_cpu = dict(request.options), request.setting == "auto"
+    launcher = custom_call.Launcher(request.architecture, allow_cpu)
 
     def job(*inputs: tf.Tensor) -> Sequence[tf.Tensor]:
         operands = [
@@ -165,14 +146,14 @@ def _trace(
             operand.set_shape(spec.shape)
 
         def in_triton() -> list[tf.Tensor]:
-            return list(triton_job(launcher, *operands, **options))
+            return list(request.triton_job(launcher, *operands, **options))
 
         def in_xla() -> list[tf.Tensor]:
-            return list(xla_job(*operands, **options))
+            return list(request.xla_job(*operands, **options))
 
         return tf.cond(custom_call.is_cuda(), in_triton, in_xla) if allow_cpu else in_triton()
 
-    job.__name__ = triton_job.__name__
+    job.__name__ = request.triton_job.__name__
     handle = tf.TensorSpec([], tf.resource)
     # The function is cached, so it must belong neither to the caller's graph nor to its device.
     with tf.init_scope(), tf.device(None):

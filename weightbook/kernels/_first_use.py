@@ -21,8 +21,7 @@ Specs = Sequence[tf.TensorSpec]
 
 # A letter for each axis of each operand. After "<" comes the size that its integers stay below.
 _OPERANDS = {
-    "snap": ("oci", "ck"),
-    "snap_in_groups": ("oci", "gk", "c<g", "c"),
+    "snap": ("oci", "gk", "c<g", "c"),
     "gather_centroids": ("oci<k", "ck"),
     "centroid_gradient": ("oci", "oci<k"),
     "centroid_gradient_in_groups": ("oci", "oci<k", "c<g", "c"),
@@ -54,7 +53,8 @@ def fault(
 class _Trial:
     def __init__(self, job: Job, specs: Specs, options: dict[str, Any]) -> None:
         self._job, self._specs, self._options = job, specs, options
-        operands = _OPERANDS[job.__name__]
+        is_plain_search = job.__name__ == "snap" and len(specs) == 2  # It has no groups.
+        operands = ("oci", "ck") if is_plain_search else _OPERANDS[job.__name__]
         self._shrinkable = "rn" if "rw" in operands else "oci"
         if options.get("axis") == 0:  # Each row has a codebook.
             operands = tuple(each.replace("c", "r") for each in operands)
@@ -72,8 +72,12 @@ class _Trial:
         ]
 
     def kernels(self, sizes: dict[str, int]) -> tuple[Any, ...]:
-        self._job(planner := _Planner(), *self.specs(sizes), **self._options)
-        return tuple(planner.kernels)
+        """Each kernel that the job launches for these sizes, with the types of its arrays."""
+        self._job(launches := calls.Recorder(), *self.specs(sizes), **self._options)
+        return tuple(
+            (call.kernel, *(x.dtype.name for x in (*operands, *results)))
+            for call, operands, results in launches
+        )
 
     def shrink(self) -> None:
         axes, kernels = list(self._shrinkable), self.kernels(self.sizes)
@@ -114,21 +118,3 @@ class _Trial:
                 values = 2.0 ** (values % 3 - 1) if is_scale else (values - 128) / 32
             operands.append(values.astype(spec.dtype.as_numpy_dtype))
         return operands
-
-
-class _Planner:
-    """A `calls.Launcher` for specs, which only lists the kernels and their types."""
-
-    def __init__(self) -> None:
-        self.kernels: list[Any] = []
-
-    def shape_of(self, array: tf.TensorSpec) -> list[Any]:
-        return [math.nan if size is None else size for size in array.shape]
-
-    def launch(self, call: calls.Call, *operands: tf.TensorSpec) -> list[tf.TensorSpec]:
-        results = [
-            tf.TensorSpec([n if isinstance(n, int) else None for n in shape], dtype)
-            for shape, dtype in call.results
-        ]
-        self.kernels.append((call.kernel, *(x.dtype for x in (*operands, *results))))
-        return results

@@ -1,14 +1,8 @@
 """Tables that the kernels read in place, because converting them to tensors would copy them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-
-
-def device_of(operands: Sequence[Any]) -> str:
-    """The device of the first variable among these. It is "" if there is none, or it is unknown."""
-    return next((x.handle.device for x in operands if isinstance(x, tf.Variable)), "")
 
 
 def row_count(table: Any) -> tf.Tensor:

@@ -16,18 +16,18 @@ if __name__ == "__main__":
     from weightbook.kernels._triton import tile_sizes
 
     checked = {
-        problem.job: problem
+        (problem.job, len(problem.operands)): problem
         for problem in problems.to_check()
         if "k=2" not in problem.label and "300" not in problem.label
     }
     timed = {
-        problem.job: problem
+        (problem.job, len(problem.operands)): problem
         for problem in problems.to_time(64)
         if "k=16" in problem.label or "width" in problem.label
     }
-    checked["gather_rows"] = timed["gather_rows"]  # The last of the others is empty.
+    checked["gather_rows", 2] = timed["gather_rows", 2]  # The last of the others is empty.
     problems.to_check, problems.to_check_on_a_gpu = checked.values, list
-    problems.to_time = lambda size: [timed["snap"], timed["gather_packed_rows"]]
+    problems.to_time = lambda size: [timed["snap", 2], timed["gather_packed_rows", 3]]
     tile_sizes.alternatives = lambda: {"warps": (4,), "batch": (16,)}
     launches = stand_in.Launches()
     status = _weightbook_main.main()

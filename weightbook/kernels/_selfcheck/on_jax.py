@@ -53,11 +53,8 @@ def wait(results: list[Any]) -> None:
     jax.block_until_ready(results)
 
 
-class _Launcher:
-    """A `calls.Launcher` for JAX's arrays."""
-
-    def shape_of(self, array: Any) -> Sequence[int]:
-        return array.shape
+class _Launcher(calls.Launcher):
+    """For JAX's arrays."""
 
     def launch(self, call: calls.Call, *operands: Any) -> Sequence[Any]:
         from weightbook.kernels._triton import ptx  # It imports Triton.
@@ -77,7 +74,9 @@ class _XlaJobs:
     """The jobs as one would write them in JAX. They are only timed, so ties may go either way."""
 
     @staticmethod
-    def snap(values: Any, codebooks: Any, gather: bool) -> list[Any]:
+    def snap(values: Any, codebooks: Any, *grouping: Any, gather: bool) -> list[Any]:
+        if grouping:
+            codebooks = codebooks[grouping[0]] * grouping[1][:, None]
         k = codebooks.shape[1]
         order = jnp.argsort(codebooks)
         ordered = jnp.take_along_axis(codebooks, order, 1)
@@ -86,12 +85,6 @@ class _XlaJobs:
         places = search((ordered[:, 1:] + ordered[:, :-1]) / 2, values)
         (indices,) = _XlaJobs.gather_centroids(places, order.astype(packing.index_type(k)))
         return [indices, *_XlaJobs.gather_centroids(indices, codebooks)] if gather else [indices]
-
-    @staticmethod
-    def snap_in_groups(
-        values: Any, codebooks: Any, groups: Any, scales: Any, gather: bool
-    ) -> list[Any]:
-        return _XlaJobs.snap(values, codebooks[groups] * scales[:, None], gather)
 
     @staticmethod
     def gather_centroids(indices: Any, codebooks: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Runs a problem through the public functions, as a model does."""
+"""Runs a problem through the functions that a model calls."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -38,18 +38,14 @@ def wait(results: list[Any]) -> None:
 def solve(problem: Problem, *operands: tf.Tensor) -> list[tf.Tensor]:
     options = problem.options
     match problem.job:
-        case "snap" if options["gather"]:
-            return list(kernels.snap_to_centroids(*operands, axis=1))
         case "snap":
-            return [kernels.nearest_centroid(*operands, axis=1)]
+            values, centroids, *grouping = operands
+            codebooks = Codebooks(centroids, 1, *grouping)
+            return [*codebooks.snap(values)] if options["gather"] else [codebooks.nearest(values)]
         case "gather_centroids":
             return [kernels.gather_centroids(*operands, axis=1)]
         case "centroid_gradient":
             return [kernels.centroid_gradient(*operands, options["k"], axis=1)]
-        case "snap_in_groups":
-            values, centroids, groups, scales = operands
-            grouped = Codebooks(centroids, 1, groups, scales)
-            return list(grouped.snap(values)) if options["gather"] else [grouped.nearest(values)]
         case "centroid_gradient_in_groups":
             gradient, indices, groups, scales = operands
             centroids = tf.zeros([options["count"], options["k"]])
@@ -57,8 +53,8 @@ def solve(problem: Problem, *operands: tf.Tensor) -> list[tf.Tensor]:
             return [grouped.gradient(gradient, indices)]
         case "gather_rows":
             return [kernels.embedding_gather(*operands)]
-    packed, codebooks, ids = operands
-    centroids = tf.reshape(codebooks, [-1]) if options["axis"] is None else codebooks
+    packed, table, ids = operands
+    centroids = tf.reshape(table, [-1]) if options["axis"] is None else table
     return [kernels.packed_embedding_gather(packed, centroids, ids, **options)]
 
 

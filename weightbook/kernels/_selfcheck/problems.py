@@ -33,7 +33,6 @@ _GROUPED_CASES = ((37, 36, 1), 3, 4), ((1, 19, 52), 4, 256), ((1, 3, 1100), 2, 8
 # The jobs whose public function has another name.
 _PUBLIC_NAMES = {
     "snap": "snap_to_centroids",
-    "snap_in_groups": "snap_to_centroids",
     "centroid_gradient_in_groups": "centroid_gradient",
     "gather_rows": "embedding_gather",
     "gather_packed_rows": "packed_embedding_gather",
@@ -142,12 +141,10 @@ def to_time(size: int) -> Iterator[Problem]:
             yield Problem("gather_centroids", label, (indices, codebooks))
             yield Problem("centroid_gradient", label, (values, indices), {"k": k})
         if k <= 256:
-            label, grouping = (
-                f"k={k} in 8 groups",
-                (rng.integers(8, size=side), np.ones(side, "f4")),
-            )
+            label = f"k={k} in 8 groups"
+            grouping = rng.integers(8, size=side), np.ones(side, "f4")
             operands = values, np.tile(codebook, (8, 1)), *grouping
-            yield Problem("snap_in_groups", label, operands, {"gather": True})
+            yield Problem("snap", label, operands, {"gather": True})
             operands = values, indices, *grouping
             yield Problem("centroid_gradient_in_groups", label, operands, {"count": 8, "k": k})
 
@@ -166,7 +163,7 @@ def _in_groups(
     values, codebooks = _normal(rng, layout, "float32"), _normal(rng, (count, k), "float32")
     groups, scales = rng.integers(count, size=layout[1]), _normal(rng, layout[1:2], "float32")
     scales[1] = 0  # A channel of zeros has this scale.
-    yield Problem("snap_in_groups", label, (values, codebooks, groups, scales), {"gather": k > 2})
+    yield Problem("snap", label, (values, codebooks, groups, scales), {"gather": k > 2})
     operands = values, rng.integers(k, size=layout).astype(np.uint8), groups, scales
     yield Problem("centroid_gradient_in_groups", label, operands, {"count": count, "k": k})
 

@@ -1,9 +1,16 @@
 """Each job of `_triton.jobs`, in plain NumPy: the results that the kernels must give."""
 
+from typing import Any
+
 import numpy as np
 
 
-def snap(values: np.ndarray, codebooks: np.ndarray, gather: bool) -> list[np.ndarray]:
+def snap(values: np.ndarray, codebooks: np.ndarray, *grouping: Any, gather: bool) -> list[Any]:
+    if grouping:
+        groups, scales = grouping
+        with np.errstate(all="ignore"):
+            indices, centroids = snap(values / scales[:, None], codebooks[groups], gather=True)
+            return [indices, centroids * scales[:, None]] if gather else [indices]
     points, centroids = _comparable(values), _comparable(codebooks)
     centroids[np.isnan(centroids)] = np.inf
     # Clip the values. Far outside the centroids, all the distances would round to one number.
@@ -19,14 +26,6 @@ def snap(values: np.ndarray, codebooks: np.ndarray, gather: bool) -> list[np.nda
         indices[distance < least] = j
         least = np.fmin(least, distance)
     return [indices, *gather_centroids(indices, codebooks)] if gather else [indices]
-
-
-def snap_in_groups(
-    values: np.ndarray, codebooks: np.ndarray, groups: np.ndarray, scales: np.ndarray, gather: bool
-) -> list[np.ndarray]:
-    with np.errstate(all="ignore"):
-        indices, centroids = snap(values / scales[:, None], codebooks[groups], gather=True)
-        return [indices, centroids * scales[:, None]] if gather else [indices]
 
 
 def gather_centroids(indices: np.ndarray, codebooks: np.ndarray) -> list[np.ndarray]:

@@ -3,5 +3,5 @@
 `jobs` plans the launches, and `device` holds the code that runs on the GPU. `custom_call` launches
 it from TensorFlow, once `ptx` has compiled it, and `interpreter` runs it without a GPU.
 
-Only `custom_call` imports TensorFlow. Only `jobs` can be imported without Triton.
+Only `custom_call` imports TensorFlow. `jobs`, and all that it imports, need no Triton.
 """

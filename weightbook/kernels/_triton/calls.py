@@ -5,8 +5,12 @@ have one. So all three launch the same kernels in the same way.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 # Appended to the sizes. If they were all equal, XLA would launch a kernel to fill their vector.
 END_OF_SIZES = -1
@@ -52,5 +56,26 @@ class CompileError(ValueError):
 class Launcher(Protocol):
     """Launches kernels on one framework's arrays."""
 
-    def shape_of(self, array: Any) -> Sequence[Size]: ...
+    def shape_of(self, array: Any) -> Sequence[Size]:
+        return array.shape
+
     def launch(self, call: Call, *operands: Any) -> Sequence[Any]: ...
+
+
+class Launch(NamedTuple):
+    call: Call
+    operands: Sequence[Any]
+    results: Sequence[Any]  # Only their shapes and types mean anything.
+
+
+class Recorder(list[Launch]):
+    """A `Launcher` that runs nothing. An operand needs only a `shape` and a `dtype`."""
+
+    def shape_of(self, array: Any) -> Sequence[Size]:
+        # A job may multiply a size that is not known, and the product must not be known either.
+        return [math.nan if size is None else size for size in array.shape]
+
+    def launch(self, call: Call, *operands: Any) -> Sequence[Any]:
+        results = [SimpleNamespace(shape=n, dtype=np.dtype(dtype)) for n, dtype in call.results]
+        self.append(Launch(call, operands, results))
+        return results

@@ -3,6 +3,7 @@
 Values and indices have the shape `[outer, channels, inner]`, codebooks have the shape
 `[channels, k]`, and ids are a vector. In a job "in groups", there is a codebook for each group
 instead, and `groups` and `scales` give each channel's group and its factor for that codebook.
+`snap` is in groups if it is given those two, as its `grouping`.
 """
 
 from collections.abc import Sequence
@@ -21,15 +22,27 @@ _SMALL_KERNEL_WARPS, _SMALL_KERNEL_BLOCK = 8, 1024
 _NO_GROUPS = {"groups": None, "scales": None}
 
 
-def snap(launcher: Launcher, values: Any, codebooks: Any, gather: bool) -> Sequence[Any]:
-    """The indices of the nearest centroids and, with `gather`, those centroids."""
-    return _snap(launcher, values, codebooks, (), gather)
-
-
-def snap_in_groups(
-    launcher: Launcher, values: Any, codebooks: Any, groups: Any, scales: Any, gather: bool
+def snap(
+    launcher: Launcher, values: Any, codebooks: Any, *grouping: Any, gather: bool
 ) -> Sequence[Any]:
-    return _snap(launcher, values, codebooks, (groups, scales), gather)
+    """The indices of the nearest centroids and, with `gather`, those centroids."""
+    layout, k = launcher.shape_of(values), codebooks.shape[-1]
+    levels, count = packing.index_bits(k), codebooks.shape[0] if grouping else layout[1]
+    trees = _build_trees(launcher, codebooks, count)
+    # The bounds, the leaves and the centroids each take a word of shared memory.
+    constants, grid = tiling.for_lookups(layout, k, 3 * 4 * 2**levels, count if grouping else None)
+    constants["ROWS"] = constants["CHANNELS"]
+    if grouping and constants["STAGED"]:
+        constants["ROWS"] = min(constants["ROWS"], 1 << (count - 1).bit_length())
+    results = [(layout, packing.index_type(k))]
+    if gather:
+        results.append((layout, codebooks.dtype.name))
+    else:
+        constants["snapped"] = None
+    constants |= {"K": k, "LEVELS": levels} | ({} if grouping else _NO_GROUPS)
+    kernel = Kernel.named("nearest.snap", tile_sizes.current().warps, **constants)
+    call = Call(kernel, grid, [*layout, count] if grouping else layout, results)
+    return launcher.launch(call, values, codebooks, *grouping, *trees)
 
 
 def gather_centroids(launcher: Launcher, indices: Any, codebooks: Any) -> Sequence[Any]:
@@ -84,28 +97,6 @@ def gather_packed_rows(
         launcher, "gather_packed_rows", packed, ids, width, codebooks.dtype.name, **constants
     )
     return launcher.launch(call, packed, codebooks, ids)
-
-
-def _snap(
-    launcher: Launcher, values: Any, codebooks: Any, grouping: Sequence[Any], gather: bool
-) -> Sequence[Any]:
-    layout, k = launcher.shape_of(values), codebooks.shape[-1]
-    levels, count = packing.index_bits(k), codebooks.shape[0] if grouping else layout[1]
-    trees = _build_trees(launcher, codebooks, count)
-    # The bounds, the leaves and the centroids each take a word of shared memory.
-    constants, grid = tiling.for_lookups(layout, k, 3 * 4 * 2**levels, count if grouping else None)
-    constants["ROWS"] = constants["CHANNELS"]
-    if grouping and constants["STAGED"]:
-        constants["ROWS"] = min(constants["ROWS"], 1 << (count - 1).bit_length())
-    results = [(layout, packing.index_type(k))]
-    if gather:
-        results.append((layout, codebooks.dtype.name))
-    else:
-        constants["snapped"] = None
-    constants |= {"K": k, "LEVELS": levels} | ({} if grouping else _NO_GROUPS)
-    kernel = Kernel.named("nearest.snap", tile_sizes.current().warps, **constants)
-    call = Call(kernel, grid, [*layout, count] if grouping else layout, results)
-    return launcher.launch(call, values, codebooks, *grouping, *trees)
 
 
 def _build_trees(launcher: Launcher, codebooks: Any, count: Size) -> Sequence[Any]:

@@ -34,22 +34,15 @@ _MIN_CELL_VALUES = 4 * _CELLS
 _BLOCK_SIZE = 2**17
 
 
-def snap(values: tf.Tensor, codebooks: tf.Tensor, gather: bool) -> list[tf.Tensor]:
+def snap(values: tf.Tensor, codebooks: tf.Tensor, *grouping: Any, gather: bool) -> list[tf.Tensor]:
     """The indices of the nearest centroids and, with `gather`, those centroids."""
     compact, layout = channels.compacted(values)
-    indices = _layout.reshaped(compilation.call(_nearest, layout, compact, codebooks), layout)
+    nearest: Any = _nearest_in_groups if grouping else _nearest
+    results = [compilation.call(nearest, layout, compact, codebooks, *grouping)]
     # The gather is compiled apart. In one program, XLA would repeat the search for each result.
-    return [indices, *xla_gather.gather_centroids(indices, codebooks)] if gather else [indices]
-
-
-def snap_in_groups(
-    values: tf.Tensor, codebooks: tf.Tensor, groups: tf.Tensor, scales: tf.Tensor, gather: bool
-) -> list[tf.Tensor]:
-    compact, layout = channels.compacted(values)
-    tables = codebooks, groups, scales
-    results = [compilation.call(_nearest_in_groups, layout, compact, *tables)]
     if gather:
-        results.append(compilation.call(xla_gather.look_up_in_groups, layout, *results, *tables))
+        look_up: Any = xla_gather.look_up_in_groups if grouping else xla_gather.look_up
+        results.append(compilation.call(look_up, layout, *results, codebooks, *grouping))
     return [_layout.reshaped(result, layout) for result in results]
 
 
