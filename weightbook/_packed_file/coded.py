@@ -62,9 +62,8 @@ def decode_coded(key: str, spec: Spec, data: np.ndarray) -> dict[str, Any]:
     levels = read(entropy.table_count(*classes) * entropy.MAGNITUDES)
     tables = entropy.Tables(*classes, levels.reshape(-1, entropy.MAGNITUDES))
     integers = entropy.decode(np.frombuffer(data[4:end].tobytes(), "<u4"), tables)
-    indices = (integers.view(np.uint8) + _ZERO).reshape(channels, outer, inner).swapaxes(0, 1)
     return {
-        "indices": np.ascontiguousarray(indices).reshape(spec.shape),
+        "indices": _codebooks.from_channels(integers.view(np.uint8) + _ZERO, spec.shape, spec.axis),
         "grid_scales": scales.reshape(spec.scales_shape),
         "columns": np.stack(columns),
     }

@@ -55,19 +55,15 @@ def read_all(sources: Sequence[Source], training: bool) -> list[Masked]:
 def _bundles(sources: Sequence[Source]) -> Iterator[list[BundledTransform]]:
     alike: dict[Hashable, list[BundledTransform]] = collections.defaultdict(list)
     for each in (source for source in sources if isinstance(source, BundledTransform)):
-        if _size(each) <= _MAX_WEIGHT_SIZE and (key := each.bundle_key()) is not None:
+        if each.weight.size <= _MAX_WEIGHT_SIZE and (key := each.bundle_key()) is not None:
             # Kept apart, frozen weights need no gradient computed for them.
             alike[type(each), each.weight.variable.trainable, key].append(each)
     for transforms in alike.values():
         bundle: list[BundledTransform] = []
         size = 0
         for transform in transforms:
-            if (size := size + _size(transform)) > _MAX_BUNDLE_SIZE:
+            if (size := size + transform.weight.size) > _MAX_BUNDLE_SIZE:
                 yield bundle
-                bundle, size = [], _size(transform)
+                bundle, size = [], transform.weight.size
             bundle.append(transform)
         yield bundle
-
-
-def _size(source: Source) -> int:
-    return source.weight.size

@@ -15,7 +15,7 @@ import keras
 import tensorflow as tf
 
 from weightbook import _model
-from weightbook._compat import keras_layers
+from weightbook._compat import keras_layers, keras_training
 from weightbook._transforms import keras_methods, substitution
 from weightbook._transforms.transform import Source
 
@@ -44,19 +44,13 @@ def restore_methods(root: keras.Layer) -> None:
         vars(layer).update(plain)
 
 
-@contextlib.contextmanager
-def fresh_traces(root: keras.Layer) -> Iterator[None]:
+def fresh_traces(root: keras.Layer) -> contextlib.AbstractContextManager[None]:
     """Gives the layers new `tf.function`s for a while, so that no trace is reused or kept."""
-    with contextlib.ExitStack() as stack:
-        for layer in _model.layers(root):
-            attributes = vars(layer)
-            for name, function in _tf_functions(layer).items():
-                if name in attributes:
-                    stack.callback(attributes.update, {name: attributes[name]})
-                else:
-                    stack.callback(attributes.pop, name)
-                attributes[name] = keras_layers.like_function(function, function.python_function)
-        yield
+    return keras_training.all_of(
+        keras_training.overriding(layer, name, keras_layers.like_function(f, f.python_function))
+        for layer in _model.layers(root)
+        for name, f in _tf_functions(layer).items()
+    )
 
 
 def plain_attributes(layer: keras.Operation) -> dict[str, Any]:
