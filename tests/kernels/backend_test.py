@@ -126,7 +126,10 @@ class FlagsTest(parameterized.TestCase):
 
 class CommandTest(parameterized.TestCase):
     def test_importing_the_package_does_not_import_triton(self):
-        script = "import sys, weightbook as wb; SelfCheck(); print('triton' in sys.modules)"
+        script = (
+            "import sys; from weightbook.kernels._selfcheck.runner import SelfCheck; "
+            "SelfCheck(); print('triton' in sys.modules)"
+        )
         output = helpers.python("-c", script, env={"CUDA_VISIBLE_DEVICES": ""}).stdout
         self.assertEqual(output, "False\n")
 
