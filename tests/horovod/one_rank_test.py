@@ -46,6 +46,15 @@ class OneRankTest(helpers.TestCase):
             ranks._join()
             self.assertIsNone(ranks.process.cluster)
 
+    def test_bad_splits_raise_both_types_through_a_layer_and_a_trace(self):
+        def send(x):
+            return wb.distribute.alltoall(x, [4, 4])[0]
+
+        for call in send, tf.function(send), keras.layers.Lambda(send):
+            with self.assertRaisesRegex(ValueError, "splits must be 1 integers") as caught:
+                call(X)
+            self.assertIsInstance(caught.exception, tf.errors.InvalidArgumentError)
+
     def test_the_layout_of_uneven_hosts(self):
         cluster, found = Cluster(None, ["a:1", "a:2", "b:1", "c:1", "c:2"]), []
         for rank in range(5):

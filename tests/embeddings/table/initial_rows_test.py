@@ -94,6 +94,10 @@ class InitialRowsTest(support.TestCase):
         self.assertAllEqual(table.initial.rows(keys), in_graph(keys))
         self.assertAllEqual(table.partition.shard_of(keys), hashing.shard_of(keys, 7))
 
+    def test_the_text_in_the_evaluators_stored_checksums_stays_the_same(self):
+        table = table_of(DynamicEmbedding(4, initializer=keras.initializers.RandomUniform(1, 3, 7)))
+        self.assertEqual(repr(table.initial), "Initial(kind='uniform', offset=1, scale=2, seed=7)")
+
     def test_the_seed_changes_the_rows(self):
         first, second = (
             DynamicEmbedding(4, initializer=keras.initializers.RandomUniform(seed=seed))([0, 1, 2])
