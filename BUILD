@@ -63,8 +63,13 @@ py_library(
         name = path[:-len(".py")],
         size = "large",
         timeout = "eternal",  # Some run a whole suite on several workers.
-        srcs = [path],
+        srcs = [
+            "tests/bazel_main.py",
+            path,
+        ],
+        args = [path],
         legacy_create_init = False,
+        main = "tests/bazel_main.py",
         deps = [":test_support"],
     )
     for path in glob(["tests/**/*_test.py"])
