@@ -1,23 +1,30 @@
 """Decides whether the replicas' gradients can travel by NCCL, NVIDIA's library of collectives."""
 
 import ctypes
+import hashlib
 import socket
 import warnings
 
+import numpy as np
 import tensorflow as tf
 
-from weightbook.distribute._cluster.world import World, entered
-from weightbook.distribute._collectives import transfer
+from weightbook.distribute._cluster.world import World
+from weightbook.distribute._collectives import collective_ops
 
 
 def is_usable(world: World) -> bool:
     """Whether each replica has a GPU to itself, as NCCL requires. All workers must call this."""
-    own = own_gpus()[: len(world.devices)] if tf.test.is_built_with_cuda() else []
-    with entered(world.of_workers):
-        names = [name for each in transfer.allgather_object(own) for name in each]
-    if len(names) < world.size:
+    names = own_gpus()[: len(world.devices)] if tf.test.is_built_with_cuda() else []
+    # A collective sends only numbers, so each name travels as its hash. Zero stands for no GPU.
+    ids = np.zeros(len(world.devices), np.int64)
+    for i, name in enumerate(names):
+        ids[i] = np.frombuffer(hashlib.sha256(name.encode()).digest(), np.int64)[0]
+    if world.workers > 1:
+        with tf.device(world.host):
+            ids = collective_ops.gather(world, tf.constant(ids)).numpy()
+    if not ids.all():
         return False
-    if len(set(names)) < world.size:
+    if len(np.unique(ids)) < ids.size:
         warnings.warn(
             "Several replicas share a GPU, so gradients are summed without NCCL, which is slower. "
             "Give each worker its own, with CUDA_VISIBLE_DEVICES or set_visible_devices.",
