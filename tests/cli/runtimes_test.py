@@ -139,7 +139,7 @@ class RuntimesTest(CommandTestCase):
         ("compress model.keras --runtime onnx --activations int16 -o a.onnx", "must be one of"),
         ("compress model.keras --runtime litert --bits 3 -o a.tflite", "take 2, 4 or 8 bits"),
         ("compress model.keras --runtime micro -o a.tflite", "needs --calibration"),
-        ("compress model.keras --runtime onnx --per-channel -o a.onnx", "for plain clustering"),
+        ("compress model.keras --per-channel --target-size 9kB -o a.keras", "goes with --bits"),
         ("compress model.keras --runtime onnx --target-size 9kB -o a.tflite", "that runtime's"),
         ("export model.keras -o a.onnx --c-array a.c", "only to a LiteRT file"),
         ("export model.keras -o a.tflite --c-array model.keras", "model.keras"),

@@ -20,8 +20,9 @@ MANIFEST_CHECKSUM = "manifest.crc32"
 # Far more than any model's config. It keeps a small forged file from inflating to fill the memory.
 MAX_INFLATED_BYTES = 2**27
 
-# A checksum has up to this many more digits than another, and a header this much padding.
-_SPARE_DIGITS, _MAX_PADDING = 9, 7
+_LONGEST_CHECKSUM = 2**32 - 1
+# safetensors pads its header to a multiple of eight bytes.
+_MAX_PADDING = 7
 
 # The tensors and the metadata of a safetensors file.
 _Contents = tuple[dict[str, np.ndarray], dict[str, str]]
@@ -88,9 +89,10 @@ class PackedWriter:
 
     def bound(self, largest: int) -> int:
         """The most that these contents take in a file of up to `largest` bytes, with any values."""
-        # Each tensor has a checksum and two offsets, which may gain digits.
-        spare = (_SPARE_DIGITS + 2 * len(str(largest))) * (len(self._tensors) + 1)
-        return _size(*_with_manifest(self._manifest_text(), self._tensors)) + spare + _MAX_PADDING
+        text = _json(self._manifest | {"crc32": dict.fromkeys(self._tensors, _LONGEST_CHECKSUM)})
+        # Each tensor has two offsets, which may gain all digits but one.
+        spare = 2 * (len(str(largest)) - 1) * (len(self._tensors) + 1)
+        return _size(*_with_manifest(text, self._tensors)) + spare + _MAX_PADDING
 
     def _contents(self) -> _Contents:
         text = self._manifest_text()

@@ -169,12 +169,12 @@ class DynamicEmbeddingTest(support.TestCase):
 
     @parameterized.parameters(
         ({"shards": 0}, "shards must be"),
-        ({"combiner": "max"}, "'sqrtn'"),
-        ({"eviction": "lru"}, "'age'"),
+        ({"combiner": "max"}, "combiner must be one of .*sqrtn"),
+        ({"eviction": "lru"}, "eviction must be one of .*age"),
         ({"max_size": 2.5}, "max_size must be"),
-        ({"key_dtype": "float32"}, "'string'"),
+        ({"key_dtype": "float32"}, "key_dtype must be one of .*string"),
         ({"initializer": "glorot_uniform"}, "Use RandomUniform"),
-        ({"row_dtype": "int8"}, "'bfloat16'"),
+        ({"row_dtype": "int8"}, "row_dtype must be one of .*bfloat16"),
         ({"max_age": 0}, "max_age must be"),
         ({"padding_id": 0, "key_dtype": "string"}, "like the ids"),
     )

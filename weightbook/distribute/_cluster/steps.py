@@ -50,10 +50,13 @@ class ReplicaStep:
 
 
 class LoneReplica(tf.distribute.ReplicaContext):
-    """Lets a step run as on one of the strategy's replicas, while the others take no part."""
+    """Lets a step run as on one of this worker's replicas, while the others take no part."""
 
-    def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        super().__init__(strategy, 0)
+    @property
+    def replica_id_in_sync_group(self) -> tf.Tensor:
+        """The first, on every worker, since its share is all that `all_gather` returns."""
+        with tf.init_scope():
+            return tf.constant(0)
 
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         return as_received(value)

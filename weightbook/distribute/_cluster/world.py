@@ -65,7 +65,7 @@ class World:
     @property
     def rank(self) -> int:
         """The rank of the calling replica or, outside a replica, `first_rank`."""
-        if not self.in_replica:
+        if self.size == 1 or not self.in_replica:
             return self.first_rank
         with tf.init_scope():  # For a Python number, even while a function is being traced.
             return int(tf.distribute.get_replica_context().replica_id_in_sync_group)

@@ -52,7 +52,7 @@ class Rehearsal:
         assert world.strategy is not None
         self._model, self._step, self._strategy = model, step, world.strategy
         self._replicas, self._is_stock = replicas, known.is_stock(getattr(model, step))
-        self._structure = batch
+        self._structure, self._rank = batch, world.first_rank
         function = tf.function(self._trace, autograph=False)
         with self._strategy.scope(), entered(World()):  # The step may yet create variables.
             self._function = function.get_concrete_function(*map(_any_length, _present(batch)))
@@ -92,7 +92,7 @@ class Rehearsal:
             # With a function here, TensorFlow keeps these traces of inner tf.functions apart.
             self.graph.device(lambda op: op.device),
             steps.counting_replicas(self._strategy, self._count),
-            steps.LoneReplica(self._strategy),
+            steps.LoneReplica(self._strategy, self._rank),
             steps.running(steps.ReplicaStep(tf.constant(1), tf.constant(1.0))),
             tf_distribute.replacing_results(_without_chance),
             keras_training.all_of(self._overrides()),
