@@ -14,13 +14,18 @@ _UNSHARE = "unshare", "--map-root-user", "--net"
 
 
 class NetworkTest(parameterized.TestCase):
-    @parameterized.parameters(("launch", "own"), ("horovodrun", "horovod"), ("TF_CONFIG", "init"))
-    def test_another_namespace_reaches_no_worker(self, way, join):
-        has_tools = all(map(shutil.which, ("unshare", "nsenter", "ip")))
+    @parameterized.parameters(
+        ("launch", "own", "root"),
+        ("horovodrun", "horovod", "root"),
+        ("TF_CONFIG", "init", "root"),
+        ("launch", "init", "user"),
+    )
+    def test_another_namespace_reaches_no_worker(self, way, join, user):
+        has_tools = all(map(shutil.which, ("unshare", "nsenter", "setpriv", "ip")))
         pair = "ip", "link", "add", "type", "veth"
         if not has_tools or helpers.run(*_UNSHARE, *pair, check=False).returncode:
             self.skipTest("It needs network namespaces, and the ip command.")
-        program = sys.executable, "-m", network.__name__, helpers.temp_dir(self), way, join
+        program = sys.executable, "-m", network.__name__, helpers.temp_dir(self), way, join, user
         seen = json.loads(helpers.run(*_UNSHARE, *program).stdout)
         self.assertGreater(len(seen["tried"]), 1)
         self.assertEqual(seen["reached"], [3128])

@@ -3,7 +3,7 @@
 TensorFlow's server runs any graph that it is sent, and listens on every interface whatever its
 address says. So its socket is tied to loopback once it exists. Until then, a blocker holds the same
 port on each other interface: Linux prefers a socket that is tied to the interface, and this one
-drops what it gets.
+never answers.
 
 The launcher loads this file by itself, so it imports nothing from the package.
 """
@@ -74,11 +74,17 @@ def confine(port: int, by_loopback: bool) -> None:
     """
     for each in itertools.filterfalse(_is_blocker, _sockets_on(port)):
         if sys.platform == "linux":
-            _drop_foreign_packets(each)  # That also ends any connection from elsewhere.
+            is_closed = _drop_foreign_packets(each)  # That also ends any connection from elsewhere.
             if by_loopback:
                 # This refuses a connection at once. Before Linux 5.7, only root may ask for it.
                 with contextlib.suppress(PermissionError):
                     each.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+                    is_closed = True
+            if not is_closed:
+                raise PermissionError(
+                    f"Port {port} cannot be closed to other machines, which could run code through "
+                    "it. Name the workers localhost in TF_CONFIG, or use weightbook.distribute.init."
+                )
         elif sys.platform == "darwin" and by_loopback:
             with contextlib.suppress(OSError):  # A connection that is open cannot be tied.
                 each.setsockopt(*_BOUND_IF[each.family], socket.if_nametoindex("lo0"))
@@ -102,10 +108,15 @@ def _is_blocker(server: socket.socket) -> bool:
     return interface.partition(b"\0")[0] not in (b"", b"lo")
 
 
-def _drop_foreign_packets(server: socket.socket) -> None:
+def _drop_foreign_packets(server: socket.socket) -> bool:
+    """Whether it was allowed. Newer kernels let only root put a filter on a TCP socket."""
     code = ctypes.create_string_buffer(_LOOPBACK_FILTER)
     program = struct.pack("HP", len(_LOOPBACK_FILTER) // 8, ctypes.addressof(code))
-    server.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
+    try:
+        server.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
+    except PermissionError:
+        return False
+    return True
 
 
 def _sockets_on(port: int) -> Iterator[socket.socket]:

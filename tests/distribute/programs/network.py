@@ -1,6 +1,7 @@
 """Starts workers, and calls their ports from a second network namespace while they run.
 
-`network_test.py` runs this in a new namespace, with a folder and the name of a way to start them.
+`network_test.py` runs this in a new namespace, with a folder, how to start and join them, and
+whether they are "root".
 """
 
 import contextlib
@@ -36,6 +37,13 @@ def ports():
         path = f"/proc/{{os.getppid()}}/net/{{table}}"
         rows = [line.split() for line in open(path)] if os.path.exists(path) else []
         yield from (int(row[1].split(":")[1], 16) for row in rows if row[3] == "0A")
+def is_server(connection, port):
+    if sys.argv[2] == "root" or port == 3128:
+        return True
+    try:  # Without root, a blocker takes the call and stays silent. gRPC speaks first.
+        return bool(connection.recv(1))
+    except OSError:
+        return False
 print(flush=True)
 sys.stdin.readline()
 tried, reached, last = set(), set(), False
@@ -45,7 +53,7 @@ while not last:
         tried.add(port)
         with socket.socket() as connection:
             connection.settimeout(0.3 if last else 0.01)
-            if connection.connect_ex(("{OWN}", port)) == 0:
+            if connection.connect_ex(("{OWN}", port)) == 0 and is_server(connection, port):
                 reached.add(port)
     time.sleep(0.01)
 print([sorted(tried), sorted(reached)])
@@ -69,10 +77,11 @@ def commands(way, script, folder):
     return [(command, {"TF_CONFIG": json.dumps(config)}) for config in configs]
 
 
-def main(folder, way, join):
+def main(folder, way, join, user):
     script = pathlib.Path(folder, "worker.py")
     script.write_text(_STAY.join(_JOINS[join]))
-    started = commands(way, script, folder)
+    prefix = [] if user == "root" else ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
+    started = [(prefix + command, own) for command, own in commands(way, script, folder)]
     with contextlib.ExitStack() as stack:
 
         def start(command, **options):
@@ -80,7 +89,7 @@ def main(folder, way, join):
             stack.callback(process.kill)
             return process
 
-        command = "unshare", "-n", sys.executable, "-c", _CALLER, folder
+        command = "unshare", "-n", sys.executable, "-c", _CALLER, folder, user
         caller = start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         caller.stdout.readline()  # By now it has its namespace.
         shell(f"ip link set lo up && ip link add own type veth peer other netns {caller.pid}")
