@@ -83,7 +83,8 @@ def confine(port: int, by_loopback: bool) -> None:
             if not is_closed:
                 raise PermissionError(
                     f"Port {port} cannot be closed to other machines, which could run code through "
-                    "it. Name the workers localhost in TF_CONFIG, or use weightbook.distribute.init."
+                    "it. Name the workers localhost in TF_CONFIG, or use "
+                    "weightbook.distribute.init."
                 )
         elif sys.platform == "darwin" and by_loopback:
             with contextlib.suppress(OSError):  # A connection that is open cannot be tied.
