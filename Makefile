@@ -35,7 +35,8 @@ install-old-litert: $(VENV)/.installed-dev
 install-hub: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --disable-pip-version-check -q --no-deps --no-compile --upgrade \
 		--target $(VENV)/hub 'keras-hub>=0.32,<0.33' 'keras<3.16' 'tokenizers<1' sentencepiece regex \
-		'tensorflow-text==2.22.*'
+		'tensorflow-text==2.22.*' 'litert-lm-api==0.20.*' 'litert-lm-builder==0.18.*' tomli \
+		'onnxruntime-genai==0.18.*'
 
 # The quick tests with the oldest supported versions, in an environment of their own.
 test-oldest: install-oldest

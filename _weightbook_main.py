@@ -30,9 +30,11 @@ _FORMATS = (
     "litert-dense",
     "litert-int8",
     "litert-micro",
+    "litert-lm",
     "onnx",
     "onnx-dense",
     "onnx-int8",
+    "onnx-genai",
     "saved-model",
     "checkpoint",
     "keras",
@@ -167,6 +169,18 @@ def _parser() -> argparse.ArgumentParser:
         "--classes", metavar="FILE", help="the classes' names in the model's order, one on a line"
     )
     _add_kind_of_outputs(compare)
+
+    generate = command("generate", "continue a text with a generator that `compress` wrote")
+    generate.add_argument("file", help="a .litertlm file, or a folder for onnxruntime-genai")
+    generate.add_argument("prompt", help="the text to continue")
+    generate.add_argument("--chat", action="store_true", help="answer it, by the chat template")
+    generate.add_argument(
+        "--max-tokens", type=_positive_integer, default=256, metavar="N", help="(default: 256)"
+    )
+    generate.add_argument(
+        "--temperature", type=float, default=0.0, help="(default: 0, the likeliest token each time)"
+    )
+    generate.add_argument("--threads", type=_positive_integer, metavar="N")
 
     inspect = command("inspect", "list a model's weights with their bits, bytes and error")
     _add_input(
@@ -334,6 +348,16 @@ def _add_output(parser: argparse.ArgumentParser, calibration: str) -> None:
     group.add_argument("--entropy-coding", action="store_true", help="packed: code the indices")
     group.add_argument("--calibration", metavar="FILE", help=calibration)
     _add_pixel_range(group)
+    group.add_argument(
+        "--max-length",
+        type=_positive_integer,
+        metavar="N",
+        help="generator: the most tokens of a prompt and its continuation (default: 1024)",
+    )
+    group.add_argument(
+        "--preset",
+        help="generator: the hf:// address or folder with its chat template (default: the model's)",
+    )
     group.add_argument("--c-array", metavar="FILE", help="LiteRT: also write the file as C source")
     group.add_argument(
         "--no-check", dest="check", action="store_false", help="do not run the file that is written"

@@ -10,6 +10,7 @@ import platform
 import re
 import sys
 import tempfile
+import threading
 
 # The flag is kept in the environment, which every process of a benchmark inherits.
 _TINY = "WEIGHTBOOK_TINY_BENCHMARK"
@@ -85,6 +86,33 @@ def memory_mb(field="VmHWM"):
     """The peak resident memory of this process, or the current one for "VmRSS". Linux only."""
     status = pathlib.Path("/proc/self/status").read_text()
     return int(re.search(rf"{field}:\s+(\d+)", status)[1]) * 1024 / 1e6
+
+
+@contextlib.contextmanager
+def family_memory():
+    """Gives a function for the peak, in MB, of this process and its children together. Linux only.
+
+    It looks five times a second. Libraries that they share count in each.
+    """
+    done, sums = threading.Event(), [0.0]
+
+    def resident(process):
+        try:
+            lists = " ".join(path.read_text() for path in process.glob("task/*/children"))
+            own = int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        except OSError:  # It has just ended.
+            return 0
+        return own + sum(resident(process.parent / child) for child in lists.split())
+
+    def watch():
+        while not done.wait(0.2):
+            sums.append(resident(pathlib.Path("/proc/self")) / 1e6)
+
+    threading.Thread(target=watch).start()
+    try:
+        yield lambda: max(memory_mb(), *sums)
+    finally:
+        done.set()
 
 
 def reset_peak_memory():

@@ -11,6 +11,7 @@ import _common
 import numpy as np
 
 GPT2 = "hf://distilbert/distilgpt2"
+SMOL = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "hf://sentence-transformers/all-MiniLM-L6-v2"
 WIKITEXT_HELP = "the folder of WikiText-2's valid.txt and test.txt"
 TINY_FILE_BYTES = 40_000  # A size that leaves either tiny model a few bits for each weight.
@@ -42,6 +43,18 @@ def gpt2_tokenizer():
         tokens = ["<|endoftext|>", "Ġ", "Ġa", *_LETTERS]  # GPT-2 writes a space as Ġ.
         return keras_hub.tokenizers.GPT2Tokenizer({t: i for i, t in enumerate(tokens)}, ["Ġ a"])
     return keras_hub.tokenizers.GPT2Tokenizer.from_preset(GPT2)
+
+
+def save_tiny_gpt2(folder):
+    """As a preset, whose tokenizer has every byte."""
+    import tokenizers
+    from keras_hub import models
+
+    tokens = ["<|endoftext|>", "Ġa", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = models.GPT2Tokenizer({t: i for i, t in enumerate(tokens)}, ["Ġ a"])
+    preprocessor = models.GPT2CausalLMPreprocessor(tokenizer, gpt2_length())
+    backbone = _tiny_backbone(models.GPT2Backbone, len(tokens))
+    models.GPT2CausalLM(backbone, preprocessor).save_to_preset(folder)
 
 
 def gpt2_sequences(wikitext, name):
@@ -85,9 +98,9 @@ def text(wikitext, name):
     return " . ".join(" ".join(map("".join, sentence)) for sentence in letters)
 
 
-def _tiny_backbone(backbone):
+def _tiny_backbone(backbone, vocabulary_size=64):
     import keras
 
     keras.utils.set_random_seed(0)  # Every process must get the same model.
     sizes = {"hidden_dim": 64, "intermediate_dim": 256, "max_sequence_length": 64}
-    return backbone(vocabulary_size=64, num_layers=1, num_heads=2, **sizes)
+    return backbone(vocabulary_size=vocabulary_size, num_layers=1, num_heads=2, **sizes)

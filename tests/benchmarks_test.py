@@ -28,7 +28,7 @@ BENCHMARKS = helpers.ROOT / "benchmarks"
 SCRIPTS = sorted(path.stem for path in BENCHMARKS.glob("[!_]*.py"))
 # keras-hub needs an older Keras, so the two are installed apart from the rest.
 HUB = pathlib.Path(sys.prefix, "hub")
-NEED_HUB = "compress_cost", "language", "sentences"
+NEED_HUB = "compress_cost", "generating", "language", "sentences"
 
 with mock.patch.object(sys, "path", [str(BENCHMARKS), *sys.path]):
     processes, timing = map(importlib.import_module, ("_processes", "_timing"))

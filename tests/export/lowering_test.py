@@ -48,6 +48,7 @@ class PassTestCase(helpers.TestCase):
             unrolls_loops=unrolls,
             sizes_lists=True,
             has_recurrent_ops=False,
+            updates_slices=False,
             takes_patches=lambda use: patches,
             row_multiple=lambda use: multiple,
         )
@@ -248,6 +249,14 @@ class PlainOpsTest(PassTestCase):
     def test_new_axes_are_no_slices(self, *index):
         model = clustered((None, 5), Custom((5, 7), lambda x, w: (x @ w)[index[0]]))
         self.assertNotIn("StridedSlice", self.lower(model, normal(2, 3, 5))[1])
+
+    @parameterized.parameters(0, 2, 5)
+    def test_a_slice_is_updated_and_a_late_start_is_moved_back(self, start):
+        def updated(x, w):
+            return ops.slice_update(x @ w, [0, start, 1], -x[:, :2, :3])
+
+        _, found = self.lower(clustered((6, 5), Custom((5, 7), updated)), normal(2, 6, 5))
+        self.assertNotIn("XlaDynamicUpdateSlice", found)
 
     def test_rounding_to_other_than_256_values(self):
         def rounded(x, w):

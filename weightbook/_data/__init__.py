@@ -15,5 +15,16 @@ from weightbook._data.batching import (
 )
 from weightbook._data.frames import as_numbers
 from weightbook._data.inputs import arrange_inputs, known_specs, signature_of
+from weightbook._data.language import (
+    first_sequences,
+    is_language_model,
+    rules_of,
+    running_text,
+    sampled_sequences,
+    sequence_length,
+    start_tokens,
+    text_of,
+    tokens_of,
+)
 from weightbook._data.preprocessing import has_preprocessor
 from weightbook._data.state import State, written_in_calls

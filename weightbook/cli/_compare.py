@@ -5,10 +5,10 @@ from typing import Any
 
 import keras
 
-from weightbook import _data
+from weightbook import _data, _isolated
 from weightbook._base import terminal
 from weightbook.cli import _images, _inputs, _labels, _models, _paths
-from weightbook.compression._compare import compare_batches
+from weightbook.compression._compare import compare, compare_batches
 from weightbook.export._opening import made_up_inputs
 
 
@@ -37,6 +37,12 @@ def run(
         )
     original = _models.load(model, imports, task, sequence_length)
     _models.compile_as_stored(original, model, imports)
+    if _isolated.Generator.of(file):
+        if not data or labels or classes:
+            raise ValueError("A generator is compared on text alone. Pass a .txt file as --data.")
+        text, _ = _inputs.read(data, original, pixel_range)
+        print(f"\n{file} beside {model}, on {data}:\n{compare(original, file, text)}")
+        return
     x, y = None, None
     if data:
         x, table = _inputs.read(data, original, pixel_range)

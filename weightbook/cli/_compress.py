@@ -12,9 +12,10 @@ from typing import Any
 import keras
 
 from weightbook import _report, _transforms, _wrappers, compression, export
-from weightbook._base import files, terminal
+from weightbook._base import files, presets, terminal
 from weightbook.cli import _compare, _models, _output
 from weightbook.compression._plan import MAX_BITS
+from weightbook.export._generator.saving import Generation
 from weightbook.export._reading import summary_of_model
 from weightbook.export._runtime_files import float_file
 
@@ -44,6 +45,9 @@ def run(
     **output_options: Any,
 ) -> None:
     output = _output.Output(**output_options)
+    if output.generator:
+        preset = output.preset or (model if presets.has_files(model) else None)
+        output = dataclasses.replace(output, runtime=output.generator.target.name, preset=preset)
     output.check_calibration()
     # A plan that is followed may be saved again under its own name.
     output.check_paths(model, [*imports, None if plan == save_plan else plan], [save_plan, html])
@@ -98,7 +102,9 @@ def run(
             print(f"Wrote {save_plan}")
         if html is not None:
             _write_page(clustered, output.path, html)
-        if output.check and (output.target or output.calibration):
+        if output.generator:
+            print(f"Try it: weightbook generate {shlex.quote(output.path)} 'Once upon a time'")
+        elif output.check and (output.target or output.calibration):
             try:
                 original = _models.load(model, imports, task, sequence_length)
                 _models.compile_as_stored(original, model, imports)
@@ -114,6 +120,8 @@ def _trying_runtime(
     model: keras.Model, output: _output.Output, data: Any
 ) -> contextlib.AbstractContextManager[str | None]:
     """Writes the model in floats, to find what the runtime lacks before the long work starts."""
+    if output.generator:  # Its attention and its tokenizer are what could fail.
+        Generation(output.generator, model, output.max_length, output.preset)
     if not output.target:
         return contextlib.nullcontext()
     print(f"Trying the float model in {output.target.title}", flush=True)
@@ -147,7 +155,7 @@ def _check_goal(
 ) -> None:
     if output.calibration is None and (max_error or outputs != "auto"):
         raise ValueError("--max-error and --outputs are about outputs, so they need --calibration.")
-    if target_size and output.kind != output.format_of_runtime:
+    if target_size and output.kind != output.format_of_runtime and not output.generator:
         raise ValueError(
             "--target-size is the size of a packed file, or with --runtime of that runtime's. "
             "Write that file, and convert it with `weightbook export` if you need another."

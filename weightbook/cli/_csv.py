@@ -8,8 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from weightbook._base import numerals
-from weightbook.cli import _text
+from weightbook._base import numerals, text_files
 
 SUFFIXES = ".csv", ".tsv"
 _SEPARATORS = [",", ";", "\t", "|"]
@@ -30,10 +29,10 @@ def read(path: str, is_header: Callable[[list[str]], bool] = lambda cells: False
     Its index is the line numbers. `is_header` knows a header by the names that the caller needs.
     The index that pandas writes has no title, and is the column "".
     """
-    _text.check_installed(path, "clevercsv", "pandas")
+    text_files.check_installed(path, "clevercsv", "pandas")
     import pandas as pd
 
-    text = _text.read(path)
+    text = text_files.read(path)
     is_one_name = is_header([text.lstrip().partition("\n")[0].strip()])
     separator = _NO_SEPARATOR if is_one_name else _separator(text, path)
     rows = _rows(text, separator, path)

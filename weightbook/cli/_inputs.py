@@ -9,8 +9,8 @@ import keras
 import numpy as np
 
 from weightbook import _data
-from weightbook._base import files
-from weightbook.cli import _csv, _images, _text
+from weightbook._base import files, text_files
+from weightbook.cli import _csv, _images
 
 
 def read(
@@ -21,7 +21,7 @@ def read(
     `pixel_range` is what the model takes for black and white.
     """
     if os.path.isdir(path):
-        _text.check_installed(path, "PIL")
+        text_files.check_installed(path, "PIL")
         return _images.ImageFolder(path, model, pixel_range), None
     if pixel_range:
         raise ValueError("--pixel-range applies only to a folder of images. Leave it out.")
@@ -58,5 +58,7 @@ def _lines_for(model: keras.Model, path: str) -> Any:
             f"{path} is text, and {model.name} takes numbers. Give a .csv or .npy file, or a model "
             "with a preprocessor."
         )
-    lines = np.array(_text.lines(path), object)
+    if _data.is_language_model(model):
+        return np.array(text_files.paragraphs(path), object)
+    lines = np.array(text_files.lines(path), object)
     return lines[:, None] if takes_text and len(specs[0].shape) == 2 else lines

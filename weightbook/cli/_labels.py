@@ -12,8 +12,8 @@ import keras
 import numpy as np
 
 from weightbook import _data
-from weightbook._base import numerals, terminal
-from weightbook.cli import _csv, _inputs, _text
+from weightbook._base import numerals, terminal, text_files
+from weightbook.cli import _csv, _inputs
 
 # Titles of columns, in lower case and with letters only. pandas's index has none.
 _LABEL = re.compile(r"(true)?(label|class|target|category|y)(s|id|idx|index|name|true)?")
@@ -48,7 +48,7 @@ class Outputs:
         first, *others = keras.tree.flatten(outputs)
         names = outputs if isinstance(outputs, dict) else getattr(model, "output_names", ())
         classes = None if others else _count_classes(model, first)
-        given = _text.lines(classes_path) if classes_path else None
+        given = text_files.lines(classes_path) if classes_path else None
         if given and (len(set(given)) != len(given) or classes not in (None, len(given))):
             raise ValueError(
                 f"{classes_path} must name each of the model's {classes} classes once; it has "

@@ -10,6 +10,8 @@ import keras
 from weightbook import export
 from weightbook._base import files, terminal
 from weightbook.cli import _c_array, _inputs, _paths
+from weightbook.export._generator.formats import Format
+from weightbook.export._generator.saving import LITERT_LM, ONNX_GENAI, format_of
 from weightbook.export._keras_file import save_stripped
 from weightbook.export._packed.sizes import dense_bytes
 from weightbook.export._runtime.target import Target
@@ -20,6 +22,7 @@ from weightbook.quantization._wrapper import has_learned_ranges
 _FORMAT_OF_SUFFIX = {
     ".safetensors": "packed",
     ".tflite": "litert",
+    ".litertlm": "litert-lm",
     ".onnx": "onnx",
     ".keras": "keras",
 }
@@ -33,6 +36,7 @@ _FOR_RUNTIMES = {
     "onnx-dense": ("onnx", "dense"),
     "onnx-int8": ("onnx", "int8"),
 }
+_GENERATORS = {"litert-lm": LITERT_LM, "onnx-genai": ONNX_GENAI}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Output:
     check: bool
     pixel_range: Sequence[float] | None
     activations: str | None
+    max_length: int | None
+    preset: str | None
     runtime: str | None = None
 
     def __post_init__(self) -> None:
@@ -61,12 +67,26 @@ class Output:
             raise ValueError(f"Keras needs a name that ends in .keras; got {self.path}.")
         if self.kind != "packed" and (self.codebook_dtype or self.entropy_coding):
             raise ValueError("--codebook-dtype and --entropy-coding apply only to a packed file.")
-        if self.c_array and not self.kind.startswith("litert"):
+        if self.c_array and (self.generator or not self.kind.startswith("litert")):
             raise ValueError("--c-array applies only to a LiteRT file.")
-        if self.target:
+        if self.generator:
+            self._check_generator(self.generator)
+        elif self.max_length or self.preset:
+            raise ValueError("--max-length and --preset apply only to a generator. Leave them out.")
+        elif self.target:
             self.target.check_installed()
         elif self.activations and not self.runtime:
             raise ValueError("--activations applies only to LiteRT and ONNX files. Leave it out.")
+
+    def _check_generator(self, generator: Format) -> None:
+        if self.runtime not in (None, generator.target.name):
+            raise ValueError(f"{generator.runner.NAME} needs --runtime {generator.target.name}.")
+        if self.activations not in (None, "dynamic"):
+            raise ValueError("A generator has dynamic activations. Leave out --activations.")
+        if format_of(self.path) is not generator:
+            raise ValueError("A file for LiteRT-LM ends in .litertlm, and no other generator does.")
+        generator.target.check_installed()
+        generator.runner.check_installed()
 
     def check_paths(
         self, model: str, read: Sequence[str | None], extra: Sequence[str | None]
@@ -80,7 +100,7 @@ class Output:
             model,
             [self.calibration, *read],
             self.force,
-            folder=self.path if self.kind == "saved-model" else None,
+            folder=self.path if self.kind in ("saved-model", "onnx-genai") else None,
         )
 
     @property
@@ -101,6 +121,10 @@ class Output:
     def target(self) -> Target | None:
         """The runtime that the file is for, if any."""
         return target_named(_FOR_RUNTIMES.get(str(self.kind), [None])[0])
+
+    @property
+    def generator(self) -> Format | None:
+        return _GENERATORS.get(str(self.kind))
 
     @property
     def is_static(self) -> bool:
@@ -139,6 +163,11 @@ class Output:
             paths = [f"{self.path}.index", *files.data_files(self.path)]
         elif self.kind == "keras":
             save_stripped(model, self.path)
+        elif self.generator:
+            options: dict[str, Any] = {"max_length": self.max_length, "preset": self.preset}
+            report = export.save_generator(
+                model, self.path, check=self.check, **options, progress=True
+            )
         elif self.target:
             recipe = self._recipe(model, data is not None)
             report = save_for_target(

@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from weightbook._base import presets
+from weightbook._compat import keras_hub as keras_hub_names
+
 # Tried in turn. A preset holds all the weights of these, where another task, such as a text
 # classifier, would be given a random head without a word.
 _USUAL_TASKS = "CausalLM", "ImageClassifier", "TextEmbedder", "Backbone"
@@ -28,6 +31,33 @@ def load(preset: str, task: str | None) -> Any:
         raise ImportError(
             f"{preset} is a preset, which needs keras-hub: pip install 'weightbook[hub]'"
         )
+    if not presets.has_files(preset):
+        return _as_task(preset, task)
+    if (count := presets.weight_count(preset)) > presets.MAX_WEIGHTS:
+        raise presets.too_large(preset, count)
+    model = _as_task(preset, task)
+    from weightbook import _data
+
+    _set_epsilon(getattr(model, "backbone", model), presets.settings(preset).get("rms_norm_eps"))
+    if _data.is_language_model(model):
+        tokenizer = model.preprocessor.tokenizer
+        if rules := _data.rules_of(tokenizer, preset):
+            keras_hub_names.set_rules(tokenizer, rules)
+    return model
+
+
+def _set_epsilon(backbone: Any, epsilon: float | None) -> None:
+    """keras-hub gives a Llama model from Hugging Face its own default, whatever the config says."""
+    from weightbook import _model
+
+    if epsilon and (given := getattr(backbone, "layer_norm_epsilon", None)):
+        for layer in _model.layers(backbone):
+            for name in "epsilon", "layer_norm_epsilon":
+                if getattr(layer, name, None) == given:
+                    setattr(layer, name, epsilon)
+
+
+def _as_task(preset: str, task: str | None) -> Any:
     import keras_hub
 
     if task and not hasattr(getattr(keras_hub.models, task, None), "from_preset"):

@@ -10,9 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightbook import _data, _model
+from weightbook import _data, _isolated, _model
 from weightbook._base import files, terminal
-from weightbook.compression import _labels, _objective, _outputs
+from weightbook.compression import _labels, _objective, _outputs, _scoring
 from weightbook.export._opening import InChild, InKeras, opened
 from weightbook.export._packed.sizes import dense_bytes, packed_bytes
 
@@ -39,6 +39,8 @@ class Comparison:
             LiteRT Micro, it is the arena.
         float_bytes, float_latency, float_memory: For a file, the same of the original's file in
             floats, in the same runtime.
+        prefill_speed, decode_speed: For a generator, the tokens a second on one thread: of a prompt
+            of 256 tokens, and of the 64 after it.
     """
 
     original_bytes: int
@@ -54,6 +56,8 @@ class Comparison:
     float_bytes: int | None = None
     float_latency: float | None = None
     float_memory: int | None = None
+    prefill_speed: float | None = None
+    decode_speed: float | None = None
 
     @property
     def ratio(self) -> float:
@@ -76,6 +80,9 @@ class Comparison:
         if self.latency is not None:
             change = _change(self.float_latency, self.latency, _milliseconds, "faster", "slower")
             rows.append(("latency", f"{change} in {self.runtime}"))
+        if self.decode_speed is not None:
+            speeds = f"{self.prefill_speed:.0f} in a prompt, {self.decode_speed:.0f} generated"
+            rows.append(("tokens a second", f"{speeds}, on one thread in {self.runtime}"))
         if self.memory is not None:
             change = _change(self.float_memory, self.memory, terminal.readable_size, "less", "more")
             rows.append(("memory", change))
@@ -119,7 +126,8 @@ def compare(
         compressed: A clustered, stripped or loaded model. Or the path of any exported file, which
             then runs in its own runtime.
         data: Inputs in any form that `predict` takes, other than those that calibrated the
-            model. A dataset may give labels too.
+            model. A dataset may give labels too. For a generator, a text file's path or a list of
+            texts, of which the first 3,072 tokens are used.
         labels: The labels, if `data` is arrays.
         metrics: As for `compile`. By default the loss and metrics that `original` is compiled
             with, or else the accuracy or the mean squared error.
@@ -129,6 +137,11 @@ def compare(
     _model.check_model(original)
     if not isinstance(compressed, str | os.PathLike):
         _model.check_model(compressed)
+    elif runner := _isolated.Generator.of(path := os.fspath(compressed)):
+        if labels is not None or metrics is not None:
+            raise ValueError("A generator is scored on its next tokens. Give no labels or metrics.")
+        found = _scoring.scores(original, runner, path, data)
+        return Comparison(dense_bytes(original), files.size_of(path), **found)
     batches = _data.evaluation_batches(original, data, labels, batch_size)
     return compare_batches(original, compressed, batches, metrics, outputs)
 

@@ -1,17 +1,20 @@
 """`compress`: runs the steps in order, and wraps the result."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 from weightbook import _data, _model, _stacking, _wrappers
 from weightbook._base import files, terminal
 from weightbook._codebooks import Codebook
 from weightbook.clustering._model_wrapper import wrap_with_settings
 from weightbook.clustering._wrapper import set_compression_record
-from weightbook.compression import _outputs, _selection
+from weightbook.compression import _language, _outputs, _selection, _work_folder
 from weightbook.compression._measure import sizes
 from weightbook.compression._objective import Objective
 from weightbook.compression._plan import Choice, Plan
@@ -21,11 +24,12 @@ from weightbook.compression._solve import budgets
 from weightbook.compression._solve.solver import Solution, Solver
 from weightbook.distribute._cluster.chief import outside_scope
 from weightbook.distribute._cluster.variables import scope_of
-from weightbook.export._runtime_files import runtime_bytes
 
 # Entropy-coded integers have at most 8 bits, and most are far below the largest, so they cannot use
 # more bits than about this. With more room, codebooks of fixed width are the more accurate.
 _MAX_CODED_BITS = 6.5
+# With this many values to compress, a job takes minutes, and its statistics gigabytes.
+_LARGE_SIZE = 50_000_000
 
 
 def compress(
@@ -82,7 +86,8 @@ def compress(
             value. By default it is on with `target_bytes`, unless there is a `runtime` or there
             is room for nearly 8 bits.
         calibration_data: Typical inputs, in any form that `predict` takes. A sample of 4,096
-            is used. Without them, only the weights are.
+            is used. Without them, only the weights are. For a keras-hub `CausalLM`, give a text
+            file's path or a list of texts, which are cut into full sequences.
         outputs: `"logits"` or `"probabilities"` keeps the distribution over the last axis close,
             and `"values"` the numbers themselves.
         overrides: For key patterns or layer types, as in `cluster_weights`: `{"bits": 8}`, with a
@@ -106,6 +111,8 @@ def compress(
     request = Request(**locals())
     batches = []
     if calibration_data is not None:
+        if text := _data.running_text(model, calibration_data, "calibration_data"):
+            calibration_data = _language.sequences(model, text, max_error is not None)
         least = HELD_OUT_EVERY if max_error else 1
         batches = _data.calibration_batches(model, calibration_data, batch_size, least)
 
@@ -126,33 +133,61 @@ def _solve(
 ) -> tuple[Solution, dict[str, Any]]:
     """The best solution for the goal, and the record of it."""
     request, runner, objective = selection.request, None, None
-    target, size, max_error = request.target, request.target_bytes, request.max_error
-
-    def measure(solution: Solution) -> int:
-        assert target
-        if request.show:
-            print(f"Measuring the file for {target.title}", flush=True)
-        return runtime_bytes(model, solution.contents, target, request.activations, batches[:1])
-
     if batches:
-        runner = Runner(model, batches, holds_out=max_error is not None)
-        first = _outputs.floats(runner.state.first_outputs, required=max_error is not None)
+        runner = Runner(model, batches, holds_out=request.max_error is not None)
+        first = _outputs.floats(runner.state.first_outputs, required=request.max_error is not None)
         objective = Objective.of(request.model, first, request.outputs)
-    solver = Solver(selection, _sizes(model, selection, objective, size), runner, objective)
-    if size is not None and target:
-        solution = budgets.for_measured_size(solver, int(size), measure)
-    elif size is not None:
-        solution = budgets.for_size(solver, int(size))
-    elif max_error is not None:
-        solution = budgets.for_error(solver, max_error, bool(request.show))
-    elif selection.may_widen:
-        solution = budgets.for_at_least_bits(solver, selection.bytes_for_speed)
-    else:
-        solution = budgets.for_bits(solver)
+    bounds = _sizes(model, selection, objective, request.target_bytes)
+    with _work_folder_for(model, selection, batches, objective) as folder:
+        if folder:
+            doing = "Going on from" if folder.is_resumed else "To go on after a kill, it keeps"
+            terminal.announcer(request.show, is_slow=True)(f"{doing} its work in {folder.path}")
+        solver = Solver(selection, bounds, runner, objective, folder)
+        solution = _for_goal(solver, selection, bounds, batches)
     record = solver.record(solution)
     if request.show and record["notes"]:
         print(terminal.format_table(record["notes"].items()), flush=True)
     return solution, record
+
+
+def _work_folder_for(
+    model: keras.Model,
+    selection: _selection.Selection,
+    batches: list[Any],
+    objective: Objective | None,
+) -> contextlib.AbstractContextManager[_work_folder.WorkFolder | None]:
+    if not objective or sum(weight.size for weight in selection.eligible) < _LARGE_SIZE:
+        return contextlib.nullcontext()
+    weights = [part for w in _model.weights(model) for part in (w.key, w.values())]
+    inputs = map(np.asarray, tf.nest.flatten(batches, expand_composites=True))
+    # The size of the outputs stands for what else the layers do.
+    outputs = objective.kind, *(f"{each:.4g}" for each in objective.mean_squares)
+    return _work_folder.opened([*weights, *inputs, outputs])
+
+
+def _for_goal(
+    solver: Solver, selection: _selection.Selection, bounds: Any, batches: list[Any]
+) -> Solution:
+    request = selection.request
+    is_language_model = _data.is_language_model(request.model)
+
+    def measure(solution: Solution) -> int:
+        assert request.target
+        if request.show:
+            print(f"Measuring the file for {request.target.title}", flush=True)
+        return bounds.measure(solution.contents, batches[:1])
+
+    if request.target_bytes is not None and request.target:
+        return budgets.for_measured_size(
+            solver, int(request.target_bytes), measure, is_language_model
+        )
+    if request.target_bytes is not None:
+        return budgets.for_size(solver, int(request.target_bytes))
+    if request.max_error is not None:
+        return budgets.for_error(solver, request.max_error, bool(request.show))
+    if selection.may_widen:
+        return budgets.for_at_least_bits(solver, selection.bytes_for_speed, is_language_model)
+    return budgets.for_bits(solver)
 
 
 def _coded_if_it_pays(
@@ -171,7 +206,7 @@ def _sizes(
 ) -> sizes.Sizes | sizes.RuntimeSizes:
     """The bytes of each choice. Where it can, it refuses `target_bytes` before the long work."""
     if selection.request.target:
-        estimates = sizes.RuntimeSizes(selection, selection.request.target)
+        estimates = sizes.RuntimeSizes(model, selection, selection.request.target)
         if target_bytes is not None:
             budgets.check_lower_bound(int(target_bytes), estimates.smallest())
         return estimates

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from weightbook import _model, _transforms, _wrappers
-from weightbook._base import arguments, terminal
+from weightbook._base import arguments, presets, terminal
 from weightbook.compression import _objective
 from weightbook.compression._plan import MAX_BITS, Choice, Plan, parse_choice
 from weightbook.export._reading import check_no_table
@@ -119,6 +119,8 @@ class Request:
 
     def _check_model(self) -> None:
         _model.check_model(self.model)
+        if (count := self.model.count_params()) > presets.MAX_WEIGHTS:
+            raise presets.too_large(self.model.name, count)
         stages, in_place = _transforms.Stage, arguments.flag("in_place", self.in_place)
         _wrappers.check_before(self.model, stages.PRUNED if in_place else stages.CLUSTERED)
         if self.target_bytes is not None:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from weightbook import _data, _transforms
 from weightbook._model import Weight
 from weightbook._transforms import shadowing, substitution
-from weightbook.compression import _outputs, _photographs
+from weightbook.compression import _language, _outputs, _photographs
 
 # With `max_error`, one batch in this many is set aside. The error on the inputs that the codebooks
 # were fitted to is lower than on new ones.
@@ -25,6 +25,7 @@ class Runner:
 
     Attributes:
         fitted: The numbers of the batches to fit to.
+        calibrated: Those of them that calibration takes.
         held_out: Those of the others.
         can_vary: Whether `again` gives other inputs each time.
     """
@@ -39,6 +40,10 @@ class Runner:
         self.state = _data.State(model, batches[0], "calibration_data")
         self.held_out = range(len(batches) - 1, 0, -HELD_OUT_EVERY) if holds_out else range(0)
         self.fitted = [i for i in range(len(batches)) if i not in self.held_out]
+        self.calibrated, self.is_language_model = self.fitted, _data.is_language_model(model)
+        if self.is_language_model:
+            tokens = int(tf.size(keras.tree.flatten(batches[0])[0]))
+            self.calibrated = self.fitted[: -(-_language.calibration_tokens(model) // tokens)]
         self.can_vary = all(map(_photographs.are_in, batches))
         self._run_float = self._prepared(lambda x: self.outputs(x, {}))
         self._starts = [self.state.initial]

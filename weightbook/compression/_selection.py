@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from weightbook import _codebooks, _model, _packed_file, _stacking, _transforms
+from weightbook import _codebooks, _data, _model, _packed_file, _stacking, _transforms
 from weightbook._base import names
 from weightbook._codebooks import Codebook
 from weightbook._model import Tier, Weight
@@ -21,6 +21,10 @@ _MAX_KEYS_SHOWN = 8
 _MAX_BITS_KEPT_EXACT = 4
 # Losses are sums of squares in float32, which larger values could overflow.
 _MAX_VALUE = 1e12
+
+# A tokenizer numbers its commonest tokens first. On a runtime's grid, a language model's table may
+# give those rows 8 bits and the others 4, for one of these means.
+_MIN_VOCABULARY, _VOCABULARY_BITS = 2**13, (4.125, 4.25, 4.5, 4.75, 5, 5.5, 6, 7)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +97,12 @@ class Selection:
 
     def choices_of(self, target: Target, weight: Weight) -> list[Choice]:
         is_static = self.request.activations in ("int8", "int16")
-        return [Choice(*each) for each in target.codebooks(weight, is_static)]
+        found = [Choice(*each) for each in target.codebooks(weight, is_static)]
+        is_vocabulary = weight.is_looked_up and weight.shape[0] >= _MIN_VOCABULARY
+        may_mix = target.has_grids and not is_static and _data.is_language_model(self.request.model)
+        if is_vocabulary and may_mix:
+            found += [Choice(bits, "mixed") for bits in _VOCABULARY_BITS]
+        return found
 
     def _allowed_by_target(self, weight: Weight, choice: Choice, target: Target) -> list[Any]:
         possible = self.choices_of(target, weight)

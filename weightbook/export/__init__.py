@@ -9,6 +9,7 @@ that was stripped after clustering.
 # traces the model's `_endpoints`, and decodes by giving `_codebooks.decode_in_graph` the
 # operators of its runtime, as `_TensorFlowOps` in _saved_model.py does.
 from weightbook.export._checkpoint import restore_checkpoint, save_checkpoint
+from weightbook.export._generator.saving import save_generator
 from weightbook.export._packed.loading import load_packed
 from weightbook.export._packed.saving import save_packed
 from weightbook.export._runtime.report import Report, WeightReport
@@ -21,6 +22,7 @@ __all__ = [
     "load_packed",
     "restore_checkpoint",
     "save_checkpoint",
+    "save_generator",
     "save_litert",
     "save_onnx",
     "save_packed",

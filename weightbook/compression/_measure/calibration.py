@@ -44,6 +44,7 @@ class Curvature:
         shortfall: What the data could not tell about this weight, for the user to read.
         channel_covariance: Of the gradients at the channels, in any unit, if it was measured.
         keeps_zeros: Whether the weight is pruned, so that its zeros cannot change at any cost.
+        is_of_language: Whether it is a language model's.
     """
 
     importance: np.ndarray
@@ -52,6 +53,7 @@ class Curvature:
     shortfall: str = ""
     channel_covariance: np.ndarray | None = None
     keeps_zeros: bool = False
+    is_of_language: bool = False
 
 
 def uniform_curvature(weight: Weight, cost: float, shortfall: str = "") -> Curvature:
@@ -77,7 +79,7 @@ def calibrate(
         tf.TensorSpec([], "int32"),
         needs_graph=True,
     )
-    batches = runner.fitted
+    batches = runner.calibrated
     sums: dict[str, list[Sums]] = {weight.key: [] for weight in weights}  # One for each use.
     shapes = {weight.key: matrix_shape(weight) for weight in weights}
 
@@ -87,7 +89,7 @@ def calibrate(
         for key, each_use in measured.items():
             sums[key] = sums[key] or [Sums(*shapes[key]) for _ in each_use]
             for total, terms in zip(sums[key], each_use, strict=True):
-                total.add(**{name: tensor.numpy() for name, tensor in terms.items()})
+                total.add(**tf.nest.map_structure(np.asarray, terms))
 
     count = sum(_data.batch_length(runner.batches[i]) for i in batches)
     add(batches[0], 0)
@@ -106,7 +108,11 @@ def calibrate(
     for weight in weights:
         causes[weight.key] = _why_unmeasured(sums[weight.key])
         if curvature := _curvature(
-            sums.pop(weight.key), len(batches), 1 + extra_passes, photographs
+            sums.pop(weight.key),
+            len(batches),
+            1 + extra_passes,
+            photographs,
+            runner.is_language_model,
         ):
             curvatures[weight.key] = curvature
             costs.append(_uniform_cost(weight, curvature))
@@ -130,7 +136,7 @@ def _extra_passes(runner: Runner, input_count: int, cost: float) -> int:
 
 
 def _curvature(
-    sums: list[Sums], batch_count: int, passes: int, photographs: int | None
+    sums: list[Sums], batch_count: int, passes: int, photographs: int | None, is_of_language: bool
 ) -> Curvature | None:
     """Combines the uses of a weight. It gives None if they have no finite gradient above zero."""
     sums = [use for use in sums if 0 < use.importance.sum() < np.inf]
@@ -155,10 +161,13 @@ def _curvature(
     per_sample = sum(map(len, blocks)) / max(sample_count, 1) if photographs else 0
     overfitting = min(1 + 0.8 * per_sample, _MAX_OVERFITTING)
     blocks = [(block * overfitting).astype(np.float32) for block in blocks]
-    return Curvature(importance, blocks, True, shortfall, _channel_covariance(sums, sample_count))
+    covariance = _channel_covariance(sums, sample_count, 0.1 if is_of_language else 0.3)
+    return Curvature(importance, blocks, True, shortfall, covariance, is_of_language=is_of_language)
 
 
-def _channel_covariance(sums: list[Sums], sample_count: float) -> np.ndarray | None:
+def _channel_covariance(
+    sums: list[Sums], sample_count: float, least_damping: float
+) -> np.ndarray | None:
     """It is known only if every use of the weight gave one, with a sample for each channel."""
     known = [block for use in sums for block in use.by_channel.blocks()]
     total = sum(known[1:], known[0]) if len(known) == len(sums) else None
@@ -166,7 +175,7 @@ def _channel_covariance(sums: list[Sums], sample_count: float) -> np.ndarray | N
         return None
     # The inputs decide which channels are active, so the Kronecker form fits this side less well,
     # and it needs much more damping than the Hessian. On MiniLM 0.4 lost 4% less than 0.1.
-    damping = 0.3 + math.sqrt(len(total) / sample_count)
+    damping = least_damping + math.sqrt(len(total) / sample_count)
     np.fill_diagonal(total, np.diag(total) * (1 + damping) + _typical_entry([total]) / 20)
     return total
 

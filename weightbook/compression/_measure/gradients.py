@@ -54,7 +54,9 @@ def measure_batch(
             terms = _own_gradient_terms(weight, gradient)
         else:
             wanted = max(_SAMPLES_PER_COLUMN * matrix_shape(weight)[1], _MIN_SAMPLES)
-            terms = _use_terms(use.factors(gradient, math.ceil(wanted / len(runner.fitted)), seed))
+            terms = _use_terms(
+                use.factors(gradient, math.ceil(wanted / len(runner.calibrated)), seed)
+            )
         results.setdefault(weight.key, []).append(terms)
     return results
 

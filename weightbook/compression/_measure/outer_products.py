@@ -6,6 +6,8 @@ import numpy as np
 
 # The sum is kept as diagonal blocks of at most this many columns: 64 MiB each, in float32.
 MAX_BLOCK_SIZE = 4096
+# With this many, the product takes far longer than the writing. More would only take memory.
+_ENOUGH_SAMPLES = 500
 
 
 class OuterProducts:
@@ -18,8 +20,7 @@ class OuterProducts:
     def add(self, samples: np.ndarray) -> None:
         """Takes `[n, columns]`."""
         self._waiting.append(samples)
-        # Those that wait then take no more memory than the sum does.
-        if sum(map(len, self._waiting)) >= min(samples.shape[1], MAX_BLOCK_SIZE):
+        if sum(map(len, self._waiting)) >= min(samples.shape[1], _ENOUGH_SAMPLES):
             self.blocks()
 
     def blocks(self) -> list[np.ndarray]:

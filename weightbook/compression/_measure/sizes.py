@@ -1,5 +1,8 @@
 """How many bytes each choice takes in the file that `compress` aims at."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import keras
 
 from weightbook import _codebooks, _report
@@ -8,8 +11,10 @@ from weightbook._model import Weight
 from weightbook.compression import _record
 from weightbook.compression._plan import MIN_CODED_BITS, Choice
 from weightbook.compression._selection import Selection
+from weightbook.export._generator.saving import Generation
 from weightbook.export._packed.sizes import LONGEST_NUMBER, SizeBound
 from weightbook.export._runtime.target import Target
+from weightbook.export._runtime_files import runtime_bytes
 
 
 class Sizes:
@@ -87,16 +92,31 @@ class RuntimeSizes:
     and corrects `fixed`.
     """
 
-    def __init__(self, selection: Selection, target: Target) -> None:
-        self._selection, self._target = selection, target
+    def __init__(self, model: keras.Model, selection: Selection, target: Target) -> None:
+        self._model, self._selection, self._target = model, selection, target
+        self._generation = None
+        if selection.request.target_bytes and selection.request.activations in (None, "dynamic"):
+            self._generation = Generation.if_possible(model, target)
         self.fixed = sum(map(self.of_floats, selection.others))
         self.fixed += target.graph_bytes * len(selection.others + selection.eligible)
+        self.fixed += self._generation.extra_bytes() if self._generation else 0
+
+    def measure(self, contents: Mapping[Weight, _codebooks.Content], batches: list[Any]) -> int:
+        """The size of the usual file, which for a language model is its generator."""
+        if self._generation:
+            return self._generation.size_with(contents)
+        activations = self._selection.request.activations
+        return runtime_bytes(self._model, contents, self._target, activations, batches)
 
     def of_floats(self, weight: Weight) -> int:
         return 4 * weight.size
 
     def of(self, weight: Weight, choice: Choice, spec: Spec) -> int:
-        return self._target.bytes_of(spec)
+        # A smoothed kernel has no offsets, so the file leaves them out.
+        is_smoothed = spec.column_factors and not weight.is_looked_up
+        size = self._target.bytes_of(spec) - is_smoothed * 4 * spec.size // spec.channels
+        is_mixed = choice.granularity == "mixed"  # Its last rows are stored with fewer bits.
+        return size - is_mixed * int(spec.size * (spec.bits - choice.bits) / 8)
 
     def smallest(self) -> int:
         """A lower bound, which counts only the narrowest indices."""

@@ -46,11 +46,16 @@ def for_bits(solver: Solver) -> Solution:
     return solver.solve(allocation.allocate_at_fixed_bits(solver.candidates, solver.value_count))
 
 
-def for_at_least_bits(solver: Solver, bytes_for_speed: int) -> Solution:
-    """For `bits` on a runtime's grids, where small and sensitive weights get more of them."""
+def for_at_least_bits(solver: Solver, bytes_for_speed: int, spends_all: bool) -> Solution:
+    """For `bits` on a runtime's grids, where small and sensitive weights get more of them.
+
+    With `spends_all`, as for a language model, every spare byte is worth its while.
+    """
     frontier = allocation.Frontier(solver.candidates)
     least = frontier.sizes[0] - bytes_for_speed
     size = least + solver.float_bytes
+    if spends_all:
+        return solver.solve(frontier.within(int(frontier.sizes[0] + _speed.SPARE_SHARE * size)))
     budget = int(least + min(_speed.SPARE_SHARE * size, _USUAL_SPARE_SHARE * size + _FEW_BYTES))
     chosen = allocation.allocate_with_upgrades(solver.candidates, solver.value_count, budget)
     if allocation.total_loss(chosen) > _HIGH_LOSS:
@@ -65,11 +70,12 @@ def for_size(solver: Solver, target_bytes: int) -> Solution:
 
 
 def for_measured_size(
-    solver: Solver, target_bytes: int, measure: Callable[[Solution], int]
+    solver: Solver, target_bytes: int, measure: Callable[[Solution], int], tunes_last: bool
 ) -> Solution:
     """For a runtime's file, whose size is known only by writing it. `measure` does that.
 
     Each measurement corrects the solver's estimate of the bytes that no allocation changes.
+    `tunes_last` is for a file whose size does not depend on tuning.
     """
     frontier, limit = allocation.Frontier(solver.candidates), target_bytes * (1 - _SPARE_SHARE)
     best, last = None, None
@@ -78,7 +84,7 @@ def for_measured_size(
         aim = limit * (1 - _SPARE_SHARE * 2**count)
         chosen = frontier.within(max(frontier.sizes[0], int(aim) - solver.fixed_bytes))
         if chosen != last:
-            solution, last = solver.solve(chosen), chosen
+            solution, last = (solver.fit if tunes_last else solver.solve)(chosen), chosen
             size = measure(solution)
             solver.fixed_bytes = size - allocation.total_bytes(chosen)
         is_smallest = allocation.total_bytes(chosen) == frontier.sizes[0]
@@ -91,7 +97,7 @@ def for_measured_size(
             check_size(target_bytes, size)
     if best is None:
         raise ValueError(f"No file of {target_bytes:,} bytes was found. The last took {size:,}.")
-    return best
+    return solver.tune(best) if tunes_last else best
 
 
 def for_error(solver: Solver, max_error: float, verbose: bool) -> Solution:

@@ -13,8 +13,9 @@ import numpy as np
 from weightbook.compression._measure.calibration import Curvature
 from weightbook.compression._solve.compensation import FactoredBlock
 
-# Each part takes Python's loop over the columns. On MiniLM, twelve parts lose only 2% less.
-_PARTS = 4
+# Each part takes Python's loop over the columns. On MiniLM, twelve parts lose only 2% less. A
+# language model's channels are more alike, and with less damping SmolLM2 loses 7% less.
+_PARTS, _PARTS_OF_LANGUAGE_MODELS = 4, 12
 # Without feedback the parts only bound the temporary arrays. With this many channels, NumPy's work
 # on a column outweighs the cost of calling it.
 _PLAIN_PART_SIZE = 2048
@@ -36,7 +37,8 @@ class ChannelFeedback:
             return
         block, start = FactoredBlock.of(covariance), 0
         assert block.feedback is not None
-        self._parts = np.array_split(block.order, min(_PARTS, count))
+        parts = _PARTS_OF_LANGUAGE_MODELS if curvature.is_of_language else _PARTS
+        self._parts = np.array_split(block.order, min(parts, count))
         for channels in self._parts:
             steps = slice(start, start + len(channels))
             # The factors are for one channel at a time. This takes out the feedback within a part.

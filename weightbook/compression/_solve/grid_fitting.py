@@ -25,6 +25,10 @@ _SCALE_MULTIPLES = 1.0, 0.93, 1.07, 1.15
 _MORE_MULTIPLES = 0.965, 1.035
 # At 2 bits, rounding leans so hard on the calibration data that new inputs lose this much more.
 _TWO_BIT_OVERFITTING = 3
+# Smoothing scales a column by this power of its size, over one of these powers of its cost. The
+# scales take an op in the runtime, so they must lower the loss by this share.
+_SIZE_POWER, _COST_POWERS, _LEAST_GAIN = 0.7, (0.1, 0.18), 0.05
+_WIDE, _NARROW = Choice(8, "channel"), Choice(4, "channel")
 # The search takes this many values at a time, which stay in the processor's cache.
 _CHUNK_SIZE = 2**16
 
@@ -62,14 +66,49 @@ class GridFitter:
         squares = np.square(matrix.without_factors(values, self._column_factors))
         self._sensitivities = self._importance * (self._hessian.costs @ squares) + 1e-300
 
+    def smooth(self, curvature: Curvature) -> None:
+        """Gives the columns scales, if that pays, which even out their sizes and their costs.
+
+        That also shrinks the largest inputs, as in SmoothQuant (Xiao et al., 2023). The runtimes
+        round a token's inputs in equal steps, and in a language model a few are 30 times the rest.
+        """
+        if self.weight.variable.constraint is not None or not self._hessian.has_feedback:
+            return
+        bits, granularity = self._target.codebooks(self.weight, is_static=False)[-1]
+        choice = Choice(4, granularity if bits == 4 else "channel")
+        squares = np.concatenate([np.diag(block) for block in curvature.blocks]).astype(np.float64)
+        given, hessian = self._column_factors, self._hessian
+        old, offsets = (np.ones(len(squares)), 0 * squares) if given is None else given
+        sizes = np.sqrt(np.square(self._values()) @ curvature.importance.astype(np.float32)) * old
+        sizes = np.maximum(sizes, sizes.mean() / 100 or 1)
+        channels, counts = matrix.sample_channels(self._sensitivities)
+
+        def loss_with(power: float | None) -> float:
+            self._column_factors, self._hessian, scales = given, hessian, old
+            if power:
+                scales = sizes**_SIZE_POWER * (hessian.costs / old**2) ** -power
+                scales = (scales / scales.mean()).astype(np.float32)
+                self._column_factors = np.stack([scales, offsets], dtype=np.float32)
+                self._hessian = hessian.scaled((scales / old).astype(np.float32))
+            # The norm of the mean squares stands for the square of a token's largest input.
+            noise = self._target.input_noise * np.linalg.norm(squares * scales**2)
+            gains = np.square(self._values(channels)).sum(0) * curvature.importance[channels]
+            loss = self.estimate_losses([choice])[choice] + noise * (gains @ counts)
+            return loss if power else loss * (1 - _LEAST_GAIN)
+
+        loss_with(min([None, *_COST_POWERS], key=loss_with))
+
     def spec(self, choice: Choice) -> Spec:
         has_factors = self._column_factors is not None
+        choice = _WIDE if choice.granularity == "mixed" else choice
         return dataclasses.replace(
             self._target.grid(self.weight, int(choice.bits), choice.granularity),
             column_factors=has_factors,
         )
 
     def fit(self, choice: Choice) -> Codebook:
+        if choice.granularity == "mixed":
+            return self._fit_mixed(choice)
         spec, values = self.spec(choice), self._values()
         multiples = self._multiples(spec)
         length = spec.block_size or len(values)
@@ -96,13 +135,29 @@ class GridFitter:
     def estimate_losses(self, choices: Sequence[Choice]) -> dict[Choice, float]:
         channels, counts = matrix.sample_channels(self._sensitivities)
         values, losses = self._values(channels), {}
-        for choice in choices:
+        mixed = [choice for choice in choices if choice.granularity == "mixed"]
+        for choice in (c for c in choices if c not in mixed):
             spec = self.spec(choice)
             rounded = self._round(values, self._search_scales(values, spec), spec)
             losses[choice] = float(rounded.losses @ (self._importance[channels] * counts))
             if spec.bits == 2 and self._hessian.has_feedback:
                 losses[choice] *= _TWO_BIT_OVERFITTING
+        for choice in mixed:  # Where these are choices, so are the two widths.
+            share = self._sensitivities[self._wide_rows(choice) :].sum() / self._sensitivities.sum()
+            losses[choice] = share * losses[_NARROW] + (1 - share) * losses[_WIDE]
         return losses
+
+    def _fit_mixed(self, choice: Choice) -> Codebook:
+        """An 8-bit grid whose last rows have only the integers of 4 bits, as exporters see."""
+        wide, narrow, count = self.fit(_WIDE), self.fit(_NARROW), self._wide_rows(choice)
+        last = narrow.arrays
+        last["indices"] = narrow.indices + np.uint8(wide.spec.zero_index - narrow.spec.zero_index)
+        roles = "indices", "grid_scales"
+        joined = {r: np.concatenate([wide.arrays[r][:count], last[r][count:]]) for r in roles}
+        return Codebook.from_arrays(wide.spec, wide.arrays | joined)
+
+    def _wide_rows(self, choice: Choice) -> int:
+        return int(self.weight.shape[0] * (choice.bits - 4) / 4)
 
     def _multiples(self, spec: Spec) -> tuple[float, ...]:
         # Without compensation the search is exact, and 8 bits have too little to gain.

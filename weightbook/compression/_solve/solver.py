@@ -16,6 +16,7 @@ from weightbook._codebooks import Codebook
 from weightbook._model import Weight
 from weightbook.compression import _objective, _record
 from weightbook.compression._measure import calibration
+from weightbook.compression._measure.curvatures import Curvatures
 from weightbook.compression._measure.gradients import matrix_shape
 from weightbook.compression._measure.sizes import RuntimeSizes, Sizes
 from weightbook.compression._objective import Objective
@@ -35,6 +36,7 @@ from weightbook.compression._solve.allocation import (
 from weightbook.compression._solve.coded_fitting import CodedFitter
 from weightbook.compression._solve.fitting import Fitter
 from weightbook.compression._solve.grid_fitting import GridFitter
+from weightbook.compression._work_folder import WorkFolder
 
 # The sensitivity that a plan shows is the error of that weight alone, at this common width.
 _SENSITIVITY_BITS = 4
@@ -57,6 +59,10 @@ _MULTIPLICATIONS_TO_ROUND, _LEAST_WORK = 4000, 1e8
 _SECONDS_WORTH_A_FORECAST = 10
 # Stands for a loss that overflowed, since the allocation must be able to subtract it.
 _HUGE_LOSS = 1e12
+# To measure the loss takes a second copy of the weights, which is not worth it for a larger model.
+_MAX_MEASURED_VALUES = 1e8
+
+AnyFitter = Fitter | GridFitter | CodedFitter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,12 +72,13 @@ class Solution:
     Attributes:
         allocation: The candidate that each weight got.
         contents: The codebooks, and the new values of the vectors that were tuned.
-        loss: As tuning measured it or, without calibration data, as it was estimated.
+        loss: As tuning measured it, or else as it was estimated.
     """
 
     allocation: Allocation
     contents: tuning.Contents
     loss: float
+    is_measured: bool
 
 
 class Solver:
@@ -90,6 +97,7 @@ class Solver:
         sizes: Sizes | RuntimeSizes,
         runner: Runner | None,
         objective: Objective | None,
+        folder: WorkFolder | None = None,
     ) -> None:
         self._selection, self._runner = selection, runner
         self._objective, self._request = objective, selection.request
@@ -100,65 +108,73 @@ class Solver:
         self.float_bytes = sum(map(sizes.of_floats, selection.others))
         self.value_count = sum(weight.size for weight in weights)
 
-        multiplications: dict[str, float] = {}
+        self._folder, self._curvatures = folder, Curvatures(folder)
         if runner is None or objective is None:
-            curvatures = {
-                w.key: calibration.uniform_curvature(w, 1 / len(weights)) for w in weights
-            }
+            self._curvatures.assume(weights)
         else:
             self._announce(f"Tracing {runner.model.name}")
-            curvatures, multiplications = calibration.calibrate(
-                runner, weights, objective, verbose, self._forecast
-            )
-            self._multiplications = sum(multiplications.values())
+            self._curvatures.measure(runner, weights, objective, verbose, self._forecast)
+        multiplications = self._curvatures.multiplications
 
         self.candidates: dict[str, list[Candidate]] = {}
         # The record describes the usual candidates, whatever the user's arguments allow.
         self._usual_candidates: dict[str, list[Candidate]] = {}
         self._sensitivities: dict[str, float] = {}
-        self._fitters: dict[str, Fitter | GridFitter | CodedFitter] = {}
+        self._fitters: dict[str, AnyFitter] = {}
+        self._specs: dict[tuple[str, Choice], _codebooks.Spec] = {}
         self._last_fitted: dict[str, tuple[Choice, Codebook]] = {}
         self._weights = {weight.key: weight for weight in weights}
-        self._shortfalls = {key: each.shortfall for key, each in curvatures.items()}
-        for weight in terminal.track("Measuring weight", weights, show=verbose):
-            # A Hessian is large, so each is dropped as soon as its fitter has factored it.
+        self._to_fit, self._shortfalls = dict(self._weights), dict[str, str]()
+        work = [weight.size for weight in weights]
+        for weight in terminal.track("Measuring weight", weights, show=verbose, work=work):
             with _blas_threads(weight):
-                self._prepare(weight, curvatures.pop(weight.key), sizes)
-        self._all_candidates = without_slow_blocks(
-            self.candidates, multiplications, self.value_count
-        )
+                self._prepare(weight, sizes)
+        self._all_candidates = self.candidates
+        # A generator's step takes as long as it takes to read the weights, with blocks or without.
+        if not (runner and runner.is_language_model):
+            self._all_candidates = without_slow_blocks(
+                self.candidates, multiplications, self.value_count
+            )
         floats = {w.key: self._usual_candidates[w.key][-1] for w in selection.by_bits_alone}
         self.candidates = without_larger_than(floats, self._all_candidates)
 
     def solve(self, allocation: Allocation) -> Solution:
-        """Fits the codebooks and, with calibration data, tunes them."""
+        return self.tune(self.fit(allocation))
+
+    def fit(self, allocation: Allocation) -> Solution:
+        """Makes the codebooks."""
         contents: tuning.Contents = {
-            self._weights[key]: self._fitters[key].weight.values()
-            for key in self._selection.sparsities
+            self._weights[key]: self._to_fit[key].values() for key in self._selection.sparsities
         }
         chosen = [(key, each.choice) for key, each in allocation.items() if each.choice]
-        work = [self._fitters[key].weight.size for key, _ in chosen]
+        work = [self._weights[key].size for key, _ in chosen]
         for key, choice in terminal.track(
             "Clustering weight", chosen, show=self._request.show, work=work
         ):
-            fitter = self._fitters[key]
             # The allocations that a search tries have many choices in common.
             if key not in self._last_fitted or self._last_fitted[key][0] != choice:
-                with _blas_threads(fitter.weight):
-                    self._last_fitted[key] = choice, fitter.fit(choice)
+                with _blas_threads(self._weights[key]):
+                    self._last_fitted[key] = choice, self._codebook(self._weights[key], choice)
             contents[self._weights[key]] = self._last_fitted[key][1]
-        if not (self._runner and self._objective and self._objective.mean_squares and contents):
-            return Solution(allocation, contents, total_loss(allocation))
-        contents |= {weight: weight.values() for weight in self._selection.tunable}
+        return Solution(allocation, contents, total_loss(allocation), is_measured=False)
+
+    def tune(self, solution: Solution) -> Solution:
+        """With calibration data, measures what `fit` gave, and tunes it."""
+        runner, objective, contents = self._runner, self._objective, solution.contents
+        if not (runner and objective and objective.mean_squares and contents):
+            return solution
+        steps = self._tuning_steps(sum(self._curvatures.multiplications.values()))
+        if not steps and self.value_count > _MAX_MEASURED_VALUES:
+            return solution
+        contents = contents | {weight: weight.values() for weight in self._selection.tunable}
         self._announce("Measuring the compressed model")
-        steps, may_stop = (
-            self._tuning_steps(self._multiplications),
-            self._request.tuning_steps is None,
-        )
+        may_stop = self._request.tuning_steps is None
+        choices = [(self._key(self._weights[k]), c.choice) for k, c in solution.allocation.items()]
+        place = (self._folder, ("tuning", steps, choices)) if self._folder else None
         contents, loss = tuning.tune(
-            self._runner, contents, self._objective, steps, self._request.show, may_stop
+            runner, contents, objective, steps, self._request.show, may_stop, place
         )
-        return Solution(allocation, contents, loss)
+        return Solution(solution.allocation, contents, loss, is_measured=True)
 
     def output_error(self, solution: Solution) -> float:
         """The relative error of the outputs, on the fitted or the held-out batches: the worse."""
@@ -185,7 +201,7 @@ class Solver:
         summary = _record.for_model(self._kind, self._curve(), size, error)
         if self._request.target:
             summary["runtime"] = self._request.target.name
-        if self._objective and not self._objective.mean_squares:
+        if self._objective and not solution.is_measured:
             summary["is_estimate"] = True
         return {"summary": summary, "weights": entries, "notes": self._notes(solution)}
 
@@ -224,27 +240,42 @@ class Solver:
                 notes[key] = "kept as it is by compress: too sensitive for the bytes it would save"
         return {key: note for key, note in notes.items() if note}
 
-    def _prepare(
-        self, weight: Weight, curvature: calibration.Curvature, sizes: Sizes | RuntimeSizes
-    ) -> None:
+    def _prepare(self, weight: Weight, sizes: Sizes | RuntimeSizes) -> None:
         """Makes the weight's fitter, for a pruned copy of it if it is to be pruned."""
-        selection, to_fit, loss = self._selection, weight, 0.0
-        if weight.key in selection.sparsities:
-            values, loss = pruning.prune(weight, curvature, selection.sparsities[weight.key])
+        curvature, loss = self._curvatures.take(weight), 0.0
+        self._shortfalls[weight.key] = curvature.shortfall
+        if sparsity := self._selection.sparsities.get(weight.key):
+            values, loss = pruning.prune(weight, curvature, sparsity)
             variable = keras.Variable(
                 values, dtype=weight.variable.dtype, name=weight.variable.name
             )
             variable.constraint = weight.variable.constraint
-            to_fit = dataclasses.replace(weight, variable=variable)
-        curvature = dataclasses.replace(curvature, keeps_zeros=weight.key in selection.with_zeros)
-        self._fitters[weight.key] = _fitter(
-            to_fit, curvature, selection, selection.is_coded(weight)
-        )
-        self._list_candidates(weight, sizes, loss)
+            self._to_fit[weight.key] = dataclasses.replace(weight, variable=variable)
+        fitter = _fitter(self._to_fit[weight.key], curvature, self._selection)
+        if not self._folder:  # With one, its large factors are made again when they are needed.
+            self._fitters[weight.key] = fitter
+        self._list_candidates(weight, fitter, sizes, loss)
 
-    def _list_candidates(self, weight: Weight, sizes: Sizes | RuntimeSizes, least: float) -> None:
+    def _codebook(self, weight: Weight, choice: Choice) -> Codebook:
+        if not self._folder:
+            return self._fitters[weight.key].fit(choice)
+        if (key := (self._key(weight), choice)) in self._folder:
+            return Codebook.from_arrays(self._specs[weight.key, choice], self._folder[key])
+        fitter = _fitter(self._to_fit[weight.key], self._curvatures.take(weight), self._selection)
+        self._folder[key] = (codebook := fitter.fit(choice)).arrays
+        return codebook
+
+    def _key(self, weight: Weight) -> tuple[Any, ...]:
+        """All that a weight's codebook depends on, besides the model, the data and the choice."""
+        key, selection = weight.key, self._selection
+        zeros = selection.sparsities.get(key), key in selection.with_zeros
+        return key, self._request.target and self._request.target.name, *zeros
+
+    def _list_candidates(
+        self, weight: Weight, fitter: AnyFitter, sizes: Sizes | RuntimeSizes, least: float
+    ) -> None:
         """`least` is what pruning has lost, whatever the choice."""
-        key, fitter, target = weight.key, self._fitters[weight.key], self._request.target
+        key, target = weight.key, self._request.target
         usual = self._selection.choices_of(target, weight) if target else _usual_choices(weight)
         if isinstance(fitter, CodedFitter):
             usual = [Choice(bits, "coded") for bits in _CODED_BITS]
@@ -260,7 +291,8 @@ class Solver:
             None: Candidate(None, sizes.of_floats(weight), least)
         }
         for choice, loss in losses.items():
-            size = sizes.of(weight, choice, fitter.spec(choice))
+            self._specs[key, choice] = fitter.spec(choice)
+            size = sizes.of(weight, choice, self._specs[key, choice])
             by_choice[choice] = Candidate(
                 choice, size, least + loss if math.isfinite(loss) else _HUGE_LOSS
             )
@@ -292,13 +324,15 @@ def _thread_pools() -> threadpoolctl.ThreadpoolController:
     return threadpoolctl.ThreadpoolController()
 
 
-def _fitter(
-    weight: Weight, curvature: calibration.Curvature, selection: Selection, is_coded: bool
-) -> Fitter | GridFitter | CodedFitter:
-    if is_coded:
+def _fitter(weight: Weight, curvature: calibration.Curvature, selection: Selection) -> AnyFitter:
+    curvature = dataclasses.replace(curvature, keeps_zeros=weight.key in selection.with_zeros)
+    if selection.is_coded(weight):
         return CodedFitter(weight, curvature)
     if selection.request.target and selection.request.target.has_grids:
-        return GridFitter(weight, curvature, selection.request.target)
+        fitter = GridFitter(weight, curvature, selection.request.target)
+        if curvature.is_of_language:
+            fitter.smooth(curvature)
+        return fitter
     return Fitter(weight, curvature, one_table=bool(selection.request.target))
 
 

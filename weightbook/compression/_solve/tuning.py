@@ -14,6 +14,7 @@ from weightbook._codebooks import Codebook, Spec
 from weightbook._model import Weight
 from weightbook.compression._objective import Objective
 from weightbook.compression._running import Runner
+from weightbook.compression._work_folder import WorkFolder
 
 # For each weight, a codebook or plain values.
 Contents = dict[Weight, _codebooks.Content]
@@ -32,6 +33,10 @@ _LONG_LIMITS = 5e11, 32
 _MAX_EPOCHS = 25
 # One batch in this many is not trained on, and tells whether tuning helped.
 _HELD_OUT_EVERY = 8
+# For a language model, this many batches have enough tokens.
+_HELD_OUT_SEQUENCES = 2
+# A kill loses no more than this many steps.
+_KEPT_EVERY = 8
 # More passes than calibration ever makes over a batch.
 _UNSEEN = 100
 # A part of the way has much less of the steps' noise, and often nearly as much of their gain.
@@ -59,13 +64,17 @@ def tune(
     steps: int,
     verbose: terminal.Show = False,
     may_stop: bool = False,
+    place: tuple[WorkFolder, Any] | None = None,
 ) -> tuple[Contents, float]:
     """Gives the tuned contents, and their loss on batches that were not trained on.
 
     If that loss is no lower than before, the contents come back as they were. A single batch has
     to serve for both training and judging. With `may_stop`, it ends early if it does not pay.
+    `place` is a folder, and a key under which the steps so far are kept there.
     """
     held_out = runner.fitted[::-_HELD_OUT_EVERY]
+    if runner.is_language_model:
+        held_out = runner.fitted[-min(len(held_out), _HELD_OUT_SEQUENCES) :]
     training = [i for i in runner.fitted if i not in held_out] or held_out
     # Rounding has fitted these very inputs, so variations that it has not seen are fairer.
     held_out = [runner.again(i, _UNSEEN + n) for i in held_out for n in range(1 + runner.can_vary)]
@@ -111,12 +120,19 @@ def tune(
         changes.assign(learned)
         return min(found)[0], min(found)[1] * learned
 
+    state = {str(i): variable for i, variable in enumerate([changes, *optimizer.variables])}
+    for name, value in place[0][place[1]].items() if place and place[1] in place[0] else ():
+        state[name].assign(value)
+    first = int(optimizer.iterations)
     try:
-        for done, i in enumerate(terminal.track("Tuning, step", order[:steps], show=verbose), 1):
+        left = terminal.track("Tuning, step", order[first - 1 : steps], show=verbose)
+        for done, i in enumerate(left, first):
             train(i, expected(i))
             is_review = may_stop and done == steps // _REVIEW_AT
             if is_review and not best_part()[0] < (1 - _LEAST_GAIN) * first_loss:
                 break
+            if place and not done % _KEPT_EVERY:
+                place[0][place[1]] = {name: variable.numpy() for name, variable in state.items()}
     except LookupError:  # An operation of the model has no gradient.
         return contents, first_loss
 
@@ -213,7 +229,8 @@ def _codebook_units(codebook: Codebook) -> dict[str, Any]:
         # Such a change of scale moves the grid's outermost value by one step.
         units = {"grid_scales": arrays["grid_scales"].astype(np.float32) * 2.0 ** (1 - spec.bits)}
         if "columns" in arrays:
-            step = np.median(arrays["grid_scales"].astype(np.float32))
+            # Offsets take a product of their own in a runtime, so a weight without them gets none.
+            step = np.median(arrays["grid_scales"].astype(np.float32)) * arrays["columns"][1].any()
             units["columns"] = arrays["columns"][0] * [[2.0 ** (1 - spec.bits)], [step]]
         return units
     # For a centroid, that is the mean distance to its two neighbours.

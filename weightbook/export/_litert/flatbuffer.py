@@ -161,18 +161,16 @@ class _Writer:
 
 
 class _Builder(flatbuffers.Builder):
-    """Equal vectors of zero points are written once. They take twice the bytes of the scales."""
+    """Equal vectors, such as zero points or the scales of two endpoints, are written once."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
-        self._zeros: dict[int, int] = {}
+        self._written: dict[tuple[str, bytes], int] = {}
 
     def CreateNumpyVector(self, x: np.ndarray) -> int:
-        if x.dtype != np.int64 or x.any():
-            return super().CreateNumpyVector(x)
-        if x.size not in self._zeros:
-            self._zeros[x.size] = super().CreateNumpyVector(x)
-        return self._zeros[x.size]
+        if (key := (x.dtype.str, matrices.digest_of(x))) not in self._written:
+            self._written[key] = super().CreateNumpyVector(x)
+        return self._written[key]
 
 
 class _Buffer:

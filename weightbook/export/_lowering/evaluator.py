@@ -51,6 +51,7 @@ class Preferences(NamedTuple):
     Attributes:
         sizes_lists: Whether the converter must be told the shape of what a loop collects.
         has_recurrent_ops: Whether ONNX's LSTM and GRU may stand for a loop.
+        updates_slices: Whether the runtime has an op that writes into a part of a tensor.
         takes_patches: Whether a convolution should become a matrix product.
         row_multiple: The kernel's rows must have a multiple of so many values.
     """
@@ -58,6 +59,7 @@ class Preferences(NamedTuple):
     unrolls_loops: bool
     sizes_lists: bool
     has_recurrent_ops: bool
+    updates_slices: bool
     takes_patches: Callable[[Use], bool]
     row_multiple: Callable[[Use], int]
 

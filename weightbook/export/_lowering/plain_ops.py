@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from weightbook.export._lowering.evaluator import Evaluator, Rule, constant
+from weightbook.kernels._layout import shape_of
 
 
 def _without_signed_zeros(
@@ -54,9 +55,40 @@ def _round(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> list[An
     return [tf.clip_by_value(integers, first - zero, last - zero) * step]
 
 
+def _update_slice(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> list[Any] | None:
+    """`keras.ops.slice_update`, as a cache is written. A start that is too late is moved back."""
+    if evaluator.preferences.updates_slices:
+        return None
+    (old, new, starts), is_new = map(evaluator.tensor, inputs), tf.constant(True)
+    rank, sizes, counts = old.shape.rank, shape_of(old), shape_of(new)
+    for axis in range(rank):
+        if old.shape[axis] is None or old.shape[axis] != new.shape[axis]:
+            size, count = sizes[axis], counts[axis]
+            start = tf.minimum(tf.maximum(tf.cast(starts[axis], tf.int32), 0), size - count)
+            places = tf.range(size) - start
+            nearest = tf.minimum(tf.maximum(places, 0), count - 1)
+            new = tf.gather(new, nearest, axis=axis)
+            is_new &= tf.reshape(places == nearest, [-1] + [1] * (rank - axis - 1))
+    return [tf.where(is_new, new, old)]
+
+
+def _reshape_back(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> list[Any] | None:
+    """One that undoes those before it. With an open size, the converters would keep it."""
+    (x, sizes), found = inputs, None
+    if (sizes := constant(sizes)) is not None and isinstance(x, tf.Tensor):
+        chain = [x]
+        while chain[-1].op.type == "Reshape":
+            chain.append(chain[-1].op.inputs[0])
+        wanted = [None if n < 0 else n for n in sizes.tolist()]
+        found = [each for each in chain if each.shape.rank and each.shape.as_list() == wanted][-1:]
+    return found or None
+
+
 RULES: dict[str, Rule] = {
     "SelectV2": _without_signed_zeros,
     "Mul": _times_zero,
+    "Reshape": _reshape_back,
     "StridedSlice": _new_axes,
     "FakeQuantWithMinMaxVars": _round,
+    "XlaDynamicUpdateSlice": _update_slice,
 }

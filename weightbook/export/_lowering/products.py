@@ -24,12 +24,13 @@ def multiply(
     evaluator: Evaluator, x: tf.Tensor, matrix: Matrix, is_patches: bool = False
 ) -> tf.Tensor:
     """`x @ matrix.T`."""
-    use, columns = _for_kernel(evaluator, matrix, Role.PRODUCT)
-    use = dataclasses.replace(use, is_patches=is_patches, rows=row_count(x))
-    scaled = x if columns is None else x * columns[0]
-    if spare := use.shape[1] - matrix.shape[1]:
-        scaled = tf.pad(scaled, [(0, 0)] * (x.shape.rank - 1) + [(0, spare)])
-    y = _times_transposed(scaled, evaluator.stand_in(use))
+    uses, columns = _for_kernels(evaluator, matrix, Role.PRODUCT)
+    scaled, parts = x if columns is None else x * columns[0], []
+    for use in (dataclasses.replace(u, is_patches=is_patches, rows=row_count(x)) for u in uses):
+        spare = use.shape[1] - matrix.shape[1]
+        padded = tf.pad(scaled, [(0, 0)] * (x.shape.rank - 1) + [(0, spare)]) if spare else scaled
+        parts.append(_times_transposed(padded, evaluator.stand_in(use)))
+    y = tf.concat(parts, -1) if parts[1:] else parts[0]
     if columns is None or not columns[1].any():
         return y
     return y + _times_transposed(x, tf.constant(columns[1:]))
@@ -62,12 +63,16 @@ def _times_transposed(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
     return tf.reshape(y, tf.concat([tf.shape(x)[:-1], matrix.shape[:1]], 0))
 
 
-def _for_kernel(evaluator: Evaluator, matrix: Matrix, role: Role) -> tuple[Use, np.ndarray | None]:
-    """The use of the grid alone, with rows that the kernel takes, and its columns' factors."""
-    matrix, columns = matrix.without_column_factors()
-    use = Use(matrix, role, matrix.shape, evaluator.place)
-    matrix = matrix.padded(evaluator.preferences.row_multiple(use))
-    return dataclasses.replace(use, matrix=matrix, shape=matrix.shape), columns
+def _for_kernels(
+    evaluator: Evaluator, matrix: Matrix, role: Role
+) -> tuple[list[Use], np.ndarray | None]:
+    """The uses of the grid's parts, with rows that the kernel takes, and its columns' factors."""
+    (matrix, columns), uses = matrix.without_column_factors(), []
+    for part in matrix.parts():
+        use = Use(part, role, part.shape, evaluator.place)
+        part = part.padded(evaluator.preferences.row_multiple(use))
+        uses.append(dataclasses.replace(use, matrix=part, shape=part.shape))
+    return uses, columns
 
 
 def _contraction(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> list[Any] | None:
@@ -131,14 +136,21 @@ def _lookup(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> list[A
         return None
     if constant(axis) != 0 or not (matrix := table.matrix([0], range(1, len(table.shape)))):
         return None
-    use, columns = _for_kernel(evaluator, matrix, Role.LOOKUP)
-    rows = tf.gather(evaluator.stand_in(use), evaluator.tensor(ids))
-    if use.shape != matrix.shape:
-        rows = rows[..., : matrix.shape[1]]
+    (first, *last), columns = _for_kernels(evaluator, matrix, Role.LOOKUP)
+
+    def gathered(use: Use, ids: tf.Tensor) -> tf.Tensor:
+        rows = tf.gather(evaluator.stand_in(use), ids)
+        return rows if use.shape[1] == matrix.shape[1] else rows[..., : matrix.shape[1]]
+
+    ids, count = evaluator.tensor(ids), first.shape[0]
+    rows = gathered(first, tf.minimum(ids, count - 1) if last else ids)
+    if last:
+        is_first = tf.expand_dims(ids < count, -1)
+        rows = tf.where(is_first, rows, gathered(last[0], tf.maximum(ids - count, 0)))
     if columns is not None:
         rows = rows * columns[0] + columns[1]
     return [with_last_axes(rows, 1, table.shape[1:])]
 
 
-_CONTRACTIONS = "MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"
-RULES: dict[str, Rule] = {**dict.fromkeys(_CONTRACTIONS, _contraction), "GatherV2": _lookup}
+CONTRACTIONS = "MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"
+RULES: dict[str, Rule] = {**dict.fromkeys(CONTRACTIONS, _contraction), "GatherV2": _lookup}

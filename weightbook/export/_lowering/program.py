@@ -31,7 +31,7 @@ from weightbook.export._lowering import (
 from weightbook.export._lowering.evaluator import Evaluator, Preferences
 from weightbook.export._lowering.places import Places
 from weightbook.export._lowering.stand_ins import Use
-from weightbook.export._runtime.exported_model import ExportedModel, widened
+from weightbook.export._runtime.exported_model import ExportedModel, in_float32, widened
 from weightbook.export._runtime.files import layer_names
 
 # For each op, the first of these that has a rule for it and takes it.
@@ -105,8 +105,9 @@ def lower(exported: ExportedModel, preferences: Preferences, folder: str) -> Pro
         for number, (weight, value) in enumerate(zip(weights, values, strict=True))
     ]
     root, ports, signatures, state = tf.Module(), {}, {}, dict[int, Any]()
+    captured: set[int] = set()
     with (
-        exported.in_float32(),
+        in_float32(exported.model),
         _lookups.searching_integer_tables(exported.model),
         _transforms.replaceable(exported.model, replacements),
         plain_layers.shadowed(exported.model, preferences.has_recurrent_ops),
@@ -118,9 +119,13 @@ def lower(exported: ExportedModel, preferences: Preferences, folder: str) -> Pro
             trace = endpoint.trace(replacements)
             _serving.check_own_weights(exported.model, name, endpoint, trace)
             state |= {id(variable): variable for variable in trace.variables}
+            captured |= set(map(id, trace.captured_inputs))
             saved_name = f"endpoint_{position}"
             signatures[saved_name], ports[name] = _lowered(evaluator, endpoint, trace, saved_name)
-        root.state, root.resources = list(state.values()), _lookups.resources(exported.model)
+        # A table that no endpoint reads, such as a tokenizer's, would stop the converter.
+        resources = _lookups.resources(exported.model)
+        root.resources = [each for each in resources if id(each.resource_handle) in captured]
+        root.state = list(state.values())
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(root, folder, signatures, options)
     floats = (i for i, value in enumerate(values) if _is_float(value))

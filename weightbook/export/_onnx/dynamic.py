@@ -44,16 +44,18 @@ def _replace(graph: Graph, node: Any, use: Use, job: Job, is_table: bool) -> boo
     """Appends the node in integers, if it can be."""
     if use.role not in (Role.PRODUCT, Role.LOOKUP):
         return job.decline(use, f"no faster integer kernel for its {use.role.value}")
-    if use.has_many_rows and min(use.shape) < _MIN_SIZE and not (is_table or use.is_patches):
+    # These stay packed in memory. A table's lookup and its product share it there, and a step on
+    # one token takes as long as it takes to read the weights.
+    is_packed = is_table or job.recipe.generates
+    if use.has_many_rows and min(use.shape) < _MIN_SIZE and not (is_packed or use.is_patches):
         return job.decline(use, "floats are faster for so small a matrix")
     if not (grid := job.grid_for(use, is_static=False)):
         return False
-    is_signed = grid.bits == 8 and grid.can_be_signed
+    is_signed = grid.bits == 8 and grid.can_be_signed and not job.recipe.generates
     if use.role is Role.LOOKUP:
         y = (_signed_rows if is_signed else _rows)(graph, node.input[1], grid, use)
     else:
-        # A table stays packed in memory, where its lookup and its product share it.
-        if is_signed or (use.has_many_rows and grid.is_by_channel and not is_table):
+        if is_signed or (use.has_many_rows and grid.is_by_channel and not is_packed):
             y = _by_channel(graph, node.input[0], grid, use)
         else:
             y = _in_blocks(graph, node.input[0], grid)

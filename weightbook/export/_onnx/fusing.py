@@ -74,7 +74,7 @@ def _gelu(graph: Graph, node: Any, x: str, **_: str) -> str:
 
 def _layer_norm(graph: Graph, node: Any, x: str, **names: str) -> str | None:
     """The mean is still subtracted first: the runtime fuses an Add and this into a slow kernel."""
-    centring = _match(graph, ("Sub", "raw", ("ReduceMean", "raw", "axes")), x, {})
+    centring = _match(graph, _CENTRED, x, {})
     epsilon, vectors = _number(graph, names["epsilon"]), [names["gamma"], names["beta"]]
     if not centring or any(_listed(graph, each["axes"]) != [-1] for each in (names, centring)):
         return None
@@ -83,6 +83,22 @@ def _layer_norm(graph: Graph, node: Any, x: str, **names: str) -> str | None:
     if len(flat) < 2 or epsilon is None:
         return None
     return graph.apply("LayerNormalization", [x, *flat], node.output[0], epsilon=epsilon)
+
+
+def _is_centred(graph: Graph, x: str) -> bool:
+    """Then it is a part of what `_layer_norm` replaces."""
+    return _match(graph, _CENTRED, x, {}) is not None
+
+
+def _rms_norm(graph: Graph, node: Any, x: str, **names: str) -> str | None:
+    """In the form that the runtime knows, as for `_gelu`."""
+    if _listed(graph, names["axes"]) != [-1] or _is_centred(graph, x):
+        return None
+    mean = graph.apply(
+        "ReduceMean", [graph.apply("Pow", [x, np.array(2, np.float32)]), names["axes"]]
+    )
+    root = graph.apply("Sqrt", [graph.apply("Add", [mean, names["epsilon"]])])
+    return graph.apply("Mul", [graph.apply("Div", [x, root]), names["gamma"]], node.output[0])
 
 
 def _pooling(graph: Graph, node: Any, x: str, axes: str) -> str | None:
@@ -120,14 +136,21 @@ def _einsum(graph: Graph, node: Any, a: str, b: str) -> str | None:
     return moved(product, orders[2], result, node.output[0])
 
 
+_CENTRED = "Sub", "raw", ("ReduceMean", "raw", "axes")
 _VARIANCE = "ReduceMean", ("Mul", "x", "x"), "axes"
 _FACTORS = "Mul", ("Reciprocal", ("Sqrt", ("Add", _VARIANCE, "epsilon"))), "gamma"
+_INVERSE_ROOTS = [
+    ("Reciprocal", ("Sqrt", ("Add", ("ReduceMean", square, "axes"), "epsilon")))
+    for square in (("Pow", "x", 2.0), ("Mul", "x", "x"))
+]
 _ERFC = "Sub", ("CastLike", 1.0, "erf"), ("Erf", ("Mul", ("Neg", "x"), math.sqrt(0.5)))
 _RULES: list[tuple[Pattern, Callable[..., str | None]]] = [
     (("Mul", ("Clip", ("Add", "x", 3.0), 0.0, 6.0), 1 / 6), _hard_sigmoid(0.5)),
     (("Mul", ("Clip", "x", 0.0, 6.0), 1 / 6), _hard_sigmoid(0.0)),
     (("Mul", ("Mul", 0.5, "x"), _ERFC), _gelu),
     (("Add", ("Mul", "x", _FACTORS), "beta"), _layer_norm),
+    *((("Mul", "x", ("Mul", each, "gamma")), _rms_norm) for each in _INVERSE_ROOTS),
+    *((("Mul", ("Mul", "x", each), "gamma"), _rms_norm) for each in _INVERSE_ROOTS),
     (("ReduceMean", "x", "axes"), _pooling),
     (("Reshape", "x", "sizes"), _reshape),
     (("Einsum", "a", "b"), _einsum),

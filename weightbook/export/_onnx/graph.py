@@ -49,6 +49,7 @@ class Graph:
 
     def __init__(self, path: str) -> None:
         self.model = onnx.load(path, "protobuf", load_external_data=False)
+        self.model.opset_import.append(helper.make_opsetid(RUNTIME_DOMAIN, 1))
         self.nodes = list(self.model.graph.node)
         self._constants: dict[str, Any] = {each.name: each for each in self.model.graph.initializer}
         self._known: dict[tuple[Any, ...], str] = {}
@@ -152,8 +153,8 @@ class Graph:
             graph.initializer.append(numpy_helper.from_array(self.values(name), name))
             if shared:
                 shared.move_out(graph.initializer[-1])
-        if any(node.domain == RUNTIME_DOMAIN for node in with_nested(self.nodes)):
-            self.model.opset_import.append(helper.make_opsetid(RUNTIME_DOMAIN, 1))
+        if not any(node.domain == RUNTIME_DOMAIN for node in with_nested(self.nodes)):
+            del self.model.opset_import[-1]
         graph.doc_string = ""  # It has the path of a temporary folder.
         with open(path, "wb") as file:
             file.write(self.model.SerializeToString())

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import helper
 
 from weightbook._isolated import OnnxConverter
-from weightbook.export._onnx.graph import Graph, attributes_of
+from weightbook.export._onnx.graph import RUNTIME_DOMAIN, Graph, attributes_of
 
 
 def run(graph: Graph, stand_ins: Container[str]) -> None:
@@ -18,6 +18,8 @@ def run(graph: Graph, stand_ins: Container[str]) -> None:
         graph.nodes.append(node)
         if node.op_type == OnnxConverter.KEPT_EINSUM:
             node.op_type = "Einsum"
+        elif node.op_type in ("GroupQueryAttention", "RotaryEmbedding"):
+            node.domain = RUNTIME_DOMAIN
         elif node.op_type == "Conv":
             _spell_out_padding(node)
         elif node.op_type == "QuantizeLinear" and node.input[0] in stand_ins:

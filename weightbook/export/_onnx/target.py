@@ -34,7 +34,8 @@ class Onnx(Target):
     runners = (_isolated.OnnxRunner,)
     exposing_runner, converter = _isolated.OnnxRunner, _isolated.OnnxConverter
     activations = "float", "dynamic", "int8"
-    sizes_lists, has_recurrent_ops = False, True
+    sizes_lists, has_recurrent_ops, updates_slices = False, True, False
+    input_noise = 0.3 * Target.input_noise  # It rounds each block of inputs on its own.
 
     def takes_patches(self, use: Use, recipe: Recipe) -> bool:
         matrix, (filters, patch_size) = use.matrix, use.matrix.shape

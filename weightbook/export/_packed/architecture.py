@@ -6,6 +6,7 @@ checked against a list of what is harmless.
 
 import collections
 import contextlib
+import inspect
 import json
 import math
 import sys
@@ -37,6 +38,8 @@ _LOAD_PROGRAMS = frozenset({"__lambda__", "TFSMLayer", "TorchModuleWrapper"})
 # How many values a model may have beyond the file's weights. That leaves room for state such as a
 # stateful RNN's, while a forged config can make us allocate only 64 MB of float32.
 _SPARE_VALUES = 2**24
+# The argument of keras-hub's Llama3Tokenizer, which must be a set.
+_SPECIAL_TOKENS = "misc_special_tokens"
 
 
 class Unsafe(Exception):
@@ -55,6 +58,7 @@ def to_json(model: keras.Layer) -> str | None:
         for node in _objects(config):
             _check_safe(node, saving=True)
             node.pop("compile_config", None)
+        _add_forgotten_arguments(config, model)
         _number_shared_objects(config, model)
         return json.dumps(config, separators=(",", ":"))
     except Exception as error:  # get_config is the user's code, which may raise anything.
@@ -78,6 +82,11 @@ def build(
         with keras.saving.custom_object_scope(dict(custom_objects or {})):
             for node in _objects(config):
                 _check_safe(node, saving=False)
+                if (
+                    str(node.get("module")).startswith("keras_hub")
+                    and _SPECIAL_TOKENS in node["config"]
+                ):
+                    node["config"][_SPECIAL_TOKENS] = set(node["config"][_SPECIAL_TOKENS])
             with keras_layers.object_sharing_scope(), _unfilled_variables(stored) as unfilled:
                 model = keras.saving.deserialize_keras_object(config, safe_mode=True)
         if not isinstance(model, keras.Layer):
@@ -108,6 +117,22 @@ def _objects(config: Any) -> Iterator[dict[str, Any]]:
             stack.extend(reversed(node.values()))
         elif isinstance(node, list):
             stack.extend(reversed(node))
+
+
+def _add_forgotten_arguments(config: Any, model: keras.Layer) -> None:
+    """Some of keras-hub's configs lack some, such as Llama's tied table and its special tokens."""
+    layers = {(type(layer).__name__, layer.name): layer for layer in _model.layers(model)}
+    for node in _objects(config):
+        if str(node.get("module")).startswith("keras_hub") and isinstance(node["config"], dict):
+            layer: Any = layers.get((node["class_name"], node["config"].get("name", "")))
+            parameters = inspect.signature(layer.__init__).parameters if layer else {}
+            if _SPECIAL_TOKENS in parameters:
+                node["config"] |= {"bos_token": layer.start_token, "eos_token": layer.end_token}
+                node["config"][_SPECIAL_TOKENS] = sorted(layer.special_tokens)
+            for name, each in parameters.items():
+                value = getattr(layer, name, None)
+                if isinstance(value, bool) and value is not each.default:
+                    node["config"].setdefault(name, value)
 
 
 def _number_shared_objects(config: Any, model: keras.Layer) -> None:

@@ -46,15 +46,21 @@ class ExportedModel:
         input_signature: Sequence[Any] | None = None,
         endpoints: Mapping[str, Any] | None = None,
         contents: Mapping[Weight, Content] | None = None,
+        may_write: bool = True,
     ) -> "ExportedModel":
-        """`runtime` is for messages. `contents` stand in for some of the model's own weights."""
+        """`runtime` is for messages. `contents` stand in for some of the model's own weights.
+
+        Without `may_write`, the endpoints are not traced to find the weights that they change.
+        """
         _check_exportable(model, runtime)
         found = endpoints_of(model, input_signature, endpoints, DEFAULT_ENDPOINT)
         found = {name: _with_input_names(each, runtime) for name, each in found.items()}
         given = {weight.key: content for weight, content in (contents or {}).items()}
         own = {
             item.weight: given.get(item.weight.key, _as_trained(item))
-            for item in _serving.read_only(model, found.values(), warn=contents is None)
+            for item in _serving.read_only(
+                model, found.values() if may_write else (), contents is None
+            )
         }
         return cls(model, found, own, has_learned_ranges(model))
 
@@ -81,7 +87,7 @@ class ExportedModel:
         try:
             with (
                 tf.device("CPU:0"),  # A GPU rounds more coarsely, and hides an index out of range.
-                self.in_float32(),
+                in_float32(self.model),
                 _transforms.replaceable(self.model, halves.values()),
                 substitution.substituted(filter(None, tops)),
             ):
@@ -91,27 +97,28 @@ class ExportedModel:
                 if not np.array_equal(substitution.latent(variable), before):
                     variable.assign(before)
 
-    @contextlib.contextmanager
-    def in_float32(self) -> Iterator[None]:
-        """Turns mixed precision off for a while. The runtimes' CPU kernels are for float32."""
-        layers = _model.layers(self.model)
-        policies = {x: x.dtype_policy for x in layers if x.compute_dtype in _HALF_FLOATS}
-        try:
-            for layer, policy in policies.items():
-                # The name of a quantized layer's policy is like "int8_from_mixed_float16".
-                quantization, joint, _ = policy.name.rpartition("_from_")
-                layer.dtype_policy = f"{quantization}{joint}float32"
-            yield
-        finally:
-            for layer, policy in policies.items():
-                layer.dtype_policy = policy
-
     def _state(self) -> list[keras.Variable]:
         """The variables that a call may change. A stateful RNN has some that are no weights."""
         constant = {weight.key for weight in self.contents}
         weights = [w.variable for w in _model.weights(self.model) if w.key not in constant]
         rnns = [each for each in _model.layers(self.model) if isinstance(each, keras.layers.RNN)]
         return weights + keras.tree.flatten([rnn.states for rnn in rnns if rnn.stateful])
+
+
+@contextlib.contextmanager
+def in_float32(model: keras.Layer) -> Iterator[None]:
+    """Turns mixed precision off for a while. The runtimes' CPU kernels are for float32."""
+    layers = _model.layers(model)
+    policies = {x: x.dtype_policy for x in layers if x.compute_dtype in _HALF_FLOATS}
+    try:
+        for layer, policy in policies.items():
+            # The name of a quantized layer's policy is like "int8_from_mixed_float16".
+            quantization, joint, _ = policy.name.rpartition("_from_")
+            layer.dtype_policy = f"{quantization}{joint}float32"
+        yield
+    finally:
+        for layer, policy in policies.items():
+            layer.dtype_policy = policy
 
 
 def widened(dtype: str) -> str:

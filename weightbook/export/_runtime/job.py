@@ -30,6 +30,7 @@ class Recipe:
         calibrates: Whether their ranges are measured, where the model has not learned them.
         rounds_weights: Whether a weight that is on no grid is rounded to int8.
         integer_ports: Whether the inputs and outputs are integers too.
+        generates: Whether the same products take a prompt, and then one token at a time.
     """
 
     encoding: str = "packed"
@@ -37,6 +38,7 @@ class Recipe:
     calibrates: bool = False
     rounds_weights: bool = False
     integer_ports: bool = False
+    generates: bool = False
 
     @property
     def is_static(self) -> bool:

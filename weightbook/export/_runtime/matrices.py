@@ -15,6 +15,8 @@ MIN_SCALE = 1e-20
 # ONNX Runtime's fastest kernels take signed weights, but some processors then add pairs of products
 # in 16 bits. Integers beyond this could overflow there.
 MAX_SIGNED = 64
+# Fewer rows are not worth a product of their own.
+_MIN_PART_ROWS = 512
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -116,6 +118,18 @@ class Matrix:
         assert isinstance(self.content, Codebook)
         spec, arrays = dataclasses.replace(self.grid, column_factors=False), self.content.arrays
         return Matrix(self.key, Codebook.from_arrays(spec, arrays)), arrays["columns"]
+
+    def parts(self) -> list["Matrix"]:
+        """Itself or, for an 8-bit grid whose last rows need only 4 bits, the others and those."""
+        if not (self.is_by_channel and self.bits == 8):
+            return [self]
+        integers = self.integers
+        is_wide = (integers.max(1) > 7) | (integers.min(1) < -7)
+        count = len(integers) - int(is_wide[::-1].argmax())
+        if len(integers) - count < _MIN_PART_ROWS or not integers[count:].any():
+            return [self]
+        parts = (slice(count), 8), (slice(count, None), 4)
+        return [Matrix.on_grid(self.key, integers[own], self.scales[own], n) for own, n in parts]
 
     def padded(self, multiple: int) -> "Matrix":
         """A grid with zeros at the end of each row, up to a multiple of so many columns."""

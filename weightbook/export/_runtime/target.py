@@ -47,8 +47,9 @@ class Target(abc.ABC):
         bits: The widths that its codebooks may have.
         encoding: That of its usual file.
         graph_bytes: About what a transformer's graph takes in a file, for each of its weights.
+        input_noise: The mean square error of a product's rounded inputs, over the largest's square.
         has_fixed_sizes: Whether a file's tensors can have no open size, and its graph no loop.
-        sizes_lists, has_recurrent_ops: See `Preferences`.
+        sizes_lists, has_recurrent_ops, updates_slices: See `Preferences`.
     """
 
     name: str
@@ -60,6 +61,7 @@ class Target(abc.ABC):
     bits: tuple[int, ...] = _codebooks.GRID_BITS
     encoding, graph_bytes = "packed", 1500
     has_grids, has_fixed_sizes, sizes_lists, has_recurrent_ops = True, False, True, False
+    updates_slices, input_noise = True, 2 / (12 * 255**2)
 
     @property
     def title(self) -> str:
@@ -117,6 +119,7 @@ class Target(abc.ABC):
             unrolls_loops=self.has_fixed_sizes or recipe.integer_ports,
             sizes_lists=self.sizes_lists,
             has_recurrent_ops=self.has_recurrent_ops,
+            updates_slices=self.updates_slices,
             takes_patches=lambda use: self.takes_patches(use, recipe),
             row_multiple=self.row_multiple,
         )

@@ -48,3 +48,8 @@ def read(path: str) -> str:
 def lines(path: str) -> list[str]:
     """Those that are not empty."""
     return [line.strip() for line in read(path).split("\n") if line.strip()]
+
+
+def paragraphs(path: str) -> list[str]:
+    """The same lines, each with all the white space after it."""
+    return re.findall(r"\s*\S.*\n?(?:[^\S\n]*\n)*", read(path))
