@@ -93,7 +93,7 @@ class RuntimeTest(helpers.TestCase):
             return file_bytes(contents.values())
 
         model = sequential((64,), *(layers.Dense(64, "relu", use_bias=False) for _ in range(8)))
-        with mock.patch("weightbook.compression._compress.runtime_bytes", measure):
+        with mock.patch("weightbook.compression._measure.sizes.runtime_bytes", measure):
             small = wb.compress(model, target_bytes=25_000, runtime="onnx")
         self.assertBetween(file_bytes(codebooks(small).values()), 19_000, 25_000)
 
