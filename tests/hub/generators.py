@@ -92,7 +92,7 @@ class ArchitecturesTest(CommandTestCase):
         self.assertSameLogits(language_models.build("Mistral", sliding_window=9), PATHS[1:])
 
     def test_a_prompt_that_nearly_fills_a_context_of_any_length(self):
-        model, tokens = language_models.build("GPT2"), list(range(10, 10 + LENGTH))
+        model = language_models.build("GPT2")
         with mock.patch.object(litert_lm, "_PREFILL_SIZE", 16):
             self.assertSameLogits(model, PATHS[:1])
         # This goes through LiteRT-LM's own loop.

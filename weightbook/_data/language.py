@@ -9,7 +9,7 @@ import numpy as np
 from weightbook import _model
 from weightbook._base import presets, text_files
 
-# Longer sequences calibrate no better, and the memory of attention grows with their square.
+# The memory of attention grows with the square of a sequence's length.
 _MAX_LENGTH = 512
 # Text has fewer than this on average, so no more of it need be tokenized.
 _CHARACTERS_PER_TOKEN = 8

@@ -149,7 +149,7 @@ class LiteRTGenerator(Generator):
         prefill, decode = self._signatures
         details = prefill.get_input_details()
         state = {name: np.zeros(port["shape"], port["dtype"]) for name, port in details.items()}
-        size, mask, found = state["tokens"].size, state["mask"], []
+        size, mask = state["tokens"].size, state["mask"]
 
         def call(signature: Any, start: int, end: int, size: int) -> Any:
             padding = 0, size - (end - start)

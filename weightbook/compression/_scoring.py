@@ -14,7 +14,7 @@ from weightbook import _data, _isolated
 from weightbook._base import terminal
 from weightbook.compression._objective import RelativeError
 
-# Half of these are scored, which gives the divergence to within a few percent.
+# Six sequences of 512. Half of these tokens are scored.
 _TOKENS = 3072
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from weightbook.compression._measure.calibration import Curvature
 from weightbook.compression._solve.compensation import FactoredBlock
 
-# Each part takes Python's loop over the columns. On MiniLM, twelve parts lose only 2% less. A
-# language model's channels are more alike, and with less damping SmolLM2 loses 7% less.
+# Each part takes Python's loop over the columns. On MiniLM, twelve parts lose only 2% less. On
+# SmolLM2, twelve parts and less damping of the channels' covariance together lose 7% less.
 _PARTS, _PARTS_OF_LANGUAGE_MODELS = 4, 12
 # Without feedback the parts only bound the temporary arrays. With this many channels, NumPy's work
 # on a column outweighs the cost of calling it.

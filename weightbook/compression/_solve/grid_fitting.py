@@ -142,13 +142,13 @@ class GridFitter:
             losses[choice] = float(rounded.losses @ (self._importance[channels] * counts))
             if spec.bits == 2 and self._hessian.has_feedback:
                 losses[choice] *= _TWO_BIT_OVERFITTING
-        for choice in mixed:  # Where these are choices, so are the two widths.
+        for choice in mixed:  # `choices` then has `_NARROW` and `_WIDE` too.
             share = self._sensitivities[self._wide_rows(choice) :].sum() / self._sensitivities.sum()
             losses[choice] = share * losses[_NARROW] + (1 - share) * losses[_WIDE]
         return losses
 
     def _fit_mixed(self, choice: Choice) -> Codebook:
-        """An 8-bit grid whose last rows have only the integers of 4 bits, as exporters see."""
+        """An 8-bit grid whose last rows fit into 4 bits. `Matrix.parts` splits it for export."""
         wide, narrow, count = self.fit(_WIDE), self.fit(_NARROW), self._wide_rows(choice)
         last = narrow.arrays
         last["indices"] = narrow.indices + np.uint8(wide.spec.zero_index - narrow.spec.zero_index)

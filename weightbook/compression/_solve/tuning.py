@@ -121,8 +121,10 @@ def tune(
         return min(found)[0], min(found)[1] * learned
 
     state = {str(i): variable for i, variable in enumerate([changes, *optimizer.variables])}
-    for name, value in place[0][place[1]].items() if place and place[1] in place[0] else ():
-        state[name].assign(value)
+    folder, key = place or (None, None)
+    if folder and key in folder:
+        for name, value in folder[key].items():
+            state[name].assign(value)
     first = int(optimizer.iterations)
     try:
         left = terminal.track("Tuning, step", order[first - 1 : steps], show=verbose)
@@ -131,8 +133,8 @@ def tune(
             is_review = may_stop and done == steps // _REVIEW_AT
             if is_review and not best_part()[0] < (1 - _LEAST_GAIN) * first_loss:
                 break
-            if place and not done % _KEPT_EVERY:
-                place[0][place[1]] = {name: variable.numpy() for name, variable in state.items()}
+            if folder and not done % _KEPT_EVERY:
+                folder[key] = {name: variable.numpy() for name, variable in state.items()}
     except LookupError:  # An operation of the model has no gradient.
         return contents, first_loss
 

@@ -67,8 +67,8 @@ class Decoder:
         def current(x: tf.Tensor) -> tf.Tensor:
             return new.get(x.name, x)
 
-        def by_head(y: tf.Tensor, size: int, may_rotate: bool) -> tf.Tensor:
-            x, found = rotation.before(y, sources, self.length, size) if may_rotate else (y, None)
+        def by_head(y: tf.Tensor, size: int) -> tf.Tensor:
+            x, found = rotation.before(y, sources, self.length, size) if rotate else (y, None)
             x = tf.reshape(current(x), [1, -1, y.shape[2:].num_elements() // size, size])
             return rotate(x, found) if rotate and found else x
 
@@ -82,9 +82,7 @@ class Decoder:
                     layer, site = sites[y.name]
                     size, (keys, values) = self.attentions[layer].size, site.written
                     with tf.name_scope(f"{op.name}/"):
-                        queries, keys = (
-                            by_head(x, size, bool(rotate)) for x in (site.queries, keys)
-                        )
+                        queries, keys = by_head(site.queries, size), by_head(keys, size)
                         result = attend(layer, queries, keys, current(values))
                         new[y.name] = tf.reshape(result, [1, -1, *y.shape[2:]])
                 if y is hidden and not y.shape[1]:

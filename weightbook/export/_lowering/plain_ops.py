@@ -73,15 +73,16 @@ def _update_slice(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> 
 
 
 def _reshape_back(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> list[Any] | None:
-    """One that undoes those before it. With an open size, the converters would keep it."""
-    (x, sizes), found = inputs, None
-    if (sizes := constant(sizes)) is not None and isinstance(x, tf.Tensor):
-        chain = [x]
-        while chain[-1].op.type == "Reshape":
-            chain.append(chain[-1].op.inputs[0])
-        wanted = [None if n < 0 else n for n in sizes.tolist()]
-        found = [each for each in chain if each.shape.rank and each.shape.as_list() == wanted][-1:]
-    return found or None
+    """Drops reshapes that undo each other. With an open size, the converters would keep them."""
+    x, sizes = inputs[0], constant(inputs[1])
+    if sizes is None or not isinstance(x, tf.Tensor):
+        return None
+    chain = [x]
+    while chain[-1].op.type == "Reshape":
+        chain.append(chain[-1].op.inputs[0])
+    wanted = [None if n < 0 else n for n in sizes.tolist()]
+    alike = [each for each in chain if each.shape.rank and each.shape.as_list() == wanted]
+    return alike[-1:] or None
 
 
 RULES: dict[str, Rule] = {

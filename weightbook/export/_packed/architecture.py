@@ -120,7 +120,7 @@ def _objects(config: Any) -> Iterator[dict[str, Any]]:
 
 
 def _add_forgotten_arguments(config: Any, model: keras.Layer) -> None:
-    """Some of keras-hub's configs lack some, such as Llama's tied table and its special tokens."""
+    """Adds what keras-hub's `get_config` omits, such as Llama's tied table and special tokens."""
     layers = {(type(layer).__name__, layer.name): layer for layer in _model.layers(model)}
     for node in _objects(config):
         if str(node.get("module")).startswith("keras_hub") and isinstance(node["config"], dict):
