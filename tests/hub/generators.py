@@ -151,11 +151,13 @@ class CommandsTest(CommandTestCase):
         return helpers.run(*command, *arguments, cwd=".", env={"PYTHONPATH": path}, check=False)
 
     def test_one_command_fits_a_size_and_the_result_is_scored(self):
+        long_template = "{{ bos_token }}" + TEMPLATE + "{# A #}" * 2000
+        pathlib.Path("preset/chat_template.jinja").write_text(long_template)
         for path, flags in zip(PATHS, ("", "--format onnx-genai"), strict=True):
-            flags += " --target-size 210kB --calibration text.txt --max-length 64 --no-tuning"
+            flags += " --target-size 225kB --calibration text.txt --max-length 64 --no-tuning"
             self.run_command(f"compress preset {flags} -o {path}")
             found = wb.compare(self.model, path, "test.txt")
-            self.assertBetween(found.compressed_bytes, 100_000, 210_000)
+            self.assertBetween(found.compressed_bytes, 100_000, 225_000)
             self.assertBetween(found.divergence, 1e-5, 0.05)
             self.assertGreater(min(found.prefill_speed, found.decode_speed), 0)
 
@@ -323,10 +325,13 @@ class TextTest(CommandTestCase):
             plain = divergence()
         self.assertLess(divergence(), 0.5 * plain)
 
-    def test_keras_hub_gives_its_tokenizers_rules(self):
+    def test_keras_hub_gives_and_takes_its_tokenizers_rules(self):
         tokenizer, text = language_models.build("Llama3").preprocessor.tokenizer, "the 1234  café"
         rules = tokenizers.Tokenizer.from_str(keras_hub.tokenizer_json(tokenizer))
-        self.assertAllEqual(rules.encode(text).ids, tokenizer(text))
+        self.assertAllEqual(rules.encode(text).ids, before := tokenizer(text))
+        rules.normalizer = tokenizers.normalizers.Lowercase()
+        keras_hub.set_rules(tokenizer, rules)
+        self.assertAllEqual(tokenizer(text.upper()), before)
 
     def test_a_file_is_cut_into_full_sequences_however_it_was_saved(self):
         model, text = language_models.build("GPT2", num_layers=1), language_models.text(30)

@@ -190,6 +190,22 @@ def readable(path: str) -> Iterator[str]:
         yield copy
 
 
+def try_to_lock(descriptor: int) -> bool:
+    """Whether we got an open file's lock. Closing the file releases it, and so does a kill."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
 def data_files(prefix: str) -> list[str]:
     """The data files of the TensorFlow checkpoint with this prefix."""
     folder, name = os.path.split(prefix)

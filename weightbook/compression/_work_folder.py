@@ -5,7 +5,6 @@ import hashlib
 import os
 import pathlib
 import shutil
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -58,27 +57,12 @@ def opened(job: Iterable[Any]) -> Iterator[WorkFolder]:
             if time.time() - other.stat().st_mtime > _SECONDS_KEPT:
                 shutil.rmtree(other)
     with open(path / "lock", "wb") as lock:
-        if _is_ours(lock):
+        if files.try_to_lock(lock.fileno()):
             yield WorkFolder(path)
             shutil.rmtree(path, ignore_errors=True)
         else:  # The same job is running, and will remove the folder when it ends.
             with leftovers.temporary_folder(path.parent) as own:
                 yield WorkFolder(pathlib.Path(own))
-
-
-def _is_ours(lock: Any) -> bool:
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(lock.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
 
 
 def _digest(parts: Iterable[Any]) -> str:

@@ -66,14 +66,16 @@ class GridFitter:
         squares = np.square(matrix.without_factors(values, self._column_factors))
         self._sensitivities = self._importance * (self._hessian.costs @ squares) + 1e-300
 
-    def smooth(self, curvature: Curvature) -> None:
+    def smooth(self, curvature: Curvature, power: float | None) -> float:
         """Gives the columns scales, if that pays, which even out their sizes and their costs.
 
         That also shrinks the largest inputs, as in SmoothQuant (Xiao et al., 2023). The runtimes
         round a token's inputs in equal steps, and in a language model a few are 30 times the rest.
+
+        It returns the power of the costs, or 0 for no scales. To be given that saves the search.
         """
         if self.weight.variable.constraint is not None or not self._hessian.has_feedback:
-            return
+            return 0
         bits, granularity = self._target.codebooks(self.weight, is_static=False)[-1]
         choice = Choice(4, granularity if bits == 4 else "channel")
         squares = np.concatenate([np.diag(block) for block in curvature.blocks]).astype(np.float64)
@@ -83,20 +85,25 @@ class GridFitter:
         sizes = np.maximum(sizes, sizes.mean() / 100 or 1)
         channels, counts = matrix.sample_channels(self._sensitivities)
 
-        def loss_with(power: float | None) -> float:
+        def scale_with(power: float) -> np.ndarray:
             self._column_factors, self._hessian, scales = given, hessian, old
             if power:
                 scales = sizes**_SIZE_POWER * (hessian.costs / old**2) ** -power
                 scales = (scales / scales.mean()).astype(np.float32)
                 self._column_factors = np.stack([scales, offsets], dtype=np.float32)
                 self._hessian = hessian.scaled((scales / old).astype(np.float32))
+            return scales
+
+        def loss_with(power: float) -> float:
             # The norm of the mean squares stands for the square of a token's largest input.
-            noise = self._target.input_noise * np.linalg.norm(squares * scales**2)
+            noise = self._target.input_noise * np.linalg.norm(squares * scale_with(power) ** 2)
             gains = np.square(self._values(channels)).sum(0) * curvature.importance[channels]
             loss = self.estimate_losses([choice])[choice] + noise * (gains @ counts)
             return loss if power else loss * (1 - _LEAST_GAIN)
 
-        loss_with(min([None, *_COST_POWERS], key=loss_with))
+        power = min([0.0, *_COST_POWERS], key=loss_with) if power is None else power
+        scale_with(power)
+        return power
 
     def spec(self, choice: Choice) -> Spec:
         has_factors = self._column_factors is not None

@@ -121,6 +121,7 @@ class Solver:
         self._usual_candidates: dict[str, list[Candidate]] = {}
         self._sensitivities: dict[str, float] = {}
         self._fitters: dict[str, AnyFitter] = {}
+        self._smoothings: dict[str, float] = {}
         self._specs: dict[tuple[str, Choice], _codebooks.Spec] = {}
         self._last_fitted: dict[str, tuple[Choice, Codebook]] = {}
         self._weights = {weight.key: weight for weight in weights}
@@ -251,7 +252,7 @@ class Solver:
             )
             variable.constraint = weight.variable.constraint
             self._to_fit[weight.key] = dataclasses.replace(weight, variable=variable)
-        fitter = _fitter(self._to_fit[weight.key], curvature, self._selection)
+        fitter = self._fitter(weight.key, curvature)
         if not self._folder:  # With one, its large factors are made again when they are needed.
             self._fitters[weight.key] = fitter
         self._list_candidates(weight, fitter, sizes, loss)
@@ -261,9 +262,21 @@ class Solver:
             return self._fitters[weight.key].fit(choice)
         if (key := (self._key(weight), choice)) in self._folder:
             return Codebook.from_arrays(self._specs[weight.key, choice], self._folder[key])
-        fitter = _fitter(self._to_fit[weight.key], self._curvatures.take(weight), self._selection)
+        fitter = self._fitter(weight.key, self._curvatures.take(weight))
         self._folder[key] = (codebook := fitter.fit(choice)).arrays
         return codebook
+
+    def _fitter(self, key: str, curvature: calibration.Curvature) -> AnyFitter:
+        weight, target = self._to_fit[key], self._request.target
+        curvature = dataclasses.replace(curvature, keeps_zeros=key in self._selection.with_zeros)
+        if self._selection.is_coded(weight):
+            return CodedFitter(weight, curvature)
+        if not (target and target.has_grids):
+            return Fitter(weight, curvature, one_table=bool(target))
+        fitter = GridFitter(weight, curvature, target)
+        if curvature.is_of_language:
+            self._smoothings[key] = fitter.smooth(curvature, self._smoothings.get(key))
+        return fitter
 
     def _key(self, weight: Weight) -> tuple[Any, ...]:
         """All that a weight's codebook depends on, besides the model, the data and the choice."""
@@ -322,18 +335,6 @@ def _blas_threads(weight: Weight) -> Any:
 @functools.cache
 def _thread_pools() -> threadpoolctl.ThreadpoolController:
     return threadpoolctl.ThreadpoolController()
-
-
-def _fitter(weight: Weight, curvature: calibration.Curvature, selection: Selection) -> AnyFitter:
-    curvature = dataclasses.replace(curvature, keeps_zeros=weight.key in selection.with_zeros)
-    if selection.is_coded(weight):
-        return CodedFitter(weight, curvature)
-    if selection.request.target and selection.request.target.has_grids:
-        fitter = GridFitter(weight, curvature, selection.request.target)
-        if curvature.is_of_language:
-            fitter.smooth(curvature)
-        return fitter
-    return Fitter(weight, curvature, one_table=bool(selection.request.target))
 
 
 def _usual_choices(weight: Weight) -> list[Choice]:

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from weightbook._base import files
+
 # TensorFlow takes an array without copying it if it starts at a multiple of this many bytes.
 ALIGNMENT = 64
 _HUGE_PAGE = 2**21
@@ -87,7 +89,7 @@ class MappedColumn(Column):
         super().__init__(*arguments)
         self._directory = directory
         self._descriptor, path = tempfile.mkstemp(_SUFFIX, _PREFIX, directory)
-        _try_to_lock(self._descriptor)
+        files.try_to_lock(self._descriptor)  # For as long as the column lives.
         weakref.finalize(self, _close_and_delete, self._descriptor, path)
 
     def reserve(self, count: int, used: int) -> None:
@@ -122,18 +124,8 @@ def prepare_directory(directory: str) -> None:
     os.makedirs(directory, exist_ok=True)
     for path in glob.glob(os.path.join(glob.escape(directory), f"{_PREFIX}*{_SUFFIX}")):
         with contextlib.suppress(OSError), open(path, "rb") as file:
-            if _try_to_lock(file.fileno()):
+            if files.try_to_lock(file.fileno()):
                 os.remove(path)
-
-
-def _try_to_lock(descriptor: int) -> bool:
-    """A file is locked for as long as its column lives."""
-    import fcntl
-
-    with contextlib.suppress(OSError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
 
 
 def _close_and_delete(descriptor: int, path: str) -> None:

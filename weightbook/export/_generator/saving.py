@@ -25,6 +25,8 @@ from weightbook.export._runtime.target import Target
 
 LITERT_LM, ONNX_GENAI = FORMATS = LiteRTLM(), OnnxGenAI()
 _OTHER_SUFFIXES = ".tflite", ".onnx", ".keras", ".safetensors", ".gguf"
+# Room for a chat template, which comes from a preset that `compress` does not know.
+_TEMPLATE_BYTES = 16_000
 
 
 @chief_writes
@@ -95,7 +97,7 @@ class Generation:
 
     def extra_bytes(self) -> int:
         """About what a generator takes beyond the model's plain file."""
-        return self._format.extra_bytes(self._decoder, self._vocabulary)
+        return self._format.extra_bytes(self._decoder, self._vocabulary) + _TEMPLATE_BYTES
 
     def save(self, path: str, check: bool, show: terminal.Show) -> Report:
         with self._format.staging(path) as staged:
@@ -106,10 +108,10 @@ class Generation:
         return report
 
     def size_with(self, contents: Mapping[_model.Weight, Content]) -> int:
-        """Its bytes, with these `contents` in some of the model's weights."""
+        """Its bytes, with a chat template, and these `contents` in some of the model's weights."""
         with leftovers.temporary_folder() as folder:
             path = os.path.join(folder, "generator")
-            return self._write(path, contents, False).file_bytes
+            return self._write(path, contents, False).file_bytes + _TEMPLATE_BYTES
 
     def _write(
         self,
