@@ -96,13 +96,15 @@ def family_memory():
     """
     done, sums = threading.Event(), [0.0]
 
-    def resident(process):
+    def resident(process, parent=None):
         try:
             lists = " ".join(path.read_text() for path in process.glob("task/*/children"))
             own = int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         except OSError:  # It has just ended.
             return 0
-        return own + sum(resident(process.parent / child) for child in lists.split())
+        if own == parent:  # It has not yet started its program, and the memory is its parent's.
+            return 0
+        return own + sum(resident(process.parent / child, own) for child in lists.split())
 
     def watch():
         while not done.wait(0.2):

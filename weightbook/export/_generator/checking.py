@@ -16,6 +16,7 @@ _AWKWARD_TEXTS = (
     " naïve café, Straße, 東京, привет, नमस्ते 🙂👍🏽",
     'def f(x):\n    return {"a": x[0]}  # <b>&amp;</b>',
 )
+_PROMPT, _ANSWER = "The", " cat"
 # The runtimes round the inputs of each integer product. A wrong graph is off by about 1.
 _ROUNDED_LIMIT = 0.25
 # So many steps are compared, at the start of a text and at the end of the context.
@@ -31,39 +32,41 @@ def check(
 ) -> float:
     """Gives the logits' error over their spread, or raises `Mismatch` or `ChildError`."""
     model, limit = decoder.model, _ROUNDED_LIMIT if is_rounded else FLOAT_LIMIT
+    # The model runs first, so that its floats and the runtime are never in memory together.
+    pool, steps = itertools.cycle(_data.tokens_of(model, " ".join(_AWKWARD_TEXTS))), []
+    for length in min(2 * _STEPS, decoder.length), decoder.length:
+        tokens = [*itertools.islice(itertools.chain(vocabulary.start, pool), length)]
+        steps.append((tokens, _centred(decoder.logits(np.array(tokens), length - _STEPS))))
+    given, following = vocabulary.start + vocabulary.tokens(_PROMPT), vocabulary.tokens(_ANSWER)
+    if is_scored := following and len(given + following) < decoder.length:
+        logits = decoder.logits(np.array(given + following[:-1]), len(given) - 1)
+
+    _check_texts(generator, decoder, vocabulary)
+    errors = []
+    for tokens, expected in steps:
+        actual = _centred(generator.call("logits", tokens, first := len(tokens) - _STEPS))
+        errors.append(_rms(actual - expected) / _rms(expected))
+        if not errors[-1] <= limit:
+            raise Mismatch(f"differs from the model by {errors[-1]:.1%} after {first} tokens")
+    if is_scored:  # This is the whole way of a user's text, through the runtime's own loop.
+        scores = generator.call("scores", _PROMPT, _ANSWER)
+        change = scores - _isolated.log_probabilities(logits, following)
+        if not _rms(change) <= 3 * limit * _rms(_centred(logits)):
+            raise Mismatch(f"scores {_PROMPT + _ANSWER!r} otherwise than the model")
+    return max(errors)
+
+
+def _check_texts(generator: _isolated.Child, decoder: Decoder, vocabulary: Vocabulary) -> None:
     for text in _AWKWARD_TEXTS:
         tokens = vocabulary.tokens(text)
         if generator.call("tokenize", text) != tokens:
             raise Mismatch(f"splits {text!r} into other tokens than the model")
-        if generator.call("detokenize", tokens).strip() != _data.text_of(model, tokens).strip():
+        expected = _data.text_of(decoder.model, tokens)
+        if generator.call("detokenize", tokens).strip() != expected.strip():
             raise Mismatch(f"turns the tokens of {text!r} into another text than the model")
-
     chat = generator.call("chat_text", _AWKWARD_TEXTS[0])
     if chat is not None and _AWKWARD_TEXTS[0] not in chat:
         raise Mismatch("loses the user's message in its chat template")
-
-    _, start = generator.call("limits")
-    pool = itertools.cycle(_data.tokens_of(model, " ".join(_AWKWARD_TEXTS)))
-    errors = []
-    for length in min(2 * _STEPS, decoder.length), decoder.length:
-        tokens, first = [*itertools.islice(itertools.chain(start, pool), length)], length - _STEPS
-        expected = _centred(decoder.logits(np.array(tokens), first))
-        actual = _centred(generator.call("logits", tokens, first))
-        errors.append(_rms(actual - expected) / _rms(expected))
-        if not errors[-1] <= limit:
-            raise Mismatch(f"differs from the model by {errors[-1]:.1%} after {first} tokens")
-
-    # This is the whole way of a user's text, through the runtime's own loop.
-    prompt, text = "The", " cat"
-    given, tokens = start + _data.tokens_of(model, prompt), _data.tokens_of(model, text)
-    if tokens and len(given + tokens) < decoder.length:
-        logits = decoder.logits(np.array(given + tokens[:-1]), len(given) - 1)
-        change = generator.call("scores", prompt, text) - _isolated.log_probabilities(
-            logits, tokens
-        )
-        if not _rms(change) <= 3 * limit * _rms(_centred(logits)):
-            raise Mismatch(f"scores {prompt + text!r} otherwise than the model")
-    return max(errors)
 
 
 def _centred(logits: np.ndarray) -> np.ndarray:
