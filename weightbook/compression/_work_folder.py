@@ -60,7 +60,7 @@ def opened(job: Iterable[Any]) -> Iterator[WorkFolder]:
         if files.try_to_lock(lock.fileno()):
             yield WorkFolder(path)
             shutil.rmtree(path, ignore_errors=True)
-        else:  # The same job is running, and will remove the folder when it ends.
+        else:  # The same job is running and will remove the folder, or this disk has no locks.
             with leftovers.temporary_folder(path.parent) as own:
                 yield WorkFolder(pathlib.Path(own))
 

@@ -72,7 +72,7 @@ class GridFitter:
         That also shrinks the largest inputs, as in SmoothQuant (Xiao et al., 2023). The runtimes
         round a token's inputs in equal steps, and in a language model a few are 30 times the rest.
 
-        It returns the power of the costs, or 0 for no scales. To be given that saves the search.
+        It returns the power that it chose, or 0 for no scales. Pass that to skip the search.
         """
         if self.weight.variable.constraint is not None or not self._hessian.has_feedback:
             return 0

@@ -108,7 +108,7 @@ class Generation:
         return report
 
     def size_with(self, contents: Mapping[_model.Weight, Content]) -> int:
-        """Its bytes, with a chat template, and these `contents` in some of the model's weights."""
+        """Its bytes with these `contents` in some weights, plus room for a chat template."""
         with leftovers.temporary_folder() as folder:
             path = os.path.join(folder, "generator")
             return self._write(path, contents, False).file_bytes + _TEMPLATE_BYTES
