@@ -1,8 +1,4 @@
-"""The loops of tables, which Numba compiles. Each module is imported when it is first used.
-
-Numba's cache notices a change only in a loop's own file. After changing a function that another
-file calls, delete `__pycache__`.
-"""
+"""The loops of tables, which Numba compiles. Each module is imported when it is first used."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
