@@ -31,15 +31,9 @@ def check(
     generator: _isolated.Child, decoder: Decoder, vocabulary: Vocabulary, is_rounded: bool
 ) -> float:
     """Gives the logits' error over their spread, or raises `Mismatch` or `ChildError`."""
-    model, limit = decoder.model, _ROUNDED_LIMIT if is_rounded else FLOAT_LIMIT
+    limit = _ROUNDED_LIMIT if is_rounded else FLOAT_LIMIT
     # The model runs first, so that its floats and the runtime are never in memory together.
-    pool, steps = itertools.cycle(_data.tokens_of(model, " ".join(_AWKWARD_TEXTS))), []
-    for length in min(2 * _STEPS, decoder.length), decoder.length:
-        tokens = [*itertools.islice(itertools.chain(vocabulary.start, pool), length)]
-        steps.append((tokens, _centred(decoder.logits(np.array(tokens), length - _STEPS))))
-    given, following = vocabulary.start + vocabulary.tokens(_PROMPT), vocabulary.tokens(_ANSWER)
-    if is_scored := following and len(given + following) < decoder.length:
-        logits = decoder.logits(np.array(given + following[:-1]), len(given) - 1)
+    steps, answer = _step_logits(decoder, vocabulary), _answer_logits(decoder, vocabulary)
 
     _check_texts(generator, decoder, vocabulary)
     errors = []
@@ -48,12 +42,29 @@ def check(
         errors.append(_rms(actual - expected) / _rms(expected))
         if not errors[-1] <= limit:
             raise Mismatch(f"differs from the model by {errors[-1]:.1%} after {first} tokens")
-    if is_scored:  # This is the whole way of a user's text, through the runtime's own loop.
+    if answer is not None:  # This is the whole way of a user's text, through the runtime's loop.
         scores = generator.call("scores", _PROMPT, _ANSWER)
-        change = scores - _isolated.log_probabilities(logits, following)
-        if not _rms(change) <= 3 * limit * _rms(_centred(logits)):
+        change = scores - _isolated.log_probabilities(answer, vocabulary.tokens(_ANSWER))
+        if not _rms(change) <= 3 * limit * _rms(_centred(answer)):
             raise Mismatch(f"scores {_PROMPT + _ANSWER!r} otherwise than the model")
     return max(errors)
+
+
+def _step_logits(decoder: Decoder, vocabulary: Vocabulary) -> list[tuple[list[int], np.ndarray]]:
+    """A short text and one that fills the context, each with the logits of its last steps."""
+    pool, steps = itertools.cycle(_data.tokens_of(decoder.model, " ".join(_AWKWARD_TEXTS))), []
+    for length in min(2 * _STEPS, decoder.length), decoder.length:
+        tokens = [*itertools.islice(itertools.chain(vocabulary.start, pool), length)]
+        steps.append((tokens, _centred(decoder.logits(np.array(tokens), length - _STEPS))))
+    return steps
+
+
+def _answer_logits(decoder: Decoder, vocabulary: Vocabulary) -> np.ndarray | None:
+    """The logits before each token of the answer, if it has any and fits the context."""
+    given, following = vocabulary.start + vocabulary.tokens(_PROMPT), vocabulary.tokens(_ANSWER)
+    if not following or len(given + following) >= decoder.length:
+        return None
+    return decoder.logits(np.array(given + following[:-1]), len(given) - 1)
 
 
 def _check_texts(generator: _isolated.Child, decoder: Decoder, vocabulary: Vocabulary) -> None:
