@@ -59,6 +59,18 @@ def with_minus_8():
     return small
 
 
+def with_zeros(block):
+    x = keras.Input((3, 3, 32), name="x")
+    y = layers.Dense(256)(layers.Flatten()(layers.Conv2D(64, 2)(x)))
+    schedule, overrides = (
+        wb.pruning.ConstantSparsity(0.92, 0),
+        {layers.Dense: {"block_size": block}},
+    )
+    model = wb.pruning.prune_low_magnitude(keras.Model(x, y), schedule, overrides=overrides)
+    model(normal(1, 3, 3, 32), training=True)
+    return model
+
+
 class VersionsTest(helpers.TestCase):
     @classmethod
     def setUpClass(cls):
@@ -69,6 +81,8 @@ class VersionsTest(helpers.TestCase):
         models |= {"blocks": compressed(4, "block"), "minus-8": with_minus_8()}
         models["clusters"] = wb.cluster_weights(wb.strip_clustering(models["8-bit"]), 16)
         cls.keys = {name: list(wb.clustering.codebooks(model)) for name, model in models.items()}
+        models["sparse"] = with_zeros((4, 1))
+        models["sparse-integers"] = wb.compress(with_zeros((16, 1)), bits=8, runtime="litert")
         cls.reports, x = {}, normal(8, 3, 3, 32)
         for name, model in models.items():
             path = os.path.join(cls.folder, name)
@@ -84,6 +98,8 @@ class VersionsTest(helpers.TestCase):
         versions = {name: report.oldest_version for name, report in self.reports.items()}
         newer = {"blocks": "2.1.0", "2-bit": "2.1.2"}
         self.assertEqual(versions, dict.fromkeys(versions, "1.0.1") | newer)
+        for name in "sparse", "sparse-integers":
+            self.assertIn("sparse FULLY_CONNECTED", self.reports[name].not_on_gpu)
         self.assertRegex(str(self.reports["minus-8"]), "at 8 bits .*it holds -8")
         self.assertRegex(str(self.reports["4-bit"]), "GPU delegate .*FULLY_CONNECTED version 12")
 
@@ -100,7 +116,7 @@ class VersionsTest(helpers.TestCase):
             if self.reports[name].oldest_version > OLD_VERSION:
                 self.assertEqual(errors, [None, None], name)
             else:
-                self.assertAllLess(errors, 0.03)
+                self.assertLess(np.max(errors), 0.03, name)
 
     @helpers.quick
     def test_the_interpreter_of_tensorflow(self):

@@ -207,7 +207,9 @@ def save_for_target(
 ) -> Report:
     path, check = files.as_path(path), arguments.flag("check", check)
     show = None if progress is None else arguments.flag("progress", progress)
-    exported = ExportedModel.of(model, target.title, input_signature, endpoints)
+    exported = ExportedModel.of(
+        model, target.title, input_signature, endpoints, drops_zeros=target.drops_zeros
+    )
     examples = _examples(exported, data, endpoints is not None)
     if recipe.calibrates and (lacking := exported.endpoints.keys() - examples.keys()):
         raise ValueError(f"Integer activations need calibration_data for {min(lacking)} too.")

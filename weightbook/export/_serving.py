@@ -30,7 +30,7 @@ def check_own_weights(model: keras.Layer, name: str, endpoint: Endpoint, trace: 
 
 
 def read_only(
-    model: keras.Layer, endpoints: Iterable[Endpoint], warn: bool = True
+    model: keras.Layer, endpoints: Iterable[Endpoint], warn: bool = True, drops_zeros: bool = False
 ) -> Iterator[_reading.ModelWeight]:
     """The weights that these endpoints surely leave as they are. Any other must stay a variable."""
     inner = (layer for layer in _model.layers(model) if not isinstance(layer, _wrappers.Wrapper))
@@ -38,7 +38,7 @@ def read_only(
     is_stock = all(_model.is_stock(type(layer)) for layer in inner)
     calls = [(each.function, each.signature) for each in endpoints]
     written = set() if is_stock else _data.written_in_calls(model, calls)
-    for item in _reading.read(model, warn):
+    for item in _reading.read(model, warn, drops_zeros):
         layer = item.weight.layer
         is_fixed = isinstance(layer, _FIXED_AT_INFERENCE) or layer.quantization_mode
         is_trained = _stacking.classify(item.weight)[0] < _model.Tier.STATE

@@ -1,7 +1,7 @@
 """The weights in a LiteRT file, for `weightbook inspect`."""
 
 from weightbook._report import Row
-from weightbook.export._litert import flatbuffer, floats, versions
+from weightbook.export._litert import flatbuffer, floats, sparse, versions
 from weightbook.export._litert.graph import Tensor
 
 
@@ -41,4 +41,5 @@ def _new_bytes(constant: Tensor, counted: set[int]) -> int:
     if (address := constant.data.ctypes.data) in counted:
         return 0
     counted.add(address)
-    return constant.data.nbytes + (constant.rounding.scales.nbytes if constant.rounding else 0)
+    scales = constant.rounding.scales.nbytes if constant.rounding else 0
+    return constant.data.nbytes + scales + sparse.bytes_of_indices(constant)

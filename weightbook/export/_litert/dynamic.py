@@ -15,7 +15,7 @@ from weightbook.export._runtime.job import Job
 # are several times faster.
 _MIN_INPUT_CHANNELS = 8
 # With fewer filters, or values in each, it takes longer to round the image than integers save.
-_MIN_FILTERS, _MIN_FILTER_SIZE = 64, 256
+_MIN_FILTERS, _MIN_FILTER_SIZE = 48, 256
 
 
 def run(graph: Graph, job: Job) -> None:

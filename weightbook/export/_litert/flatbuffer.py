@@ -136,6 +136,7 @@ class _Writer:
             table.buffer = self._by_digest.setdefault(digest, len(self.buffers))
             if table.buffer == len(self.buffers):
                 self.buffers.append(_Buffer(tensor.data))
+        table.sparsity = tensor.sparsity
         self.table_bytes += 400 + len(tensor.name)
         if rounding := tensor.rounding:
             table.quantization = self._quantization(rounding)
@@ -201,7 +202,7 @@ def _read_tensor(model: Any, subgraph: Any, table: Any) -> Tensor:
     dtype, data = _TYPES[table.type], model.buffers[table.buffer].data
     name = re.sub(r"#\d+$", "", _text(table.name))
     tensor = Tensor(shape if shape or table.hasRank else None, dtype, name)
-    tensor.is_variable = table.isVariable
+    tensor.is_variable, tensor.sparsity = table.isVariable, table.sparsity
     if data is not None:
         is_whole = len(data) == math.prod(shape) * _ITEM_BYTES.get(dtype, -1)
         tensor.data = data.view(dtype.lower()).reshape(shape) if is_whole else data

@@ -47,7 +47,7 @@ class _Supplier:
         own, matrix, is_stand_in = use, self._job.floats_for(use), node.op == fusing.STAND_IN
         if is_stand_in and use.role is not Role.OTHER:  # The converter has rewritten its reader.
             use = Use(matrix, Role.OTHER, (1, *matrix.shape), use.place)
-        is_matmul = not is_stand_in and _is_product(node, use)
+        is_matmul = not is_stand_in and fusing.is_product(node, use)
         if self._can_decode and matrix.grid and not matrix.block_size:
             weight, is_matmul = self._dequantized(graph, use, matrix), False
         elif self._can_decode and _is_worth_decoding(matrix):
@@ -99,18 +99,6 @@ def _is_worth_decoding(matrix: Matrix) -> bool:
 def _handle(graph: Graph, name: str) -> Tensor:
     options = make("VarHandleOptions", container="", sharedName=name)
     return graph.apply("VAR_HANDLE", [], Tensor([], "RESOURCE"), options)
-
-
-def _is_product(node: Node, use: Use) -> bool:
-    """Whether the node multiplies the last axis of its input by a matrix."""
-    if node.op not in ("FULLY_CONNECTED", "CONV_2D"):
-        return False
-    shape, options = node.inputs[0].shape, node.options
-    if not shape or shape[-1] != use.shape[-1]:
-        return False
-    if node.op == "FULLY_CONNECTED":
-        return options.keepNumDims or len(shape) == 2
-    return use.shape[1:3] == (1, 1) and options.strideH == options.strideW == 1
 
 
 def _append_as_matmul(graph: Graph, node: Node, weight: Tensor) -> None:

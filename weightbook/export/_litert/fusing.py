@@ -51,6 +51,18 @@ def weight_position(use: Use) -> int:
     return _READERS[use.role][1]
 
 
+def is_product(node: Node, use: Use) -> bool:
+    """Whether the node multiplies the last axis of its input by a matrix."""
+    if node.op not in ("FULLY_CONNECTED", "CONV_2D"):
+        return False
+    shape, options = node.inputs[0].shape, node.options
+    if not shape or shape[-1] != use.shape[-1]:
+        return False
+    if node.op == "FULLY_CONNECTED":
+        return options.keepNumDims or len(shape) == 2
+    return use.shape[1:3] == (1, 1) and options.strideH == options.strideW == 1
+
+
 def split_activation(graph: Graph, product: Node) -> None:
     """Appends the activation of the graph's last node as an op of its own."""
     for op in _ACTIVATIONS:

@@ -45,6 +45,7 @@ class Tensor:
     Attributes:
         shape: With -1 for an axis of open size. It is None if not even the axes are known.
         dtype: The name of one of the schema's `TensorType`s.
+        sparsity: If `data` leaves out zeros, the schema's `SparsityParameters`.
     """
 
     shape: list[int] | None
@@ -53,6 +54,7 @@ class Tensor:
     data: np.ndarray | None = None
     rounding: Rounding | None = None
     is_variable: bool = False
+    sparsity: Any = None
 
     @classmethod
     def of(cls, values: np.ndarray, rounding: Rounding | None = None, name: str = "") -> "Tensor":
@@ -63,7 +65,7 @@ class Tensor:
         return cls.of(np.asarray(values, np.int32))
 
     def like(self, **changes: Any) -> "Tensor":
-        return dataclasses.replace(self, name="", data=None, **changes)
+        return dataclasses.replace(self, name="", data=None, sparsity=None, **changes)
 
 
 @dataclasses.dataclass(eq=False)
@@ -134,7 +136,7 @@ class Graph:
         known: dict[tuple[Any, ...], Tensor] = {}
         for node in self.nodes:
             for i, x in enumerate(node.inputs):
-                if x and x.rounding and x.data is not None:
+                if x and x.rounding and x.data is not None and not x.sparsity:
                     digests = map(digest_of, (x.data, x.rounding.scales))
                     key = x.dtype, x.rounding.zero_point, x.rounding.axis, *x.shape, *digests
                     node.inputs[i] = known.setdefault(key, x)

@@ -27,6 +27,7 @@ class LiteRT(Target):
     runners: tuple[type[_isolated.Runner], ...] = _isolated.LiteRTRunner, _isolated.BuiltInRunner
     exposing_runner, converter = _isolated.LiteRTRunner, _isolated.LiteRTConverter
     activations: tuple[str, ...] = "float", "dynamic", "int8", "int16"
+    drops_zeros = True
 
     def takes_patches(self, use: Use, recipe: Recipe) -> bool:
         # Below 8 bits, CONV_2D is slow at best. With blocks or 2 bits, it is silently wrong.
@@ -89,7 +90,7 @@ class Micro(LiteRT):
     activations = "float", "int8", "int16"
     bits = tuple(range(1, 9))
     encoding, graph_bytes = "int8", 0
-    has_grids, has_fixed_sizes = False, True
+    has_grids, has_fixed_sizes, drops_zeros = False, True, False
 
     def codebooks(self, weight: Weight, is_static: bool) -> list[tuple[int, str]]:
         # One table for the weight, and the scale that int8 has for each channel in any case.

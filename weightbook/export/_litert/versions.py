@@ -37,7 +37,7 @@ _FOR_STATIC = "1.1.2"
 _ON_GPU = {
     op: version
     for version, ops in {
-        1: "CUMSUM GATHER ONE_HOT PRELU RESHAPE SELECT SELECT_V2",
+        1: "CUMSUM DENSIFY GATHER ONE_HOT PRELU RESHAPE SELECT SELECT_V2",
         2: "ABS ADD ADD_N AVERAGE_POOL_2D CONCATENATION COS DIV ELU EQUAL EXP FLOOR FLOOR_DIV "
         "FLOOR_MOD GELU GREATER GREATER_EQUAL LEAKY_RELU LESS LESS_EQUAL LOG LOGICAL_AND LOGISTIC "
         "MAXIMUM MAX_POOL_2D MINIMUM MIRROR_PAD NEG NOT_EQUAL PAD PADV2 POW QUANTIZE RELU RELU6 "
@@ -87,6 +87,8 @@ def _why_not_on_gpu(node: Node) -> str | None:
         return node.op
     if node.version > _ON_GPU[node.op]:
         return f"{node.op} version {node.version}"
+    if node.op != "DENSIFY" and any(x and x.sparsity for x in node.inputs):
+        return f"sparse {node.op}"
     allowed = {"FLOAT32", "INT8", "UINT8", "BOOL", *["INT32"] * (node.op in ("CAST", "GATHER"))}
     types = {x.dtype for x in (*node.inputs, *node.outputs) if x and x.data is None}
     return f"{node.op} of {min(types - allowed).lower()}" if types - allowed else None

@@ -6,6 +6,8 @@ from weightbook.export._litert import (
     floats,
     fusing,
     micro_ops,
+    slow_ops,
+    sparse,
     static,
     tables,
     versions,
@@ -21,6 +23,8 @@ def write(job: Job) -> None:
     for graph in graphs:
         if job.recipe.is_static:
             static.run(graph, job)
+        slow_ops.run(graph)
+        sparse.run(graph, job)
         dynamic.run(graph, job)
     floats.run(graphs, job, can_decode=True)
     _finish(graphs, job)

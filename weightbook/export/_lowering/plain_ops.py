@@ -1,5 +1,6 @@
 """Writes in plain ops what Keras and TensorFlow write with ops that a runtime lacks."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,29 @@ def _without_signed_zeros(
     readers = {each.type for each in op.outputs[0].consumers()}
     is_for_argmax = readers <= {"ArgMax", "ArgMin", "Reshape", "Shape"}
     return inputs[2:] if is_tiny and is_for_argmax and value == -np.finfo("float32").tiny else None
+
+
+def _select(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> list[Any] | None:
+    """Keras's attention makes its mask as large as the scores, with `ones_like(scores) & mask`."""
+    mask, x = inputs[:2]
+
+    def is_ones(y: tf.Tensor) -> bool:
+        if y.op.type == "Fill":
+            sizes, y = y.op.inputs
+            is_like_x = sizes.op.type == "Shape" and sizes.op.inputs[0] is x
+        else:
+            is_like_x = y.op.type == "Const" and y.shape.as_list() == x.shape
+        return is_like_x and bool(np.all(tf.get_static_value(y)))
+
+    def factors(y: tf.Tensor) -> list[tf.Tensor]:
+        return (
+            [z for each in y.op.inputs for z in factors(each)] if y.op.type == "LogicalAnd" else [y]
+        )
+
+    given = factors(mask) if tf.is_symbolic_tensor(mask) and tf.is_symbolic_tensor(x) else []
+    if 0 < len(needed := [y for y in given if not is_ones(y)]) < len(given):
+        return [tf.where(functools.reduce(tf.logical_and, needed), x, evaluator.tensor(inputs[2]))]
+    return _without_signed_zeros(evaluator, op, inputs)
 
 
 def _times_zero(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> list[Any] | None:
@@ -86,7 +110,7 @@ def _reshape_back(evaluator: Evaluator, op: tf.Operation, inputs: list[Any]) -> 
 
 
 RULES: dict[str, Rule] = {
-    "SelectV2": _without_signed_zeros,
+    "SelectV2": _select,
     "Mul": _times_zero,
     "Reshape": _reshape_back,
     "StridedSlice": _new_axes,

@@ -47,10 +47,12 @@ class ExportedModel:
         endpoints: Mapping[str, Any] | None = None,
         contents: Mapping[Weight, Content] | None = None,
         may_write: bool = True,
+        drops_zeros: bool = False,
     ) -> "ExportedModel":
         """`runtime` is for messages. `contents` stand in for some of the model's own weights.
 
         Without `may_write`, the endpoints are not traced to find the weights that they change.
+        `drops_zeros` is as in `Target`.
         """
         _check_exportable(model, runtime)
         found = endpoints_of(model, input_signature, endpoints, DEFAULT_ENDPOINT)
@@ -59,7 +61,7 @@ class ExportedModel:
         own = {
             item.weight: given.get(item.weight.key, _as_trained(item))
             for item in _serving.read_only(
-                model, found.values() if may_write else (), contents is None
+                model, found.values() if may_write else (), contents is None, drops_zeros
             )
         }
         return cls(model, found, own, has_learned_ranges(model))

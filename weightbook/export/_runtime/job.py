@@ -140,9 +140,12 @@ class Job:
 
     def note_floats(self, use: Use, bits: int | None = None) -> None:
         """`bits` are those of what is decoded, unless the file holds the floats themselves."""
+        state = "decoded" if bits else "float"
+        self.note(use, WeightReport(state, bits or 32, self._why_floats(use)))
+
+    def note(self, use: Use, report: WeightReport) -> None:
         if use.matrix.key:
-            state = "decoded" if bits else "float"
-            self.weights[use.matrix.key] = WeightReport(state, bits or 32, self._why_floats(use))
+            self.weights[use.matrix.key] = report
 
     def _why_floats(self, use: Use) -> str:
         if self.recipe.encoding == "dense":

@@ -20,10 +20,11 @@ class WeightReport:
     WeightReport(state='constant', bits=32, reason='bias')
 
     Attributes:
-        state: `"integer"` if a kernel computes with its integers. `"decoded"` if it is stored small
-            and turned into floats, and `"float"` if it is stored as floats. `"constant"` is for a
-            vector or the like, which goes into the ops around it, and `"variable"` for one that a
-            call may change. It is `"unused"` if no output depends on it.
+        state: `"integer"` if a kernel computes with its integers, and `"sparse"` if one skips its
+            zeros. `"decoded"` if it is stored small and turned into floats, and `"float"` if it is
+            stored as floats. `"constant"` is for a vector or the like, which goes into the ops
+            around it, and `"variable"` for one that a call may change. It is `"unused"` if no
+            output depends on it.
         bits: The width of a stored value or index.
         reason: Why it is not in integers, or not at its own bits.
     """

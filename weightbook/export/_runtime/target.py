@@ -48,6 +48,7 @@ class Target(abc.ABC):
         encoding: That of its usual file.
         graph_bytes: About what a transformer's graph takes in a file, for each of its weights.
         input_noise: The mean square error of a product's rounded inputs, over the largest's square.
+        drops_zeros: Whether pruning alone makes a file smaller.
         has_fixed_sizes: Whether a file's tensors can have no open size, and its graph no loop.
         sizes_lists, has_recurrent_ops, updates_slices: See `Preferences`.
     """
@@ -61,7 +62,7 @@ class Target(abc.ABC):
     bits: tuple[int, ...] = _codebooks.GRID_BITS
     encoding, graph_bytes = "packed", 1500
     has_grids, has_fixed_sizes, sizes_lists, has_recurrent_ops = True, False, True, False
-    updates_slices, input_noise = True, 2 / (12 * 255**2)
+    drops_zeros, updates_slices, input_noise = False, True, 2 / (12 * 255**2)
 
     @property
     def title(self) -> str:
