@@ -127,6 +127,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     compress.add_argument("--per-channel", action="store_true", help="a codebook for each channel")
     compress.add_argument(
+        "--flops",
+        type=float,
+        metavar="SHARE",
+        help="first remove filters, neurons and heads, down to this share of the multiplications",
+    )
+    compress.add_argument(
         "--sparsity", type=_sparsity, help="also prune, to a share such as 0.5 or a pattern as 2:4"
     )
     compress.add_argument(

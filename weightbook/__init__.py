@@ -20,6 +20,7 @@ __all__ = [
     "horovod",
     "kernels",
     "load_model",
+    "prune_channels",
     "pruning",
     "quantization",
     "read_packed",
@@ -46,7 +47,7 @@ if _HAS_TENSORFLOW and not _DEFERS_IMPORTS:
     )
     from weightbook._loading import load_model
     from weightbook.clustering import cluster_weights, strip_clustering
-    from weightbook.compression import compare, compress, distill
+    from weightbook.compression import compare, compress, distill, prune_channels
 elif not TYPE_CHECKING:
     _PACKAGE_OF_FUNCTION = {
         "cluster_weights": "clustering",
@@ -54,6 +55,7 @@ elif not TYPE_CHECKING:
         "compare": "compression",
         "compress": "compression",
         "distill": "compression",
+        "prune_channels": "compression",
         "load_model": "_loading",
     }
 

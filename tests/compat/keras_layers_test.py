@@ -130,6 +130,20 @@ class KerasLayersTest(helpers.TestCase):
             config = keras.saving.serialize_keras_object([layer, layer])
             self.assertIs(*keras.saving.deserialize_keras_object(config))
 
+    def test_a_layer_can_be_built_inside_a_from_config(self):
+        (dense := layers.Dense(2)).build((1, 3))
+        config, states = keras.saving.serialize_keras_object(dense), []
+
+        class Outer(layers.Layer):
+            @classmethod
+            def from_config(cls, _):
+                states.append(private.deserialize_built(config).built)
+                return cls()
+
+        outer = keras.saving.serialize_keras_object(Outer())
+        keras.saving.deserialize_keras_object(outer, {"Outer": Outer})
+        self.assertEqual(states, [True])
+
     def test_dispatch(self):
         class Plain:
             pass

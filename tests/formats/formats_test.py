@@ -302,11 +302,39 @@ class GridsV6Test(helpers.TestCase):
         self.assertTrue(has_learned_ranges(stripped))
 
 
+@keras.saving.register_keras_serializable("formats")
+class Scaled(keras.Model):
+    """Its own code builds it with 16 neurons."""
+
+    def build(self, shape):
+        self.up, self.down = layers.Dense(16, "tanh", name="up"), layers.Dense(2, name="down")
+        self.up.build(shape)
+        self.down.build((None, 16))
+        self.scale = self.add_weight((16,), "ones", name="scale")
+
+    def call(self, x):
+        return self.down(self.up(x) * self.scale)
+
+
+class NarrowedV1Test(helpers.TestCase):
+    directory = HERE / "narrowed_v1"
+
+    @needs_newer_keras
+    def test_keras_file_and_packed_file(self):
+        for model in (
+            keras.saving.load_model(self.directory / "model.keras"),
+            wb.export.load_packed(self.directory / "model.safetensors"),
+        ):
+            self.assertIsInstance(model, Scaled)
+            self.assertEqual((model.up.units, *model.scale.shape), (8, 8))
+            self.assertAllClose(model(IDS / 8), np.load(self.directory / "outputs.npy"), atol=1e-6)
+
+
 class ReadPackedTest(helpers.TestCase):
     @needs_newer_keras
     def test_it_gives_the_keys_and_bits_of_load_packed(self):
         paths = list(HERE.glob("*_v?/*.safetensors"))
-        self.assertLen(paths, 15)
+        self.assertLen(paths, 16)
         for path in paths:
             loaded = {k: v.numpy() for k, v in helpers.by_key(wb.export.load_packed(path)).items()}
             self.assertEqual(

@@ -53,7 +53,7 @@ class WithoutTensorFlowTest(absltest.TestCase):
     @helpers.quick
     def test_read_packed_gives_the_stored_weights(self):
         stored = sorted(HERE.glob("*_v1/*.safetensors"))
-        self.assertLen(stored, 8)
+        self.assertLen(stored, 9)
         book, writer = (
             examples.random_codebook("channel", 0, ["bfloat16"]),
             _packed_file.PackedWriter(),

@@ -287,6 +287,21 @@ class PlainExportsTest(CommandTestCase):
         self.assertLess(runners._memory("VmHWM") - before, 8 * 4 * model.count_params())
 
 
+class ChannelsTest(CommandTestCase):
+    def test_a_pruned_language_model_is_stored_and_still_generates(self):
+        model = language_models.build("GPT2")
+        text, tokens = [language_models.text(30)], list(range(10, 22))
+        slim = wb.prune_channels(model, flops=0.8, calibration_data=text, tuning_steps=2)
+        self.assertLess(slim.count_params(), model.count_params())
+        wb.export.save_packed(small := wb.compress(slim, bits=8, runtime="onnx"), "a.safetensors")
+        loaded = wb.export.load_packed("a.safetensors")
+        self.assertAllClose(logits_of(loaded, tokens), logits_of(small, tokens), atol=1e-5)
+        wb.export.save_generator(loaded, "folder", max_length=16)
+        self.assertLess(
+            runtimes.error(opened("folder").logits(tokens, 0), logits_of(slim, tokens)), 0.05
+        )
+
+
 class TextTest(CommandTestCase):
     def test_the_commonest_tokens_get_8_bits_and_the_others_4(self):
         sizes = {"vocabulary_size": 2**13, "num_layers": 1, "tie_word_embeddings": True}

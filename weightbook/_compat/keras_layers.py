@@ -124,6 +124,16 @@ def object_sharing_scope() -> Any:
     return sys.modules[keras.saving.serialize_keras_object.__module__].ObjectSharingScope()
 
 
+def deserialize_built(config: Any) -> Any:
+    """Inside a `from_config`, Keras 3.16 would build the result only once that has returned."""
+    module = sys.modules[keras.saving.serialize_keras_object.__module__]
+    with contextlib.ExitStack() as stack:
+        if scope := getattr(module, "DeferredBuildScope", None):
+            stack.callback(scope.set_state, scope.get_state())
+            scope.set_state(None)
+        return keras.saving.deserialize_keras_object(config)
+
+
 def allow_dispatch(cls: type) -> None:
     """Lets `tf.experimental.dispatch_for_api` act on `cls`, which is not an extension type."""
     # Only speed depends on this, so a TensorFlow without it must not stop the import.

@@ -1,6 +1,7 @@
 """The path from a user's data to batches that a model takes. Start with batching.py."""
 
 from weightbook._data.batching import (
+    MAX_CALIBRATION_INPUTS,
     Batch,
     batch_length,
     calibration_batches,

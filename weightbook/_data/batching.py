@@ -26,7 +26,7 @@ from weightbook._data.preprocessing import has_preprocessor, is_text
 Batch = tuple[Any, Any, Any]
 
 # Calibration keeps its inputs in memory, and the data may be a dataset that never ends.
-_MAX_CALIBRATION_INPUTS = 4096
+MAX_CALIBRATION_INPUTS = 4096
 # `compress` sets every fourth or eighth batch aside, to judge its result on.
 _MIN_CALIBRATION_BATCHES = 8
 # The largest default batch sizes: Keras's own with a backward pass, and more without one.
@@ -51,10 +51,14 @@ def evaluation_batches(
 
 
 def calibration_batches(
-    model: keras.Model, data: Any, batch_size: int | None, least_count: int = 1
+    model: keras.Model,
+    data: Any,
+    batch_size: int | None,
+    least_count: int = 1,
+    limit: int = MAX_CALIBRATION_INPUTS,
 ) -> list[Any]:
     """A few thousand inputs, without labels, in `least_count` batches if they can be."""
-    name, given = "calibration_data", calibration_inputs(model, data)
+    name, given = "calibration_data", calibration_inputs(model, data, limit=limit)
     count = sum(map(batch_length, given))
     if batch_size is not None:
         batch_size = min(arguments.integer("batch_size", batch_size, 1), count // least_count or 1)
@@ -63,7 +67,9 @@ def calibration_batches(
     return [x for x, _, _ in _rebatched(model, chunks, name, batch_size, largest)]
 
 
-def calibration_inputs(model: keras.Layer, data: Any, signature: Any = None) -> list[Any]:
+def calibration_inputs(
+    model: keras.Layer, data: Any, signature: Any = None, limit: int = MAX_CALIBRATION_INPUTS
+) -> list[Any]:
     """What `calibration_data` means, to `compress` and to the exporters alike.
 
     It is a sample of a few thousand inputs, in the user's own batches, without labels and as any
@@ -71,7 +77,7 @@ def calibration_inputs(model: keras.Layer, data: Any, signature: Any = None) -> 
     """
     name = "calibration_data"
     structure = signature[0] if signature and len(signature) == 1 else signature
-    given = [x for x, _, _ in _chunks(model, data, name, structure, _MAX_CALIBRATION_INPUTS)]
+    given = [x for x, _, _ in _chunks(model, data, name, structure, limit)]
     _check_finite(given, name)
     return outliers.clipped(given, name)
 

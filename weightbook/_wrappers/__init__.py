@@ -13,4 +13,5 @@ from weightbook._wrappers.layer import (
     wrappers,
 )
 from weightbook._wrappers.model import ModelWrapper
+from weightbook._wrappers.narrowing import Narrowed
 from weightbook._wrappers.stripping import strip

@@ -51,18 +51,22 @@ def copies(
 
 def copy_with_values(
     layer: keras.Layer,
-    replacements: Sequence[tuple[keras.Layer, keras.Layer]] = (),
+    replacements: Sequence[tuple[Any, Any]] = (),
     keeps: Keeps = lambda _: False,
     kept: Collection[Transform] = (),
 ) -> keras.Layer:
     """Copies a layer, and gives each transformed variable's copy the transformed values.
 
-    `replacements` pairs layers inside it with those that take their places. `kept` has the
-    transforms of the wrappers that it `keeps`, which the copy goes on applying.
+    `replacements` pairs layers inside it with those that take their places, and variables with
+    their copies' values. `kept` has the transforms of the wrappers that it `keeps`, which the copy
+    goes on applying.
     """
     copier = _Copier([layer], keeps, is_baked=lambda transform: transform not in kept)
     for source, replacement in replacements:
-        copier.remember(source, replacement)
+        is_variable = isinstance(source, keras.Variable)
+        copier.remember(
+            source, copier.variable(source, replacement) if is_variable else replacement
+        )
     return copier.copy(layer)
 
 
@@ -103,7 +107,7 @@ class _Copier:
             if isinstance(value, container):
                 return container(map(self.copy, value))
         if isinstance(value, keras.Variable):
-            return self._variable(value)
+            return self.variable(value)
         if isinstance(value, ExternalState):
             return value.copy()
         if isinstance(value, tf.Variable):
@@ -136,10 +140,11 @@ class _Copier:
                 vars(holder)[name] = self.copy(member)
         return holder
 
-    def _variable(self, source: keras.Variable) -> keras.Variable:
+    def variable(self, source: keras.Variable, values: Any = None) -> keras.Variable:
         latent = substitution.latent(source)
         baked = next(filter(self._is_baked, stack(substitution.source_of(source))), None)
-        values = baked.final_values() if baked else latent
+        if values is None:
+            values = baked.final_values() if baked else latent
         copied = keras.Variable(
             tf.convert_to_tensor(values),
             # Not `source.trainable`: a frozen variable must get gradients once it is thawed.

@@ -33,6 +33,7 @@ def run(
     max_error: float | None,
     plan: str | None,
     per_channel: bool,
+    flops: float | None,
     sparsity: float | tuple[int, int] | None,
     preserve_sparsity: bool,
     min_size: int,
@@ -62,6 +63,8 @@ def run(
         for_all["preserve_sparsity"] = True
     overrides: dict[Any, Any] = ({"*": for_all} if for_all else {}) | dict.fromkeys(skip)
     _check_goal(output, target_size, max_error, outputs)
+    if flops is not None:
+        _check_flops(output, flops, max_error)
     loaded_plan = None if plan is None else compression.Plan.load(plan)
     if loaded_plan and not output.runtime:
         output = dataclasses.replace(output, runtime=loaded_plan.runtime)
@@ -77,6 +80,19 @@ def run(
     data = output.calibration_data(source)
     activations = output.activations or ("int8" if output.is_static else None)
     with _trying_runtime(source, output, data) as in_floats:
+        steps = 0 if no_tuning else None
+        if flops is not None:
+            loss = getattr(source, "loss", None)
+            source = compression.prune_channels(
+                source,
+                flops=flops,
+                calibration_data=data,
+                outputs=outputs,
+                tuning_steps=steps,
+                verbose=True,
+            )
+            if loss:  # It says whether the outputs are logits.
+                source.compile(loss=loss)
         clustered = compression.compress(
             source,
             bits=bits,
@@ -90,7 +106,7 @@ def run(
             calibration_data=data,
             outputs=outputs,
             overrides=overrides,
-            tuning_steps=0 if no_tuning else None,
+            tuning_steps=steps,
             min_size=max(min_size, 0),
             in_place=True,
             verbose=True,
@@ -162,6 +178,17 @@ def _check_goal(
         )
     if output.codebook_dtype and (target_size or max_error):
         raise ValueError("--codebook-dtype would change the size and the error. Leave it out.")
+
+
+def _check_flops(output: _output.Output, flops: float, max_error: float | None) -> None:
+    if not 0 < flops <= 1:
+        raise ValueError(
+            f"--flops is the share of the multiplications to keep, as 0.5; got {flops:g}."
+        )
+    if output.calibration is None:
+        raise ValueError("--flops chooses channels by the outputs, so it needs --calibration.")
+    if max_error:
+        raise ValueError("--max-error would not count what --flops loses. Give --bits or a size.")
 
 
 def _write_page(model: keras.Model, model_path: str, path: str) -> None:

@@ -44,7 +44,7 @@ def distill(
 
     Args:
         original: The float model, which is not changed.
-        clustered: What `compress` or `cluster_weights` made of it.
+        clustered: What `compress`, `cluster_weights` or `prune_channels` made of it.
         data: Inputs, in any form that `predict` takes.
         epochs: Passes over `data`.
         learning_rate: For the Adam optimizer.
@@ -58,7 +58,7 @@ def distill(
     """
     for model in original, clustered:
         _model.check_model(model)
-    if not _wrappers.wrappers(clustered):
+    if not _wrappers.wrappers(clustered) and clustered.count_params() >= original.count_params():
         raise ValueError(f"{clustered.name} is not clustered. Pass the float model first, then it.")
     if {*map(id, original.trainable_weights)} & {*map(id, clustered.trainable_weights)}:
         raise ValueError("The two models share weights. Cluster a copy, with in_place=False.")

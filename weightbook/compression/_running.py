@@ -10,7 +10,7 @@ import tensorflow as tf
 from weightbook import _data, _transforms
 from weightbook._model import Weight
 from weightbook._transforms import shadowing, substitution
-from weightbook.compression import _language, _outputs, _photographs
+from weightbook.compression import _language, _mixtures, _outputs, _photographs
 
 # With `max_error`, one batch in this many is set aside. The error on the inputs that the codebooks
 # were fitted to is lower than on new ones.
@@ -27,8 +27,11 @@ class Runner:
         fitted: The numbers of the batches to fit to.
         calibrated: Those of them that calibration takes.
         held_out: Those of the others.
-        can_vary: Whether `again` gives other inputs each time.
+        can_vary: Whether `again` gives other photographs each time.
+        mixing: Above zero, it gives mixtures of any inputs, with this spread.
     """
+
+    mixing = 0.0
 
     def __init__(self, model: keras.Model, batches: list[Any], holds_out: bool) -> None:
         if holds_out and len(batches) < 2:
@@ -65,7 +68,7 @@ class Runner:
 
     def again(self, i: int, count: int) -> int:
         """The number of batch i, for its use after `count` earlier ones."""
-        return i + count * len(self.batches) * self.can_vary
+        return i + count * len(self.batches) * (self.can_vary or self.mixing > 0)
 
     def expected(self, i: int) -> list[tf.Tensor]:
         """The float model's outputs for batch i."""
@@ -92,7 +95,11 @@ class Runner:
 
     def _call(self, function: Callable[..., Any], i: int, *others: Any) -> Any:
         count, own = divmod(i, len(self.batches))
-        x = _photographs.varied(self.batches[own], i) if count else self.batches[own]
+        x = self.batches[own]
+        if count and self.mixing:
+            x = _mixtures.mixed(x, self.batches[(own + count) % len(self.batches)], self.mixing, i)
+        if count and self.can_vary:
+            x = _photographs.varied(x, i)
         return self.state.call(lambda: function(x, *others), self._starts[own], i)[0]
 
 

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -42,6 +43,13 @@ class TuningTest(helpers.TestCase):
     def test_a_worse_result_is_dropped(self):
         with mock.patch.object(tuning, "_LEARNING_RATE", 1e3):
             self.assertIs(self.tune(), self.contents)
+
+    def test_a_graph_holds_no_copy_of_the_values(self):
+        weight = _model.weights(helpers.sequential((100,), keras.layers.Dense(100)))[0]
+        tunable = tuning._Tunable(weight, weight.values())
+        values = tf.function(lambda changes: tunable.values(iter([changes])))
+        graph = values.get_concrete_function(tf.TensorSpec([10_000])).graph
+        self.assertLess(graph.as_graph_def().ByteSize(), 10_000)
 
     def test_the_default_steps_follow_the_cost_and_the_data(self):
         cases = (1e6, 4), (1e6, 100), (2e9, 100), (4e9, 100)

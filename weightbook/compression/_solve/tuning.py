@@ -65,26 +65,30 @@ def tune(
     verbose: terminal.Show = False,
     may_stop: bool = False,
     place: tuple[WorkFolder, Any] | None = None,
+    rate: float | None = None,
 ) -> tuple[Contents, float]:
     """Gives the tuned contents, and their loss on batches that were not trained on.
 
     If that loss is no lower than before, the contents come back as they were. A single batch has
     to serve for both training and judging. With `may_stop`, it ends early if it does not pay.
-    `place` is a folder, and a key under which the steps so far are kept there.
+    `place` is a folder, and a key under which the steps so far are kept there. `rate` is Adam's
+    peak rate, which by default comes from the steps.
     """
     held_out = runner.fitted[::-_HELD_OUT_EVERY]
     if runner.is_language_model:
         held_out = runner.fitted[-min(len(held_out), _HELD_OUT_SEQUENCES) :]
     training = [i for i in runner.fitted if i not in held_out] or held_out
     # Rounding has fitted these very inputs, so variations that it has not seen are fairer.
-    held_out = [runner.again(i, _UNSEEN + n) for i in held_out for n in range(1 + runner.can_vary)]
+    if runner.can_vary:
+        held_out = [runner.again(i, _UNSEEN + n) for i in held_out for n in range(2)]
     tunables = {weight: _Tunable(weight, content) for weight, content in contents.items()}
-    sizes = [array.size for tunable in tunables.values() for array in tunable.starts.values()]
+    sizes = [x.shape.num_elements() for each in tunables.values() for x in each.starts.values()]
     # A step needs a graph, in which noise from `tf.random` cannot be repeated.
     steps = steps if sizes and not runner.state.has_own_noise else 0
     # One variable holds every change, since tracing an optimizer takes long for each variable.
     changes = tf.Variable(tf.zeros(sum(sizes)))
-    optimizer = _optimizer(changes, steps)
+    rate = rate or _LEARNING_RATE * math.sqrt(min(1, steps / _FULL_STEPS))
+    optimizer = _optimizer(changes, steps, rate)
     expected = _cached(runner.expected)
 
     def loss(x: Any, targets: list[tf.Tensor]) -> tf.Tensor:
@@ -145,9 +149,9 @@ def tune(
     return {weight: tunable.content(pieces) for weight, tunable in tunables.items()}, best_loss
 
 
-def _optimizer(variable: tf.Variable, steps: int) -> keras.Optimizer:
+def _optimizer(variable: tf.Variable, steps: int, peak: float) -> keras.Optimizer:
     """Adam, which warms up for an eighth of the steps and then decays to zero."""
-    peak, warmup = _LEARNING_RATE * math.sqrt(min(1, steps / _FULL_STEPS)), steps // 8
+    warmup = steps // 8
     schedule = keras.optimizers.schedules.CosineDecay(
         0.0, max(1, steps - warmup), warmup_target=peak, warmup_steps=warmup + 1
     )
@@ -190,10 +194,11 @@ class _Tunable:
             # Only a pruned kernel is tuned as floats, and its zeros stay.
             is_free = content != 0 if content.ndim > 1 and _codebooks.is_pruned(content) else 1
             self._arrays, self._units = {"values": content}, {"values": _rms(content) * is_free}
-        self.starts = {role: self._arrays[role].astype(np.float32) for role in self._units}
+        self.starts = _as_tensors({role: self._arrays[role] for role in self._units})
         # A change could break a constraint, and would be lost in rounding to a narrower type.
         if weight.variable.constraint is not None or weight.variable.dtype != "float32":
             self._units = dict.fromkeys(self._units, 0)
+        self._units = _as_tensors(self._units)
 
     def values(self, changes: Iterator[tf.Tensor]) -> tf.Tensor:
         """The weight's values, as a differentiable function of the next few changes."""
@@ -215,11 +220,15 @@ class _Tunable:
         return Codebook.from_arrays(self._spec, self._arrays | tuned)
 
     def _tuned(self, changes: Iterator[tf.Tensor]) -> dict[str, tf.Tensor]:
-        units = {role: np.asarray(unit, np.float32) for role, unit in self._units.items()}
         return {
-            role: start + tf.reshape(next(changes), start.shape) * units[role]
+            role: start + tf.reshape(next(changes), start.shape) * self._units[role]
             for role, start in self.starts.items()
         }
+
+
+def _as_tensors(arrays: dict[str, Any]) -> dict[str, tf.Tensor]:
+    """A graph reads a tensor where it is. Of an array it would hold about ten copies."""
+    return {role: tf.constant(np.asarray(array, np.float32)) for role, array in arrays.items()}
 
 
 def _codebook_units(codebook: Codebook) -> dict[str, Any]:

@@ -131,7 +131,10 @@ class Generation:
 
     def _check(self, path: str, report: Report) -> float:
         runner, model = self._format.runner, self._decoder.model
-        is_rounded = any(weight.state == "integer" for weight in report.weights.values())
+        is_rounded = any(
+            each.state in ("integer", "sparse") and each.bits <= 8
+            for each in report.weights.values()
+        )
         try:
             with _isolated.Child(runner, path) as generator, in_float32(model):
                 return checking.check(generator, self._decoder, self._vocabulary, is_rounded)

@@ -38,6 +38,8 @@ _LOAD_PROGRAMS = frozenset({"__lambda__", "TFSMLayer", "TorchModuleWrapper"})
 # How many values a model may have beyond the file's weights. That leaves room for state such as a
 # stateful RNN's, while a forged config can make us allocate only 64 MB of float32.
 _SPARE_VALUES = 2**24
+# A model from `prune_channels` may first build its original, with so many times its own values.
+_ORIGINAL_FACTOR = 16
 # The argument of keras-hub's Llama3Tokenizer, which must be a set.
 _SPECIAL_TOKENS = "misc_special_tokens"
 
@@ -87,7 +89,13 @@ def build(
                     and _SPECIAL_TOKENS in node["config"]
                 ):
                     node["config"][_SPECIAL_TOKENS] = set(node["config"][_SPECIAL_TOKENS])
-            with keras_layers.object_sharing_scope(), _unfilled_variables(stored) as unfilled:
+            spare, narrowed = _SPARE_VALUES, keras.saving.get_registered_name(_wrappers.Narrowed)
+            if any(node.get("registered_name") == narrowed for node in _objects(config)):
+                spare += _ORIGINAL_FACTOR * sum(math.prod(item.shape) for item in stored)
+            with (
+                keras_layers.object_sharing_scope(),
+                _unfilled_variables(stored, spare) as unfilled,
+            ):
                 model = keras.saving.deserialize_keras_object(config, safe_mode=True)
         if not isinstance(model, keras.Layer):
             raise Unsafe("it is not a model")
@@ -187,13 +195,15 @@ def _check_safe(node: dict[str, Any], saving: bool) -> None:
 
 
 @contextlib.contextmanager
-def _unfilled_variables(stored: Sequence[_packed_file.StoredWeight]) -> Iterator[list[Any]]:
-    """Skips the initializers of large weights, and refuses any that the file cannot fill.
+def _unfilled_variables(
+    stored: Sequence[_packed_file.StoredWeight], spare: int
+) -> Iterator[list[Any]]:
+    """Skips the initializers of large weights, and allows `spare` values that the file lacks.
 
     It gives a list of each skipped variable, with the function for its initial value.
     """
     expected = collections.Counter(item.shape for item in stored)
-    unfilled, spare = [], _SPARE_VALUES
+    unfilled = []
 
     def create(next_creator: Any, **kwargs: Any) -> Any:
         nonlocal spare

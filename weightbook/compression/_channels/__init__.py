@@ -1,0 +1,1 @@
+"""`prune_channels`. Start with pruning.py."""
