@@ -18,7 +18,7 @@ from weightbook._wrappers import narrowing
 from weightbook.compression import _mixtures
 from weightbook.compression._channels import choosing, retraining
 
-register = keras.saving.register_keras_serializable("tests")
+register = keras.saving.register_keras_serializable("channels")
 
 
 def functional(shape, function):
@@ -336,6 +336,12 @@ class ResultTest(helpers.TestCase):
             wb.load_model(folder / "small.keras"),
         ):
             self.assertAllClose(loaded(x), small(x))
+
+    def test_it_registers_no_class_that_could_be_taken_for_the_originals(self):
+        model, x = built(subclassed)
+        wb.prune_channels(model, flops=0.7, calibration_data=x, tuning_steps=0)
+        registered = keras.saving.get_custom_objects().values()
+        self.assertEqual([c for c in registered if Custom in getattr(c, "__mro__", ())], [Custom])
 
     def test_a_config_that_is_newer_or_changes_more_than_sizes_is_refused(self):
         model, x = built(subclassed)

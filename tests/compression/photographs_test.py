@@ -92,8 +92,8 @@ class CompressTest(helpers.TestCase):
         model, x, counts = sequential((8,), layers.Dense(8)), normal(16, 8), []
         original = tuning._optimizer
 
-        def useless(variable, steps):
-            counts.append((optimizer := original(variable, steps), steps))
+        def useless(variable, steps, rate):
+            counts.append((optimizer := original(variable, steps, rate), steps))
             optimizer.update_step = lambda *_: None
             return optimizer
 

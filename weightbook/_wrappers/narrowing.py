@@ -170,4 +170,8 @@ def _mark(model: keras.Model, original: Any, widths: Widths) -> None:
 def _subclass(cls: type) -> type:
     """It has the same name and module, from which files and keys take their paths."""
     made = type(cls.__name__, (Narrowed, cls), {"__module__": cls.__module__})
-    return keras.saving.register_keras_serializable("weightbook", Narrowed.__name__)(made)
+    register = keras.saving.register_keras_serializable("weightbook", Narrowed.__name__)
+    register(made)
+    # The name must lead to the mixin again: keras-hub opens a preset as any registered subclass.
+    register(Narrowed)
+    return made

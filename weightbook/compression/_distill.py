@@ -58,7 +58,10 @@ def distill(
     """
     for model in original, clustered:
         _model.check_model(model)
-    if not _wrappers.wrappers(clustered) and clustered.count_params() >= original.count_params():
+    is_slim = not _wrappers.wrappers(original) and (
+        clustered.count_params() < original.count_params()
+    )
+    if not (_wrappers.wrappers(clustered) or is_slim):
         raise ValueError(f"{clustered.name} is not clustered. Pass the float model first, then it.")
     if {*map(id, original.trainable_weights)} & {*map(id, clustered.trainable_weights)}:
         raise ValueError("The two models share weights. Cluster a copy, with in_place=False.")
