@@ -16,7 +16,6 @@ from _common import size
 # Layers, width and vocabulary.
 SHAPES = {
     "distilgpt2": (6, 768, 50257),
-    "four-times": (24, 768, 4 * 50257),
     "gpt2-medium": (24, 1024, 50257),
     "tiny": (1, 64, 512),
 }
